@@ -1,0 +1,4 @@
+# Settings for all recipes. Override one for a single command: doit project.artifacts_dir=out
+project:
+  artifacts_dir: artifacts
+  code: [.]

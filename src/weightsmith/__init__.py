@@ -1,0 +1,18 @@
+"""Make for model weights."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from weightsmith.api import build, load
+
+__all__ = ["build", "load"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    # Every command imports this package, and most never call these.
+    if name in __all__:
+        import importlib
+
+        return getattr(importlib.import_module("weightsmith.api"), name)
+    raise AttributeError(f"module 'weightsmith' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The weightsmith command: one module per subcommand."""

@@ -1,0 +1,1 @@
+"""Deciding what is stale, building it, and publishing it."""

@@ -1,0 +1,43 @@
+"""Errors that the user can act on, and the phrases that they share."""
+
+from collections.abc import Iterable
+
+
+class WeightsmithError(Exception):
+    """A mistake in the user's input. Its message is shown as it is, without a traceback."""
+
+
+class CheckError(WeightsmithError):
+    """A staged artifact is not what it should be, so it is not published."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    import difflib
+
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message: the nearest choice, or else the choices."""
+    known = list(choices)
+    if match := nearest(word, known):
+        return f" Did you mean '{match}'?"
+    return f" Choose from: {listing(known, 24)}." if known else ""
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    items = list(names)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def missing_extra(feature: str, package: str, extra: str) -> WeightsmithError:
+    """The error for a feature whose optional dependency is not installed."""
+    return WeightsmithError(
+        f"{feature} needs {package}, which is not installed. "
+        f"Install Weightsmith with its '{extra}' extra, or run: pip install '{package}'"
+    )

@@ -1,0 +1,1 @@
+"""What an artifact can be: each format writes its files and checks them."""

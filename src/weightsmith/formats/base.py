@@ -1,0 +1,140 @@
+"""The interface of a format, for the built-in ones and for other packages'.
+
+Planning imports a format's module, so keep NumPy, torch and onnx inside the methods that do work.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.job import Job
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+    from weightsmith.models.driver import Runner
+    from weightsmith.tensors.weights import Weights
+
+OptionsT = TypeVar("OptionsT", bound=ArtifactOptions, covariant=True)
+
+# JSON data that goes into the manifest, so it holds no time, host or absolute path.
+Details = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Uses:
+    """What `write` reads, and so what makes the artifact stale. A parent's files always count."""
+
+    # The tensors: `materials.weights()` or `materials.module()`.
+    weights: bool = True
+    # The model's code and arguments.
+    model: bool = False
+    # The recipe's inputs, dims, outputs and call.
+    inputs: bool = False
+    # The checkpoint as a file, optimizer state and all.
+    source_file: bool = False
+
+
+class Format(ABC, Generic[OptionsT]):
+    """One artifact of some format. An instance lives for one job: `write` may leave notes for `check`,
+    but `check` also runs alone, on files written earlier."""
+
+    options_type: ClassVar[type[ArtifactOptions]] = ArtifactOptions
+    # Appended to the artifact's name for the default file name; empty for a folder.
+    suffix: ClassVar[str] = ""
+    # Whether `read` gives the weights back, so that outputs can be compared and `from` can start here.
+    holds_weights: ClassVar[bool] = False
+
+    def __init__(self, job: Job, parent: Format[Any] | None) -> None:
+        self.job = job
+        self.parent = parent
+        self.options: OptionsT = msgspec.convert(job.options, self.options_type)  # type: ignore[assignment]
+
+    def validate(self) -> None:
+        """Refuse, before any work, options that can't be built. The caller adds the file and artifact."""
+
+    def refuse_keys(self, keys: tuple[str, ...], reason: str) -> None:
+        """For `validate`: refuse those of the keys that are set."""
+        for field in msgspec.structs.fields(self.options_type):
+            unset = field.default_factory() if callable(field.default_factory) else field.default
+            if field.encode_name in keys and getattr(self.options, field.name) != unset:
+                raise WeightsmithError(f"{field.encode_name} can't be used here: {reason}")
+
+    def main_file(self, file: str) -> str:
+        """The file that a consumer opens, given the `file` key or its default."""
+        return file
+
+    def uses(self) -> Uses:
+        return Uses()
+
+    def libraries(self) -> tuple[str, ...]:
+        """The distributions, besides torch for a model, whose version can change the files."""
+        return ("numpy",)
+
+    def input_files(self) -> list[str]:
+        """Paths and globs, relative to the project, of other files that `write` reads."""
+        return []
+
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        """Digests of anything else that decides the bytes, by a name that can be followed by "changed".
+
+        This runs before each build, outside the workers: it must not ask for the model.
+        """
+        return {}
+
+    @abstractmethod
+    def write(self, materials: Materials, path: Path) -> Details:
+        """Write the artifact at `path`, and any further files beside it. The folder is a staging area."""
+
+    @abstractmethod
+    def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        """Read the files back, and raise CheckError if they are wrong. Returns the results by name."""
+
+    def read(self, path: Path) -> Weights:
+        """The weights in the artifact, under their own names, where `holds_weights` is set."""
+        raise WeightsmithError(
+            f"{self.job.task} is of format {self.job.format}, which holds no weights to read"
+        )
+
+    def can_run(self) -> bool:
+        """Whether `runner` works, given a model and inputs."""
+        return self.holds_weights
+
+    @contextmanager
+    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        """A function that computes the outputs from the artifact's files."""
+        model = materials.model()
+        with model.holding(self.read(path)):
+            yield model.run
+
+    def checked_dims(self, details: Details) -> list[str] | None:
+        """The named dimensions that the artifact claims to accept at any size.
+
+        None, for formats that leave sizes to the model, checks them all as far as the model allows.
+        """
+        return None
+
+    def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
+        """A sentence on where the outputs for `inputs` part from the model's, if that can be found."""
+        return ""
+
+    def is_lossy(self) -> bool:
+        """Whether outputs move by more than rounding, so that no default tolerance is safe."""
+        return self.options.prune is not None or (self.parent is not None and self.parent.is_lossy())
+
+    def precisions(self) -> set[str]:
+        """The dtypes that the weights have been cast to on their way here."""
+        inherited = self.parent.precisions() if self.parent else set()
+        return inherited | ({self.options.dtype} if self.options.dtype else set())
+
+    def summary(self, details: Details) -> str:
+        """A few words for the build's line, such as `90% zeros`."""
+        return ""

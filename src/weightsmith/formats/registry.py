@@ -1,0 +1,55 @@
+"""Finding a format by name."""
+
+import pkgutil
+from functools import cache
+from typing import Any
+
+from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.formats.base import Format
+from weightsmith.schema.job import Job
+
+ENTRY_POINT_GROUP = "weightsmith.formats"
+
+BUILT_IN = {
+    "torch": "weightsmith.formats.torch:TorchFormat",
+    "safetensors": "weightsmith.formats.safetensors:SafetensorsFormat",
+    "sparse": "weightsmith.formats.sparse:SparseFormat",
+    "m2m": "weightsmith.formats.m2m:M2MFormat",
+    "onnx": "weightsmith.formats.onnx.format:OnnxFormat",
+    "bins": "weightsmith.formats.bins:BinsFormat",
+    "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",
+    "command": "weightsmith.formats.command:CommandFormat",
+}
+
+
+@cache
+def installed_formats() -> dict[str, tuple[str, str]]:
+    """Other packages' formats: each name's `module:Class` and distribution."""
+    from importlib.metadata import entry_points
+
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    return {point.name: (point.value, point.dist.name if point.dist else "") for point in points}
+
+
+@cache
+def format_class(name: str) -> type[Format[Any]]:
+    if name in BUILT_IN:
+        found: type[Format[Any]] = pkgutil.resolve_name(BUILT_IN[name])
+        return found
+    if name not in installed_formats():
+        raise WeightsmithError(
+            f"unknown format '{name}'.{suggestion(name, [*BUILT_IN, *installed_formats()])}"
+        )
+    location = installed_formats()[name][0]
+    try:
+        found = pkgutil.resolve_name(location)
+    except (Exception, SystemExit) as error:
+        raise WeightsmithError(f"the format '{name}' ({location}) fails to import: {error!r}") from error
+    if not (isinstance(found, type) and issubclass(found, Format)):
+        raise WeightsmithError(f"the format '{name}' ({location}) is not a weightsmith.formats.base.Format")
+    return found
+
+
+def format_of(job: Job) -> Format[Any]:
+    """The job's format, bound to it and to the formats that it is made from."""
+    return format_class(job.format)(job, format_of(job.parent) if job.parent else None)

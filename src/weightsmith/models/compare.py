@@ -1,0 +1,72 @@
+"""How far an artifact's outputs are from the source model's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from weightsmith.errors import CheckError
+from weightsmith.models.driver import Runner
+from weightsmith.models.inputs import Case, Tensors
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The worst output of one case. With a `problem`, no tolerance passes it and `error` is infinite."""
+
+    case: Case
+    output: str
+    error: float
+    problem: str = ""
+    non_finite: bool = False
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The L2 norm of the difference over that of `expected`; where that is zero, the norm alone."""
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    difference = float(torch.linalg.vector_norm(actual.to(wide) - expected.to(wide)))
+    return difference / (float(torch.linalg.vector_norm(expected.to(wide))) or 1.0)
+
+
+def compare(run: Runner, case: Case, expected: Tensors) -> Comparison:
+    actual = run(case.inputs)
+    if list(actual) != list(expected):
+        raise CheckError(f"its outputs are {list(actual)}, and the source model's {list(expected)}")
+    comparisons = (_compare_output(case, name, actual[name], expected[name]) for name in expected)
+    return max(comparisons, key=lambda comparison: comparison.error)
+
+
+def _compare_output(case: Case, name: str, actual: torch.Tensor, expected: torch.Tensor) -> Comparison:
+    if expected.isnan().any():
+        raise CheckError(
+            f"the source model's output '{name}'{case.label} holds NaN, so nothing can be compared with it. "
+            "Check the weights, and give the inputs a range or data that the model expects."
+        )
+    if actual.shape != expected.shape:
+        problem = f"has the shape {list(actual.shape)}, and the source model's {list(expected.shape)}"
+        return Comparison(case, name, math.inf, problem)
+    # Masked logits are infinite on purpose: those must match exactly, and stay out of the norms.
+    finite = expected.isfinite()
+    if not actual[finite].isfinite().all() or (actual[~finite] != expected[~finite]).any():
+        problem = "holds NaN or infinities that the source model's does not"
+        return Comparison(case, name, math.inf, problem, non_finite=True)
+    return Comparison(case, name, relative_error(actual[finite], expected[finite]))
+
+
+def top1_agreement(run: Runner, cases: Sequence[Case], expected: Sequence[Tensors]) -> float | None:
+    """The share of equal argmaxes of the first output, or None if that has no axis."""
+    agreed = total = 0
+    for case, outputs in zip(cases, expected, strict=True):
+        name, reference = next(iter(outputs.items()))
+        if reference.ndim == 0 or reference.numel() == 0:
+            return None
+        actual = run(case.inputs)[name]
+        if problem := _compare_output(case, name, actual, reference).problem:
+            raise CheckError(f"output '{name}'{case.label} {problem}")
+        # Images keep their classes in the channel axis; vectors and sequences in the last.
+        axis = 1 if reference.ndim >= 4 else -1
+        same = actual.double().argmax(axis) == reference.double().argmax(axis)
+        agreed += int(same.sum())
+        total += same.numel()
+    return agreed / total

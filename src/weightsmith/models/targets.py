@@ -1,0 +1,97 @@
+"""Calling the user's code: `_target_` mappings, and the errors that come out of them."""
+
+import functools
+import importlib
+import os
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from weightsmith.errors import WeightsmithError, nearest
+from weightsmith.models.code_watch import is_user_code, watch
+
+_RESERVED = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+
+
+class UserCodeError(WeightsmithError):
+    """The user's own code raised an exception."""
+
+
+@contextmanager
+def user_code(doing: str) -> Iterator[None]:
+    """Turn an exception into a message that shows the user's frames and no others."""
+    try:
+        yield
+    except WeightsmithError:
+        raise
+    except SystemExit as error:
+        raise UserCodeError(f"{doing} called sys.exit({error.code!r}){_user_frames(error)}") from error
+    except Exception as error:
+        cause = "".join(traceback.format_exception_only(error)).strip()
+        raise UserCodeError(f"{doing} failed: {cause}{_user_frames(error)}") from error
+
+
+def _user_frames(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
+    here = os.getcwd() + os.sep
+    return "".join(
+        f'\n  File "{frame.filename.removeprefix(here)}", line {frame.lineno}, in {frame.name}'
+        f"\n    {frame.line}"
+        for frame in frames[-8:]
+    )
+
+
+def locate(path: str, key: str) -> Any:
+    """The object that a dotted path names. `key` is where the recipe names it."""
+    first, *rest = path.replace(":", ".").split(".")
+    with user_code(f"{key}: importing {path}"):
+        found = _import(first)
+        if found is None:
+            raise WeightsmithError(
+                f"{key}: can't import {path}: there is no module '{first}'. "
+                "Check the name, or add its folder to the setting project.code."
+            )
+        reached = first
+        for part in rest:
+            if hasattr(found, part):
+                found = getattr(found, part)
+            elif hasattr(found, "__path__") and (module := _import(f"{reached}.{part}")):
+                found = module
+            else:
+                match = nearest(part, dir(found))
+                hint = f" Did you mean '{reached}.{match}'?" if match else ""
+                raise WeightsmithError(f"{key}: can't import {path}: '{reached}' has no '{part}'.{hint}")
+            reached += f".{part}"
+    watch.note_import(first)
+    if not callable(found):
+        raise WeightsmithError(f"{key}: {path} is not a class or a function")
+    return found
+
+
+def _import(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        return None
+
+
+def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any:
+    """Call `_target_` with the other keys as plain data, making nested targets first, as Hydra does."""
+    target = locate(spec["_target_"], key)
+
+    def argument(value: Any, where: str) -> Any:
+        if isinstance(value, dict):
+            if "_target_" in value and spec.get("_recursive_", True):
+                return instantiate(value, where)
+            return {name: argument(item, f"{where}.{name}") for name, item in value.items()}
+        return [argument(item, where) for item in value] if isinstance(value, list | tuple) else value
+
+    positional = [*first_arguments, *argument(spec.get("_args_", []), key)]
+    named = {name: argument(value, f"{key}.{name}") for name, value in spec.items() if name not in _RESERVED}
+    if spec.get("_partial_"):
+        return functools.partial(target, *positional, **named)
+    with user_code(f"{key}: calling {spec['_target_']}"):
+        return target(*positional, **named)

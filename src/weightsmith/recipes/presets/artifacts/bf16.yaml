@@ -1,0 +1,1 @@
+bf16: {format: torch, dtype: bfloat16}

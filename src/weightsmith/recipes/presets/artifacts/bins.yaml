@@ -1,0 +1,1 @@
+bins: {format: bins}

@@ -1,0 +1,1 @@
+half: {format: torch, dtype: float16}

@@ -1,0 +1,1 @@
+onnx: {format: onnx}

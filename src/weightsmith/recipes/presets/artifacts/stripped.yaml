@@ -1,0 +1,1 @@
+stripped: {format: torch}

@@ -1,0 +1,1 @@
+tkdnn: {format: tkdnn}

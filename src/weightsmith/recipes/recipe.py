@@ -1,0 +1,229 @@
+"""From one composed recipe to its jobs. Everything that can be refused before any work is refused here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+
+import msgspec
+
+from weightsmith.errors import WeightsmithError, nearest, suggestion
+from weightsmith.formats.base import Format
+from weightsmith.formats.registry import format_class, format_of
+from weightsmith.recipes.merging import merged
+from weightsmith.recipes.names import check_name
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import doc
+from weightsmith.schema.conform import SchemaError, conform
+from weightsmith.schema.job import Job
+from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.scalars import as_text
+from weightsmith.storage.paths import stays_inside
+
+MANIFEST_SUFFIX = ".manifest.json"
+
+
+class RecipeKeys(ModelSpec, frozen=True):
+    """The top level of a recipe file."""
+
+    artifacts: Annotated[dict[str, Any], doc("What to build, by name.")] = {}  # noqa: RUF012
+    default: Annotated[bool, doc("Whether a plain doit builds this recipe.")] = True
+    foreach: Annotated[dict[str, Any], doc("Make one recipe for each combination of values.")] = {}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    default: bool
+    # Parents come before the artifacts made from them.
+    jobs: dict[str, Job]
+    # The recipe with every default filled in. `read_recipe` makes the same jobs from it again.
+    resolved: dict[str, Any]
+
+
+def read_recipe(name: str, data: Mapping[str, Any], file: str, root: Path) -> Recipe:
+    """Validate composed and resolved `data`. Errors start with `file`."""
+    try:
+        return _Reader(name, dict(data), root).recipe()
+    except WeightsmithError as error:
+        raise WeightsmithError(f"{file}: {error}") from None
+
+
+class _Reader:
+    def __init__(self, name: str, data: dict[str, Any], root: Path) -> None:
+        self._name, self._data, self._root = name, data, root
+        _check_source(data)
+        self._keys = conform(data, RecipeKeys, root)
+        self._spec = ModelSpec(**{field: getattr(self._keys, field) for field in ModelSpec.__struct_fields__})
+        self._declared = {as_text(str(key)): body for key, body in (data.get("artifacts") or {}).items()}
+        # Setting an artifact to null takes out one that a shared default brought in.
+        self._declared = {key: body for key, body in self._declared.items() if body is not None}
+        self._jobs: dict[str, Job] = {}
+
+    def recipe(self) -> Recipe:
+        if not self._declared:
+            raise SchemaError(
+                "artifacts", "the recipe declares none. Add one, such as `half: {format: torch}`"
+            )
+        if self._spec.source == "model" and self._spec.model is None:
+            raise SchemaError("source", "`source: model` needs the key `model`")
+        for name in self._declared:
+            self._job(name, ())
+        self._check_files()
+        used = {dim for job in self._jobs.values() for dim in job.spec.named_dims} | {*self._spec.named_dims}
+        _check_unused_dims(self._spec.dims, used, "dims")
+        resolved = msgspec.to_builtins(self._spec) | {"default": self._keys.default}
+        resolved["artifacts"] = {name: job.options for name, job in self._jobs.items()}
+        return Recipe(self._name, self._keys.default, self._jobs, as_lists(resolved))
+
+    def _job(self, name: str, children: tuple[str, ...]) -> Job:
+        if name in self._jobs:
+            return self._jobs[name]
+        key = f"artifacts.{name}"
+        if name in children:
+            raise SchemaError(
+                f"{key}.from", f"a cycle: {' from '.join((*children[children.index(name) :], name))}"
+            )
+        check_name(name, "an artifact")
+        options = self._options(name, key)
+        parent = None
+        if options.from_ is not None:
+            if options.from_ not in self._declared:
+                others = [other for other in self._declared if other != name]
+                raise SchemaError(
+                    f"{key}.from", f"no artifact '{options.from_}'.{suggestion(options.from_, others)}"
+                )
+            parent = self._job(options.from_, (*children, name))
+        file = options.file or name + format_class(options.format).suffix
+        if not stays_inside(file) or file.startswith(".") or file.lower().endswith(MANIFEST_SUFFIX):
+            raise SchemaError(
+                f"{key}.file",
+                f"'{file}' must be a name inside the recipe's folder, with no '..', "
+                f"not starting with a dot and not ending in {MANIFEST_SUFFIX}",
+            )
+        plain = as_lists(msgspec.to_builtins(options))
+        job = Job(
+            self._name, name, options.format, file, plain, self._artifact_spec(options, parent, key), parent
+        )
+        try:
+            format_ = format_of(job)
+            format_.validate()
+            _check_needs(format_)
+        except WeightsmithError as error:
+            raise SchemaError(key, str(error)) from None
+        self._jobs[name] = msgspec.structs.replace(
+            job, file=format_.main_file(PurePosixPath(file).as_posix())
+        )
+        return self._jobs[name]
+
+    def _options(self, name: str, key: str) -> ArtifactOptions:
+        body = self._declared[name]
+        if not isinstance(body, dict):
+            raise SchemaError(key, f"expected a mapping, such as {{format: {as_text(str(body))}}}")
+        if body.get("format") is None:
+            if typo := nearest("format", map(str, body)):
+                raise SchemaError(f"{key}.{typo}", "unknown key. Did you mean 'format'?")
+            other = nearest(name, (other for other in self._declared if other != name))
+            hint = (
+                f"Did you mean the artifact '{other}'?"
+                if other
+                else "Add one, or list a preset under defaults."
+            )
+            raise SchemaError(key, f"it has no format. {hint}")
+        format_name = as_text(str(body["format"]))
+        try:
+            options_type = format_class(format_name).options_type
+        except WeightsmithError as error:
+            raise SchemaError(f"{key}.format", str(error)) from None
+        if isinstance(body.get("inputs"), dict):
+            body = body | {"inputs": self._merged_inputs(body["inputs"])}
+        return conform(body, options_type, self._root, key)
+
+    def _merged_inputs(self, own: dict[str, Any]) -> dict[str, Any]:
+        shared = self._data.get("inputs") or {}
+        inputs = {}
+        for name, spec in own.items():
+            base = dict(shared.get(name) or {})
+            # Values come from a range or from data, so giving one replaces the other.
+            if isinstance(spec, dict) and (spec.get("range") or spec.get("data")):
+                base |= {"range": None, "data": None}
+            inputs[name] = merged(base, spec)
+        return inputs
+
+    def _artifact_spec(self, options: ArtifactOptions, parent: Job | None, key: str) -> ModelSpec:
+        # What is made from an export takes the inputs that it was exported with.
+        base = parent.spec if parent and not format_class(parent.format).holds_weights else self._spec
+        spec = msgspec.structs.replace(base, inputs=base.inputs | options.inputs)
+        dims = {"batch": 1} | base.dims | options.dims
+        _check_unused_dims(options.dims, set(spec.named_dims), f"{key}.dims")
+        for dim in spec.named_dims:
+            if not dims.get(dim):
+                typo = nearest(dim, dims.keys() - spec.named_dims)
+                hint = f"Is '{typo}' meant to be that?" if typo else f"Add `dims: {{{dim}: SIZE}}`."
+                raise SchemaError("dims", f"the inputs use '{dim}', which has no size. {hint}")
+        return msgspec.structs.replace(spec, dims={dim: dims[dim] for dim in sorted(spec.named_dims)})
+
+    def _check_files(self) -> None:
+        # Letter case is ignored, as some file systems ignore it.
+        owners: dict[PurePosixPath, str] = {}
+        for name, job in self._jobs.items():
+            for file in (job.file, name + MANIFEST_SUFFIX):
+                path = PurePosixPath(file.casefold())
+                for other, owner in owners.items():
+                    if path.is_relative_to(other) or other.is_relative_to(path):
+                        raise SchemaError(
+                            f"artifacts.{name}",
+                            f"it and '{owner}' would both write '{file}'. Give one another file.",
+                        )
+                owners[path] = name
+
+
+def as_lists(data: Any) -> Any:
+    """Plain data as JSON and YAML would give it back: without tuples."""
+    if isinstance(data, dict):
+        return {key: as_lists(value) for key, value in data.items()}
+    return [as_lists(item) for item in data] if isinstance(data, list | tuple) else data
+
+
+def _check_source(data: Mapping[str, Any]) -> None:
+    source = data.get("source")
+    if source is None and not nearest("source", map(str, data.keys() - RecipeKeys.__struct_fields__)):
+        raise SchemaError(
+            "source",
+            "the recipe has none. Add `source: {path: CHECKPOINT}`, "
+            "or `source: model` for the weights that the model's constructor gives.",
+        )
+    if isinstance(source, str) and source != "model":
+        raise SchemaError("source", f"to name a checkpoint, write `source: {{path: {as_text(source)}}}`")
+
+
+def _check_unused_dims(dims: Mapping[str, Any], used: set[str], key: str) -> None:
+    for dim in dims:
+        if dim not in used:
+            raise SchemaError(
+                f"{key}.{dim}", f"no input's shape has this name.{suggestion(dim, sorted(used))}"
+            )
+
+
+def _check_needs(format_: Format[Any]) -> None:
+    job, uses = format_.job, format_.uses()
+    if uses.model and job.spec.model is None:
+        raise WeightsmithError("it needs the recipe to have `model: {_target_: ...}`")
+    if uses.inputs and not job.spec.inputs:
+        raise WeightsmithError(
+            "it needs the recipe to have `inputs`, such as {image: {shape: [1, 3, 224, 224]}}"
+        )
+    if uses.source_file and job.spec.source == "model":
+        raise WeightsmithError("it needs a checkpoint or `from`, and the recipe has `source: model`")
+    if uses.weights and format_.parent and not format_.parent.holds_weights:
+        raise WeightsmithError(
+            f"format {job.format} needs weights, and '{format_.parent.job.name}' "
+            f"(format {format_.parent.job.format}) can't give them back"
+        )
+    if format_.options.check.bounds_outputs:
+        if not format_.can_run():
+            raise WeightsmithError(f"format {job.format} can't be run, so check takes only max_size")
+        if not job.spec.runnable:
+            raise WeightsmithError(
+                "check compares outputs, which needs the recipe to have `model` and `inputs`"
+            )

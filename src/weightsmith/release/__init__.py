@@ -1,0 +1,1 @@
+"""Assembling, verifying and reproducing releases, and the HTML report."""

@@ -1,0 +1,1 @@
+"""The typed shape of recipes, settings and jobs. Nothing here imports NumPy or torch."""

@@ -1,0 +1,61 @@
+"""The keys that every artifact has. A format's options extend them."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from weightsmith.schema.base import DTYPE, Options, Size, Target, doc
+from weightsmith.schema.model import Dims, Input
+
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Tolerance = Annotated[float, msgspec.Meta(ge=0)]
+FloatDType = Annotated[Literal["float32", "float16", "bfloat16"], DTYPE]
+
+
+class Prune(Options, frozen=True):
+    sparsity: Annotated[Share | None, doc("The share of weights to zero, by magnitude.")] = None
+    scope: Annotated[Literal["global", "layer"], doc("One threshold for all, or one per tensor.")] = "global"
+    pattern: Annotated[Literal["2:4"] | None, doc("Keep the two largest of every four.")] = None
+    only: Annotated[tuple[str, ...], doc("Globs of the tensors to prune.")] = ()
+    except_: Annotated[tuple[str, ...], doc("Globs of tensors to spare.")] = msgspec.field(
+        name="except", default=()
+    )
+
+    def __post_init__(self) -> None:
+        if (self.sparsity is None) == (self.pattern is None):
+            raise ValueError("give either sparsity or pattern")
+
+
+class Check(Options, frozen=True):
+    tolerance: Annotated[Tolerance | None, doc("The largest relative L2 error of an output.")] = None
+    top1: Annotated[Share | None, doc("The least agreement of the first output's argmax.")] = None
+    max_size: Annotated[Size | None, doc("The largest total size, such as 50MB.")] = None
+    metric: Annotated[Target | None, doc("An evaluation function, and its largest allowed max_drop.")] = None
+
+    def __post_init__(self) -> None:
+        if self.metric is not None and type(self.metric.get("max_drop")) not in (int, float):
+            raise ValueError("metric needs max_drop, a number: how far the score may fall")
+
+    @property
+    def bounds_outputs(self) -> bool:
+        """Whether the recipe says how far the outputs may move."""
+        return not (self.tolerance is None and self.top1 is None and self.metric is None)
+
+
+class ArtifactOptions(Options, frozen=True, kw_only=True):
+    format: Annotated[str, doc("What to write.")]
+    from_: Annotated[str | None, doc("Start from another artifact of this recipe.")] = msgspec.field(
+        name="from", default=None
+    )
+    file: Annotated[str | None, doc("The name under artifacts/RECIPE/.")] = None
+    keep: Annotated[tuple[str, ...], doc("Globs of the tensors to keep.")] = ()
+    drop: Annotated[tuple[str, ...], doc("Globs of the tensors to leave out.")] = ()
+    prune: Annotated[Prune | None, doc("Zero the smallest weights.")] = None
+    dtype: Annotated[FloatDType | None, doc("The type of floating tensors.")] = None
+    keep_dtype: Annotated[tuple[str, ...], doc("Globs of tensors that keep their type.")] = ()
+    on_overflow: Annotated[
+        Literal["error", "keep", "clamp"], doc("What to do with values too large for dtype.")
+    ] = "error"
+    inputs: Annotated[dict[str, Input], doc("Merged over the recipe's inputs.")] = {}  # noqa: RUF012
+    dims: Annotated[Dims, doc("Merged over the recipe's dims.")] = {}  # noqa: RUF012
+    check: Annotated[Check, doc("What the artifact must meet to be published.")] = Check()

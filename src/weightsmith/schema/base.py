@@ -1,0 +1,32 @@
+"""The building blocks of every key. `conform` gives each `kind` its meaning."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A typed mapping. `__post_init__` may raise ValueError to refuse a combination of keys."""
+
+
+def doc(description: str, **limits: Any) -> msgspec.Meta:
+    """Describe a key for editors, with optional limits (`ge`, `gt`, `le`, `lt`, `min_length`)."""
+    return msgspec.Meta(description=description, **limits)
+
+
+def kind(name: str) -> msgspec.Meta:
+    return msgspec.Meta(extra={"kind": name})
+
+
+# A path relative to the project, a glob of them, or a URL.
+FilePath = Annotated[str, kind("path")]
+# Bytes, written as a number or like `50MB`.
+Size = Annotated[int, kind("size")]
+# A dtype's name; `fp16`, `half` and `torch.float16` all become `float16`.
+DTYPE = kind("dtype")
+# A mapping whose order means nothing, so it is sorted.
+UNORDERED = kind("unordered")
+# `_target_` and its arguments.
+Target = Annotated[dict[str, Any], kind("target")]
+# Samples: a .npy or .npz path, the keys of `Images`, or a target that returns an array.
+Data = Annotated[str | dict[str, Any], kind("data")]

@@ -1,0 +1,25 @@
+"""One artifact to build, as plain data: the same here, in a worker and on a cluster."""
+
+from typing import Any
+
+import msgspec
+
+from weightsmith.schema.model import ModelSpec
+
+
+class Job(msgspec.Struct, frozen=True):
+    recipe: str
+    name: str
+    format: str
+    # The main file or folder, relative to artifacts/RECIPE/.
+    file: str
+    # The format's options, validated and with every default filled in.
+    options: dict[str, Any]
+    # The recipe's shared keys, with this artifact's inputs and dims merged in.
+    spec: ModelSpec
+    # The artifact that `from` names.
+    parent: "Job | None" = None
+
+    @property
+    def task(self) -> str:
+        return f"{self.recipe}:{self.name}"

@@ -1,0 +1,55 @@
+"""Unquoted values whose type depends on the key: `1.10` is a version here and a number there.
+
+YAML and the override grammar would decide too early. So such a value travels through composition and
+interpolation as text between two private-use marks, until the schema says what it is.
+"""
+
+import re
+from typing import Any
+
+_OPEN, _CLOSE = "\ue000", "\ue001"
+_WHOLE = re.compile(f"{_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?\d[\d_]*|[-+]?0x[0-9a-f_]+", re.IGNORECASE | re.ASCII)
+_FLOAT = re.compile(
+    r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf|\.?nan)", re.IGNORECASE | re.ASCII
+)
+
+
+def undecided(text: str) -> str:
+    return f"{_OPEN}{text}{_CLOSE}"
+
+
+def as_text(value: str) -> str:
+    """The value as it was typed."""
+    return value.replace(_OPEN, "").replace(_CLOSE, "")
+
+
+def as_boolean(text: str) -> bool | None:
+    return _BOOLEANS.get(text.lower())
+
+
+def as_number(text: str) -> int | float | None:
+    digits = text.replace("_", "").lower()
+    try:
+        if _INTEGER.fullmatch(text):
+            return int(digits, 16 if "x" in digits else 10)
+        if _FLOAT.fullmatch(text):
+            return float(digits.replace(".inf", "inf").replace(".nan", "nan"))
+    except ValueError:
+        pass
+    return None
+
+
+def settle(value: Any) -> Any:
+    """Decide every value where no type is declared, as YAML would, but `0123456` and `2:4` stay text."""
+    if isinstance(value, dict):
+        return {as_text(key) if isinstance(key, str) else key: settle(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [settle(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = as_text(value)
+    if not _WHOLE.fullmatch(value) or re.fullmatch(r"0[\d_]+(e\d+)?", text):
+        return text
+    return next((found for found in (as_boolean(text), as_number(text)) if found is not None), text)

@@ -1,0 +1,41 @@
+"""The keys of conf/config.yaml."""
+
+from typing import Annotated, Any, Literal
+
+from weightsmith.schema.base import FilePath, Options, Size, doc
+
+
+class CacheSettings(Options, frozen=True):
+    dir: Annotated[FilePath, doc("The local cache of earlier results.")] = ".weightsmith/cache"
+    max_size: Annotated[Size, doc("The local cache's limit; 0 turns it off.")] = 20_000_000_000
+    remote: Annotated[FilePath | None, doc("A shared cache: a folder or an fsspec URL.")] = None
+    push: Annotated[bool, doc("Whether to write to the shared cache.")] = True
+
+
+class ClusterSettings(Options, frozen=True):
+    address: Annotated[str | None, doc("A Dask scheduler that runs the jobs.")] = None
+
+
+class ProjectSettings(Options, frozen=True):
+    artifacts_dir: Annotated[FilePath, doc("Where artifacts are published.", min_length=1)] = "artifacts"
+    code: Annotated[tuple[FilePath, ...], doc("Import roots for model code.")] = (".",)
+    vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
+    cache: Annotated[CacheSettings, doc("The caches.")] = CacheSettings()
+    cluster: Annotated[ClusterSettings, doc("Building elsewhere.")] = ClusterSettings()
+
+
+class SignSettings(Options, frozen=True):
+    key: Annotated[FilePath, doc("A private key in a PEM file.")]
+
+
+class ReleaseSettings(Options, frozen=True):
+    version: Annotated[str | None, doc("The release's name.")] = None
+    dir: Annotated[FilePath, doc("Where releases are assembled.", min_length=1)] = "releases"
+    include: Annotated[tuple[str, ...], doc("Globs of tasks; by default, those of a plain doit.")] = ()
+    archive: Annotated[Literal["tar.gz", "zip"] | None, doc("Also pack the release.")] = None
+    sign: Annotated[SignSettings | None, doc("Sign the release.")] = None
+
+
+class Settings(Options, frozen=True):
+    project: Annotated[ProjectSettings, doc("How the project builds.")] = ProjectSettings()
+    release: Annotated[ReleaseSettings, doc("What `doit release` assembles.")] = ReleaseSettings()

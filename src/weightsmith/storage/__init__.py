@@ -1,0 +1,1 @@
+"""Files on disk and elsewhere: stamps, digests, atomic writes, locks and downloads."""

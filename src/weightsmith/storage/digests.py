@@ -1,0 +1,43 @@
+"""Digests of files and plain data: BLAKE3 for our own records, SHA-256 where others verify."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+_BLOCK = 1 << 20
+
+# Model code may set variables; what counts is what it was started with.
+_ENVIRONMENT_AT_START = dict(os.environ)
+
+
+def digest_bytes(data: bytes) -> str:
+    return blake3(data).hexdigest()
+
+
+def digest_json(data: Any) -> str:
+    """A digest of JSON data, in which the order of keys counts."""
+    return digest_bytes(json.dumps(data).encode())
+
+
+def digest_file(path: Path) -> str:
+    hasher = blake3()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(_BLOCK):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def sha256_file(path: Path) -> str:
+    import hashlib
+
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_variable(name: str) -> str | None:
+    """A digest of an environment variable, which may be a secret, or None if it is unset."""
+    value = _ENVIRONMENT_AT_START.get(name.upper() if os.name == "nt" else name)
+    return None if value is None else digest_json([name, value])

@@ -1,0 +1,64 @@
+"""The versions of installed libraries, without importing them.
+
+importlib.metadata parses a file for each answer; a build with nothing to do can't afford that.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from functools import cache
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+@cache
+def installed_versions() -> dict[str, str | None]:
+    """Each distribution's version as its folder's name gives it. An egg's folder gives none."""
+    versions: dict[str, str | None] = {}
+    for folder in sys.path:
+        try:
+            names = sorted(os.listdir(folder or "."))
+        except OSError:
+            continue
+        for name in names:
+            stem, suffix = os.path.splitext(name)
+            if suffix in (".dist-info", ".egg-info"):
+                distribution, _, version = stem.partition("-")
+                versions.setdefault(canonical(distribution), version if suffix == ".dist-info" else None)
+    return versions
+
+
+@cache
+def library_version(name: str) -> str | None:
+    """The version of a distribution, or of `python`; None if it is not installed."""
+    if name == "python":
+        return f"{sys.version_info.major}.{sys.version_info.minor}"
+    versions, name = installed_versions(), canonical(name)
+    if name not in versions:
+        # The same module comes as onnxruntime-gpu and under other names.
+        return next((versions[key] for key in versions if name == "onnxruntime" == key.split("-")[0]), None)
+    if versions[name]:
+        return versions[name]
+    from importlib import metadata
+
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def distributions_of(package: str) -> list[str]:
+    """The distributions that provide a top-level package."""
+    if canonical(package) in installed_versions():
+        return [canonical(package)]
+    return sorted(canonical(name) for name in _providers().get(package, ()))
+
+
+@cache
+def _providers() -> Mapping[str, list[str]]:
+    from importlib import metadata
+
+    return metadata.packages_distributions()

@@ -1,0 +1,82 @@
+"""Digests of tensors' content, whatever container holds them."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from blake3 import blake3
+
+from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.tensor import Array, Tensor
+from weightsmith.tensors.weights import Weights
+
+
+class DigestingTensor(Tensor):
+    """Hashes a tensor while someone else streams it, which saves reading it twice."""
+
+    __slots__ = ("_tensor", "digest", "on_read")
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.dtype, tensor.shape)
+        self._tensor = tensor
+        self.digest: str | None = None
+        self.on_read: Callable[[int], None] | None = None
+
+    def chunks(self) -> Iterator[Array]:
+        hasher = None if self.digest else blake3(repr(self).encode())
+        left = self.size
+        for chunk in self._tensor.chunks():
+            left -= chunk.size
+            if hasher is not None:
+                hasher.update(chunk.view("u1").data)
+                # A reader that knows the size may never resume us after the last chunk.
+                if not left:
+                    self.digest = hasher.hexdigest()
+            if self.on_read:
+                self.on_read(chunk.nbytes)
+            yield chunk
+        if hasher is not None:
+            self.digest = hasher.hexdigest()
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    """BLAKE3 of the dtype and shape as text (`float32 [2, 3]`), then the bytes in C order."""
+    digesting = tensor if isinstance(tensor, DigestingTensor) else DigestingTensor(tensor)
+    if digesting.digest is None:
+        for _ in digesting.chunks():
+            pass
+    assert digesting.digest is not None
+    return digesting.digest
+
+
+def tensor_digests(weights: Weights, threads: int | None = None) -> dict[str, str]:
+    """The digest of each tensor, by name."""
+    distinct = list(weights.names_by_tensor())
+    digests = dict(zip(distinct, parallel_map(tensor_digest, distinct, threads), strict=True))
+    return {name: digests[tensor] for name, tensor in weights.items()}
+
+
+def weights_digest(weights: Weights, digests: Mapping[str, str]) -> str:
+    """One digest for the names, their order, the ties, the tensors, the metadata and the extras."""
+    first: dict[Tensor, str] = {}
+    rows = [(name, first.setdefault(tensor, name), digests[name]) for name, tensor in weights.items()]
+    return blake3(json.dumps([rows, data_digest([weights.metadata, weights.extras])]).encode()).hexdigest()
+
+
+def data_digest(data: Any) -> str:
+    """A digest of plain data in which tensors may be nested. Order and types count."""
+    return blake3(json.dumps(_tagged(data)).encode()).hexdigest()
+
+
+def _tagged(data: Any) -> Any:
+    if data is None or isinstance(data, bool | int | float | str):
+        return data
+    if isinstance(data, Tensor):
+        return {"tensor": tensor_digest(data)}
+    if isinstance(data, Mapping):
+        return {"dict": [[_tagged(key), _tagged(value)] for key, value in data.items()]}
+    if isinstance(data, list | tuple):
+        return {type(data).__name__: [_tagged(item) for item in data]}
+    if isinstance(data, set | frozenset):
+        return {"set": sorted(data_digest(item) for item in data)}
+    return {type(data).__name__: repr(data)}

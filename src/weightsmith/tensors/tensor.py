@@ -1,0 +1,98 @@
+"""Tensors that know their dtype and shape, and yield their elements only when asked."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightsmith.tensors.dtypes import DTYPES, DType
+
+Array = NDArray[Any]
+
+# Elements per chunk: 1 MiB of float32, which stays in a core's cache from one stage to the next.
+CHUNK = 1 << 18
+
+
+class Tensor(ABC):
+    """A lazy tensor. One object under two names is a tie; equal content in two objects is not."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: DType, shape: Iterable[int]) -> None:
+        self.dtype = dtype
+        self.shape = tuple(shape)
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Array]:
+        """The elements in C order, as contiguous 1-D arrays of `dtype.storage`.
+
+        Every chunk but the last has CHUNK elements, so the chunks of equally shaped tensors line up.
+        The caller may keep a chunk but not write to it. Calls are independent, also across threads.
+        """
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def array(self) -> Array:
+        """The whole tensor in a new array. Streaming code does not call this."""
+        flat = np.empty(self.size, self.dtype.storage)
+        start = 0
+        for chunk in self.chunks():
+            flat[start : start + chunk.size] = chunk
+            start += chunk.size
+        return flat.reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class ArrayTensor(Tensor):
+    """A tensor that is already in memory."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array, dtype: DType | None = None) -> None:
+        super().__init__(dtype or DTYPES[array.dtype.name], array.shape)
+        self._array = np.asarray(array, self.dtype.storage)
+
+    def chunks(self) -> Iterator[Array]:
+        flat = np.ascontiguousarray(self._array).reshape(-1)
+        for start in range(0, flat.size, CHUNK):
+            yield flat[start : start + CHUNK]
+
+
+class StreamTensor(Tensor):
+    """A tensor whose elements a function yields, in contiguous 1-D pieces of any length."""
+
+    __slots__ = ("_pieces",)
+
+    def __init__(self, dtype: DType, shape: Iterable[int], pieces: Callable[[], Iterable[Array]]) -> None:
+        super().__init__(dtype, shape)
+        self._pieces = pieces
+
+    def chunks(self) -> Iterator[Array]:
+        return rechunk(self._pieces())
+
+
+def rechunk(pieces: Iterable[Array], length: int = CHUNK) -> Iterator[Array]:
+    """The same elements in runs of `length`. Pieces that already fit are not copied."""
+    held: list[Array] = []
+    count = 0
+    for piece in pieces:
+        while piece.size:
+            head, piece = piece[: length - count], piece[length - count :]
+            held.append(head)
+            count += head.size
+            if count == length:
+                yield held[0] if len(held) == 1 else np.concatenate(held)
+                held, count = [], 0
+    if held:
+        yield held[0] if len(held) == 1 else np.concatenate(held)

@@ -1,0 +1,24 @@
+"""Chunks as numbers, for the dtypes whose chunks hold only bits."""
+
+from functools import cache
+
+import numpy as np
+
+from weightsmith.tensors.dtypes import BFLOAT16, DType
+from weightsmith.tensors.tensor import Array
+
+
+def values(chunk: Array, dtype: DType) -> Array:
+    """The chunk itself where NumPy has its dtype, and otherwise its exact values as float32."""
+    if dtype.is_native:
+        return chunk
+    if dtype is BFLOAT16:
+        return (chunk.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return np.asarray(_float8_table(dtype.name)[chunk])
+
+
+@cache
+def _float8_table(name: str) -> Array:
+    import ml_dtypes
+
+    return np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)

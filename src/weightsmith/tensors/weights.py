@@ -1,0 +1,54 @@
+"""A model's weights: what readers make, transforms wrap and writers drain."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from weightsmith.tensors.tensor import Tensor
+
+
+class Weights(Mapping[str, Tensor]):
+    """An ordered mapping from names to lazy tensors, with the rest of a state dict beside it.
+
+    `metadata` is the state dict's `_metadata` (module path to versions), and `extras` its entries that
+    are not tensors, such as `_extra_state`: plain data, in which lazy tensors may be nested.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        metadata: Mapping[str, Any] | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tensors = dict(tensors)
+        self.metadata = dict(metadata or {})
+        self.extras = dict(extras or {})
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements, counting a tied tensor once."""
+        return sum(tensor.nbytes for tensor in self.names_by_tensor())
+
+    def names_by_tensor(self) -> dict[Tensor, list[str]]:
+        """Each distinct tensor with all its names, in order of first appearance."""
+        names: dict[Tensor, list[str]] = {}
+        for name, tensor in self._tensors.items():
+            names.setdefault(tensor, []).append(name)
+        return names
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Weights":
+        """Other tensors with the same metadata and extras."""
+        return Weights(tensors, self.metadata, self.extras)
+
+    def map(self, change: Callable[[list[str], Tensor], Tensor]) -> "Weights":
+        """Replace each distinct tensor by `change(names, tensor)`, so that ties stay ties."""
+        changed = {tensor: change(names, tensor) for tensor, names in self.names_by_tensor().items()}
+        return self.with_tensors({name: changed[tensor] for name, tensor in self._tensors.items()})

@@ -1,0 +1,1 @@
+"""Functions from Weights to Weights."""

@@ -1,0 +1,43 @@
+"""One artifact written and checked in this process, so that a test can spoil it between the two."""
+
+from functools import cache
+from pathlib import Path
+
+from weightsmith.formats.checks import check_artifact
+from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.registry import format_of
+from weightsmith.recipes.recipe import read_recipe
+from weightsmith.transforms.source import load_source
+
+
+class Staged:
+    """`recipe` is a dict shaped like a recipe file; a `_target_` may name anything importable."""
+
+    def __init__(self, root, recipe, name=None):
+        self.root = Path(root)
+        jobs = read_recipe("test", recipe, "recipes/test.yaml", self.root).jobs
+        self.job = jobs[name or next(iter(jobs))]
+        self.folder = self.root / "staged" / self.job.name
+        self.path = self.folder / self.job.file
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._source = cache(lambda: load_source(self.job.spec.source, self.root.joinpath))
+        self._session = cache(self._open_session)
+        self._parent = None
+        if self.job.parent:
+            parent = Staged(root, recipe, self.job.parent.name)
+            self._parent = Parent(parent.path, parent.details)
+        self.materials = self._materials()
+        self.details = self.materials.format.write(self.materials, self.path)
+
+    def check(self, alone=False):
+        """All checks, as right after writing; with `alone`, as in a later run that only checks."""
+        return check_artifact(self._materials() if alone else self.materials, self.folder, self.details)
+
+    def _materials(self):
+        return Materials(format_of(self.job), self.root, self._source, self._session, self._parent)
+
+    def _open_session(self):
+        from weightsmith.models.session import ModelSession
+
+        spec = self.job.spec
+        return ModelSession(spec, None if spec.source == "model" else self._source().weights)
