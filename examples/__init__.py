@@ -1,0 +1,1 @@
+"""Model code and small checkpoints for the example recipes."""
