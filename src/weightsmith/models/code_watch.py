@@ -49,11 +49,14 @@ class CodeWatch:
         self._modules: list[str] = []
         self._files: set[str] = set()
         self._root = Path()
+        self._environment: dict[str, str] = {}
         self._import_roots: list[Path] = []
 
     def start(self, root: Path, import_roots: Sequence[str]) -> None:
         """Make the project importable, and watch for the rest of this process's life."""
         self._root = root
+        # Model code may set variables; what counts is what it was started with.
+        self._environment = dict(os.environ)
         self._import_roots = [root / folder for folder in import_roots]
         sys.path[:0] = [os.path.abspath(folder) for folder in self._import_roots]
         watch = self
@@ -132,7 +135,7 @@ class CodeWatch:
                 return
             frame = frame.f_back
         if frame.f_code.co_filename in self._files:
-            self._found.setdefault(f"env:{key}", digest_variable(key))
+            self._found.setdefault(f"env:{key}", digest_variable(key, self._environment))
 
 
 def _absolute_imports(code: CodeType) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """From one composed recipe to its jobs. Everything that can be refused before any work is refused here."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
@@ -15,12 +15,10 @@ from weightsmith.recipes.names import check_name
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.schema.conform import SchemaError, conform
-from weightsmith.schema.job import Job
+from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import as_text
 from weightsmith.storage.paths import stays_inside
-
-MANIFEST_SUFFIX = ".manifest.json"
 
 
 class RecipeKeys(ModelSpec, frozen=True):
@@ -40,13 +38,32 @@ class Recipe:
     # The recipe with every default filled in. `read_recipe` makes the same jobs from it again.
     resolved: dict[str, Any]
 
+    def only(self, names: Collection[str]) -> "Recipe":
+        """The named artifacts, and those that they are made from."""
+        if unknown := [name for name in names if name not in self.jobs]:
+            raise WeightsmithError(
+                f"{self.name} has no artifact '{unknown[0]}'.{suggestion(unknown[0], self.jobs)}"
+            )
+        wanted = set(names)
+        for name, job in reversed(self.jobs.items()):
+            if name in wanted and job.parent:
+                wanted.add(job.parent.name)
+        jobs = {name: job for name, job in self.jobs.items() if name in wanted}
+        artifacts = {name: job.options for name, job in jobs.items()}
+        return Recipe(self.name, self.default, jobs, self.resolved | {"artifacts": artifacts})
+
 
 def read_recipe(name: str, data: Mapping[str, Any], file: str, root: Path) -> Recipe:
     """Validate composed and resolved `data`. Errors start with `file`."""
     try:
-        return _Reader(name, dict(data), root).recipe()
-    except WeightsmithError as error:
+        return validate_recipe(name, data, root)
+    except SchemaError as error:
         raise WeightsmithError(f"{file}: {error}") from None
+
+
+def validate_recipe(name: str, data: Mapping[str, Any], root: Path) -> Recipe:
+    """As `read_recipe`, for a caller that knows which file or override each key came from."""
+    return _Reader(name, dict(data), root).recipe()
 
 
 class _Reader:
@@ -84,7 +101,10 @@ class _Reader:
             raise SchemaError(
                 f"{key}.from", f"a cycle: {' from '.join((*children[children.index(name) :], name))}"
             )
-        check_name(name, "an artifact")
+        try:
+            check_name(name, "an artifact")
+        except WeightsmithError as error:
+            raise SchemaError(key, str(error)) from None
         options = self._options(name, key)
         parent = None
         if options.from_ is not None:

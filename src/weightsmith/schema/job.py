@@ -6,6 +6,8 @@ import msgspec
 
 from weightsmith.schema.model import ModelSpec
 
+MANIFEST_SUFFIX = ".manifest.json"
+
 
 class Job(msgspec.Struct, frozen=True):
     recipe: str

@@ -53,3 +53,15 @@ def settle(value: Any) -> Any:
     if not _WHOLE.fullmatch(value) or re.fullmatch(r"0[\d_]+(e\d+)?", text):
         return text
     return next((found for found in (as_boolean(text), as_number(text)) if found is not None), text)
+
+
+def plain_scalar(text: str) -> Any:
+    """An unquoted value: decided now only if it can be written back as it was typed."""
+    if text.lower() in ("", "~", "null"):
+        return None
+    if text in ("true", "false"):
+        return text == "true"
+    number = as_number(text)
+    if number is not None and repr(number) == text and text[-1].isdigit() and abs(number) < 2**63:
+        return number
+    return undecided(text) if number is not None or as_boolean(text) is not None else text

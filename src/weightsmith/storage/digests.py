@@ -2,15 +2,13 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
 _BLOCK = 1 << 20
-
-# Model code may set variables; what counts is what it was started with.
-_ENVIRONMENT_AT_START = dict(os.environ)
 
 
 def digest_bytes(data: bytes) -> str:
@@ -37,7 +35,7 @@ def sha256_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def digest_variable(name: str) -> str | None:
+def digest_variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
     """A digest of an environment variable, which may be a secret, or None if it is unset."""
-    value = _ENVIRONMENT_AT_START.get(name.upper() if os.name == "nt" else name)
+    value = environment.get(name.upper() if os.name == "nt" else name)
     return None if value is None else digest_json([name, value])

@@ -1,0 +1,67 @@
+"""Child processes that never outlive us, and whose own children never outlive them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+# Waits for our end of its pipe to close, as it does however we die, and then kills the child's group.
+# A thread in the child could not: it needs the GIL, and the child may be any program.
+_GUARD = """
+import os, signal, sys
+group = int(sys.stdin.readline() or sys.exit())
+sys.stdin.read()
+try: os.killpg(group, signal.SIGKILL)
+except OSError: pass
+"""
+
+
+class GuardedProcess:
+    """A child in a process group of its own. Without groups (Windows), only the child itself is ended."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self._guard = None
+        if hasattr(os, "killpg"):
+            guard = [sys.executable, "-I", "-S", "-c", _GUARD]
+            quiet = subprocess.DEVNULL
+            self._guard = subprocess.Popen(
+                guard, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, bufsize=0, start_new_session=True
+            )
+        try:
+            self.process = subprocess.Popen(command, start_new_session=self._guard is not None, **options)
+        except BaseException:
+            self._dismiss_guard()
+            raise
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.write(b"%d\n" % self.process.pid)
+
+    def wait(self) -> int:
+        """Wait for the child to end, and then end whatever it left running."""
+        try:
+            return self.process.wait()
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self.process.kill()
+        self._dismiss_guard()
+        self.process.wait()
+
+    def _dismiss_guard(self) -> None:
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.close()
+            self._guard.wait()
+
+
+def describe_exit(code: int) -> str:
+    """`exited with status 1`, `was killed by SIGKILL`."""
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"

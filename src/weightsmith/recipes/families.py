@@ -1,0 +1,82 @@
+"""`foreach`: one recipe file that stands for many."""
+
+import itertools
+import json
+import math
+import re
+from typing import Any
+
+from weightsmith.errors import suggestion
+from weightsmith.recipes.config_files import ConfigFiles
+from weightsmith.recipes.names import plain_name
+from weightsmith.schema.conform import SchemaError
+from weightsmith.schema.scalars import as_text
+
+MOST_MEMBERS = 10_000
+
+_WILDCARD = re.compile(r"(\*\*/|\*+|\?|\[[^\]]+\])")
+
+
+def members(family: str, foreach: Any, files: ConfigFiles) -> dict[str, dict[str, Any]]:
+    """Each member's name, with the values that it reads as `${each.KEY}`."""
+    if not isinstance(foreach, dict):
+        raise SchemaError("foreach", "expected a mapping, such as {size: [s, m]}")
+    axes = {str(key): _axis(f"foreach.{key}", values, files) for key, values in foreach.items()}
+    if (count := math.prod(map(len, axes.values()))) > MOST_MEMBERS:
+        raise SchemaError("foreach", f"it makes {count:,} recipes, and the limit is {MOST_MEMBERS:,}")
+    found: dict[str, dict[str, Any]] = {}
+    by_folded: dict[str, dict[str, Any]] = {}
+    for combination in itertools.product(*axes.values()):
+        name = "-".join([family, *(label for label, _ in combination)])
+        found[name] = {key: value for key, (_, value) in zip(axes, combination, strict=True)}
+        if (other := by_folded.setdefault(name.casefold(), found[name])) is not found[name]:
+            first, second = (
+                ", ".join(as_text(str(v)) for v in each.values()) for each in (other, found[name])
+            )
+            raise SchemaError("foreach", f"both ({first}) and ({second}) would be named '{name}'")
+    return found
+
+
+def _axis(key: str, values: Any, files: ConfigFiles) -> list[tuple[str, Any]]:
+    """The values, each with its part of the member's name."""
+    if isinstance(values, dict):
+        if unknown := [str(name) for name in values if name != "glob"]:
+            raise SchemaError(f"{key}.{unknown[0]}", f"unknown key.{suggestion(unknown[0], ['glob'])}")
+        pattern = re.sub(r"^(\./)+", "", as_text(str(values.get("glob"))).replace("\\", "/")).rstrip("/")
+        paths = json.loads(files.surroundings.look(f"glob:{pattern}", files.reads) or "[]")
+        if not paths:
+            raise SchemaError(key, f"'{pattern}' matches no file")
+        labelled = [(_wildcard_part(pattern, path), path) for path in paths]
+    else:
+        labelled = [
+            (_label(value, key), value) for value in (values if isinstance(values, list) else [values])
+        ]
+    if not labelled:
+        raise SchemaError(key, "the list is empty")
+    for label, value in labelled:
+        if not plain_name(label):
+            raise SchemaError(key, f"'{as_text(str(value))}' gives no letter or digit to name a recipe by")
+    return [(plain_name(label), value) for label, value in labelled]
+
+
+def _label(value: Any, key: str) -> str:
+    if isinstance(value, dict) and "name" in value:
+        value = value["name"]
+    if isinstance(value, dict | list):
+        raise SchemaError(key, "each value must be a word or a number, or a mapping with a `name`")
+    return as_text(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _wildcard_part(pattern: str, path: str) -> str:
+    """`runs/*/best.pt` and `runs/a/best.pt` give `a`."""
+    expression = ""
+    for index, piece in enumerate(_WILDCARD.split(pattern)):
+        if index % 2 == 0:
+            expression += re.escape(piece)
+        else:
+            expression += {"**/": "(.*/)?", "**": "(.*)", "*": "([^/]*)"}.get(piece, "(.)")
+    match = re.fullmatch(
+        re.sub(r"(\(\.\)){2,}", lambda run: f"({'.' * (len(run[0]) // 3)})", expression), path
+    )
+    parts = [part.strip("/") for part in match.groups() if part] if match else []
+    return "-".join(parts).replace("/", "-") or path.rpartition("/")[2].partition(".")[0]

@@ -1,0 +1,71 @@
+"""Everything that one composition looked at, so that its result can be kept until any of it changes."""
+
+import glob
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from weightsmith.storage.digests import digest_bytes, digest_variable
+
+# One byte past the limit on YAML files is enough to refuse one.
+_MOST_READ = 1_000_001
+
+
+class Reads(msgspec.Struct):
+    # By `KIND:NAME`: what `Surroundings.look` answered. Files that were not there count too.
+    seen: dict[str, str | None] = {}
+    # Set by a resolver whose inputs we can't know.
+    volatile: bool = False
+
+
+class Surroundings:
+    """The project's files, the environment and the settings, each looked at once per command."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # The settings as recipes read them.
+        self.settings: Mapping[str, Any] = {}
+        self._contents: dict[str, bytes | None] = {}
+        self._answers: dict[str, str | None] = {}
+
+    def content(self, path: str) -> bytes | None:
+        if path not in self._contents:
+            try:
+                with open(os.path.join(self.root, path), "rb") as file:
+                    self._contents[path] = file.read(_MOST_READ)
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                self._contents[path] = None
+        return self._contents[path]
+
+    def look(self, key: str, reads: Reads | None = None) -> str | None:
+        if key not in self._answers:
+            self._answers[key] = self._answer(*key.split(":", 1))
+        if reads is not None:
+            reads.seen[key] = self._answers[key]
+        return self._answers[key]
+
+    def still_hold(self, reads: Reads) -> bool:
+        return not reads.volatile and all(self.look(key) == answer for key, answer in reads.seen.items())
+
+    def _answer(self, kind: str, name: str) -> str | None:
+        if kind == "file":
+            content = self.content(name)
+            return None if content is None else digest_bytes(content)
+        if kind == "folder":
+            return "folder" if (self.root / name).is_dir() else None
+        if kind == "env":
+            return digest_variable(name)
+        if kind == "glob":
+            matches = glob.glob(name, root_dir=self.root, recursive=True)
+            return json.dumps(sorted(Path(match).as_posix() for match in matches))
+        if kind == "root":
+            return f"{self.root} {os.path.expanduser('~')}"
+        value: Any = self.settings
+        for part in name.split("."):
+            if isinstance(value, Mapping):
+                value = value.get(part)
+        return json.dumps(value)

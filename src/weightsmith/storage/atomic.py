@@ -1,0 +1,103 @@
+"""Writing so that a reader, or a crash, sees the old content or the new and never a part."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+TEMPORARY_PREFIX = ".tmp-"
+
+
+@contextlib.contextmanager
+def temporary_path(folder: Path) -> Iterator[Path]:
+    """An unused name in `folder`. Whatever is still there afterwards is removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+    try:
+        yield path
+    finally:
+        remove_path(path)
+
+
+def write_atomically(path: Path, data: bytes, scratch: Path | None = None, durable: bool = False) -> None:
+    """`scratch` is a folder on the same file system, for callers that clear debris in one place."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with temporary_path(scratch or path.parent) as temporary:
+        temporary.write_bytes(data)
+        if durable:
+            sync_path(temporary)
+        replace_path(temporary, path)
+
+
+def replace_path(new: Path, target: Path) -> None:
+    """Put the file or folder `new` in the place of whatever `target` is."""
+    is_folder = target.is_dir() and not target.is_symlink()
+    if not (is_folder or (new.is_dir() and os.path.lexists(target))):
+        os.replace(new, target)
+    elif _exchange(new, target):
+        remove_path(new)
+    else:
+        aside = new.with_name(f"{TEMPORARY_PREFIX}old-{new.name}")
+        remove_path(aside)
+        os.replace(target, aside)
+        try:
+            os.replace(new, target)
+        except BaseException:
+            os.replace(aside, target)
+            raise
+        remove_path(aside)
+
+
+def remove_path(path: Path) -> None:
+    """Remove a file, link or folder if it is there. Links are never followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+
+
+def remove_empty_folders(folder: Path, top: Path) -> None:
+    """Remove `folder` and its parents below `top`, as long as they are empty."""
+    with contextlib.suppress(OSError):
+        while folder != top and folder.is_relative_to(top):
+            folder.rmdir()
+            folder = folder.parent
+
+
+def sync_path(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        # Some network file systems refuse folders.
+        if not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in (*names, "."):
+            sync_path(Path(parent, name))
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the system can: a rename can't replace a folder."""
+    import ctypes
+
+    names = os.fsencode(first), os.fsencode(second)
+    current_folder, swap = -100, 2
+    try:
+        if sys.platform == "linux":
+            arguments = (current_folder, names[0], current_folder, names[1], swap)
+            return bool(ctypes.CDLL(None).renameat2(*arguments) == 0)
+        return sys.platform == "darwin" and bool(ctypes.CDLL(None).renamex_np(*names, swap) == 0)
+    except (AttributeError, OSError):
+        return False
