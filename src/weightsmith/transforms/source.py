@@ -7,10 +7,11 @@ from pathlib import Path
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.schema.source import Source
+from weightsmith.schema.source import Mask, Source
 from weightsmith.tensors.weights import Weights
-from weightsmith.transforms.masks import apply_masks
-from weightsmith.transforms.rename import rename, renaming_for
+from weightsmith.transforms.mask_names import mask_targets
+from weightsmith.transforms.masks import apply_hard_masks, apply_soft_masks, merge_prune_pairs
+from weightsmith.transforms.rename import Renaming, rename, renaming_for
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,30 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     checkpoint = open_checkpoint(path)
     mask = source.mask
     embedded = mask.key if mask and mask.path is None else None
-    place, weights = find_weights(checkpoint, source.weights, ignore=[embedded] if embedded else [])
-    renaming = renaming_for(weights, source)
-    mask_file = open_checkpoint(locate(mask.path)) if mask and mask.path else checkpoint
-    weights = apply_masks(rename(weights, renaming), mask, mask_file, renaming)
+    place, found = find_weights(checkpoint, source.weights, ignore=[embedded] if embedded else [])
+    renaming = renaming_for(found, source)
+    weights = merge_prune_pairs(rename(found, renaming))
+    if mask and mask.soft is not None and mask.initial_value is not None:
+        weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
+    elif mask:
+        masks = _hard_masks(open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask)
+        weights = apply_hard_masks(
+            weights, masks, mask_targets(masks, _final_names(found, renaming, weights))
+        )
     return LoadedSource(path, checkpoint, place, weights)
+
+
+def _hard_masks(checkpoint: Checkpoint, mask: Mask) -> Weights:
+    return find_weights(checkpoint, mask.key)[1]
+
+
+def _final_names(found: Weights, renaming: Renaming, weights: Weights) -> dict[str, str | None]:
+    """What became of each of the checkpoint's parameters. A prune pair counts under the name it stands for."""
+    names: dict[str, str | None] = {}
+    for old in found:
+        new = renaming(old)
+        if new is None or new in weights:
+            names[old] = new
+        elif new.endswith("_orig"):
+            names[old.removesuffix("_orig")] = new.removesuffix("_orig")
+    return names

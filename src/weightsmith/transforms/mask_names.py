@@ -1,0 +1,56 @@
+"""Which tensor each hard mask is for. Training code spells the names in many ways."""
+
+from collections.abc import Collection, Mapping
+
+from weightsmith.errors import WeightsmithError, counted, listing, nearest
+from weightsmith.transforms.rename import unwrapping_for
+
+
+def mask_targets(masks: Collection[str], renamed: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Each mask's tensor, by its final name. `renamed` maps the checkpoint's names to the final ones.
+
+    Masks are named either all as in the checkpoint, or all as after renaming: a mixture could put a mask
+    on the wrong layer when a renaming shifts numbers.
+    """
+    final = {name: name for name in renamed.values() if name is not None}
+    attempts = []
+    for names in (renamed, final):
+        attempts.append(_match(masks, names))
+        if len(attempts[-1]) == len(masks):
+            return attempts[-1]
+    best = max(attempts, key=len)
+    strays = [mask for mask in masks if mask not in best]
+    match = nearest(strays[0].replace("-", "."), list(renamed)[:2000])
+    hint = f"The nearest is '{match}'." if match else f"The tensors are {listing(renamed)}."
+    raise WeightsmithError(
+        f"source.mask: no tensor matches {counted(len(strays), 'mask')} of {len(masks):,}: "
+        f"{listing(strays)}. {hint} Is the mask from another model?"
+    )
+
+
+def _match(masks: Collection[str], names: Mapping[str, str | None]) -> dict[str, str | None]:
+    by_spelling: dict[str, list[str]] = {}
+    for name, spelling in _spellings(names).items():
+        by_spelling.setdefault(spelling, []).append(name)
+    found = {}
+    for mask, spelling in _spellings(masks).items():
+        if mask in names:
+            fitting = [mask]
+        else:
+            # torch's pruning buffers are often saved on their own, as `weight_mask`.
+            tries = (mask.replace("-", "."), spelling, spelling.removesuffix("_mask"))
+            fitting = next((by_spelling[each] for each in tries if each in by_spelling), [])
+        if len(fitting) > 1:
+            raise WeightsmithError(
+                f"source.mask: '{mask}' could be for any of {listing(fitting)}. Name it exactly as its tensor."
+            )
+        if fitting:
+            found[mask] = names[fitting[0]]
+    return found
+
+
+def _spellings(names: Collection[str]) -> dict[str, str]:
+    """Each name with dots for dashes, and without wrappers."""
+    dotted = {name: name.replace("-", ".") for name in names}
+    unwrap = unwrapping_for(dotted.values())
+    return {name: unwrap(spelling) for name, spelling in dotted.items()}
