@@ -1,0 +1,67 @@
+"""A new file whose layout is known beforehand, so that several threads can fill it at once."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from weightsmith.tensors.tensor import Tensor
+
+_WRITE_BACK_BYTES = 8 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+class OutputFile:
+    """Writes at given offsets, and has the disk start on them early, so that a later fsync is short.
+
+    One lock serves where `pwrite` would: file systems take one for each buffered write anyway, and it
+    keeps a thread that outlives a Ctrl-C from writing to a closed descriptor.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._unsent = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._file.close()
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        with self._lock:
+            self._unsent += len(rest)
+            self._file.seek(offset)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            if self._unsent >= _WRITE_BACK_BYTES and (start_write_back := _sync_file_range()):
+                self._unsent = 0
+                # Only a hint: the fsync that follows reports any failure.
+                start_write_back(self._file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
+
+
+def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
+    """The tensor's bytes, held to the size that its place in a file was planned for."""
+    left = tensor.nbytes
+    for chunk in tensor.chunks():
+        left -= chunk.nbytes
+        if left < 0:
+            break
+        yield chunk.view("u1").data
+    if left:
+        raise ValueError(f"a tensor of {tensor!r} yielded too {'few' if left > 0 else 'many'} bytes")
+
+
+@cache
+def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
+    """Linux's call to start writing a file's pages without waiting for them."""
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return function

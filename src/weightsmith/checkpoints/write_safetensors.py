@@ -1,0 +1,67 @@
+"""A safetensors file, streamed, with bytes that depend only on content."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from weightsmith.checkpoints.write_file import OutputFile, tensor_bytes
+from weightsmith.errors import WeightsmithError
+from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.tensor import Tensor
+
+# The official reader refuses a longer header.
+LARGEST_HEADER = 100_000_000
+_METADATA = "__metadata__"
+
+
+def write_safetensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], threads: int | None = None
+) -> None:
+    """The format has no ties, so each name of a tied tensor gets a copy; the tensor is still read once."""
+    starts: dict[str, int] = {}
+    copies: dict[Tensor, list[int]] = {}
+    end = 0
+    # Gaps are forbidden, so only putting the widest elements first keeps every tensor aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        starts[name] = end
+        copies.setdefault(tensor, []).append(end)
+        end += tensor.nbytes
+    header = _header(tensors, starts, metadata)
+
+    with OutputFile(path) as file:
+
+        def write_tensor(tensor: Tensor) -> None:
+            offset = len(header)
+            for piece in tensor_bytes(tensor):
+                for start in copies[tensor]:
+                    file.write(start + offset, piece)
+                offset += len(piece)
+
+        file.write(0, header)
+        parallel_map(write_tensor, copies, threads)
+
+
+def _header(tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
+    for name, tensor in tensors.items():
+        if name == _METADATA:
+            raise WeightsmithError(f"safetensors reserves the name '{name}'. Rename or drop that tensor.")
+        if tensor.dtype.safetensors is None:
+            raise WeightsmithError(
+                f"'{name}' is {tensor.dtype}, which safetensors can't hold. Drop it, or use format torch."
+            )
+        offsets = [starts[name], starts[name] + tensor.nbytes]
+        entries[name] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": offsets}
+    try:
+        text = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        around = error.object[max(error.start - 30, 0) : error.end + 10]
+        raise WeightsmithError(f"safetensors holds only valid Unicode, and {around!r} is not") from None
+    text += b" " * (-len(text) % 8)
+    if len(text) > LARGEST_HEADER:
+        raise WeightsmithError(
+            f"the safetensors header would take {len(text):,} bytes, and readers accept {LARGEST_HEADER:,}. "
+            "Write shards with shard_size, or use format torch."
+        )
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,90 @@
+"""One chunk from one floating type to another, with the bits that torch gives.
+
+Like torch, every cast goes through float32, so float64 is rounded twice.
+"""
+
+from functools import cache
+
+import numkong
+import numpy as np
+
+from weightsmith.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from weightsmith.tensors.tensor import Array
+from weightsmith.tensors.values import values
+
+# The largest finite value of each type that weights can be cast to.
+LARGEST = {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127, "float32": (2 - 2**-23) * 2.0**127}
+
+
+def widen(chunk: Array, dtype: DType) -> Array:
+    """The values as float32: exact, except from float64. The bits of a NaN may depend on the CPU."""
+    if dtype is FLOAT16 and _numkong_is_exact():
+        return _numkong_cast(chunk, FLOAT32)
+    if dtype.is_native and dtype is not FLOAT32:
+        with np.errstate(all="ignore"):
+            return chunk.astype(np.float32)
+    return values(chunk, dtype)
+
+
+def narrow(singles: Array, target: DType) -> Array:
+    """float32 rounded to the nearest value of `target`, ties to even. NaNs are left to `nan_bits`."""
+    if target is FLOAT32:
+        return singles
+    return _numkong_cast(singles, target) if _numkong_is_exact() else _numpy_narrow(singles, target)
+
+
+def nan_bits(nans: Array, source: DType, target: DType) -> Array:
+    """What these NaNs become. torch's own answer varies with the CPU; this is its answer on x86-64."""
+    if target is BFLOAT16:
+        return np.full(nans.size, 0xFFFF if source.itemsize >= 4 else 0x7FC0, np.uint16)
+    if source is FLOAT64:
+        wide = nans.view(np.uint64)
+        bits = ((wide >> 32 & 0x8000_0000) | (wide >> 29 & 0x7F_FFFF) | 0x7FC0_0000).astype(np.uint32)
+    elif source is FLOAT16:
+        wide = nans.view(np.uint16).astype(np.uint32)
+        bits = (wide << 16 & 0x8000_0000) | (wide << 13 & 0x7F_FFFF) | 0x7FC0_0000
+    else:
+        bits = values(nans, source).view(np.uint32)
+    if target is FLOAT16:
+        bits = (bits >> 16 & 0x8000) | (bits >> 13 & 0x3FF) | 0x7E00
+    return np.asarray(bits, f"u{target.itemsize}")
+
+
+def sum_of_squares(singles: Array) -> float:
+    """Summed in float64, so it is finite exactly if all the values are."""
+    return float(numkong.moments(singles)[1])
+
+
+def squared_distance(first: Array, second: Array) -> float:
+    return float(numkong.sqeuclidean(first, second))  # type: ignore[arg-type]
+
+
+def _numkong_cast(chunk: Array, target: DType) -> Array:
+    return np.frombuffer(numkong.astype(chunk, target.name), target.storage)  # type: ignore[call-overload,no-any-return]
+
+
+def _numpy_narrow(singles: Array, target: DType) -> Array:
+    if target is FLOAT16:
+        with np.errstate(all="ignore"):
+            return singles.astype(np.float16)
+    bits = singles.view(np.uint32)
+    return np.asarray((bits + (0x7FFF + (bits >> 16 & 1))) >> 16, np.uint16)
+
+
+@cache
+def _numkong_is_exact() -> bool:
+    """numkong picks its kernels by CPU, and some CPUs' instructions flush subnormals or round otherwise.
+
+    Where the hard cases differ from NumPy's, the slower NumPy does the work, and the bytes stay the same.
+    """
+    exponents = np.arange(512, dtype=np.uint32) << 23
+    ties = [1 << bit for bit in range(12, 23)] + [3 << bit for bit in range(12, 22)] + [0x7F_F000, 0x7F_8000]
+    fractions = np.array([0, 0x7F_FFFF, *(tie + step for tie in ties for step in (-1, 0, 1))], np.uint32)
+    singles = (exponents[:, None] | fractions).view(np.float32).ravel()
+    singles = singles[~np.isnan(singles)]
+    halves = _numpy_narrow(singles, FLOAT16)
+    return (
+        _numkong_cast(singles, FLOAT16).tobytes() == halves.tobytes()
+        and _numkong_cast(singles, BFLOAT16).tobytes() == _numpy_narrow(singles, BFLOAT16).tobytes()
+        and _numkong_cast(halves, FLOAT32).tobytes() == halves.astype(np.float32).tobytes()
+    )
