@@ -42,7 +42,7 @@ def _match(masks: Collection[str], names: Mapping[str, str | None]) -> dict[str,
             fitting = next((by_spelling[each] for each in tries if each in by_spelling), [])
         if len(fitting) > 1:
             raise WeightsmithError(
-                f"source.mask: '{mask}' could be for any of {listing(fitting)}. Name it exactly as its tensor."
+                f"source.mask: '{mask}' could be for any of {listing(fitting)}. Name it as its tensor is."
             )
         if fitting:
             found[mask] = names[fitting[0]]

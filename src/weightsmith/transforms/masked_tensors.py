@@ -36,7 +36,7 @@ class HardMasked(_Masked):
             if not _is_binary(mask, kept):
                 raise WeightsmithError(
                     f"source.mask: '{self._name}' holds {mask[kept & (mask != 1)][0]:g}, but a hard mask "
-                    "has only 0 and 1. Check that mask.path and mask.key name the masks, not weights or scores."
+                    "has only 0 and 1. Do mask.path and mask.key name the masks, or weights or scores?"
                 )
             yield keep_where(chunk, kept)
 

@@ -48,7 +48,7 @@ def _hard_masks(checkpoint: Checkpoint, mask: Mask) -> Weights:
 
 
 def _final_names(found: Weights, renaming: Renaming, weights: Weights) -> dict[str, str | None]:
-    """What became of each of the checkpoint's parameters. A prune pair counts under the name it stands for."""
+    """What became of each of the checkpoint's parameters. A prune pair counts as the one it stands for."""
     names: dict[str, str | None] = {}
     for old in found:
         new = renaming(old)

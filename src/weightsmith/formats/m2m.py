@@ -1,0 +1,96 @@
+"""`format: m2m`: the layout of sparse YOLO, which runs each convolution as a sparse matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+
+from weightsmith.errors import CheckError
+from weightsmith.formats.base import Details
+from weightsmith.formats.weights_format import WeightsFormat
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import doc
+from weightsmith.units import counted
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+    from weightsmith.models.driver import Runner
+    from weightsmith.tensors.weights import Weights
+
+
+class M2MOptions(ArtifactOptions, frozen=True, kw_only=True):
+    except_: Annotated[tuple[str, ...], doc("Globs of the convolutions' tensors that stay dense.")] = (
+        msgspec.field(name="except", default=())
+    )
+
+
+class M2MFormat(WeightsFormat[M2MOptions]):
+    options_type = M2MOptions
+    suffix = ".pt"
+    # The file has no shapes, so the model's weights can't be had from it alone.
+    holds_weights = False
+
+    def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
+        from weightsmith.checkpoints.write_torch import write_torch
+        from weightsmith.formats.m2m_layout import convolutions, matrix_names, to_m2m
+        from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
+
+        names = convolutions(weights, self.options.except_)
+        zeros = count_all_zeros(weights, materials.threads)
+        stored = to_m2m(weights, {name: weights[name].size - zeros[weights[name]].total for name in names})
+        write_torch(path, stored, materials.threads)
+        sparsity = sparsity_of(weights, zeros)
+        for name, tensor in weights.items():
+            sparsity["tensors"][name] |= {"encoding": "dense", "size": tensor.nbytes}
+        for name in names:
+            size = sum(stored[part].nbytes for part in matrix_names(name))
+            sparsity["tensors"][name] |= {"encoding": "m2m", "size": size}
+        sparsity |= {"size": stored.nbytes, "dense_size": weights.nbytes}
+        details = {"sparsity": sparsity, "shapes": {name: list(weights[name].shape) for name in names}}
+        return details | ({"omitted": list(weights.extras)} if weights.extras else {})
+
+    def read(self, path: Path) -> Weights:
+        """The tensors as the file names them."""
+        from weightsmith.checkpoints.find import find_weights
+        from weightsmith.checkpoints.open import open_checkpoint
+
+        return find_weights(open_checkpoint(path), "")[1]
+
+    def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        from weightsmith.formats.m2m_check import check_convolutions
+        from weightsmith.formats.m2m_layout import convolutions, from_m2m, without_negative_zeros
+        from weightsmith.formats.read_back import compare_tensors, reading_back
+
+        expected = self.expected(materials)
+        names = convolutions(expected, self.options.except_)
+        if details["shapes"] != {name: list(expected[name].shape) for name in names}:
+            raise CheckError("the shapes for its manifest are not those of the convolutions")
+        with reading_back():
+            stored = self.read(path)
+        if list(stored) != sorted(stored):
+            raise CheckError("read back, its keys are not sorted")
+        found = from_m2m(stored, details["shapes"])
+        check_convolutions(stored, {name: expected[name] for name in names}, materials.threads)
+        plain = {name: without_negative_zeros(expected[name]) for name in names}
+        compare_tensors(found, expected.with_tensors({**expected, **plain}), materials.threads)
+        return {"read_back": {"tensors": len(stored)}, "convolutions": {"run": len(names)}}
+
+    def can_run(self) -> bool:
+        return True
+
+    @contextmanager
+    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.formats.m2m_layout import from_m2m
+        from weightsmith.formats.m2m_run import MatrixConvolutions
+        from weightsmith.tensors.weights import Weights
+
+        model, stored, source = materials.model(), self.read(path), materials.weights()
+        with model.holding(Weights(from_m2m(stored, details["shapes"]), source.metadata, source.extras)):
+            yield MatrixConvolutions(model, stored, details["shapes"]).run
+
+    def summary(self, details: Details) -> str:
+        return f"{counted(len(details['shapes']), 'convolution')}, {super().summary(details)}"

@@ -1,0 +1,69 @@
+"""Runs each stored matrix as a convolution, without torch, against the convolution that it replaces."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from weightsmith.errors import CheckError
+from weightsmith.formats.m2m_layout import matrix_entries, matrix_names
+from weightsmith.formats.read_back import reading_back
+from weightsmith.tensors.dtypes import DType
+from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.tensor import CHUNK, Array, Tensor, rechunk
+from weightsmith.tensors.values import values
+from weightsmith.tensors.weights import Weights
+
+# Both sides sum the same products in float64, in different orders.
+_TOLERANCE = 1e-9
+# The height and width of the output.
+_SIDE = 2
+
+
+def check_convolutions(stored: Weights, kernels: Mapping[str, Tensor], threads: int | None) -> None:
+    def check(name: str) -> None:
+        kernel = kernels[name]
+        _, channels, height, width = kernel.shape
+        image = np.random.default_rng(0).standard_normal((channels, height + _SIDE - 1, width + _SIDE - 1))
+        wanted = _convolve(kernel, image)
+        with reading_back():
+            found = _multiply(stored, name, kernel.shape, image)
+        if (error := np.abs(found - wanted).max()) > _TOLERANCE * np.abs(wanted).max():
+            raise CheckError(
+                f"run as a convolution, the matrix for '{name}' is off by {error:.3g} "
+                f"in outputs of up to {np.abs(wanted).max():.3g}"
+            )
+
+    parallel_map(check, kernels, threads)
+
+
+def _convolve(kernel: Tensor, image: Array) -> Array:
+    """By the definition, which never flattens a filter."""
+    windows = sliding_window_view(image, kernel.shape[2:], axis=(1, 2))
+    filter_size = kernel.size // kernel.shape[0]
+    outputs = []
+    for block in rechunk(kernel.chunks(), filter_size * max(CHUNK // filter_size, 1)):
+        filters = _numbers(block, kernel.dtype).reshape(-1, *kernel.shape[1:])
+        outputs.append(np.einsum("ocij,cyxij->oyx", filters, windows, optimize=True))
+    return np.concatenate(outputs)
+
+
+def _multiply(stored: Weights, name: str, shape: tuple[int, ...], image: Array) -> Array:
+    """As the consumer does: the sparse matrix times each flattened patch."""
+    output = np.zeros((shape[0], _SIDE, _SIDE))
+    patches = {
+        (y, x): image[:, y : y + shape[2], x : x + shape[3]].ravel() for y, x in np.ndindex(_SIDE, _SIDE)
+    }
+    for rows, columns, run in matrix_entries(stored, name, shape):
+        numbers = _numbers(run, stored[matrix_names(name)[0]].dtype)
+        for (y, x), patch in patches.items():
+            output[:, y, x] += np.bincount(rows, numbers * patch[columns], shape[0])
+    return output
+
+
+@np.errstate(invalid="ignore")
+def _numbers(chunk: Array, dtype: DType) -> Array:
+    """One NaN would hide its whole filter. The comparison of bits that follows covers such values."""
+    numbers = values(chunk, dtype).astype(np.float64)
+    numbers[~(np.abs(numbers) < 1e150)] = 1
+    return numbers

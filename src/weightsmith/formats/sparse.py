@@ -1,0 +1,65 @@
+"""`format: sparse`: a safetensors file that leaves the zeros out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from weightsmith.errors import listing
+from weightsmith.formats.base import Details
+from weightsmith.formats.weights_format import WeightsFormat
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import doc
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+    from weightsmith.tensors.weights import Weights
+
+
+class SparseOptions(ArtifactOptions, frozen=True, kw_only=True):
+    encoding: Annotated[
+        Literal["auto", "bitmask", "csr", "coo"],
+        doc("How tensors are stored; auto takes the smallest for each."),
+    ] = "auto"
+
+
+class SparseFormat(WeightsFormat[SparseOptions]):
+    options_type = SparseOptions
+    suffix = ".sparse.safetensors"
+    keeps_state_dict = True
+
+    def expected(self, materials: Materials) -> Weights:
+        from weightsmith.checkpoints.sparse_encode import storable
+
+        return storable(super().expected(materials))
+
+    def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
+        from weightsmith.checkpoints.sparse_encode import assemble, encode, storable
+        from weightsmith.checkpoints.write_safetensors import write_safetensors
+        from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
+
+        held = storable(weights)
+        zeros = count_all_zeros(held, materials.threads)
+        encoded = {tensor: encode(tensor, count, self.options.encoding) for tensor, count in zeros.items()}
+        write_safetensors(path, *assemble(held, encoded), materials.threads)
+        sparsity = sparsity_of(held, zeros)
+        for tensor, (name, *others) in held.names_by_tensor().items():
+            sparsity["tensors"][name] |= {
+                "encoding": encoded[tensor].encoding,
+                "size": encoded[tensor].nbytes,
+            }
+            for other in others:
+                sparsity["tensors"][other] |= {"encoding": "tied", "size": 0}
+        sparsity |= {"size": sum(each.nbytes for each in encoded.values()), "dense_size": held.nbytes}
+        omitted = [name for name in weights.extras if name not in held.extras]
+        return {"sparsity": sparsity} | ({"omitted": omitted} if omitted else {})
+
+    def read(self, path: Path) -> Weights:
+        from weightsmith.checkpoints.find import find_weights
+        from weightsmith.checkpoints.open import open_checkpoint
+
+        return find_weights(open_checkpoint(path), "")[1]
+
+    def summary(self, details: Details) -> str:
+        omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""
+        return super().summary(details) + omitted
