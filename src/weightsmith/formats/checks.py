@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from weightsmith.models.compare import Comparison
 
 DEFAULT_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
+DROPPED_HINT = "Dropped tensors are set to NaN in this check: the model needs one that keep or drop removes."
 
 
 def check_artifact(materials: Materials, staging: Path, details: Details) -> Details:
@@ -103,12 +104,9 @@ def _mismatch(
     materials: Materials, path: Path, details: Details, worst: Comparison, limit: float | None
 ) -> str:
     format_ = materials.format
-    problem = worst.problem or f"has a relative L2 error of {worst.error:.3g}, over the tolerance {limit:g}"
-    message = f"output '{worst.output}'{worst.case.label} {problem}."
+    message = worst.describe(limit)
     if worst.non_finite and (format_.options.keep or format_.options.drop):
-        message += (
-            " Dropped tensors are set to NaN in this check: the model needs one that keep or drop removes."
-        )
+        message += f" {DROPPED_HINT}"
     if where := format_.explain_mismatch(materials, path, details, worst.case.inputs):
         message += f" {where}"
     return message

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from weightsmith.errors import CheckError
+from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.driver import Runner
 from weightsmith.models.inputs import Case, Tensors
+
+
+class RunError(CheckError):
+    """An artifact can't be run on some inputs."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,14 @@ class Comparison:
     problem: str = ""
     non_finite: bool = False
 
+    def describe(self, tolerance: float | None) -> str:
+        """The sentence for a comparison that has failed."""
+        if not self.output:
+            return f"it fails{self.case.label}: {self.problem.rstrip('.')}."
+        limit = "" if tolerance is None else f", over the tolerance {tolerance:g}"
+        problem = self.problem or f"has a relative L2 error of {self.error:.3g}{limit}"
+        return f"output '{self.output}'{self.case.label} {problem}."
+
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The L2 norm of the difference over that of `expected`; where that is zero, the norm alone."""
@@ -30,19 +42,28 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def compare(run: Runner, case: Case, expected: Tensors) -> Comparison:
-    actual = run(case.inputs)
+    check_comparable(case, expected)
+    try:
+        actual = run(case.inputs)
+    except RunError as error:
+        return Comparison(case, "", math.inf, str(error))
     if list(actual) != list(expected):
         raise CheckError(f"its outputs are {list(actual)}, and the source model's {list(expected)}")
     comparisons = (_compare_output(case, name, actual[name], expected[name]) for name in expected)
     return max(comparisons, key=lambda comparison: comparison.error)
 
 
+def check_comparable(case: Case, expected: Tensors) -> None:
+    """A NaN in the source model's outputs is the recipe's fault, and no artifact's."""
+    for name, output in expected.items():
+        if output.isnan().any():
+            raise WeightsmithError(
+                f"the source model's output '{name}'{case.label} holds NaN, so nothing can be compared with "
+                "it. Check the weights, and give the inputs a range or data that the model expects."
+            )
+
+
 def _compare_output(case: Case, name: str, actual: torch.Tensor, expected: torch.Tensor) -> Comparison:
-    if expected.isnan().any():
-        raise CheckError(
-            f"the source model's output '{name}'{case.label} holds NaN, so nothing can be compared with it. "
-            "Check the weights, and give the inputs a range or data that the model expects."
-        )
     if actual.shape != expected.shape:
         problem = f"has the shape {list(actual.shape)}, and the source model's {list(expected.shape)}"
         return Comparison(case, name, math.inf, problem)
@@ -61,6 +82,7 @@ def top1_agreement(run: Runner, cases: Sequence[Case], expected: Sequence[Tensor
         name, reference = next(iter(outputs.items()))
         if reference.ndim == 0 or reference.numel() == 0:
             return None
+        check_comparable(case, outputs)
         actual = run(case.inputs)[name]
         if problem := _compare_output(case, name, actual, reference).problem:
             raise CheckError(f"output '{name}'{case.label} {problem}")

@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.models.attributes import restoring_attributes
 from weightsmith.models.bridge import from_torch
 from weightsmith.models.code_watch import watch
 from weightsmith.models.data import load_data
@@ -52,6 +53,12 @@ class Driver:
         """Run with other weights for the length of a block. Ask for references before entering it."""
         return self.session.holding(weights)
 
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Around `call`: it is seeded, without gradients, and leaves nothing on the model."""
+        with seeded(self.spec.seed), torch.no_grad(), restoring_attributes(self.module):
+            yield
+
     def call(self, *inputs: torch.Tensor) -> Any:
         """The callee's own result, with nothing around the call: this is what exporters trace."""
         if self._by_keyword:
@@ -92,6 +99,10 @@ class Driver:
         if implied := [name for name in names if name not in listed]:
             cases += self._implied_cases(example, implied, required=varied is not None)
         return cases
+
+    def draws(self, count: int) -> list[Case]:
+        """Further inputs of the example size."""
+        return [self._case(self._example_dims(), draw) for draw in range(1, count + 1)]
 
     def samples(self, data: Mapping[str, Data] | None = None) -> list[Case]:
         """Batches of the example size that cover the inputs' data, or `data` in its place, or else noise."""
@@ -145,7 +156,7 @@ class Driver:
         return score
 
     def _result(self, inputs: Tensors) -> Any:
-        with seeded(self.spec.seed), torch.no_grad(), user_code("running the model"):
+        with self.isolated(), user_code("running the model"):
             return self.call(*(tensor.clone() for tensor in inputs.values()))
 
     def _example_dims(self) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""ONNX files: exported, passed through one step per module, and run against the model."""

@@ -1,0 +1,41 @@
+"""The keys of `format: onnx`."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import UNORDERED, Data, FilePath, doc
+
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+Opset = Annotated[int, msgspec.Meta(ge=11)]
+
+# The keys that an export settles for every artifact made from it.
+EXPORT_DEFAULTS = {"opset": 18, "exporter": "auto", "dynamic": True, "fold_constants": True}
+
+
+class OnnxOptions(ArtifactOptions, frozen=True, kw_only=True):
+    opset: Annotated[Opset | None, doc("The operator set's version. Default: 18.")] = None
+    exporter: Annotated[
+        Literal["auto", "dynamo", "torchscript"] | None, doc("Which of torch's exporters. Default: auto.")
+    ] = None
+    dynamic: Annotated[
+        bool | tuple[str, ...] | None, doc("The named dimensions that take any size. Default: all.")
+    ] = None
+    input_names: Annotated[tuple[Name, ...], doc("The inputs' names in the file, in order.")] = ()
+    output_names: Annotated[tuple[Name, ...], doc("The outputs' names in the file, in order.")] = ()
+    fold_constants: Annotated[bool | None, doc("Compute constants while exporting. Default: true.")] = None
+    simplify: Annotated[bool, doc("Simplify the graph with onnxslim.")] = False
+    quantize: Annotated[Literal["dynamic", "static"] | None, doc("Quantize to 8 bits.")] = None
+    calibration: Annotated[
+        dict[str, Data], UNORDERED, doc("Each input's data for static quantization. Default: its own.")
+    ] = {}  # noqa: RUF012
+    initializers: Annotated[dict[str, FilePath], doc("Arrays to append, in order, as .npy files.")] = {}  # noqa: RUF012
+    metadata: Annotated[dict[str, str], UNORDERED, doc("Text for the model's metadata_props.")] = {}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        # With `from` they stay unset, so that `opset: 18` over an export at 11 can be refused.
+        if self.from_ is None:
+            for key, default in EXPORT_DEFAULTS.items():
+                if getattr(self, key) is None:
+                    msgspec.structs.force_setattr(self, key, default)

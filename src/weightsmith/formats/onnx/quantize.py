@@ -1,0 +1,102 @@
+"""`quantize`, through onnxruntime's quantizer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxruntime import quantization
+from onnxruntime.quantization.calibrate import CalibraterBase
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.base import Details
+from weightsmith.formats.materials import Materials
+from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.names import name_nodes
+from weightsmith.formats.onnx.options import OnnxOptions
+from weightsmith.formats.onnx.runtime import open_session
+from weightsmith.formats.onnx.ties import unshare_transposed
+from weightsmith.models.inputs import Case
+from weightsmith.transforms.select import matching
+
+# Before it, DequantizeLinear has no axis.
+_FIRST_PER_CHANNEL_OPSET = 13
+# Operators with weights, and those that pass their results on. The quantizer's own list has sums and
+# softmax too, where one attention mask stretches the range until nothing is left.
+_STATIC_OPERATORS = [
+    "Conv", "ConvTranspose", "Gemm", "MatMul", "Gather", "Relu", "Clip", "MaxPool", "AveragePool",
+    "GlobalAveragePool",
+]  # fmt: skip
+
+
+class _Samples:
+    """The quantizer's CalibrationDataReader."""
+
+    def __init__(self, names: list[str], cases: list[Case]) -> None:
+        self._feeds: Iterator[dict[str, Any]] = (
+            {name: tensor.numpy() for name, tensor in zip(names, case.inputs.values(), strict=True)}
+            for case in cases
+        )
+
+    def get_next(self) -> dict[str, Any] | None:
+        return next(self._feeds, None)
+
+
+def quantize(
+    model: ir.Model, options: OnnxOptions, materials: Materials, scratch: Path
+) -> tuple[ir.Model, Details]:
+    graph = model.graph
+    passes.LiftConstantsToInitializersPass()(model)
+    unshare_transposed(graph)
+    name_nodes(graph)
+    kept = matching(graph.initializers, options.keep_dtype, "keep_dtype")
+    source, target = scratch / "float.onnx", scratch / "int8.onnx"
+    files.save(model, source)
+    per_channel = options.quantize == "dynamic" or model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
+    settings = {
+        "per_channel": per_channel,
+        "nodes_to_exclude": sorted({n.name or "" for k in kept for n in graph.initializers[k].consumers()}),
+        "use_external_data_format": files.data_file(source).exists(),
+    }
+    report: Details = {"mode": options.quantize}
+    try:
+        if options.quantize == "dynamic":
+            # Many runtimes have ConvInteger for unsigned weights only.
+            unsigned = any(node.op_type == "Conv" for node in graph.all_nodes())
+            weight_type = quantization.QuantType.QUInt8 if unsigned else quantization.QuantType.QInt8
+            quantization.quantize_dynamic(source, target, weight_type=weight_type, **settings)
+        else:
+            cases = materials.model().samples(options.calibration)
+            samples = _Samples([value.name or "" for value in graph.inputs], cases)
+            _quantize_static(source, target, samples, materials.format.job.spec.threads, settings)
+            report |= {"per_channel": per_channel, "calibration_batches": len(cases)}
+    except (WeightsmithError, OSError):
+        raise
+    except Exception as error:
+        raise WeightsmithError(
+            f"quantize: onnxruntime's quantizer fails on this graph ({str(error)[:400] or repr(error)}). "
+            "Try `simplify: true`, or spare the layer with keep_dtype."
+        ) from error
+    quantized = files.load(target)
+    quantized.graph.sort()
+    return quantized, {"quantization": report}
+
+
+def _quantize_static(
+    source: Path, target: Path, samples: _Samples, threads: int, settings: dict[str, Any]
+) -> None:
+    def create_session(calibrater: Any) -> None:
+        calibrater.infer_session = open_session(calibrater.augmented_model_path, threads, optimize=False)
+
+    # The calibrater would take every core, and the scales' last bits would follow their number.
+    with mock.patch.object(CalibraterBase, "create_inference_session", create_session):
+        quantization.quantize_static(
+            source,
+            target,
+            samples,
+            op_types_to_quantize=_STATIC_OPERATORS,
+            extra_options={"MatMulConstBOnly": True},
+            **settings,
+        )

@@ -1,0 +1,68 @@
+"""What can be checked in an ONNX file without running it."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from weightsmith.errors import CheckError, listing
+from weightsmith.formats.base import Details
+from weightsmith.formats.materials import Materials
+from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.format import OnnxFormat
+from weightsmith.formats.onnx.names import all_values
+from weightsmith.formats.onnx.scrub import oldest_ir_version
+from weightsmith.formats.onnx.signature import Signature, check_signature, expected_signature
+from weightsmith.formats.onnx.trailing import check_trailing
+
+_QUANTIZED = {
+    "dynamic": {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "DequantizeLinear"},
+    "static": {"DequantizeLinear"},
+}
+
+
+def check_file(format_: OnnxFormat, materials: Materials, path: Path, details: Details) -> Details:
+    opset = format_.exported("opset")
+    format_.runtime.check_validity(path)
+    model = files.load(path)
+    check_header(model, opset, expected_signature(format_, materials.model()))
+    if model.ir_version != oldest_ir_version(opset):
+        raise CheckError(f"its IR version is {model.ir_version}, not {oldest_ir_version(opset)}")
+    if model.metadata_props != format_.metadata:
+        raise CheckError(f"its metadata is {model.metadata_props}, not {format_.metadata}")
+    _check_no_notes(model)
+    check_trailing(model.graph, details["initializers"])
+    _check_precision(format_, model, details)
+    return {"onnx": {"checker": "full", "opset": opset, "ir_version": model.ir_version}}
+
+
+def check_header(model: ir.Model, opset: int, signature: Signature) -> None:
+    if (found := model.opset_imports.get("")) != opset:
+        raise CheckError(f"its opset is {found}, not {opset}")
+    check_signature(model.graph, signature)
+
+
+def _check_no_notes(model: ir.Model) -> None:
+    parts = [*model.graphs(), *model.graph.all_nodes(), *all_values(model.graph)]
+    if noted := [part.name or "" for part in parts if part.doc_string or part.metadata_props]:
+        raise CheckError(f"it holds an exporter's notes, which name local files, on {listing(noted)}")
+
+
+def _check_precision(format_: OnnxFormat, model: ir.Model, details: Details) -> None:
+    if mode := format_.inherited("quantize"):
+        if not any(node.op_type in _QUANTIZED[mode] for node in model.graph.all_nodes()):
+            raise CheckError(
+                f"quantize: {mode} found nothing to quantize, such as a convolution or a product"
+            )
+    elif dtype := format_.inherited("dtype"):
+        wanted = ir.DataType.FLOAT16 if dtype == "float16" else ir.DataType.FLOAT
+        spared = {*details["initializers"], *details.get("float32", ())}
+        others = [
+            f"{value.name} ({tensor.dtype.numpy().name})"
+            for value, tensor in files.initializers(model)
+            if tensor.dtype.is_floating_point() and tensor.dtype != wanted and value.name not in spared
+        ]
+        # Simplifying makes new constants for the nodes that stay in float32.
+        if others and (format_.options.dtype or not format_.inherited("simplify")):
+            raise CheckError(
+                f"dtype is {dtype}, but it holds {listing(others)}. Have the model's constructor return float32."
+            )

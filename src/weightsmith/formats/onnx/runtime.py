@@ -1,0 +1,109 @@
+"""Runs ONNX files with onnxruntime."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from weightsmith.errors import CheckError
+from weightsmith.formats.onnx.files import data_file
+from weightsmith.formats.onnx.signature import fits
+from weightsmith.models.bridge import from_torch
+from weightsmith.models.compare import RunError
+from weightsmith.models.driver import Runner
+from weightsmith.models.inputs import Tensors
+from weightsmith.storage.digests import digest_file
+from weightsmith.tensors.digests import data_digest
+
+
+def open_session(path: Path | str, threads: int, optimize: bool = True) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Otherwise the name's suffix decides.
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    try:
+        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise CheckError(
+            f"onnxruntime can't load it: {_cause(error).replace(f' from {path}', '')}"
+        ) from error
+
+
+class Runtime:
+    """Keeps the last file's session and answers: the export that `auto` has just judged is usually
+    the very file that the checks run, on the same inputs."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._valid: list[str] | None = None
+        self._digests: list[str] | None = None
+        self._session: Any = None
+        self._answers: dict[str, list[torch.Tensor]] = {}
+
+    def check_validity(self, path: Path) -> None:
+        """onnx's checker, with strict inference of types and shapes."""
+        if (digests := _digests(path)) != self._valid:
+            try:
+                onnx.checker.check_model(path, full_check=True)
+            except Exception as error:
+                raise CheckError(f"onnx's checker rejects it: {_cause(error)}") from error
+            self._valid = digests
+
+    def open(self, path: Path, output_names: Sequence[str], remember: bool = False) -> Runner:
+        if (digests := _digests(path)) != self._digests:
+            self.close()
+            self._session, self._digests = open_session(path, self._threads), digests
+
+        def run(inputs: Tensors) -> Tensors:
+            key = data_digest([from_torch(tensor) for tensor in inputs.values()])
+            outputs = self._answers.pop(key, None) or _run(self._session, list(inputs.values()))
+            if remember:
+                self._answers[key] = outputs
+            return dict(zip(output_names, outputs, strict=True))
+
+        return run
+
+    def close(self) -> None:
+        self._session, self._digests, self._answers = None, None, {}
+
+
+def feed(session: Any, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
+    return {
+        port.name: tensor.detach().contiguous().numpy()
+        for port, tensor in zip(session.get_inputs(), inputs, strict=True)
+    }
+
+
+def _digests(path: Path) -> list[str]:
+    return [digest_file(file) for file in (path, data_file(path)) if file.exists()]
+
+
+def _run(session: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    dims = {}
+    for port, tensor in zip(session.get_inputs(), inputs, strict=True):
+        if not fits(port.shape, tensor.shape, {}):
+            raise RunError(f"its input '{port.name}' takes the shape {port.shape}, not {list(tensor.shape)}")
+        dims |= {axis: n for axis, n in zip(port.shape, tensor.shape, strict=True) if isinstance(axis, str)}
+    try:
+        arrays = session.run(None, feed(session, inputs))
+    except Exception as error:
+        raise RunError(f"onnxruntime can't run it: {_cause(error)}") from error
+    for port, array in zip(session.get_outputs(), arrays, strict=True):
+        if port.shape and not fits(port.shape, array.shape, dims):
+            raise RunError(f"its output '{port.name}' has the shape {list(array.shape)}, not {port.shape}")
+    return [torch.from_numpy(np.asarray(array)) for array in arrays]
+
+
+def _cause(error: Exception) -> str:
+    """The message without its error code, and the C++ source line and signature that raised it."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
+    text = re.sub(r"\S+\.(?:cc|h):\d+ .*?(?:was false\. |\) )(?=[A-Z])", "", text)
+    return " ".join(text.split())[:600]

@@ -1,0 +1,52 @@
+"""Weights that a graph uses both ways round, as a language model's embedding and head."""
+
+import numpy as np
+import onnx_ir as ir
+
+from weightsmith.formats.onnx.names import all_values, unused_name
+
+# Below this many elements, a copy is cheaper than a node.
+_SMALLEST = 1024
+
+
+def share_transposed(graph: ir.Graph) -> None:
+    """Store once an embedding whose transpose constant folding has stored as well."""
+    tables = [v for v in graph.initializers.values() if any(n.op_type == "Gather" for n in v.consumers())]
+    for table in tables:
+        rows = table.const_value
+        if rows is None or len(rows.shape) != 2 or rows.size < _SMALLEST:
+            continue
+        for value in list(graph.initializers.values()):
+            copy = value.const_value
+            if (
+                copy is None
+                or value in tables
+                or (copy.dtype, copy.shape[::-1]) != (rows.dtype, rows.shape[:])
+            ):
+                continue
+            if np.array_equal(copy.numpy(), rows.numpy().T):
+                node = ir.node("Transpose", [table], {"perm": [1, 0]})
+                graph.insert_before(graph[0], node)
+                value.replace_all_uses_with(node.outputs[0])
+                del graph.initializers[value.name or ""]
+                node.outputs[0].name = value.name
+
+
+def unshare_transposed(graph: ir.Graph) -> None:
+    """Store each transposed weight by itself: quantizers pass over a product with a computed operand."""
+    taken = {value.name or "" for value in all_values(graph)}
+    for node in list(graph):
+        source = node.inputs[0] if node.op_type == "Transpose" else None
+        if source is None or source.const_value is None or node.outputs[0].is_graph_output():
+            continue
+        array = np.ascontiguousarray(source.const_value.numpy().transpose(node.attributes.get_ints("perm")))
+        name = source.name or ""
+        result = ir.Value(const_value=ir.tensor(array))
+        node.outputs[0].replace_all_uses_with(result)
+        graph.remove(node, safe=True)
+        if source.uses():
+            name = unused_name(f"{name}.transposed", taken)
+        else:
+            del graph.initializers[name]
+        result.name = name
+        graph.register_initializer(result)
