@@ -1,0 +1,139 @@
+"""Runs of bytes in a file, read on demand. No file stays open between reads."""
+
+import io
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from weightsmith.checkpoints.limits import refusal
+from weightsmith.errors import WeightsmithError
+from weightsmith.tensors.tensor import Array
+
+# Gives `length` bytes from `start` in a new array.
+ReadAt = Callable[[int, int], Array]
+
+
+class SourceFile:
+    """A file as it was when the checkpoint was opened. Offsets into any later one would mean nothing."""
+
+    __slots__ = ("_absolute", "_identity", "path", "size")
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._absolute = os.path.abspath(path) if ".." not in path.parts else os.path.realpath(path)
+        status = os.stat(self._absolute)
+        self.size = status.st_size
+        self._identity = (status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def open(self) -> Iterator[io.FileIO]:
+        try:
+            with io.FileIO(self._absolute) as stream:
+                status = os.fstat(stream.fileno())
+                if (status.st_size, status.st_mtime_ns) != self._identity:
+                    raise WeightsmithError(
+                        f"{self.path} changed while it was being read. Try again when it is complete."
+                    )
+                yield stream
+        except OSError as error:
+            raise WeightsmithError(f"{self.path} can't be read: {error.strerror or error}") from None
+
+    def read(self, stream: io.RawIOBase, start: int, length: int) -> Array:
+        if not 0 <= start <= self.size - length:
+            raise refusal(self.path, f"it ends at byte {self.size:,}, before its data does (truncated)")
+        data = read_array(stream, start, length)
+        if data.size < length:
+            raise refusal(self.path, "it was truncated while it was being read")
+        return data
+
+    def read_bytes(self, start: int, length: int) -> bytes:
+        with self.open() as stream:
+            return self.read(stream, start, length).tobytes()
+
+
+def read_array(stream: io.RawIOBase, start: int, length: int) -> Array:
+    """Straight into a new array, which is short only at the end of the file."""
+    data = np.empty(length, np.uint8)
+    stream.seek(start)
+    done = stream.readinto(data.data) or 0
+    while done < length:
+        more = stream.readinto(data[done:].data)
+        if not more:
+            return data[:done]
+        done += more
+    return data
+
+
+class Blob(ABC):
+    """The bytes of one storage, which any number of tensors view."""
+
+    __slots__ = ("size",)
+    size: int
+
+    @abstractmethod
+    def reader(self) -> AbstractContextManager[ReadAt]:
+        """Random access. The checksum, if there is one, has been checked."""
+
+    def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
+        """A range in new arrays of `step` bytes. A wrong checksum is raised before the last one."""
+        with self.reader() as read:
+            for at in range(start, start + length, step):
+                yield read(at, min(step, start + length - at))
+
+    def read_bytes(self) -> bytes:
+        return b"".join(piece.data for piece in self.pieces(0, self.size, 1 << 20))
+
+
+class FileBlob(Blob):
+    """Bytes without a checksum."""
+
+    __slots__ = ("file", "start")
+
+    def __init__(self, file: SourceFile, start: int, size: int) -> None:
+        self.file = file
+        self.start = start
+        self.size = size
+
+    @contextmanager
+    def reader(self) -> Iterator[ReadAt]:
+        with self.file.open() as stream:
+            yield lambda at, length: self.file.read(stream, self.start + at, length)
+
+
+class Scratch:
+    """A nameless temporary file, made on first use and gone with its last user, even after a kill."""
+
+    def __init__(self) -> None:
+        self._stream: io.RawIOBase | None = None
+        self._lock = threading.Lock()
+        self.size = 0
+
+    def append(self, data: Array) -> None:
+        import tempfile
+
+        rest = data.reshape(-1).view(np.uint8)
+        with self._lock:
+            try:
+                self._stream = self._stream or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                self._stream.seek(self.size)
+                while rest.size:
+                    rest = rest[self._stream.write(rest.data) :]
+            except OSError as error:
+                raise WeightsmithError(
+                    f"A temporary file can't be written: {error.strerror}. Set TMPDIR to a folder with room."
+                ) from None
+            self.size += data.nbytes
+
+    def read(self, start: int, length: int) -> Array:
+        with self._lock:
+            assert self._stream is not None
+            return read_array(self._stream, start, length)
+
+    def __del__(self) -> None:
+        if self._stream is not None:
+            self._stream.close()

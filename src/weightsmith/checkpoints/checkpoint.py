@@ -1,0 +1,21 @@
+"""What every reader returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """An opened checkpoint. It holds no file open, and has read no tensor's elements."""
+
+    path: Path
+    container: str
+    files: tuple[Path, ...]
+    # The top level: plain data, lazy tensors and inert objects. It may have cycles.
+    tree: Any = field(repr=False)
+    # The classes and functions that the file names. None of them was imported.
+    classes: tuple[str, ...] = ()
+    # safetensors' string metadata.
+    metadata: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,83 @@
+"""Which files of a folder are the checkpoint."""
+
+import os
+from pathlib import Path, PureWindowsPath
+
+from weightsmith.checkpoints import limits
+from weightsmith.checkpoints.json_text import parse_json
+from weightsmith.checkpoints.limits import Malformed, PastLimit
+from weightsmith.errors import WeightsmithError, listing
+
+# As transformers, diffusers and peft name them. They hold the same weights where several stand together.
+_CUSTOMARY = [
+    name + index
+    for name in (
+        "model.safetensors",
+        "diffusion_pytorch_model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.bin",
+    )
+    for index in ("", ".index.json")
+]
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
+
+
+def is_distributed_folder(folder: Path) -> bool:
+    return any(folder.glob("*.distcp"))
+
+
+def entry_file(folder: Path) -> Path:
+    """The folder's one checkpoint, or the index of its shards."""
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    for name in _CUSTOMARY:
+        if name in names and not (folder / name).is_dir():
+            if f"{name}.index.json" in names:
+                raise WeightsmithError(
+                    f"{folder} holds both {name} and {name}.index.json, and one may be left from an "
+                    "earlier save. Give the path of the one to use."
+                )
+            return folder / name
+    if "zero_to_fp32.py" in names or any("zero_pp_rank_" in name for name in names):
+        raise WeightsmithError(
+            f"{folder} is a DeepSpeed ZeRO checkpoint, whose weights are split over its ranks' files. "
+            "Run DeepSpeed's zero_to_fp32.py on it, and use the file that it writes."
+        )
+    files = [name for name in names if not (folder / name).is_dir()]
+    found = [name for name in files if name.endswith(".index.json")]
+    found = found or [name for name in files if name.endswith(_SUFFIXES)]
+    if any("-of-0" in name and not name.endswith(".json") for name in found):
+        raise WeightsmithError(f"{folder} holds shards without their *.index.json. Download that file too.")
+    if len(found) == 1:
+        return folder / found[0]
+    if found:
+        raise WeightsmithError(f"{folder} holds several checkpoints: {listing(found)}. Give the path of one.")
+    holds = f"only {listing(names)}" if names else "it is empty"
+    raise WeightsmithError(f"{folder} is a folder without a checkpoint: {holds}. Give the path of the file.")
+
+
+def shard_names(index: Path) -> dict[str, str]:
+    """The index's `weight_map`: the file that holds each tensor."""
+    if index.stat().st_size > limits.DESCRIPTION_BYTES:
+        raise PastLimit(limits.DESCRIPTION_BYTES, "bytes for an index of shards")
+    text = index.read_bytes()
+    parsed = parse_json(text, "its text")
+    shards = parsed.get("weight_map")
+    if not isinstance(shards, dict):
+        raise WeightsmithError(
+            f"{index} is JSON, but neither a checkpoint nor an index of shards: it has no weight_map. "
+            f"It starts: {text[:80].decode(errors='replace')!r}"
+        )
+    if len(shards) > limits.TENSORS:
+        raise PastLimit(limits.TENSORS, "tensors")
+    if not all(isinstance(name, str) and name.isprintable() for name in shards.values()):
+        raise Malformed("its weight_map holds something other than file names")
+    for name in dict.fromkeys(shards.values()):
+        if leaves_folder(name):
+            raise WeightsmithError(f"{index} is refused: the shard {name!r} is not inside its folder")
+    return shards
+
+
+def leaves_folder(name: str) -> bool:
+    """On any system: Windows's rules take both kinds of slash."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts or not path.parts

@@ -1,0 +1,60 @@
+"""What stands in a checkpoint's tree for the classes and objects that its pickle names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A class, function or constant, by its dotted name."""
+
+    name: str
+
+
+class Inert:
+    """An object that was never made: what its class would have been given."""
+
+    __slots__ = ("arguments", "elements", "items", "kind", "state")
+
+    def __init__(self, kind: str, arguments: tuple[Any, ...] = ()) -> None:
+        self.kind = kind
+        self.arguments = arguments
+        self.state: Any = None
+        # The contents of a subclass of dict, and of list or set.
+        self.items: dict[Any, Any] | None = None
+        self.elements: list[Any] | None = None
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        state = self.state
+        # A class with __slots__ pickles as a pair: its __dict__, and its slots.
+        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
+            return {**state[0], **state[1]} if isinstance(state[0], dict) else state[1]
+        return state if isinstance(state, dict) else {}
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}>"
+
+
+class Unreadable(Inert):
+    """A tensor whose values can't be had. It is an error only among the weights that are asked for."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("torch.Tensor")
+        # Follows the tensor's name in a message, and ends with the remedy.
+        self.reason = reason
+
+
+class AttributedDict(dict[Any, Any]):
+    """An OrderedDict. A state dict keeps `_metadata` among its attributes."""
+
+    __slots__ = ("state",)
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        state = getattr(self, "state", None)
+        return state if isinstance(state, dict) else {}
+
+    state: Any

@@ -1,0 +1,32 @@
+"""JSON from a checkpoint, parsed within the limits."""
+
+import json
+from typing import Any
+
+from weightsmith.checkpoints import limits
+from weightsmith.checkpoints.limits import Malformed, PastLimit
+
+
+def parse_json(text: bytes, what: str) -> dict[str, Any]:
+    """A JSON object in which no key appears twice."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        made = dict(pairs)
+        if len(made) < len(pairs):
+            raise Malformed(f"{what} has a name twice")
+        return made
+
+    # Counted before parsing, which takes some 30 times the text's size in memory.
+    if text.count(b'"data_offsets"') > limits.TENSORS:
+        raise PastLimit(limits.TENSORS, "tensors")
+    if text.count(b"[") + text.count(b"{") > limits.PICKLE_CONTAINERS:
+        raise PastLimit(limits.PICKLE_CONTAINERS, "JSON objects and lists")
+    try:
+        parsed = json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise PastLimit(limits.NESTING, "levels of nesting") from None
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise Malformed(f"{what} is corrupt: it is not a JSON object")
+    return parsed

@@ -1,0 +1,90 @@
+"""What a file is, by its first bytes. Suffixes say nothing."""
+
+import re
+import stat
+from pathlib import Path
+from typing import Literal
+
+from weightsmith.errors import WeightsmithError
+
+Kind = Literal["zip", "legacy", "pickle", "safetensors", "npy", "json", "onnx"]
+
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# ir_version, then one of ModelProto's other fields.
+_ONNX = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
+_UNPACK = "Unpack it, and use the checkpoint inside."
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file that it points to. Run: git lfs pull",
+    b"/annex/objects/": "a git-annex pointer, not the file that it points to. Run: git annex get",
+    b"\x1f\x8b": f"compressed with gzip. {_UNPACK}",
+    b"BZh": f"compressed with bzip2. {_UNPACK}",
+    b"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
+    b"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
+    b"7z\xbc\xaf": f"a 7-Zip archive. {_UNPACK}",
+    b"Rar!": f"a RAR archive. {_UNPACK}",
+    b"\x89HDF": "an HDF5 file, as Keras writes. Save its weights as .npz or safetensors.",
+    b"GGUF": "a GGUF file. Use the checkpoint that it was made from.",
+}
+
+
+def sniff(path: Path) -> Kind:
+    """Raises an error that says what the file is instead, if it is none of these."""
+    head = _head(path)
+    text = head.decode(
+        "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+    ).lstrip()
+    # First, because a header's length can look like any other signature.
+    if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(b"PK\x03\x04"):
+        return "safetensors"
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:24]) or head.startswith(b"L1195470371460388013"):
+        return "legacy"
+    if re.match(rb"\x80[\x02-\x05]|\(dp\d", head):
+        return "pickle"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if _ONNX.match(head):
+        return "onnx"
+    if text.startswith("{"):
+        return "json"
+    raise WeightsmithError(f"{path} is {_what_else(head, text)}")
+
+
+def is_onnx(path: Path) -> bool:
+    return not path.is_dir() and sniff(path) == "onnx"
+
+
+def _head(path: Path) -> bytes:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise WeightsmithError(f"{path} is not a regular file. Save the checkpoint to one first.")
+        with path.open("rb") as stream:
+            return stream.read(512)
+    except FileNotFoundError:
+        link = f": it is a link to {path.readlink()}, which is missing" if path.is_symlink() else ""
+        raise WeightsmithError(f"{path} does not exist{link}") from None
+    except OSError as error:
+        raise WeightsmithError(f"{path} can't be read: {error.strerror}") from None
+
+
+def _what_else(head: bytes, text: str) -> str:
+    if not head:
+        return "empty (0 bytes). Download, copy or save it again."
+    for signature, description in _OTHER_FILES.items():
+        if head.startswith(signature):
+            return description
+    if text.startswith("<"):
+        page = "an XML document" if text.startswith("<?xml") and "<html" not in text else "an HTML page"
+        return f"{page}, not a checkpoint. The download probably gave a web page: use the file's direct link."
+    if head[257:262] == b"ustar":
+        return f"a tar archive. {_UNPACK} If it is from torch 0.1, load and save it with a later torch."
+    if not any(head):
+        return "damaged: it starts with zeros, as an unfinished download does. Download or copy it again."
+    first_line = text.partition("\n")[0].strip()[:60]
+    if first_line and first_line.isprintable() and "\ufffd" not in text[:-1] and "\0" not in text:
+        return f"text, not a checkpoint. It starts: {first_line!r}"
+    return (
+        f"not a checkpoint, or is truncated or corrupt: it starts with {head[:8].hex(' ')}. "
+        "Files of torch.save, safetensors and .npz are read."
+    )

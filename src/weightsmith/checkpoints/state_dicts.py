@@ -1,0 +1,89 @@
+"""The flat state dict that a part of the tree stands for."""
+
+from collections.abc import Collection
+from typing import Any
+
+from weightsmith.checkpoints import limits
+from weightsmith.checkpoints.inert import Inert
+from weightsmith.checkpoints.limits import PastLimit
+from weightsmith.checkpoints.roles import role_of
+from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor, joined
+
+_EMA_PREFIX = "model_ema."
+
+
+def is_extra(key: str) -> bool:
+    """Whether a module would have put an entry that is not a tensor under this key."""
+    return key.endswith("_extra_state") or "_packed_params" in key
+
+
+class Flattener:
+    """Counts its work over all calls: a few shared dicts can stand for billions of names."""
+
+    def __init__(self, skipped: Collection[str] = ()) -> None:
+        self._skipped = skipped
+        self._allowance = 4 * limits.TENSORS
+
+    def entries(self, node: Any, place: str) -> dict[str, Any]:
+        """Tensors and extras by name. Nested dicts and modules contribute dotted names."""
+        if is_tensor(node):
+            return {place.rpartition("/")[2] or "tensor": node}
+        found: dict[str, Any] = {}
+        self._add(found, node, "", place, 0)
+        return found
+
+    def spend(self, count: int) -> None:
+        self._allowance -= count
+        if self._allowance < 0:
+            raise PastLimit(limits.TENSORS, "tensors")
+
+    def _add(self, found: dict[str, Any], node: Any, prefix: str, place: str, depth: int) -> None:
+        if depth > limits.NESTING:
+            raise PastLimit(limits.NESTING, "levels of nesting")
+        inside = children(node)
+        self.spend(len(inside) + 1)
+        module = is_module(node)
+        transient = _transient_buffers(node) if module else ()
+        for key, value in inside.items():
+            name = joined(prefix, ".", key)
+            if key in transient or (self._skipped and joined(place, "/", key) in self._skipped):
+                continue
+            if is_tensor(value) or is_extra(key):
+                found[name if name not in found else f"{name}#{len(found)}"] = value
+            elif module:
+                self._add(found, value, name, joined(place, "/", key), depth + 1)
+            elif not self._holds_tensors(value):
+                # At the top level, such entries are the training loop's: epoch, args.
+                if "." in key or (place and not depth):
+                    found[name] = value
+            elif role_of(key, value) != "optimizer":
+                self._add(found, value, name, joined(place, "/", key), depth + 1)
+
+    def _holds_tensors(self, value: Any) -> bool:
+        seen: set[int] = set()
+        holds = holds_tensors(value, seen)
+        self.spend(len(seen))
+        return holds
+
+
+def _transient_buffers(module: Inert) -> Collection[str]:
+    names = children(module.attributes.get("_non_persistent_buffers_set")).values()
+    return {name for name in names if isinstance(name, str) and name in module.attributes["_buffers"]}
+
+
+def inner_ema_variants(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Stable Diffusion keeps the average of `model.a.b` in the same dict, as `model_ema.ab`.
+
+    Gives the dict without the averages, and with them in their weights' places; nothing for other dicts.
+    """
+    if not any(name.startswith(_EMA_PREFIX) for name in entries):
+        return {}
+    raw = {name: value for name, value in entries.items() if not name.startswith(_EMA_PREFIX)}
+    averaged = {}
+    for name in raw:
+        if name.startswith("model."):
+            inner = name.removeprefix("model.")
+            for spelling in (inner.replace(".", ""), inner, f"module.{inner}"):
+                if _EMA_PREFIX + spelling in entries:
+                    averaged[name] = entries[_EMA_PREFIX + spelling]
+    return {"no_ema": raw, "model_ema": raw | averaged} if averaged else {}

@@ -1,0 +1,211 @@
+"""Stand-ins for the functions with which torch's pickles rebuild their tensors."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weightsmith.checkpoints import limits
+from weightsmith.checkpoints.blobs import Blob
+from weightsmith.checkpoints.inert import Global, Inert, Unreadable
+from weightsmith.checkpoints.limits import Malformed, PastLimit
+from weightsmith.checkpoints.unpickle import Unpickler
+from weightsmith.checkpoints.views import StoredTensor, checked_shape
+from weightsmith.tensors.dtypes import DTYPES, DType
+from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
+
+_STORAGE_DTYPES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
+    "UntypedStorage": "uint8",
+    "_UntypedStorage": "uint8",
+    "QInt8Storage": "int8",
+    "QUInt8Storage": "uint8",
+    "QInt32Storage": "int32",
+    "QUInt4x2Storage": "uint8",
+    "QUInt2x4Storage": "uint8",
+}
+
+QUANTIZED = "is quantized by torch.ao, and has no plain values. Use the checkpoint from before quantizing."
+_SHARD = (
+    "is one rank's shard of a distributed tensor. Save the full state dict "
+    "(get_model_state_dict with full_state_dict=True), or use torch.distributed.checkpoint."
+)
+_UNREADABLE = {
+    "torch._utils._rebuild_qtensor": QUANTIZED,
+    "torch._utils._rebuild_meta_tensor_no_storage": (
+        "was saved from the meta device, and has no values. Load the weights before saving."
+    ),
+    "torch._utils._rebuild_nested_tensor": "is a nested tensor. Save it padded, or as separate tensors.",
+    "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _SHARD,
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Storage:
+    blob: Blob
+    dtype: DType
+    # In bytes. Only old files have storages that are views of another.
+    start: int = 0
+
+
+class TorchUnpickler(Unpickler):
+    """`blob_for` gives the bytes of a storage, from its key and its size in bytes."""
+
+    def __init__(self, blob_for: Callable[[str, int], Blob], big_endian: bool = False) -> None:
+        super().__init__()
+        self.storages: dict[str, Storage] = {}
+        self._blob_for = blob_for
+        self._big_endian = big_endian
+        self._views: dict[tuple[Any, ...], Tensor] = {}
+        self._tensor_count = 0
+        self.makers |= {
+            "torch._utils._rebuild_tensor": self._tensor,
+            "torch._utils._rebuild_tensor_v2": self._tensor,
+            "torch._utils._rebuild_tensor_v3": self._tensor_of_dtype,
+            "torch._utils._rebuild_parameter": _first,
+            "torch._utils._rebuild_parameter_with_state": _first,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+            "torch._utils._rebuild_device_tensor_from_numpy": _from_numpy,
+            "torch._utils._rebuild_sparse_tensor": _sparse,
+            "torch._utils._rebuild_wrapper_subclass": _wrapper_subclass,
+            "torch._tensor._rebuild_from_type": self._from_type,
+            "torch._tensor._rebuild_from_type_v2": self._from_type,
+            "torch.tensor._rebuild_from_type": self._from_type,
+            "torch.nn.parameter.Parameter": _first,
+            "torch.nn.parameter.UninitializedParameter": _uninitialized,
+            "torch.nn.parameter.UninitializedBuffer": _uninitialized,
+            "torch.serialization._get_layout": _first,
+            "torch.Size": checked_size,
+            **{name: _always_unreadable(reason) for name, reason in _UNREADABLE.items()},
+        }
+
+    def persistent(self, identifier: Any) -> Any:
+        if identifier[0] == "module":
+            # Old files keep a class's source code here.
+            return identifier[1]
+        tag, kind, key, _device, count, *view = identifier
+        if tag != "storage" or type(count) is not int or count < 0 or type(key) not in (str, int):
+            raise ValueError
+        dtype_name = _STORAGE_DTYPES.get(kind.name.rpartition(".")[2])
+        if dtype_name is None:
+            raise Malformed(f"it has a storage of the unknown type {kind.name!r}")
+        dtype, key = DTYPES[dtype_name], str(key)
+        if (storage := self.storages.get(key)) is None:
+            storage = self.storages[key] = Storage(self._blob_for(key, count * dtype.itemsize), dtype)
+        if view and view[0] is not None:
+            return Storage(storage.blob, dtype, checked_shape(view[0][1:])[0] * dtype.itemsize)
+        return storage if storage.dtype is dtype else Storage(storage.blob, dtype)
+
+    def _tensor(
+        self,
+        storage: Any,
+        offset: Any,
+        shape: Any,
+        strides: Any,
+        requires_grad: Any = False,
+        hooks: Any = None,
+        flags: Any = None,
+    ) -> Tensor | Unreadable:
+        if type(storage) is not Storage:
+            return Unreadable("was written by pickle.dump, not by torch.save. Save it with torch.save.")
+        self._tensor_count += 1
+        if self._tensor_count > limits.TENSORS:
+            raise PastLimit(limits.TENSORS, "tensors")
+        shape, strides, dtype = checked_shape(shape), checked_shape(strides), storage.dtype
+        if type(offset) is not int or offset < 0 or len(shape) != len(strides):
+            raise ValueError
+        start = storage.start + offset * dtype.itemsize
+        negated, conjugated = (bool(flags.get("neg")), bool(flags.get("conj"))) if flags else (False, False)
+        view = (storage.blob, dtype.name, start, shape, strides, negated, conjugated)
+        if (tensor := self._views.get(view)) is None:
+            tensor = StoredTensor(dtype, shape, storage.blob, start, strides, self._big_endian)
+            if negated or conjugated:
+                tensor = _resolved(tensor, negated, conjugated)
+            if 0 not in shape:
+                self._views[view] = tensor
+        return tensor
+
+    def _tensor_of_dtype(self, storage: Any, *arguments: Any) -> Tensor | Unreadable:
+        offset, shape, strides, requires_grad, hooks, dtype, *flags = arguments
+        name = dtype.name.removeprefix("torch.")
+        if name not in DTYPES:
+            return Unreadable(f"has the dtype {name}, which is not supported. Save it viewed as uint8.")
+        if type(storage) is Storage:
+            storage = Storage(storage.blob, DTYPES[name], storage.start)
+        return self._tensor(storage, offset, shape, strides, requires_grad, hooks, *flags)
+
+    def _from_type(self, function: Any, kind: Any, arguments: Any, state: Any) -> Any:
+        """A tensor with attributes, or of a subclass."""
+        if "_rebuild_from_type" in function.name:
+            raise ValueError
+        made = self._call(function, arguments)
+        if isinstance(made, Tensor | Unreadable):
+            return made
+        return _wrapper_subclass(kind)
+
+
+def checked_size(sizes: Any = ()) -> Any:
+    """A torch.Size, which need not be a tensor's."""
+    return tuple(sizes) if len(sizes) <= limits.DIMENSIONS else sizes
+
+
+def _first(value: Any = None, *_: Any) -> Any:
+    return value
+
+
+def _from_numpy(array: Any, dtype: Any, *_: Any) -> Any:
+    """XLA's tensors. Those in bfloat16 were widened to float32, which NumPy has."""
+    if dtype == Global("torch.bfloat16") and array.dtype.name == "float32":
+        return StreamTensor(
+            DTYPES["bfloat16"],
+            array.shape,
+            lambda: ((chunk.view(np.uint32) >> 16).astype(np.uint16) for chunk in array.chunks()),
+        )
+    return array
+
+
+def _always_unreadable(reason: str) -> Callable[..., Unreadable]:
+    return lambda *_: Unreadable(reason)
+
+
+def _uninitialized(*_: Any) -> Unreadable:
+    return Unreadable("belongs to a lazy module that never ran, and has no values. Run it before saving.")
+
+
+def _wrapper_subclass(kind: Any, *_: Any) -> Unreadable:
+    if kind.name.endswith(".DTensor"):
+        return Unreadable(_SHARD)
+    return Unreadable(f"is a {kind.name}, whose values only its own code knows. Save it as a plain tensor.")
+
+
+def _sparse(layout: Any, parts: Any) -> Inert | Tensor:
+    from weightsmith.checkpoints.torch_sparse import densified
+
+    return densified(layout, parts)
+
+
+def _resolved(tensor: Tensor, negated: bool, conjugated: bool) -> Tensor:
+    """torch negates and conjugates lazily, and saves the flag instead of the result."""
+    dtype = tensor.dtype
+
+    def pieces() -> Iterator[Array]:
+        for chunk in tensor.chunks():
+            if conjugated and dtype.kind == "complex":
+                chunk = chunk.conj()
+            if negated and dtype.kind != "bool":
+                chunk = -chunk if dtype.is_native else chunk ^ (1 << 8 * dtype.itemsize - 1)
+            yield chunk
+
+    return StreamTensor(dtype, tensor.shape, pieces)

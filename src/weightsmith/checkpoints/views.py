@@ -1,0 +1,175 @@
+"""Tensors that view a blob through an offset and strides, streamed in C order in bounded memory."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from weightsmith.checkpoints import limits
+from weightsmith.checkpoints.blobs import Blob, ReadAt, Scratch
+from weightsmith.checkpoints.limits import Malformed, PastLimit
+from weightsmith.tensors.dtypes import DType
+from weightsmith.tensors.tensor import CHUNK, Array, Tensor, rechunk
+
+# Bytes read at once to pick a view's elements from.
+WINDOW = 1 << 20
+# Bytes of a transposed view that are put in order at once. Each block costs a pass over the storage.
+BLOCK = 16 << 20
+# A transposed view of more blocks than this goes through a temporary file, in two passes.
+MOST_PASSES = 8
+
+# A range of indices on each axis.
+Box = tuple[range, ...]
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """Sizes or strides as a file gives them."""
+    if not isinstance(shape, tuple | list):
+        raise Malformed("a tensor's shape is not a list")
+    if len(shape) > limits.DIMENSIONS:
+        raise PastLimit(limits.DIMENSIONS, "dimensions")
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**63:
+            raise Malformed("a tensor's shape or strides hold something other than sizes")
+    if 0 in shape and math.prod(filter(None, shape)) >= 2**58:
+        raise Malformed("a tensor's shape is impossibly large")
+    return tuple(shape)
+
+
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+class StoredTensor(Tensor):
+    """`start` is in bytes; `strides` are in elements, and default to C order."""
+
+    __slots__ = ("_big_endian", "_blob", "_start", "_strides")
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        blob: Blob,
+        start: int = 0,
+        strides: tuple[int, ...] | None = None,
+        big_endian: bool = False,
+    ) -> None:
+        super().__init__(dtype, shape)
+        self._blob = blob
+        self._start = start
+        self._strides = None if strides is None or strides == c_strides(shape) else strides
+        self._big_endian = big_endian
+        size = self.size
+        span = size if self._strides is None else _span(shape, self._strides)
+        if size and start + span * dtype.itemsize > blob.size:
+            raise Malformed(f"a tensor ({self}) reaches outside its storage of {blob.size:,} bytes")
+        if size > max(span, limits.UNSTORED_ELEMENTS):
+            raise PastLimit(limits.UNSTORED_ELEMENTS, "elements for an expanded tensor")
+
+    def chunks(self) -> Iterator[Array]:
+        if not self.size:
+            return
+        shape, strides = _merged(self.shape, self._strides) if self._strides else ((self.size,), (1,))
+        if strides == (1,):
+            pieces = self._blob.pieces(self._start, self.nbytes, CHUNK * self.dtype.itemsize)
+        else:
+            pieces = rechunk(self._strided(shape, strides))
+        for piece in pieces:
+            chunk = piece.view(self.dtype.storage)
+            yield chunk.byteswap() if self._big_endian else chunk
+
+    def _strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Iterator[Array]:
+        axes = range(len(shape))
+        moving = [stride for stride in strides if stride]
+        in_order = moving == sorted(moving, reverse=True)
+        length = min(self.size, CHUNK if in_order else BLOCK // self.dtype.itemsize)
+        buffer = np.empty(length, self.dtype.storage)
+        with self._blob.reader() as read:
+
+            def gathered(box: Box) -> Array:
+                block = _shaped(buffer, box)
+                first = sum(along.start * stride for along, stride in zip(box, strides, strict=True))
+                _gather(block, read, self._start + first * buffer.itemsize, strides)
+                return block
+
+            if in_order or self.nbytes <= MOST_PASSES * BLOCK:
+                blocks = map(gathered, _boxes(shape, axes, length))
+            else:
+                tiles = list(_boxes(shape, sorted(axes, key=lambda axis: -strides[axis]), length))
+                scratch = Scratch()
+                for tile in tiles:
+                    scratch.append(gathered(tile))
+                blocks = (_from_tiles(buffer, box, tiles, scratch) for box in _boxes(shape, axes, length))
+            for block in blocks:
+                flat = block.reshape(-1)
+                for at in range(0, flat.size, CHUNK):
+                    yield flat[at : at + CHUNK].copy()
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements of storage from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _merged(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The same view with as few axes as can be."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if axes and size > 1 and axes[-1][1] == size * stride:
+            axes[-1] = (axes[-1][0] * size, stride)
+        elif size > 1:
+            axes.append((size, stride))
+    sizes, steps = zip(*axes or [(1, 1)], strict=True)
+    return sizes, steps
+
+
+def _boxes(shape: Sequence[int], axes: Sequence[int], most: int) -> Iterator[Box]:
+    """Consecutive parts of at most `most` elements, with `axes` from the slowest to the fastest."""
+    steps = {}
+    for axis in reversed(axes):
+        steps[axis] = max(1, min(shape[axis], most))
+        most //= shape[axis]
+    for corner in itertools.product(*(range(0, shape[axis], steps[axis]) for axis in axes)):
+        starts = sorted(zip(axes, corner, strict=True))
+        yield tuple(range(start, min(start + steps[axis], shape[axis])) for axis, start in starts)
+
+
+def _shaped(buffer: Array, box: Box) -> Array:
+    shape = [len(along) for along in box]
+    return buffer[: math.prod(shape)].reshape(shape)
+
+
+def _gather(target: Array, read: ReadAt, start: int, strides: tuple[int, ...]) -> None:
+    """Fill `target`, halving it along its widest stride until what it spans fits in a window."""
+    steps = [stride * target.itemsize for stride in strides]
+    length = _span(target.shape, strides) * target.itemsize
+    if length <= WINDOW:
+        target[...] = np.ndarray(target.shape, target.dtype, read(start, length).data, 0, steps)
+        return
+    axis = max(range(target.ndim), key=lambda axis: strides[axis] * (target.shape[axis] > 1))
+    half = target.shape[axis] // 2
+    before = (slice(None),) * axis
+    _gather(target[(*before, slice(half))], read, start, strides)
+    _gather(target[(*before, slice(half, None))], read, start + half * steps[axis], strides)
+
+
+def _from_tiles(buffer: Array, box: Box, tiles: Sequence[Box], scratch: Scratch) -> Array:
+    """`box` is consecutive in C order, so what it has in common with a tile is consecutive in that tile."""
+    block, tile_start = _shaped(buffer, box), 0
+    for tile in tiles:
+        tile_shape = [len(along) for along in tile]
+        common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, tile, strict=True)]
+        if all(common):
+            inside = zip(common, tile, c_strides(tile_shape), strict=True)
+            first = tile_start + sum((part.start - whole.start) * stride for part, whole, stride in inside)
+            where = zip(common, box, strict=True)
+            target = block[tuple(slice(c.start - b.start, c.stop - b.start) for c, b in where)]
+            data = scratch.read(first * buffer.itemsize, target.nbytes)
+            target[...] = data.view(buffer.dtype).reshape(target.shape)
+        tile_start += math.prod(tile_shape)
+    return block
