@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
-from weightsmith.errors import WeightsmithError, counted, listing, nearest
+from weightsmith.errors import WeightsmithError, listing, nearest
 from weightsmith.transforms.rename import unwrapping_for
+from weightsmith.units import counted
 
 
 def mask_targets(masks: Collection[str], renamed: Mapping[str, str | None]) -> dict[str, str | None]:

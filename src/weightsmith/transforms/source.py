@@ -7,7 +7,7 @@ from pathlib import Path
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.schema.source import Mask, Source
+from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.mask_names import mask_targets
 from weightsmith.transforms.masks import apply_hard_masks, apply_soft_masks, merge_prune_pairs
@@ -36,15 +36,12 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     if mask and mask.soft is not None and mask.initial_value is not None:
         weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
     elif mask:
-        masks = _hard_masks(open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask)
+        mask_file = open_checkpoint(locate(mask.path)) if mask.path else checkpoint
+        masks = find_weights(mask_file, mask.key, option="source.mask.key")[1]
         weights = apply_hard_masks(
             weights, masks, mask_targets(masks, _final_names(found, renaming, weights))
         )
     return LoadedSource(path, checkpoint, place, weights)
-
-
-def _hard_masks(checkpoint: Checkpoint, mask: Mask) -> Weights:
-    return find_weights(checkpoint, mask.key)[1]
 
 
 def _final_names(found: Weights, renaming: Renaming, weights: Weights) -> dict[str, str | None]:
