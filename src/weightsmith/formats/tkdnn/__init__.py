@@ -1,0 +1,1 @@
+"""Layer files and activation dumps for the tkDNN inference engine."""

@@ -1,0 +1,105 @@
+"""`format: tkdnn`: a file for each layer with weights, a dump of each module's output, and an index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from weightsmith.errors import WeightsmithError, listing
+from weightsmith.formats.base import Details, Format, Uses
+from weightsmith.formats.tkdnn.index import read_index
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import doc
+from weightsmith.units import counted
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+    from weightsmith.formats.tkdnn.network import Network
+    from weightsmith.formats.tkdnn.replay import Replay
+    from weightsmith.models.driver import Runner
+
+
+class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
+    activations: Annotated[bool, doc("Write debug/: the input and each module's output.")] = True
+    conv_bias: Annotated[
+        Literal["fold", "separate"], doc("Where the bias of a convolution with a BatchNorm goes.")
+    ] = "fold"
+
+
+class TkdnnFormat(Format[TkdnnOptions]):
+    options_type = TkdnnOptions
+
+    # Each saves the next stage a pass over the model or the files, and is let go once used.
+    _traced: Network | None = None
+    _checked: Replay | None = None
+
+    def validate(self) -> None:
+        reason = "tkDNN's files are always float32"
+        self.refuse_keys(("keep_dtype", "on_overflow"), reason)
+        if self.options.dtype != "float32":
+            self.refuse_keys(("dtype",), f"{reason}, and the engine converts them itself")
+        for name, spec in self.job.spec.inputs.items():
+            if "float" in spec.dtype and spec.dtype != "float32":
+                raise WeightsmithError(f"the input '{name}' is {spec.dtype}, and tkDNN takes float32")
+
+    def uses(self) -> Uses:
+        return Uses(model=True, inputs=True)
+
+    def write(self, materials: Materials, path: Path) -> Details:
+        import torch
+
+        self._traced = network = self._describe(materials)
+        materials.progress("writing")
+        network.write(path)
+        details: Details = {
+            "layers": len({layer.file for layer in network.index.layers}),
+            "unused": list(network.index.unused),
+            "activations": None,
+        }
+        if self.options.activations:
+            # The last bits of activations depend on these, besides torch's version.
+            computed = {"threads": self.job.spec.threads, "cpu": torch.backends.cpu.get_cpu_capability()}
+            details |= {"activations": "debug", "computed_with": computed}
+        return details
+
+    def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        from weightsmith.formats.tkdnn.check import check_folder
+
+        network, self._traced = self._traced or self._describe(materials), None
+        results, self._checked = check_folder(path, network, self.job.spec.seed)
+        return results
+
+    def can_run(self) -> bool:
+        return True
+
+    @contextmanager
+    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.formats.tkdnn.replay import Replay
+
+        replay, self._checked = self._checked or Replay(path, read_index(path), self.job.spec.seed), None
+        yield replay
+
+    def checked_dims(self, details: Details) -> list[str]:
+        return []
+
+    def summary(self, details: Details) -> str:
+        unused = f", never run: {listing(details['unused'], 2)}" if details["unused"] else ""
+        return counted(details["layers"], "layer") + unused
+
+    def _describe(self, materials: Materials) -> Network:
+        from weightsmith.formats.tkdnn.network import describe_network
+        from weightsmith.formats.tkdnn.trace import trace_model
+
+        model = materials.model()
+        example = model.example()
+        materials.progress("tracing")
+        # The checks need this run anyway. Made first, it keeps what a model computes on its first call,
+        # such as a detector's grids, from being born in inference mode and upsetting later exports.
+        model.reference(example)
+        with materials.module() as module:
+            trace = trace_model(model, example.inputs)
+            return describe_network(
+                trace, module, self.options.conv_bias == "separate", self.options.activations
+            )

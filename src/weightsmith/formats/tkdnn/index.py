@@ -1,0 +1,159 @@
+"""index.json: the network as an engineer needs it to write the C++ side. See docs/formats/tkdnn.md."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from weightsmith.errors import WeightsmithError
+
+INDEX_FILE = "index.json"
+FORMAT = "weightsmith.tkdnn"
+VERSION = 1
+
+Shape = tuple[int, ...]
+Pair = tuple[int, int]
+
+
+class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Port(Entry, frozen=True):
+    """An input or output of the network, under the recipe's name."""
+
+    name: str
+    value: str
+    dtype: str
+    shape: Shape
+
+
+class Part(Entry, frozen=True):
+    """One array in a layer's file. The offset counts floats, as tkDNN's reader does."""
+
+    name: str
+    offset: int
+    shape: Shape
+
+
+class Layer(Entry, frozen=True, kw_only=True, tag_field="kind", tag="layer"):
+    """One of tkDNN's layers with weights, and the arguments of its constructor."""
+
+    type: Literal["Conv2d", "DeConv2d", "Dense"]
+    file: str
+    modules: tuple[str, ...]
+    input: str
+    output: str
+    # As the engine sees them: always N, C, H, W.
+    input_dims: tuple[int, int, int, int]
+    output_dims: tuple[int, int, int, int]
+    # As torch sees it.
+    output_shape: Shape
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    groups: int
+    batchnorm: bool
+    additional_bias: bool
+    parts: tuple[Part, ...]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.input,)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.output,)
+
+
+class Operation(Entry, frozen=True, kw_only=True, tag_field="kind", tag="operation"):
+    """A step without weights: an activation, a pooling, a sum."""
+
+    type: str
+    # torch's full name for it, such as `aten.add_.Tensor`.
+    operator: str
+    module: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    output_shapes: tuple[Shape, ...]
+    arguments: dict[str, Any]
+
+
+class Constant(Entry, frozen=True):
+    """A tensor that an operation reads and that is not a parameter, such as the mean of the images."""
+
+    value: str
+    file: str
+    dtype: str
+    shape: Shape
+
+
+class Dump(Entry, frozen=True):
+    file: str
+    value: str
+    shape: Shape
+    # None where no module returns it: an input, or what a function makes for a layer.
+    module: str | None
+    # For a convolution that shares a layer with a BatchNorm: the dump of that whole layer's output.
+    fused_into: str | None = None
+
+
+class Index(Entry, frozen=True):
+    format: str
+    version: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    # Both in execution order.
+    steps: tuple[Layer | Operation, ...]
+    debug: tuple[Dump, ...]
+    constants: tuple[Constant, ...]
+    # Modules that have parameters and did not run.
+    unused: tuple[str, ...]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [step for step in self.steps if isinstance(step, Layer)]
+
+    @property
+    def files(self) -> set[str]:
+        entries: list[Layer | Dump | Constant] = [*self.layers, *self.debug, *self.constants]
+        return {INDEX_FILE, *(entry.file for entry in entries)}
+
+
+class _Header(msgspec.Struct):
+    format: Any = None
+    version: Any = None
+
+
+def encode_index(index: Index) -> bytes:
+    """JSON with one entry a line, so that it reads as a listing and can be searched with grep."""
+
+    def member(value: Any) -> str:
+        if isinstance(value, list | tuple) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(entry)}" for entry in value) + "\n  ]"
+        return json.dumps(value)
+
+    members = (f'  "{key}": {member(value)}' for key, value in msgspec.to_builtins(index).items())
+    return ("{\n" + ",\n".join(members) + "\n}\n").encode()
+
+
+def is_tkdnn_folder(folder: Path) -> bool:
+    try:
+        return bool(msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_Header).format == FORMAT)
+    except (OSError, ValueError):
+        return False
+
+
+def read_index(folder: Path) -> Index:
+    path = folder / INDEX_FILE
+    try:
+        text = path.read_bytes()
+        if (version := msgspec.json.decode(text, type=_Header).version) != VERSION:
+            raise WeightsmithError(
+                f"{path} has version {version}, and this Weightsmith reads version {VERSION}. "
+                "Build the artifact again, or upgrade Weightsmith."
+            )
+        return msgspec.json.decode(text, type=Index)
+    except (OSError, ValueError) as error:
+        raise WeightsmithError(f"{path} can't be read as a tkdnn index: {error}") from None

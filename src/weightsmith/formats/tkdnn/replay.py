@@ -1,0 +1,140 @@
+"""The network run from its files alone, which are read the way tkDNN reads them.
+
+This is the check's half. It shares no layout or arithmetic with the writer in layers.py.
+"""
+
+import math
+from collections.abc import Mapping
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.formats.tkdnn.arguments import decode_argument
+from weightsmith.formats.tkdnn.index import Index, Layer, Operation
+from weightsmith.formats.tkdnn.trace import OVERLAY, written_arguments
+from weightsmith.models.inputs import Tensors
+from weightsmith.models.session import seeded
+
+# TKDNN_BN_MIN_EPSILON in the engine's Layer.h.
+ENGINE_EPS = 1e-5
+
+
+def read_array(folder: Path, file: str, shape: tuple[int, ...], dtype: str = "float32") -> torch.Tensor:
+    """The whole file. tkDNN would read a long one without a word, so here the size must be exact."""
+    kind = getattr(torch, dtype)
+    size, needed = (folder / file).stat().st_size, math.prod(shape) * kind.itemsize
+    if size != needed:
+        raise CheckError(f"{file} has {size} bytes, and should have {needed}")
+    if not size:
+        return torch.empty(shape, dtype=kind)
+    return torch.from_numpy(np.fromfile(folder / file, np.uint8)).view(kind).reshape(shape)
+
+
+def read_layer(folder: Path, layer: Layer) -> Tensors:
+    """The layer's arrays, found from its constructor's arguments and never from the index's offsets."""
+    inputs, outputs = layer.input_dims[1], layer.output_dims[1]
+    first, second = (inputs, outputs) if layer.type == "DeConv2d" else (outputs, inputs)
+    shape = first, second // layer.groups, *layer.kernel
+    if layer.batchnorm:
+        vectors = [*(["bias"] if layer.additional_bias else []), "beta", "gamma", "mean", "variance"]
+    else:
+        vectors = ["bias"]
+    lengths = [math.prod(shape), *[outputs] * len(vectors)]
+    weight, *rest = read_array(folder, layer.file, (sum(lengths),)).split(lengths)  # type: ignore[no-untyped-call]
+    return {"weight": weight.reshape(shape), **dict(zip(vectors, rest, strict=True))}
+
+
+def run_layer(layer: Layer, arrays: Tensors, source: torch.Tensor) -> torch.Tensor:
+    x, weight, bias = source.reshape(layer.input_dims), arrays["weight"], arrays.get("bias")
+    if layer.type == "Dense":
+        y = functional.linear(x.flatten(1), weight.flatten(1), bias)
+    elif layer.type == "Conv2d":
+        y = functional.conv2d(x, weight, bias, layer.stride, layer.padding, groups=layer.groups)
+    else:
+        y = functional.conv_transpose2d(x, weight, bias, layer.stride, layer.padding, groups=layer.groups)
+    if layer.batchnorm:
+        mean, variance, gamma, beta = (arrays[name] for name in ("mean", "variance", "gamma", "beta"))
+        y = functional.batch_norm(y, mean, variance, gamma, beta, eps=ENGINE_EPS)
+    return y.reshape(layer.output_shape)
+
+
+class Replay:
+    """A Runner. A tkDNN network has fixed sizes, so another batch size is run in parts."""
+
+    def __init__(self, folder: Path, index: Index, seed: int) -> None:
+        self._index, self._seed = index, seed
+        self.arrays = {layer.output: read_layer(folder, layer) for layer in index.layers}
+        self.constants = {
+            entry.value: read_array(folder, entry.file, entry.shape, entry.dtype) for entry in index.constants
+        }
+        self._last_reader = {name: step for step in index.steps for name in (*step.outputs, *step.inputs)}
+        for port in index.outputs:
+            self._last_reader.pop(port.value, None)
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        shapes = {port.name: port.shape for port in self._index.inputs}
+        resized = [name for name, shape in shapes.items() if inputs[name].shape != shape]
+        if not resized:
+            return self._run(inputs)
+        batch, given = shapes[resized[0]][:1], inputs[resized[0]].shape[:1]
+        batched = batch and given and all(port.shape[:1] == batch for port in self._index.outputs)
+        for name in resized:
+            if not batched or shapes[name][:1] != batch or inputs[name].shape != given + shapes[name][1:]:
+                raise WeightsmithError(
+                    f"the tkDNN network takes '{name}' at the fixed size {list(shapes[name])}, and was given "
+                    f"{list(inputs[name].shape)}. Give check.metric's samples that size."
+                )
+        parts = []
+        for start in range(0, given[0], batch[0]):
+            rows = torch.arange(start, start + batch[0]) % given[0]
+            parts.append(self._run(inputs | {name: inputs[name][rows] for name in resized}))
+        return {name: torch.cat([part[name] for part in parts])[: given[0]] for name in parts[0]}
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        values = self.constants | {port.value: inputs[port.name] for port in self._index.inputs}
+        with seeded(self._seed), torch.no_grad():
+            for step in self._index.steps:
+                if isinstance(step, Layer):
+                    values[step.output] = run_layer(step, self.arrays[step.output], values[step.input])
+                else:
+                    values.update(zip(step.outputs, _run_operation(step, values), strict=True))
+                for name in {*step.inputs, *step.outputs}:
+                    if self._last_reader.get(name) is step:
+                        del values[name]
+        return {port.name: values[port.value] for port in self._index.outputs}
+
+
+def _run_operation(step: Operation, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    arguments = {name: decode_argument(argument, values) for name, argument in step.arguments.items()}
+    if step.operator == OVERLAY:
+        return [_overlay(**arguments)]
+    if step.operator == "aten.view.default":
+        # Whether a view is possible depends on strides, and the files keep none.
+        return [arguments["self"].reshape(arguments["size"])]
+    operator = attrgetter(step.operator)(torch.ops)
+    for name in written_arguments(operator):
+        arguments[name] = arguments[name].clone()
+    try:
+        result = operator(**arguments)
+    except (RuntimeError, IndexError) as error:
+        raise CheckError(
+            f"{step.type} in '{step.module or 'the model'}' can't be replayed: {error}"
+        ) from error
+    results = result if isinstance(result, list | tuple) else [result]
+    return [item for item in results if isinstance(item, torch.Tensor)]
+
+
+def _overlay(tensors: list[torch.Tensor], offsets: list[int], strides: list[list[int]]) -> torch.Tensor:
+    """The first tensor, after all have been written in turn to their places in one buffer."""
+    size = 1 + max(
+        offset + sum(max(length - 1, 0) * step for length, step in zip(tensor.shape, steps, strict=True))
+        for tensor, offset, steps in zip(tensors, offsets, strides, strict=True)
+    )
+    buffer = tensors[0].new_zeros(size)
+    for tensor, offset, steps in zip(tensors, offsets, strides, strict=True):
+        buffer.as_strided(tensor.shape, steps, offset).copy_(tensor)
+    return buffer.as_strided(tensors[0].shape, strides[0], offsets[0])

@@ -1,0 +1,36 @@
+"""Dotted names of tensors and modules as the names of files in one folder."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from weightsmith.errors import WeightsmithError
+
+# What a path would misread on some system. Names like `dense/kernel:0` are common.
+_UNSAFE = re.compile(r'[./\\:*?"<>|\x00-\x1f\ud800-\udfff]')
+_LONGEST = 255
+
+
+def dashed(name: str) -> str:
+    """`layer1.0.conv1` as `layer1-0-conv1`. The result has no dot, and can't leave its folder."""
+    return _UNSAFE.sub("-", name) or "-"
+
+
+def folded(file: str) -> str:
+    """The name as a file system that ignores letter case and Unicode forms sees it."""
+    return unicodedata.normalize("NFC", file).casefold()
+
+
+def check_file_names(files: Iterable[tuple[str, str]], remedy: str) -> None:
+    """Refuse pairs of a file and its owner unless every system can hold all these files."""
+    seen: dict[str, tuple[str, str]] = {}
+    for file, owner in files:
+        if len(file.rpartition("/")[2].encode()) > _LONGEST:
+            raise WeightsmithError(f"'{owner}' makes a file name of more than {_LONGEST} bytes. {remedy}")
+        if folded(file) in seen:
+            other_file, other = seen[folded(file)]
+            where = "" if other_file == file else " on a file system that ignores letter case"
+            raise WeightsmithError(
+                f"'{other}' and '{owner}' would both be written to {file}{where}. {remedy}"
+            )
+        seen[folded(file)] = file, owner
