@@ -2,5 +2,5 @@
 
 from weightsmith import tasks
 
-DOIT_CONFIG = tasks.config()
+DOIT_CONFIG = tasks.config(__file__)
 task_weightsmith = tasks.creator(globals())

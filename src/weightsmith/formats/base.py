@@ -83,6 +83,10 @@ class Format(ABC, Generic[OptionsT]):
         """Paths and globs, relative to the project, of other files that `write` reads."""
         return []
 
+    def implied_files(self, root: Path) -> dict[str, Path]:
+        """Files that `write` reads and that only a look at this machine finds, by a name for messages."""
+        return {}
+
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         """Digests of anything else that decides the bytes, by a name that can be followed by "changed".
 
@@ -121,6 +125,10 @@ class Format(ABC, Generic[OptionsT]):
         None, for formats that leave sizes to the model, checks them all as far as the model allows.
         """
         return None
+
+    def extra_draws(self, details: Details) -> int:
+        """How many more inputs of the example size to compare outputs on."""
+        return 0
 
     def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
         """A sentence on where the outputs for `inputs` part from the model's, if that can be found."""

@@ -41,6 +41,8 @@ class Materials:
     threads: int | None = None
     # Tells the terminal what is being done: `progress("exporting")`.
     progress: Callable[[str], None] = lambda stage: None
+    # The checkpoint's file or folder, unopened, for a format that uses it as a file.
+    source_file: Callable[[], Path] = Path
     # Where other programs' output goes, if not to our own stderr.
     log: Path | None = None
     _selected: Weights | None = field(default=None, init=False)

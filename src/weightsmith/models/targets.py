@@ -3,6 +3,8 @@
 import functools
 import importlib
 import os
+import pkgutil
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,13 +28,13 @@ def user_code(doing: str) -> Iterator[None]:
     except WeightsmithError:
         raise
     except SystemExit as error:
-        raise UserCodeError(f"{doing} called sys.exit({error.code!r}){_user_frames(error)}") from error
+        raise UserCodeError(f"{doing} called sys.exit({error.code!r}){user_frames(error)}") from error
     except Exception as error:
         cause = "".join(traceback.format_exception_only(error)).strip()
-        raise UserCodeError(f"{doing} failed: {cause}{_user_frames(error)}") from error
+        raise UserCodeError(f"{doing} failed: {cause}{user_frames(error)}") from error
 
 
-def _user_frames(error: BaseException) -> str:
+def user_frames(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
     here = os.getcwd() + os.sep
     return "".join(
@@ -58,8 +60,12 @@ def locate(path: str, key: str) -> Any:
                 found = getattr(found, part)
             elif hasattr(found, "__path__") and (module := _import(f"{reached}.{part}")):
                 found = module
+            elif hasattr(hidden := sys.modules.get(reached), part):
+                # `from .unet import unet` in a package hides the module behind its function.
+                found = getattr(hidden, part)
             else:
-                match = nearest(part, dir(found))
+                submodules = (module.name for module in pkgutil.iter_modules(getattr(found, "__path__", [])))
+                match = nearest(part, [*dir(found), *submodules])
                 hint = f" Did you mean '{reached}.{match}'?" if match else ""
                 raise WeightsmithError(f"{key}: can't import {path}: '{reached}' has no '{part}'.{hint}")
             reached += f".{part}"

@@ -1,0 +1,49 @@
+"""weightsmith config RECIPE [OVERRIDE...]"""
+
+import argparse
+from typing import Any
+
+import msgspec
+import yaml
+
+from weightsmith.recipes.catalog import possible_owners
+from weightsmith.recipes.recipe import as_lists
+from weightsmith.storage.remote import redact
+from weightsmith.tasks.embedded import open_project
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a recipe, a family, or `project` for the settings")
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[])
+    parser.add_argument("--all", action="store_true", help="also show the keys that are unset")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    project, name = open_project(arguments.overrides), arguments.recipe
+    if name in ("project", "release"):
+        documents = {"settings": as_lists(msgspec.to_builtins(project.settings))}
+    else:
+        recipes = [
+            (stem, each) for stem in possible_owners(name, project.files) for each in project.compose(stem)
+        ]
+        documents = {recipe.name: recipe.resolved for stem, recipe in recipes if name in (stem, recipe.name)}
+    if not documents:
+        raise project.unknown_task(name)
+    texts = (
+        f"# {title}\n" + _as_yaml(data if arguments.all else _without_unset(data))
+        for title, data in documents.items()
+    )
+    print(redact("---\n".join(texts)), end="")
+    return 0
+
+
+def _as_yaml(data: Any) -> str:
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+
+
+def _without_unset(data: Any) -> Any:
+    """In a target's arguments and an envelope's `set`, null and empty are values."""
+    if not isinstance(data, dict) or "_target_" in data:
+        return data
+    kept = {key: value if key in ("set", "outputs") else _without_unset(value) for key, value in data.items()}
+    return {key: value for key, value in kept.items() if value not in (None, [], {})}

@@ -1,0 +1,63 @@
+"""Chooses the subcommand, and turns a user's mistake into one message."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+import weightsmith
+from weightsmith.errors import WeightsmithError
+
+COMMANDS = {
+    "init": "make a project here, with a recipe fitted to a checkpoint",
+    "inspect": "show what a checkpoint or artifact holds",
+    "diff": "compare two files tensor by tensor",
+    "convert": "make one artifact, without a project",
+    "status": "show what is stale, and why",
+    "config": "show a composed recipe",
+    "verify": "check a release against its manifest",
+    "reproduce": "build a release afresh, and compare the bytes",
+    "cache": "show or prune the cache of earlier results",
+}
+# 1 is for an answer of "no": files differ, or a release is wrong.
+MISTAKE = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    if not words or words[0] not in COMMANDS:
+        _overview().parse_args(words or ["--help"])
+    # We never call BLAS, and starting its threads is a good part of a short command's time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    command = importlib.import_module(f"weightsmith.cli.{words[0]}")
+    parser = argparse.ArgumentParser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
+    command.configure(parser)
+    try:
+        status: int = command.run(parser.parse_intermixed_args(words[1:]))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # As under `| head`. Python would try to flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (WeightsmithError, OSError, MemoryError) as error:
+        from weightsmith.engine.failures import failure_message
+
+        print(f"error: {failure_message(error)}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt:
+        return 130
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("weightsmith", description="Make for model weights. To build, run doit.")
+    parser.add_argument("--version", action="version", version=f"weightsmith {weightsmith.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, description in COMMANDS.items():
+        commands.add_parser(name, help=description)
+    return parser

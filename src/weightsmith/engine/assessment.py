@@ -1,0 +1,122 @@
+"""Comparing one artifact with what it should be, by content: what must be done, and why."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.cache import Cache
+from weightsmith.engine.inputs import CONTENT_FACTS, Inputs
+from weightsmith.engine.manifest import manifest_bytes
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.project import Project
+from weightsmith.engine.publishing import ArtifactsFolder
+from weightsmith.engine.reasons import differences, in_brief, tensor_changes
+from weightsmith.engine.records import Entry, Record, Records
+from weightsmith.engine.sources import Sources
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.materials import Parent
+from weightsmith.storage.paths import portable_path
+from weightsmith.storage.stamps import Stamp
+
+
+class Workshop:
+    """What all the jobs of one command share."""
+
+    def __init__(self, project: Project, threads: int, refresh: bool = False) -> None:
+        self.project = project
+        self.threads = threads
+        self.records = Records(project)
+        self.folder = ArtifactsFolder(project.artifacts_dir)
+        self.cache = Cache(project)
+        self.sources = Sources(project.root, refresh)
+
+
+class Assessment:
+    """It changes nothing, so `weightsmith status` and the build give the same answer."""
+
+    def __init__(self, workshop: Workshop, plan: Plan, activity: Activity) -> None:
+        self._workshop, self._plan, self._warn = workshop, plan, activity.warnings.append
+        project, job = workshop.project, plan.job
+        self.folder = project.artifacts_dir / job.recipe
+        self.record = workshop.records.load(job.recipe, job.name)
+        self._damage: dict[object, dict[str, str]] = {}
+        self._parent: Record | None = None
+        parent = None
+        if job.parent:
+            self._parent = workshop.records.load(job.recipe, job.parent.name)
+            if self._parent is None:
+                raise WeightsmithError(f"it is made from {job.parent.task}, which has not been built")
+            parent = Parent(self.folder / job.parent.file, self._parent.entry.details), self._parent.entry
+        code = project.settings.project.code
+        self.inputs = Inputs(plan, project.root, code, workshop.sources, parent, workshop.threads, activity)
+        if job.parent and self._parent:
+            for path in workshop.folder.stamps(job.parent, self._parent.entry.files):
+                self.inputs.watch(path)
+            trusted = self._trusted(job.parent.name)
+            if damage := workshop.folder.damage(job.parent, self._parent.entry.files, trusted):
+                raise WeightsmithError(
+                    f"it is made from {job.parent.task}, whose {next(iter(damage))} has changed"
+                )
+
+    def reusable(self) -> Iterator[tuple[Entry, bool]]:
+        """Earlier results with the right bytes, the best first, each with whether its checks still hold."""
+        inputs, cache = self.inputs, self._workshop.cache
+        own = [self.record.entry] if self.record else []
+        own = [
+            e for e in own if {k: v for k, v in e.build.items() if k not in CONTENT_FACTS} == inputs.declared
+        ]
+        if not own and not cache.may_have(inputs.declared, self._warn):
+            return
+        unchecked = []
+        for entry in itertools.chain(own, cache.entries(inputs.build, self._warn)):
+            if entry.build == inputs.build and inputs.observe(entry.build_found) == entry.build_found:
+                if entry.check == inputs.check and inputs.observe(entry.check_found) == entry.check_found:
+                    yield entry, True
+                else:
+                    unchecked.append(entry)
+        yield from ((entry, False) for entry in unchecked)
+
+    def damage(self, entry: Entry) -> dict[str, str]:
+        """How the published files differ from the entry's."""
+        folder, job = self._workshop.folder, self._plan.job
+        # Files are read again only if they change while the job runs.
+        key = (*entry.files, *folder.stamps(job, entry.files).values())
+        if key not in self._damage:
+            is_recorded = self.record is not None and entry.files == self.record.entry.files
+            self._damage[key] = folder.damage(
+                job, entry.files, self._trusted(job.name) if is_recorded else {}
+            )
+        return self._damage[key]
+
+    def tensors(self, entry: Entry) -> str | None:
+        return entry.tensors or (self._parent.tensors if self._parent else None)
+
+    def manifest(self, entry: Entry) -> bytes:
+        return manifest_bytes(self._plan.job, entry, self.tensors(entry), self._workshop.project.root)
+
+    def reason(self) -> str:
+        """Why the published artifact is not the right one. Ask before publishing."""
+        job, inputs = self._plan.job, self.inputs
+        if self.record is None:
+            return "no record of its last build" if (self.folder / job.file).exists() else "first build"
+        entry = self.record.entry
+        found = entry.build_found | entry.check_found
+        before, after = entry.build | entry.check | found, inputs.build | inputs.check | inputs.observe(found)
+        tensors = tensor_changes(self.record.tensor_digests, inputs.tensor_digests)
+        reasons = differences(before, after, job.parent.task if job.parent else "", tensors)
+        reasons += [f"{self._shown(name)} {problem}" for name, problem in self.damage(entry).items()]
+        if not reasons and not self._workshop.folder.has_manifest(job, self.manifest(entry)):
+            there = (self.folder / self._plan.manifest_file).exists()
+            reasons.append(
+                f"{self._shown(self._plan.manifest_file)} is {'out of date' if there else 'missing'}"
+            )
+        return in_brief(reasons)
+
+    def _trusted(self, name: str) -> dict[Path, Stamp]:
+        snapshot = self._workshop.records.snapshot(self._plan.job.recipe, name)
+        root = self._workshop.project.root
+        return {root / path: found for path, found in snapshot.stamps.items()} if snapshot else {}
+
+    def _shown(self, name: str) -> str:
+        return portable_path(self.folder / name, self._workshop.project.root)

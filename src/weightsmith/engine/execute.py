@@ -1,0 +1,106 @@
+"""Writing and checking one artifact in a staging folder: the same call here, in a worker or on a cluster."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from weightsmith.checkpoints.find import top_level_keys
+from weightsmith.engine.manifest import strict_json
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.records import Facts
+from weightsmith.errors import CheckError
+from weightsmith.formats.checks import check_artifact
+from weightsmith.formats.materials import Materials
+from weightsmith.storage.paths import files_under
+from weightsmith.tensors.digests import tensor_digests, weights_digest
+
+
+class Order(msgspec.Struct, frozen=True):
+    """A job, and where its files are on the machine that runs it. Paths are absolute."""
+
+    plan: Plan
+    root: str
+    import_roots: tuple[str, ...]
+    staging: str
+    log: str
+    threads: int
+    # The local file or folder for each path or URL of the source.
+    locations: dict[str, str]
+    # Every file that the job is declared to read, relative to the root if it is inside.
+    reads: list[str]
+    # The main file and the details of the artifact that it is made from.
+    parent: tuple[str, dict[str, Any]] | None
+    # If the files are in the staging folder already, their details: then only the checks run.
+    details: dict[str, Any] | None
+    # Orders with the same key can share a worker, and with it the loaded model.
+    session: str
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    details: dict[str, Any]
+    checks: dict[str, Any]
+    summary: str
+    dropped: dict[str, list[str]]
+    # The digest of the tensors used, where they don't come from the checkpoint.
+    tensors: str | None
+    build_found: Facts
+    check_found: Facts
+
+
+def execute(order: Order, materials: Materials, found: Callable[[bool], Facts] = lambda model: {}) -> Outcome:
+    """`found` gives what the user's code has been seen to use, with or without the model's own."""
+    plan, format_, staging = order.plan, materials.format, Path(order.staging)
+    path = staging / plan.job.file
+    details = order.details
+    if details is None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        details = _as_stored(format_.write(materials, path))
+        _check_staged(staging, plan.job.file)
+    build_found = found(plan.uses_model)
+    try:
+        checks = _as_stored(check_artifact(materials, staging, details))
+    except CheckError as error:
+        raise CheckError(f"check failed: {error}") from None
+    tensors = None
+    if plan.uses_weights and (plan.job.parent or plan.job.spec.source == "model"):
+        tensors = weights_digest(materials.selected(), tensor_digests(materials.selected(), order.threads))
+    dropped = dropped_by(materials) if plan.uses_weights else {}
+    return Outcome(details, checks, format_.summary(details), dropped, tensors, build_found, found(True))
+
+
+def dropped_by(materials: Materials) -> dict[str, list[str]]:
+    """The names of the tensors, and of the checkpoint's other entries, that the artifact leaves out."""
+    job, selected = materials.format.job, materials.selected()
+    entries = []
+    if job.parent is None and job.spec.source != "model":
+        source = materials.source()
+        copied = (job.options.get("envelope") or {}).get("copy") or ()
+        entries = [
+            key for key in top_level_keys(source.checkpoint) if key != source.place and key not in copied
+        ]
+    return {"tensors": [name for name in materials.origin() if name not in selected], "entries": entries}
+
+
+def _as_stored(data: Any) -> dict[str, Any]:
+    """As a later run will read it back, so that a fresh result and a cached one can't differ."""
+    stored: dict[str, Any] = json.loads(json.dumps(strict_json(data or {})))
+    return stored
+
+
+def _check_staged(staging: Path, file: str) -> None:
+    if not (staging / file).is_file() and not files_under(staging / file):
+        raise CheckError(f"nothing was written to {file}")
+    for parent, folders, names in os.walk(staging):
+        for path in (Path(parent, name) for name in (*folders, *names)):
+            if path.is_symlink() or not (path.is_dir() or path.is_file()):
+                raise CheckError(
+                    f"{path.relative_to(staging)} is a link or a special file, not content of its own"
+                )
+            if path.is_file() and path.stat().st_nlink > 1:
+                raise CheckError(
+                    f"{path.relative_to(staging)} is a hard link, so editing it would edit another file"
+                )

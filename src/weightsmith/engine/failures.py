@@ -1,0 +1,28 @@
+"""Any exception of a job as one message. Only the log gets a traceback."""
+
+import errno
+import traceback
+
+from weightsmith.errors import WeightsmithError
+
+
+def failure_message(error: BaseException) -> str:
+    if isinstance(error, WeightsmithError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"the disk can't take the file ({error.strerror}). Free some space, or run: "
+            "weightsmith cache prune"
+        )
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    return f"unexpected {traceback.format_exception_only(error)[-1].strip()}"
+
+
+def failure_log(error: BaseException) -> str:
+    """Nothing for a mistake whose message says it all."""
+    if isinstance(error, WeightsmithError) and error.__cause__ is None:
+        return ""
+    return "".join(traceback.format_exception(error))

@@ -1,0 +1,205 @@
+"""Everything that one job depends on, as facts. Each file is stamped before it is read."""
+
+import json
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from weightsmith.checkpoints.find import notes_on
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.execute import dropped_by
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.records import Entry, Facts, ambient_fact
+from weightsmith.engine.sources import OpenSource, Sources, missing_file
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.registry import format_of
+from weightsmith.schema.source import Source
+from weightsmith.storage.digests import digest_file, digest_json
+from weightsmith.storage.paths import expand, portable_path
+from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
+from weightsmith.tensors.digests import tensor_digests, weights_digest
+from weightsmith.tensors.weights import Weights
+
+# These reach the facts by other ways: as the job's file, its parent's digest, and its merged inputs.
+_INDIRECT_OPTIONS = ("from", "file", "check", "inputs", "dims")
+_MODEL_KEYS = ("model", "load", "seed", "threads")
+_INPUT_KEYS = ("call", "inputs", "dims", "outputs", "seed", "threads")
+# The facts that need every tensor read. The rest find the cache's entries first.
+CONTENT_FACTS = ("tensors:used", "tensors:source")
+
+
+class Inputs:
+    def __init__(
+        self,
+        plan: Plan,
+        root: Path,
+        import_roots: tuple[str, ...],
+        sources: Sources,
+        parent: tuple[Parent, Entry] | None,
+        threads: int,
+        activity: Activity,
+    ) -> None:
+        self.plan = plan
+        self.stamps: dict[str, Stamp] = {}
+        self.globs: dict[str, list[str]] = {}
+        self.tensor_digests: dict[str, str] = {}
+        self.opened: OpenSource | None = None
+        self._root, self._import_roots, self._sources = root, import_roots, sources
+        self._parent_entry = parent[1] if parent else None
+        self._activity = activity
+        self.materials = Materials(
+            format_of(plan.job),
+            root,
+            open_source=lambda: self.source().loaded,
+            open_session=_no_model,
+            parent=parent[0] if parent else None,
+            threads=threads,
+            source_file=lambda: self.source().locations[self.source().spec.path],
+        )
+        has_checkpoint = plan.job.spec.source != "model"
+        self._streams_source = has_checkpoint and plan.uses_weights and not parent
+        self._loads_source = has_checkpoint and (plan.uses_model or plan.compares)
+
+    def source(self) -> OpenSource:
+        if self.opened is None:
+            assert isinstance(self.plan.job.spec.source, Source)
+            self.opened = self._sources.open(self.plan.job.spec.source, self._activity)
+            self.stamps |= self.opened.stamps
+        return self.opened
+
+    @cached_property
+    def declared(self) -> Facts:
+        """The facts that decide the bytes, short of the tensors' content."""
+        plan, job = self.plan, self.plan.job
+        facts: Facts = {"option:file": json.dumps(job.file)}
+        facts |= _option_facts(
+            {key: value for key, value in job.options.items() if key not in _INDIRECT_OPTIONS}
+        )
+        facts |= self._recipe_facts(plan.uses_model, plan.uses_inputs)
+        facts |= self._file_facts(plan.build_files) | plan.build_tools
+        if self._parent_entry:
+            files = [(file.path, file.blake3) for file in self._parent_entry.files]
+            facts["parent:"] = digest_json([files, self._parent_entry.details])
+        if self._streams_source or self._loads_source:
+            # Opened now, so that a mistake in the source is reported before any worker starts.
+            self.materials.source()
+        if plan.uses_source_file:
+            facts["other:the checkpoint"] = digest_json(
+                [self._digest(str(file)) for file in self.source().files]
+            )
+        for name, path in self.materials.format.implied_files(self._root).items():
+            facts[f"file:{name}"] = self._digest(str(path))
+        fingerprint = self.materials.format.fingerprint(self.materials)
+        return facts | {f"other:{name}": digest for name, digest in fingerprint.items()}
+
+    @cached_property
+    def build(self) -> Facts:
+        facts = dict(self.declared)
+        if self._streams_source:
+            facts["tensors:used"] = self._weights_digest(self.materials.selected())
+        if self._loads_source and self.plan.uses_model and self.plan.uses_inputs:
+            facts["tensors:source"] = self._weights_digest(self.materials.source().weights)
+        return facts
+
+    @cached_property
+    def declared_check(self) -> Facts:
+        plan = self.plan
+        facts = _option_facts({"check": plan.job.options["check"]}) | plan.check_tools
+        facts |= self._recipe_facts(plan.compares, plan.compares) | self._file_facts(plan.check_files)
+        if plan.job.parent:
+            # The default tolerance follows from what was done to the weights on their way here.
+            format_ = self.materials.format
+            facts["other:the precision it starts from"] = digest_json(
+                [format_.is_lossy(), sorted(format_.precisions())]
+            )
+        if self._streams_source:
+            facts["other:what is dropped"] = digest_json(dropped_by(self.materials))
+        return facts
+
+    @cached_property
+    def check(self) -> Facts:
+        if not self._loads_source:
+            return self.declared_check
+        return self.declared_check | {"tensors:source": self._weights_digest(self.materials.source().weights)}
+
+    def notes(self) -> list[str]:
+        """What the user should know about this family of checkpoint."""
+        if not self._streams_source:
+            return []
+        source = self.materials.source()
+        return notes_on(source.checkpoint, source.place)
+
+    def observe(self, found: Facts) -> Facts:
+        """The present state of things that an earlier run was found to use."""
+        return {key: self._digest(key[5:]) if key.startswith("code:") else ambient_fact(key) for key in found}
+
+    def watch(self, path: Path) -> None:
+        self.stamps[portable_path(path, self._root)] = stamp(path)
+
+    def changed(self) -> list[str]:
+        """The files that have changed since they were read."""
+        paths = [path for path, was in self.stamps.items() if stamp(self._root / path) != was]
+        return paths + [pattern for pattern, was in self.globs.items() if expand(pattern, self._root) != was]
+
+    def follow_reading(self, stage: str) -> None:
+        if self._streams_source:
+            source = self.source()
+            self._activity.follow(stage, lambda: source.bytes_read, self.materials.selected().nbytes)
+        else:
+            self._activity.set(stage)
+
+    def _weights_digest(self, weights: Weights) -> str:
+        self.follow_reading("hashing")
+        digests = tensor_digests(weights, self.materials.threads)
+        self.tensor_digests |= {name: digest[:12] for name, digest in digests.items()}
+        return weights_digest(weights, digests)
+
+    def _recipe_facts(self, model: bool, inputs: bool) -> Facts:
+        spec = msgspec.to_builtins(self.plan.job.spec)
+        values = {
+            key: spec[key] for key in (*(_MODEL_KEYS if model else ()), *(_INPUT_KEYS if inputs else ()))
+        }
+        if model or inputs:
+            values["project.code"] = self._import_roots
+        if model and spec["source"] == "model":
+            values["source"] = "model"
+        return _option_facts(values)
+
+    def _file_facts(self, patterns: list[str]) -> Facts:
+        facts: Facts = {}
+        for pattern in patterns:
+            files = expand(pattern, self._root)
+            if not files and any(character in pattern for character in "*?["):
+                raise WeightsmithError(
+                    f"'{pattern}' matches no file. Paths are relative to the folder of dodo.py."
+                )
+            if not files and not (self._root / pattern).is_dir():
+                raise missing_file("", pattern, self._root)
+            if files != [pattern]:
+                self.globs[pattern] = files
+            facts |= {f"file:{file}": self._digest(file) for file in files}
+        return facts
+
+    def _digest(self, path: str) -> str | None:
+        full = self._root / path
+        name = portable_path(full, self._root)
+        if name not in self.stamps:
+            self.stamps[name] = settled_stamp(full)
+        return _digest_at(full, self.stamps[name]) if self.stamps[name] and full.is_file() else None
+
+
+@lru_cache(maxsize=100_000)
+def _digest_at(path: Path, stamp: Stamp) -> str:
+    """Artifacts share their data and code. The stamp is only part of the key."""
+    return digest_file(path)
+
+
+def _option_facts(options: dict[str, Any]) -> Facts:
+    return {f"option:{key}": json.dumps(value) for key, value in options.items()}
+
+
+def _no_model() -> Any:
+    raise WeightsmithError("this format asked for the model without declaring so in `uses`")

@@ -1,0 +1,91 @@
+"""The manifest beside each artifact. It holds no time, host, user or absolute path."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import weightsmith
+from weightsmith.engine.records import Entry, OutputFile
+from weightsmith.schema.job import Job
+from weightsmith.storage.digests import digest_file
+from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.tensors.parallel import parallel_map
+
+SCHEMA_VERSION = 1
+
+
+def describe_files(folder: Path, threads: int | None = None) -> list[OutputFile]:
+    def describe(name: str) -> OutputFile:
+        status = (folder / name).stat()
+        return OutputFile(name, status.st_size, digest_file(folder / name), bool(status.st_mode & 0o100))
+
+    return parallel_map(describe, files_under(folder), threads)
+
+
+def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> bytes:
+    facts = entry.build | entry.check | entry.build_found
+    libraries = {
+        key.partition(":")[2]: facts[key] for key in facts if key.startswith(("library:", "imports:"))
+    }
+    shared = {
+        key: json.loads(value)
+        for key in ("model", "call", "inputs", "dims", "outputs", "seed", "threads")
+        if (value := facts.get(f"option:{key}"))
+    }
+    manifest = {
+        "schema_version": SCHEMA_VERSION,
+        "recipe": job.recipe,
+        "artifact": job.name,
+        "format": job.format,
+        "files": [{"path": file.path, "size": file.size, "blake3": file.blake3} for file in entry.files],
+        "options": without_absolute_paths(job.options | {"file": job.file}, root),
+        "model": without_absolute_paths(shared, root) or None,
+        "tensors_digest": tensors,
+        "libraries": dict(sorted((libraries | {"weightsmith": weightsmith.__version__}).items())),
+        "checks": entry.checks,
+        "dropped": entry.dropped,
+        "details": entry.details,
+    }
+    return (json.dumps(strict_json(manifest), indent=1, ensure_ascii=False) + "\n").encode(
+        errors="backslashreplace"
+    )
+
+
+def read_manifest(path: Path) -> dict[str, Any] | None:
+    """A manifest of ours, or None for a file that is missing, damaged or somebody else's."""
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        ours = isinstance(manifest["schema_version"], int) and "weightsmith" in manifest["libraries"]
+        return manifest if ours and all(stays_inside(file["path"]) for file in manifest["files"]) else None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def without_absolute_paths(data: Any, root: Path) -> Any:
+    """Paths inside the project become relative, and those outside it keep only their last part."""
+    if isinstance(data, Mapping):
+        return {key: without_absolute_paths(value, root) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [without_absolute_paths(item, root) for item in data]
+    if not isinstance(data, str):
+        return data
+    text = data.replace(f"{root}/", "").replace(f"{root}\\", "")
+    option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
+    path = PureWindowsPath(value) if PureWindowsPath(value).is_absolute() else PurePosixPath(value)
+    # An ONNX name like /conv/Conv_output_0 only looks like a path.
+    if path.is_absolute() and len(path.parts) > 1 and Path(*path.parts[:2]).exists():
+        return f"{option}{equals}{'.' if Path(path) == root else f'.../{path.name}'}"
+    return text
+
+
+def strict_json(data: Any) -> Any:
+    """JSON has no NaN or infinity, no tuples, and only text as keys."""
+    if isinstance(data, Mapping):
+        return {str(key): strict_json(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [strict_json(item) for item in data]
+    if isinstance(data, float):
+        return float(data) if math.isfinite(data) else str(data)
+    return data

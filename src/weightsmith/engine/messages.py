@@ -1,0 +1,39 @@
+"""What doit's process and a worker say to each other, over a pipe."""
+
+from typing import IO, Any
+
+import msgspec
+
+from weightsmith.engine.execute import Outcome
+
+_LENGTH_SIZE = 8
+
+
+class Progress(msgspec.Struct, tag=True):
+    stage: str
+
+
+class Done(msgspec.Struct, tag=True):
+    outcome: Outcome
+    # Whether the loaded model is fit for another job.
+    reusable: bool
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+
+
+Reply = Progress | Done | Failed
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    body = msgspec.msgpack.encode(message)
+    pipe.write(len(body).to_bytes(_LENGTH_SIZE) + body)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes], kind: Any) -> Any:
+    """The next message, or None if the other side has gone."""
+    head = pipe.read(_LENGTH_SIZE)
+    body = pipe.read(length := int.from_bytes(head))
+    return msgspec.msgpack.decode(body, type=kind) if body and len(body) == length else None

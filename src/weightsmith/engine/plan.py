@@ -1,0 +1,47 @@
+"""A job, with all that the engine must know about it without importing its format."""
+
+import msgspec
+
+from weightsmith.schema.job import MANIFEST_SUFFIX, Job
+
+
+class Plan(msgspec.Struct, frozen=True):
+    job: Job
+    # Of the job and of every other field: if it is the same, only files and the environment can differ.
+    digest: str
+    # What writing reads: see formats.base.Uses.
+    uses_weights: bool
+    uses_model: bool
+    uses_inputs: bool
+    uses_source_file: bool
+    # Whether the checks run the source model.
+    compares: bool
+    # Whether code other than ours runs, which must not happen in doit's own process.
+    needs_worker: bool
+    # Paths and globs besides the source: those that writing reads, and those that only the checks do.
+    build_files: list[str]
+    check_files: list[str]
+    # Versions of libraries, and digests of Weightsmith's own code, by fact name.
+    build_tools: dict[str, str | None]
+    check_tools: dict[str, str | None]
+
+    @property
+    def task(self) -> str:
+        return self.job.task
+
+    @property
+    def manifest_file(self) -> str:
+        return self.job.name + MANIFEST_SUFFIX
+
+
+class RecipePlan(msgspec.Struct, frozen=True):
+    name: str
+    # The recipe's file name without its suffix: a family's name for its members.
+    stem: str
+    default: bool
+    # Parents come before the artifacts made from them.
+    plans: dict[str, Plan]
+
+    def with_parents(self, name: str) -> list[Plan]:
+        parent = self.plans[name].job.parent
+        return [*(self.with_parents(parent.name) if parent else ()), self.plans[name]]

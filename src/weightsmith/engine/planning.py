@@ -1,0 +1,114 @@
+"""From a validated recipe to its plans, by asking each artifact's format."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import weightsmith
+from weightsmith.engine.plan import Plan, RecipePlan
+from weightsmith.formats.base import Format
+from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats
+from weightsmith.recipes.recipe import Recipe
+from weightsmith.schema.job import Job
+from weightsmith.schema.model import data_files
+from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
+from weightsmith.storage.libraries import library_version
+
+_PACKAGE = Path(weightsmith.__file__).parent
+_WEIGHTS_CODE = ("tensors", "checkpoints", "transforms", "formats/materials.py", "formats/weights_format.py")
+_CHECK_CODE = ("formats/checks.py", "engine/execute.py")
+# Modules of formats/ that serve one format, besides its own module or folder.
+_ALSO = {"torch": ("formats/envelope.py",)}
+
+
+def plan_recipe(recipe: Recipe, stem: str) -> RecipePlan:
+    return RecipePlan(
+        recipe.name, stem, recipe.default, {name: plan_job(job) for name, job in recipe.jobs.items()}
+    )
+
+
+def plan_job(job: Job) -> Plan:
+    format_, spec = format_of(job), job.spec
+    uses = format_.uses()
+    uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
+    compares = spec.runnable and format_.can_run()
+    data = [file for given in spec.inputs.values() for file in data_files(given.data)]
+    build_files = [*format_.input_files(), *(spec.deps if uses_model else ()), *(data if uses.inputs else ())]
+    model_libraries = ("python", "numpy", "torch")
+    build_tools = _versions([*format_.libraries(), *(model_libraries if uses_model else ())])
+    build_tools["weightsmith:format"] = _format_code(format_, uses.weights, uses_model or uses.inputs)
+    check_tools = _versions(model_libraries if compares else ())
+    check_tools["weightsmith:checks"] = _own_code((*_CHECK_CODE, *(["models"] if compares else [])))
+    plan = Plan(
+        job=job,
+        digest=weightsmith.__version__,
+        uses_weights=uses.weights,
+        uses_model=uses_model,
+        uses_inputs=uses.inputs,
+        uses_source_file=uses.source_file,
+        compares=compares,
+        needs_worker=uses_model
+        or uses.inputs
+        or compares
+        or any(f.job.format not in BUILT_IN for f in _line(format_)),
+        build_files=list(dict.fromkeys(build_files)),
+        check_files=[
+            file for file in dict.fromkeys([*spec.deps, *data]) if compares and file not in build_files
+        ],
+        build_tools=build_tools,
+        check_tools=check_tools,
+    )
+    return msgspec.structs.replace(plan, digest=digest_bytes(msgspec.msgpack.encode(plan)))
+
+
+def plugin_files(recipe: Recipe) -> list[str]:
+    """The modules that define this recipe's formats from other packages."""
+    formats = (format_of(job) for job in recipe.jobs.values() if job.format not in BUILT_IN)
+    return [file for format_ in formats for file in _class_files(type(format_))]
+
+
+def _line(format_: Format[Any]) -> list[Format[Any]]:
+    """A format and the one that it reads, whose code runs too."""
+    return [format_, *([format_.parent] if format_.parent else [])]
+
+
+def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
+    return {f"library:{name}": library_version(name) for name in sorted(set(libraries))}
+
+
+def _format_code(format_: Format[Any], weights: bool, model: bool) -> str:
+    name = format_.job.format
+    parts = ["formats/base.py", *_ALSO.get(name, ()), *(_WEIGHTS_CODE if weights else ())]
+    parts += ["models"] if model else []
+    if name in BUILT_IN:
+        module = BUILT_IN[name].partition(":")[0].split(".")[2]
+        return _own_code((*parts, f"formats/{module}", f"formats/{module}.py"))
+    plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
+    return digest_json([_own_code(tuple(parts)), library_version(installed_formats()[name][1]), plugin])
+
+
+def _class_files(kind: type) -> list[str]:
+    modules = (base.__module__ for base in kind.__mro__ if not base.__module__.startswith("weightsmith."))
+    files = (
+        getattr(sys.modules[name], "__file__", None)
+        for name in modules
+        if name not in sys.stdlib_module_names
+    )
+    return [file for file in dict.fromkeys(files) if file]
+
+
+@cache
+def _own_code(parts: tuple[str, ...]) -> str:
+    return digest_json([_part_digests(part) for part in parts])
+
+
+@cache
+def _part_digests(part: str) -> list[str]:
+    path = _PACKAGE / part
+    files = [path] if path.is_file() else sorted(path.rglob("*.py"), key=Path.as_posix)
+    # A checkout with Windows line ends is the same code.
+    return [digest_bytes(file.read_bytes().replace(b"\r\n", b"\n")) for file in files]

@@ -1,0 +1,238 @@
+"""The one place that changes the artifacts folder.
+
+A job writes into a staging folder. Publishing first notes there what it is about to do, then removes the
+old manifest, moves the files, and moves the new manifest in. So no file ever stands beside another
+build's manifest, and the next run can finish a publication that was cut short.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from weightsmith.engine.manifest import read_manifest
+from weightsmith.engine.records import OutputFile
+from weightsmith.engine.session import STAGING
+from weightsmith.errors import WeightsmithError
+from weightsmith.schema.job import MANIFEST_SUFFIX, Job
+from weightsmith.storage.atomic import (
+    remove_empty_folders,
+    remove_path,
+    replace_path,
+    sync_path,
+    temporary_path,
+    write_atomically,
+)
+from weightsmith.storage.digests import digest_file
+from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.storage.stamps import Stamp, stamp
+
+_JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
+
+
+class _Journal(msgspec.Struct):
+    recipe: str
+    manifest: str
+    # The files and folders to move, each with its inode: after a swap, the old one is in its place.
+    moves: dict[str, int]
+    # To remove before the moves, and after them.
+    first: list[str]
+    last: list[str]
+    version: int = 1
+
+
+class ArtifactsFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder on the same file system, for an artifact's files."""
+        with temporary_path(self.path / STAGING) as area:
+            (area / _FILES).mkdir(parents=True)
+            yield area / _FILES
+
+    def damage(self, job: Job, files: Sequence[OutputFile], trusted: dict[Path, Stamp]) -> dict[str, str]:
+        """How each published file differs from `files`. One whose stamp is in `trusted` is not read."""
+        folder = self.path / job.recipe
+        found = {}
+        for file in files:
+            path = folder / file.path
+            if not path.is_file():
+                found[file.path] = "is missing"
+            elif (
+                path.is_symlink()
+                or (now := stamp(path)) is None
+                or now[0] != file.size
+                or (now != trusted.get(path) and digest_file(path) != file.blake3)
+            ):
+                found[file.path] = "was changed"
+        listed = {file.path for file in files}
+        for unit in _units(job, listed):
+            inside = (f"{unit}/{name}" for name in files_under(folder / unit))
+            found |= {name: "was added" for name in inside if name not in listed}
+        return found
+
+    def stamps(self, job: Job, files: Sequence[OutputFile]) -> dict[Path, Stamp]:
+        """Of the files, the manifest, and an artifact's own folders, which show a file that is added."""
+        folder, base = self.path / job.recipe, PurePosixPath(job.file).parent
+        names = {file.path for file in files} | {job.name + MANIFEST_SUFFIX}
+        names |= {str(up) for file in files for up in PurePosixPath(file.path).parents if base in up.parents}
+        return {folder / name: stamp(folder / name) for name in sorted(names)}
+
+    def has_manifest(self, job: Job, manifest: bytes) -> bool:
+        try:
+            return (self.path / job.recipe / (job.name + MANIFEST_SUFFIX)).read_bytes() == manifest
+        except OSError:
+            return False
+
+    def guard(
+        self, job: Job, names: Collection[str], sources: Collection[Path], siblings: Collection[Job]
+    ) -> None:
+        """Refuse files that would replace an input or another artifact, or land outside this folder."""
+        inputs = {
+            form: path for path in sources for form in (path.resolve(), path.parent.resolve() / path.name)
+        }
+        for unit in (*_units(job, names), job.name + MANIFEST_SUFFIX):
+            target = self.path / job.recipe / unit
+            real = target.parent.resolve() / target.name
+            if not real.is_relative_to(self.path.resolve() / job.recipe):
+                raise WeightsmithError(f"{target} leads out of the recipe's folder through a link")
+            for form, path in inputs.items():
+                if form.is_relative_to(real):
+                    raise WeightsmithError(
+                        f"writing {unit} would overwrite its input {path}. Choose another file."
+                    )
+            for other in siblings:
+                taken = (other.file.casefold(), (other.name + MANIFEST_SUFFIX).casefold())
+                if other.name != job.name and any(_overlap(unit.casefold(), name) for name in taken):
+                    raise WeightsmithError(
+                        f"it and '{other.name}' would both write {unit}. Give one another file."
+                    )
+
+    def publish(
+        self, job: Job, staged: Path, files: Sequence[OutputFile], manifest: bytes, earlier: Collection[str]
+    ) -> None:
+        """Move in what is in `staged`, which may be nothing, and then the manifest.
+
+        `earlier` are this artifact's files as last recorded: those that it no longer has are removed.
+        """
+        folder, area = self.path / job.recipe, staged.parent
+        units = _units(job, [file.path for file in files])
+        # The file that names the others goes last, and its old version first: a mixture never loads.
+        moves = sorted(
+            (unit for unit in units if os.path.lexists(staged / unit)), key=lambda unit: unit == job.file
+        )
+        with self._lock:
+            others = self._manifests(job.recipe)
+            own = {*earlier, *others.pop(job.name, ())}
+            displaced = [
+                name for name, theirs in others.items() if any(_in_units(file, units) for file in theirs)
+            ]
+            own.update(file for name in displaced for file in others.pop(name))
+            own -= {file for theirs in others.values() for file in theirs}
+            first = [name + MANIFEST_SUFFIX for name in (*displaced, *([job.name] if moves else []))]
+            first += [job.file] if len(moves) > 1 and job.file in moves else []
+            journal = _Journal(
+                job.recipe,
+                job.name + MANIFEST_SUFFIX,
+                {unit: os.lstat(staged / unit).st_ino for unit in moves},
+                first + [file for file in own if any(unit.startswith(f"{file}/") for unit in units)],
+                sorted(file for file in own if not any(_overlap(file, unit) for unit in units)),
+            )
+            write_atomically(area / _MANIFEST, manifest, durable=True)
+            write_atomically(area / _JOURNAL, msgspec.json.encode(journal), durable=True)
+            try:
+                self._carry_out(area, journal)
+            except KeyboardInterrupt:
+                self._carry_out(area, journal)
+                raise
+        sync_path(folder)
+
+    def recover(self) -> None:
+        """Finish the publications that a crash cut short, and remove all other staging."""
+        for area in (self.path / STAGING).glob("*"):
+            with contextlib.suppress(OSError, msgspec.MsgspecError):
+                journal = msgspec.json.decode((area / _JOURNAL).read_bytes(), type=_Journal)
+                names = (journal.recipe, journal.manifest, *journal.moves, *journal.first, *journal.last)
+                if journal.version == 1 and all(map(stays_inside, names)) and self._can_resume(area, journal):
+                    self._carry_out(area, journal)
+        remove_path(self.path / STAGING)
+
+    def published(self, recipe: str | None = None) -> list[tuple[str, str]]:
+        """The recipe and name of every artifact that has a manifest here."""
+        folders = [recipe] if recipe else sorted(path.name for path in self.path.glob("*") if path.is_dir())
+        return [(folder, name) for folder in folders for name in self._manifests(folder)]
+
+    def remove(self, recipe: str, name: str, recorded: Collection[str], dry_run: bool) -> list[Path]:
+        """Remove the files that an artifact's manifest or record lists, and no others."""
+        manifests = self._manifests(recipe)
+        manifest = [name + MANIFEST_SUFFIX] if recorded or name in manifests else []
+        own = {*recorded, *manifests.pop(name, ())} - {
+            file for theirs in manifests.values() for file in theirs
+        }
+        names = [file for file in (*sorted(own), *manifest) if os.path.lexists(self.path / recipe / file)]
+        if not dry_run:
+            self._remove_files(recipe, names)
+        return [self.path / recipe / file for file in names]
+
+    def _can_resume(self, area: Path, journal: _Journal) -> bool:
+        """Not in a copy of the project, where the inodes tell old from new no longer."""
+        folders = (area / _FILES, self.path / journal.recipe)
+        return all(
+            inode in (_inode(folder / unit) for folder in folders) for unit, inode in journal.moves.items()
+        )
+
+    def _carry_out(self, area: Path, journal: _Journal) -> None:
+        folder = self.path / journal.recipe
+        if not (area / _MANIFEST).exists():
+            return
+        pending = [unit for unit, inode in journal.moves.items() if _inode(area / _FILES / unit) == inode]
+        if len(pending) == len(journal.moves):
+            self._remove_files(journal.recipe, journal.first)
+        for unit in pending:
+            (folder / unit).parent.mkdir(parents=True, exist_ok=True)
+            replace_path(area / _FILES / unit, folder / unit)
+        self._remove_files(journal.recipe, journal.last)
+        replace_path(area / _MANIFEST, folder / journal.manifest)
+
+    def _remove_files(self, recipe: str, names: Sequence[str]) -> None:
+        top = self.path.resolve()
+        for name in names:
+            path = top / recipe / name
+            # Never through a link, and never a folder that has taken a file's name.
+            if path.parent.resolve() == path.parent and (path.is_symlink() or not path.is_dir()):
+                remove_path(path)
+                remove_empty_folders(path.parent, top)
+
+    def _manifests(self, recipe: str) -> dict[str, list[str]]:
+        found = {}
+        for path in sorted((self.path / recipe).glob(f"*{MANIFEST_SUFFIX}")):
+            if manifest := read_manifest(path):
+                found[path.name.removesuffix(MANIFEST_SUFFIX)] = [file["path"] for file in manifest["files"]]
+        return found
+
+
+def _units(job: Job, names: Collection[str]) -> list[str]:
+    """What is moved in one step each: the main file or folder, and whatever stands beside it."""
+    depth = job.file.count("/") + 1
+    return sorted({"/".join(name.split("/")[:depth]) for name in names})
+
+
+def _in_units(name: str, units: Collection[str]) -> bool:
+    return any(_overlap(name, unit) for unit in units)
+
+
+def _overlap(first: str, second: str) -> bool:
+    return first == second or first.startswith(f"{second}/") or second.startswith(f"{first}/")
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return None

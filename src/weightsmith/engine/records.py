@@ -1,0 +1,107 @@
+"""What was built, and from what. Our records decide what is stale; doit's database does not."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.project import Project
+from weightsmith.storage.digests import digest_json, digest_variable
+from weightsmith.storage.libraries import library_version
+from weightsmith.storage.paths import expand
+from weightsmith.storage.stamps import Stamp, stamp
+
+# Things that decide a result, as text by `KIND:NAME`. None is absence. engine/reasons.py lists the kinds.
+Facts = dict[str, str | None]
+
+
+class OutputFile(msgspec.Struct, frozen=True):
+    # Relative to artifacts/RECIPE/.
+    path: str
+    size: int
+    blake3: str
+    executable: bool = False
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """One result. It names no recipe, artifact or folder, so any project with the same facts can use it."""
+
+    # What decides the bytes: known before the job runs, and found by watching it run.
+    build: Facts
+    build_found: Facts
+    # What only the checks add.
+    check: Facts
+    check_found: Facts
+    files: list[OutputFile]
+    details: dict[str, Any]
+    checks: dict[str, Any]
+    dropped: dict[str, list[str]]
+    tensors: str | None
+    summary: str
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """Enough to see, without reading any file, that nothing has changed since a build."""
+
+    key: str
+    # Of inputs and outputs alike, by path relative to the project.
+    stamps: dict[str, Stamp]
+    globs: dict[str, list[str]]
+    # Environment variables and libraries that the model's code uses.
+    ambient: Facts
+
+
+class Record(msgspec.Struct, frozen=True):
+    entry: Entry
+    # The entry's digest of tensors, or else that of the artifact it is made from.
+    tensors: str | None
+    # Each tensor's digest, cut short: only to say how many changed.
+    tensor_digests: dict[str, str]
+
+
+def ambient_fact(key: str) -> str | None:
+    kind, _, name = key.partition(":")
+    return digest_variable(name) if kind == "env" else library_version(name)
+
+
+class Records:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._state = project.state
+        self._root = f"{project.root}{os.sep}"
+        self._folder = f"records/{digest_json(project.settings.project.artifacts_dir)[:12]}"
+        self._import_roots = " ".join(project.settings.project.code)
+
+    def key(self, plan: Plan) -> str:
+        return f"{plan.digest} {self._import_roots if plan.needs_worker else ''}"
+
+    def is_fresh(self, plan: Plan) -> bool:
+        """True proves that the artifact is up to date. False only means that content must be looked at."""
+        snapshot = self.snapshot(plan.job.recipe, plan.job.name)
+        return (
+            snapshot is not None
+            and snapshot.key == self.key(plan)
+            and all(stamp(os.path.join(self._root, path)) == was for path, was in snapshot.stamps.items())
+            and all(ambient_fact(key) == was for key, was in snapshot.ambient.items())
+            and all(expand(pattern, self._project.root) == was for pattern, was in snapshot.globs.items())
+        )
+
+    def snapshot(self, recipe: str, name: str) -> Snapshot | None:
+        return self._state.load(f"{self._folder}/{recipe}/{name}.snapshot", Snapshot)
+
+    def load(self, recipe: str, name: str) -> Record | None:
+        return self._state.load(f"{self._folder}/{recipe}/{name}.record", Record)
+
+    def distrust(self, plan: Plan) -> None:
+        self._state.remove(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.snapshot")
+
+    def save(self, plan: Plan, record: Record, snapshot: Snapshot) -> None:
+        name = f"{self._folder}/{plan.job.recipe}/{plan.job.name}"
+        self.forget(plan.job.recipe, plan.job.name)
+        self._state.save(f"{name}.record", record)
+        self._state.save(f"{name}.snapshot", snapshot)
+
+    def forget(self, recipe: str, name: str) -> None:
+        for suffix in ("snapshot", "record"):
+            self._state.remove(f"{self._folder}/{recipe}/{name}.{suffix}")

@@ -1,0 +1,63 @@
+"""The files of .weightsmith/. Any of them may be missing or damaged, which costs only time."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from weightsmith.storage.atomic import remove_path, write_atomically
+
+T = TypeVar("T")
+
+STATE_FOLDER = ".weightsmith"
+# Raise it when a file here changes its meaning. Files of another version are ignored.
+_HEADER = b"weightsmith state 1\n"
+_CHECKSUM_SIZE = 4
+
+
+class State:
+    def __init__(self, root: Path) -> None:
+        self.folder = root / STATE_FOLDER
+        self.scratch = self.folder / "tmp"
+
+    def load(self, name: str, kind: type[T]) -> T | None:
+        try:
+            with open(f"{self.folder}/{name}", "rb") as file:
+                content = file.read()
+            body = content[len(_HEADER) + _CHECKSUM_SIZE :]
+            if content.startswith(_HEADER + _checksum(body)):
+                return msgspec.msgpack.decode(body, type=kind)
+        except (OSError, msgspec.MsgspecError):
+            pass
+        return None
+
+    def save(self, name: str, value: Any) -> None:
+        """A read-only project or a full disk is no reason to fail what has succeeded."""
+        body = msgspec.msgpack.encode(value)
+        with contextlib.suppress(OSError):
+            self.make_folder((self.folder / name).parent)
+            write_atomically(
+                self.folder / name, _HEADER + _checksum(body) + body, self.make_folder(self.scratch)
+            )
+
+    def remove(self, name: str) -> None:
+        remove_path(self.folder / name)
+
+    def make_folder(self, folder: Path) -> Path:
+        """Make a folder below .weightsmith/, clearing away a file that stands in its place."""
+        if not folder.is_dir():
+            if folder != self.folder:
+                self.make_folder(folder.parent)
+            if not folder.is_dir():
+                folder.unlink(missing_ok=True)
+            folder.mkdir(exist_ok=True)
+            if folder == self.folder:
+                (folder / ".gitignore").write_text("*\n")
+        return folder
+
+
+def _checksum(body: bytes) -> bytes:
+    import zlib
+
+    return zlib.crc32(body).to_bytes(_CHECKSUM_SIZE)

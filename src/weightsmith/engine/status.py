@@ -1,0 +1,57 @@
+"""What a build would do, without doing it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.assessment import Assessment, Workshop
+from weightsmith.engine.failures import failure_message
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.project import Project
+from weightsmith.errors import WeightsmithError
+from weightsmith.tensors.parallel import usable_cores
+
+
+@dataclass(frozen=True)
+class Status:
+    task: str
+    stale: bool
+    # "wait" is for an artifact whose parent is stale: only that one's new bytes can tell.
+    action: Literal["none", "build", "restore", "check", "wait", "fail"]
+    reason: str
+
+
+def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
+    """`plans` has each parent before the artifacts that are made from it."""
+    workshop = Workshop(project, usable_cores())
+    known: dict[str, Status] = {}
+    for plan in plans:
+        parent = known.get(plan.job.parent.task) if plan.job.parent else None
+        if parent and parent.action not in ("none", "check"):
+            is_new = workshop.records.load(plan.job.recipe, plan.job.name) is None
+            status = Status(plan.task, True, "wait", "first build" if is_new else f"{parent.task} is stale")
+        elif workshop.records.is_fresh(plan):
+            status = Status(plan.task, False, "none", "")
+        else:
+            try:
+                status = _assess(workshop, plan)
+            except (WeightsmithError, OSError) as error:
+                status = Status(plan.task, True, "fail", failure_message(error))
+        known[plan.task] = status
+        yield status
+
+
+def _assess(workshop: Workshop, plan: Plan) -> Status:
+    activity = Activity(plan.task)
+    seen = Assessment(workshop, plan, activity)
+    for entry, is_checked in seen.reusable():
+        if not seen.damage(entry):
+            if not is_checked:
+                return Status(plan.task, True, "check", seen.reason())
+            if workshop.folder.has_manifest(plan.job, seen.manifest(entry)):
+                return Status(plan.task, False, "none", "")
+            return Status(plan.task, True, "restore", seen.reason())
+        if workshop.cache.has_files(entry, activity.warnings.append):
+            return Status(plan.task, True, "restore", seen.reason())
+    return Status(plan.task, True, "build", seen.reason())

@@ -1,0 +1,120 @@
+"""A worker process: it runs the jobs of one model, which it loads once."""
+
+import faulthandler
+import os
+import queue
+import sys
+import threading
+from functools import cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from weightsmith.engine.execute import Order, execute
+from weightsmith.engine.failures import failure_log, failure_message
+from weightsmith.engine.messages import Done, Failed, Progress, Reply, receive, send
+from weightsmith.engine.records import Facts
+from weightsmith.engine.workers import OUR_VARIABLES
+from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.registry import format_of
+from weightsmith.models.code_watch import watch
+from weightsmith.schema.source import Source
+from weightsmith.transforms.source import LoadedSource, load_source
+
+if TYPE_CHECKING:
+    from weightsmith.models.session import ModelSession
+
+
+class _Worker:
+    def __init__(self, replies: IO[bytes]) -> None:
+        self._replies = replies
+        self._session: ModelSession | None = None
+        self._source: LoadedSource | None = None
+
+    def run(self, order: Order) -> Reply:
+        _send_output_to(order.log)
+        os.chdir(order.root)
+        watch.of_job.clear()
+        try:
+            materials = Materials(
+                format_of(order.plan.job),
+                Path(order.root),
+                open_source=lambda: self._open_source(order),
+                open_session=lambda: self._open_session(order),
+                parent=Parent(Path(order.parent[0]), order.parent[1]) if order.parent else None,
+                threads=order.threads,
+                progress=self._progress,
+                source_file=lambda: Path(next(iter(order.locations.values()))),
+            )
+            outcome = execute(order, materials, _found)
+            return Done(outcome, self._session is None or self._session.is_pristine())
+        except (Exception, SystemExit) as error:
+            print(failure_log(error), end="", file=sys.stderr)
+            return Failed(failure_message(error))
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+
+    def _progress(self, stage: str) -> None:
+        send(self._replies, Progress(stage))
+
+    def _open_source(self, order: Order) -> LoadedSource:
+        if self._source is None:
+            assert isinstance(order.plan.job.spec.source, Source)
+            self._source = load_source(order.plan.job.spec.source, lambda path: Path(order.locations[path]))
+        return self._source
+
+    def _open_session(self, order: Order) -> "ModelSession":
+        if self._session is None:
+            self._progress("loading the model")
+            from weightsmith.models.session import ModelSession
+
+            spec = order.plan.job.spec
+            self._session = ModelSession(
+                spec, None if spec.source == "model" else self._open_source(order).weights
+            )
+            self._progress("writing" if order.details is None else "checking")
+        return self._session
+
+
+def _found(with_model: bool) -> Facts:
+    if with_model:
+        watch.note_extensions()
+    found = (watch.of_model if with_model else {}) | watch.of_job
+    return {key: found[key] for key in sorted(found) if key.removeprefix("env:") not in OUR_VARIABLES}
+
+
+@cache
+def _start_watching(root: str, import_roots: tuple[str, ...]) -> None:
+    watch.start(Path(root), import_roots)
+
+
+def _send_output_to(log: str) -> None:
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+def main() -> None:
+    # The pipes move aside, so that model code can print and read its stdin without harm.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+
+    def listen() -> None:
+        while order := receive(requests, Order):
+            orders.put(order)
+        # Whoever started us has gone, perhaps in the middle of a job.
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    worker = _Worker(replies)
+    while True:
+        order = orders.get()
+        _start_watching(order.root, order.import_roots)
+        send(replies, worker.run(order))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Worker processes, so that nothing in model code can take the build down with it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+from weightsmith.engine.execute import Order, Outcome
+from weightsmith.engine.messages import Done, Progress, Reply, receive, send
+from weightsmith.errors import WeightsmithError
+from weightsmith.processes import GuardedProcess, describe_exit
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# What a worker's environment holds that the command's may not.
+OUR_VARIABLES = (*_THREAD_VARIABLES, "PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTHONIOENCODING")
+
+
+class _Process:
+    def __init__(self, order: Order) -> None:
+        self.session = order.session
+        # With a fixed hash seed, model code that loops over a set still gives the same bytes.
+        environment = {
+            "PYTHONHASHSEED": "0",
+            **os.environ,
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8",
+        }
+        environment |= dict.fromkeys(_THREAD_VARIABLES, str(order.plan.job.spec.threads))
+        with open(order.log, "ab") as log:
+            self.child = GuardedProcess(
+                [sys.executable, "-P", "-m", "weightsmith.engine.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+            )
+        # If it dies, processes that it forked would hold the pipe open: this ends them too.
+        threading.Thread(target=self.child.wait, daemon=True).start()
+
+    def run(self, order: Order, progress: Callable[[str], None]) -> Done:
+        process = self.child.process
+        assert process.stdin and process.stdout
+        with contextlib.suppress(OSError):
+            send(process.stdin, order)
+        stage = "starting"
+        while isinstance(reply := receive(process.stdout, Reply), Progress):
+            progress(stage := reply.stage)
+        if reply is None:
+            raise WeightsmithError(f"the worker process {describe_exit(process.wait())} while {stage}")
+        if not isinstance(reply, Done):
+            raise WeightsmithError(reply.message)
+        return reply
+
+    def close(self) -> None:
+        self.child.kill()
+        for pipe in (self.child.process.stdin, self.child.process.stdout):
+            with contextlib.suppress(OSError):
+                if pipe:
+                    pipe.close()
+
+
+class Workers:
+    """A worker serves one model only, so that what it imports is what that model needs."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._idle: list[_Process] = []
+        self._busy: set[_Process] = set()
+        self._lock = threading.Lock()
+
+    def run(self, order: Order, progress: Callable[[str], None]) -> Outcome:
+        worker = self._take(order)
+        reusable = False
+        try:
+            done = worker.run(order, progress)
+            reusable = done.reusable
+            return done.outcome
+        finally:
+            with self._lock:
+                self._busy.discard(worker)
+                if reusable:
+                    self._idle.append(worker)
+            if not reusable:
+                worker.close()
+
+    def retire(self) -> None:
+        """End the idle workers: the code that they hold is out of date, or the build is over."""
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+
+    def close(self) -> None:
+        self.retire()
+        with self._lock:
+            for worker in self._busy:
+                worker.child.kill()
+
+    def _take(self, order: Order) -> _Process:
+        with self._lock:
+            fitting = [idle for idle in self._idle if idle.session == order.session]
+            worker = next((idle for idle in fitting if idle.child.process.poll() is None), None)
+            if worker:
+                self._idle.remove(worker)
+            while not worker and self._idle and len(self._idle) + len(self._busy) >= self._most:
+                self._idle.pop(0).close()
+            worker = worker or _Process(order)
+            self._busy.add(worker)
+            return worker

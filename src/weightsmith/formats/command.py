@@ -1,0 +1,113 @@
+"""`format: command`: any program, with the staging, records and cache of the other formats."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.formats.base import Details, Format, Uses
+from weightsmith.processes import GuardedProcess, describe_exit
+from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import FilePath, doc
+from weightsmith.storage.paths import files_under
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+
+_SHOWN_LINES = 8
+_SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".pl", ".rb", ".lua", ".R", ".ps1")
+
+
+class CommandOptions(ArtifactOptions, frozen=True, kw_only=True):
+    run: Annotated[
+        tuple[str, ...], doc("The program and its arguments, with {input} and {output}.", min_length=1)
+    ]
+    deps: Annotated[tuple[FilePath, ...], doc("Globs of other files that the program reads.")] = ()
+
+
+class CommandFormat(Format[CommandOptions]):
+    options_type = CommandOptions
+
+    def validate(self) -> None:
+        weights_keys = ("keep", "drop", "prune", "dtype", "keep_dtype", "on_overflow", "inputs", "dims")
+        self.refuse_keys(
+            weights_keys, "a command takes a file. Set it on another artifact, and name that in `from`."
+        )
+        if len(self.options.run) == 1:
+            raise WeightsmithError(
+                "run must be a list, never a shell string: [program, '{input}', '{output}']"
+            )
+        if not self._mentions("{output}"):
+            raise WeightsmithError("run needs '{output}', the path that the program must write")
+        if self.options.file is None:
+            raise WeightsmithError("a command needs `file`, the name of what it writes")
+
+    def uses(self) -> Uses:
+        return Uses(weights=False, source_file=self.parent is None and self._mentions("{input}"))
+
+    def libraries(self) -> tuple[str, ...]:
+        return ()
+
+    def input_files(self) -> list[str]:
+        return list(self.options.deps)
+
+    def implied_files(self, root: Path) -> dict[str, Path]:
+        """The program, and the scripts among its arguments. Any other file may be one that it writes."""
+        run = self.options.run
+        scripts = [argument for argument in run[1:] if argument.endswith(_SCRIPT_SUFFIXES)]
+        scripts += [f"{module.replace('.', '/')}.py" for flag, module in pairwise(run) if flag == "-m"]
+        files = {script: root / script for script in scripts if os.path.isfile(root / script)}
+        return {f"the program {Path(self.options.run[0]).name}": self._program(root)} | files
+
+    def write(self, materials: Materials, path: Path) -> Details:
+        places = {"{output}": str(path)}
+        if self._mentions("{input}"):
+            places["{input}"] = str(materials.parent.path if materials.parent else materials.source_file())
+        arguments = [_filled(argument, places) for argument in self.options.run[1:]]
+        materials.progress(f"running {self.options.run[0]}")
+        with open(materials.log, "a+b") if materials.log else tempfile.TemporaryFile() as output:
+            code = GuardedProcess(
+                [str(self._program(materials.root)), *arguments],
+                cwd=materials.root,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            ).wait()
+            output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
+            tail = output.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
+        if code:
+            raise WeightsmithError("\n  ".join([f"{self.options.run[0]} {describe_exit(code)}", *tail]))
+        return {}
+
+    def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        files = [path / name for name in files_under(path)] if path.is_dir() else [path]
+        if not sum(file.stat().st_size for file in files if file.is_file()):
+            raise CheckError(f"{self.options.run[0]} succeeded, but left {self.job.file} empty")
+        return {"not_empty": {"files": len(files)}}
+
+    def _mentions(self, placeholder: str) -> bool:
+        return any(placeholder in argument for argument in self.options.run)
+
+    def _program(self, root: Path) -> Path:
+        name = self.options.run[0]
+        # Our own environment's programs come first, so that `python` has the project's packages.
+        folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+        found = (
+            shutil.which(root / name) if "/" in name or os.sep in name else shutil.which(name, path=folders)
+        )
+        if found is None:
+            raise WeightsmithError(f"run: the program '{name}' is not on PATH, or is not executable")
+        return Path(os.path.abspath(found))
+
+
+def _filled(argument: str, places: dict[str, str]) -> str:
+    """Only the two placeholders are special, and a path that holds one stays as it is."""
+    pieces = (piece.replace("{input}", places.get("{input}", "")) for piece in argument.split("{output}"))
+    return places["{output}"].join(pieces)

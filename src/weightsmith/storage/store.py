@@ -1,0 +1,89 @@
+"""Named files in a folder, each of which appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from weightsmith.storage.atomic import remove_empty_folders, replace_path, temporary_path, write_atomically
+
+
+class Store(Protocol):
+    """Names are relative paths with forward slashes. Failures are OSErrors; absence is FileNotFoundError."""
+
+    def has(self, name: str) -> bool:
+        """Whether there is such a file or folder."""
+
+    def names_in(self, folder: str) -> list[str]:
+        """The names of a folder's files, without the folder; none if it is not there."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+    def download(self, name: str, target: Path) -> None: ...
+
+    def upload(self, name: str, source: Path) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+
+class FolderStore:
+    """A store on a file system. Several processes may share it; `writer` keeps their debris apart."""
+
+    def __init__(self, folder: Path, writer: str) -> None:
+        self.folder = folder
+        self.scratch = folder / "tmp" / writer
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self.folder / folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
+
+    def write(self, name: str, data: bytes) -> None:
+        write_atomically(self.folder / name, data, self.scratch)
+
+    def download(self, name: str, target: Path) -> None:
+        copy_file(self.folder / name, target)
+
+    def upload(self, name: str, source: Path) -> None:
+        with temporary_path(self.scratch) as temporary:
+            copy_file(source, temporary)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            replace_path(temporary, self.folder / name)
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+        remove_empty_folders((self.folder / name).parent, self.folder)
+
+    def touch(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / name)
+
+    def walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
+        for parent, _, names in os.walk(self.folder / folder):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    path = Path(parent, name)
+                    yield path.relative_to(self.folder).as_posix(), path.stat()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """A real copy, never a link, so that editing one leaves the other. Btrfs and XFS share the blocks."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if hasattr(os, "copy_file_range"):
+        with contextlib.suppress(OSError), open(source, "rb") as old, open(target, "wb") as new:
+            while os.copy_file_range(old.fileno(), new.fileno(), 1 << 28):
+                pass
+            if os.fstat(new.fileno()).st_size == os.fstat(old.fileno()).st_size:
+                return
+    shutil.copyfile(source, target)

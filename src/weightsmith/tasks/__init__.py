@@ -1,0 +1,47 @@
+"""The front door for doit, and the only package that knows it. A dodo.py calls these two functions."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from doit.exceptions import InvalidDodoFile
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.tasks.invocation import invocation
+
+__all__ = ["config", "creator"]
+
+
+def config(dodo_file: str, **options: Any) -> dict[str, Any]:
+    """The value for DOIT_CONFIG. `options` are further settings of doit, such as `verbosity=2`."""
+    from weightsmith.tasks.checker import Checker
+    from weightsmith.tasks.reporter import Reporter
+
+    try:
+        database = invocation(Path(os.path.abspath(dodo_file)).parent).database()
+    except WeightsmithError as error:
+        raise InvalidDodoFile(str(error)) from None
+    return {
+        "backend": "json",
+        "dep_file": database,
+        "check_file_uptodate": Checker,
+        "reporter": Reporter,
+        # Threads that drive our own workers: with processes, doit hangs when one is killed.
+        "par_type": "thread",
+        **options,
+    }
+
+
+def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]:
+    """The task creator for a dodo.py, given its `globals()`."""
+
+    def create() -> Iterator[dict[str, Any]]:
+        from weightsmith.tasks.graph import Graph
+
+        try:
+            yield from Graph(namespace, create).tasks()
+        except WeightsmithError as error:
+            raise InvalidDodoFile(str(error)) from None
+
+    return create

@@ -1,0 +1,34 @@
+"""Where our actions leave word for the reporter, which doit makes and tells nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from weightsmith.engine.activity import Activity
+    from weightsmith.engine.plan import Plan
+    from weightsmith.engine.project import Project
+    from weightsmith.engine.results import Report
+
+
+class Board:
+    def __init__(self) -> None:
+        self.project: Project | None = None
+        # All by task name.
+        self.plans: dict[str, Plan] = {}
+        self.running: dict[str, Activity] = {}
+        self.reports: dict[str, Report] = {}
+        self.notes: dict[str, str] = {}
+
+    @contextmanager
+    def showing(self, activity: Activity) -> Iterator[Activity]:
+        self.running[activity.task] = activity
+        try:
+            yield activity
+        finally:
+            del self.running[activity.task]
+
+
+board = Board()

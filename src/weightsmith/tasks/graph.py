@@ -1,0 +1,199 @@
+"""The doit tasks for one command. Only the recipes that it can reach are composed.
+
+doit's `default_tasks` would drop the user's own tasks from a plain run, so a plain run is simply not
+given the tasks that it should leave out.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from weightsmith.engine.plan import Plan, RecipePlan
+from weightsmith.engine.project import SETTINGS_KEYS, Project
+from weightsmith.engine.session import recover
+from weightsmith.errors import WeightsmithError
+from weightsmith.recipes.catalog import possible_owners, recipe_files
+from weightsmith.schema.source import is_url
+from weightsmith.tasks.actions import Actions
+from weightsmith.tasks.checker import RecordedPath
+from weightsmith.tasks.invocation import invocation
+from weightsmith.tasks.user_tasks import UserTasks
+
+Task = dict[str, Any]
+
+_PROJECT_TASKS = ("report", "release")
+
+
+class Graph:
+    def __init__(self, namespace: Mapping[str, Any], ours: object) -> None:
+        root = Path(os.path.abspath(namespace["__file__"])).parent
+        run = invocation(root)
+        self._line = run.line
+        self._config = namespace.get("DOIT_CONFIG", {})
+        self._user = UserTasks(namespace, ours, self._line.arguments)
+        self._project = Project(
+            root, [text for text in self._line.assignments if self._is_override(text, root)]
+        )
+        for stem, file in self._project.files.items():
+            self._user.refuse_clash(stem, file)
+        if run.holds_lock:
+            recover(self._project)
+        self._actions = Actions(self._project, run, {**self._config, **self._line.options})
+        # Paths as the user's own tasks would spell them.
+        self._prefix = "" if Path.cwd() == root else f"{root.as_posix()}/"
+        self._artifacts = self._spelled(self._project.settings.project.artifacts_dir)
+        self._chosen: dict[str, tuple[RecipePlan, set[str]]] = {}
+        self._project_tasks: dict[str, list[Plan]] = {}
+
+    def tasks(self) -> Iterator[Task]:
+        self._choose()
+        families: dict[str, list[tuple[RecipePlan, set[str]]]] = {}
+        for recipe, names in self._chosen.values():
+            self._user.refuse_clash(recipe.name, self._project.files[recipe.stem])
+            yield from self._recipe_tasks(recipe, names)
+            if recipe.stem != recipe.name:
+                families.setdefault(recipe.stem, []).append((recipe, names))
+        for stem, members in families.items():
+            yield from self._family_tasks(stem, members)
+        for name, plans in self._project_tasks.items():
+            yield self._actions.project_task(name, plans) | {"task_dep": [plan.task for plan in plans]}
+        if self._line.command == "clean" and not self._line.arguments:
+            yield {"basename": "_leftovers", "actions": None, "clean": self._actions.clean_leftovers(None)}
+
+    def _is_override(self, text: str, root: Path) -> bool:
+        first = text.partition("=")[0].lstrip("+~").partition(".")[0]
+        return bool(
+            first in SETTINGS_KEYS
+            or possible_owners(first, recipe_files(root))
+            or not self._user.reads_variable(text)
+        )
+
+    def _choose(self) -> None:
+        project, line = self._project, self._line
+        is_run = line.command == "run"
+        words = line.arguments or (self._config.get("default_tasks") if is_run else None) or []
+        is_narrow = line.command in ("run", "clean", "info") and not line.options.get("cleanall")
+        if words and is_narrow:
+            for word in words:
+                if not self._want(word) and not self._is_users(word):
+                    raise project.unknown_task(word, [*sorted(self._user.names), *_PROJECT_TASKS])
+        if not (words and is_narrow) or self._user.has_delayed:
+            for recipe in project.all_recipes():
+                if recipe.default or not is_run:
+                    self._add(recipe, list(recipe.plans))
+            if not is_run:
+                self._project_tasks = {name: [] for name in _PROJECT_TASKS if name not in self._user.names}
+        # doit wants every dependency to exist, also those of tasks that won't run.
+        for name in self._user.task_deps:
+            self._want(name)
+        for path in self._user.spellings:
+            self._want_file(path)
+
+    def _is_users(self, word: str) -> bool:
+        return (
+            word in self._user.names or "*" in word or self._user.is_target(word) or self._user.take_arguments
+        )
+
+    def _want(self, word: str) -> bool:
+        if word in _PROJECT_TASKS and word not in self._user.names:
+            from weightsmith.release.selection import included
+
+            self._project_tasks[word] = included(self._project, word) if self._line.command == "run" else []
+            for plan in self._project_tasks[word]:
+                self._want(plan.task)
+            return True
+        found = self._project.matching(word)
+        for recipe, name in found:
+            self._add(recipe, [name])
+        return bool(found) or self._want_file(word)
+
+    def _want_file(self, path: str) -> bool:
+        """Choose the artifact that makes this path, if one does."""
+        found = self._maker_of(path)
+        if found:
+            self._add(found[0], [found[1].job.name])
+        return found is not None
+
+    def _maker_of(self, path: str) -> tuple[RecipePlan, Plan] | None:
+        inside = os.path.abspath(path).removeprefix(f"{self._project.artifacts_dir}{os.sep}")
+        if os.path.isabs(inside):
+            return None
+        owner, _, file = inside.replace(os.sep, "/").partition("/")
+        for recipe in self._project.recipes_named(owner):
+            for plan in recipe.plans.values():
+                if file == plan.manifest_file or f"{file}/".startswith(f"{plan.job.file}/"):
+                    return recipe, plan
+        return None
+
+    def _add(self, recipe: RecipePlan, names: list[str]) -> None:
+        chosen = self._chosen.setdefault(recipe.name, (recipe, set()))[1]
+        for plan in (plan for name in names for plan in recipe.with_parents(name)):
+            if plan.job.name not in chosen:
+                chosen.add(plan.job.name)
+                for path in self._inputs(plan):
+                    self._want_file(path)
+
+    def _inputs(self, plan: Plan) -> list[str]:
+        source = plan.job.spec.source
+        paths = (*(() if isinstance(source, str) else source.paths), *plan.build_files, *plan.check_files)
+        return [self._spelled(path) for path in paths if not is_url(path)]
+
+    def _spelled(self, path: str) -> str:
+        return path if os.path.isabs(path) else self._prefix + path
+
+    def _recipe_tasks(self, recipe: RecipePlan, names: set[str]) -> Iterator[Task]:
+        group: Task = {"basename": recipe.name, "name": None, "doc": ", ".join(recipe.plans)}
+        if not recipe.default:
+            group["doc"] += " (only when asked for)"
+        is_clean = self._line.command == "clean"
+        if is_clean and self._line.arguments:
+            group["clean"] = self._actions.clean_leftovers(recipe.name)
+        yield group
+        folder = f"{self._artifacts}/{recipe.name}"
+        for name, plan in recipe.plans.items():
+            if name in names:
+                inputs = self._inputs(plan)
+                makers = [
+                    found[1].task for found in map(self._maker_of, inputs) if found and found[1] is not plan
+                ]
+                targets = [f"{folder}/{plan.job.file}", f"{folder}/{plan.manifest_file}"]
+                parents = [f"{folder}/{plan.job.parent.file}"] if plan.job.parent else []
+                yield self._actions.artifact_task(recipe, plan, is_clean) | {
+                    # An input that is its own target is refused with a better message than doit's cycle.
+                    "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],
+                    "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of(inputs)])),
+                    "targets": self._with_users_spellings(targets),
+                }
+
+    def _with_users_spellings(self, targets: list[str]) -> list[str]:
+        """Also the files inside a folder that their tasks name, so that doit orders those after ours."""
+        if not self._user.spellings and not self._line.arguments:
+            return targets
+        spellings = self._user.spellings | {
+            os.path.abspath(word): {word} for word in self._line.arguments if "/" in word
+        }
+        ours = tuple(os.path.join(os.path.abspath(target), "") for target in targets)
+        theirs = (
+            text for path in spellings if f"{path}{os.sep}".startswith(ours) for text in spellings[path]
+        )
+        return list(dict.fromkeys([*targets, *theirs]))
+
+    def _family_tasks(self, stem: str, members: list[tuple[RecipePlan, set[str]]]) -> Iterator[Task]:
+        if stem in self._chosen:
+            raise WeightsmithError(f"'{stem}' names both a family and a recipe")
+        doc = f"a family of {len(self._project.recipes(stem))}"
+        yield {"basename": stem, "name": None, "doc": doc, "task_dep": [recipe.name for recipe, _ in members]}
+        for name in dict.fromkeys(
+            name for recipe, names in members for name in recipe.plans if name in names
+        ):
+            tasks = [f"{recipe.name}:{name}" for recipe, names in members if name in names]
+            task = {"basename": stem, "name": name, "actions": None, "task_dep": tasks}
+            if self._line.command == "clean":
+                task["clean"] = [
+                    step
+                    for r, names in members
+                    if name in names
+                    for step in self._actions.clean(r.name, name)
+                ]
+            yield task

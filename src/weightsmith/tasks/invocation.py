@@ -1,0 +1,78 @@
+"""This process's run of doit: its command line, its hold on the project, and its end."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from functools import cache
+from pathlib import Path
+from types import TracebackType
+
+from weightsmith.engine.session import exclusive
+from weightsmith.engine.state import State
+from weightsmith.storage.atomic import remove_path
+from weightsmith.tasks.command_line import CommandLine, read_command_line
+
+_READ_ONLY_COMMANDS = ("help", "list", "info", "tabcompletion", "dumpdb")
+
+
+class Invocation:
+    # Cleared by whoever runs a dodo.py only for its side effects.
+    under_doit = True
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.line = read_command_line(sys.argv[1:]) if self.under_doit else CommandLine()
+        # Closed when the process ends, whichever reporter and runner doit uses.
+        self.resources = contextlib.ExitStack()
+        atexit.register(self.resources.close)
+        self.holds_lock = False
+        if self.line.command not in _READ_ONLY_COMMANDS:
+            _end_quietly_on_signals()
+            self.holds_lock = self.resources.enter_context(exclusive(root))
+
+    def database(self) -> str:
+        """doit's own file. It is written in place at exit, so a kill can leave it damaged."""
+        path = State(self.root).folder / "doit.json"
+        try:
+            tasks = json.loads(path.read_bytes())
+            if not all(isinstance(state, dict) for state in tasks.values()):
+                raise ValueError(path)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, AttributeError):
+            if not self.holds_lock:
+                return self._scratch_database()
+            remove_path(path)
+        return str(path) if self.holds_lock or path.exists() else self._scratch_database()
+
+    def _scratch_database(self) -> str:
+        import tempfile
+
+        return os.path.join(self.resources.enter_context(tempfile.TemporaryDirectory()), "doit.json")
+
+
+@cache
+def invocation(root: Path) -> Invocation:
+    return Invocation(root)
+
+
+def _end_quietly_on_signals() -> None:
+    """Ctrl-C and SIGTERM unwind the build, so that doit saves its state and we clear our staging."""
+    usual_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if issubclass(kind, KeyboardInterrupt):
+            print("interrupted; what was finished is kept", file=sys.stderr)
+        else:
+            usual_hook(kind, error, trace)
+
+    sys.excepthook = hook
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
