@@ -1,6 +1,5 @@
 """Reads the sparse container: a safetensors file whose tensors are the parts of encoded ones."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from weightsmith.checkpoints.inert import AttributedDict
 from weightsmith.checkpoints.sparse_layout import (
     BYTE,
     FORMAT,
@@ -31,8 +31,8 @@ def is_sparse(metadata: Mapping[str, str]) -> bool:
     return metadata.get("format") == FORMAT
 
 
-def decode_sparse(stored: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> dict[str, Tensor]:
-    """The dense tensors, lazily. The header is validated now, and the indices as they stream."""
+def decode_sparse(stored: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> dict[str, Any]:
+    """The state dict, with lazy dense tensors. The header is validated now, and the indices as they stream."""
     unused = dict(stored)
     tensors: dict[str, Tensor] = {}
     for name, entry in _entries(metadata, path).items():
@@ -50,20 +50,19 @@ def decode_sparse(stored: Mapping[str, Tensor], metadata: Mapping[str, str], pat
             )
     if unused:
         raise _damaged(path, f"its metadata doesn't account for {listing(unused)}")
-    return tensors
+    extras = _json_object(metadata, "extras", path)
+    if twice := [name for name in extras if name in tensors]:
+        raise _damaged(path, f"it lists {listing(twice)} twice")
+    state_dict = AttributedDict(tensors | extras)
+    state_dict.state = {"_metadata": _json_object(metadata, "modules", path)}
+    return state_dict
 
 
-def decode_state(metadata: Mapping[str, str], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict's `_metadata`, and its entries that aren't tensors."""
-    found = []
-    for key in ("modules", "extras"):
-        try:
-            found.append(json.loads(metadata.get(key, "{}")))
-        except (ValueError, RecursionError):
-            found.append(None)
-        if not isinstance(found[-1], dict):
-            raise _damaged(path, f"'{key}' in its metadata is not a JSON object")
-    return found[0], found[1]
+def _json_object(metadata: Mapping[str, str], key: str, path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise _damaged(path, f"'{key}' in its metadata is not a JSON object") from None
 
 
 def _entries(metadata: Mapping[str, str], path: Path) -> dict[str, Entry]:
@@ -121,6 +120,8 @@ class _EncodedTensor(Tensor):
     def _with_signs(self, chunks: Iterator[Array]) -> Iterator[Array]:
         for chunk, negative in zip(chunks, self._plane("negative_zeros"), strict=True):
             pattern = bits(chunk)
+            if (negative & (pattern != 0)).any():
+                raise self._fault("has both a value and a negative zero in one place")
             pattern |= negative.astype(pattern.dtype) << (8 * chunk.itemsize - 1)
             yield chunk
 

@@ -20,6 +20,7 @@ from weightsmith.checkpoints.sparse_layout import (
     part_name,
     plane_length,
 )
+from weightsmith.checkpoints.state_dicts import is_extra
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.bits import bits, has_zero, negative_zero
 from weightsmith.tensors.coordinates import Keeps, kept_positions, kept_values
@@ -87,18 +88,21 @@ def assemble(weights: Weights, encoded: Mapping[Tensor, Encoded]) -> tuple[dict[
 
 def storable(weights: Weights) -> Weights:
     """Without the `_metadata` and the entries beside the tensors that JSON can't hold exactly."""
-    metadata, extras = (
-        {key: value for key, value in mapping.items() if _is_json({key: value})}
-        for mapping in (weights.metadata, weights.extras)
-    )
+    metadata = {key: value for key, value in weights.metadata.items() if _is_json({key: value})}
+    # At a file's top level, readers take any other name for the training loop's, such as `epoch`.
+    extras = {
+        key: value
+        for key, value in weights.extras.items()
+        if (is_extra(key) or "." in key) and _is_json({key: value})
+    }
     return Weights(weights, metadata, extras)
 
 
 def _is_json(data: Any) -> bool:
     try:
         # Comparing notices tuples that became lists, and numbers as keys that became text.
-        return bool(json.loads(json.dumps(data, allow_nan=False)) == data)
-    except (TypeError, ValueError):
+        return bool(msgspec.json.decode(json.dumps(data, allow_nan=False)) == data)
+    except (TypeError, ValueError, msgspec.DecodeError):
         return False
 
 

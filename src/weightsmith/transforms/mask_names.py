@@ -1,28 +1,29 @@
 """Which tensor each hard mask is for. Training code spells the names in many ways."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from weightsmith.errors import WeightsmithError, listing, nearest
 from weightsmith.transforms.rename import unwrapping_for
 from weightsmith.units import counted
 
 
-def mask_targets(masks: Collection[str], renamed: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Each mask's tensor, by its final name. `renamed` maps the checkpoint's names to the final ones.
+def mask_targets(
+    masks: Collection[str], namings: Sequence[Mapping[str, str | None]]
+) -> dict[str, str | None]:
+    """Each mask's tensor, by its final name. A naming maps the names at one stage to the final ones.
 
-    Masks are named either all as in the checkpoint, or all as after renaming: a mixture could put a mask
-    on the wrong layer when a renaming shifts numbers.
+    The first naming that fits all the masks is taken: a mixture could put a mask on the wrong layer when
+    a renaming shifts numbers.
     """
-    final = {name: name for name in renamed.values() if name is not None}
     attempts = []
-    for names in (renamed, final):
+    for names in namings:
         attempts.append(_match(masks, names))
         if len(attempts[-1]) == len(masks):
             return attempts[-1]
     best = max(attempts, key=len)
     strays = [mask for mask in masks if mask not in best]
-    match = nearest(strays[0].replace("-", "."), list(renamed)[:2000])
-    hint = f"The nearest is '{match}'." if match else f"The tensors are {listing(renamed)}."
+    match = nearest(strays[0].replace("-", "."), list(namings[0])[:2000])
+    hint = f"The nearest is '{match}'." if match else f"The tensors are {listing(namings[0])}."
     raise WeightsmithError(
         f"source.mask: no tensor matches {counted(len(strays), 'mask')} of {len(masks):,}: "
         f"{listing(strays)}. {hint} Is the mask from another model?"

@@ -4,14 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.roles import role_of
+from weightsmith.checkpoints.tree import children
 from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.mask_names import mask_targets
 from weightsmith.transforms.masks import apply_hard_masks, apply_soft_masks, merge_prune_pairs
-from weightsmith.transforms.rename import Renaming, rename, renaming_for
+from weightsmith.transforms.rename import rename, renaming_for
 
 
 @dataclass(frozen=True)
@@ -31,26 +35,34 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     mask = source.mask
     embedded = mask.key if mask and mask.path is None else None
     place, found = find_weights(checkpoint, source.weights, ignore=[embedded] if embedded else [])
-    renaming = renaming_for(found, source)
-    weights = merge_prune_pairs(rename(found, renaming))
+    weights = merge_prune_pairs(rename(found, renaming_for(found, source)))
     if mask and mask.soft is not None and mask.initial_value is not None:
         weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
     elif mask:
-        mask_file = open_checkpoint(locate(mask.path)) if mask.path else checkpoint
-        masks = find_weights(mask_file, mask.key, option="source.mask.key")[1]
-        weights = apply_hard_masks(
-            weights, masks, mask_targets(masks, _final_names(found, renaming, weights))
-        )
+        masks = _hard_masks(open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask.key)
+        weights = apply_hard_masks(weights, masks, mask_targets(masks, _namings(found, source, weights)))
     return LoadedSource(path, checkpoint, place, weights)
 
 
-def _final_names(found: Weights, renaming: Renaming, weights: Weights) -> dict[str, str | None]:
-    """What became of each of the checkpoint's parameters. A prune pair counts as the one it stands for."""
-    names: dict[str, str | None] = {}
+def _hard_masks(checkpoint: Checkpoint, key: str | None) -> Weights:
+    if key is None:
+        # A whole checkpoint may serve as the masks' file, and then its weights are not what is wanted.
+        entries = children(checkpoint.tree).items()
+        keys = [name for name, entry in entries if isinstance(entry, dict) and role_of(name, entry) == "mask"]
+        key = keys[0] if len(keys) == 1 else None
+    return find_weights(checkpoint, key, option="source.mask.key")[1]
+
+
+def _namings(found: Weights, source: Source, weights: Weights) -> list[dict[str, str | None]]:
+    """The final names by those in the checkpoint, by those after `strip_prefix`, and by themselves."""
+    renaming, stripping = renaming_for(found, source), renaming_for(found, replace(source, rename=()))
+    original: dict[str, str | None] = {}
     for old in found:
         new = renaming(old)
         if new is None or new in weights:
-            names[old] = new
+            original[old] = new
         elif new.endswith("_orig"):
-            names[old.removesuffix("_orig")] = new.removesuffix("_orig")
-    return names
+            # A prune pair goes by the name that it stands for.
+            original[old.removesuffix("_orig")] = new.removesuffix("_orig")
+    stripped = {name: new for old, new in original.items() if (name := stripping(old)) is not None}
+    return [original, stripped, {name: name for name in weights}]
