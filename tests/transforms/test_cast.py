@@ -28,7 +28,7 @@ def bits(tensor):
 
 
 def patterns(name):
-    """Every value of a narrow type; for a wide one, the values at and beside rounding ties, and random ones."""
+    """Every value of a narrow type; for a wide one, rounding ties, their neighbours and noise."""
     size = DTYPES[name].itemsize
     if size <= 2:
         return torch.from_numpy(np.arange(256**size, dtype=f"u{size}")).view(getattr(torch, name))

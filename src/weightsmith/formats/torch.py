@@ -50,11 +50,22 @@ class TorchFormat(WeightsFormat[TorchOptions]):
         return {}
 
     def read(self, path: Path) -> Weights:
-        from weightsmith.checkpoints.find import find_weights
+        """Exactly what was written: our own file needs none of the guesses of `find_weights`."""
+        from weightsmith.checkpoints.find import entry_at
+        from weightsmith.checkpoints.inert import AttributedDict
         from weightsmith.checkpoints.open import open_checkpoint
+        from weightsmith.checkpoints.plain import to_plain
+        from weightsmith.tensors.tensor import Tensor
+        from weightsmith.tensors.weights import Weights
 
         envelope = self.options.envelope
-        return find_weights(open_checkpoint(path), envelope.weights if envelope else "")[1]
+        state = entry_at(open_checkpoint(path), envelope.weights if envelope else "")
+        if not isinstance(state, dict):
+            raise WeightsmithError(f"{path} holds no state dict where one was written")
+        tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        extras = {name: value for name, value in state.items() if name not in tensors}
+        metadata = state.attributes.get("_metadata") if isinstance(state, AttributedDict) else None
+        return Weights(tensors, to_plain(metadata), to_plain(extras))
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         results = super().check(materials, path, details)

@@ -3,7 +3,9 @@
 Like torch, every cast goes through float32, so float64 is rounded twice.
 """
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numkong
 import numpy as np
@@ -37,6 +39,7 @@ def nan_bits(nans: Array, source: DType, target: DType) -> Array:
     """What these NaNs become. torch's own answer varies with the CPU; this is its answer on x86-64."""
     if target is BFLOAT16:
         return np.full(nans.size, 0xFFFF if source.itemsize >= 4 else 0x7FC0, np.uint16)
+    bits: Array
     if source is FLOAT64:
         wide = nans.view(np.uint64)
         bits = ((wide >> 32 & 0x8000_0000) | (wide >> 29 & 0x7F_FFFF) | 0x7FC0_0000).astype(np.uint32)
@@ -52,15 +55,20 @@ def nan_bits(nans: Array, source: DType, target: DType) -> Array:
 
 def sum_of_squares(singles: Array) -> float:
     """Summed in float64, so it is finite exactly if all the values are."""
-    return float(numkong.moments(singles)[1])
+    return _as_rows(numkong.dot, singles, singles)
 
 
 def squared_distance(first: Array, second: Array) -> float:
-    return float(numkong.sqeuclidean(first, second))  # type: ignore[arg-type]
+    return _as_rows(numkong.sqeuclidean, first, second)
+
+
+def _as_rows(metric: Callable[..., Any], first: Array, second: Array) -> float:
+    """numkong releases the GIL for matrices, but not for vectors."""
+    return float(metric(first[None], second[None])[0])
 
 
 def _numkong_cast(chunk: Array, target: DType) -> Array:
-    return np.frombuffer(numkong.astype(chunk, target.name), target.storage)  # type: ignore[call-overload,no-any-return]
+    return np.frombuffer(numkong.astype(chunk, target.name), target.storage)  # type: ignore[arg-type]
 
 
 def _numpy_narrow(singles: Array, target: DType) -> Array:

@@ -1,0 +1,178 @@
+"""One artifact without a project: staged beside its destination, checked, and then moved into place."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NoReturn
+
+from weightsmith.checkpoints.find import notes_on
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.convert_job import conversion_job
+from weightsmith.engine.sources import OpenSource
+from weightsmith.errors import CheckError, WeightsmithError, listing, nearest
+from weightsmith.formats.base import Details
+from weightsmith.formats.checks import check_artifact
+from weightsmith.formats.materials import Materials
+from weightsmith.formats.registry import format_of
+from weightsmith.schema.job import MANIFEST_SUFFIX
+from weightsmith.schema.source import Source, is_url
+from weightsmith.storage.atomic import remove_path, replace_path, sync_path, sync_tree, temporary_path
+from weightsmith.storage.paths import files_under
+from weightsmith.transforms.source import load_source
+
+
+@dataclass(frozen=True)
+class Conversion:
+    # The file or folder that a consumer opens.
+    path: Path
+    size: int
+    source_size: int
+    details: Details
+    summary: str
+    # What someone should know about weights from this kind of checkpoint.
+    notes: list[str]
+
+
+def convert(
+    source: str, destination: Path, settings: Sequence[str] = (), manifest: bool = False
+) -> Conversion:
+    """`settings` are KEY=VALUE overrides of the artifact's keys and of `source.*`.
+
+    A manifest of ours that stands beside the destination already is renewed, so that it stays true.
+    """
+    job = conversion_job(source, destination, settings)
+    assert isinstance(job.spec.source, Source)
+    spec, folder, format_ = job.spec.source, destination.parent, format_of(job)
+    for path in spec.paths:
+        _check_exists(path)
+    manifest_name = destination.name + MANIFEST_SUFFIX
+    manifest = manifest or _is_manifest(folder / manifest_name)
+    try:
+        with temporary_path(folder) as area:
+            staged = area / "files"
+            staged.mkdir(parents=True)
+            # With no project to keep a download in, it goes when the staging area does.
+            opened = OpenSource(spec, area if all(map(is_url, spec.paths)) else Path(), False, Activity())
+            opened.check_pin(Activity())
+            _guard_sources(folder / job.file, opened.files)
+            materials = Materials(
+                format_,
+                Path.cwd(),
+                # Only a manifest needs the digests that `loaded` takes.
+                open_source=cache(
+                    lambda: opened.loaded if manifest else load_source(spec, opened.locations.__getitem__)
+                ),
+                open_session=_no_model,
+                source_file=lambda: opened.locations[spec.path],
+            )
+            if format_.suffix:
+                _guard_file(folder / job.file)
+            details = format_.write(materials, staged / job.file)
+            try:
+                checks = check_artifact(materials, staged, details)
+            except CheckError as error:
+                raise CheckError(f"{destination} was not written. Its check failed: {error}") from None
+            size = sum((staged / name).stat().st_size for name in files_under(staged))
+            if manifest:
+                (staged / manifest_name).write_bytes(_manifest(materials, staged, details, checks))
+            if not opened.is_unchanged():
+                raise WeightsmithError(
+                    "the source changed while it was read. Try again once nothing writes there."
+                )
+            _publish(staged, folder, job.file, manifest_name, opened.files)
+    except OSError as error:
+        raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
+    notes = (
+        notes_on(materials.source().checkpoint, materials.source().place) if format_.uses().weights else []
+    )
+    return Conversion(folder / job.file, size, opened.size, details, format_.summary(details), notes)
+
+
+def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list[Path]) -> None:
+    """The files that describe others go first, and come back last, so a mixture never loads."""
+    names = sorted(os.listdir(staged), key=lambda name: (name == manifest, name == main, name))
+    for name in names:
+        _guard_sources(folder / name, sources)
+        if (staged / name).is_dir():
+            _guard_folder(folder / name, staged / name)
+        else:
+            _guard_file(folder / name)
+    sync_tree(staged)
+    if manifest in names:
+        remove_path(folder / manifest)
+    if names[0] != main:
+        remove_path(folder / main)
+    for name in names:
+        replace_path(staged / name, folder / name)
+    sync_path(folder)
+
+
+def _guard_sources(target: Path, sources: list[Path]) -> None:
+    for source in sources if target.exists() else ():
+        if target.samefile(source) or any(map(target.samefile, source.resolve().parents)):
+            raise WeightsmithError(
+                f"writing {target} would overwrite the source {source}. Choose another name."
+            )
+
+
+def _guard_file(target: Path) -> None:
+    if target.exists() and not target.is_file():
+        raise WeightsmithError(
+            f"{target} is {'a folder' if target.is_dir() else 'a special file'}. Name a file."
+        )
+
+
+def _guard_folder(target: Path, new: Path) -> None:
+    """A folder is replaced whole, so it may hold nothing that the new one lacks."""
+    if target.exists() and not target.is_dir():
+        raise WeightsmithError(f"{target} is a file, and this format writes a folder. Choose another name.")
+    if others := sorted({*files_under(target)} - {*files_under(new)}):
+        raise WeightsmithError(
+            f"{target} holds other files, which would be lost: {listing(others, 3)}. "
+            "Remove the folder, or choose another."
+        )
+
+
+def _check_exists(path: str) -> None:
+    local = Path(path)
+    if not is_url(path) and not local.exists():
+        match = nearest(local.name, os.listdir(local.parent)) if local.parent.is_dir() else None
+        hint = f" Did you mean '{local.with_name(match)}'?" if match and match != local.name else ""
+        raise WeightsmithError(f"{path} does not exist.{hint}")
+
+
+def _is_manifest(path: Path) -> bool:
+    if not os.path.isfile(path):
+        return False
+    from weightsmith.engine.manifest import read_manifest
+
+    return read_manifest(path) is not None
+
+
+def _manifest(materials: Materials, staged: Path, details: Details, checks: Details) -> bytes:
+    from weightsmith.engine.execute import dropped_by
+    from weightsmith.engine.manifest import describe_files, manifest_bytes
+    from weightsmith.engine.records import Entry
+    from weightsmith.storage.libraries import library_version
+    from weightsmith.tensors.digests import tensor_digests, weights_digest
+
+    format_, used = materials.format, materials.selected()
+    entry = Entry(
+        build={f"library:{name}": library_version(name) for name in format_.libraries()},
+        build_found={},
+        check={},
+        check_found={},
+        files=describe_files(staged),
+        details=details,
+        checks=checks,
+        dropped=dropped_by(materials),
+        tensors=weights_digest(used, tensor_digests(used)),
+        summary=format_.summary(details),
+    )
+    return manifest_bytes(format_.job, entry, entry.tensors, materials.root)
+
+
+def _no_model() -> NoReturn:
+    raise WeightsmithError("this format asked for the model without declaring so in `uses`")

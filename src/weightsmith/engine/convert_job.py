@@ -1,0 +1,66 @@
+"""The arguments of `weightsmith convert` as a job, by way of a recipe with one artifact."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.registry import format_of
+from weightsmith.recipes.overrides import apply_override, parse_override
+from weightsmith.recipes.recipe import read_recipe
+from weightsmith.schema.job import Job
+from weightsmith.schema.model import ModelSpec
+
+# The first that fits wins.
+FORMAT_BY_SUFFIX = {
+    ".sparse.safetensors": "sparse",
+    ".safetensors": "safetensors",
+    ".safetensors.index.json": "safetensors",
+    ".onnx": "onnx",
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin", ".th", ".pth.tar", ".pt.tar"), "torch"),
+}
+_RECIPE, _ARTIFACT = "convert", "output"
+_USE_A_RECIPE = "convert runs no model. For that, make a project with a recipe: weightsmith init CHECKPOINT"
+
+
+def conversion_job(source: str, destination: Path, settings: Sequence[str]) -> Job:
+    if destination.name in ("", ".."):
+        raise WeightsmithError(f"{destination} is a folder. Name the file or the new folder to write.")
+    artifact: dict[str, Any] = {}
+    data: dict[str, Any] = {"source": {}, "artifacts": {_ARTIFACT: artifact}}
+    for override in map(parse_override, settings):
+        key = override.keys[0]
+        apply_override(data if key == "source" else artifact, override, override.keys)
+        if not isinstance(data.get("source"), dict) or "path" in data["source"] or key in ("file", "from"):
+            raise WeightsmithError(f"{override.text}: the first two arguments name what is read and written")
+        if key != "source" and key in ModelSpec.__struct_fields__:
+            raise WeightsmithError(f"{override.text}: {_USE_A_RECIPE}")
+    data["source"]["path"] = source
+    artifact["format"] = artifact.get("format") or _format_by_suffix(destination)
+
+    try:
+        job = read_recipe(_RECIPE, data, _RECIPE, Path.cwd()).jobs[_ARTIFACT]
+    except WeightsmithError as error:
+        raise WeightsmithError(_without_recipe(str(error))) from None
+    job = replace(job, file=format_of(job).main_file(destination.name))
+    format_of(job).validate()
+    return job
+
+
+def _format_by_suffix(destination: Path) -> str:
+    for suffix, name in FORMAT_BY_SUFFIX.items():
+        if destination.name.lower().endswith(suffix):
+            return name
+    raise WeightsmithError(
+        f"the name {destination} does not tell the format. End it in .pt, .safetensors or "
+        ".sparse.safetensors, or add format=torch, safetensors, sparse, m2m or bins."
+    )
+
+
+def _without_recipe(message: str) -> str:
+    """A recipe's error, in terms of the keys that were typed."""
+    if "the recipe to have `" in message:
+        return f"this needs the model's code, and {_USE_A_RECIPE}"
+    return message.removeprefix(f"{_RECIPE}: ").removeprefix(f"artifacts.{_ARTIFACT}").lstrip(".: ")

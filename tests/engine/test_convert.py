@@ -1,0 +1,150 @@
+import errno
+import json
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from blake3 import blake3
+
+from weightsmith.checkpoints import write_file
+from weightsmith.engine.convert import convert
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.torch import TorchFormat
+
+STATE = {"fc.weight": torch.linspace(-1, 1, 12).view(3, 4), "aux.bias": torch.tensor([1e6, 0.0])}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"state_dict": STATE, "epoch": 3}, "last.ckpt")
+    return tmp_path
+
+
+def run(source, destination, *settings, **options):
+    return convert(source, Path(destination), settings, **options)
+
+
+def contents():
+    return {str(path): path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def assert_refused(message, *arguments):
+    before = contents()
+    with pytest.raises(WeightsmithError, match=message):
+        run(*arguments)
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["a.pt", "A.PTH", ".hidden.bin", "模 型.ckpt", "a.safetensors", "a.sparse.safetensors"]
+)
+def test_the_format_follows_the_suffix_and_converts_back(name):
+    done = run("last.ckpt", name)
+    assert sorted(os.listdir()) == sorted(["last.ckpt", name])
+    assert (done.size, done.source_size) == (os.path.getsize(name), os.path.getsize("last.ckpt"))
+    assert Path(name).read_bytes().startswith(b"PK") != name.endswith("safetensors")
+    run(name, "back.pt")
+    torch.testing.assert_close(dict(torch.load("back.pt")), STATE, rtol=0, atol=0)
+
+
+def test_keys_are_the_artifacts_and_the_sources():
+    settings = [
+        "dtype=half",
+        "source.strip_prefix=fc",
+        "envelope={weights:model,copy:[epoch]}",
+        "format=torch",
+    ]
+    run("last.ckpt", "new/folder/a.weights", *settings)
+    expected = {"model": {"weight": STATE["fc.weight"].half()}, "epoch": 3}
+    torch.testing.assert_close(torch.load("new/folder/a.weights"), expected, rtol=0, atol=0)
+
+
+def test_shards_stand_beside_their_index_and_are_guarded_as_sources():
+    done = run("last.ckpt", "hf/model.safetensors", "shard_size=10")
+    assert done.path == Path("hf/model.safetensors.index.json")
+    assert list(safetensors.torch.load_file("hf/model-00002-of-00002.safetensors")) == ["aux.bias"]
+    assert_refused("overwrite the source", "hf", "hf/model-00002-of-00002.safetensors")
+    assert_refused("overwrite the source", "hf", "hf/model.safetensors", "shard_size=10")
+    assert_refused("overwrite the source", "hf", "hf", "format=bins")
+
+
+def test_a_manifest_is_written_when_asked_for_and_then_kept_true(folder):
+    run(str(folder / "last.ckpt"), folder / "a.pt", "dtype=float16", "drop=aux.*", manifest=True)
+    text = Path("a.pt.manifest.json").read_text()
+    manifest = json.loads(text)
+    assert str(folder) not in text
+    assert manifest["dropped"] == {"tensors": ["aux.bias"], "entries": ["epoch"]}
+    assert manifest["details"]["cast"]["error"] > 0 and manifest["checks"]["read_back"] == {"tensors": 1}
+    run("last.ckpt", "a.pt")
+    data = Path("a.pt").read_bytes()
+    files = json.loads(Path("a.pt.manifest.json").read_text())["files"]
+    assert files == [{"path": "a.pt", "size": len(data), "blake3": blake3(data).hexdigest()}]
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_the_source_is_never_overwritten(link):
+    link("last.ckpt", "link.pt")
+    for pair in (("last.ckpt", "./last.ckpt"), ("last.ckpt", "link.pt"), ("link.pt", "last.ckpt")):
+        assert_refused("overwrite the source", *pair)
+
+
+def test_what_a_whole_modules_loader_will_miss_is_said():
+    torch.save({"model": torch.nn.Linear(2, 2), "ema": None}, "yolo.pt")
+    assert "wants the module back" in run("yolo.pt", "a.pt").notes[0]
+
+
+def test_a_mask_is_a_source_too():
+    torch.save({"fc.weight": torch.ones(3, 4)}, "mask.pt")
+    assert_refused("overwrite the source mask.pt", "last.ckpt", "mask.pt", "source.mask.path=mask.pt")
+
+
+def test_a_folder_is_replaced_only_if_nothing_else_is_in_it():
+    run("last.ckpt", "dump", "format=bins")
+    run("last.ckpt", "dump", "format=bins", "dtype=bfloat16")
+    assert os.path.getsize("dump/fc.bin") == 24
+    Path("dump/notes.txt").write_text("mine")
+    assert_refused("would be lost: notes.txt", "last.ckpt", "dump", "format=bins")
+    assert_refused("dump is a folder", "last.ckpt", "dump", "format=torch")
+    assert_refused("this format writes a folder", "last.ckpt", "dump/notes.txt", "format=bins")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["lsat.ckpt", "a.pt"], "lsat.ckpt does not exist. Did you mean 'last.ckpt'"),
+        (["last.ckpt", "a.npz"], "does not tell the format"),
+        (["last.ckpt", "."], "is a folder"),
+        (["last.ckpt", "last.ckpt/a.pt"], "was not written"),
+        (["last.ckpt", "a.onnx"], "convert runs no model"),
+        (["last.ckpt", "a.pt", "model._target_=a.B"], "convert runs no model"),
+        (["last.ckpt", "a.pt", "check.tolerance=0.1"], "convert runs no model"),
+        (["last.ckpt", "a.pt", "float16"], "write KEY=VALUE"),
+        (["last.ckpt", "a.pt", "dtpye=float16"], "^dtpye: unknown key. Did you mean 'dtype'"),
+        (["last.ckpt", "a.pt", "source.wieghts=a"], "^source.wieghts: unknown key"),
+        (["last.ckpt", "a.pt", "source.path=b.pt"], "first two arguments"),
+        (["last.ckpt", "a.pt", "file=b.pt"], "first two arguments"),
+        (["last.ckpt", "a.pt", "source.sha256=" + "a" * 64], "has the SHA-256"),
+        (["last.ckpt", "a.pt", "dtype=float16"], "'aux.bias' holds 1e.06, which overflows"),
+        (["last.ckpt", "a.pt", "check.max_size=10"], "a.pt was not written.*max_size"),
+    ],
+)
+def test_a_mistake_is_named_and_the_old_file_survives(arguments, message):
+    Path("a.pt").write_text("earlier")
+    assert_refused(message, *arguments)
+
+
+def test_a_full_disk_is_named_and_the_old_file_survives(monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    Path("a.pt").write_text("earlier")
+    monkeypatch.setattr(write_file.OutputFile, "write", fail)
+    assert_refused("a.pt was not written: No space left", "last.ckpt", "a.pt")
+
+
+def test_a_source_that_changes_meanwhile_is_not_published(monkeypatch):
+    monkeypatch.setattr(TorchFormat, "check", lambda *_: os.utime("last.ckpt") or {})
+    assert_refused("the source changed", "last.ckpt", "a.pt")
