@@ -179,7 +179,10 @@ def test_a_damaged_index_is_explained(tmp_path, old, new, message):
         open_checkpoint(bins.path)
 
 
-@pytest.mark.parametrize(("dtype", "expected"), [(None, "1d384adc2282e19f98472f78805b1a0a"), ("float16", "5e710bfa628cfbf84e6f4c2ac105caf9")])
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(None, "1d384adc2282e19f98472f78805b1a0a"), ("float16", "5e710bfa628cfbf84e6f4c2ac105caf9")],
+)
 def test_bytes_are_pinned(tmp_path, dtype, expected):
     ramp = torch.arange(-150_000, 150_000, dtype=torch.float64).reshape(500, 600).T / 7
     state = {"a.0.weight": ramp, "a.0.bias": ramp[0].float().bfloat16(), "a.1.steps": torch.tensor(70_000)}

@@ -133,6 +133,7 @@ def _open_tensor(folder: Path, entry: _Entry) -> Tensor:
     # Exactly: with no header, a long file is as wrong as a short one.
     if file.size != (needed := math.prod(shape) * dtype.itemsize):
         raise Malformed(
-            f"{entry.file} has {file.size:,} bytes, and '{entry.tensor}' ({dtype} {list(shape)}) takes {needed:,}"
+            f"{entry.file} has {file.size:,} bytes, "
+            f"and '{entry.tensor}' ({dtype} {list(shape)}) takes {needed:,}"
         )
     return StoredTensor(dtype, shape, FileBlob(file, 0, file.size))

@@ -27,7 +27,7 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     if name not in DTYPES:
         raise WeightsmithError(f"tensors of dtype {name} are not supported")
     dtype = DTYPES[name]
-    dense = tensor.detach().cpu().to_dense().resolve_conj()
+    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
     return ArrayTensor(dense.view(getattr(torch, dtype.storage.name)).numpy(), dtype)
 
 

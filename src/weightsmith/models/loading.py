@@ -9,6 +9,7 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.bridge import to_state_dict
 from weightsmith.models.targets import user_code
 from weightsmith.schema.model import Load
+from weightsmith.tensors.digests import tensor_digest
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.select import matching
 from weightsmith.units import counted
@@ -19,6 +20,7 @@ def load_strictly(module: torch.nn.Module, weights: Weights, allowed: Load) -> N
     missing = _without(missing, matching(missing, allowed.allow_missing))
     unexpected = _without(unexpected, matching(unexpected, allowed.allow_unexpected))
     if not missing and not unexpected:
+        _refuse_broken_ties(module, weights)
         return
     lines = ["the weights don't fit the model."]
     if missing:
@@ -51,6 +53,22 @@ def load_leniently(module: torch.nn.Module, weights: Weights) -> tuple[list[str]
     loaded = {id(own[name]) for name in weights if name in own}
     missing = [name for name in result.missing_keys if id(own.get(name)) not in loaded]
     return missing, list(result.unexpected_keys)
+
+
+def _refuse_broken_ties(module: torch.nn.Module, weights: Weights) -> None:
+    """torch lets the last of a tie's names win, and the model would not be the one that was trained."""
+    first_names: dict[int, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name not in weights:
+            continue
+        first = first_names.setdefault(id(parameter), name)
+        if weights[first] is not weights[name] and tensor_digest(weights[first]) != tensor_digest(
+            weights[name]
+        ):
+            raise WeightsmithError(
+                f"the weights don't fit the model: it ties {first} to {name}, and in the checkpoint they "
+                "differ. Check the model's arguments."
+            )
 
 
 def _has_other_shape(own: object, shape: tuple[int, ...]) -> bool:

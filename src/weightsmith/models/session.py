@@ -50,6 +50,11 @@ class ModelSession:
                 f"model: {spec.model['_target_']} returned a {type(module).__name__}, not a torch.nn.Module"
             )
         self.module = module
+        if hollow := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
+            raise WeightsmithError(
+                f"model: {spec.model['_target_']} leaves {listing(hollow, 3)} on the meta device, where no "
+                "weights can be loaded. Make the model on the CPU."
+            )
         if source is not None:
             load_strictly(module, source, spec.load)
         with user_code("model.eval()"):
@@ -113,4 +118,9 @@ class ModelSession:
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.layout != torch.strided or (first.dtype == second.dtype and torch.equal(first, second))
+    if first.layout != torch.strided:
+        return True
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    # A buffer may hold NaN for "not set yet", and NaN equals nothing.
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())

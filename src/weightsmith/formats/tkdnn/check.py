@@ -46,8 +46,8 @@ def _check_layer(layer: Layer, replay: Replay, network: Network) -> float:
     error = _error(run_layer(layer, arrays, network.values[layer.input]), network.values[layer.output])
     if error > TOLERANCE:
         raise CheckError(
-            f"{layer.file}, read as tkDNN reads it, does not compute what '{' + '.join(layer.modules)}' does: "
-            f"the relative L2 error is {error:.3g}, over {TOLERANCE:g}"
+            f"{layer.file}, read as tkDNN reads it, does not compute what '{' + '.join(layer.modules)}' "
+            f"does: the relative L2 error is {error:.3g}, over {TOLERANCE:g}"
         )
     # One input can't show every wrong weight: those of a channel that it leaves at zero never count.
     for (name, array), expected in zip(arrays.items(), network.contents[layer.file], strict=True):

@@ -95,9 +95,6 @@ class TkdnnFormat(Format[TkdnnOptions]):
         model = materials.model()
         example = model.example()
         materials.progress("tracing")
-        # The checks need this run anyway. Made first, it keeps what a model computes on its first call,
-        # such as a detector's grids, from being born in inference mode and upsetting later exports.
-        model.reference(example)
         with materials.module() as module:
             trace = trace_model(model, example.inputs)
             return describe_network(

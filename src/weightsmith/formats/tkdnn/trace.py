@@ -19,7 +19,6 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import flatten, name_outputs
-from weightsmith.models.session import seeded
 from weightsmith.models.targets import user_code
 
 # Not one of torch's operators: a tensor after a write to another view of its memory.
@@ -86,7 +85,7 @@ def trace_model(model: Driver, inputs: Tensors) -> Trace:
     given = {name: tensor.clone() for name, tensor in inputs.items()}
     trace.inputs = {name: recorder.add(tensor, Value(inputs[name], True)) for name, tensor in given.items()}
     # Inference mode keeps operators whole: `linear` arrives as that, not as `t` and `addmm`.
-    with seeded(model.spec.seed), torch.inference_mode():
+    with model.isolated(), torch.inference_mode():
         with recorder.watching_modules(), user_code("running the model"), recorder:
             result = model.call(*given.values())
         outputs = name_outputs(result, list(model.spec.outputs))
