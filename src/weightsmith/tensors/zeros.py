@@ -30,8 +30,9 @@ def count_zeros(tensor: Tensor) -> ZeroCount:
 
 def any_bit_set(chunk: Array) -> Array:
     """Where an element is anything but +0."""
-    found: Array = bits(chunk) != 0 if chunk.itemsize <= 8 else chunk.view("<u8").reshape(-1, 2).any(axis=1)
-    return found
+    if chunk.itemsize > 8:
+        return np.asarray(chunk.view("<u8").reshape(-1, 2).any(axis=1))
+    return np.asarray(bits(chunk) != 0)
 
 
 def not_zero(chunk: Array, dtype: DType) -> Array:
