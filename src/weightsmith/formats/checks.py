@@ -58,6 +58,8 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
     materials.progress("comparing outputs")
     # All that needs the source model comes first: a runner may swap its weights out.
     cases = model.cases(format_.checked_dims(details))
+    sizes = [case.dims for case in cases]
+    cases += model.draws(format_.extra_draws(details))
     samples = model.samples() if check.top1 is not None or unbounded else []
     expected = [model.reference(case) for case in (*cases, *samples)]
     source_score = model.source_score(check.metric) if check.metric else None
@@ -80,7 +82,6 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
             f"relative L2 error {worst.error:.3g}{measured}. If that is acceptable, add to the artifact:\n"
             f"  check: {{tolerance: {_round_up(worst.error)}}}"
         )
-    sizes = [case.dims for case in cases]
     results: Details = {"outputs": {"error": _figure(worst.error), "tolerance": tolerance, "dims": sizes}}
     if check.top1 is not None:
         if agreement is None:

@@ -10,6 +10,10 @@ from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.driver import Runner
 from weightsmith.models.inputs import Case, Tensors
 
+# The least that stands for infinity in a mask, and what float16 makes of it.
+_MASK = 1e9
+_HALF_MASK = 65504.0
+
 
 class RunError(CheckError):
     """An artifact can't be run on some inputs."""
@@ -67,12 +71,26 @@ def _compare_output(case: Case, name: str, actual: torch.Tensor, expected: torch
     if actual.shape != expected.shape:
         problem = f"has the shape {list(actual.shape)}, and the source model's {list(expected.shape)}"
         return Comparison(case, name, math.inf, problem)
-    # Masked logits are infinite on purpose: those must match exactly, and stay out of the norms.
-    finite = expected.isfinite()
-    if not actual[finite].isfinite().all() or (actual[~finite] != expected[~finite]).any():
+    # Masked logits would drown every other difference, so they stay out of the norms.
+    if (masked := _masked(expected)).any():
+        if not (actual[masked].double() * expected[masked].sign() >= _HALF_MASK).all():
+            problem = "lacks the infinities or mask values that the source model's has"
+            return Comparison(case, name, math.inf, problem, non_finite=bool(actual.isnan().any()))
+        actual, expected = actual[~masked], expected[~masked]
+    if not actual.isfinite().all():
         problem = "holds NaN or infinities that the source model's does not"
         return Comparison(case, name, math.inf, problem, non_finite=True)
-    return Comparison(case, name, relative_error(actual[finite], expected[finite]))
+    return Comparison(case, name, relative_error(actual, expected))
+
+
+def _masked(output: torch.Tensor) -> torch.Tensor:
+    """Infinities, and one very negative value throughout: what code writes in place of them."""
+    masked = output.isinf()
+    if output.is_floating_point():
+        low = (output.double() <= -_MASK) & ~masked
+        if low.any() and not low.all() and output[low].min() == output[low].max():
+            return masked | low
+    return masked
 
 
 def top1_agreement(run: Runner, cases: Sequence[Case], expected: Sequence[Tensors]) -> float | None:

@@ -18,7 +18,7 @@ from weightsmith.tensors.tensor import Array
 def load_data(data: Data, name: str, root: Path) -> Array:
     """The samples for the input `name`, along the first axis."""
     if isinstance(data, str):
-        samples = _load_array(data, name, root)
+        samples = load_array(data, name, root)
     elif "_target_" in data:
         with watch.separately(), user_code(f"the data of '{name}'"):
             made = instantiate(data, f"the data of '{name}'")
@@ -30,10 +30,13 @@ def load_data(data: Data, name: str, root: Path) -> Array:
             f"the data of '{name}' must be an array of numbers with samples along its first axis, "
             f"not {samples.dtype} {list(samples.shape)}"
         )
+    if samples.dtype.kind == "f" and np.isnan(samples).any():
+        raise WeightsmithError(f"the data of '{name}' holds NaN")
     return samples.astype(samples.dtype.newbyteorder("="), copy=False)
 
 
-def _load_array(path: str, name: str, root: Path) -> Array:
+def load_array(path: str, name: str, root: Path) -> Array:
+    """A .npy file's array, or a .npz file's only one, or else the one called `name`."""
     try:
         loaded = np.load(root / path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -64,7 +67,11 @@ def _load_images(spec: Images, root: Path) -> Array:
     for file in files:
         try:
             with Image.open(root / file) as opened:
-                image: Any = ImageOps.exif_transpose(opened).convert("RGB")
+                image: Any = ImageOps.exif_transpose(opened)
+                # Converting would clip 16-bit grey to white.
+                if image.mode.startswith("I;16"):
+                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                image = image.convert("RGB")
         except OSError as error:
             raise WeightsmithError(f"{file} can't be read as an image: {error}") from error
         if spec.resize:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.models.attributes import restoring_attributes
 from weightsmith.models.bridge import from_torch
 from weightsmith.models.code_watch import watch
@@ -137,9 +137,11 @@ class Driver:
                     f"check.metric: call the model with its inputs: {listing(self.spec.inputs)}"
                 )
             inputs = self.spec.inputs.items()
-            outputs = run(
-                {name: torch.as_tensor(given[name]).to(getattr(torch, s.dtype)) for name, s in inputs}
-            )
+            tensors = {name: torch.as_tensor(given[name]).to(getattr(torch, s.dtype)) for name, s in inputs}
+            try:
+                outputs = run(tensors)
+            except CheckError as error:
+                raise CheckError(f"check.metric can't run the artifact: {error}") from error
             return next(iter(outputs.values())) if bare else NamedOutputs(outputs)
 
         seed_everything(self.spec.seed)

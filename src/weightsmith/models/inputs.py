@@ -61,7 +61,10 @@ def fit_samples(samples: Array, spec: Input, shape: tuple[int, ...], name: str, 
         raise WeightsmithError(
             f"the data of '{name}' has the shape {list(samples.shape)}, which doesn't fit {list(spec.shape)}"
         )
-    return torch.from_numpy(np.array(batch, order="C")).to(getattr(torch, spec.dtype))
+    tensor = torch.from_numpy(np.array(batch, order="C")).to(getattr(torch, spec.dtype))
+    if not tensor.is_floating_point() and not np.array_equal(tensor.numpy(), batch):
+        raise WeightsmithError(f"the data of '{name}' has values that {spec.dtype} can't hold")
+    return tensor
 
 
 def batch_count(samples: Array, shape: tuple[int, ...]) -> int:

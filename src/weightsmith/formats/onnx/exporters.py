@@ -16,12 +16,12 @@ from onnx_ir.passes import common as passes
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import ROOT, restore_names
-from weightsmith.formats.onnx.signature import Signature, name_ports
+from weightsmith.formats.onnx.ports import Signature, name_ports
 from weightsmith.formats.onnx.ties import share_transposed
 from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
-from weightsmith.models.targets import UserCodeError, _user_frames, user_code
+from weightsmith.models.targets import UserCodeError, user_code, user_frames
 
 # Past it, the TorchScript exporter writes older operators under the newer number.
 LAST_TORCHSCRIPT_OPSET = 20
@@ -64,8 +64,7 @@ class _Traced(torch.nn.Module):
         return self
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # Copies, or an in-place operation on an input would become a further output.
-        result = self._driver.call(*(tensor.clone() for tensor in inputs))
+        result = self._driver.call(*inputs)
         return tuple(name_outputs(result, list(self._driver.spec.outputs)).values())
 
 
@@ -99,7 +98,7 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         warnings.filterwarnings("always", category=torch.jit.TracerWarning, module=r"(?!torch\.)")  # type: ignore[attr-defined]
         torch.onnx.export(
             _Traced(request.model),
-            tuple(request.cases[0].inputs.values()),
+            _copies(request.cases[0]),
             str(scratch / "model.onnx"),
             dynamo=False,
             opset_version=request.opset,
@@ -124,7 +123,7 @@ def _dynamo(request: Request, scratch: Path) -> Export:
     case = min(request.cases, key=lambda case: sum(case.dims[d] == 1 for each in axes for d in each.values()))
     program: Any = torch.onnx.export(
         _Traced(request.model),
-        tuple(case.inputs.values()),
+        _copies(case),
         dynamo=True,
         opset_version=request.opset,
         dynamic_shapes=(tuple(axes),) if any(axes) else None,
@@ -133,6 +132,11 @@ def _dynamo(request: Request, scratch: Path) -> Export:
         verbose=False,
     )
     model: ir.Model = program.model
+    if model.opset_imports[""] != request.opset:
+        from onnxscript.version_converter import convert_version
+
+        # It converts before it optimizes, and so stumbles over operators that are gone by now.
+        convert_version(model, request.opset, fallback=True)
     for node in model.graph.all_nodes():
         # The one thing worth keeping from its metadata: the module that each node comes from.
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
@@ -145,6 +149,11 @@ def _dynamo(request: Request, scratch: Path) -> Export:
     return Export(model)
 
 
+def _copies(case: Case) -> tuple[torch.Tensor, ...]:
+    """The model may write to its inputs."""
+    return tuple(tensor.clone() for tensor in case.inputs.values())
+
+
 _EXPORTERS: dict[str, Callable[[Request, Path], Export]] = {"torchscript": _torchscript, "dynamo": _dynamo}
 
 
@@ -154,4 +163,4 @@ def _brief(error: WeightsmithError) -> str:
     while cause.__cause__ is not None:
         cause = cause.__cause__
     lines = re.sub(r"\x1b\[[\d;]*m", "", str(cause)).strip().splitlines() or [""]
-    return f"{type(cause).__name__}: {lines[0][:400]}{_user_frames(cause)}"
+    return f"{type(cause).__name__}: {lines[0][:400]}{user_frames(cause)}"

@@ -3,12 +3,10 @@
 It sees stand-ins for the weights, which are cast here: it would clamp them without a word.
 """
 
-import sys
-from unittest import mock
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details
@@ -67,10 +65,6 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
 
 
 def _convert(model: ir.Model, blocked: list[str]) -> ir.Model:
-    # The package adds its folder to the path, where its `metrics` or `optimizer` could pass for the user's.
-    with mock.patch.object(sys, "path", list(sys.path)):
-        from onnxruntime.transformers.float16 import convert_float_to_float16
-
     own = {node.name for node in model.graph.all_nodes()}
     proto = convert_float_to_float16(
         ir.to_proto(model), keep_io_types=True, disable_shape_infer=True, node_block_list=blocked

@@ -30,7 +30,9 @@ class OnnxOptions(ArtifactOptions, frozen=True, kw_only=True):
     calibration: Annotated[
         dict[str, Data], UNORDERED, doc("Each input's data for static quantization. Default: its own.")
     ] = {}  # noqa: RUF012
-    initializers: Annotated[dict[str, FilePath], doc("Arrays to append, in order, as .npy files.")] = {}  # noqa: RUF012
+    initializers: Annotated[
+        dict[str, FilePath], doc("Arrays to append, in order, from .npy or .npz files.")
+    ] = {}  # noqa: RUF012
     metadata: Annotated[dict[str, str], UNORDERED, doc("Text for the model's metadata_props.")] = {}  # noqa: RUF012
 
     def __post_init__(self) -> None:

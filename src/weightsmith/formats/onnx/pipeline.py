@@ -10,8 +10,8 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
 from weightsmith.formats.onnx.format import OnnxFormat, check_count, check_distinct
+from weightsmith.formats.onnx.ports import name_ports, read_signature
 from weightsmith.formats.onnx.scrub import scrub
-from weightsmith.formats.onnx.signature import name_ports, read_signature
 
 
 def write_onnx(format_: OnnxFormat, materials: Materials, path: Path) -> Details:
@@ -47,8 +47,8 @@ def write_onnx(format_: OnnxFormat, materials: Materials, path: Path) -> Details
             files.save(model, path)
         return details | {
             "opset": model.opset_imports[""],
-            "inputs": [vars(port) | {"shape": list(port.shape or ())} for port in signature.inputs],
-            "outputs": [vars(port) | {"shape": list(port.shape or ())} for port in signature.outputs],
+            "inputs": [port.as_data() for port in signature.inputs],
+            "outputs": [port.as_data() for port in signature.outputs],
             "nodes": len(model.graph),
             "initializers": trailing.describe(arrays),
         }

@@ -10,8 +10,9 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.format import OnnxFormat
 from weightsmith.formats.onnx.names import all_values
+from weightsmith.formats.onnx.ports import Signature, check_signature
 from weightsmith.formats.onnx.scrub import oldest_ir_version
-from weightsmith.formats.onnx.signature import Signature, check_signature, expected_signature
+from weightsmith.formats.onnx.signature import expected_signature
 from weightsmith.formats.onnx.trailing import check_trailing
 
 _QUANTIZED = {

@@ -12,7 +12,7 @@ import torch
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx.files import data_file
-from weightsmith.formats.onnx.signature import fits
+from weightsmith.formats.onnx.ports import fits
 from weightsmith.models.bridge import from_torch
 from weightsmith.models.compare import RunError
 from weightsmith.models.driver import Runner

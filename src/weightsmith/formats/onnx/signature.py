@@ -1,39 +1,17 @@
-"""A graph's inputs and outputs: what the recipe says they are, and writing that into the graph."""
+"""The inputs and outputs that a graph must have, by the recipe and by what the model returns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.onnx.format import OnnxFormat, check_count, check_distinct
-from weightsmith.formats.onnx.names import claim
+from weightsmith.formats.onnx.ports import Port, Signature, fits, port_of
 from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Case
 
-Shape = tuple[int | str, ...]
-
 # Operators whose result can have a size that follows from values, and not from the inputs' sizes.
 _SIZED_BY_VALUE = {"NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If"}
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    dtype: str
-    # None where the recipe doesn't say.
-    shape: Shape | None
-
-    def __str__(self) -> str:
-        axes = "" if self.shape is None else f" [{', '.join(map(str, self.shape))}]"
-        return f"{self.name}: {self.dtype}{axes}"
-
-
-@dataclass(frozen=True)
-class Signature:
-    inputs: list[Port]
-    outputs: list[Port]
 
 
 def expected_signature(format_: OnnxFormat, model: Driver) -> Signature:
@@ -60,49 +38,6 @@ def expected_signature(format_: OnnxFormat, model: Driver) -> Signature:
         declared = None if shape is None else tuple(fixed.get(axis, axis) for axis in shape)
         outputs.append(Port(name, str(result.dtype).removeprefix("torch."), declared))
     return Signature(inputs, outputs)
-
-
-def fits(declared: Sequence[int | str | None], actual: Sequence[int], dims: Mapping[str, int]) -> bool:
-    """Whether a shape is as declared. A name that `dims` lacks stands for any size."""
-    return len(declared) == len(actual) and all(
-        (axis if isinstance(axis, int) else dims.get(axis or "", size)) == size
-        for axis, size in zip(declared, actual, strict=True)
-    )
-
-
-def port_of(value: ir.Value) -> Port:
-    dtype = "untyped" if value.dtype is None else np.dtype(value.dtype.numpy()).name
-    if value.shape is None:
-        return Port(value.name or "", dtype, None)
-    return Port(value.name or "", dtype, tuple(a if isinstance(a, int) else str(a) for a in value.shape))
-
-
-def read_signature(graph: ir.Graph) -> Signature:
-    return Signature([port_of(value) for value in graph.inputs], [port_of(value) for value in graph.outputs])
-
-
-def check_signature(graph: ir.Graph, expected: Signature) -> None:
-    found = read_signature(graph)
-    for kind, ports, wanted in (
-        ("input", found.inputs, expected.inputs),
-        ("output", found.outputs, expected.outputs),
-    ):
-        if [port.name for port in ports] != [port.name for port in wanted]:
-            raise CheckError(
-                f"its {kind}s are {[port.name for port in ports]}, not {[port.name for port in wanted]}"
-            )
-        for port, want in zip(ports, wanted, strict=True):
-            if port.dtype != want.dtype or want.shape not in (None, port.shape):
-                raise CheckError(f"its {kind} is `{port}`, not `{want}`")
-
-
-def name_ports(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
-        raise CheckError(
-            f"it has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, "
-            f"and the model {len(inputs)} and {len(outputs)}"
-        )
-    claim(graph, dict(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True)))
 
 
 def declare_outputs(graph: ir.Graph, signature: Signature, model: Driver, cases: Sequence[Case]) -> None:

@@ -3,28 +3,22 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx.names import claim
+from weightsmith.models.data import load_array
 from weightsmith.storage.digests import digest_bytes
 
 
 def read_arrays(paths: Mapping[str, str], root: Path) -> dict[str, ir.TensorProtocol]:
     tensors = {}
     for name, path in paths.items():
-        try:
-            with (root / path).open("rb") as file:
-                array = np.lib.format.read_array(file, allow_pickle=False)
-            if array.dtype.kind not in "fiubc":
-                raise ValueError(f"its dtype is {array.dtype}")
-            tensors[name] = ir.tensor(array.astype(array.dtype.newbyteorder("="), order="C"), name=name)
-        except (OSError, ValueError, EOFError, TypeError, MemoryError) as error:
-            raise WeightsmithError(
-                f"initializers.{name}: {path} can't be read as a .npy file of numbers: {error}"
-            ) from error
+        array = load_array(path, name, root)
+        if array.dtype.kind not in "fiub":
+            raise WeightsmithError(f"initializers.{name}: {path} must hold numbers, not {array.dtype}")
+        tensors[name] = ir.tensor(array.astype(array.dtype.newbyteorder("="), order="C"), name=name)
     return tensors
 
 
