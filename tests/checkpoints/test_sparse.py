@@ -12,12 +12,12 @@ from tests.project import REPOSITORY
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.sparse_encode import assemble, encode
+from weightsmith.checkpoints.sparse_sieve import Sieve
 from weightsmith.checkpoints.write_safetensors import write_safetensors
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import CHUNK, ArrayTensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.tensors.zeros import count_zeros
 
 ENCODINGS = ["bitmask", "csr", "coo"]
 PAGE = (REPOSITORY / "docs/formats/sparse.md").read_text(encoding="utf-8")
@@ -26,8 +26,9 @@ SMALL = np.array([[0, 1, 2], [0, 0, 0], [3, -0.0, 4]], np.float32)
 
 def write(path, tensors, choice):
     weights = Weights(tensors)
-    encoded = {tensor: encode(tensor, count_zeros(tensor), choice) for tensor in weights.names_by_tensor()}
-    write_safetensors(path, *assemble(weights, encoded))
+    with Sieve(path.parent) as sieve:
+        encoded = {tensor: encode(sieve.sieve(tensor), choice) for tensor in weights.names_by_tensor()}
+        write_safetensors(path, *assemble(weights, encoded))
     return path
 
 
@@ -92,6 +93,14 @@ def test_tensors_of_many_chunks_with_empty_and_full_stretches(tmp_path, shape, c
     assert_same_bits(documented_decoder(path)["t"], array)
 
 
+@pytest.mark.parametrize("choice", ["auto", *ENCODINGS])
+def test_a_tensor_that_starts_dense(tmp_path, choice):
+    array = np.zeros((3, CHUNK), np.float16)
+    array[0] = 1
+    assert_same_bits(read(write(tmp_path / "f", {"t": ArrayTensor(array)}, choice))["t"], array)
+    assert (tmp_path / "f").stat().st_size < array.nbytes + 1000
+
+
 def test_the_documented_decoder_reads_ties_and_bfloat16(tmp_path):
     import ml_dtypes
 
@@ -103,16 +112,17 @@ def test_the_documented_decoder_reads_ties_and_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize(("percent", "best"), [(50, "bitmask"), (90, "bitmask"), (99, "csr")])
-def test_sizes_are_as_documented_and_auto_takes_the_smallest(percent, best):
+def test_sizes_are_as_documented_and_auto_takes_the_smallest(tmp_path, percent, best):
     row = re.search(rf"^\| {percent}% \|(.*)\|$", PAGE, re.MULTILINE)[1]
     documented = iter(map(float, re.findall(r"[\d.]+", row)))
     kept = np.arange(512 * 4608).reshape(512, 4608) % 100 >= percent
-    tensors = [ArrayTensor(kept.astype(dtype)) for dtype in ("f4", "f2")]
+    with Sieve(tmp_path) as sieve:
+        both = [sieve.sieve(ArrayTensor(kept.astype(dtype))) for dtype in ("f4", "f2")]
     for encoding in ENCODINGS:
-        for tensor in tensors:
-            share = 100 * encode(tensor, count_zeros(tensor), encoding).nbytes / tensor.nbytes
+        for sieved in both:
+            share = 100 * encode(sieved, encoding).nbytes / sieved.tensor.nbytes
             assert share == pytest.approx(next(documented), rel=0.03)
-    assert encode(tensors[0], count_zeros(tensors[0]), "auto").encoding == best
+    assert encode(both[0], "auto").encoding == best
 
 
 def test_a_name_that_a_part_needs_is_refused(tmp_path):

@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 
 from weightsmith.checkpoints.sparse_layout import (
-    BYTE,
     FORMAT,
     VERSION,
     Encoding,
@@ -18,16 +17,14 @@ from weightsmith.checkpoints.sparse_layout import (
     as_matrix,
     index_parts,
     part_name,
-    plane_length,
 )
+from weightsmith.checkpoints.sparse_sieve import Run, Runs, Sieved
 from weightsmith.checkpoints.state_dicts import is_extra
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.bits import bits, has_zero, negative_zero
-from weightsmith.tensors.coordinates import Keeps, kept_positions, kept_values
 from weightsmith.tensors.dtypes import DType
 from weightsmith.tensors.tensor import CHUNK, Array, StreamTensor, Tensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.tensors.zeros import ZeroCount, any_bit_set, not_zero
 
 Choice = Literal["auto", "bitmask", "csr", "coo"]
 
@@ -43,8 +40,9 @@ class Encoded:
         return sum(part.nbytes for part in self.parts.values())
 
 
-def encode(tensor: Tensor, zeros: ZeroCount, choice: Choice) -> Encoded:
+def encode(sieved: Sieved, choice: Choice) -> Encoded:
     """The smallest form that `choice` allows. Among equals, the simplest to decode."""
+    tensor, zeros = sieved.tensor, sieved.zeros
     dense = Encoded("dense", {"": tensor})
     if not (tensor.shape and tensor.size and has_zero(tensor.dtype) and tensor.dtype.safetensors):
         return dense
@@ -53,11 +51,11 @@ def encode(tensor: Tensor, zeros: ZeroCount, choice: Choice) -> Encoded:
     encodings: tuple[Encoding, ...] = ("bitmask", "coo", "csr") if choice == "auto" else (choice,)
     forms = [dense] if choice == "auto" else []
     for encoding in encodings:
-        forms.append(_form(tensor, encoding, any_bit_set, tensor.size - zeros.positive))
+        forms.append(_form(tensor, encoding, sieved.runs, tensor.size - zeros.positive))
         if zeros.negative:
             # `weight * mask` leaves half of the zeros negative. A bit each keeps them exact, and small.
-            form = _form(tensor, encoding, partial(not_zero, dtype=tensor.dtype), tensor.size - zeros.total)
-            signs = StreamTensor(BYTE, [plane_length(tensor.size)], partial(_negative_zeros, tensor))
+            form = _form(tensor, encoding, partial(_by_sign, sieved, False), tensor.size - zeros.total)
+            signs = _form(tensor, "bitmask", partial(_by_sign, sieved, True), zeros.negative).parts["mask"]
             forms.append(Encoded(encoding, form.parts | {"negative_zeros": signs}))
     return min(forms, key=lambda form: form.nbytes)
 
@@ -106,42 +104,33 @@ def _is_json(data: Any) -> bool:
         return False
 
 
-def _form(tensor: Tensor, encoding: Encoding, keeps: Keeps, count: int) -> Encoded:
+def _form(tensor: Tensor, encoding: Encoding, runs: Runs, count: int) -> Encoded:
     parts: dict[str, Tensor] = {
-        "values": StreamTensor(tensor.dtype, [count], partial(kept_values, tensor, keeps))
+        "values": StreamTensor(tensor.dtype, [count], lambda: (run.values for run in runs()))
     }
     for part, (dtype, length) in index_parts(encoding, tensor.shape, count).items():
-        parts[part] = StreamTensor(dtype, [length], partial(_INDEX_WRITERS[part], tensor, keeps, dtype))
+        parts[part] = StreamTensor(dtype, [length], partial(_index, part, runs, tensor.shape, dtype))
     return Encoded(encoding, parts)
 
 
-def _mask(tensor: Tensor, keeps: Keeps, _: DType) -> Iterator[Array]:
-    for chunk in tensor.chunks():
-        yield np.packbits(keeps(chunk), bitorder="little")
+def _by_sign(sieved: Sieved, negative_zeros: bool) -> Iterator[Run]:
+    """The runs with nothing but their negative zeros, or with everything else."""
+    for run in sieved.runs():
+        yield run.only((bits(run.values) == negative_zero(sieved.tensor.dtype)) == negative_zeros)
 
 
-def _negative_zeros(tensor: Tensor) -> Iterator[Array]:
-    return _mask(tensor, lambda chunk: bits(chunk) == negative_zero(tensor.dtype), BYTE)
-
-
-def _positions(tensor: Tensor, keeps: Keeps, dtype: DType) -> Iterator[Array]:
-    for positions in kept_positions(tensor, keeps):
-        yield positions.astype(dtype.storage)
-
-
-def _columns(tensor: Tensor, keeps: Keeps, dtype: DType) -> Iterator[Array]:
-    width = as_matrix(tensor.shape)[1]
-    for positions in kept_positions(tensor, keeps):
-        yield (positions % width).astype(dtype.storage)
-
-
-def _row_ends(tensor: Tensor, keeps: Keeps, dtype: DType) -> Iterator[Array]:
-    width, before = as_matrix(tensor.shape)[1], 0
-    for number, positions in enumerate(kept_positions(tensor, keeps)):
-        start, stop = number * CHUNK, min((number + 1) * CHUNK, tensor.size)
-        boundaries = np.arange(start // width + 1, stop // width + 1) * width
-        yield (np.searchsorted(positions, boundaries) + before).astype(dtype.storage)
-        before += positions.size
-
-
-_INDEX_WRITERS = {"mask": _mask, "positions": _positions, "columns": _columns, "row_ends": _row_ends}
+def _index(part: str, runs: Runs, shape: tuple[int, ...], dtype: DType) -> Iterator[Array]:
+    (height, width), before = as_matrix(shape), 0
+    for number, run in enumerate(runs()):
+        start = number * CHUNK
+        if part == "mask":
+            index = run.plane
+        elif part == "positions":
+            index = run.places() + start
+        elif part == "columns":
+            index = (run.places() + start) % width
+        else:
+            ending = np.arange(start // width, min((start + CHUNK) // width, height))
+            index = np.searchsorted(run.places(), (ending + 1) * width - start) + before
+        before += run.values.size
+        yield index.astype(dtype.storage, copy=False)

@@ -35,14 +35,17 @@ class SparseFormat(WeightsFormat[SparseOptions]):
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.sparse_encode import assemble, encode, storable
+        from weightsmith.checkpoints.sparse_sieve import Sieve
         from weightsmith.checkpoints.write_safetensors import write_safetensors
-        from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
+        from weightsmith.tensors.parallel import parallel_map
+        from weightsmith.transforms.sparsity import sparsity_of
 
         held = storable(weights)
-        zeros = count_all_zeros(held, materials.threads)
-        encoded = {tensor: encode(tensor, count, self.options.encoding) for tensor, count in zeros.items()}
-        write_safetensors(path, *assemble(held, encoded), materials.threads)
-        sparsity = sparsity_of(held, zeros)
+        with Sieve(path.parent) as sieve:
+            sieved = parallel_map(sieve.sieve, held.names_by_tensor(), materials.threads)
+            encoded = {each.tensor: encode(each, self.options.encoding) for each in sieved}
+            write_safetensors(path, *assemble(held, encoded), materials.threads)
+        sparsity = sparsity_of(held, {each.tensor: each.zeros for each in sieved})
         for tensor, (name, *others) in held.names_by_tensor().items():
             sparsity["tensors"][name] |= {
                 "encoding": encoded[tensor].encoding,
