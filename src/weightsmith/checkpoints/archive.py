@@ -1,9 +1,11 @@
 """Zip archives whose members are read lazily, from any thread, with their CRCs checked."""
 
 import io
+import itertools
 import struct
 import threading
 import zipfile
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,10 +16,11 @@ from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import Blob, ReadAt, Scratch, SourceFile
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
 from weightsmith.errors import WeightsmithError
-from weightsmith.tensors.tensor import Array
+from weightsmith.tensors.tensor import Array, rechunk
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STEP = 1 << 20
+_LONGEST_PREFIX = 256
 # No deflate stream expands more than this.
 _MOST_INFLATION = 1032
 
@@ -97,12 +100,12 @@ class Member(Blob):
     __slots__ = ("_crc", "_header", "_name", "_packed_size", "_shared")
 
     def __init__(self, shared: _Shared, entry: zipfile.ZipInfo) -> None:
+        super().__init__(shared.file, entry.file_size)
         self._shared = shared
         self._name = entry.filename
         self._header = shared.start + entry.header_offset
         self._packed_size = entry.compress_size
         self._crc = entry.CRC
-        self.size = entry.file_size
         if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             how = "encrypted" if entry.flag_bits & 1 else "compressed by a method other than deflate"
             raise WeightsmithError(f"{shared.file.path} is {how}. Unpack it, and zip it again plainly.")
@@ -112,8 +115,28 @@ class Member(Blob):
         if self.size != self._packed_size if stored else self.size > self._packed_size * _MOST_INFLATION:
             raise Malformed(f"its member {self._name!r} has an impossible size")
 
+    def head(self, length: int) -> bytes:
+        """The first bytes, without reading on for the CRC's sake."""
+        return b"".join(piece.data for piece in itertools.islice(self._whole(length), 1))
+
+    def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
+        if length == self.size:
+            return self._whole(step)
+        # An array after its .npy header. The CRC can be checked on the way.
+        if start + length == self.size and start <= _LONGEST_PREFIX < length:
+            return rechunk(self._tail(start), step)
+        return super().pieces(start, length, step)
+
+    def _tail(self, start: int) -> Iterator[Array]:
+        pieces = self._whole(_STEP)
+        yield next(pieces)[start:]
+        yield from pieces
+
+    @abstractmethod
+    def _whole(self, step: int) -> Iterator[Array]: ...
+
     def _data_start(self, stream: io.FileIO) -> int:
-        header = self._shared.file.read(stream, self._header, _LOCAL_HEADER.size)
+        header = self.file.read(stream, self._header, _LOCAL_HEADER.size)
         signature, name_length, extra_length = _LOCAL_HEADER.unpack(header.data)
         if signature != b"PK\x03\x04":
             raise self._corrupt("is not where the directory says")
@@ -125,7 +148,7 @@ class Member(Blob):
             raise self._corrupt("fails its CRC check")
 
     def _corrupt(self, how: str) -> WeightsmithError:
-        return refusal(self._shared.file.path, f"its member {self._name!r} is corrupt: it {how}")
+        return refusal(self.file.path, f"its member {self._name!r} is corrupt: it {how}")
 
 
 class _StoredMember(Member):
@@ -135,11 +158,8 @@ class _StoredMember(Member):
         super().__init__(shared, entry)
         self._verified = False
 
-    def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
-        return self._whole(step) if length == self.size else super().pieces(start, length, step)
-
     def _whole(self, step: int) -> Iterator[Array]:
-        file, crc = self._shared.file, 0
+        file, crc = self.file, 0
         with file.open() as stream:
             start = self._data_start(stream)
             for at in range(0, self.size, step):
@@ -156,7 +176,7 @@ class _StoredMember(Member):
             with self._shared.preparing:
                 for _ in () if self._verified else self._whole(_STEP):
                     pass
-        file = self._shared.file
+        file = self.file
         with file.open() as stream:
             start = self._data_start(stream)
             yield lambda at, length: file.read(stream, start + at, length)
@@ -169,11 +189,8 @@ class _DeflatedMember(Member):
         super().__init__(shared, entry)
         self._inflated_at: int | None = None
 
-    def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
-        return self._whole(step) if length == self.size else super().pieces(start, length, step)
-
     def _whole(self, step: int) -> Iterator[Array]:
-        file, crc = self._shared.file, 0
+        file, crc = self.file, 0
         inflater = zlib_ng.decompressobj(-15)
         with file.open() as stream:
             position = self._data_start(stream)
@@ -183,11 +200,11 @@ class _DeflatedMember(Member):
                 while len(piece) < wanted:
                     packed = inflater.unconsumed_tail
                     if not packed:
-                        packed = file.read(stream, position, min(_STEP, end - position)).tobytes()
+                        packed = file.read(stream, position, min(step, end - position)).tobytes()
                         position += len(packed)
                     try:
                         more = inflater.decompress(packed, wanted - len(piece))
-                    except zlib_ng.error:
+                    except zlib_ng.error:  # type: ignore[misc]  # Its stub has an instance.
                         raise self._corrupt("can't be decompressed") from None
                     if not more and (not packed or inflater.eof):
                         raise self._corrupt("ends early")

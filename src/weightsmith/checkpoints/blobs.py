@@ -72,8 +72,11 @@ def read_array(stream: io.RawIOBase, start: int, length: int) -> Array:
 class Blob(ABC):
     """The bytes of one storage, which any number of tensors view."""
 
-    __slots__ = ("size",)
-    size: int
+    __slots__ = ("file", "size")
+
+    def __init__(self, file: SourceFile, size: int) -> None:
+        self.file = file
+        self.size = size
 
     @abstractmethod
     def reader(self) -> AbstractContextManager[ReadAt]:
@@ -92,12 +95,11 @@ class Blob(ABC):
 class FileBlob(Blob):
     """Bytes without a checksum."""
 
-    __slots__ = ("file", "start")
+    __slots__ = ("start",)
 
     def __init__(self, file: SourceFile, start: int, size: int) -> None:
-        self.file = file
+        super().__init__(file, size)
         self.start = start
-        self.size = size
 
     @contextmanager
     def reader(self) -> Iterator[ReadAt]:

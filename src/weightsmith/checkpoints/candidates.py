@@ -40,17 +40,20 @@ def tensor_groups(tree: Any, ignore: Collection[str] = ()) -> list[Candidate]:
         if is_module(node) or is_tensor(node):
             return _groups(place, role, flattener.entries(node, place))
         inside = children(node)
+        flattener.spend(len(inside) // 8)
         own: dict[str, Any] = {}
         nested: list[Candidate] = []
+        has_optimizer = False
         for key, value in inside.items():
             if is_tensor(value):
                 own[key] = value
             elif isinstance(value, BRANCHES) and value and not is_extra(key):
                 inner = role_of(key, value)
+                has_optimizer |= inner == "optimizer"
                 if inner != "optimizer":
                     inner = role if inner == "weights" else inner
                     nested += search(value, joined(place, "/", key[:200]), inner, depth + 1)
-        if not own or (nested and _are_bookkeeping(own, nested)):
+        if not own or ((nested or has_optimizer) and _are_bookkeeping(own, nested)):
             return nested
         unnamed = isinstance(node, list | tuple) and place
         return _groups(place, "other" if unnamed else role, own) + nested

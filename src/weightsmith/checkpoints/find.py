@@ -101,8 +101,10 @@ def _only_candidate(checkpoint: Checkpoint, ignore: list[str], option: str) -> t
     found = likeliest(groups)
     if len(found) == 1:
         place = found[0].place
-        inside = f"{place}/" if place else ""
-        return place, [each.place for each in groups if each.place.startswith(inside) and each.place != place]
+        # What stands beside weights at the top level is the training loop's; further down only a mask is.
+        return place, [
+            each.place for each in groups if each.place != place and (not place or each.role == "mask")
+        ]
     if found:
         notes = "".join(f" {note}" for note in family_notes(checkpoint, None))
         raise WeightsmithError(

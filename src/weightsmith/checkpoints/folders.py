@@ -26,6 +26,16 @@ def is_distributed_folder(folder: Path) -> bool:
     return any(folder.glob("*.distcp"))
 
 
+def distributed_files(folder: Path) -> list[Path]:
+    """The description, then each rank's file."""
+    if not (folder / ".metadata").is_file():
+        raise WeightsmithError(
+            f"{folder} has .distcp files but no .metadata, which is written last: the save didn't finish, "
+            "or the copy left hidden files out."
+        )
+    return [folder / ".metadata", *sorted(folder.glob("*.distcp"))]
+
+
 def entry_file(folder: Path) -> Path:
     """The folder's one checkpoint, or the index of its shards."""
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))

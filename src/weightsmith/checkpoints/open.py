@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.folders import entry_file, is_distributed_folder, shard_names
+from weightsmith.checkpoints.folders import distributed_files, entry_file, is_distributed_folder, shard_names
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.sniff import sniff
 from weightsmith.errors import WeightsmithError, listing
@@ -35,7 +35,7 @@ def checkpoint_files(path: Path) -> list[Path]:
             shards = shard_names(path).values() if sniff(path) == "json" else ()
             return [path, *(path.parent / name for name in dict.fromkeys(shards))]
         if is_distributed_folder(path):
-            return [path / ".metadata", *sorted(path.glob("*.distcp"))]
+            return distributed_files(path)
         if _is_bins(path):
             from weightsmith.checkpoints.bins import bins_files
 
@@ -79,6 +79,8 @@ def _open_file(path: Path) -> Checkpoint:
     from weightsmith.checkpoints.blobs import SourceFile
 
     with _reading(path):
+        if (path.suffix == ".distcp" or path.name == ".metadata") and is_distributed_folder(path.parent):
+            raise WeightsmithError(f"{path} is one part of a distributed checkpoint. Give its folder.")
         kind = sniff(path)
         file = SourceFile(path)
         if kind == "safetensors":

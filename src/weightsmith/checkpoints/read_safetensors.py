@@ -19,7 +19,7 @@ _DTYPES = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safete
 
 def read_safetensors(file: SourceFile) -> Checkpoint:
     path = file.path
-    stored, metadata = stored_tensors(file)
+    stored, metadata = _stored_tensors(file)
     if not is_sparse(metadata):
         return Checkpoint(path, "safetensors", (path,), stored, metadata=metadata)
     tensors = {name: tensor for name, tensor in stored.items() if isinstance(tensor, Tensor)}
@@ -28,7 +28,7 @@ def read_safetensors(file: SourceFile) -> Checkpoint:
     return Checkpoint(path, "sparse", (path,), decode_sparse(tensors, metadata, path), metadata=metadata)
 
 
-def stored_tensors(file: SourceFile) -> tuple[dict[str, Tensor | Unreadable], dict[str, str]]:
+def _stored_tensors(file: SourceFile) -> tuple[dict[str, Tensor | Unreadable], dict[str, str]]:
     """The tensors in the header's order, and the metadata."""
     length = int.from_bytes(file.read_bytes(0, 8), "little")
     if length > limits.DESCRIPTION_BYTES:

@@ -5,7 +5,7 @@ from typing import Any
 
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.inert import Inert
-from weightsmith.checkpoints.limits import PastLimit
+from weightsmith.checkpoints.limits import Malformed, PastLimit
 from weightsmith.checkpoints.roles import role_of
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor, joined
 
@@ -49,7 +49,9 @@ class Flattener:
             if key in transient or (self._skipped and joined(place, "/", key) in self._skipped):
                 continue
             if is_tensor(value) or is_extra(key):
-                found[name if name not in found else f"{name}#{len(found)}"] = value
+                if name in found:
+                    raise Malformed(f"two of its tensors would be named {name!r}")
+                found[name] = value
             elif module:
                 self._add(found, value, name, joined(place, "/", key), depth + 1)
             elif not self._holds_tensors(value):

@@ -61,9 +61,9 @@ class Storage:
 
 
 class TorchUnpickler(Unpickler):
-    """`blob_for` gives the bytes of a storage, from its key and its size in bytes."""
+    """`blob_for` gives the bytes of a storage, from its key and its size in bytes, if there are any."""
 
-    def __init__(self, blob_for: Callable[[str, int], Blob], big_endian: bool = False) -> None:
+    def __init__(self, blob_for: Callable[[str, int], Blob] | None, big_endian: bool = False) -> None:
         super().__init__()
         self.storages: dict[str, Storage] = {}
         self._blob_for = blob_for
@@ -95,6 +95,8 @@ class TorchUnpickler(Unpickler):
         if identifier[0] == "module":
             # Old files keep a class's source code here.
             return identifier[1]
+        if self._blob_for is None:
+            return super().persistent(identifier)
         tag, kind, key, _device, count, *view = identifier
         if tag != "storage" or type(count) is not int or count < 0 or type(key) not in (str, int):
             raise ValueError

@@ -65,8 +65,10 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
 
 
 class EndsEarly(Malformed):
-    def __init__(self) -> None:
+    def __init__(self, needed: int = 0) -> None:
         super().__init__("its pickle ends early, as in a truncated file")
+        # The least length that it must have, where that is known.
+        self.needed = needed
 
 
 class Unpickler:
@@ -201,7 +203,7 @@ class Unpickler:
             begin = at + width
             at = begin + int.from_bytes(data[at:begin], "little")
             if at > len(data):
-                raise EndsEarly
+                raise EndsEarly(at if begin <= len(data) else 0)
             stack.append(decode(data[begin:at]))
         elif code in b"su":  # SETITEM, SETITEMS
             items = marked() if code == 0x75 else [stack.pop(-2), stack.pop()]

@@ -48,7 +48,7 @@ def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
 class StoredTensor(Tensor):
     """`start` is in bytes; `strides` are in elements, and default to C order."""
 
-    __slots__ = ("_big_endian", "_blob", "_start", "_strides")
+    __slots__ = ("_big_endian", "_start", "_strides", "blob")
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class StoredTensor(Tensor):
         big_endian: bool = False,
     ) -> None:
         super().__init__(dtype, shape)
-        self._blob = blob
+        self.blob = blob
         self._start = start
         self._strides = None if strides is None or strides == c_strides(shape) else strides
         self._big_endian = big_endian
@@ -76,12 +76,21 @@ class StoredTensor(Tensor):
             return
         shape, strides = _merged(self.shape, self._strides) if self._strides else ((self.size,), (1,))
         if strides == (1,):
-            pieces = self._blob.pieces(self._start, self.nbytes, CHUNK * self.dtype.itemsize)
+            pieces = self.blob.pieces(self._start, self.nbytes, CHUNK * self.dtype.itemsize)
         else:
             pieces = rechunk(self._strided(shape, strides))
         for piece in pieces:
             chunk = piece.view(self.dtype.storage)
             yield chunk.byteswap() if self._big_endian else chunk
+
+    def read_into(self, target: Array, corner: Sequence[int]) -> None:
+        """Fill `target` with the part of its own shape that begins at these indices."""
+        strides = self._strides or c_strides(self.shape)
+        first = sum(index * stride for index, stride in zip(corner, strides, strict=True))
+        with self.blob.reader() as read:
+            _gather(target, read, self._start + first * target.itemsize, strides)
+        if self._big_endian:
+            target.byteswap(inplace=True)
 
     def _strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Iterator[Array]:
         axes = range(len(shape))
@@ -89,7 +98,7 @@ class StoredTensor(Tensor):
         in_order = moving == sorted(moving, reverse=True)
         length = min(self.size, CHUNK if in_order else BLOCK // self.dtype.itemsize)
         buffer = np.empty(length, self.dtype.storage)
-        with self._blob.reader() as read:
+        with self.blob.reader() as read:
 
             def gathered(box: Box) -> Array:
                 block = _shaped(buffer, box)
@@ -98,13 +107,13 @@ class StoredTensor(Tensor):
                 return block
 
             if in_order or self.nbytes <= MOST_PASSES * BLOCK:
-                blocks = map(gathered, _boxes(shape, axes, length))
+                blocks = (gathered(box) for box in boxes(shape, axes, length))
             else:
-                tiles = list(_boxes(shape, sorted(axes, key=lambda axis: -strides[axis]), length))
+                tiles = list(boxes(shape, sorted(axes, key=lambda axis: -strides[axis]), length))
                 scratch = Scratch()
                 for tile in tiles:
                     scratch.append(gathered(tile))
-                blocks = (_from_tiles(buffer, box, tiles, scratch) for box in _boxes(shape, axes, length))
+                blocks = (_from_tiles(buffer, box, tiles, scratch) for box in boxes(shape, axes, length))
             for block in blocks:
                 flat = block.reshape(-1)
                 for at in range(0, flat.size, CHUNK):
@@ -128,7 +137,7 @@ def _merged(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ..
     return sizes, steps
 
 
-def _boxes(shape: Sequence[int], axes: Sequence[int], most: int) -> Iterator[Box]:
+def boxes(shape: Sequence[int], axes: Sequence[int], most: int) -> Iterator[Box]:
     """Consecutive parts of at most `most` elements, with `axes` from the slowest to the fastest."""
     steps = {}
     for axis in reversed(axes):
@@ -146,12 +155,14 @@ def _shaped(buffer: Array, box: Box) -> Array:
 
 def _gather(target: Array, read: ReadAt, start: int, strides: tuple[int, ...]) -> None:
     """Fill `target`, halving it along its widest stride until what it spans fits in a window."""
-    steps = [stride * target.itemsize for stride in strides]
+    steps = [
+        stride * target.itemsize * (size > 1) for size, stride in zip(target.shape, strides, strict=True)
+    ]
     length = _span(target.shape, strides) * target.itemsize
     if length <= WINDOW:
         target[...] = np.ndarray(target.shape, target.dtype, read(start, length).data, 0, steps)
         return
-    axis = max(range(target.ndim), key=lambda axis: strides[axis] * (target.shape[axis] > 1))
+    axis = max(range(target.ndim), key=steps.__getitem__)
     half = target.shape[axis] // 2
     before = (slice(None),) * axis
     _gather(target[(*before, slice(half))], read, start, strides)

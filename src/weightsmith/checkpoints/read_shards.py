@@ -1,0 +1,33 @@
+"""Hugging Face's shards: an index whose weight_map names the file of each tensor."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from weightsmith.checkpoints.checkpoint import Checkpoint
+from weightsmith.checkpoints.folders import shard_names
+from weightsmith.checkpoints.tree import children, is_tensor
+from weightsmith.errors import WeightsmithError, listing
+
+
+def read_shards(index: Path, open_shard: Callable[[Path], Checkpoint]) -> Checkpoint:
+    """The tensors come in the index's order."""
+    file_names = shard_names(index)
+    paths = {name: index.parent / name for name in dict.fromkeys(file_names.values())}
+    if missing := [name for name, path in paths.items() if not path.is_file()]:
+        raise WeightsmithError(
+            f"{index} names shards that are missing: {listing(missing)}. Download or copy them too."
+        )
+    shards = {name: open_shard(path) for name, path in paths.items()}
+    contents = {name: children(shard.tree) for name, shard in shards.items()}
+    remedy = "The index and the shards are not from the same save: download or copy them again."
+    tree = {}
+    for name, file_name in file_names.items():
+        if name not in contents[file_name]:
+            raise WeightsmithError(f"{index} puts {name!r} in {file_name}, which lacks it. {remedy}")
+        tree[name] = contents[file_name][name]
+    for file_name, content in contents.items():
+        if unlisted := [repr(name) for name in content if name not in tree and is_tensor(content[name])]:
+            raise WeightsmithError(f"{index} doesn't list {listing(unlisted)} of {file_name}. {remedy}")
+    classes = sorted({name for shard in shards.values() for name in shard.classes})
+    metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
+    return Checkpoint(index, "shards", (index, *paths.values()), tree, tuple(classes), metadata)

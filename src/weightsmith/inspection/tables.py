@@ -1,0 +1,25 @@
+"""Text for the terminal, in which a file's names can't act as control codes."""
+
+from collections.abc import Collection, Sequence
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, line breaks and changes of direction."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:
+    """Lines with aligned columns. `right` numbers those that align to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    # One very long name should not widen every line.
+    widths = [min(max(map(len, column)), 80) for column in zip(*cells, strict=True)]
+    return [
+        indent
+        + "  ".join(
+            cell.rjust(widths[index]) if index in right else cell.ljust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    ]
