@@ -1,5 +1,6 @@
 """Times whole processes side by side, so that every figure is a ratio from one run."""
 
+import compileall
 import contextlib
 import os
 import platform
@@ -59,6 +60,8 @@ def seconds(contender: Contender) -> float:
 
 def race(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
     """Each one's median seconds over interleaved rounds, after one round to warm the page cache."""
+    # As installing does, and as torch has it. An editable install may be barred from writing bytecode.
+    compileall.compile_dir(REPOSITORY / "src", quiet=1)
     times = [{name: seconds(each) for name, each in contenders.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(row[name] for row in times[1:]) for name in contenders}
 

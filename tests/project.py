@@ -89,6 +89,14 @@ class Project:
         recipe, name = task.split(":")
         return json.loads((self.root / "artifacts" / recipe / f"{name}.manifest.json").read_text())
 
+    def append(self, name, text):
+        self.write(name, (self.root / name).read_text(encoding="utf-8") + textwrap.dedent(text))
+
+    def written(self):
+        """When each file under artifacts/ was written, and as which inode: a rewrite changes it."""
+        stats = {name: (self.root / "artifacts" / name).stat() for name in self.artifacts()}
+        return {name: (status.st_mtime_ns, status.st_ino) for name, status in stats.items()}
+
     def artifacts(self):
         """The bytes of every file under artifacts/, by relative path."""
         folder = self.root / "artifacts"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -35,6 +36,9 @@ class Executor(Protocol):
 
     def run(self, order: Order, progress: Callable[[str], None]) -> Outcome: ...
 
+    def notes(self) -> list[str]:
+        """Warnings that have not been shown yet."""
+
     def retire(self) -> None:
         """Forget loaded code: it has changed."""
 
@@ -55,6 +59,10 @@ class Builder:
         self._workshop = Workshop(project, max(1, usable_cores() // parallel), refresh=afresh)
         self._afresh = afresh
         self._executor: Executor = Workers(parallel)
+        if project.settings.project.cluster.address:
+            from weightsmith.engine.cluster import Cluster
+
+            self._executor = Cluster(project, parallel)
         session.note_unfinished(project)
 
     def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> Report:
@@ -143,6 +151,7 @@ class _Attempt:
         if self._plan.needs_worker or self._workshop.project.settings.project.cluster.address:
             self._activity.set("starting a worker")
             outcome = self._executor.run(order, self._activity.set)
+            self._activity.warnings += self._executor.notes()
         else:
             inputs.materials.progress, inputs.materials.log = self._activity.set, self._log
             inputs.follow_reading("checking" if written else "writing")
@@ -190,6 +199,8 @@ class _Attempt:
             ],
             parent=(str(parent.path), parent.details) if parent else None,
             details=details,
+            # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
+            hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
             session=digest_json([shared, source.stamps if source else None, deps]),
         )
 

@@ -38,6 +38,8 @@ class Order(msgspec.Struct, frozen=True):
     details: dict[str, Any] | None
     # Orders with the same key can share a worker, and with it the loaded model.
     session: str
+    # The worker's PYTHONHASHSEED.
+    hash_seed: str = "0"
 
 
 class Outcome(msgspec.Struct, frozen=True):

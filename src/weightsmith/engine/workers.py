@@ -20,13 +20,8 @@ OUR_VARIABLES = (*_THREAD_VARIABLES, "PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTH
 class _Process:
     def __init__(self, order: Order) -> None:
         self.session = order.session
-        # With a fixed hash seed, model code that loops over a set still gives the same bytes.
-        environment = {
-            "PYTHONHASHSEED": "0",
-            **os.environ,
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8",
-        }
+        environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+        environment["PYTHONHASHSEED"] = order.hash_seed
         environment |= dict.fromkeys(_THREAD_VARIABLES, str(order.plan.job.spec.threads))
         with open(order.log, "ab") as log:
             self.child = GuardedProcess(
@@ -84,6 +79,9 @@ class Workers:
                     self._idle.append(worker)
             if not reusable:
                 worker.close()
+
+    def notes(self) -> list[str]:
+        return []
 
     def retire(self) -> None:
         """End the idle workers: the code that they hold is out of date, or the build is over."""

@@ -76,7 +76,7 @@ def defaults_order(
                 return _order(files, config, choices)
             except HydraException as error:
                 # Choosing from a group that no defaults list names needs no + here.
-                unlisted = [choice for choice in choices if f"+{choice}" in str(error)]
+                unlisted = [choice for choice in choices if f"+{choice}".replace("'", "") in str(error)]
                 if not unlisted:
                     raise
                 added = [f"+{choice}" if choice in unlisted else choice for choice in choices]

@@ -14,6 +14,7 @@ class CacheSettings(Options, frozen=True):
 
 class ClusterSettings(Options, frozen=True):
     address: Annotated[str | None, doc("A Dask scheduler that runs the jobs.")] = None
+    wait: Annotated[float, doc("Seconds to wait while the cluster has no worker.", ge=0)] = 30
 
 
 class ProjectSettings(Options, frozen=True):

@@ -111,7 +111,11 @@ class Actions:
         if self._afresh or not self._records.is_fresh(plan):
             with board.showing(Activity(plan.task)) as activity:
                 siblings = [other.job for other in recipe.plans.values()]
-                report = board.reports[plan.task] = self._open_builder().build(plan, activity, siblings)
+                try:
+                    builder = self._open_builder()
+                except WeightsmithError as error:
+                    return TaskFailed(str(error))
+                report = board.reports[plan.task] = builder.build(plan, activity, siblings)
             if report.result.outcome == "failed":
                 return TaskFailed(report.result.reason)
         folder = self._project.artifacts_dir / plan.job.recipe

@@ -29,7 +29,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         self._started = time.monotonic()
         self._counts: Counter[str] = Counter()
         self._warned: set[str] = set()
-        self._width = min(max(map(len, board.plans), default=0), 32)
+        self._width = min(max(map(len, board.plans), default=0), 40)
 
     def write(self, text: str) -> None:
         self._terminal.write(text)

@@ -15,6 +15,10 @@ Array = NDArray[Any]
 # Elements per chunk: 1 MiB of float32, which stays in a core's cache from one stage to the next.
 CHUNK = 1 << 18
 
+# glibc gives freed chunks back to the kernel, and faulting them in again costs more than all our work on
+# them. Once it has seen a larger block freed, it keeps them (mallopt(3), "dynamic mmap threshold").
+np.empty(8 << 20, np.uint8)
+
 
 class Tensor(ABC):
     """A lazy tensor. One object under two names is a tie; equal content in two objects is not."""

@@ -13,8 +13,10 @@ def values(chunk: Array, dtype: DType) -> Array:
     if dtype.is_native:
         return chunk
     if dtype is BFLOAT16:
-        return (chunk.astype(np.uint32) << np.uint32(16)).view(np.float32)
-    return np.asarray(_float8_table(dtype.name)[chunk])
+        widened: Array = chunk.astype(np.uint32) << np.uint32(16)
+        return widened.view(np.float32)
+    looked_up: Array = _float8_table(dtype.name)[chunk]
+    return looked_up
 
 
 @cache

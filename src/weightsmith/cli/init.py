@@ -1,0 +1,56 @@
+"""weightsmith init [CHECKPOINT]"""
+
+import argparse
+from pathlib import Path
+
+from weightsmith.engine.state import STATE_FOLDER
+from weightsmith.recipes.catalog import recipe_files
+from weightsmith.recipes.fitting import fit_recipe, recipe_name
+from weightsmith.recipes.scaffold import make_project
+from weightsmith.schema.source import is_url
+from weightsmith.storage.atomic import write_atomically
+from weightsmith.storage.digests import sha256_file
+from weightsmith.storage.paths import portable_path
+from weightsmith.storage.remote import fetch
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", nargs="?", help="a file, a folder of shards or a URL"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    root = Path.cwd()
+    # First, so that a checkpoint that can't be read leaves the folder as it was.
+    recipe = _recipe(root, arguments.checkpoint) if arguments.checkpoint else None
+    for name in make_project(root):
+        print(f"wrote {name}")
+    if recipe and not (root / recipe[0]).exists():
+        write_atomically(root / recipe[0], recipe[1].encode())
+        print(f"wrote {recipe[0]}")
+    print(
+        "Next: doit"
+        if recipe_files(root)
+        else "Next: weightsmith init CHECKPOINT, or write a recipe in recipes/"
+    )
+    return 0
+
+
+def _recipe(root: Path, given: str) -> tuple[str, str]:
+    """A recipe's file and text."""
+    path, local, pin = given, Path(given), None
+    if is_url(given):
+        local = fetch(given, None, root / STATE_FOLDER / "downloads", False, lambda stage, fraction: None)
+        pin = sha256_file(local) if local.is_file() else None
+    elif local.is_absolute():
+        path = portable_path(local, root)
+    else:
+        path = local.as_posix()
+    files = recipe_files(root)
+    name = recipe_name(path, ())
+    text = fit_recipe(name, path, local, pin)
+    if name in files and (root / files[name]).read_bytes() == text.encode():
+        return files[name], text
+    free = recipe_name(path, files)
+    return f"recipes/{free}.yaml", text.replace(f"# doit {name}\n", f"# doit {free}\n", 1)

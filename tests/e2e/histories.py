@@ -1,0 +1,241 @@
+"""Random histories of edits, overrides, deletions and kills, each step held to a clean build.
+
+A long run: python -m tests.e2e.histories --steps 1000 --kills 200
+"""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_checkpoint
+from tests.e2e.faults import KILL_SWITCH, assert_manifests_are_true, debris, part
+from tests.project import Project
+
+# Few values each, so that a history often comes back to where it has been.
+CHOICES = {
+    "body": (0, 1, 2),
+    "head": (0, 1),
+    "optimizer": (0, 1, 2),
+    "comment": (0, 1, 2),
+    "dtype": ("float16", "bfloat16"),
+    "sparsity": (0.25, 0.5),
+    "shard_size": (None, 50),
+    "max_size": (None, "1MB"),
+    "label": ("a", "b"),
+    "script": (0, 1),
+    "code": ("relu", "tanh"),
+    "tolerance": (0.1, 0.2),
+}
+OVERRIDES = {
+    "dtype": "net.artifacts.half.dtype",
+    "sparsity": "net.artifacts.sparse.prune.sparsity",
+    "max_size": "net.artifacts.half.check.max_size",
+}
+# Written without looking at the engine: what decides each artifact's bytes.
+DECIDED_BY = {
+    "net:half": ("body", "head", "dtype"),
+    "net:bins": ("body", "head", "dtype"),
+    "net:tool": ("body", "head", "dtype", "script"),
+    "net:sparse": ("body", "head", "sparsity"),
+    "net:body": ("body", "shard_size", "label"),
+    "model:half": (),
+}
+MODEL_STATE = ("code", "tolerance")
+SCRIPT = """
+import pathlib, sys
+pathlib.Path(sys.argv[2]).write_bytes(pathlib.Path(sys.argv[1]).read_bytes() + b'%d')
+"""
+
+
+def write_inputs(project, state, changed):
+    if changed & {"body", "head", "optimizer"}:
+        save_checkpoint(project / "net.ckpt", state["body"], state["head"], state["optimizer"])
+    if "script" in changed:
+        project.write("tool.py", SCRIPT % state["script"])
+    if changed & {"comment", "dtype", "sparsity", "shard_size", "max_size"}:
+        body = {
+            "keep": ["body.*"],
+            "shard_size": state["shard_size"],
+            "metadata": {"label": "${oc.env:LABEL}"},
+        }
+        run = [sys.executable, "-S", "tool.py", "{input}", "{output}"]
+        artifacts = {
+            "half": {"format": "torch", "dtype": state["dtype"], "check": {"max_size": state["max_size"]}},
+            "bins": {"format": "bins", "from": "half"},
+            "tool": {"format": "command", "from": "half", "file": "tool.out", "run": run},
+            "sparse": {"format": "sparse", "prune": {"sparsity": state["sparsity"]}},
+            "body": {"format": "safetensors", **body},
+        }
+        project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
+        project.append("recipes/net.yaml", f"# {state['comment']}\n")
+    if changed & set(MODEL_STATE):
+        save_checkpoint(project / "model.ckpt")
+        project.write("net.py", MODEL_CODE)
+        project.write("layers.py", LAYERS_CODE.replace("relu", state["code"]))
+        half = {"format": "torch", "dtype": "float16", "check": {"tolerance": state["tolerance"]}}
+        project.recipe("model", {"source": {"path": "model.ckpt"}, **MODEL_KEYS, "artifacts": {"half": half}})
+
+
+class History:
+    def __init__(self, folder, seed):
+        self.folder, self.random = Path(folder), random.Random(seed)
+        self.project = Project(self.folder / "project")
+        self.project.append("dodo.py", KILL_SWITCH)
+        self.state = {key: values[0] for key, values in CHOICES.items()}
+        write_inputs(self.project, self.state, set(CHOICES))
+        self.counts = Counter()
+        self._clean_builds = {}
+        self._built = set()
+        self.build({})
+
+    def run(self, steps, kills):
+        left = kills
+        for step in range(steps):
+            # A build may finish before its kill arrives, so the attempts come early rather than late.
+            if self.random.random() < 2 * left / (steps - step):
+                left -= self.kill()
+            else:
+                act = self.random.choices(
+                    [
+                        self.edit,
+                        self.override,
+                        self.damage,
+                        self.touch,
+                        self.move,
+                        self.lose_state,
+                        self.clean,
+                    ],
+                    [40, 20, 20, 10, 4, 3, 3],
+                )[0]
+                self.counts[act.__name__] += 1
+                self.build(act() or {})
+        return self.counts
+
+    def edit(self, keys=tuple(CHOICES)):
+        changed = set(self.random.sample(keys, self.random.choice([1, 1, 2])))
+        for key in sorted(changed):
+            self.state[key] = self.random.choice(
+                [value for value in CHOICES[key] if value != self.state[key]]
+            )
+        before = (self.project / "net.ckpt").stat()
+        write_inputs(self.project, self.state, changed)
+        if self.random.random() < 0.5:
+            os.utime(self.project / "net.ckpt", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def override(self):
+        key = self.random.choice(list(OVERRIDES))
+        return {key: self.random.choice(CHOICES[key])}
+
+    def damage(self):
+        path = self.project / "artifacts" / self.random.choice(list(self.project.artifacts()))
+        before, content = path.stat(), path.read_bytes()
+        if (how := self.random.choice(["delete", "truncate", "edit"])) == "delete":
+            path.unlink()
+        else:
+            path.write_bytes(content[:-1] + (bytes([content[-1] ^ 1]) if how == "edit" else b""))
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def touch(self):
+        for name in ("net.ckpt", "tool.py", "layers.py", "recipes/net.yaml", "artifacts/net/half.pt"):
+            if self.random.random() < 0.5:
+                (self.project / name).touch()
+
+    def move(self):
+        self.project.root = self.project.root.rename(self.folder / f"moved {self.counts['move']}")
+
+    def lose_state(self):
+        files = sorted(path for path in (self.project / ".weightsmith").rglob("*") if path.is_file())
+        for path in self.random.sample(files, self.random.choice([3, len(files)])):
+            path.write_bytes(path.read_bytes()[: self.random.choice([0, 9])])
+        self._built.clear()
+
+    def clean(self):
+        self.project.doit("clean", env={"LABEL": self.state["label"]})
+        assert self.project.artifacts() == {}
+
+    def kill(self):
+        """Edit, and kill the build that follows. Says whether the kill arrived in time."""
+        project, old = self.project, self.project.artifacts()
+        self.edit(("body", "head", "dtype", "shard_size", "code"))
+        overridden = self.override() if self.random.random() < 0.3 else {}
+        how = self.random.choice(["SIGKILL", "SIGKILL", "SIGINT", "SIGTERM"])
+        env = {"LABEL": self.state["label"]}
+        if at_a_step := self.random.random() < 0.6:
+            env |= {"KILL_AT": str(self.random.randint(1, 60)), "KILL_WITH": how}
+        process = project.start("doit", *self._arguments(overridden), env=env)
+        delay = self.random.uniform(0, 0.1)
+        if not at_a_step:
+            while process.poll() is None and not (project / "artifacts/.staging").exists():
+                time.sleep(0.002)
+            time.sleep(delay)
+            process.send_signal(getattr(signal, how))
+        process.communicate(timeout=300)
+
+        assert_manifests_are_true(project)
+        now, new = project.artifacts(), self._clean_build(self.state | overridden)
+        for prefix in ("net/half", "net/bins", "net/tool", "net/sparse", "model/half"):
+            assert part(now, prefix) in (part(old, prefix), part(new, prefix)), prefix
+        self.counts[how if process.returncode else "kill came too late"] += 1
+        self.build({})
+        return bool(process.returncode)
+
+    def build(self, overridden):
+        project, state = self.project, self.state | overridden
+        before, written = project.artifacts(), project.written()
+        run = project.doit(*self._arguments(overridden), env={"LABEL": state["label"]})
+        after, rewritten = project.artifacts(), project.written()
+        assert after == self._clean_build(state), run.output
+        assert not debris(project), run.output
+        for task, keys in DECIDED_BY.items():
+            result = (task, *(state[key] for key in keys))
+            assert run.outcomes.get(task) != "built" or result not in self._built, (
+                f"built twice: {run.output}"
+            )
+            if run.outcomes.get(task) in ("built", "restored"):
+                self._built.add(result)
+            prefix = task.replace(":", "/")
+            if part(before, prefix) == part(after, prefix) and not any(".staging" in name for name in before):
+                assert part(written, prefix) == part(rewritten, prefix), f"rewritten: {run.output}"
+        self.counts.update(f"artifacts {outcome}" for outcome in run.outcomes.values())
+
+    def _arguments(self, overridden):
+        parallel = ["-n", "2"] if self.random.random() < 0.3 else []
+        return [*parallel, *(f"{OVERRIDES[key]}={value or 'null'}" for key, value in overridden.items())]
+
+    def _clean_build(self, state):
+        """What a new project with these inputs builds. Each recipe's result is made once per state."""
+        result = {}
+        for recipe, keys in (("model", MODEL_STATE), ("net", CHOICES.keys() - {*MODEL_STATE, "comment"})):
+            inputs = (recipe, *(state[key] for key in sorted(keys)))
+            if inputs not in self._clean_builds:
+                project = Project(self.folder / "clean")
+                write_inputs(project, state, set(CHOICES))
+                project.doit(recipe, env={"LABEL": state["label"]})
+                self._clean_builds[inputs] = project.artifacts()
+                shutil.rmtree(project.root)
+            result |= self._clean_builds[inputs]
+        return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    # Kept if a step fails, to be looked at.
+    folder = tempfile.mkdtemp(prefix="weightsmith-history-")
+    for name, count in sorted(History(folder, arguments.seed).run(arguments.steps, arguments.kills).items()):
+        print(f"{count:6}  {name}")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

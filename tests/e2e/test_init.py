@@ -1,0 +1,49 @@
+import pytest
+import torch
+import yaml
+
+from tests.checkpoint_files import save_checkpoint, state_dict
+from tests.project import DODO
+
+
+@pytest.fixture
+def folder(project):
+    (project / "dodo.py").unlink()
+    return project
+
+
+def test_init_then_doit(folder):
+    save_checkpoint(folder / "my runs/epoch=3 模型.ckpt")
+    folder.weightsmith("init", "my runs/epoch=3 模型.ckpt")
+    assert (folder / "dodo.py").read_text() == DODO
+    assert "$schema=../conf/recipe.schema.json" in (folder / "recipes/epoch_3_模型.yaml").read_text()
+    assert (folder / "conf/recipe.schema.json").is_file()
+    assert set(folder.doit().outcomes) == {
+        f"epoch_3_模型:{name}" for name in ("stripped", "half", "safetensors")
+    }
+    shown = yaml.safe_load(folder.weightsmith("config", "epoch_3_模型", "epoch_3_模型.seed=4").output)
+    assert (shown["seed"], shown["artifacts"]["half"]["dtype"]) == (4, "float16")
+    assert "wrote" not in folder.weightsmith("init", "my runs/epoch=3 模型.ckpt").output
+
+
+def test_the_recipe_fits_two_sets_of_weights_and_large_values(folder):
+    large = state_dict() | {"scale": torch.tensor([1e6])}
+    torch.save({"params": state_dict(), "params_ema": large}, folder / "clean.pth")
+    folder.weightsmith("init", "clean.pth")
+    folder.doit()
+    assert torch.load(folder / "artifacts/clean_model-params_ema/half.pt")["scale"] == 1e6
+    assert "scale" not in torch.load(folder / "artifacts/clean_model-params/half.pt")
+
+
+def test_init_loses_nothing(folder):
+    folder.write("bad.ckpt", "<!DOCTYPE html><html></html>")
+    assert "HTML" in folder.weightsmith("init", "bad.ckpt", ok=False).output
+    assert [path.name for path in folder.root.iterdir()] == ["bad.ckpt"]
+    folder.write("dodo.py", "mine = 1\n")
+    assert "Add these lines" in folder.weightsmith("init", ok=False).output
+    assert (folder / "dodo.py").read_text() == "mine = 1\n"
+
+
+def test_an_empty_project_works(folder):
+    folder.weightsmith("init")
+    assert "no recipe yet" in folder.doit().output
