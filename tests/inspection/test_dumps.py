@@ -113,6 +113,7 @@ def test_checkpoints_are_not_dumps(tmp_path, ours):
     (tmp_path / "bins/input.bin").touch()
     (tmp_path / "bins/index.json").write_text('{"format": "weightsmith.bins"}')
     assert not is_dump_pair(tmp_path / "bins", tmp_path / "bins")
+    assert not is_dump_pair(ours, tmp_path / "bins")
     assert not is_dump_pair(ours, ours / "input.bin")
 
 

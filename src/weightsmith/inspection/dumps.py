@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from weightsmith.checkpoints.bins import is_bins_folder
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, is_tkdnn_folder, read_index
 from weightsmith.tensors.tensor import CHUNK
@@ -37,15 +38,10 @@ class _Side:
 
 def is_dump_pair(a: Path, b: Path) -> bool:
     """Whether `diff_dumps` is the one to compare them, or to say why it can't."""
-    if not (a.is_dir() and b.is_dir()):
+    if not all(path.is_dir() and not is_bins_folder(path) for path in (a, b)):
         return False
     sides = _Side.at(a), _Side.at(b)
-    if any(side.artifact for side in sides):
-        return True
-    # Shards and bins folders also hold .bin files, but beside some JSON.
-    return all(
-        (side.folder / "input.bin").is_file() and not any(side.folder.glob("*.json")) for side in sides
-    )
+    return any(side.artifact for side in sides) or all("input.bin" in side.names() for side in sides)
 
 
 def diff_dumps(a: Path, b: Path, tolerance: float | None = None) -> dict[str, Any]:

@@ -99,7 +99,7 @@ def test_details_say_which_files_are_activations_and_what_made_them(tmp_path):
     assert details["activations"] == "debug"
     assert details["computed_with"] == {"threads": 1, "cpu": torch.backends.cpu.get_cpu_capability()}
     export = Export(tmp_path / "without", classifier(), activations=False)
-    assert export.details == {"layers": 2, "unused": [], "activations": None}
+    assert export.details == {"layers": 2, "unused": [], "reads_values": [], "activations": None}
     assert files_under(export.path) == ["index.json", "layers/0.bin", "layers/4.bin"]
 
 

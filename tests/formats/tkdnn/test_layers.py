@@ -109,7 +109,9 @@ def test_pairs_follow_the_data_and_not_the_declarations(tmp_path):
         return self.first(self.drop(right)) + self.second(left)
 
     layers = {"a": nn.Conv2d(3, 4, 1), "first": nn.BatchNorm2d(4), "b": nn.Conv2d(3, 4, 1)}
-    export = replayed(tmp_path, Net(forward, **layers, second=nn.BatchNorm2d(4), drop=nn.Dropout()))
+    export = replayed(
+        tmp_path, Net(forward, **layers, second=nn.BatchNorm2d(4), drop=nn.Dropout(inplace=True))
+    )
     assert [layer["modules"] for layer in export.layers] == [["b", "first"], ["a", "second"]]
 
 
@@ -231,7 +233,12 @@ def test_modules_that_never_run_are_named(tmp_path):
     export = replayed(tmp_path, model)
     assert export.files("layers") == ["conv.bin"]
     assert export.index["unused"] == export.details["unused"] == ["aux", "norm"]
-    assert export.materials.format.summary(export.details) == "1 layer, never run: aux, norm"
+    assert export.materials.format.summary(export.details) == "1 layer, unused: aux, norm"
+
+
+def test_a_parameter_that_nothing_reads_is_named(tmp_path):
+    model = Net(lambda self, x: F.conv2d(x, self.conv.weight), conv=nn.Conv2d(3, 4, 1))
+    assert replayed(tmp_path, model).index["unused"] == ["conv.bias"]
 
 
 def test_buffers_that_operations_read_are_written_as_constants(tmp_path):

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from examples.resnet import ResNet
 from tests.formats.tkdnn.exporting import Export, Net, joined
+from weightsmith.errors import CheckError
 
 
 def checked(*arguments, **options):
@@ -49,6 +50,13 @@ def test_each_call_of_a_module_has_its_dump_in_execution_order(tmp_path):
     names = ["input", "convs-0", "act", "convs-1", "act.call2", "output"]
     assert [dump["file"] for dump in export.index["debug"]] == [f"debug/{name}.bin" for name in names]
     assert torch.equal(export.floats("debug/act.call2.bin"), joined(model(export.input)))
+
+
+def test_a_value_that_is_returned_late_is_listed_where_it_was_made(tmp_path):
+    block = Net(lambda self, x: (self.conv(skip := x.relu()), skip), conv=nn.Conv2d(3, 3, 1))
+    export = checked(tmp_path, Net(lambda self, x: sum(self.block(x)), block=block))
+    names = ["input", "block.1", "block-conv", "block.0", "output"]
+    assert [dump["file"] for dump in export.index["debug"]] == [f"debug/{name}.bin" for name in names]
 
 
 def test_tuples_and_dicts_give_a_dump_for_each_tensor(tmp_path):
@@ -122,7 +130,7 @@ def change_the_base_of_a_view(y):
         lambda y: 1 - F.hardswish(y).clamp(min=0) / y.new_full((1,), 3.0),
         lambda y: F.instance_norm(y) + torch.randn_like(y),
         lambda y: torch.fft.irfft2(torch.fft.rfft2(y) * 2),
-        lambda y: y * y.abs().max().item(),
+        lambda y: y if y.isfinite().all() else None,
         lambda y: torch.add(y, y, out=torch.empty(2, 4, 8, 8)),
         lambda y: y[:, :0].sum() + y.type_as(y).detach(),
     ],
@@ -132,7 +140,31 @@ def test_the_index_alone_gives_the_models_outputs(tmp_path, function):
     assert Export(tmp_path, model, activations=False).check()["outputs"]["error"] < 1e-6
 
 
+def test_a_parameter_may_lend_its_dtype(tmp_path):
+    def forward(self, x):
+        return self.conv((x > 0).type_as(self.conv.weight)) + self.conv.weight.new_ones(1)
+
+    export = checked(tmp_path, Net(forward, conv=nn.Conv2d(3, 4, 1)))
+    assert [step["type"] for step in export.index["steps"]] == ["gt", "to", "Conv2d", "add"]
+
+
 def test_call_exports_a_part_of_the_model(tmp_path):
     model = Net(None, encoder=nn.Sequential(nn.Conv2d(3, 4, 1)), decoder=nn.PReLU())
     export = checked(tmp_path, model, recipe={"call": "encoder"})
     assert (export.files("layers"), export.index["unused"]) == (["encoder-0.bin"], ["decoder"])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y / y.abs().max().item(),
+        lambda y: y if y.flatten()[0] > y.flatten()[1] else -y,
+        lambda y: y * y.flatten().tolist()[0],
+        lambda y: y + torch.from_numpy(y.numpy() * 2),
+        lambda y: (kept := y[y > 0]).view(len(kept), 1),
+    ],
+)
+def test_code_that_depends_on_the_traced_input_is_caught(tmp_path, function):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), Net(lambda self, y: function(y)))
+    with pytest.raises(CheckError, match="the code of '1' depends on the values"):
+        Export(tmp_path, model).check()

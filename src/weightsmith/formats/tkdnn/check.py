@@ -7,17 +7,18 @@ import torch
 
 from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
-from weightsmith.formats.tkdnn.index import INDEX_FILE, Layer, encode_index
+from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Layer, encode_index
 from weightsmith.formats.tkdnn.network import Network, as_floats
 from weightsmith.formats.tkdnn.replay import Replay, read_array, run_layer
 from weightsmith.models.compare import relative_error
 from weightsmith.storage.paths import files_under
+from weightsmith.tensors.parallel import parallel_map
 
 # Relative L2, for one layer. Rounding stays a hundred times below it, also on another CPU.
 TOLERANCE = 1e-4
 
 
-def check_folder(folder: Path, network: Network, seed: int) -> tuple[Details, Replay]:
+def check_folder(folder: Path, network: Network, seed: int, threads: int | None) -> tuple[Details, Replay]:
     """The results, and the network as its files give it."""
     index = network.index
     found = set(files_under(folder))
@@ -28,11 +29,11 @@ def check_folder(folder: Path, network: Network, seed: int) -> tuple[Details, Re
     if (folder / INDEX_FILE).read_bytes() != encode_index(index):
         raise CheckError(f"{INDEX_FILE} does not describe the network that the model runs")
     replay = Replay(folder, index, seed)
-    worst = max((_check_layer(layer, replay, network) for layer in index.layers), default=0.0)
+    errors = parallel_map(lambda layer: _check_layer(layer, replay, network), index.layers, threads)
     for constant in index.constants:
         _compare(constant.file, replay.constants[constant.value], network.values[constant.value])
-    for dump in index.debug:
-        _compare(dump.file, read_array(folder, dump.file, dump.shape), as_floats(network.values[dump.value]))
+    parallel_map(lambda dump: _check_dump(folder, dump, network), index.debug, threads)
+    worst = max(errors, default=0.0)
     results: Details = {
         "layers": {"recomputed": len(index.layers), "error": float(f"{worst:.4g}"), "tolerance": TOLERANCE}
     }
@@ -53,6 +54,10 @@ def _check_layer(layer: Layer, replay: Replay, network: Network) -> float:
     for (name, array), expected in zip(arrays.items(), network.contents[layer.file], strict=True):
         _compare(f"the {name} in {layer.file}", array, expected.reshape(array.shape))
     return error
+
+
+def _check_dump(folder: Path, dump: Dump, network: Network) -> None:
+    _compare(dump.file, read_array(folder, dump.file, dump.shape), as_floats(network.values[dump.value]))
 
 
 def _compare(what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Uses
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from weightsmith.formats.tkdnn.network import Network
     from weightsmith.formats.tkdnn.replay import Replay
     from weightsmith.models.driver import Runner
+
+# Further inputs to try on a model whose path may depend on them.
+_DRAWS = 8
 
 
 class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
@@ -52,10 +55,11 @@ class TkdnnFormat(Format[TkdnnOptions]):
 
         self._traced = network = self._describe(materials)
         materials.progress("writing")
-        network.write(path)
+        network.write(path, materials.threads)
         details: Details = {
             "layers": len({layer.file for layer in network.index.layers}),
             "unused": list(network.index.unused),
+            "reads_values": network.peeking,
             "activations": None,
         }
         if self.options.activations:
@@ -68,7 +72,7 @@ class TkdnnFormat(Format[TkdnnOptions]):
         from weightsmith.formats.tkdnn.check import check_folder
 
         network, self._traced = self._traced or self._describe(materials), None
-        results, self._checked = check_folder(path, network, self.job.spec.seed)
+        results, self._checked = check_folder(path, network, self.job.spec.seed, materials.threads)
         return results
 
     def can_run(self) -> bool:
@@ -84,8 +88,20 @@ class TkdnnFormat(Format[TkdnnOptions]):
     def checked_dims(self, details: Details) -> list[str]:
         return []
 
+    def extra_draws(self, details: Details) -> int:
+        return _DRAWS if details["reads_values"] else 0
+
+    def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
+        if not details["reads_values"] or self.is_lossy():
+            return ""
+        modules = listing(f"'{name}'" if name else "the model" for name in details["reads_values"])
+        return (
+            f"A tkDNN network takes the same steps for every input, and the code of {modules} depends on "
+            "the values in its tensors. Export the part before that with `call`."
+        )
+
     def summary(self, details: Details) -> str:
-        unused = f", never run: {listing(details['unused'], 2)}" if details["unused"] else ""
+        unused = f", unused: {listing(details['unused'], 2)}" if details["unused"] else ""
         return counted(details["layers"], "layer") + unused
 
     def _describe(self, materials: Materials) -> Network:

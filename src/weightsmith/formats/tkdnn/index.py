@@ -108,7 +108,7 @@ class Index(Entry, frozen=True):
     steps: tuple[Layer | Operation, ...]
     debug: tuple[Dump, ...]
     constants: tuple[Constant, ...]
-    # Modules that have parameters and did not run.
+    # Modules that have parameters and did not run, and single parameters that nothing read.
     unused: tuple[str, ...]
 
     @property

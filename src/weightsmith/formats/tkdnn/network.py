@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from weightsmith.checkpoints.write_file import OutputFile
 from weightsmith.formats.tkdnn.arguments import encode_arguments
 from weightsmith.formats.tkdnn.index import (
     FORMAT,
@@ -23,6 +24,7 @@ from weightsmith.formats.tkdnn.index import (
 from weightsmith.formats.tkdnn.layers import WeightedLayer, find_layers
 from weightsmith.formats.tkdnn.trace import Call, Return, Trace, Value
 from weightsmith.storage.flat_names import check_file_names, dashed, folded
+from weightsmith.tensors.parallel import parallel_map
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,21 @@ class Network:
     contents: dict[str, list[torch.Tensor]]
     # What torch computed, by the index's names.
     values: dict[str, torch.Tensor]
+    # The modules whose Python code looked at values, and so may take another path for another input.
+    peeking: list[str]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, threads: int | None) -> None:
+        def write_file(file: str) -> None:
+            with OutputFile(folder / file) as output:
+                offset = 0
+                for array in self.contents[file]:
+                    output.write(offset, array.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+                    offset += array.nbytes
+
         for name in {"layers", *(file.partition("/")[0] for file in self.contents)}:
             (folder / name).mkdir(parents=True, exist_ok=True)
-        for file, arrays in self.contents.items():
-            with open(folder / file, "wb") as stream:
-                for array in arrays:
-                    stream.write(raw_bytes(array))
+        parallel_map(write_file, self.contents, threads)
         (folder / INDEX_FILE).write_bytes(encode_index(self.index))
-
-
-def raw_bytes(array: torch.Tensor) -> memoryview:
-    """The elements in C order."""
-    return array.contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def describe_network(trace: Trace, model: torch.nn.Module, separate_bias: bool, activations: bool) -> Network:
@@ -76,12 +79,12 @@ class _Builder:
         files = ((file, module) for module, files in self._layer_files.items() for file in files)
         check_file_names(files, "Rename one of the modules.")
         inputs, outputs = self._ports(trace.inputs), self._ports(trace.outputs)
-        unused = dict.fromkeys(name.rpartition(".")[0] or name for name in trace.unused)
         debug = self._debug() if activations else ()
         index = Index(
-            FORMAT, VERSION, inputs, outputs, tuple(steps), debug, tuple(self._constants), tuple(unused)
+            FORMAT, VERSION, inputs, outputs, tuple(steps), debug, tuple(self._constants), tuple(trace.unused)
         )
-        return Network(index, self._contents, {name: value.data for value, name in self._names.items()})
+        values = {name: value.data for value, name in self._names.items()}
+        return Network(index, self._contents, values, list(dict.fromkeys(trace.peeking)))
 
     def _name_values(self) -> None:
         """A value is named after the first module that returns it, or else after what made it."""
@@ -185,8 +188,10 @@ class _Builder:
             for call, layer in self._layers.items()
             if layer.output is not call.outputs[0]
         }
+        # By when the value was made: a module may return one long after the next layer has read it.
+        made = {value: position for position, call in enumerate(self._trace.calls) for value in call.outputs}
         dumps = []
-        for stem, value, module in self._dumps:
+        for stem, value, module in sorted(self._dumps, key=lambda dump: made.get(dump[1], -1)):
             data = as_floats(value.data)
             dumps.append(
                 Dump(f"debug/{stem}.bin", self._name(value), tuple(data.shape), module, fused.get(value))

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.nn import functional
 
@@ -16,6 +15,7 @@ from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.tkdnn.arguments import decode_argument
 from weightsmith.formats.tkdnn.index import Index, Layer, Operation
 from weightsmith.formats.tkdnn.trace import OVERLAY, written_arguments
+from weightsmith.models.compare import RunError
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.session import seeded
 
@@ -31,7 +31,7 @@ def read_array(folder: Path, file: str, shape: tuple[int, ...], dtype: str = "fl
         raise CheckError(f"{file} has {size} bytes, and should have {needed}")
     if not size:
         return torch.empty(shape, dtype=kind)
-    return torch.from_numpy(np.fromfile(folder / file, np.uint8)).view(kind).reshape(shape)
+    return torch.from_file(str(folder / file), shared=False, size=math.prod(shape), dtype=kind).reshape(shape)
 
 
 def read_layer(folder: Path, layer: Layer) -> Tensors:
@@ -98,14 +98,19 @@ class Replay:
         values = self.constants | {port.value: inputs[port.name] for port in self._index.inputs}
         with seeded(self._seed), torch.no_grad():
             for step in self._index.steps:
-                if isinstance(step, Layer):
-                    values[step.output] = run_layer(step, self.arrays[step.output], values[step.input])
-                else:
-                    values.update(zip(step.outputs, _run_operation(step, values), strict=True))
+                values.update(self._run_step(step, values))
                 for name in {*step.inputs, *step.outputs}:
                     if self._last_reader.get(name) is step:
                         del values[name]
         return {port.name: values[port.value] for port in self._index.outputs}
+
+    def _run_step(self, step: Layer | Operation, values: Tensors) -> Tensors:
+        try:
+            if isinstance(step, Layer):
+                return {step.output: run_layer(step, self.arrays[step.output], values[step.input])}
+            return dict(zip(step.outputs, _run_operation(step, values), strict=True))
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise RunError(f"the {step.type} that makes '{step.outputs[0]}' can't run: {error}") from error
 
 
 def _run_operation(step: Operation, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -118,12 +123,7 @@ def _run_operation(step: Operation, values: Mapping[str, torch.Tensor]) -> list[
     operator = attrgetter(step.operator)(torch.ops)
     for name in written_arguments(operator):
         arguments[name] = arguments[name].clone()
-    try:
-        result = operator(**arguments)
-    except (RuntimeError, IndexError) as error:
-        raise CheckError(
-            f"{step.type} in '{step.module or 'the model'}' can't be replayed: {error}"
-        ) from error
+    result = operator(**arguments)
     results = result if isinstance(result, list | tuple) else [result]
     return [item for item in results if isinstance(item, torch.Tensor)]
 

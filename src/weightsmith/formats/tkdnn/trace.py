@@ -71,8 +71,10 @@ class Trace:
     inputs: dict[str, Value] = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
     events: list[Call | Return] = field(default_factory=list)
-    # The parameters that no operator read.
+    # The parameters that no operator read. Where that is all of a module's, the module stands for them.
     unused: list[str] = field(default_factory=list)
+    # The module that was running, for each time that Python could see varying values.
+    peeking: list[str] = field(default_factory=list)
 
     @property
     def calls(self) -> list[Call]:
@@ -90,8 +92,14 @@ def trace_model(model: Driver, inputs: Tensors) -> Trace:
             result = model.call(*given.values())
         outputs = name_outputs(result, list(model.spec.outputs))
         trace.outputs = {name: recorder.value_of(tensor) for name, tensor in outputs.items()}
-    trace.unused = [name for name, _ in model.module.named_parameters() if name not in recorder.used]
+    trace.unused = _unused(model.module, recorder.used)
     return trace
+
+
+def _unused(model: torch.nn.Module, used: set[str]) -> list[str]:
+    partly_used = {name.rpartition(".")[0] for name in used} | {""}
+    owners = {name: name.rpartition(".")[0] for name, _ in model.named_parameters() if name not in used}
+    return list(dict.fromkeys(name if owner in partly_used else owner for name, owner in owners.items()))
 
 
 @dataclass(frozen=True)
@@ -178,7 +186,13 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._in_hook:
             return func(*args, **kwargs)
+        if func is torch.ops.aten.type_as.default:
+            # `x.type_as(self.weight)` reads no weight.
+            func, args = torch.ops.aten.to.dtype, (args[0], args[1].dtype)
         given = _named_arguments(func, args, kwargs)
+        if "dropout" in str(func) and given.get("train") is False:
+            # In place, it would count as a write, and part a convolution from its BatchNorm.
+            return func(*args, **kwargs)
         arguments = {name: self._as_values(argument) for name, argument in given.items()}
         call = Call(str(func), self._running[-1], arguments, [])
         written = list(_leaves([given[name] for name in written_arguments(func)], torch.Tensor))
@@ -189,8 +203,14 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
 
         results = list(_leaves(result, torch.Tensor))
+        # `item` and `if` give no tensor, a mask decides a shape, and `tolist` and `numpy` resolve first.
+        shows_values = (
+            not results or torch.Tag.dynamic_output_shape in func.tags or call.type == "resolve_conj"
+        )
+        if shows_values and any(value.varies for value in call.inputs):
+            self.trace.peeking.append(call.module)
         if not written and len(results) == 1 and self._known(results[0]) in call.inputs:
-            # It returned its argument, as dropout does in eval mode.
+            # It returned its argument, as `contiguous` and `float` often do.
             return result
         sources = call.inputs
         if not any(source.varies for source in sources) and _reads_only_metadata(call):
