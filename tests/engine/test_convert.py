@@ -1,6 +1,8 @@
 import errno
 import json
 import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from blake3 import blake3
 
 from weightsmith.checkpoints import write_file
+from weightsmith.cli.main import main
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.torch import TorchFormat
@@ -143,6 +146,17 @@ def test_a_full_disk_is_named_and_the_old_file_survives(monkeypatch):
     Path("a.pt").write_text("earlier")
     monkeypatch.setattr(write_file.OutputFile, "write", fail)
     assert_refused("a.pt was not written: No space left", "last.ckpt", "a.pt")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_staged_file(monkeypatch, request, number):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    monkeypatch.setattr(TorchFormat, "check", lambda *_: signal.raise_signal(number))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    with pytest.raises(SystemExit) as stopped:
+        sys.exit(main(["convert", "last.ckpt", "a.pt"]))
+    assert (stopped.value.code, os.listdir()) == (128 + number, ["last.ckpt"])
 
 
 def test_a_source_that_changes_meanwhile_is_not_published(monkeypatch):

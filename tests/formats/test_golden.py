@@ -29,7 +29,7 @@ GOLDEN = {
         {"format": "safetensors", "metadata": {"b": "2", "a": "é"}},
         "0ce3ea12fd24f20412d8a52b53ce6811",
     ),
-    "shards": ({"format": "safetensors", **BF16, "shard_size": "10kB"}, "@shards"),
+    "shards": ({"format": "safetensors", **BF16, "shard_size": "10kB"}, "d5b5d6bd635ec61683a333214c6b7752"),
 }
 
 

@@ -11,6 +11,8 @@ from typing import Self
 from weightsmith.tensors.tensor import Tensor
 
 _WRITE_BACK_BYTES = 8 << 20
+# On closing, for the formats that write hundreds of small files.
+_LAST_WRITE_BACK_BYTES = 64 << 10
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -30,8 +32,8 @@ class OutputFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._file.close()
+        with self._lock, self._file:
+            self._write_back(_LAST_WRITE_BACK_BYTES)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -40,10 +42,13 @@ class OutputFile:
             self._file.seek(offset)
             while rest:
                 rest = rest[self._file.write(rest) :]
-            if self._unsent >= _WRITE_BACK_BYTES and (start_write_back := _sync_file_range()):
-                self._unsent = 0
-                # Only a hint: the fsync that follows reports any failure.
-                start_write_back(self._file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
+            self._write_back(_WRITE_BACK_BYTES)
+
+    def _write_back(self, least: int) -> None:
+        if self._unsent >= least and (start := _sync_file_range()):
+            self._unsent = 0
+            # Only a hint: the fsync that follows reports any failure.
+            start(self._file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
 def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:

@@ -1,6 +1,8 @@
 """Write one artifact from one checkpoint, without a project."""
 
 import argparse
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -29,7 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     from weightsmith.engine.convert import convert
 
-    done = convert(arguments.source, arguments.destination, arguments.settings, arguments.manifest)
+    # Unwinding removes the staged files; with no project, no later run would.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        done = convert(arguments.source, arguments.destination, arguments.settings, arguments.manifest)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     error = done.details.get("cast", {}).get("error")
     figures = [
         f"{format_size(done.size)} ({done.size / done.source_size:.0%} of {format_size(done.source_size)})",

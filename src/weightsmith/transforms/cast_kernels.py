@@ -20,9 +20,11 @@ LARGEST = {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127, "float32": (2
 
 def widen(chunk: Array, dtype: DType) -> Array:
     """The values as float32: exact, except from float64. The bits of a NaN may depend on the CPU."""
+    if dtype is FLOAT32:
+        return chunk
     if dtype is FLOAT16 and _numkong_is_exact():
         return _numkong_cast(chunk, FLOAT32)
-    if dtype.is_native and dtype is not FLOAT32:
+    if dtype.is_native:
         with np.errstate(all="ignore"):
             return chunk.astype(np.float32)
     return values(chunk, dtype)
