@@ -1,19 +1,67 @@
-"""Which artifacts a release or the report covers."""
+"""Which artifacts a release or the report covers, and what can be refused before any is built."""
+
+import os
+import re
+from pathlib import Path
 
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.project import Project
+from weightsmith.engine.state import STATE_FOLDER
 from weightsmith.errors import WeightsmithError
+from weightsmith.release.manifest import CHECKSUMS
+from weightsmith.schema.source import is_url
+
+_VERSION = re.compile(r"\w([\w.+-]{0,98}\w)?")
 
 
 def included(project: Project, task: str) -> list[Plan]:
-    """For the task `release` or `report`. What can be refused before anything is built is refused here."""
-    settings = project.settings.release
-    if task == "release" and not settings.version:
-        raise WeightsmithError("a release needs a version: doit release release.version=1.0.0")
-    if task == "report" or not settings.include:
+    """For the task `release` or `report`. An artifact's parent is built, but not included for that."""
+    if task == "report":
         return project.default_plans()
+    release_folder(project)
+    if sign := project.settings.release.sign:
+        from weightsmith.release.signing import SigningKey
+
+        SigningKey(project.root, sign.key)
+    plans = _matching(project) if project.settings.release.include else project.default_plans()
+    if not plans:
+        raise WeightsmithError(
+            "there is nothing to release: a plain doit builds no recipe. Name some in release.include."
+        )
+    for name in {plan.job.recipe for plan in plans}:
+        if name.upper() == CHECKSUMS:
+            raise WeightsmithError(f"a release has a file {CHECKSUMS}, so rename the recipe '{name}'")
+    return plans
+
+
+def release_folder(project: Project) -> Path:
+    settings = project.settings.release
+    if not settings.version:
+        raise WeightsmithError("a release needs a version: doit release release.version=1.0.0")
+    if not _VERSION.fullmatch(settings.version) or settings.version.lower().endswith((".zip", ".tar.gz")):
+        raise WeightsmithError(
+            f"release.version: {settings.version!r} can't name a release's folder. Use up to 100 letters, "
+            "digits and . _ + -, with a letter or digit at each end and no archive's suffix, as in 1.2.0-rc1."
+        )
+    if is_url(settings.dir):
+        raise WeightsmithError("release.dir must be a folder, not a URL. Upload the release afterwards.")
+    folder = Path(os.path.abspath(project.root / settings.dir))
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise WeightsmithError(f"release.dir: {settings.dir} is not a folder")
+    target = (folder / settings.version).resolve()
+    own = (project.settings.project.artifacts_dir, project.settings.project.cache.dir, STATE_FOLDER)
+    for name in (*own, "recipes", "conf"):
+        if target.is_relative_to((project.root / name).resolve()):
+            raise WeightsmithError(
+                f"release.dir: the release would be in {name}, which has another use. "
+                "Choose a folder for releases alone."
+            )
+    return folder / settings.version
+
+
+def _matching(project: Project) -> list[Plan]:
     plans: dict[str, Plan] = {}
-    for pattern in settings.include:
+    for pattern in project.settings.release.include:
         if not (found := project.matching(pattern)):
             raise WeightsmithError(f"release.include: {project.unknown_task(pattern)}")
         plans |= {recipe.plans[name].task: recipe.plans[name] for recipe, name in found}

@@ -1,0 +1,50 @@
+"""A release in one file whose bytes hold no time, owner, umask or order of the file system."""
+
+import shutil
+import stat
+import tarfile
+import zipfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from zlib_ng import gzip_ng
+
+# The earliest time that a zip can hold; some tools refuse older files.
+_DATE, _SECONDS = (1980, 1, 1, 0, 0, 0), 315_532_800
+# Weights gain next to nothing from a higher level, which is several times slower.
+_LEVEL = 3
+_BLOCK = 1 << 20
+_UNIX = 3
+
+
+def write_archive(folder: Path, names: Sequence[str], executables: Collection[str], target: Path) -> None:
+    """Pack the named files under the folder's own name. The suffix of `target` chooses zip or tar.gz."""
+    members = [
+        (f"{folder.name}/{name}", folder / name, 0o755 if name in executables else 0o644)
+        for name in sorted(names)
+    ]
+    (_write_zip if target.suffix == ".zip" else _write_tar)(members, target)
+
+
+def _write_tar(members: list[tuple[str, Path, int]], target: Path) -> None:
+    with (
+        open(target, "wb") as file,
+        gzip_ng.GzipNGFile("", "wb", _LEVEL, file, mtime=0) as packed,  # type: ignore[no-untyped-call]
+        tarfile.open(fileobj=packed, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive,
+    ):
+        for name, path, mode in members:
+            member = tarfile.TarInfo(name)
+            member.size, member.mode, member.mtime = path.stat().st_size, mode, _SECONDS
+            with open(path, "rb") as content:
+                archive.addfile(member, content)
+
+
+def _write_zip(members: list[tuple[str, Path, int]], target: Path) -> None:
+    # Stored, since zipfile compresses with the system's zlib, and those differ in their output.
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_STORED) as archive:
+        for name, path, mode in members:
+            member = zipfile.ZipInfo(name, _DATE)
+            member.create_system, member.external_attr = _UNIX, (stat.S_IFREG | mode) << 16
+            member.file_size = path.stat().st_size
+            with open(path, "rb") as content, archive.open(member, "w") as packed:
+                shutil.copyfileobj(content, packed, _BLOCK)

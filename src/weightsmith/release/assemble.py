@@ -1,0 +1,154 @@
+"""Putting a release together out of sight, from artifacts that are up to date."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
+
+import weightsmith
+from weightsmith.engine.manifest import manifest_bytes
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.project import Project
+from weightsmith.engine.records import OutputFile, Records
+from weightsmith.errors import WeightsmithError, listing
+from weightsmith.recipes.recipe import Recipe
+from weightsmith.release.archive import write_archive
+from weightsmith.release.documents import documents, listed_artifact
+from weightsmith.release.inputs import InputFinder
+from weightsmith.release.machine_paths import MachinePaths
+from weightsmith.release.manifest import File, Model, Release
+from weightsmith.release.publishing import publish, staging
+from weightsmith.release.recorded import public, record_overrides, record_recipe
+from weightsmith.release.selection import release_folder
+from weightsmith.release.signing import SigningKey
+from weightsmith.storage.paths import portable_path
+from weightsmith.tensors.parallel import parallel_map
+from weightsmith.units import counted, format_size
+
+_BLOCK = 1 << 20
+
+
+def assemble_release(project: Project, plans: Sequence[Plan]) -> str:
+    """Call with the project's lock held. Returns a few words on what was done."""
+    settings, target = project.settings.release, release_folder(project)
+    key = SigningKey(project.root, settings.sign.key) if settings.sign else None
+    with staging(project.root, target) as folder:
+        assembly = _Assembly(project, plans, folder)
+        digests = assembly.write()
+        archive = folder.with_name(f"{folder.name}.{settings.archive}") if settings.archive else None
+        if archive:
+            write_archive(folder, list(digests), assembly.executables, archive)
+        is_new = publish(folder, digests, archive, key, target, project.root)
+    size = sum((target / name).stat().st_size for name in digests)
+    parts = [counted(len(plans), "artifact"), format_size(size)]
+    parts += [archive.name] if archive else []
+    parts += ["signed"] if key else []
+    parts += [] if is_new else ["already there with the same content"]
+    return f"{portable_path(target, project.root)}/  {', '.join(parts)}"
+
+
+class _Assembly:
+    def __init__(self, project: Project, plans: Sequence[Plan], folder: Path) -> None:
+        self._project, self._folder = project, folder
+        self._records = Records(project)
+        self._tasks = {plan.task for plan in plans}
+        self._files: list[File] = []
+        self.executables: set[str] = set()
+
+    def write(self) -> dict[str, str]:
+        """Fill the folder, and return the SHA-256 of every file by its path."""
+        project, finder = self._project, InputFinder(self._project)
+        recipes = list(self._recipes())
+        inputs = {recipe.name: finder.of(plans) for recipe, _, plans in recipes}
+        self._machine = MachinePaths(project, finder.outside_paths())
+        models = {}
+        for recipe, _, plans in recipes:
+            artifacts = {
+                plan.job.name: listed_artifact(recipe.name, plan.job.name, json.loads(self._add(plan)))
+                for plan in plans
+                if plan.task in self._tasks
+            }
+            models[recipe.name] = Model(record_recipe(recipe, project.root), inputs[recipe.name], artifacts)
+        # Only now is it known that what was hashed is what the artifacts were made from.
+        if stale := [p.task for _, _, plans in recipes for p in plans if not self._records.is_fresh(p)]:
+            raise _changed(f"an input or output of {listing(stale)}")
+        release = Release(
+            version=self._folder.name,
+            weightsmith=weightsmith.__version__,
+            overrides=record_overrides(project, {*models, *(stem for _, stem, _ in recipes)}),
+            import_roots=public(project.settings.project.code, project.root),
+            models=models,
+            files=sorted(self._files),
+        )
+        for name, content in reversed(documents(release, self._folder).items()):
+            self._write(name, content)
+        return {file.path: file.sha256 for file in self._files}
+
+    def _recipes(self) -> Iterator[tuple[Recipe, str, list[Plan]]]:
+        """Each recipe by name, cut down to what the release needs, with its file's stem and its plans."""
+        wanted: dict[str, list[str]] = {}
+        for task in self._tasks:
+            wanted.setdefault(task.partition(":")[0], []).append(task.partition(":")[2])
+        composed: dict[str, dict[str, Recipe]] = {}
+        for name in sorted(wanted):
+            planned = next(each for each in self._project.recipes_named(name) if each.name == name)
+            if planned.stem not in composed:
+                composed[planned.stem] = {each.name: each for each in self._project.compose(planned.stem)}
+            recipe = composed[planned.stem].get(name)
+            jobs = {each: plan.job for each, plan in planned.plans.items()}
+            if recipe is None or msgspec.msgpack.encode(recipe.jobs) != msgspec.msgpack.encode(jobs):
+                raise _changed(f"the recipe {name}")
+            recipe = recipe.only(wanted[name])
+            yield recipe, planned.stem, [planned.plans[each] for each in recipe.jobs]
+
+    def _add(self, plan: Plan) -> bytes:
+        """Copy an artifact in, and return its manifest."""
+        job = plan.job
+        record = self._records.load(job.recipe, job.name)
+        if record is None:
+            raise _changed(f"the record of {job.task}")
+        manifest = manifest_bytes(job, record.entry, record.tensors, self._project.root)
+        self._write(f"{job.recipe}/{plan.manifest_file}", manifest)
+        self._files += parallel_map(lambda file: self._copy(job.recipe, file), record.entry.files)
+        return manifest
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._refuse_paths(name, content)
+        (self._folder / name).parent.mkdir(exist_ok=True)
+        (self._folder / name).write_bytes(content)
+        self._files.append(File(name, len(content), hashlib.sha256(content).hexdigest()))
+
+    def _copy(self, recipe: str, file: OutputFile) -> File:
+        """A copy and not a link, so that nothing done to the artifact later can reach the release."""
+        name = f"{recipe}/{file.path}"
+        target = self._folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        sha256, built, tail = hashlib.sha256(), blake3(), b""
+        with open(self._project.artifacts_dir / name, "rb") as source, open(target, "wb") as copy:
+            while block := source.read(_BLOCK):
+                self._refuse_paths(name, tail + block)
+                tail = block[-self._machine.overlap :]
+                sha256.update(block)
+                built.update(block)
+                copy.write(block)
+        if built.hexdigest() != file.blake3:
+            raise _changed(name)
+        if file.executable:
+            self.executables.add(name)
+            target.chmod(target.stat().st_mode | (target.stat().st_mode & 0o444) >> 2)
+        return File(name, file.size, sha256.hexdigest())
+
+    def _refuse_paths(self, name: str, content: bytes) -> None:
+        if path := self._machine.find(content):
+            raise WeightsmithError(
+                f"{name} holds a path of this machine, {path}, so it is not released. Look for it in "
+                "envelope.copy, metadata, the model's arguments or a command's output, and make it relative "
+                "or leave it out."
+            )
+
+
+def _changed(what: str) -> WeightsmithError:
+    return WeightsmithError(f"{what} changed while the release was being assembled. Run the command again.")

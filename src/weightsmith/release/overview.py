@@ -1,0 +1,126 @@
+"""Models and their artifacts as the report and the model card tell of them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from weightsmith.units import format_size
+
+
+@dataclass(frozen=True)
+class ShownFile:
+    path: str
+    size: int
+    digest: str | None
+
+
+@dataclass(frozen=True)
+class ShownArtifact:
+    name: str
+    options: Mapping[str, Any]
+    # Its manifest; None for one that is shown only because others are made from it.
+    manifest: Mapping[str, Any] | None
+    files: list[ShownFile]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def format(self) -> str:
+        return str(self.options["format"])
+
+    @property
+    def parent(self) -> str | None:
+        return self.options.get("from")
+
+    @property
+    def steps(self) -> list[str]:
+        """What was done on the way to it, in a few words each."""
+        options, steps = self.options, []
+        if dropped := self.at("dropped", "tensors"):
+            steps.append(f"{len(dropped):,} dropped")
+        if prune := options.get("prune"):
+            steps.append(f"pruned {prune['pattern'] or percent(prune['sparsity'])}")
+        if options.get("dtype"):
+            steps.append(options["dtype"])
+        if self.format == "onnx" and options.get("quantize"):
+            steps.append(f"{options['quantize']} int8")
+        elif self.format == "onnx" and not self.parent and (opset := self.at("details", "opset")):
+            steps.append(f"opset {opset}")
+        return steps
+
+    def at(self, *keys: str) -> Any:
+        """A value of the manifest, or None. Other packages' formats put there what they like."""
+        value: Any = self.manifest
+        for key in keys:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value
+
+    def number(self, *keys: str) -> float | None:
+        return finite(self.at(*keys))
+
+    def checks(self) -> Iterator[tuple[str, str]]:
+        """Each check that it passed, with what was measured."""
+        for name, result in (self.at("checks") or {}).items():
+            yield name.replace("_", " "), _measured(name, result)
+
+
+@dataclass(frozen=True)
+class ShownModel:
+    name: str
+    # The dotted name of the model's class or function.
+    target: str | None
+    # None where the constructor gives the weights.
+    source: str | None
+    source_files: list[ShownFile]
+    # Parents come before the artifacts made from them.
+    lineage: list[ShownArtifact]
+
+    @property
+    def source_size(self) -> int:
+        return sum(file.size for file in self.source_files)
+
+    @property
+    def artifacts(self) -> list[ShownArtifact]:
+        return [artifact for artifact in self.lineage if artifact.manifest is not None]
+
+
+def finite(value: Any) -> float | None:
+    return value if type(value) in (int, float) and math.isfinite(value) else None
+
+
+def figure(value: Any, digits: int = 2) -> str:
+    """`0.0092`, `2.7e-4`, `1,024`."""
+    if isinstance(value, float):
+        if value and abs(value) < 1e-3:
+            mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+            return f"{float(mantissa):g}e{int(exponent)}"
+        return f"{value:,.0f}" if abs(value) >= 10**digits else f"{value:.{digits}g}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+def percent(share: float) -> str:
+    """Only nothing reads 0%, and only all 100%."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{min(round(100 * share, 1), 99.9 if share < 1 else math.inf):,g}%"
+
+
+def _measured(name: str, result: Any) -> str:
+    if not isinstance(result, Mapping):
+        return figure(result)
+    if name == "metric" and {"source", "artifact"} <= result.keys():
+        return f"{figure(result['source'], 4)} → {figure(result['artifact'], 4)}"
+    if name == "top1" and {"agreement", "least"} <= result.keys():
+        return f"{percent(result['agreement'])} ≥ {percent(result['least'])}"
+    if name == "max_size" and {"size", "limit"} <= result.keys():
+        return f"{format_size(result['size'])} ≤ {format_size(result['limit'])}"
+    parts = []
+    for key, value in result.items():
+        if key == "error" and result.get("tolerance") is not None:
+            parts.append(f"error {figure(value)} ≤ {figure(result['tolerance'], 3)}")
+        elif key != "tolerance" and isinstance(value, str | int | float):
+            parts.append(f"{key.replace('_', ' ')} {figure(value)}")
+    return ", ".join(parts)

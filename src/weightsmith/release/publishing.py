@@ -1,0 +1,89 @@
+"""The one place that changes the releases folder. It adds, and never replaces."""
+
+import contextlib
+import filecmp
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from weightsmith.errors import WeightsmithError, listing
+from weightsmith.release.manifest import PUBLIC_KEY, SIGNATURE
+from weightsmith.release.signing import SigningKey, signature_fault
+from weightsmith.release.verify import compare_folder
+from weightsmith.storage.atomic import remove_path, sync_path, sync_tree
+from weightsmith.storage.digests import digest_json
+from weightsmith.storage.paths import portable_path
+
+_REMEDY = "A release is never replaced: choose another release.version, or remove that one yourself."
+_AS_FOUND = {"missing": "it lacks {}", "extra": "it also has {}"}
+
+
+@contextlib.contextmanager
+def staging(root: Path, target: Path) -> Iterator[Path]:
+    """An empty folder with the name of `target`, on its file system."""
+    # One area per project, which that project's lock guards: anything there is a crash's debris.
+    area = target.parent / f".staging-{digest_json(str(root))[:12]}"
+    had_parent = target.parent.exists()
+    remove_path(area)
+    try:
+        (area / target.name).mkdir(parents=True)
+        yield area / target.name
+    finally:
+        remove_path(area)
+        if not had_parent:
+            with contextlib.suppress(OSError):
+                target.parent.rmdir()
+
+
+def publish(
+    folder: Path,
+    digests: Mapping[str, str],
+    archive: Path | None,
+    key: SigningKey | None,
+    target: Path,
+    root: Path,
+) -> bool:
+    """Move in the staged folder and archive, and say whether the release is new.
+
+    A release that is there with the same content can still gain an archive or a signature.
+    """
+    shown = portable_path(target, root)
+    exists = os.path.lexists(target) and not (target.is_dir() and not os.listdir(target))
+    if exists:
+        _require_same(target, digests, shown)
+    packed = target.with_name(archive.name) if archive else None
+    if archive and packed and os.path.lexists(packed) and not filecmp.cmp(archive, packed, shallow=False):
+        raise WeightsmithError(f"{portable_path(packed, root)} exists with other content. {_REMEDY}")
+    is_signed = exists and (target / SIGNATURE).exists()
+    if key and is_signed and (fault := signature_fault(target, target / SIGNATURE, key.public)):
+        raise WeightsmithError(
+            f"{shown} has a signature already, and {fault}. To sign it anew, remove its {SIGNATURE}."
+        )
+    if key and not is_signed:
+        key.sign(folder)
+    if not exists:
+        sync_tree(folder)
+        with contextlib.suppress(FileNotFoundError):
+            target.rmdir()
+        # If another project has just put one there, this fails: a rename never replaces a full folder.
+        os.rename(folder, target)
+    elif key and not is_signed:
+        for name in (PUBLIC_KEY, SIGNATURE):
+            sync_path(folder / name)
+            os.replace(folder / name, target / name)
+        sync_path(target)
+    if archive and packed and not os.path.lexists(packed):
+        sync_path(archive)
+        os.rename(archive, packed)
+    sync_path(target.parent)
+    return not exists
+
+
+def _require_same(target: Path, digests: Mapping[str, str], shown: str) -> None:
+    if not target.is_dir():
+        raise WeightsmithError(f"{shown} exists, and is not a folder. {_REMEDY}")
+    if problems := compare_folder(target, digests):
+        # An artifact says more than the lists that change with it.
+        problems.sort(key=lambda problem: "/" not in problem.path)
+        found = listing((_AS_FOUND.get(each.kind, "{} differs").format(each.path) for each in problems), 3)
+        raise WeightsmithError(f"{shown} exists with other content: {found}. {_REMEDY}")

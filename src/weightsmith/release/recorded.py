@@ -1,0 +1,116 @@
+"""Recipes and overrides as a release records them: exactly, but for absolute paths and credentials."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from weightsmith.engine.manifest import without_absolute_paths
+from weightsmith.engine.project import SETTINGS_KEYS, Project
+from weightsmith.errors import WeightsmithError
+from weightsmith.recipes.overrides import Override
+from weightsmith.recipes.recipe import Recipe
+from weightsmith.schema.scalars import settle
+from weightsmith.schema.settings import Settings
+from weightsmith.storage.remote import redact
+
+# What stands for the folders of a path outside the project.
+ELSEWHERE = ".../"
+# The other settings say only where and how the work is done.
+_DECIDING = (("project", "vars"), ("project", "code"), ("release", "version"), ("release", "include"))
+# Model arguments can hold what JSON can't: infinities, and keys that are numbers.
+_FLOAT, _ITEMS = "$float", "$items"
+_WORD = re.compile(r"""'[^']*'|"[^"]*"|[^\s,\[\]{}'"]+""")
+
+
+def public(data: Any, root: Path) -> Any:
+    """`data` without this machine's folders, and without the credentials in URLs."""
+    if isinstance(data, dict):
+        return {key: public(value, root) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [public(item, root) for item in data]
+    return without_absolute_paths(redact(data), root) if isinstance(data, str) else data
+
+
+def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:
+    used = {dim for job in recipe.jobs.values() for dim in job.spec.named_dims}
+    used.update(axis for spec in recipe.resolved["inputs"].values() for axis in spec["shape"])
+    # A size that only an artifact outside the release uses would be refused as a mistake.
+    dims = {dim: size for dim, size in recipe.resolved["dims"].items() if dim in used}
+    recorded: dict[str, Any] = _to_json(public(recipe.resolved | {"dims": dims}, root))
+    return recorded
+
+
+def recipe_data(recorded: Any) -> Any:
+    """What `record_recipe` was given, as far as it is public."""
+    if isinstance(recorded, list):
+        return [recipe_data(item) for item in recorded]
+    if not isinstance(recorded, dict):
+        return recorded
+    if recorded.keys() == {_FLOAT}:
+        return float(recorded[_FLOAT])
+    items = recorded[_ITEMS] if recorded.keys() == {_ITEMS} else recorded.items()
+    return {key: recipe_data(value) for key, value in items}
+
+
+def with_private_parts(recorded: Any, own: Any, root: Path) -> Any:
+    """Put back the folders and credentials, wherever the project's `own` value is recorded the same."""
+    if isinstance(recorded, dict) and isinstance(own, dict):
+        return {key: with_private_parts(value, own.get(key), root) for key, value in recorded.items()}
+    if isinstance(recorded, list) and isinstance(own, list | tuple) and len(own) == len(recorded):
+        return [with_private_parts(*pair, root) for pair in zip(recorded, own, strict=True)]
+    return own if isinstance(own, str) and public(own, root) == recorded else recorded
+
+
+def record_overrides(project: Project, recipes: Collection[str]) -> list[str]:
+    """The overrides that bear on a release of these recipes and families."""
+    texts: list[str] = []
+    for override in project.overrides:
+        if override.keys[0] == "profile":
+            texts += [override.text] if _profile_decides(project) else []
+        elif override.keys[0] in SETTINGS_KEYS and len(override.keys) == 1:
+            texts += _deciding_parts(override, project.root)
+        elif override.keys[0] in recipes or override.keys[:2] in _DECIDING:
+            texts.append(f"{override.text.partition('=')[0]}={_public_value(override.raw, project.root)}")
+    return texts
+
+
+def _public_value(raw: str, root: Path) -> str:
+    def word(match: re.Match[str]) -> str:
+        quote = match[0][0] if match[0][0] in "'\"" else ""
+        return f"{quote}{public(match[0].strip(quote), root)}{quote}"
+
+    return _WORD.sub(word, raw) if raw.startswith(("[", "{", "'", '"')) else str(public(raw, root))
+
+
+def _deciding_parts(override: Override, root: Path) -> Iterator[str]:
+    """Of an override like `project={vars: {...}, cache: {...}}`."""
+    value = settle(override.value())
+    for key in value if isinstance(value, dict) else ():
+        if (override.keys[0], key) in _DECIDING:
+            yield f"{override.keys[0]}.{key}={json.dumps(public(value[key], root), ensure_ascii=False)}"
+
+
+def _profile_decides(project: Project) -> bool:
+    def deciding(settings: Settings) -> list[Any]:
+        return [getattr(getattr(settings, group), key) for group, key in _DECIDING]
+
+    others = [each.text for each in project.overrides if each.keys[0] in ("project", "release")]
+    try:
+        return deciding(Project(project.root, others).settings) != deciding(project.settings)
+    except WeightsmithError:
+        return True
+
+
+def _to_json(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_to_json(item) for item in data]
+    if isinstance(data, float) and not math.isfinite(data):
+        return {_FLOAT: str(data)}
+    if not isinstance(data, dict):
+        return data
+    if all(isinstance(key, str) and key not in (_FLOAT, _ITEMS) for key in data):
+        return {key: _to_json(value) for key, value in data.items()}
+    return {_ITEMS: [[key, _to_json(value)] for key, value in data.items()]}

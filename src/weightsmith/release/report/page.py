@@ -1,0 +1,61 @@
+"""The report's HTML. All is drawn here; the page's script only filters, and reads out the charts."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+import weightsmith
+from weightsmith.release.overview import ShownModel, percent
+from weightsmith.release.report import scatter
+from weightsmith.release.report.layers import LayerCharts
+from weightsmith.units import counted, format_size
+
+_HERE = Path(__file__).parent
+_MARK = '<meta name="generator" content="Weightsmith report 1">'
+# With more models than this, all start folded: a browser lays out only what is unfolded.
+_MOST_UNFOLDED = 6
+_MOST_FILES = 12
+_COLOURED = ("source", "torch", "safetensors", "sparse", "m2m", "onnx", "bins", "tkdnn")
+
+
+def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
+    """`version` is a release's, whose digests are SHA-256. A project's are BLAKE3."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "size": format_size,
+        "percent": percent,
+        "counted": counted,
+        "colour": lambda format_: format_ if format_ in _COLOURED else "other",
+    }
+    script = (_HERE / "page.js").read_text(encoding="utf-8")
+    page = environment.get_template("page.html").render(
+        mark=_MARK,
+        style=(_HERE / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        models=models,
+        artifacts=[artifact for model in models for artifact in model.artifacts],
+        checks=sum(len(list(artifact.checks())) for model in models for artifact in model.artifacts),
+        version=version,
+        weightsmith=weightsmith.__version__,
+        unfolded=len(models) <= _MOST_UNFOLDED,
+        most_files=_MOST_FILES,
+        plot=scatter,
+        layer_charts=LayerCharts,
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def is_our_page(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return _MARK.encode() in file.read(200)

@@ -1,0 +1,118 @@
+"""Signing with a local key, in the format of sigstore's model-signing. Nothing here uses the network."""
+
+import hashlib
+import os
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from weightsmith.errors import WeightsmithError, missing_extra
+from weightsmith.release.manifest import PUBLIC_KEY, SIGNATURE, SIGNATURE_FILES, read_limited
+
+PASSWORD_VARIABLE = "WEIGHTSMITH_SIGNING_PASSWORD"
+_CURVES = ("secp256r1", "secp384r1", "secp521r1")
+_MAKE_ONE = "Make one with: openssl ecparam -name prime256v1 -genkey -noout -out key.pem"
+
+
+def can_sign() -> bool:
+    return find_spec("model_signing") is not None
+
+
+class SigningKey:
+    """A private key that model-signing accepts: making one refuses any other."""
+
+    def __init__(self, root: Path, name: str) -> None:
+        if not can_sign():
+            raise missing_extra("release.sign", "model-signing", "signing")
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+        if "PRIVATE KEY" in name:
+            raise WeightsmithError("release.sign.key takes the path of a key's file, not the key itself")
+        self._path = root / name
+        if not self._path.is_file():
+            from weightsmith.engine.sources import missing_file
+
+            raise missing_file("release.sign.key", name, root)
+        content = read_limited(self._path)
+        self._password: Any = None
+        if b"ENCRYPTED" in content:
+            self._password = os.fsencode(os.environ.get(PASSWORD_VARIABLE, ""))
+        try:
+            public = load_pem_private_key(content, self._password).public_key()
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            if self._password is not None:
+                problem = f"is encrypted. Set {PASSWORD_VARIABLE} to its password."
+            else:
+                problem = f"is not a private key in PEM format. {_MAKE_ONE}"
+            raise WeightsmithError(f"release.sign.key: {name} {problem}") from None
+        if not _has_usable_curve(public):
+            raise WeightsmithError(
+                f"release.sign.key: {name} is not an elliptic-curve key on P-256, P-384 or P-521. {_MAKE_ONE}"
+            )
+        self.public = _pem(public)
+
+    def sign(self, folder: Path) -> None:
+        from model_signing import signing
+
+        config = signing.Config().use_elliptic_key_signer(private_key=self._path, password=self._password)
+        config.set_hashing_config(_all_but_the_signature()).sign(folder, folder / SIGNATURE)
+        (folder / PUBLIC_KEY).write_bytes(self.public)
+
+
+def read_public_key(path: Path) -> bytes | None:
+    """The key as `SigningKey.public` has it, or None if the file holds no usable public key."""
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.serialization import load_pem_public_key
+
+    try:
+        key = load_pem_public_key(read_limited(path))
+    except (ValueError, UnsupportedAlgorithm):
+        return None
+    return _pem(key) if _has_usable_curve(key) else None
+
+
+def fingerprint(public: bytes) -> str:
+    """What `sha256sum model.pub` prints."""
+    return hashlib.sha256(public).hexdigest()
+
+
+def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
+    """Why the signature doesn't vouch for the folder's files, if it doesn't."""
+    from cryptography.exceptions import InvalidSignature
+    from model_signing import verifying
+
+    with tempfile.TemporaryDirectory() as scratch:
+        (key := Path(scratch, PUBLIC_KEY)).write_bytes(public)
+        config = verifying.Config().use_elliptic_key_verifier(public_key=key)
+    try:
+        config.set_hashing_config(_all_but_the_signature()).verify(folder, signature)
+    except InvalidSignature:
+        return "it was altered, or made with another key"
+    except OSError as error:
+        return f"{error.filename} can't be read"
+    except Exception as error:
+        # The library tells its failures apart only by their words, and parses with several others.
+        if str(error).startswith("Key mismatch"):
+            return "it was made with another key"
+        if str(error).startswith(("Signature mismatch", "Cannot use")):
+            return "these are not the files that were signed"
+        return "it is damaged, or not in model-signing's format"
+    return None
+
+
+def _all_but_the_signature() -> Any:
+    from model_signing import hashing
+
+    return hashing.Config().set_ignored_paths(paths=SIGNATURE_FILES, ignore_git_paths=False)
+
+
+def _has_usable_curve(public: Any) -> bool:
+    return hasattr(public, "curve") and public.curve.name in _CURVES
+
+
+def _pem(public: Any) -> bytes:
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    return bytes(public.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
