@@ -1,0 +1,91 @@
+"""The docs' examples run, their YAML is valid, their links lead somewhere, and the reference is true."""
+
+import re
+import shlex
+import tomllib
+
+import jsonschema
+import pytest
+import torch
+import yaml
+
+import weightsmith
+from scripts.refresh_generated import generated_files
+from tests.checkpoint_files import save_checkpoint, state_dict
+from tests.project import REPOSITORY
+from weightsmith.recipes.json_schema import recipe_schema, settings_schema
+
+PAGES = sorted([*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")])
+
+
+def blocks(page):
+    """Each fenced block's language, the file that it stands for, and its text."""
+    return re.findall(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def follow(page, project, env=None):
+    """Do as the page says. Each line shown after a command must start a line of its output."""
+    for language, file, text in blocks(REPOSITORY / page):
+        if file:
+            project.write(file, text)
+        for step in text.split("$ ")[1:] if language == "console" else ():
+            command, *shown = step.splitlines()
+            output = project.run(*shlex.split(command), env=env).output
+            lines = [" ".join(line.split()) for line in output.splitlines()]
+            for expected in shown:
+                assert any(line.startswith(" ".join(expected.split())) for line in lines), output
+
+
+def test_the_tutorial(project):
+    (project / "dodo.py").unlink()
+    follow("docs/tutorial.md", project)
+    assert (project / "releases/1.0.0/SHA256SUMS").is_file()
+
+
+def test_writing_a_format(project):
+    page = "docs/writing-a-format.md"
+    (package,) = (
+        tomllib.loads(text)["project"]
+        for language, _, text in blocks(REPOSITORY / page)
+        if language == "toml"
+    )
+    # What installing the package would leave.
+    ((group, points),) = package["entry-points"].items()
+    installed = "npz_format/npz_format-1.0.dist-info"
+    project.write(f"{installed}/METADATA", f"Name: {package['name']}\nVersion: {package['version']}\n")
+    project.write(f"{installed}/entry_points.txt", f"[{group}]\nnpz = {points['npz']}\n")
+    save_checkpoint(project / "net.ckpt")
+    env = {"PYTHONPATH": str(project / "npz_format")}
+    follow(page, project, env)
+    loaded = weightsmith.load(project / "artifacts/net/arrays.npz")
+    assert torch.equal(loaded["head.bias"], state_dict()["head.bias"].half())
+    assert (
+        "Did you mean 'compress'" in project.doit("net.artifacts.arrays.compres=no", env=env, ok=False).output
+    )
+
+    module = project / "npz_format/npz_format.py"
+    module.write_text(module.read_text().replace("tensor.array()", "-tensor.array()"))
+    assert "check failed" in project.doit(env=env, ok=False).output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_yaml_is_valid_and_links_lead_somewhere(page):
+    recipes, settings = (
+        jsonschema.Draft7Validator(recipe_schema()),
+        jsonschema.Draft7Validator(settings_schema()),
+    )
+    for data in (yaml.safe_load(text) for language, _, text in blocks(page) if language == "yaml"):
+        # A block may also show artifacts by name, or the keys of one.
+        readings = (data, {"artifacts": data}, {"artifacts": {"name": data}})
+        assert settings.is_valid(data) or any(map(recipes.is_valid, readings)), data
+    for target, anchor in re.findall(r"\]\((?!\w+://)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_reference_and_the_schemas_follow_from_the_code():
+    stale = [name for name, text in generated_files().items() if (REPOSITORY / name).read_text() != text]
+    assert not stale, "run: python -m scripts.refresh_generated"
