@@ -99,6 +99,12 @@ def test_what_a_whole_modules_loader_will_miss_is_said():
     assert "wants the module back" in run("yolo.pt", "a.pt").notes[0]
 
 
+def test_a_download_does_not_outlast_the_command(folder):
+    run((folder / "last.ckpt").as_uri(), "a.pt")
+    assert sorted(os.listdir()) == ["a.pt", "last.ckpt"]
+    assert list(torch.load("a.pt")) == list(STATE)
+
+
 def test_a_mask_is_a_source_too():
     torch.save({"fc.weight": torch.ones(3, 4)}, "mask.pt")
     assert_refused("overwrite the source mask.pt", "last.ckpt", "mask.pt", "source.mask.path=mask.pt")

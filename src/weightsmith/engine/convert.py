@@ -10,6 +10,7 @@ from typing import NoReturn
 from weightsmith.checkpoints.find import notes_on
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_job import conversion_job
+from weightsmith.engine.downloads import Downloads
 from weightsmith.engine.sources import OpenSource
 from weightsmith.errors import CheckError, WeightsmithError, listing, nearest
 from weightsmith.formats.base import Details
@@ -54,7 +55,7 @@ def convert(
             staged = area / "files"
             staged.mkdir(parents=True)
             # With no project to keep a download in, it goes when the staging area does.
-            opened = OpenSource(spec, area if all(map(is_url, spec.paths)) else Path(), False, Activity())
+            opened = OpenSource(spec, Path(), Downloads(area), Activity())
             opened.check_pin(Activity())
             _guard_sources(folder / job.file, opened.files)
             materials = Materials(
