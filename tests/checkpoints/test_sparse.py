@@ -141,6 +141,7 @@ def entry(**fields):
         ("coo", {}, {"version": "one"}, "no valid version"),
         ("coo", {}, {"tensors": "{"}, "'tensors' in its metadata"),
         ("coo", {}, {"modules": "[" * 100_000}, "'modules' in its metadata"),
+        ("coo", {}, {"extras": '{"w": 1}'}, "lists w twice"),
         ("coo", {}, entry(encoding="bsr"), "bsr"),
         ("coo", {}, entry(shape=[-3, -3]), "not valid"),
         ("coo", {}, entry(shape=[2**30, 2**30]), "limit"),

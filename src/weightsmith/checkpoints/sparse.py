@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from weightsmith.checkpoints.inert import AttributedDict
 from weightsmith.checkpoints.sparse_layout import (
     BYTE,
     FORMAT,
@@ -30,8 +31,8 @@ def is_sparse(metadata: Mapping[str, str]) -> bool:
     return metadata.get("format") == FORMAT
 
 
-def decode_sparse(stored: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> dict[str, Tensor]:
-    """The dense tensors, lazily. The header is validated now, indices as they stream."""
+def decode_sparse(stored: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> dict[str, Any]:
+    """The state dict, with lazy dense tensors. The header is validated now, indices as they stream."""
     unused = dict(stored)
     tensors: dict[str, Tensor] = {}
     for name, entry in _entries(metadata, path).items():
@@ -49,7 +50,12 @@ def decode_sparse(stored: Mapping[str, Tensor], metadata: Mapping[str, str], pat
             )
     if unused:
         raise _damaged(path, f"its metadata doesn't account for {listing(unused)}")
-    return tensors
+    versions, extras = decode_state(metadata, path)
+    if twice := [name for name in extras if name in tensors]:
+        raise _damaged(path, f"it lists {listing(twice)} twice")
+    state_dict = AttributedDict(tensors | extras)
+    state_dict.state = {"_metadata": versions}
+    return state_dict
 
 
 def decode_state(metadata: Mapping[str, str], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
