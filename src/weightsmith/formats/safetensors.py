@@ -79,7 +79,7 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         return ", ".join(filter(None, notes))
 
     def _metadata(self) -> dict[str, str]:
-        # transformers refuses a file whose metadata lacks this key.
+        # Loaders such as transformers look for this key.
         return {"format": "pt"} | self.options.metadata
 
     def _shards(self, weights: Weights, path: Path) -> dict[str, dict[str, Tensor]]:
