@@ -151,6 +151,12 @@ def test_pruning_a_model_needs_a_check(tmp_path):
         stage_model(tmp_path, {"kernel_size": 3}, prune={"sparsity": 0.5}).check()
 
 
+def test_entries_that_are_not_tensors_are_named(tmp_path):
+    staged = stage(tmp_path, darknet_state() | {"m._extra_state": 3})
+    staged.check()
+    assert staged.materials.format.summary(staged.details).endswith("can't hold m._extra_state")
+
+
 def test_golden_bytes(tmp_path):
     staged = stage(tmp_path, darknet_state(), prune={"sparsity": 0.6}, **{"except": ["m.11.*"]})
     assert hashlib.sha256(staged.path.read_bytes()).hexdigest()[:16] == "62e4cc9921c90667"

@@ -37,6 +37,11 @@ def test_ninety_percent_zeros_take_under_fourteen_percent(tmp_path):
     assert rows["fc"]["zeros"] == 51200 - len(stored["fc:values"])
 
 
+def test_a_forgotten_mask_shows_in_the_summary(tmp_path):
+    staged = stage(tmp_path, {"model": {"w": torch.ones(9, 9)}, "mask": {"w": torch.eye(9)}})
+    assert "no smaller than dense (see source.mask" in staged.materials.format.summary(staged.details)
+
+
 def test_a_checkpoint_masked_by_multiplying_is_still_small_and_exact(tmp_path):
     weight = scrambled(300, 300)
     weight *= weight.abs() > 0.9

@@ -92,6 +92,13 @@ def test_masks_follow_the_renaming(load, names):
     assert same_bits(found["head.weight"], TICKET)
 
 
+def test_masks_serve_the_copy_that_strip_prefix_keeps(load):
+    state = {"fc.w": WEIGHT + 1, "ema.fc.w": WEIGHT, "aux.w": WEIGHT}
+    assert same_bits(load(state, {"fc-w": MASK}, strip_prefix="ema")["fc.w"], TICKET)
+    with pytest.raises(WeightsmithError, match="strip_prefix leaves out"):
+        load(state, {"aux-w": MASK}, strip_prefix="ema")
+
+
 def test_a_renaming_that_shifts_layers_shifts_their_masks(load):
     rules = [{"pattern": "^1", "to": "2"}, {"pattern": "^0", "to": "1"}]
     found = load({"0.w": torch.ones(2, 2), "1.w": WEIGHT}, {"1-w": MASK}, rename=rules)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from weightsmith.errors import CheckError
+from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
@@ -93,4 +93,5 @@ class M2MFormat(WeightsFormat[M2MOptions]):
             yield MatrixConvolutions(model, stored, details["shapes"]).run
 
     def summary(self, details: Details) -> str:
-        return f"{counted(len(details['shapes']), 'convolution')}, {super().summary(details)}"
+        omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""
+        return f"{counted(len(details['shapes']), 'convolution')}, {super().summary(details)}{omitted}"

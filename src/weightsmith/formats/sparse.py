@@ -65,4 +65,6 @@ class SparseFormat(WeightsFormat[SparseOptions]):
 
     def summary(self, details: Details) -> str:
         omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""
-        return super().summary(details) + omitted
+        pointless = details["sparsity"]["size"] > 0.99 * details["sparsity"]["dense_size"]
+        advice = ", no smaller than dense (see source.mask and prune)" if pointless else ""
+        return super().summary(details) + omitted + (advice if self.options.encoding == "auto" else "")

@@ -18,10 +18,12 @@ def mask_targets(
     attempts = []
     for names in namings:
         attempts.append(_match(masks, names))
-        if len(attempts[-1]) == len(masks):
+        if len(attempts[-1]) == len(masks) and any(attempts[-1].values()):
             return attempts[-1]
     best = max(attempts, key=len)
     strays = [mask for mask in masks if mask not in best]
+    if not strays:
+        raise WeightsmithError("source.mask: every mask is for a tensor that source.strip_prefix leaves out")
     match = nearest(strays[0].replace("-", "."), list(namings[0])[:2000])
     hint = f"The nearest is '{match}'." if match else f"The tensors are {listing(namings[0])}."
     raise WeightsmithError(

@@ -48,8 +48,6 @@ def apply_hard_masks(
             tensor = weights[name]
             _require_same_shape(name, tensor, mask_name, masks[mask_name])
             masked[tensor] = HardMasked(mask_name, masked.get(tensor, tensor), masks[mask_name])
-    if not masked:
-        raise WeightsmithError("source.mask: every mask is for a tensor that source.strip_prefix leaves out")
     return weights.map(lambda _, tensor: masked.get(tensor, tensor))
 
 
