@@ -46,9 +46,9 @@ class Executor(Protocol):
 
 
 class _InputChangedError(WeightsmithError):
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], more: str = "") -> None:
         super().__init__(
-            f"{listing(names)} kept changing during the build. Run it again once nothing writes there."
+            f"{listing(names)} kept changing during the build. Run it again once nothing writes there.{more}"
         )
 
 
@@ -111,7 +111,9 @@ class _Attempt:
         except Exception as error:
             # A file that is being written looks corrupt.
             if not isinstance(error, _InputChangedError) and (changed := self._inputs.changed()):
-                raise _InputChangedError(changed) from None
+                raise _InputChangedError(
+                    changed, f"\nThe last attempt said: {failure_message(error)}"
+                ) from None
             raise
 
     def _reuse_or_build(self) -> Report:

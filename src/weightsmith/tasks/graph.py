@@ -37,6 +37,7 @@ class Graph:
         )
         for stem, file in self._project.files.items():
             self._user.refuse_clash(stem, file)
+        run.tolerate_a_full_disk()
         if run.holds_lock:
             recover(self._project)
         self._actions = Actions(self._project, run, {**self._config, **self._line.options})

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from types import TracebackType
 
+from doit import Globals
+
 from weightsmith.engine.session import exclusive
 from weightsmith.engine.state import State
 from weightsmith.storage.atomic import remove_path
@@ -48,6 +50,20 @@ class Invocation:
                 return self._scratch_database()
             remove_path(path)
         return str(path) if self.holds_lock or path.exists() else self._scratch_database()
+
+    def tolerate_a_full_disk(self) -> None:
+        """doit would end in a traceback if it can't save its database, which is only a convenience."""
+        if Globals.dep_manager is None:
+            return
+        close = Globals.dep_manager.close
+
+        def close_or_warn() -> None:
+            try:
+                close()
+            except OSError as error:
+                print(f"doit's own state could not be saved: {error.strerror}", file=sys.stderr)
+
+        Globals.dep_manager.close = close_or_warn
 
     def _scratch_database(self) -> str:
         import tempfile
