@@ -16,20 +16,24 @@ from pathlib import Path
 
 import msgspec
 
+from weightsmith.engine.downloads import DOWNLOADS
 from weightsmith.engine.inputs import CONTENT_FACTS
 from weightsmith.engine.project import Project
 from weightsmith.engine.records import Entry, Facts, OutputFile
-from weightsmith.schema.source import is_url
-from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.paths import stays_inside
+from weightsmith.storage.remote import clear_partial_downloads
 from weightsmith.storage.store import FolderStore, Store
+from weightsmith.storage.urls import public_url
 
 Warn = Callable[[str], None]
 
 _BLOBS, _ENTRIES = "v1/blobs", "v1/entries"
 # Younger files may belong to another project's build that is still running.
 _ABANDONED_SECONDS = 3600
+# Other machines' clocks may be off by hours.
+_ABANDONED_SHARED_SECONDS = 48 * 3600
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,21 @@ class _Sealed(msgspec.Struct):
 
 
 class Cache:
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, overwrite: bool = False) -> None:
+        """With `overwrite`, what is stored replaces what the caches hold under the same name."""
+        self._overwrite = overwrite
+        self._scratch = project.state.scratch
         self._settings = settings = project.settings.project.cache
         self._root = project.root
-        self._writer = digest_json(str(project.root))[:12]
-        self.local = FolderStore(project.root / settings.dir, self._writer)
+        self.local = FolderStore(project.root / settings.dir, digest_json(str(project.root))[:12])
         self._remote: Store | None = None
         self._remote_failed = settings.remote is None
         self._push = settings.push
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        # Names in the shared store that this command has found sound, and corrupt.
+        self._sound: set[str] = set()
+        self._corrupt: set[str] = set()
+        self._pushed = False
         self._grew = False
 
     def may_have(self, declared: Facts, warn: Warn) -> bool:
@@ -72,17 +82,15 @@ class Cache:
             found = []
             with self._tolerating(store, warn):
                 for name in store.names_in(folder):
-                    entry = _unseal(store.read(f"{folder}/{name}"))
-                    if entry is None:
-                        self._discard(store, f"{folder}/{name}", warn)
-                    elif entry.build == build:
+                    entry = self._read(store, f"{folder}/{name}", warn) if name.endswith(".json") else None
+                    if entry and entry.build == build:
                         found.append(entry)
             yield from found
 
     def has_files(self, entry: Entry, warn: Warn) -> bool:
         for store in self._stores(warn):
             with self._tolerating(store, warn):
-                if all(store.has(_blob(file)) for file in entry.files):
+                if all(store.has(blob_name(file)) for file in entry.files):
                     return True
         return False
 
@@ -91,26 +99,29 @@ class Cache:
         target.parent.mkdir(parents=True, exist_ok=True)
         for store in self._stores(warn):
             with self._tolerating(store, warn):
-                store.download(_blob(file), target)
+                store.download(blob_name(file), target)
                 if digest_file(target) == file.blake3:
+                    self._note_sound(store, blob_name(file))
                     return True
-                self._discard(store, _blob(file), warn)
+                self._discard(store, blob_name(file), warn)
         return False
 
     def keep(self, entry: Entry, folder: Path, warn: Warn) -> None:
         """Store a checked result, whose files are in `folder`. The entry goes last, so that it is whole."""
-        name = f"{_folder(entry.build)}/{_key(entry.build_found, entry.check, entry.check_found)}.json"
-        body = msgspec.json.encode(entry)
-        sealed = msgspec.json.encode(_Sealed(digest_bytes(body), msgspec.Raw(body)))
         for store in self._stores(warn):
             fits = sum(file.size for file in entry.files) <= self._settings.max_size
             if fits if store is self.local else self._push:
                 with self._tolerating(store, warn, writing=True):
-                    for file in entry.files:
-                        if not store.has(_blob(file)):
-                            store.upload(_blob(file), folder / file.path)
-                    store.write(name, sealed)
-                    self._grew = True
+                    self._store(store, entry, folder)
+
+    def push(self, entry: Entry, folder: Path, warn: Warn) -> bool:
+        """Read the shared store's copy of a result, and send what it lacks. Says whether it lacked any."""
+        for store in self._stores(warn):
+            if store is not self.local and self._push:
+                with self._tolerating(store, warn, writing=True):
+                    self._verify(store, entry)
+                    return self._store(store, entry, folder)
+        return False
 
     def usage(self) -> Usage:
         blobs, entries = dict(self.local.walk(_BLOBS)), dict(self.local.walk(_ENTRIES))
@@ -125,7 +136,7 @@ class Cache:
         for name, status in sorted(self.local.walk(_ENTRIES), key=lambda item: -item[1].st_mtime_ns):
             with contextlib.suppress(FileNotFoundError):
                 entry = _unseal(self.local.read(name))
-                own = {_blob(file) for file in entry.files} if entry else set()
+                own = {blob_name(file) for file in entry.files} if entry else set()
                 more = status.st_size + sum(blobs[blob].st_size for blob in own - needed if blob in blobs)
                 if entry and own <= blobs.keys() and size + more <= limit:
                     needed |= own
@@ -145,6 +156,55 @@ class Cache:
         with contextlib.suppress(OSError):
             if self._grew and self.usage().size > self._settings.max_size:
                 self.prune(self._settings.max_size)
+        if self._pushed and isinstance(self._remote, FolderStore):
+            with contextlib.suppress(OSError):
+                self._remote.clear_scratch(_ABANDONED_SHARED_SECONDS)
+
+    def _read(self, store: Store, name: str, warn: Warn) -> Entry | None:
+        try:
+            content = store.read(name)
+        except FileNotFoundError:
+            return None
+        if _sealed_body(content) is None:
+            self._discard(store, name, warn)
+        elif entry := _unseal(content):
+            self._note_sound(store, name)
+            return entry
+        # Whole but not understood: it may be of use to the version that wrote it.
+        return None
+
+    def _verify(self, store: Store, entry: Entry) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if _unseal(store.read(_entry_name(entry))) == entry:
+                self._note_sound(store, _entry_name(entry))
+        for file in entry.files:
+            with temporary_path(self._scratch) as copy, contextlib.suppress(FileNotFoundError):
+                store.download(blob_name(file), copy)
+                (self._sound if digest_file(copy) == file.blake3 else self._corrupt).add(blob_name(file))
+
+    def _store(self, store: Store, entry: Entry, folder: Path) -> bool:
+        is_shared = store is not self.local
+        sound, corrupt = (self._sound, self._corrupt) if is_shared else (set(), set())
+        wrote = False
+        for file in entry.files:
+            name = blob_name(file)
+            if name not in sound and (self._overwrite or name in corrupt or store.size(name) != file.size):
+                store.upload(name, folder / file.path)
+                sound.add(name)
+                wrote = True
+        if wrote or _entry_name(entry) not in sound:
+            body = msgspec.json.encode(entry)
+            store.write(
+                _entry_name(entry), msgspec.json.encode(_Sealed(digest_bytes(body), msgspec.Raw(body)))
+            )
+            wrote = True
+        self._grew |= not is_shared
+        self._pushed |= is_shared and wrote
+        return wrote
+
+    def _note_sound(self, store: Store, name: str) -> None:
+        if store is not self.local:
+            self._sound.add(name)
 
     def _stores(self, warn: Warn) -> Iterator[Store]:
         if self._settings.max_size:
@@ -157,14 +217,18 @@ class Cache:
             yield self._remote
 
     def _open_remote(self, location: str) -> Store:
-        if is_url(location):
-            from weightsmith.storage.remote_store import RemoteStore
+        from weightsmith.storage.remote_store import open_shared_store
 
-            return RemoteStore(location)
-        return FolderStore(self._root / location, self._writer)
+        store = open_shared_store(location, self._root)
+        if isinstance(store, FolderStore) and not self._push and not store.folder.is_dir():
+            raise OSError("there is no such folder")
+        return store
 
     def _discard(self, store: Store, name: str, warn: Warn) -> None:
-        if store is not self.local:
+        if store is not self.local and name not in self._corrupt:
+            # Remembered for the push, as credentials that can write may not be able to delete.
+            self._corrupt.add(name)
+            self._sound.discard(name)
             warn(f"the shared cache holds a corrupt file ({name}), which is not used")
         if store is self.local or self._push:
             with contextlib.suppress(OSError):
@@ -178,19 +242,28 @@ class Cache:
         except OSError as error:
             if isinstance(error, FileNotFoundError) and not writing:
                 return
+            cause = error.strerror or error
             if store is self.local:
-                warn(f"the cache in {self._settings.dir} can't be used: {error.strerror or error}")
-            elif writing:
-                self._push = False
-                warn(f"the shared cache can't be written to (project.cache.push=false stops trying): {error}")
-            else:
-                self._remote_failed = True
-                warn(f"the shared cache can't be reached, so this build goes without it: {error}")
+                warn(f"the cache in {self._settings.dir} can't be used: {cause}")
+                return
+            shared = f"the shared cache {public_url(self._settings.remote or '')}"
+            with self._lock:
+                if writing and self._push:
+                    self._push = False
+                    warn(f"{shared} can't be written to (project.cache.push=false stops trying): {cause}")
+                elif not writing and not self._remote_failed:
+                    self._remote_failed = True
+                    warn(f"{shared} can't be reached, so this command goes without it: {cause}")
 
 
 def clear_debris(project: Project) -> None:
-    """Remove what this project's interrupted builds left in the cache."""
+    """Remove what this project's interrupted builds left in the cache and among the downloads."""
     remove_path(Cache(project).local.scratch)
+    clear_partial_downloads(project.root / DOWNLOADS)
+
+
+def blob_name(file: OutputFile) -> str:
+    return f"{_BLOBS}/{file.blake3[:2]}/{file.blake3}"
 
 
 def _key(*facts: Facts) -> str:
@@ -202,15 +275,22 @@ def _folder(build: Facts) -> str:
     return f"{_ENTRIES}/{_key(declared)}/{_key(build)}"
 
 
-def _blob(file: OutputFile) -> str:
-    return f"{_BLOBS}/{file.blake3[:2]}/{file.blake3}"
+def _entry_name(entry: Entry) -> str:
+    return f"{_folder(entry.build)}/{_key(entry.build_found, entry.check, entry.check_found)}.json"
+
+
+def _sealed_body(content: bytes) -> bytes | None:
+    try:
+        sealed = msgspec.json.decode(content, type=_Sealed)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        return None
+    return bytes(sealed.entry) if digest_bytes(bytes(sealed.entry)) == sealed.blake3 else None
 
 
 def _unseal(content: bytes) -> Entry | None:
     try:
-        sealed = msgspec.json.decode(content, type=_Sealed)
-        entry = msgspec.json.decode(sealed.entry, type=Entry)
+        entry = msgspec.json.decode(_sealed_body(content) or b"", type=Entry)
     except (msgspec.MsgspecError, UnicodeDecodeError):
         return None
     is_sound = all(stays_inside(file.path) and file.blake3.isalnum() for file in entry.files)
-    return entry if entry.files and is_sound and digest_bytes(bytes(sealed.entry)) == sealed.blake3 else None
+    return entry if entry.files and is_sound else None

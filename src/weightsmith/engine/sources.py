@@ -1,21 +1,27 @@
 """Checkpoints, opened and hashed once for all the artifacts that are made from them."""
 
+import contextlib
 import dataclasses
+import tempfile
 import threading
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.state import STATE_FOLDER
+from weightsmith.engine.downloads import Downloads, NotDownloadedError
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.remote import wrong_pin
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import DigestingTensor
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
+
+__all__ = ["NotDownloadedError", "OpenSource", "Sources", "local_checkpoint", "missing_file"]
 
 _MOST_OPEN = 8
 
@@ -23,12 +29,13 @@ _MOST_OPEN = 8
 class OpenSource:
     """A source's files on this machine, stamped before anything is read from them."""
 
-    def __init__(self, spec: Source, root: Path, refresh: bool, activity: Activity) -> None:
+    def __init__(self, spec: Source, root: Path, downloads: Downloads, activity: Activity) -> None:
+        downloads = downloads or Downloads(root)
         self.spec = spec
         self.bytes_read = 0
         self._root = root
         # The local file or folder for each of the recipe's paths and URLs.
-        self.locations = {path: self._locate(path, refresh, activity) for path in spec.paths}
+        self.locations = {path: self._locate(path, downloads, activity) for path in spec.paths}
         self.stamps: dict[str, Stamp] = {}
         self.files: list[Path] = []
         for location in self.locations.values():
@@ -47,7 +54,8 @@ class OpenSource:
 
     def check_pin(self, activity: Activity) -> None:
         path = self.locations[self.spec.path]
-        if self.spec.sha256 is None:
+        # A download is held to its pin on arrival.
+        if self.spec.sha256 is None or is_url(self.spec.path):
             return
         if path.is_dir():
             raise WeightsmithError(
@@ -55,13 +63,7 @@ class OpenSource:
             )
         activity.set("checking sha256")
         if (actual := sha256_file(path)) != self.spec.sha256.lower():
-            from weightsmith.storage.remote import redact
-
-            raise WeightsmithError(
-                f"{redact(self.spec.path)} has the SHA-256 {actual}, "
-                f"but source.sha256 is {self.spec.sha256}. "
-                "Restore the file, or change the pin if the new content is meant."
-            )
+            raise wrong_pin(self.spec.path, actual, self.spec.sha256)
 
     @cached_property
     def loaded(self) -> LoadedSource:
@@ -77,37 +79,30 @@ class OpenSource:
     def _count(self, size: int) -> None:
         self.bytes_read += size
 
-    def _locate(self, path: str, refresh: bool, activity: Activity) -> Path:
+    def _locate(self, path: str, downloads: Downloads, activity: Activity) -> Path:
         is_main = path == self.spec.path
         if is_url(path):
-            from weightsmith.storage.remote import fetch
-
-            pin = self.spec.sha256 if is_main else None
-            return fetch(
-                path, pin, self._root / STATE_FOLDER / "downloads", refresh and not pin, activity.set
-            )
+            return downloads.locate(path, self.spec.sha256 if is_main else None, activity)
         if not (self._root / path).exists():
             raise missing_file("source.path" if is_main else "source.mask.path", path, self._root)
         return self._root / path
 
 
 class Sources:
-    def __init__(self, root: Path, refresh: bool) -> None:
+    def __init__(self, root: Path, refresh: bool, download: bool = True) -> None:
         self._root = root
-        self._refresh = refresh
+        self._downloads = Downloads(root, refresh, download)
         self._open: dict[Source, OpenSource] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._lock = threading.Lock()
 
     def open(self, spec: Source, activity: Activity) -> OpenSource:
         with self._lock:
-            # A path is looked at again once per command at most, so all its artifacts see the same file.
-            refresh = self._refresh and spec.path not in self._locks
             lock = self._locks.setdefault(spec.path, threading.Lock())
         with lock:
             source = self._open.get(spec)
             if source is None or not source.is_unchanged():
-                source = OpenSource(spec, self._root, refresh, activity)
+                source = OpenSource(spec, self._root, self._downloads, activity)
                 source.check_pin(activity)
         with self._lock:
             self._open.pop(spec, None)
@@ -115,6 +110,16 @@ class Sources:
             if len(self._open) > _MOST_OPEN:
                 del self._open[next(iter(self._open))]
         return source
+
+
+@contextlib.contextmanager
+def local_checkpoint(path: str, activity: Activity | None = None) -> Iterator[Path]:
+    """For commands without a project: a path as it is, or a URL's download, which lasts for the block."""
+    if not is_url(path):
+        yield Path(path)
+        return
+    with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
+        yield Downloads(Path(folder)).locate(path, None, activity or Activity())
 
 
 def missing_file(key: str, path: str, root: Path) -> WeightsmithError:

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from weightsmith.storage.atomic import remove_empty_folders, replace_path, temporary_path, write_atomically
+from weightsmith.storage.atomic import remove_empty_folders, replace_path, temporary_path
+
+_TRIES = 5
 
 
 class Store(Protocol):
@@ -15,6 +18,9 @@ class Store(Protocol):
 
     def has(self, name: str) -> bool:
         """Whether there is such a file or folder."""
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
 
     def names_in(self, folder: str) -> list[str]:
         """The names of a folder's files, without the folder; none if it is not there."""
@@ -40,6 +46,12 @@ class FolderStore:
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
+    def size(self, name: str) -> int | None:
+        try:
+            return (self.folder / name).stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def names_in(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(self.folder / folder))
@@ -50,7 +62,9 @@ class FolderStore:
         return (self.folder / name).read_bytes()
 
     def write(self, name: str, data: bytes) -> None:
-        write_atomically(self.folder / name, data, self.scratch)
+        with temporary_path(self.scratch) as temporary:
+            temporary.write_bytes(data)
+            self._put(temporary, name)
 
     def download(self, name: str, target: Path) -> None:
         copy_file(self.folder / name, target)
@@ -58,8 +72,7 @@ class FolderStore:
     def upload(self, name: str, source: Path) -> None:
         with temporary_path(self.scratch) as temporary:
             copy_file(source, temporary)
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            replace_path(temporary, self.folder / name)
+            self._put(temporary, name)
 
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
@@ -75,6 +88,24 @@ class FolderStore:
                 with contextlib.suppress(FileNotFoundError):
                     path = Path(parent, name)
                     yield path.relative_to(self.folder).as_posix(), path.stat()
+
+    def clear_scratch(self, older_than_seconds: float) -> None:
+        """Remove what writers that were killed left behind."""
+        for name, status in self.walk("tmp"):
+            if status.st_mtime < time.time() - older_than_seconds:
+                with contextlib.suppress(OSError):
+                    (self.folder / name).unlink()
+
+    def _put(self, temporary: Path, name: str) -> None:
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                replace_path(temporary, self.folder / name)
+                return
+            except (FileNotFoundError, FileExistsError):
+                # Another process has removed the folder, which it found empty.
+                if not tries_left:
+                    raise
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -1,0 +1,32 @@
+"""Filling the shared cache with what is built already: a build with nothing to do never looks at it."""
+
+from weightsmith.engine.cache import Cache
+from weightsmith.engine.project import Project
+from weightsmith.engine.records import Records
+from weightsmith.engine.session import exclusive
+from weightsmith.engine.status import statuses
+from weightsmith.errors import WeightsmithError
+from weightsmith.units import counted
+
+
+def push_artifacts(project: Project) -> str:
+    """Send every artifact that is up to date, unless the cache holds it intact. Gives a line to print."""
+    settings = project.settings.project.cache
+    if settings.remote is None:
+        raise WeightsmithError("there is no shared cache: set project.cache.remote to a folder or a URL")
+    if not settings.push:
+        raise WeightsmithError("the shared cache is read-only: set project.cache.push=true")
+    cache, records = Cache(project), Records(project)
+    plans = [plan for recipe in project.all_recipes() for plan in recipe.plans.values()]
+    sent = there = 0
+    with exclusive(project.root):
+        for plan, status in zip(plans, statuses(project, plans), strict=True):
+            record = records.load(plan.job.recipe, plan.job.name)
+            if record and not status.stale:
+                lacked = cache.push(record.entry, project.artifacts_dir / plan.job.recipe, _fail)
+                sent, there = sent + lacked, there + (not lacked)
+    return f"pushed   {counted(sent, 'artifact')}; {there} there already, {len(plans) - sent - there} stale"
+
+
+def _fail(message: str) -> None:
+    raise WeightsmithError(message)

@@ -1,0 +1,35 @@
+"""URLs as they may be shown: a password or a signed query is a secret."""
+
+import re
+from urllib.parse import unquote
+
+# A password may hold a slash or an @. A port is no password, and the Hub's REPO@REVISION no user.
+_USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)[^\s?@]*@(?:[^/\s?]*@)?|(?<!hf://)[^/\s?]*@)")
+_QUERY = re.compile(r"(://[^\s?#]*)[?#]\S*?(?=['\")\],.:;]*(?:\s|$))")
+
+
+def redact(text: str) -> str:
+    """`text` without the users, passwords and query strings of the URLs in it."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+def public_url(url: str) -> str:
+    """For text that is one URL as a whole, in which a space ends nothing."""
+    return re.split("[?#]", _USER.sub("", url.replace(" ", "\0")))[0].replace("\0", " ")
+
+
+def has_user(url: str) -> bool:
+    return _USER.search(url) is not None
+
+
+def without_secrets(text: str, url: str) -> str:
+    """A library's message about `url`, which may quote any part of it."""
+    user = found[0][:-1] if (found := _USER.search(url)) else ""
+    for secret in (user, user.partition(":")[2], url.partition("?")[2]):
+        if len(secret) > 3:
+            text = text.replace(secret, "...").replace(unquote(secret), "...")
+    return redact(text)
+
+
+def scheme_of(url: str) -> str:
+    return url.partition("://")[0].lower()

@@ -1,0 +1,341 @@
+import base64
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from huggingface_hub import constants, hf_hub_download
+
+from tests.servers.ports import closed_port
+from tests.servers.web import Hub, Web, serving
+from weightsmith.checkpoints.open import checkpoint_files
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.downloads import DOWNLOADS, Downloads, NotDownloadedError
+from weightsmith.engine.sources import local_checkpoint
+from weightsmith.errors import WeightsmithError
+from weightsmith.storage import remote
+from weightsmith.storage.stamps import stamp
+
+
+def weights(value=1.0, name="w"):
+    return safetensors.numpy.save({name: np.full(1000, value, np.float32)})
+
+
+def sharded(folder="", value=1.0):
+    index = {"weight_map": {"a": "one part.safetensors", "b": "two.safetensors"}}
+    return {
+        f"{folder}model.safetensors.index.json": json.dumps(index).encode(),
+        f"{folder}one part.safetensors": weights(value, "a"),
+        f"{folder}two.safetensors": weights(value, "b"),
+    }
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in checkpoint_files(path)}
+
+
+class Watching(Activity):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def set(self, stage, fraction=None):
+        self.seen.append((stage, fraction))
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0, 0))
+
+
+@pytest.fixture
+def get(tmp_path):
+    """Each call is one command."""
+
+    def get(url, pin=None, activity=None, **options):
+        return Downloads(tmp_path, **options).locate(url, pin, activity or Activity())
+
+    get.kept = lambda: [
+        path for path in (tmp_path / DOWNLOADS).rglob("*") if path.is_file() and path.parent.name != "locks"
+    ]
+    return get
+
+
+@pytest.fixture
+def web():
+    with serving(Web()) as web:
+        web.files["net.safetensors"] = weights()
+        web.net = f"{web.url}/net.safetensors"
+        yield web
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serving(Hub()) as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+        hub.first = hub.push("main", {"model.safetensors": weights(), "README.md": b"a net"})
+        yield hub
+
+
+def test_a_file_is_downloaded_once_with_progress(web, get):
+    activity = Watching()
+    assert get(web.net, activity=activity).read_bytes() == weights()
+    assert ("downloading net.safetensors", 1.0) in activity.seen
+    get(web.net)
+    assert len(web.requests) == 1
+
+
+def test_threads_share_one_download(web, tmp_path):
+    downloads = Downloads(tmp_path, refresh=True)
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(pool.map(lambda _: downloads.locate(web.net, None, Activity()), range(4)))
+    assert len(paths) == len(web.requests) == 1
+
+
+def test_an_unpinned_file_is_looked_at_again_only_on_request(web, get):
+    before = stamp(get(web.net))
+    assert stamp(get(web.net, refresh=True)) == before
+    web.files["net.safetensors"] = weights(2)
+    assert get(web.net).read_bytes() == weights()
+    assert get(web.net, refresh=True).read_bytes() == weights(2)
+
+
+def test_a_failed_refresh_keeps_the_old_download(web, get):
+    get(web.net)
+    web.faults = ["cut"] * 4
+    with pytest.raises(WeightsmithError, match="broke before the end"):
+        get(web.net, refresh=True)
+    assert get(web.net, allowed=False).read_bytes() == weights()
+
+
+def test_a_pinned_file_needs_no_network_under_any_signature(web, get):
+    pin = sha256(weights())
+    path = get(f"{web.net}?sig=one", pin)
+    assert get(f"{web.net}?sig=two", pin.upper(), refresh=True) == path
+    assert len(web.requests) == 1
+
+
+def test_adding_a_pin_downloads_again_only_if_it_does_not_fit(web, get):
+    assert get(web.net) == get(web.net, sha256(weights()))
+    assert len(web.requests) == 1
+    web.files["net.safetensors"] = weights(2)
+    assert get(web.net, sha256(weights(2))).read_bytes() == weights(2)
+
+
+def test_a_file_that_misses_its_pin_is_not_kept(web, get):
+    with pytest.raises(WeightsmithError, match=f"{web.net} has the SHA-256 {sha256(weights())}, but"):
+        get(web.net, "0" * 64)
+    assert get.kept() == []
+
+
+def test_a_login_page_is_not_kept(web, get):
+    web.files["net.safetensors"] = b"<!doctype html><html>Sign in"
+    with pytest.raises(WeightsmithError, match=f"^{web.net} is an HTML page"):
+        get(web.net)
+    assert get.kept() == []
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_a_download_that_was_damaged_here_is_fetched_again(web, get, pinned):
+    pin = sha256(weights()) if pinned else None
+    get(web.net, pin).write_bytes(weights(2))
+    assert get(web.net, pin).read_bytes() == weights()
+    get(web.net, pin).touch()
+    get(web.net, pin)
+    assert len(web.requests) == 2
+
+
+def test_passing_faults_are_retried(web, get):
+    web.faults = [503, "cut", 429]
+    assert get(web.net).read_bytes() == weights()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "tries"),
+    [(404, "it is not there", 1), (403, "access is denied", 1), (500, "HTTP 500. It was tried 4 times", 4)],
+)
+def test_a_failure_is_reported_without_secrets_and_tried_for_one_artifact(
+    web, tmp_path, fault, message, tries
+):
+    web.faults = [fault] * 9
+    url, downloads = web.net.replace("//", "//me:hunter2@") + "?sig=hunter3", Downloads(tmp_path)
+    for _ in range(2):
+        with pytest.raises(WeightsmithError, match=f"^{web.net} can't be downloaded: .*{message}") as caught:
+            downloads.locate(url, None, Activity())
+        assert "hunter" not in str(caught.value)
+    assert len(web.requests) == tries
+
+
+def test_a_server_that_is_down_is_named(get):
+    with closed_port() as port, pytest.raises(WeightsmithError, match="check the network") as caught:
+        get(f"https://me:hunter2@127.0.0.1:{port}/net.pt?sig=hunter3")
+    assert "hunter" not in str(caught.value)
+
+
+def test_credentials_reach_the_server_unchanged_and_are_not_stored(web, get):
+    web.authorization = "Basic " + base64.b64encode(b"me:hunter2@").decode()
+    activity = Watching()
+    get(web.net.replace("//", "//me:hunter2%40@") + "?sig=hunter%2F%7E%3d", activity=activity)
+    assert web.requests == ["/net.safetensors?sig=hunter%2F%7E%3d"]
+    assert not any(b"hunter" in bytes(path) + path.read_bytes() for path in get.kept())
+    assert "hunter" not in str(activity.seen)
+
+
+def test_a_password_is_read_from_netrc(web, get, tmp_path, monkeypatch):
+    web.authorization = "Basic " + base64.b64encode(b"me:hunter2").decode()
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password hunter2\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert get(web.net).read_bytes() == weights()
+
+
+@pytest.mark.parametrize("name", ["模型 1.pt", "%2e%2e%2fout.pt", "a:b.pt", "?id=7"])
+def test_any_name_lands_inside_the_downloads(web, get, tmp_path, name):
+    web.answer = lambda path: (200, {}, weights())
+    path = get(f"{web.url}/{name}")
+    assert path.read_bytes() == weights()
+    assert path.resolve().parents[2] == (tmp_path / DOWNLOADS).resolve()
+
+
+def test_an_index_brings_its_shards_with_the_same_query(web, get):
+    web.files |= sharded("v1/")
+    assert contents(get(f"{web.url}/v1/model.safetensors.index.json?token=t")) == sharded()
+    assert all(request.endswith("?token=t") for request in web.requests)
+
+
+def test_a_pinned_index_does_not_vouch_for_shards_under_another_query(web, get):
+    web.files |= sharded()
+    url, pin = f"{web.url}/model.safetensors.index.json", sha256(sharded()["model.safetensors.index.json"])
+    get(f"{url}?version=1", pin)
+    web.files |= sharded(value=2)
+    assert contents(get(f"{url}?version=2", pin)) == sharded(value=2)
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"), [("../x.pt", "not inside its folder"), ("x.pt", "x.pt of .*not there")]
+)
+def test_an_index_with_a_bad_shard_leaves_nothing(web, get, shard, message):
+    web.files["index.json"] = json.dumps({"weight_map": {"a": shard}}).encode()
+    with pytest.raises(WeightsmithError, match=message):
+        get(f"{web.url}/index.json")
+    assert get.kept() == []
+
+
+def test_a_command_that_may_not_download_does_not(web, get):
+    with pytest.raises(NotDownloadedError):
+        get(web.net, allowed=False)
+    assert web.requests == []
+
+
+def test_without_a_project_a_download_lasts_for_the_block(web):
+    with local_checkpoint(web.net) as path:
+        assert path.read_bytes() == weights()
+    assert not path.exists()
+
+
+def test_any_fsspec_folder_is_read_as_a_local_one(get, tmp_path):
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    for name, content in (sharded() | {"optimizer.pt": b"large"}).items():
+        (folder / name).write_bytes(content)
+    path = get(folder.as_uri())
+    assert {file.name: file.read_bytes() for file in path.iterdir()} == sharded()
+    with pytest.raises(WeightsmithError, match="pins a file"):
+        get(folder.as_uri(), "0" * 64)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("htps://host.test/a.pt", "can't be opened: .*htps"),
+        ("s3://KEY:hunter/2@bucket/a.pt", "^s3://bucket/a.pt: .*can't hold credentials"),
+        ("hf://net", "not of the form"),
+    ],
+)
+def test_a_wrong_url_gets_a_message(get, url, message):
+    with pytest.raises(WeightsmithError, match=message):
+        get(url)
+
+
+def test_s3_names_its_extra(get, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(WeightsmithError, match=r"needs s3fs.*'s3' extra"):
+        get("s3://bucket/net.pt")
+
+
+@pytest.mark.parametrize(
+    ("branch", "spelled"),
+    [("v2", "v2"), ("refs/pr/1", "refs/pr/1"), ("team/tuned", "team/tuned"), ("team/tuned", "team%2Ftuned")],
+)
+def test_hub_revisions(hub, get, capfd, branch, spelled):
+    hub.push(branch, {"unet/model.safetensors": weights(2)})
+    activity = Watching()
+    path = get(f"hf://org/net@{spelled}/unet/model.safetensors", activity=activity)
+    assert path.read_bytes() == weights(2)
+    assert ("downloading model.safetensors", 1.0) in activity.seen
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("tail", ["", "@main", "/unet/", "@main/unet/model.safetensors.index.json"])
+def test_hub_folders_and_indexes(hub, get, tail):
+    hub.push("main", sharded() | sharded("unet/", 2) | {"pytorch_model.bin": b"the same again"})
+    assert contents(get(f"hf://org/net{tail}")) == sharded(value=2 if "unet" in tail else 1)
+    assert not any("pytorch_model" in request for request in hub.requests)
+
+
+def test_a_hub_branch_moves_only_on_request(hub, get):
+    get("hf://org/net")
+    hub.requests.clear()
+    get("hf://org/net", refresh=True)
+    assert not any("resolve" in request for request in hub.requests)
+    hub.push("main", {"model.safetensors": weights(2)})
+    assert contents(get("hf://org/net")) == {"model.safetensors": weights()}
+    assert contents(get("hf://org/net", refresh=True)) == {"model.safetensors": weights(2)}
+
+
+def test_the_hubs_own_cache_spares_the_network_unless_it_is_wrong(hub, get):
+    hf_hub_download("org/net", "model.safetensors")
+    hub.push("main", {"model.safetensors": weights(2)})
+    hub.requests.clear()
+    assert get("hf://org/net/model.safetensors", sha256(weights())).read_bytes() == weights()
+    assert get(f"hf://org/net@{hub.first}/model.safetensors").read_bytes() == weights()
+    assert hub.requests == []
+    assert get("hf://org/net/model.safetensors", sha256(weights(2))).read_bytes() == weights(2)
+    assert get("hf://org/net@main/model.safetensors").read_bytes() == weights(2)
+
+
+def test_the_hub_gets_the_token_and_is_retried(hub, get):
+    hub.authorization, hub.faults = "Bearer hf_dummy", [502]
+    assert get("hf://org/net/model.safetensors").read_bytes() == weights()
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("hf://org/nett/model.safetensors", "no model org/nett .*HF_TOKEN"),
+        ("hf://org/net@v9/model.safetensors", "no branch, tag or commit 'v9'"),
+        ("hf://org/net/model.safetensor", "Did you mean 'model.safetensors'"),
+        ("hf://org/net@two", "^hf://org/net@two holds several checkpoints: a.pt, b.pt"),
+    ],
+)
+def test_hub_mistakes(hub, get, url, message):
+    hub.push("two", {"a.pt": b"", "b.pt": b""})
+    with pytest.raises(WeightsmithError, match=message):
+        get(url)
+
+
+@pytest.mark.network
+def test_the_real_hub(get):
+    path = get("hf://timm/resnet18.a1_in1k")
+    assert safetensors.numpy.load_file(path / "model.safetensors")["fc.weight"].shape == (1000, 512)
