@@ -13,7 +13,7 @@ from weightsmith.engine import session
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.assessment import Assessment, Workshop
 from weightsmith.engine.execute import Order, Outcome, execute
-from weightsmith.engine.failures import failure_log, failure_message
+from weightsmith.engine.failures import failure_log, failure_message, harmless
 from weightsmith.engine.manifest import describe_files
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.project import Project
@@ -78,7 +78,7 @@ class Builder:
                 file.write(failure_log(error))
                 message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
             report = Report(Result(plan.task, "failed", message))
-        warnings = tuple(dict.fromkeys(activity.warnings))
+        warnings = tuple(dict.fromkeys(map(harmless, activity.warnings)))
         return dataclasses.replace(report, seconds=activity.seconds, warnings=warnings)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Any exception of a job as one message. Only the log gets a traceback."""
 
 import errno
+import re
 import traceback
 
 from weightsmith.errors import WeightsmithError
@@ -8,7 +9,7 @@ from weightsmith.errors import WeightsmithError
 
 def failure_message(error: BaseException) -> str:
     if isinstance(error, WeightsmithError):
-        return str(error)
+        return harmless(str(error))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"the disk can't take the file ({error.strerror}). Free some space, or run: "
@@ -19,6 +20,11 @@ def failure_message(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "there is not enough memory"
     return f"unexpected {traceback.format_exception_only(error)[-1].strip()}"
+
+
+def harmless(text: str) -> str:
+    """Messages quote names from checkpoints, which may hold a terminal's escape codes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def failure_log(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """From a validated recipe to its plans, by asking each artifact's format."""
 
+import re
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -19,10 +20,9 @@ from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import library_version
 
 _PACKAGE = Path(weightsmith.__file__).parent
-_WEIGHTS_CODE = ("tensors", "checkpoints", "transforms", "formats/materials.py", "formats/weights_format.py")
+_WEIGHTS_CODE = ("tensors", "checkpoints", "transforms")
 _CHECK_CODE = ("formats/checks.py", "engine/execute.py")
-# Modules of formats/ that serve one format, besides its own module or folder.
-_ALSO = {"torch": ("formats/envelope.py",)}
+_FORMATS_IMPORT = re.compile(r"from weightsmith\.(formats\.\w+)")
 
 
 def plan_recipe(recipe: Recipe, stem: str) -> RecipePlan:
@@ -82,13 +82,25 @@ def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
 
 def _format_code(format_: Format[Any], weights: bool, model: bool) -> str:
     name = format_.job.format
-    parts = ["formats/base.py", *_ALSO.get(name, ()), *(_WEIGHTS_CODE if weights else ())]
-    parts += ["models"] if model else []
+    parts = [*_formats_code(type(format_)), *(_WEIGHTS_CODE if weights else ()), *(["models"] if model else [])]
     if name in BUILT_IN:
-        module = BUILT_IN[name].partition(":")[0].split(".")[2]
-        return _own_code((*parts, f"formats/{module}", f"formats/{module}.py"))
+        return _own_code(tuple(parts))
     plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
     return digest_json([_own_code(tuple(parts)), library_version(installed_formats()[name][1]), plugin])
+
+
+@cache
+def _formats_code(kind: type) -> list[str]:
+    """The modules and folders of formats/ that a format's class is defined in or imports, however indirectly."""
+    ours = (base.__module__.split(".") for base in kind.__mro__)
+    waiting = [".".join(module[1:3]) for module in ours if module[:2] == ["weightsmith", "formats"]]
+    parts: set[str] = set()
+    while waiting:
+        folder = waiting.pop().replace(".", "/")
+        if (part := folder if (_PACKAGE / folder).is_dir() else f"{folder}.py") not in parts:
+            parts.add(part)
+            waiting += (name for source in _sources(part) for name in _FORMATS_IMPORT.findall(source.decode()))
+    return sorted(parts)
 
 
 def _class_files(kind: type) -> list[str]:
@@ -103,12 +115,14 @@ def _class_files(kind: type) -> list[str]:
 
 @cache
 def _own_code(parts: tuple[str, ...]) -> str:
-    return digest_json([_part_digests(part) for part in parts])
+    return digest_json([digest_bytes(source) for part in parts for source in _sources(part)])
 
 
 @cache
-def _part_digests(part: str) -> list[str]:
+def _sources(part: str) -> list[bytes]:
     path = _PACKAGE / part
     files = [path] if path.is_file() else sorted(path.rglob("*.py"), key=Path.as_posix)
     # A checkout with Windows line ends is the same code.
-    return [digest_bytes(file.read_bytes().replace(b"\r\n", b"\n")) for file in files]
+    return [file.read_bytes().replace(b"
+", b"
+") for file in files]
