@@ -19,8 +19,9 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Array, rechunk
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LONGEST_END_RECORD = 22 + 0xFFFF
 _STEP = 1 << 20
-_LONGEST_PREFIX = 256
+_LONGEST_NPY_HEADER = 256
 # No deflate stream expands more than this.
 _MOST_INFLATION = 1032
 
@@ -41,6 +42,9 @@ class Archive:
                     "it starts as a zip archive, but the directory at its end is missing or corrupt, "
                     "as in a truncated file"
                 ) from None
+            # zipfile doesn't compare, so a spoiled length can hide members from it.
+            if window.declared_members() not in (len(entries) & 0xFFFF, 0xFFFF):
+                raise Malformed("its zip directory is corrupt")
         shared = _Shared(file, start)
         self.members: dict[str, Member] = {}
         for entry in entries:
@@ -63,6 +67,12 @@ class _Window(io.RawIOBase):
 
     def __init__(self, stream: io.FileIO, start: int, size: int) -> None:
         self._stream, self._start, self._size, self._position = stream, start, size, 0
+
+    def declared_members(self) -> int:
+        self.seek(max(self._size - _LONGEST_END_RECORD, 0))
+        tail = self.read()
+        record = tail.rfind(b"PK\x05\x06", 0, len(tail) - 18)
+        return int.from_bytes(tail[record + 10 : record + 12], "little")
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
         position = offset + (0, self._position, self._size)[whence]
@@ -97,12 +107,13 @@ class _Shared:
 
 
 class Member(Blob):
-    __slots__ = ("_crc", "_header", "_name", "_packed_size", "_shared")
+    __slots__ = ("_crc", "_header", "_name", "_packed_size", "_shared", "_utf8")
 
     def __init__(self, shared: _Shared, entry: zipfile.ZipInfo) -> None:
         super().__init__(shared.file, entry.file_size)
         self._shared = shared
-        self._name = entry.filename
+        self._name = entry.orig_filename
+        self._utf8 = bool(entry.flag_bits & 0x800)
         self._header = shared.start + entry.header_offset
         self._packed_size = entry.compress_size
         self._crc = entry.CRC
@@ -123,7 +134,7 @@ class Member(Blob):
         if length == self.size:
             return self._whole(step)
         # An array after its .npy header. The CRC can be checked on the way.
-        if start + length == self.size and start <= _LONGEST_PREFIX < length:
+        if start + length == self.size and start <= _LONGEST_NPY_HEADER < length:
             return rechunk(self._tail(start), step)
         return super().pieces(start, length, step)
 
@@ -136,9 +147,10 @@ class Member(Blob):
     def _whole(self, step: int) -> Iterator[Array]: ...
 
     def _data_start(self, stream: io.FileIO) -> int:
-        header = self.file.read(stream, self._header, _LOCAL_HEADER.size)
-        signature, name_length, extra_length = _LOCAL_HEADER.unpack(header.data)
-        if signature != b"PK\x03\x04":
+        name = self._name.encode("utf-8" if self._utf8 else "cp437")
+        header = self.file.read(stream, self._header, _LOCAL_HEADER.size + len(name)).tobytes()
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
+        if signature != b"PK\x03\x04" or name_length != len(name) or not header.endswith(name):
             raise self._corrupt("is not where the directory says")
         return int(self._header + _LOCAL_HEADER.size + name_length + extra_length)
 

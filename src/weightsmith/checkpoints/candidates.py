@@ -1,5 +1,6 @@
 """The places in a checkpoint where a model's weights may be."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,8 @@ from weightsmith.checkpoints.roles import Role, role_of
 from weightsmith.checkpoints.state_dicts import Flattener, inner_ema_variants, is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, is_tensor, joined
 from weightsmith.tensors.tensor import Tensor
+
+_CUSTOMARY_KEY = re.compile(r"(?:^|/)(?:model|module|net|network|params|weights|ema|(?:model_)?state_dict)$")
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,12 @@ class Candidate:
 def tensor_groups(tree: Any, ignore: Collection[str] = ()) -> list[Candidate]:
     """Every state dict, module and list of tensors outside the optimizer, with what it seems to be."""
     flattener = Flattener(ignore)
-    seen: set[int] = set()
+    seen: set[tuple[int, Role]] = set()
 
     def search(node: Any, place: str, role: Role, depth: int) -> list[Candidate]:
-        if id(node) in seen or (place and place in ignore):
+        if (id(node), role) in seen or (place and place in ignore):
             return []
-        seen.add(id(node))
+        seen.add((id(node), role))
         if depth > limits.NESTING:
             raise PastLimit(limits.NESTING, "levels of nesting")
         if is_module(node) or is_tensor(node):
@@ -65,13 +68,18 @@ def likeliest(groups: list[Candidate]) -> list[Candidate]:
     """The groups that the user has to choose between. Masks, metrics and the like count only if alone."""
     likely = [group for group in groups if group.role in ("weights", "ema") and _looks_trained(group)]
     if any(not _is_numpy(group) for group in likely):
-        likely = [group for group in likely if not _is_numpy(group)]
-    # A callback may keep a second version of the weights.
+        likely = [group for group in likely if not _is_numpy(group) or _has_customary_key(group)]
     names = {frozenset(group.tensors) for group in likely}
+    shapes = {shape for group in likely for shape in _shapes(group)}
+
+    def is_misnamed(group: Candidate) -> bool:
+        """A callback may keep a second version of the weights, and `mask` may be a model's mask head."""
+        if group.role == "mask":
+            return bool(shapes) and not _shapes(group) <= shapes
+        return group.role == "other" and frozenset(group.tensors) in names
+
     likely += [
-        replace(group, role="weights")
-        for group in groups
-        if group.role == "other" and _looks_trained(group) and frozenset(group.tensors) in names
+        replace(group, role="weights") for group in groups if _looks_trained(group) and is_misnamed(group)
     ]
     likely = likely or [group for group in groups if group.role in ("weights", "ema")] or groups
     # The very same tensors under two keys are no choice.
@@ -103,8 +111,16 @@ def _is_trained(tensor: Any) -> bool:
     return not isinstance(tensor, Tensor) or (tensor.dtype.kind in ("float", "complex") and tensor.size > 1)
 
 
+def _has_customary_key(group: Candidate) -> bool:
+    return _CUSTOMARY_KEY.search(group.place) is not None
+
+
+def _shapes(group: Candidate) -> set[tuple[int, ...]]:
+    return {tensor.shape for tensor in group.tensors.values() if isinstance(tensor, Tensor)}
+
+
 def _looks_trained(group: Candidate) -> bool:
-    return any(
+    return _has_customary_key(group) or any(
         _is_trained(tensor) or name.endswith(("weight", "bias")) for name, tensor in group.tensors.items()
     )
 

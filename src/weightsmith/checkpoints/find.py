@@ -1,5 +1,6 @@
 """Finds the weights in a checkpoint. A place is a path of keys, with `/` between the levels."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from weightsmith.checkpoints.inert import AttributedDict
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.plain import to_plain
 from weightsmith.checkpoints.roles import role_of
-from weightsmith.checkpoints.state_dicts import Flattener, inner_ema_variants, is_extra
+from weightsmith.checkpoints.state_dicts import Flattener, belongs_to_weights, inner_ema_variants
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.tensors.tensor import Tensor
@@ -31,16 +32,25 @@ def find_weights(
     """
     skipped = [_normal(each) for each in ignore]
     with _searching(checkpoint):
+        guessed = place is None
         if place is None:
             place, others = _only_candidate(checkpoint, skipped, option)
             skipped += others
         place = _normal(place)
         node, variant = _resolve(checkpoint, place, option)
         entries = Flattener(skipped).entries(node, place.removesuffix(variant).rstrip("/"))
+        if guessed and not place:
+            # Plain entries beside the tensors of a whole file are the training loop's: epoch, args.
+            entries = {key: value for key, value in entries.items() if belongs_to_weights(key, value)}
         if variant:
             entries = inner_ema_variants(entries)[variant]
         refuse_partial_weights(checkpoint, entries)
-        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        # Empty tensors are never tied, even if one object was saved under two names.
+        tensors = {
+            name: copy.copy(value) if 0 in value.shape else value
+            for name, value in entries.items()
+            if isinstance(value, Tensor)
+        }
         if not tensors:
             found = likeliest(tensor_groups(checkpoint.tree))
             hint = f" There are some at: {_described(found)}." if found else ""
@@ -71,7 +81,7 @@ def top_level_keys(checkpoint: Checkpoint) -> list[str]:
     if is_module(tree) or is_tensor(tree):
         return []
     top = children(tree)
-    others = [key for key, value in top.items() if not (is_tensor(value) or is_extra(key) or "." in key)]
+    others = [key for key, value in top.items() if not belongs_to_weights(key, value)]
     if not others:
         return []
     found = candidates(checkpoint)
@@ -121,10 +131,14 @@ def _only_candidate(checkpoint: Checkpoint, ignore: list[str], option: str) -> t
     raise WeightsmithError(f"{checkpoint.path} holds {what}.{has} Use the model's file, or set {option}.")
 
 
+def _shown(key: str) -> str:
+    return key if key.isprintable() else repr(key)[1:-1]
+
+
 def _described(found: list[Candidate]) -> str:
     return listing(
         (
-            f"'{each.place or TOP}' ({counted(len(each.tensors), 'tensor')}, {format_size(each.nbytes)})"
+            f"'{_shown(each.place) or TOP}' ({counted(len(each.tensors), 'tensor')}, {format_size(each.nbytes)})"
             for each in found
         ),
         12,
@@ -157,7 +171,7 @@ def _no_such_entry(checkpoint: Checkpoint, parent: str, key: str, node: Any, opt
     elif inside and not parent and all(map(is_tensor, inside.values())):
         hint = " It is a bare state dict." + (f" Leave {option} out." if option else "")
     else:
-        hint = suggestion(key, list(inside)[:2000])
+        hint = suggestion(key, [_shown(name) for name in list(inside)[:2000]])
     return WeightsmithError(
         f"{f'{option}: ' if option else ''}{checkpoint.path} has no '{key}' {where}.{hint}"
     )

@@ -26,11 +26,7 @@ class Inert:
 
     @property
     def attributes(self) -> dict[Any, Any]:
-        state = self.state
-        # A class with __slots__ pickles as a pair: its __dict__, and its slots.
-        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-            return {**state[0], **state[1]} if isinstance(state[0], dict) else state[1]
-        return state if isinstance(state, dict) else {}
+        return self.state if isinstance(self.state, dict) else {}
 
     def __repr__(self) -> str:
         return f"<{self.kind}>"
@@ -51,10 +47,9 @@ class AttributedDict(dict[Any, Any]):
     """An OrderedDict. A state dict keeps `_metadata` among its attributes."""
 
     __slots__ = ("state",)
+    state: Any
 
     @property
     def attributes(self) -> dict[Any, Any]:
         state = getattr(self, "state", None)
         return state if isinstance(state, dict) else {}
-
-    state: Any

@@ -14,6 +14,8 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
         made = dict(pairs)
         if len(made) < len(pairs):
             raise Malformed(f"{what} has a name twice")
+        # Raises for half of a surrogate pair, which JSON can spell but no file can hold.
+        "".join(made).encode()
         return made
 
     # Counted before parsing, which takes some 30 times the text's size in memory.

@@ -1,5 +1,6 @@
 """What a file is, by its first bytes. Suffixes say nothing."""
 
+import codecs
 import re
 import stat
 from pathlib import Path
@@ -40,7 +41,7 @@ def sniff(path: Path) -> Kind:
         return "zip"
     if (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:24]) or head.startswith(b"L1195470371460388013"):
         return "legacy"
-    if re.match(rb"\x80[\x02-\x05]|\(dp\d", head):
+    if re.match(rb"\x80[\x02-\x05]|\(dp\d|\}q[\0\1][(XU]", head):
         return "pickle"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
@@ -72,7 +73,7 @@ def _what_else(head: bytes, text: str) -> str:
     if not head:
         return "empty (0 bytes). Download, copy or save it again."
     for signature, description in _OTHER_FILES.items():
-        if head.startswith(signature):
+        if head.removeprefix(codecs.BOM_UTF8).startswith(signature):
             return description
     if text.startswith("<"):
         page = "an XML document" if text.startswith("<?xml") and "<html" not in text else "an HTML page"

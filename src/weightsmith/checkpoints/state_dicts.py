@@ -17,6 +17,10 @@ def is_extra(key: str) -> bool:
     return key.endswith("_extra_state") or "_packed_params" in key
 
 
+def belongs_to_weights(key: str, value: Any) -> bool:
+    return is_tensor(value) or is_extra(key) or "." in key
+
+
 class Flattener:
     """Counts its work over all calls: a few shared dicts can stand for billions of names."""
 
@@ -44,6 +48,7 @@ class Flattener:
         self.spend(len(inside) + 1)
         module = is_module(node)
         transient = _transient_buffers(node) if module else ()
+        is_state_dict = not depth and any(map(is_tensor, inside.values()))
         for key, value in inside.items():
             name = joined(prefix, ".", key)
             if key in transient or (self._skipped and joined(place, "/", key) in self._skipped):
@@ -55,8 +60,7 @@ class Flattener:
             elif module:
                 self._add(found, value, name, joined(place, "/", key), depth + 1)
             elif not self._holds_tensors(value):
-                # At the top level, such entries are the training loop's: epoch, args.
-                if "." in key or (place and not depth):
+                if is_state_dict:
                     found[name] = value
             elif role_of(key, value) != "optimizer":
                 self._add(found, value, name, joined(place, "/", key), depth + 1)

@@ -212,7 +212,7 @@ class Unpickler:
             items = [stack.pop()] if code == 0x61 else marked()
             _extend(stack[-1], items)
         elif code == 0x62:  # BUILD
-            state = stack.pop()
+            state = self._with_slots(stack.pop())
             stack[-1] = _build(stack[-1], state, memo)
         elif code == 0x63:  # GLOBAL
             stack.append(self._global(_text(line()), _text(line())))
@@ -285,6 +285,14 @@ class Unpickler:
         if self._copy_allowance < 0:
             raise Malformed("its pickle expands to many times its size")
 
+    def _with_slots(self, state: Any) -> Any:
+        """A class with __slots__ pickles as a pair: its __dict__, and its slots."""
+        match state:
+            case (None | dict() as attributes, dict() as slots) if type(state) is tuple:
+                self._copying(len(attributes or ()) + len(slots))
+                return {**(attributes or {}), **slots}
+        return state
+
     def _dict(self, pairs: Any = ()) -> AttributedDict:
         made = AttributedDict()
         if pairs:
@@ -315,7 +323,7 @@ def _set(elements: Any = None) -> Inert:
 
 
 def _key(key: Any) -> Any:
-    """A dict's key, if hashing it is safe and quick."""
+    """A dict's key, inside an inert object if hashing or searching it could be slow."""
     parts = [key]
     for part in parts:
         if type(part) is tuple:
@@ -325,7 +333,7 @@ def _key(key: Any) -> Any:
         elif type(part) is int and part.bit_length() > 64:
             # Integers of equal hash are easy to make, and would make filling the dict quadratic.
             return Inert("builtins.int", (key,))
-        elif isinstance(part, dict | list):
+        elif isinstance(part, dict | list) or (isinstance(part, str) and len(part) > limits.NAME_LENGTH):
             return Inert("object", (key,))
     return key
 
@@ -336,7 +344,7 @@ def _set_items(target: Any, items: list[Any]) -> Any:
     if not isinstance(target, dict):
         raise TypeError
     for key, value in zip(items[::2], items[1::2], strict=True):
-        target[key if type(key) is str else _key(key)] = value
+        target[key if type(key) is str and len(key) <= limits.NAME_LENGTH else _key(key)] = value
     return target
 
 

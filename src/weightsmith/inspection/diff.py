@@ -52,7 +52,7 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
     if report["kind"] == "onnx":
         from weightsmith.inspection.onnx import render_onnx_diff
 
-        return render_onnx_diff(report)
+        return render_onnx_diff(report, everything)
     if report["kind"] == "dumps":
         from weightsmith.inspection.dumps import render_dump_diff
 

@@ -9,6 +9,7 @@ from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.roles import Role, role_of
 from weightsmith.checkpoints.sniff import is_onnx
+from weightsmith.checkpoints.state_dicts import is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.statistics import tensor_statistics
@@ -68,12 +69,12 @@ def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -
 def _add_other_roles(roles: dict[Tensor, Role], tree: Any) -> None:
     """A tensor outside the candidates has the role of the nearest key above it that suggests one."""
     seen: set[int] = set()
-    todo: list[tuple[Any, Role]] = [(tree, "other")]
+    todo: list[tuple[Any, Role, str]] = [(tree, "other", "")]
     while todo:
-        node, role = todo.pop()
+        node, role, name = todo.pop()
         if isinstance(node, Tensor):
             roles.setdefault(node, role)
-        elif role == "optimizer" or is_module(node):
+        elif role == "optimizer" or is_extra(name) or is_module(node):
             for tensor in tensors_in(node, seen):
                 if isinstance(tensor, Tensor):
                     roles.setdefault(tensor, role)
@@ -81,7 +82,7 @@ def _add_other_roles(roles: dict[Tensor, Role], tree: Any) -> None:
             seen.add(id(node))
             for key, value in children(node).items():
                 inner = role_of(key, value) if isinstance(value, BRANCHES) else "weights"
-                todo.append((value, role if inner == "weights" else inner))
+                todo.append((value, role if inner == "weights" else inner, key))
 
 
 def _entries(checkpoint: Checkpoint) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
     if report["kind"] == "onnx":
         from weightsmith.inspection.onnx import render_onnx
 
-        return render_onnx(report)
+        return render_onnx(report, everything)
     sections = [
         _heading(report),
         _where_bytes_go(report),
