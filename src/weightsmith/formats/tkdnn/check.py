@@ -9,7 +9,7 @@ from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Layer, encode_index
 from weightsmith.formats.tkdnn.network import Network, as_floats
-from weightsmith.formats.tkdnn.replay import Replay, read_array, run_layer
+from weightsmith.formats.tkdnn.replay import Replay, read_array
 from weightsmith.models.compare import relative_error
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.parallel import parallel_map
@@ -44,7 +44,7 @@ def check_folder(folder: Path, network: Network, seed: int, threads: int | None)
 
 def _check_layer(layer: Layer, replay: Replay, network: Network) -> float:
     arrays = replay.arrays[layer.output]
-    error = _error(run_layer(layer, arrays, network.values[layer.input]), network.values[layer.output])
+    error = _error(replay.layer_output(layer, network.values[layer.input]), network.values[layer.output])
     if error > TOLERANCE:
         raise CheckError(
             f"{layer.file}, read as tkDNN reads it, does not compute what '{' + '.join(layer.modules)}' "
