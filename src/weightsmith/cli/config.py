@@ -1,6 +1,7 @@
 """weightsmith config RECIPE [OVERRIDE...]"""
 
 import argparse
+import sys
 from typing import Any
 
 import msgspec
@@ -38,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_yaml(data: Any) -> str:
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+    is_unicode = sys.stdout.encoding.lower().startswith("utf")
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=is_unicode, default_flow_style=None, width=100)
 
 
 def _without_unset(data: Any) -> Any:

@@ -82,7 +82,11 @@ def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
 
 def _format_code(format_: Format[Any], weights: bool, model: bool) -> str:
     name = format_.job.format
-    parts = [*_formats_code(type(format_)), *(_WEIGHTS_CODE if weights else ()), *(["models"] if model else [])]
+    parts = [
+        *_formats_code(type(format_)),
+        *(_WEIGHTS_CODE if weights else ()),
+        *(["models"] if model else []),
+    ]
     if name in BUILT_IN:
         return _own_code(tuple(parts))
     plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
@@ -91,7 +95,7 @@ def _format_code(format_: Format[Any], weights: bool, model: bool) -> str:
 
 @cache
 def _formats_code(kind: type) -> list[str]:
-    """The modules and folders of formats/ that a format's class is defined in or imports, however indirectly."""
+    """The modules and folders of formats/ that a format's class is in or imports, however indirectly."""
     ours = (base.__module__.split(".") for base in kind.__mro__)
     waiting = [".".join(module[1:3]) for module in ours if module[:2] == ["weightsmith", "formats"]]
     parts: set[str] = set()
@@ -99,7 +103,9 @@ def _formats_code(kind: type) -> list[str]:
         folder = waiting.pop().replace(".", "/")
         if (part := folder if (_PACKAGE / folder).is_dir() else f"{folder}.py") not in parts:
             parts.add(part)
-            waiting += (name for source in _sources(part) for name in _FORMATS_IMPORT.findall(source.decode()))
+            waiting += (
+                name for source in _sources(part) for name in _FORMATS_IMPORT.findall(source.decode())
+            )
     return sorted(parts)
 
 
@@ -123,6 +129,4 @@ def _sources(part: str) -> list[bytes]:
     path = _PACKAGE / part
     files = [path] if path.is_file() else sorted(path.rglob("*.py"), key=Path.as_posix)
     # A checkout with Windows line ends is the same code.
-    return [file.read_bytes().replace(b"
-", b"
-") for file in files]
+    return [file.read_bytes().replace(b"\r\n", b"\n") for file in files]

@@ -81,6 +81,8 @@ def _parse(text: str, name: str) -> yaml.Node | None:
             hint = " The file holds no-break spaces, as text copied from a web page does: retype them."
         elif "alias" in f"{error.context} {error.problem}" and "*" in line:
             hint = " Put a glob that starts with * in quotes."
+        elif line.lstrip().startswith("```"):
+            hint = " Remove the lines with ```, which belong to Markdown."
         elif "${" in line:
             hint = " Inside [ ] or { }, put a value with ${...} in quotes."
         where = f"{name}, line {mark.line + 1}" if mark else name
