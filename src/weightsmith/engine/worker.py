@@ -1,6 +1,7 @@
 """A worker process: it runs the jobs of one model, which it loads once."""
 
 import faulthandler
+import gc
 import os
 import queue
 import sys
@@ -66,8 +67,12 @@ class _Worker:
     def _open_session(self, order: Order) -> "ModelSession":
         if self._session is None:
             self._progress("loading the model")
+            # Importing torch makes very many objects that never die, and collecting among them is slow.
+            gc.disable()
             from weightsmith.models.session import ModelSession
 
+            gc.freeze()
+            gc.enable()
             spec = order.plan.job.spec
             self._session = ModelSession(
                 spec, None if spec.source == "model" else self._open_source(order).weights
