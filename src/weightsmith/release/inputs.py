@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.downloads import Downloads
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.project import Project
 from weightsmith.engine.records import Facts, Records
@@ -25,7 +26,7 @@ def source_files(root: Path, plans: Sequence[Plan]) -> list[tuple[str, Path]]:
     reads = (plan.uses_weights or plan.uses_model or plan.uses_source_file or plan.compares for plan in plans)
     if isinstance(spec, str) or not any(reads):
         return []
-    source = OpenSource(spec, root, False, Activity())
+    source = OpenSource(spec, root, Downloads(root), Activity())
     named: dict[Path, str] = {}
     # A file that the recipe names comes before one that merely stands beside such a file.
     for path, location in source.locations.items():

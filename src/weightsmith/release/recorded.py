@@ -14,7 +14,7 @@ from weightsmith.recipes.overrides import Override
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.scalars import settle
 from weightsmith.schema.settings import Settings
-from weightsmith.storage.remote import redact
+from weightsmith.storage.urls import public_url, redact
 
 # What stands for the folders of a path outside the project.
 ELSEWHERE = ".../"
@@ -31,7 +31,9 @@ def public(data: Any, root: Path) -> Any:
         return {key: public(value, root) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return [public(item, root) for item in data]
-    return without_absolute_paths(redact(data), root) if isinstance(data, str) else data
+    if not isinstance(data, str):
+        return data
+    return public_url(data) if re.match(r"[\w+]+://", data) else without_absolute_paths(redact(data), root)
 
 
 def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -54,9 +55,7 @@ class SigningKey:
         self.public = _pem(public)
 
     def sign(self, folder: Path) -> None:
-        from model_signing import signing
-
-        config = signing.Config().use_elliptic_key_signer(private_key=self._path, password=self._password)
+        config = _config("signing").use_elliptic_key_signer(private_key=self._path, password=self._password)
         config.set_hashing_config(_all_but_the_signature()).sign(folder, folder / SIGNATURE)
         (folder / PUBLIC_KEY).write_bytes(self.public)
 
@@ -81,11 +80,10 @@ def fingerprint(public: bytes) -> str:
 def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
     """Why the signature doesn't vouch for the folder's files, if it doesn't."""
     from cryptography.exceptions import InvalidSignature
-    from model_signing import verifying
 
     with tempfile.TemporaryDirectory() as scratch:
         (key := Path(scratch, PUBLIC_KEY)).write_bytes(public)
-        config = verifying.Config().use_elliptic_key_verifier(public_key=key)
+        config = _config("verifying").use_elliptic_key_verifier(public_key=key)
     try:
         config.set_hashing_config(_all_but_the_signature()).verify(folder, signature)
     except InvalidSignature:
@@ -102,10 +100,12 @@ def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
     return None
 
 
-def _all_but_the_signature() -> Any:
-    from model_signing import hashing
+def _config(module: str) -> Any:
+    return import_module(f"model_signing.{module}").Config()
 
-    return hashing.Config().set_ignored_paths(paths=SIGNATURE_FILES, ignore_git_paths=False)
+
+def _all_but_the_signature() -> Any:
+    return _config("hashing").set_ignored_paths(paths=SIGNATURE_FILES, ignore_git_paths=False)
 
 
 def _has_usable_curve(public: Any) -> bool:

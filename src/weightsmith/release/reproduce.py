@@ -1,0 +1,195 @@
+"""Building a release again from what it records, with nothing from any earlier build."""
+
+import contextlib
+import os
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import weightsmith
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.builder import Builder
+from weightsmith.engine.plan import Plan
+from weightsmith.engine.planning import plan_job
+from weightsmith.engine.project import Project
+from weightsmith.engine.state import State
+from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.recipes.interpolation import strings_in
+from weightsmith.recipes.names import check_name
+from weightsmith.recipes.overrides import apply_override, parse_override
+from weightsmith.recipes.recipe import read_recipe
+from weightsmith.release.comparison import Comparison, changed_inputs, changed_libraries, compare_artifact
+from weightsmith.release.documents import documents
+from weightsmith.release.inputs import InputFinder
+from weightsmith.release.manifest import MANIFEST, File, Inputs, Model, Release
+from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
+from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
+from weightsmith.schema.source import is_url
+from weightsmith.storage.libraries import library_version
+
+
+class Rebuilt(msgspec.Struct, frozen=True):
+    """One recipe's result."""
+
+    name: str
+    artifacts: list[Comparison]
+    # Inputs and libraries that are not the recorded ones.
+    changes: list[str]
+    # What else could explain a difference.
+    hints: list[str]
+
+
+class _ScratchProject(Project):
+    """The project's sources and code, with artifacts and records elsewhere, and no cache or cluster."""
+
+    def __init__(self, root: Path, scratch: Path, import_roots: Sequence[str]) -> None:
+        cache = CacheSettings(dir=str(scratch / "cache"), max_size=0)
+        self._fixed = Settings(ProjectSettings(str(scratch / "artifacts"), tuple(import_roots), cache=cache))
+        super().__init__(root)
+        self.state = State(scratch)
+
+    def _settings(self) -> Settings:
+        return self._fixed
+
+
+class Reproduction:
+    """`release` is the manifest of `folder`, whose files have been verified."""
+
+    def __init__(
+        self, release: Release, folder: Path, project: Project, scratch: Path, overrides: Sequence[str]
+    ) -> None:
+        self._release, self._folder, self._project = release, folder, project
+        self._overrides = [parse_override(text) for text in overrides]
+        for override in self._overrides:
+            is_recipes = override.keys[0] in release.models and len(override.keys) > 1
+            if not is_recipes and override.keys != ("project", "code"):
+                hint = suggestion(override.keys[0], release.models)
+                raise WeightsmithError(
+                    f"override {override.text}: only project.code and the keys of the release's recipes "
+                    f"can be set here.{hint}"
+                )
+        self._scratch = _ScratchProject(project.root, scratch, self._import_roots())
+        self._plans = {name: self._plan(name, model) for name, model in release.models.items()}
+        self._finder = InputFinder(self._scratch)
+
+    def rebuild(self, hash_seed: int) -> Iterator[Rebuilt]:
+        with _hash_seed(hash_seed), contextlib.closing(Builder(self._scratch)) as builder:
+            for name, model in self._release.models.items():
+                yield self._rebuild(name, model, builder)
+
+    def changed_documents(self) -> list[str] | None:
+        """The card, report and so on that don't follow from the artifacts; None if that can't be told."""
+        if self._release.weightsmith != weightsmith.__version__:
+            return None
+        contents = documents(self._release, self._folder)
+        stored = {name: self._folder / name for name in contents}
+        return [
+            name for name, path in stored.items() if not path.is_file() or path.read_bytes() != contents[name]
+        ]
+
+    def _import_roots(self) -> list[str]:
+        own = self._project.settings.project.code
+        data = {"code": with_private_parts(self._release.import_roots, own, self._project.root)}
+        for override in self._overrides:
+            if override.keys[0] == "project":
+                apply_override(data, override, override.keys[1:])
+        roots = [str(each) for each in (data["code"] if isinstance(data["code"], list) else [data["code"]])]
+        if elsewhere := [folder for folder in roots if folder.startswith(ELSEWHERE)]:
+            raise _not_found("project.code", elsewhere[0])
+        return roots
+
+    def _plan(self, name: str, model: Model) -> list[Plan]:
+        check_name(name, "a recipe")
+        data, root = recipe_data(model.recipe), self._project.root
+        if any(ELSEWHERE in text or is_url(text) for _, text in strings_in(data)):
+            data = with_private_parts(data, self._own_recipe(name), root)
+        for override in self._overrides:
+            if override.keys[0] == name:
+                apply_override(data, override, override.keys[1:])
+        for key, text in strings_in(data):
+            if text.startswith(ELSEWHERE) or f"={ELSEWHERE}" in text:
+                raise _not_found(f"{name}.{key}", text)
+        source, digests = data.get("source"), {file.path: file.sha256 for file in model.inputs.sources}
+        if isinstance(source, dict) and is_url(str(source.get("path"))) and not source.get("sha256"):
+            source["sha256"] = digests.get(public(source["path"], root))
+        recipe = read_recipe(name, data, f"{self._folder / MANIFEST}: {name}", root).only(model.artifacts)
+        # All in workers, since a process can't change its own hash seed.
+        return [msgspec.structs.replace(plan_job(job), needs_worker=True) for job in recipe.jobs.values()]
+
+    def _own_recipe(self, name: str) -> dict[str, Any] | None:
+        """The recipe of that name in the project as it is today, if it has one."""
+        with contextlib.suppress(WeightsmithError):
+            for planned in self._project.recipes_named(name)[:1]:
+                recipes = self._project.compose(planned.stem)
+                return next((recipe.resolved for recipe in recipes if recipe.name == name), None)
+        return None
+
+    def _rebuild(self, name: str, model: Model, builder: Builder) -> Rebuilt:
+        plans, failures = self._plans[name], dict[str, str]()
+        for plan in plans:
+            job = plan.job
+            if job.parent and job.parent.name in failures:
+                failures[job.name] = f"{job.parent.task} failed: {failures[job.parent.name]}"
+                continue
+            result = builder.build(plan, Activity(plan.task), [each.job for each in plans]).result
+            if result.outcome == "failed":
+                failures[job.name] = result.reason
+        changes = changed_inputs(model.inputs, self._inputs(model.inputs, plans, bool(failures)))
+        released, rebuilt = self._folder / name, self._scratch.artifacts_dir / name
+        artifacts = [
+            Comparison(plan.task, "failed", failures[plan.job.name].splitlines())
+            if plan.job.name in failures
+            else compare_artifact(plan, released, rebuilt, same_inputs=not changes)
+            for plan in plans
+            if plan.job.name in model.artifacts
+        ]
+        recorded = model.inputs.libraries | {"weightsmith": self._release.weightsmith}
+        installed = {each: library_version(each) for each in recorded} | {
+            "weightsmith": weightsmith.__version__
+        }
+        changes += changed_libraries(recorded, installed)
+        hints = [f"its code reads ${each}, whose value is not recorded" for each in model.inputs.environment]
+        return Rebuilt(name, artifacts, changes, hints)
+
+    def _inputs(self, recorded: Inputs, plans: Sequence[Plan], has_failed: bool) -> Inputs:
+        if not has_failed:
+            return self._finder.of(plans)
+
+        # A failed build leaves no record of what it read, so look at the files that the release names.
+        def look(files: list[File]) -> list[File]:
+            unreachable = [file for file in files if is_url(file.path) or file.path.startswith(ELSEWHERE)]
+            paths = [(file.path, self._project.root / file.path) for file in files if file not in unreachable]
+            return unreachable + self._finder.describe(
+                [(name, path) for name, path in paths if path.is_file()]
+            )
+
+        return Inputs(look(recorded.sources), look(recorded.code), look(recorded.data), {}, [])
+
+
+def another_hash_seed() -> int:
+    """Builds use 0, or what the environment says."""
+    while str(seed := random.SystemRandom().randrange(1, 2**32)) == os.environ.get("PYTHONHASHSEED"):
+        pass
+    return seed
+
+
+@contextlib.contextmanager
+def _hash_seed(seed: int) -> Iterator[None]:
+    before = os.environ.get("PYTHONHASHSEED")
+    os.environ["PYTHONHASHSEED"] = str(seed)
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONHASHSEED"]
+        if before is not None:
+            os.environ["PYTHONHASHSEED"] = before
+
+
+def _not_found(key: str, recorded: str) -> WeightsmithError:
+    return WeightsmithError(
+        f"{key} was outside the project ({recorded}), and a release records no absolute path. "
+        f"Say where it is here, by adding: {key}=PATH"
+    )
