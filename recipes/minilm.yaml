@@ -25,4 +25,3 @@ outputs: [last_hidden_state]
 artifacts:
   onnx: {format: onnx}
   half: {format: onnx, from: onnx, dtype: float16}
-  int8: {format: onnx, from: onnx, quantize: dynamic, check: {tolerance: 0.25}}

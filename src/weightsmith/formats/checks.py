@@ -110,6 +110,13 @@ def _mismatch(
         message += f" {DROPPED_HINT}"
     if where := format_.explain_mismatch(materials, path, details, worst.case.inputs):
         message += f" {where}"
+    inputs = format_.job.spec.inputs.items()
+    coins = [name for name, each in inputs if "float" not in each.dtype and not (each.range or each.data)]
+    if masks := [name for name in coins if "mask" in name]:
+        message += (
+            f" '{masks[0]}' holds random zeros and ones, and attention has no agreed result where all is "
+            "masked: give it data, or `range: [1, 2]` for all ones."
+        )
     return message
 
 

@@ -10,7 +10,7 @@ from weightsmith.errors import listing
 from weightsmith.formats.onnx.ports import Port
 from weightsmith.inspection.compare import compare_weights
 from weightsmith.inspection.diff import comparison_lines
-from weightsmith.inspection.onnx_file import OnnxFile, dtype_name, operator
+from weightsmith.inspection.onnx_file import OnnxFile, dtype_name
 from weightsmith.inspection.statistics import tensor_statistics
 from weightsmith.inspection.tables import printable, table
 from weightsmith.units import counted, format_size
@@ -20,7 +20,7 @@ _FIRST_ROWS = 12
 
 def inspect_onnx(path: Path, stats: bool) -> dict[str, Any]:
     file = OnnxFile(path)
-    weights = file.weights()
+    weights = file.weights
     unused = {
         name
         for name, value in file.model.graph.initializers.items()
@@ -38,14 +38,14 @@ def inspect_onnx(path: Path, stats: bool) -> dict[str, Any]:
         for name, tensor in file.initializers.items()
     ]
     data_files = {name: path.parent / name for name in file.data_files()}
-    operators = Counter(map(operator, file.all_nodes()))
+    operators = Counter(node["operator"] for node in file.nodes.values())
     return {
         "path": str(path),
         "size": path.stat().st_size,
         "data_files": {
             name: each.stat().st_size if each.is_file() else None for name, each in data_files.items()
         },
-        **file.header(),
+        **file.header,
         "nodes": operators.total(),
         "operators": dict(operators.most_common()),
         "initializers": initializers,
@@ -79,8 +79,8 @@ def render_onnx(report: dict[str, Any], everything: bool = False) -> str:
 def diff_onnx(a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
     """Equal means the same header, nodes and initializers. `tolerance` is for the initializers' values."""
     first, second = OnnxFile(a), OnnxFile(b)
-    header = _changed_keys(first.header(), second.header())
-    nodes_a, nodes_b = first.nodes(), second.nodes()
+    header = _changed_keys(first.header, second.header)
+    nodes_a, nodes_b = first.nodes, second.nodes
     common = [name for name in nodes_a if name in nodes_b]
     nodes = {
         "changed": [
@@ -95,7 +95,7 @@ def diff_onnx(a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
     last = [list(file.model.graph.initializers)[-1:] for file in (first, second)]
     if last[0] != last[1] and first.initializers.keys() == second.initializers.keys():
         header["last initializer"] = [last[0][0], last[1][0]]
-    initializers = compare_weights(first.weights(), second.weights(), tolerance)
+    initializers = compare_weights(first.weights, second.weights, tolerance)
     return {
         "a": str(a),
         "b": str(b),

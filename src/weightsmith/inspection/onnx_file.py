@@ -1,5 +1,6 @@
 """An ONNX file of any origin, as a header, a table of nodes and lazy tensors."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,17 @@ class OnnxFile:
         self.path = path
         try:
             self.model = files.load(path)
+            taken: set[str] = set()
+            # Sibling subgraphs may use one name twice.
+            self.initializers = {
+                unused_name(value.name or "", taken): tensor
+                for value, tensor in files.initializers(self.model)
+            }
+            self.header, self.nodes, self.weights = self._header(), self._nodes(), self._weights()
+            # Text that isn't UTF-8 comes back as bytes, and fails here.
+            json.dumps([self.header, self.nodes, list(self.initializers), self.data_files()])
+        except WeightsmithError:
+            raise
         except OSError as error:
             raise WeightsmithError(f"{path} can't be read: {error.strerror}") from error
         except Exception as error:
@@ -31,13 +43,12 @@ class OnnxFile:
         # The opsets follow the graph, so a file that is cut between the two still parses.
         if not self.model.opset_imports or not self.model.graph.outputs:
             raise WeightsmithError(f"{path} is not a whole ONNX model: it lacks its graph or its opset")
-        taken: set[str] = set()
-        # Sibling subgraphs may use one name twice.
-        self.initializers = {
-            unused_name(value.name or "", taken): tensor for value, tensor in files.initializers(self.model)
-        }
 
-    def header(self) -> dict[str, Any]:
+    def data_files(self) -> list[str]:
+        tensors = self.initializers.values()
+        return sorted({str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)})
+
+    def _header(self) -> dict[str, Any]:
         model, graph = self.model, self.model.graph
         return {
             "ir_version": model.ir_version,
@@ -49,31 +60,23 @@ class OnnxFile:
             "outputs": [port_of(value).as_data() for value in graph.outputs],
         }
 
-    def all_nodes(self) -> Iterator[ir.Node]:
-        """Those of subgraphs and functions too."""
-        for body in (self.model.graph, *self.model.functions.values()):
-            yield from body.all_nodes()
-
-    def nodes(self) -> dict[str, dict[str, Any]]:
+    def _nodes(self) -> dict[str, dict[str, Any]]:
         """What each node computes, under its name, or else under its first output's."""
         taken: set[str] = set()
         return {
             unused_name(node.name or next((value.name or "" for value in node.outputs), ""), taken): {
-                "operator": operator(node),
+                "operator": _operator(node),
                 "inputs": [value.name if value else "" for value in node.inputs],
                 "outputs": [value.name for value in node.outputs],
                 **{f"attribute {name}": self._attribute(each) for name, each in node.attributes.items()},
             }
-            for node in self.all_nodes()
+            for body in (self.model.graph, *self.model.functions.values())
+            for node in body.all_nodes()
         }
 
-    def weights(self) -> Weights:
+    def _weights(self) -> Weights:
         """The initializers. A data file is opened only when its tensors are read."""
         return Weights({name: self._lazy(name, tensor) for name, tensor in self.initializers.items()})
-
-    def data_files(self) -> list[str]:
-        tensors = self.initializers.values()
-        return sorted({str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)})
 
     def _lazy(self, name: str, tensor: ir.TensorProtocol) -> Tensor:
         dtype = DTYPES.get(dtype_name(tensor))
@@ -120,5 +123,5 @@ def dtype_name(tensor: ir.TensorProtocol) -> str:
     return "string" if tensor.dtype == ir.DataType.STRING else tensor.dtype.numpy().name
 
 
-def operator(node: ir.Node) -> str:
+def _operator(node: ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type

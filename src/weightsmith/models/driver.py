@@ -56,8 +56,14 @@ class Driver:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Around `call`: it is seeded, without gradients, and leaves nothing on the model."""
-        with seeded(self.spec.seed), torch.no_grad(), restoring_attributes(self.module):
-            yield
+        # Attention's fused path has no ONNX operator, and calls none of its submodules.
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with seeded(self.spec.seed), torch.no_grad(), restoring_attributes(self.module):
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
 
     def call(self, *inputs: torch.Tensor) -> Any:
         """The callee's own result, with nothing around the call: this is what exporters trace."""

@@ -149,7 +149,19 @@ class Conditional(nn.Linear):
         super().__init__(4, 4)
 
     def forward(self, x):
-        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (super().forward(x),))
+        return torch.cond(x.sum() > 0, torch.sin, lambda y: torch.maximum(y, y.cos()), (super().forward(x),))
+
+
+def transformer():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+
+def scripted():
+    return torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+
+
+def weight_normed():
+    return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 1)), nn.Conv2d(4, 4, 1))
 
 
 class Tied(nn.Module):

@@ -143,8 +143,20 @@ def test_a_checkpoint_whose_keys_do_not_match_is_refused(tmp_path):
         stage(tmp_path, Classifier, IMAGE, source={"path": "last.pt"})
 
 
-def test_subgraphs_hold_no_local_path(tmp_path):
-    staged = built(tmp_path, models.Conditional, VECTOR, {"exporter": "dynamo"})
+def test_a_scripted_model_is_exported(tmp_path):
+    assert built(tmp_path, models.scripted, VECTOR).results["outputs"]["error"] < 1e-6
+
+
+def test_torchs_own_transformer_takes_any_length_also_in_float16(tmp_path):
+    inputs = {"x": {"shape": ["batch", "length", 4]}}
+    staged = built(tmp_path, models.transformer, inputs, {"dtype": "float16"}, dims={"length": 3})
+    assert session(staged).run(None, {"x": np.ones((3, 7, 4), np.float32)})[0].shape == (3, 7, 4)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_subgraphs_hold_no_local_path(tmp_path, dtype):
+    staged = built(tmp_path, models.Conditional, VECTOR, {"exporter": "dynamo", "dtype": dtype})
     assert "If" in {node.op_type for node in onnx.load(staged.path).graph.node}
     assert b".py" not in staged.path.read_bytes()
 

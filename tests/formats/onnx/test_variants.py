@@ -86,6 +86,13 @@ def test_dynamic_int8_reaches_tied_and_unfolded_weights(tmp_path, fold):
     assert operators(staged).count("MatMulInteger") == 2
 
 
+def test_dynamic_int8_passes_over_a_computed_weight_until_it_is_folded(tmp_path):
+    options = {"quantize": "dynamic", "fold_constants": False, **LOOSE}
+    assert operators(built(tmp_path, models.weight_normed, IMAGE, options)).count("ConvInteger") == 1
+    staged = built(tmp_path, models.weight_normed, IMAGE, options | {"simplify": True})
+    assert operators(staged).count("ConvInteger") == 2
+
+
 def test_keep_dtype_spares_a_layer_from_quantizing(tmp_path):
     staged = built(tmp_path, Classifier, IMAGE, {"quantize": "dynamic", "keep_dtype": ["body.0.*"], **LOOSE})
     assert [op for op in operators(staged) if "Conv" in op] == ["Conv", "ConvInteger"]

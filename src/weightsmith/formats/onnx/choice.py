@@ -49,7 +49,7 @@ class Candidate:
 
 
 def choose_export(format_: OnnxFormat, materials: Materials, target: Path) -> tuple[Candidate, Details]:
-    """The first good export, or else the nearest. Each is saved under `target`'s name in a folder beside it."""
+    """The first good export, or else the nearest. Each is saved in a folder beside `target`, by its name."""
     opset, model = format_.exported("opset"), materials.model()
     if opset > onnx.defs.onnx_opset_version():
         raise WeightsmithError(
@@ -151,7 +151,7 @@ def _no_export(
     lines += [textwrap.indent(f"{exporter}: {why}".strip(), "  ") for exporter, why in failures.items()]
     if format_.dynamic_dims:
         lines.append(
-            "  If the model fixes a size, as len(x) and a branch on a shape do, mend it or set `dynamic: false`."
+            "  If the model fixes a size, as a branch on a shape does, mend it or set `dynamic: false`."
         )
     if format_.exported("exporter") != "auto":
         lines.append("  `exporter: auto` would try the other exporter too.")

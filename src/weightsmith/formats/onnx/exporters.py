@@ -96,8 +96,12 @@ def _torchscript(request: Request, scratch: Path) -> Export:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=torch.jit.TracerWarning, module=r"(?!torch\.)")  # type: ignore[attr-defined]
+        traced: Any = _Traced(request.model)
+        if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
+            # The exporter's own tracing refuses to call a scripted submodule.
+            traced = torch.jit.trace(traced, _copies(request.cases[0]), check_trace=False)
         torch.onnx.export(
-            _Traced(request.model),
+            traced,
             _copies(request.cases[0]),
             str(scratch / "model.onnx"),
             dynamo=False,

@@ -159,7 +159,7 @@ class OnnxFormat(Format[OnnxOptions]):
         options = self.options
         if options.dtype == "bfloat16" or any(i.dtype == "bfloat16" for i in self.job.spec.inputs.values()):
             raise WeightsmithError(
-                "dtype: onnxruntime can't run bfloat16 on a CPU, so the file couldn't be checked. Use float16."
+                "dtype: onnxruntime can't run bfloat16 on a CPU, so it couldn't be checked. Use float16."
             )
         if options.dtype == "float16" and options.quantize:
             raise WeightsmithError("give dtype: float16 or quantize, not both: quantizing needs float32")

@@ -6,12 +6,12 @@ It sees stand-ins for the weights, which are cast here: it would clamp them with
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.names import all_values, name_nodes
+from weightsmith.formats.onnx.names import name_nodes
 from weightsmith.formats.onnx.options import OnnxOptions
 from weightsmith.tensors.tensor import Array
 from weightsmith.transforms.select import matching
@@ -37,6 +37,8 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
     if options.on_overflow == "keep":
         kept |= too_large
     blocked = _size_arithmetic(model.graph) | {node for name in kept for node in floats[name].consumers()}
+    # By name, and only here: in a subgraph, the converter puts their casts where they can't be reached.
+    blocked |= {node for node in model.graph if node.op_type in DEFAULT_OP_BLOCK_LIST}
 
     # Scalars are left to the converter, which keeps an epsilon from becoming zero.
     stand_ins = {name for name, tensor in originals.items() if tensor.size > 1}
@@ -51,23 +53,26 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
             narrowed.add(name)
         if name in stand_ins:
             value.const_value = _cast(originals[name]) if name in narrowed else originals[name]
+            value.shape = originals[name].shape
+        # It declares float16 also for those that it leaves alone.
+        value.dtype = tensor.dtype
     clamped = sorted(too_large & narrowed)
     if clamped and options.on_overflow == "error":
         raise WeightsmithError(
             f"float16 can't hold the values of {listing(clamped)}: its largest is {_LARGEST:g}. "
             "Set on_overflow to keep (their nodes stay in float32) or to clamp."
         )
-    # The converter's notes on shapes are those of the stand-ins.
-    for value in all_values(converted.graph):
-        if not (value.is_graph_input() or value.is_graph_output()):
-            value.shape = value.type = None
     return converted, {"float32": sorted(originals.keys() - narrowed), "clamped": clamped}
 
 
 def _convert(model: ir.Model, blocked: list[str]) -> ir.Model:
     own = {node.name for node in model.graph.all_nodes()}
     proto = convert_float_to_float16(
-        ir.to_proto(model), keep_io_types=True, disable_shape_infer=True, node_block_list=blocked
+        ir.to_proto(model),
+        keep_io_types=True,
+        disable_shape_infer=True,
+        op_block_list=[],
+        node_block_list=blocked,
     )
     converted = ir.serde.deserialize_model(proto)
     # It leaves its casts at the end of the graph.

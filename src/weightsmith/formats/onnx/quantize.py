@@ -48,16 +48,24 @@ def quantize(
     model: ir.Model, options: OnnxOptions, materials: Materials, scratch: Path
 ) -> tuple[ir.Model, Details]:
     graph = model.graph
+    if any(tensor.dtype == ir.DataType.FLOAT16 for _, tensor in files.initializers(model)):
+        raise WeightsmithError(
+            "quantize needs float32, and the model has float16 weights. Make it in float32."
+        )
     passes.LiftConstantsToInitializersPass()(model)
     unshare_transposed(graph)
     name_nodes(graph)
     kept = matching(graph.initializers, options.keep_dtype, "keep_dtype")
+    spared = {node for name in kept for node in graph.initializers[name].consumers()}
+    if options.quantize == "dynamic":
+        # The quantizer stops at a weight that the graph computes, as under weight norm.
+        spared |= {node for node in graph if node.op_type == "Conv" and _has_computed_weight(node)}
     source, target = scratch / "float.onnx", scratch / "int8.onnx"
     files.save(model, source)
     per_channel = options.quantize == "dynamic" or model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
     settings = {
         "per_channel": per_channel,
-        "nodes_to_exclude": sorted({n.name or "" for k in kept for n in graph.initializers[k].consumers()}),
+        "nodes_to_exclude": sorted(node.name or "" for node in spared),
         "use_external_data_format": files.data_file(source).exists(),
     }
     report: Details = {"mode": options.quantize}
@@ -82,6 +90,10 @@ def quantize(
     quantized = files.load(target)
     quantized.graph.sort()
     return quantized, {"quantization": report}
+
+
+def _has_computed_weight(node: ir.Node) -> bool:
+    return not all(value is None or value.is_initializer() for value in node.inputs[1:])
 
 
 def _quantize_static(

@@ -64,6 +64,4 @@ def _check_precision(format_: OnnxFormat, model: ir.Model, details: Details) -> 
         ]
         # Simplifying makes new constants for the nodes that stay in float32.
         if others and (format_.options.dtype or not format_.inherited("simplify")):
-            raise CheckError(
-                f"dtype is {dtype}, but it holds {listing(others)}. Have the model's constructor return float32."
-            )
+            raise CheckError(f"dtype is {dtype}, but it holds {listing(others)}. Make the model in float32.")

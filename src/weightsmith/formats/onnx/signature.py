@@ -33,7 +33,8 @@ def expected_signature(format_: OnnxFormat, model: Driver) -> Signature:
         shape = spec.outputs[key].shape if isinstance(spec.outputs, dict) else None
         if shape is not None and not fits(shape, result.shape, example.dims):
             raise WeightsmithError(
-                f"outputs.{key}.shape is {list(shape)}, but the model returns {list(result.shape)}{example.label}"
+                f"outputs.{key}.shape is {list(shape)}, but the model "
+                f"returns {list(result.shape)}{example.label}"
             )
         declared = None if shape is None else tuple(fixed.get(axis, axis) for axis in shape)
         outputs.append(Port(name, str(result.dtype).removeprefix("torch."), declared))
