@@ -185,10 +185,14 @@ class Cache:
     def _store(self, store: Store, entry: Entry, folder: Path) -> bool:
         is_shared = store is not self.local
         sound, corrupt = (self._sound, self._corrupt) if is_shared else (set(), set())
+        # A restore stops at its first corrupt file, so it can't vouch for the others.
+        distrust = self._overwrite or not corrupt.isdisjoint(
+            [_entry_name(entry), *map(blob_name, entry.files)]
+        )
         wrote = False
         for file in entry.files:
             name = blob_name(file)
-            if name not in sound and (self._overwrite or name in corrupt or store.size(name) != file.size):
+            if name not in sound and (distrust or store.size(name) != file.size):
                 store.upload(name, folder / file.path)
                 sound.add(name)
                 wrote = True

@@ -30,7 +30,6 @@ class OpenSource:
     """A source's files on this machine, stamped before anything is read from them."""
 
     def __init__(self, spec: Source, root: Path, downloads: Downloads, activity: Activity) -> None:
-        downloads = downloads or Downloads(root)
         self.spec = spec
         self.bytes_read = 0
         self._root = root

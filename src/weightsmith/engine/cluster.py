@@ -1,0 +1,208 @@
+"""Running jobs on a Dask cluster, with the outcome of a local build."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cluster_installation import library_difference
+from weightsmith.engine.cluster_messages import Built, Failed, Unfit, make_executable, place_of
+from weightsmith.engine.cluster_packing import Packer
+from weightsmith.engine.cluster_scheduler import Scheduler
+from weightsmith.engine.execute import Order, Outcome
+from weightsmith.engine.project import Project
+from weightsmith.engine.records import Facts, OutputFile, ambient_fact
+from weightsmith.errors import WeightsmithError
+from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.digests import digest_file
+from weightsmith.storage.libraries import distributions_of
+from weightsmith.storage.paths import portable_path, stays_inside
+from weightsmith.storage.remote_store import open_shared_store
+from weightsmith.storage.store import FolderStore, Store
+from weightsmith.storage.urls import public_url
+
+
+class Cluster:
+    """An executor. It connects when the first job needs it, so that a restore needs no scheduler."""
+
+    def __init__(self, project: Project, parallel: int) -> None:
+        self._project = project
+        self._location = project.settings.project.cache.remote or ""
+        self._parts: tuple[Store, Packer, Scheduler] | None = None
+        self._failure: str | None = None
+        # Each warning, and whether it has been shown.
+        self._warnings: dict[str, bool] = {}
+        self._lock = threading.Lock()
+
+    def run(self, order: Order, progress: Callable[[str], None]) -> Outcome:
+        progress("connecting to the cluster")
+        store, packer, scheduler = self._connect()
+        unfit: dict[str, str] = {}
+        overwrite = False
+        while True:
+            with self._using_store():
+                parcel, sent = packer.pack(order, overwrite, progress)
+            reply = scheduler.run(parcel, unfit, progress)
+            if reply.log:
+                with open(order.log, "a", encoding="utf-8") as log:
+                    log.write(reply.log)
+            result = reply.result
+            if isinstance(result, Failed):
+                raise WeightsmithError(result.message + _hint(result.message))
+            if isinstance(result, Unfit):
+                unfit[reply.worker] = result.reason
+                continue
+            if isinstance(result, Built):
+                outcome = self._as_local(result.outcome)
+                found = outcome.build_found | outcome.check_found
+                if reason := self._difference(_absent_libraries(found, order) | found, sent):
+                    unfit[reply.worker] = reason
+                    continue
+                progress("fetching the result")
+                with self._using_store():
+                    corrupt = _receive(result.files, store, Path(order.staging))
+                if corrupt is None:
+                    return outcome
+            else:
+                corrupt = result.place.rpartition("/")[2]
+            if overwrite:
+                raise WeightsmithError(
+                    f"{corrupt} does not come out of {public_url(self._location)} as it went in. "
+                    "The workers and this machine must see the same project.cache.remote."
+                )
+            self._warn(f"the shared cache held a corrupt copy of {corrupt}, which was sent again")
+            overwrite = True
+
+    def notes(self) -> list[str]:
+        with self._lock:
+            new = [text for text, is_shown in self._warnings.items() if not is_shown]
+            self._warnings |= dict.fromkeys(new, True)
+        return new
+
+    def retire(self) -> None:
+        """Nothing to forget: a worker drops its loaded code when a parcel brings other code."""
+
+    def close(self) -> None:
+        if self._parts:
+            self._parts[2].close()
+
+    def _warn(self, text: str) -> None:
+        with self._lock:
+            self._warnings.setdefault(text, False)
+
+    def _connect(self) -> tuple[Store, Packer, Scheduler]:
+        with self._lock:
+            if self._parts is None and self._failure is None:
+                try:
+                    self._parts = self._open()
+                except WeightsmithError as error:
+                    self._failure = str(error)
+            if self._parts is None:
+                raise WeightsmithError(self._failure)
+            return self._parts
+
+    def _open(self) -> tuple[Store, Packer, Scheduler]:
+        settings = self._project.settings.project
+        need = "a cluster's inputs and results travel through the shared cache"
+        if not self._location:
+            raise WeightsmithError(
+                f"{need}. Set project.cache.remote to a folder or URL that the workers see."
+            )
+        if not settings.cache.push:
+            raise WeightsmithError(f"{need}, which is read-only. Set project.cache.push=true.")
+        with self._using_store():
+            store = open_shared_store(self._location, self._project.root)
+            if isinstance(store, FolderStore):
+                store.folder.mkdir(parents=True, exist_ok=True)
+                self._location = str(store.folder.resolve())
+        scheduler = Scheduler(settings.cluster.address or "", settings.cluster.wait, self._warn)
+        return store, Packer(self._project, store, self._location), scheduler
+
+    @contextlib.contextmanager
+    def _using_store(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename else ""
+            raise WeightsmithError(
+                f"files can't travel to and from the cluster through {public_url(self._location)}: "
+                f"{error.strerror or error}{where}"
+            ) from None
+
+    def _as_local(self, outcome: Outcome) -> Outcome:
+        """With the facts under the names that a local build gives them."""
+        root = self._project.root
+        anchor = Path(root.anchor)
+
+        def renamed(key: str) -> str:
+            kind, _, place = key.partition(":")
+            if kind != "place":
+                return key
+            inside = place.removeprefix(f"{place_of(anchor)}/") if anchor.drive else place
+            return f"code:{portable_path(anchor / inside, root)}"
+
+        def local(found: Facts) -> Facts:
+            return dict(sorted((renamed(key), value) for key, value in found.items()))
+
+        return replace(
+            outcome, build_found=local(outcome.build_found), check_found=local(outcome.check_found)
+        )
+
+    def _difference(self, found: Facts, sent: set[Path]) -> str:
+        """What the model's code met on the worker that it would not meet here."""
+        for key, theirs in found.items():
+            kind, _, name = key.partition(":")
+            if kind == "code":
+                # The builder looks at the files that were sent: one that differs has been edited since.
+                path = self._project.root / name
+                if path not in sent and theirs != (digest_file(path) if path.is_file() else None):
+                    return f"the model imports {name}, which is not the same there. Put it under project.code"
+            elif theirs != (ours := ambient_fact(key)):
+                if kind == "env":
+                    return f"the model's code reads ${name}, which is not the same there"
+                return library_difference(name, theirs, ours)
+        return ""
+
+
+def _absent_libraries(found: Facts, order: Order) -> Facts:
+    """The libraries that the model's imports would find here. A worker that lacks one doesn't say."""
+    root = Path(order.root)
+    sought = {Path(key[5:]).stem for key, value in found.items() if key.startswith("code:") and value is None}
+    outside = [
+        name
+        for name in sorted(sought)
+        if all(
+            found.get(f"code:{portable_path(Path(folder, f'{name}.py'), root)}", "") is None
+            for folder in order.import_roots
+        )
+    ]
+    return {f"imports:{library}": None for name in outside for library in distributions_of(name)}
+
+
+def _receive(files: list[OutputFile], store: Store, staging: Path) -> str | None:
+    """Gives the name of a file that did not arrive intact, if there is one, and then leaves none."""
+    if not all(stays_inside(file.path) and file.blake3.isalnum() for file in files):
+        raise WeightsmithError("a worker returned a file outside the artifact's folder")
+    for file in files:
+        target = staging / file.path
+        with contextlib.suppress(FileNotFoundError):
+            store.download(blob_name(file), target)
+        if not target.is_file() or digest_file(target) != file.blake3:
+            for path in list(staging.iterdir()):
+                remove_path(path)
+            return file.path
+        if file.executable:
+            make_executable(target)
+    return None
+
+
+def _hint(message: str) -> str:
+    if any(
+        sign in message
+        for sign in ("No such file", "FileNotFoundError", "No module named", "no module", "does not exist")
+    ):
+        return "\nA cluster's worker gets only the modules under project.code and the files in `deps`."
+    return ""

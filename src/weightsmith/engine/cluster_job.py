@@ -1,0 +1,138 @@
+"""One job on a Dask worker. Model code runs in a process of its own, so its crash is not the worker's."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cluster_messages import (
+    PROGRESS_TOPIC,
+    Built,
+    Corrupt,
+    Failed,
+    Parcel,
+    Reply,
+    Unfit,
+    moved,
+)
+from weightsmith.engine.cluster_site import CorruptInputError, Site, Sites
+from weightsmith.engine.execute import Order
+from weightsmith.engine.failures import failure_message
+from weightsmith.engine.manifest import describe_files
+from weightsmith.engine.records import Facts, OutputFile
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.registry import format_of
+from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.digests import digest_file
+from weightsmith.storage.remote_store import open_shared_store
+from weightsmith.storage.store import FolderStore, Store
+from weightsmith.storage.urls import public_url
+from weightsmith.tensors.parallel import usable_cores
+
+_LOG_BYTES = 1 << 20
+
+_sites = Sites()
+
+
+def run_parcel(packed: bytes) -> bytes:
+    """The function that Dask runs. Bytes go in and out, so that Dask takes nothing in them for a task."""
+    from distributed import get_worker
+
+    worker, parcel = get_worker(), msgspec.msgpack.decode(packed, type=Parcel)
+
+    def progress(stage: str) -> None:
+        worker.log_event(PROGRESS_TOPIC, [parcel.id, stage])
+
+    jobs = worker.state.nthreads
+    with _sites.taken(parcel.site, Path(worker.local_directory), jobs) as site:
+        order = moved(parcel.order, lambda place: str(site.top / place))
+        order = replace(order, log=str(site.log), threads=max(usable_cores() // jobs, 1))
+        try:
+            result = _run(parcel, order, site, progress)
+        except CorruptInputError as error:
+            result = Corrupt(str(error))
+        except Exception as error:
+            result = Failed(_as_at_home(failure_message(error), site))
+        finally:
+            remove_path(Path(order.staging))
+        log = _as_at_home(_take_log(site.log), site)
+    return msgspec.msgpack.encode(Reply(worker.address, result, log))
+
+
+def _run(
+    parcel: Parcel, order: Order, site: Site, progress: Callable[[str], None]
+) -> Built | Failed | Unfit | Corrupt:
+    progress("fetching the inputs")
+    try:
+        store = open_shared_store(parcel.store, site.top)
+        if isinstance(store, FolderStore) and not store.folder.is_dir():
+            raise OSError("there is no such folder")
+        site.lay_out(parcel, store)
+    except OSError as error:
+        return Unfit(f"it can't fetch from {public_url(parcel.store)}: {error.strerror or error}")
+    if reason := _foreign_file(parcel, order):
+        return Unfit(reason)
+    progress("starting a worker")
+    outcome = site.workers.run(order, progress)
+    outcome = replace(
+        outcome,
+        build_found=_by_place(outcome.build_found, order, site),
+        check_found=_by_place(outcome.check_found, order, site),
+    )
+    if order.details is not None:
+        return Built(outcome, [])
+    progress("sending the result")
+    try:
+        return Built(outcome, _send(Path(order.staging), store, parcel.overwrite))
+    except OSError as error:
+        return Unfit(f"it can't write to {public_url(parcel.store)}: {error.strerror or error}")
+
+
+def _foreign_file(parcel: Parcel, order: Order) -> str:
+    """Says which of the files that don't travel is not the one that the build's records will name."""
+    for path, digest in parcel.in_place.items():
+        if not os.path.isfile(path) or digest_file(Path(path)) != digest:
+            return f"its {path} is missing or differs. Name the file by a relative path, and it is sent"
+    try:
+        implied = format_of(order.plan.job).implied_files(Path(order.root))
+    except WeightsmithError as error:
+        return str(error)
+    for name, digest in parcel.implied.items():
+        if name not in implied or digest_file(implied[name]) != digest:
+            return f"{name} differs from this machine's"
+    return ""
+
+
+def _send(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
+    files = describe_files(staging)
+    for file in files:
+        if overwrite or store.size(blob_name(file)) != file.size:
+            store.upload(blob_name(file), staging / file.path)
+    return files
+
+
+def _by_place(found: Facts, order: Order, site: Site) -> Facts:
+    def renamed(key: str) -> str:
+        path = Path(order.root, key.removeprefix("code:"))
+        is_ours = key.startswith("code:") and path.is_relative_to(site.top)
+        return f"place:{path.relative_to(site.top).as_posix()}" if is_ours else key
+
+    return {renamed(key): value for key, value in found.items()}
+
+
+def _as_at_home(text: str, site: Site) -> str:
+    return text.replace(str(site.top), "")
+
+
+def _take_log(log: Path) -> str:
+    try:
+        with open(log, "r+b") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+            text = file.read().decode(errors="replace")
+            file.truncate(0)
+            return text
+    except OSError:
+        return ""

@@ -1,0 +1,85 @@
+"""What doit's process and a Dask worker say to each other. Files go through the shared store."""
+
+from collections.abc import Callable
+from pathlib import Path, PurePath
+
+import msgspec
+
+from weightsmith.engine.execute import Order, Outcome
+from weightsmith.engine.records import OutputFile
+
+# The scheduler's topic for (a parcel's id, its stage).
+PROGRESS_TOPIC = "weightsmith"
+
+
+class Shipped(msgspec.Struct, frozen=True):
+    # Its path is the file's place: see `place_of`.
+    file: OutputFile
+    # Its name in the shared store.
+    name: str
+
+
+class Parcel(msgspec.Struct, frozen=True):
+    """An order whose paths are places, and all that it takes to lay those out on another machine."""
+
+    id: str
+    order: Order
+    store: str
+    files: list[Shipped]
+    # One file that holds all the model's code, as a list of (place, content).
+    code: Shipped | None
+    # Digests of what the job finds on the worker's own disk: files at absolute paths, and programs.
+    in_place: dict[str, str]
+    implied: dict[str, str]
+    # Parcels with the same key can share a scratch project, and with it the loaded model.
+    site: str
+    # Set after a file was found corrupt: nothing that the store holds counts as sent.
+    overwrite: bool = False
+
+
+class Built(msgspec.Struct, tag=True):
+    # In its facts, code of the scratch project is named by its place, as `place:PLACE`.
+    outcome: Outcome
+    files: list[OutputFile]
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+
+
+class Unfit(msgspec.Struct, tag=True):
+    """This worker can't give the bytes of a local build. Another may."""
+
+    reason: str
+
+
+class Corrupt(msgspec.Struct, tag=True):
+    place: str
+
+
+class Reply(msgspec.Struct):
+    worker: str
+    result: Built | Failed | Unfit | Corrupt
+    log: str = ""
+
+
+def place_of(path: PurePath) -> str:
+    """An absolute path as a relative one. A worker mirrors the paths, so that `../shared` works there."""
+    return "/".join([*(["".join(filter(str.isalnum, path.drive))] if path.drive else []), *path.parts[1:]])
+
+
+def moved(order: Order, move: Callable[[str], str]) -> Order:
+    """The order with `move` applied to each of its absolute paths."""
+    return msgspec.structs.replace(
+        order,
+        root=move(order.root),
+        import_roots=tuple(map(move, order.import_roots)),
+        staging=move(order.staging),
+        locations={path: move(local) for path, local in order.locations.items()},
+        parent=(move(order.parent[0]), order.parent[1]) if order.parent else None,
+    )
+
+
+def make_executable(path: Path) -> None:
+    mode = path.stat().st_mode
+    path.chmod(mode | (mode & 0o444) >> 2)

@@ -1,0 +1,129 @@
+"""Turning an order into a parcel: its files go to the shared store, each once, under its digest."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cluster_code import bundle, code_files
+from weightsmith.engine.cluster_messages import Parcel, Shipped, moved, place_of
+from weightsmith.engine.execute import Order
+from weightsmith.engine.project import Project
+from weightsmith.engine.records import OutputFile
+from weightsmith.formats.registry import format_of
+from weightsmith.schema.job import Job
+from weightsmith.schema.source import is_url
+from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
+from weightsmith.storage.paths import expand, files_under, portable_path
+from weightsmith.storage.stamps import Stamp, settled_stamp
+from weightsmith.storage.store import Store
+
+# Apart from the results, so that they can be given a shorter life.
+_INPUTS = "v1/inputs"
+
+
+class Packer:
+    def __init__(self, project: Project, store: Store, location: str) -> None:
+        self._project, self._store, self._location = project, store, location
+        self._command = os.urandom(8).hex()
+        self._digests: dict[tuple[Path, Stamp], str] = {}
+        self._bundles: dict[str, Shipped] = {}
+        self._sent: set[str] = set()
+        self._locks: dict[object, threading.Lock] = {}
+
+    def pack(
+        self, order: Order, overwrite: bool, progress: Callable[[str], None]
+    ) -> tuple[Parcel, set[Path]]:
+        """Also gives the files that the worker gets."""
+        plan, root = order.plan, Path(order.root)
+        patterns = (*plan.build_files, *plan.check_files)
+        in_place = [root / file for each in patterns if os.path.isabs(each) for file in expand(each, root)]
+        implied = format_of(plan.job).implied_files(root)
+        programs = [path for path in implied.values() if not path.is_relative_to(root)]
+        paths = {self._absolute(path) for path in order.reads} - {*in_place, *programs}
+        paths |= {path for local in order.locations.values() if (path := self._absolute(local)).is_file()}
+        paths |= {Path(order.staging, name) for name in files_under(Path(order.staging))}
+        progress("sending the inputs")
+        modules = self._modules(order) if plan.needs_worker else []
+        code = self._send_code(modules, overwrite) if modules else None
+        portable = replace(
+            order,
+            plan=replace(plan, job=self._without_urls(plan.job, order)),
+            locations={self._label(path, order): local for path, local in order.locations.items()},
+            reads=[],
+            log="",
+        )
+        parcel = Parcel(
+            id=os.urandom(8).hex(),
+            order=moved(portable, lambda path: place_of(self._absolute(path))),
+            store=self._location,
+            files=[self._send(path, overwrite) for path in sorted(paths)],
+            code=code,
+            in_place={str(path): self._digest(path) for path in in_place},
+            implied={name: self._digest(path) for name, path in implied.items()},
+            site=digest_json([self._command, order.session]),
+            overwrite=overwrite,
+        )
+        return parcel, paths | set(modules)
+
+    def _absolute(self, path: str) -> Path:
+        return Path(os.path.abspath(self._project.root / path))
+
+    def _label(self, path: str, order: Order) -> str:
+        """A URL may hold a secret, so the worker knows a download by its file."""
+        if not is_url(path):
+            return path
+        return portable_path(Path(order.locations.get(path, "download")), self._project.root)
+
+    def _without_urls(self, job: Job, order: Order) -> Job:
+        source = job.spec.source
+        if isinstance(source, str):
+            return job
+        mask = source.mask
+        if mask and mask.path:
+            mask = replace(mask, path=self._label(mask.path, order))
+        source = replace(source, path=self._label(source.path, order), mask=mask)
+        parent = self._without_urls(job.parent, order) if job.parent else None
+        return replace(job, spec=replace(job.spec, source=source), parent=parent)
+
+    def _modules(self, order: Order) -> list[Path]:
+        settings = self._project.settings
+        outputs = [settings.project.artifacts_dir, settings.project.cache.dir, settings.release.dir]
+        outputs += [] if is_url(self._location) else [self._location]
+        return code_files(list(map(self._absolute, order.import_roots)), list(map(self._absolute, outputs)))
+
+    def _send_code(self, modules: list[Path], overwrite: bool) -> Shipped:
+        key = digest_json([(str(file), settled_stamp(file)) for file in modules])
+        with self._locks.setdefault(key, threading.Lock()):
+            if overwrite or key not in self._bundles:
+                content = bundle(modules)
+                file = OutputFile("the model's code", len(content), digest_bytes(content))
+                if overwrite or self._store.size(_input_name(file)) != file.size:
+                    self._store.write(_input_name(file), content)
+                self._bundles[key] = Shipped(file, _input_name(file))
+            return self._bundles[key]
+
+    def _send(self, path: Path, overwrite: bool) -> Shipped:
+        status = path.stat()
+        file = OutputFile(place_of(path), status.st_size, self._digest(path), bool(status.st_mode & 0o100))
+        # An artifact is usually among the results already.
+        name = blob_name(file) if path.is_relative_to(self._project.artifacts_dir) else _input_name(file)
+        with self._locks.setdefault(name, threading.Lock()):
+            if overwrite or (name not in self._sent and self._store.size(name) != file.size):
+                self._store.upload(name, path)
+            self._sent.add(name)
+        return Shipped(file, name)
+
+    def _digest(self, path: Path) -> str:
+        with self._locks.setdefault(path, threading.Lock()):
+            key = path, settled_stamp(path)
+            if key not in self._digests:
+                self._digests[key] = digest_file(path)
+            return self._digests[key]
+
+
+def _input_name(file: OutputFile) -> str:
+    return f"{_INPUTS}/{file.blake3[:2]}/{file.blake3}"

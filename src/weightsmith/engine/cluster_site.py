@@ -1,0 +1,111 @@
+"""A scratch project on a Dask worker. It is kept for a while, so that the next job finds its model loaded."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from weightsmith.engine.cluster_code import unbundle
+from weightsmith.engine.cluster_messages import Parcel, Shipped, make_executable
+from weightsmith.engine.workers import Workers
+from weightsmith.storage.atomic import remove_path, temporary_path
+from weightsmith.storage.digests import digest_file
+from weightsmith.storage.stamps import Stamp, stamp
+from weightsmith.storage.store import Store
+
+IDLE_SECONDS = 30
+
+
+class CorruptInputError(Exception):
+    """Its argument is the file's place."""
+
+
+class Site:
+    def __init__(self, key: str, scratch: Path) -> None:
+        self.key = key
+        self._folder = scratch.resolve() / f"weightsmith-{os.urandom(4).hex()}"
+        # Every place of a parcel is below it.
+        self.top = self._folder / "top"
+        self.log = self._folder / "log"
+        self.workers = Workers(1)
+        self._laid: dict[str, tuple[Shipped, Stamp]] = {}
+        self._code: Shipped | None = None
+        self._modules: set[str] = set()
+
+    def lay_out(self, parcel: Parcel, store: Store) -> None:
+        """Leave exactly the parcel's files, so that a job can't come to lean on an earlier one's."""
+        if parcel.code and parcel.code != self._code:
+            self._lay_code(parcel.code, store)
+        wanted = {shipped.file.path: shipped for shipped in parcel.files}
+        for place in self._laid.keys() - wanted.keys() - self._modules:
+            remove_path(self.top / place)
+            del self._laid[place]
+        for place, shipped in wanted.items():
+            if self._laid.get(place) != (shipped, stamp(self.top / place)):
+                self._fetch(shipped, store, self.top / place)
+                self._laid[place] = shipped, stamp(self.top / place)
+        for place in (parcel.order.root, parcel.order.staging):
+            (self.top / place).mkdir(parents=True, exist_ok=True)
+        self.log.write_bytes(b"")
+
+    def close(self) -> None:
+        self.workers.close()
+        remove_path(self._folder)
+
+    def _lay_code(self, code: Shipped, store: Store) -> None:
+        self.workers.retire()
+        for place in self._modules:
+            remove_path(self.top / place)
+        with temporary_path(self._folder) as file:
+            self._fetch(code, store, file)
+            modules = dict(unbundle(file.read_bytes()))
+        for place, content in modules.items():
+            (self.top / place).parent.mkdir(parents=True, exist_ok=True)
+            (self.top / place).write_bytes(content)
+        self._code, self._modules = code, set(modules)
+
+    def _fetch(self, shipped: Shipped, store: Store, target: Path) -> None:
+        remove_path(target)
+        with contextlib.suppress(FileNotFoundError):
+            store.download(shipped.name, target)
+        if not target.is_file() or digest_file(target) != shipped.file.blake3:
+            raise CorruptInputError(shipped.file.path)
+        if shipped.file.executable:
+            make_executable(target)
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._idle: dict[Site, threading.Timer] = {}
+        self._busy = 0
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def taken(self, key: str, scratch: Path, most: int) -> Iterator[Site]:
+        """A site for one job at a time. There are never more than `most`, as each may hold a model."""
+        with self._lock:
+            site = next((idle for idle in self._idle if idle.key == key), None)
+            if site:
+                self._idle.pop(site).cancel()
+            self._busy += 1
+            surplus = list(self._idle)[: max(len(self._idle) + self._busy - most, 0)]
+        for other in surplus:
+            self._close_if_idle(other)
+        site = site or Site(key, scratch)
+        try:
+            yield site
+        finally:
+            timer = threading.Timer(IDLE_SECONDS, self._close_if_idle, [site])
+            timer.daemon = True
+            with self._lock:
+                self._busy -= 1
+                self._idle[site] = timer
+            timer.start()
+
+    def _close_if_idle(self, site: Site) -> None:
+        with self._lock:
+            timer = self._idle.pop(site, None)
+        if timer:
+            timer.cancel()
+            site.close()

@@ -1,0 +1,74 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.servers.ports import closed_port, silent_port
+from tests.servers.seaweed import use_s3
+from weightsmith.storage import remote_store
+from weightsmith.storage.remote_store import RemoteStore, open_shared_store
+from weightsmith.storage.store import FolderStore
+
+
+@pytest.fixture(params=["folder", "fsspec"])
+def store(request, tmp_path):
+    return (
+        FolderStore(tmp_path / "store", "")
+        if request.param == "folder"
+        else RemoteStore(f"local://{tmp_path}/store")
+    )
+
+
+def test_files_come_and_go(store, tmp_path):
+    (tmp_path / "in").write_bytes(b"12345")
+    assert (store.has("a"), store.size("a/b"), store.names_in("a")) == (False, None, [])
+    store.upload("a/b", tmp_path / "in")
+    store.write("a/c", b"old")
+    store.write("a/c", b"new")
+    store.download("a/b", tmp_path / "deep" / "out")
+    assert (store.has("a"), store.size("a/b"), store.names_in("a")) == (True, 5, ["b", "c"])
+    assert (store.read("a/c"), (tmp_path / "deep" / "out").read_bytes()) == (b"new", b"12345")
+    store.remove("a/c")
+    store.remove("a/c")
+    with pytest.raises(FileNotFoundError):
+        store.read("a/c")
+    assert store.names_in("tmp") == []
+
+
+def test_a_reader_never_sees_a_part(store):
+    contents = [bytes([value]) * 300_000 for value in range(4)]
+
+    def write_and_read(content):
+        for _ in range(15):
+            store.write("a/b", content)
+            assert store.read("a/b") in contents
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_and_read, contents))
+
+
+def test_only_old_debris_is_cleared(tmp_path):
+    store = FolderStore(tmp_path, "")
+    for name in ("tmp/old", "tmp/new", "v1/old"):
+        store.write(name, b"")
+        os.utime(tmp_path / name, (0, 0) if "old" in name else None)
+    store.clear_scratch(3600)
+    assert (store.names_in("tmp"), store.names_in("v1")) == (["new"], ["old"])
+
+
+def test_a_folder_may_be_a_file_url_or_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = tmp_path / "my cache"
+    for location in (folder.as_uri(), "~/my cache", "my cache"):
+        assert open_shared_store(location, tmp_path).folder == folder
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("server", [closed_port, silent_port])
+def test_a_server_that_does_not_answer_is_an_error_without_secrets(monkeypatch, scheme, server):
+    monkeypatch.setattr(remote_store, "FIRST_ANSWER_SECONDS", 1.0)
+    with server() as port:
+        use_s3(monkeypatch, f"http://127.0.0.1:{port}")
+        with pytest.raises(OSError, match=r"(?i)connect|does not answer") as caught:
+            RemoteStore(f"http://me:hunter2@127.0.0.1:{port}/c?s=hunter3" if scheme == "http" else "s3://b/c")
+    assert "hunter" not in str(caught.value)
