@@ -31,6 +31,7 @@ from tests.checkpoints.oracle import adam_state, network, rezipped, saved
 from weightsmith.checkpoints.find import candidates, find_weights
 from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.checkpoints.plain import to_plain
+from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.inspect import inspect_checkpoint
 from weightsmith.inspection.inspect_text import render_inspection
@@ -80,7 +81,12 @@ def write_samples(folder):
         )
     shutil.copy(folder / "plain.safetensors", folder / "shard")
     (folder / "index.json").write_text(json.dumps({"weight_map": dict.fromkeys(state, "shard")}))
-    samples = [(path, path) for path in sorted(folder.glob("*.*"))]
+    pruned = saved(folder / "pruned", {"a.weight": torch.eye(9), "a.bias": base[0]})
+    for encoding in ("bitmask", "csr", "coo"):
+        convert(str(pruned), folder / f"{encoding}.sparse.safetensors", [f"encoding={encoding}"], False)
+    samples = [(path, path) for path in sorted(folder.glob("[!.]*.*"))]
+    convert(str(pruned), folder / "bins", ["format=bins"], False)
+    samples.append((folder / "bins", folder / "bins" / "index.json"))
     dcp.save({"model": {"a": base}, "step": [1]}, checkpoint_id=folder / "ranks", no_dist=True)
     description = folder / "ranks" / ".metadata"
     # It has a random id and this folder's path, and the same seed should give the same cases.

@@ -136,11 +136,13 @@ def test_small_pickles_that_ask_for_much(tmp_path, monkeypatch, body, cause):
     ("limit", "body", "cause"),
     [
         ("PICKLE_STEPS", b"N0" * 60_000, "pickle instructions"),
-        ("PICKLE_CONTAINERS", b"]" + b"]a" * 60_000, "pickled objects"),
+        ("CONTAINERS", b"]" + b"]a" * 60_000, "pickled objects"),
+        ("CONTAINERS", b"N" + b"\x85" * 60_000, "pickled objects"),
+        ("VALUES", b"N" + b"\x94" * 60_000, "pickled values"),
         ("PICKLE_STACK", b"(" * 60_000, "values on the pickle's stack"),
         ("DESCRIPTION_BYTES", b"N0" * 60_000, "bytes of pickle"),
     ],
-    ids=["steps", "objects", "stack", "bytes"],
+    ids=["steps", "lists", "tuples", "memo", "stack", "bytes"],
 )
 def test_limits_on_a_pickle(tmp_path, monkeypatch, limit, body, cause):
     monkeypatch.setattr(limits, limit, 10_000)
@@ -156,6 +158,13 @@ def test_the_limit_on_tensors(tmp_path, monkeypatch, write, count):
     monkeypatch.setattr(limits, "TENSORS", 10)
     write({str(index): torch.ones(1) for index in range(count)}, tmp_path / "a")
     assert "past the limit of 10 tensors" in refusal(tmp_path / "a")
+
+
+@pytest.mark.parametrize(("limit", "cause"), [("VALUES", "JSON values"), ("CONTAINERS", "JSON objects")])
+def test_limits_on_json(tmp_path, monkeypatch, limit, cause):
+    monkeypatch.setattr(limits, limit, 10)
+    save_file(STATE, tmp_path / "a")
+    assert f"past the limit of 10 {cause}" in refusal(tmp_path / "a")
 
 
 def test_a_compressed_pickle_is_measured_before_it_is_inflated(tmp_path, monkeypatch):

@@ -138,7 +138,8 @@ def _shown(key: str) -> str:
 def _described(found: list[Candidate]) -> str:
     return listing(
         (
-            f"'{_shown(each.place) or TOP}' ({counted(len(each.tensors), 'tensor')}, {format_size(each.nbytes)})"
+            f"'{_shown(each.place) or TOP}' "
+            f"({counted(len(each.tensors), 'tensor')}, {format_size(each.nbytes)})"
             for each in found
         ),
         12,

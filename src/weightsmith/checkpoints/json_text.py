@@ -21,8 +21,10 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
     # Counted before parsing, which takes some 30 times the text's size in memory.
     if text.count(b'"data_offsets"') > limits.TENSORS:
         raise PastLimit(limits.TENSORS, "tensors")
-    if text.count(b"[") + text.count(b"{") > limits.PICKLE_CONTAINERS:
-        raise PastLimit(limits.PICKLE_CONTAINERS, "JSON objects and lists")
+    if text.count(b"[") + text.count(b"{") > limits.CONTAINERS:
+        raise PastLimit(limits.CONTAINERS, "JSON objects and lists")
+    if text.count(b",") > limits.VALUES:
+        raise PastLimit(limits.VALUES, "JSON values")
     try:
         parsed = json.loads(text, object_pairs_hook=unique)
     except RecursionError:

@@ -5,7 +5,10 @@ from weightsmith.errors import WeightsmithError
 # Of a pickle, a safetensors header, a zip directory or an index of shards.
 DESCRIPTION_BYTES = 128_000_000
 PICKLE_STEPS = 20_000_000
-PICKLE_CONTAINERS = 2_000_000
+# A tensor takes six: four tuples, a dict and itself.
+CONTAINERS = 4_000_000
+# Those that a pickle remembers for later, or that a JSON text holds.
+VALUES = 5_000_000
 PICKLE_STACK = 1_000_000
 NESTING = 100
 TENSORS = 500_000

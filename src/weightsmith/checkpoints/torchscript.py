@@ -41,8 +41,8 @@ def script_state_dict(root: Any, archive: Archive, folder: str) -> dict[str, Any
         visited += 1 + len(own) + len(declared.parameters) + len(declared.buffers or ())
         if depth > limits.NESTING:
             raise PastLimit(limits.NESTING, "levels of nesting")
-        if visited > limits.PICKLE_CONTAINERS:
-            raise PastLimit(limits.PICKLE_CONTAINERS, "pickled objects")
+        if visited > limits.CONTAINERS:
+            raise PastLimit(limits.CONTAINERS, "pickled objects")
         if not own and holds_tensors(module.state):
             reason = "has its own __getstate__, which hides its tensors' names. Save its state dict instead."
             found[prefix] = Unreadable(QUANTIZED if ".quantized." in module.kind else reason)

@@ -136,6 +136,7 @@ class Unpickler:
                     elif code == 0x28:  # MARK
                         marks.append(len(stack))
                     elif code == 0x74:  # TUPLE
+                        self._containers += 1
                         push(tuple(marked()))
                     elif code == 0x58:  # BINUNICODE
                         begin = at + 4
@@ -145,6 +146,7 @@ class Unpickler:
                         arguments = pop()
                         stack[-1] = self._call(stack[-1], arguments)
                     elif 0x85 <= code <= 0x87:  # TUPLE1 to TUPLE3
+                        self._containers += 1
                         stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
                     elif code in _CONSTANTS:
                         push(_CONSTANTS[code])
@@ -171,11 +173,11 @@ class Unpickler:
                         self._containers += 1
                         push({} if code == 0x7D else [])
                     elif code == 0x2E:  # STOP
-                        self._check_limits(stack, marks)
+                        self._check_limits(stack, marks, memo)
                         return pop(), at
                     else:
                         at = self._rare_step(code, data, at, stack, memo, marked)
-                self._check_limits(stack, marks)
+                self._check_limits(stack, marks, memo)
         except (IndexError, struct.error):
             if at + 8 > len(data):
                 raise EndsEarly from None
@@ -258,9 +260,11 @@ class Unpickler:
             return self._call(kind, tuple(rest))
         raise Malformed(f"its pickle is corrupt (unknown instruction {code:#04x})")
 
-    def _check_limits(self, stack: list[Any], marks: list[int]) -> None:
-        if self._containers > limits.PICKLE_CONTAINERS:
-            raise PastLimit(limits.PICKLE_CONTAINERS, "pickled objects")
+    def _check_limits(self, stack: list[Any], marks: list[int], memo: dict[int, Any]) -> None:
+        if len(memo) > limits.VALUES:
+            raise PastLimit(limits.VALUES, "pickled values")
+        if self._containers > limits.CONTAINERS:
+            raise PastLimit(limits.CONTAINERS, "pickled objects")
         if len(stack) + len(marks) > limits.PICKLE_STACK:
             raise PastLimit(limits.PICKLE_STACK, "values on the pickle's stack")
 
