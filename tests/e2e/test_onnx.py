@@ -89,3 +89,34 @@ def test_minilm_takes_any_batch_and_sequence(project):
         assert ports(session.get_outputs()) == [("last_hidden_state", ["batch", "sequence", 384])]
         (hidden,) = session.run(None, {key: value.numpy() for key, value in inputs.items()})
         np.testing.assert_allclose(hidden, expected, atol=tolerance)
+
+
+def test_new_calibration_code_rebuilds_the_variant_without_changing_the_export(project):
+    code = """
+        import torch
+
+        def net():
+            return torch.nn.Linear(4, 4)
+
+        def samples():
+            return torch.linspace(-{0}, {0}, 32).reshape(8, 4)
+    """
+    project.write("net.py", code.format(4))
+    int8 = {"from": "onnx", "quantize": "static", "calibration": {"input": {"_target_": "net.samples"}}}
+    recipe = {
+        "source": "model",
+        "model": {"_target_": "net.net"},
+        "inputs": {"input": {"shape": ["batch", 4]}},
+        "artifacts": {
+            "onnx": {"format": "onnx"},
+            "int8": {"format": "onnx", **int8, "check": {"tolerance": 0.2}},
+        },
+    }
+    project.recipe("net", recipe)
+    project.doit()
+    before = project.artifacts()
+    project.write("net.py", code.format(5))
+    project.doit()
+    after = project.artifacts()
+    assert after["net/onnx.onnx"] == before["net/onnx.onnx"]
+    assert after["net/int8.onnx"] != before["net/int8.onnx"]

@@ -62,6 +62,7 @@ class OnnxFile:
 
     def _nodes(self) -> dict[str, dict[str, Any]]:
         """What each node computes, under its name, or else under its first output's."""
+        bodies: list[ir.Graph | ir.Function] = [self.model.graph, *self.model.functions.values()]
         taken: set[str] = set()
         return {
             unused_name(node.name or next((value.name or "" for value in node.outputs), ""), taken): {
@@ -70,8 +71,8 @@ class OnnxFile:
                 "outputs": [value.name for value in node.outputs],
                 **{f"attribute {name}": self._attribute(each) for name, each in node.attributes.items()},
             }
-            for body in (self.model.graph, *self.model.functions.values())
-            for node in body.all_nodes()
+            for body in bodies
+            for node in ir.traversal.RecursiveGraphIterator(body)
         }
 
     def _weights(self) -> Weights:

@@ -38,7 +38,8 @@ class _Sample:
     @classmethod
     def of(cls, array: Array) -> "_Sample":
         picks = np.linspace(0, array.size - 1, min(array.size, _SAMPLED)).astype(np.int64)
-        return cls(array.size, np.nan_to_num(array.reshape(-1)[picks].astype(np.float64), 1e9, 1e9, -1e9))
+        values = array.reshape(-1)[picks].astype(np.float64)
+        return cls(array.size, np.nan_to_num(values, nan=1e9, posinf=1e9, neginf=-1e9))
 
     def equals(self, other: "_Sample", tolerance: float) -> bool:
         return bool(np.linalg.norm(self.values - other.values) <= tolerance * np.linalg.norm(self.values))

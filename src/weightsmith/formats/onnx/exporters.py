@@ -99,7 +99,7 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         traced: Any = _Traced(request.model)
         if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
             # The exporter's own tracing refuses to call a scripted submodule.
-            traced = torch.jit.trace(traced, _copies(request.cases[0]), check_trace=False)
+            traced = torch.jit.trace(traced, _copies(request.cases[0]), check_trace=False)  # type: ignore[no-untyped-call]
         torch.onnx.export(
             traced,
             _copies(request.cases[0]),

@@ -66,18 +66,19 @@ class OnnxFormat(Format[OnnxOptions]):
             self._validate_names()
 
     def uses(self) -> Uses:
-        if self.base:
-            return Uses(weights=False, inputs=self.options.quantize == "static")
-        return Uses(model=True, inputs=True)
+        if not self.base:
+            return Uses(model=True, inputs=True)
+        if self.options.quantize != "static":
+            return Uses(weights=False)
+        data = [*self.options.calibration.values(), *(each.data for each in self.job.spec.inputs.values())]
+        # A function that makes samples may live in one of the model's own modules.
+        calls_code = any(isinstance(each, dict) and "_target_" in each for each in data)
+        return Uses(weights=False, model=calls_code, inputs=True)
 
     def libraries(self) -> tuple[str, ...]:
-        libraries = ["numpy", "onnx", "onnx-ir"]
+        libraries = ["numpy", "onnx", "onnx-ir", "onnxruntime"]
         if not self.base and self.exported("exporter") != "torchscript":
             libraries.append("onnxscript")
-        # Under `auto` it judges the exports; it also converts, calibrates and folds constants.
-        chooses = not self.base and self.exported("exporter") == "auto"
-        if chooses or self.options.dtype == "float16" or self.options.quantize or self.options.simplify:
-            libraries.append("onnxruntime")
         return (*libraries, "onnxslim") if self.options.simplify else tuple(libraries)
 
     def input_files(self) -> list[str]:
@@ -119,7 +120,7 @@ class OnnxFormat(Format[OnnxOptions]):
         # Quantizing and pruning move every layer, so the first one says nothing.
         if not self.is_lossy():
             sentences.append(locate_divergence(materials.model(), path, inputs, tolerance_of(self) or 0.0))
-        if "float16" in self.precisions() and self.inherited("dtype") == "float16":
+        if self.inherited("dtype") == "float16":
             sentences.append("keep_dtype keeps a layer in float32.")
         elif not self.is_lossy() and self.exported("exporter") != "auto":
             sentences.append("`exporter: auto` would try the other exporter too.")

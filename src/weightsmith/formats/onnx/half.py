@@ -53,7 +53,7 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
             narrowed.add(name)
         if name in stand_ins:
             value.const_value = _cast(originals[name]) if name in narrowed else originals[name]
-            value.shape = originals[name].shape
+            value.shape = ir.Shape(originals[name].shape.numpy())
         # It declares float16 also for those that it leaves alone.
         value.dtype = tensor.dtype
     clamped = sorted(too_large & narrowed)

@@ -43,7 +43,11 @@ def check_header(model: ir.Model, opset: int, signature: Signature) -> None:
 
 
 def _check_no_notes(model: ir.Model) -> None:
-    parts = [*model.graphs(), *model.graph.all_nodes(), *all_values(model.graph)]
+    parts: list[ir.Graph | ir.Node | ir.Value] = [
+        *model.graphs(),
+        *model.graph.all_nodes(),
+        *all_values(model.graph),
+    ]
     if noted := [part.name or "" for part in parts if part.doc_string or part.metadata_props]:
         raise CheckError(f"it holds an exporter's notes, which name local files, on {listing(noted)}")
 

@@ -87,7 +87,7 @@ def _digests(path: Path) -> list[str]:
 
 
 def _run(session: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    dims = {}
+    dims: dict[str, int] = {}
     for port, tensor in zip(session.get_inputs(), inputs, strict=True):
         if not fits(port.shape, tensor.shape, {}):
             raise RunError(f"its input '{port.name}' takes the shape {port.shape}, not {list(tensor.shape)}")

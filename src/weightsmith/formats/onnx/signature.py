@@ -64,7 +64,7 @@ def declare_outputs(graph: ir.Graph, signature: Signature, model: Driver, cases:
         inferred = port_of(value).shape or ()
         axes: list[int | str] = []
         for axis, sizes in enumerate(map(list, zip(*shapes, strict=True))):
-            guess = inferred[axis] if len(inferred) == len(shapes[0]) else None
+            guess = inferred[axis] if len(inferred) == len(shapes[0]) else ""
             constant = len(set(sizes)) == 1
             followed = [dim for dim in dim_sizes if dim_sizes[dim] == sizes]
             if guess in followed or (constant and guess == sizes[0]):

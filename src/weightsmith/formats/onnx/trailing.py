@@ -29,7 +29,12 @@ def detach(graph: ir.Graph, names: Sequence[str]) -> dict[str, ir.TensorProtocol
 
 def append(graph: ir.Graph, tensors: Mapping[str, ir.TensorProtocol]) -> None:
     values = {
-        ir.Value(name=name, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype)): name
+        ir.Value(
+            name=name,
+            const_value=tensor,
+            shape=ir.Shape(tensor.shape.numpy()),
+            type=ir.TensorType(tensor.dtype),
+        ): name
         for name, tensor in tensors.items()
     }
     # A buffer of the model may have the same name.
