@@ -78,6 +78,7 @@ def test_a_header_length_that_looks_like_another_signature(tmp_path, length):
         ({"__metadata__": {"a": 1}}, "metadata"),
         ('{"a": 1, "a": 2}', "a name twice"),
         ({"\ud800": entry(0, 8, [2])}, "header is corrupt"),
+        ({"__metadata__": {"a": "\ud800"}}, "header is corrupt"),
         ('{"a": ', "header is corrupt"),
         ('{"a": ' + "[" * 100_000, "nesting"),
     ],
@@ -107,6 +108,13 @@ def test_shards_by_index_or_folder(tmp_path, write):
             == list(open_checkpoint(path).files)
             == [index, *sorted(tmp_path.glob("*.bin"))]
         )
+
+
+def test_an_index_saved_as_utf_16(tmp_path):
+    state = network().state_dict()
+    index = sharded(tmp_path, state)
+    index.write_text(index.read_text("utf-8-sig"), "utf-16")
+    assert_same(weights_of(index), state)
 
 
 def test_shards_that_disagree_with_their_index(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from weightsmith.checkpoints.limits import refusal
+from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Array
 
@@ -24,6 +24,8 @@ class SourceFile:
     __slots__ = ("_absolute", "_identity", "path", "size")
 
     def __init__(self, path: Path) -> None:
+        if "\0" in str(path):
+            raise Malformed("it names a file with a NUL character")
         self.path = path
         self._absolute = os.path.abspath(path) if ".." not in path.parts else os.path.realpath(path)
         status = os.stat(self._absolute)
