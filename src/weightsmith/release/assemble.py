@@ -100,7 +100,10 @@ class _Assembly:
             recipe = composed[planned.stem].get(name)
             jobs = {each: plan.job for each, plan in planned.plans.items()}
             if recipe is None or msgspec.msgpack.encode(recipe.jobs) != msgspec.msgpack.encode(jobs):
-                raise _changed(f"the recipe {name}")
+                raise WeightsmithError(
+                    f"the recipe {name} resolves differently each time, so it could not be reproduced. "
+                    "Give what its resolver computes as an override."
+                )
             recipe = recipe.only(wanted[name])
             yield recipe, planned.stem, [planned.plans[each] for each in recipe.jobs]
 
@@ -126,11 +129,11 @@ class _Assembly:
         name = f"{recipe}/{file.path}"
         target = self._folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        sha256, built, tail = hashlib.sha256(), blake3(), b""
+        sha256, built, seen = hashlib.sha256(), blake3(), b""
         with open(self._project.artifacts_dir / name, "rb") as source, open(target, "wb") as copy:
             while block := source.read(_BLOCK):
-                self._refuse_paths(name, tail + block)
-                tail = block[-self._machine.overlap :]
+                seen = seen[-self._machine.overlap :] + block
+                self._refuse_paths(name, seen)
                 sha256.update(block)
                 built.update(block)
                 copy.write(block)

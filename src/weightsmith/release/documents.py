@@ -62,7 +62,7 @@ def _shown(name: str, model: Model, files: Mapping[str, File], folder: Path) -> 
         own = (files[path] for path in (artifact.files if artifact else ()))
         shown = [ShownFile(file.path.removeprefix(f"{name}/"), file.size, file.sha256) for file in own]
         lineage.append(ShownArtifact(each, options, manifest, shown))
-    source, target = model.recipe["source"], model.recipe["model"]
+    source, target = model.recipe["source"], model.recipe.get("model")
     return ShownModel(
         name,
         target.get("_target_") if target else None,

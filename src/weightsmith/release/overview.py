@@ -7,6 +7,9 @@ from typing import Any
 
 from weightsmith.units import format_size
 
+# Results that read better after their number.
+_COUNTS = ("tensors", "files", "recomputed", "compared", "run")
+
 
 @dataclass(frozen=True)
 class ShownFile:
@@ -121,6 +124,8 @@ def _measured(name: str, result: Any) -> str:
     for key, value in result.items():
         if key == "error" and result.get("tolerance") is not None:
             parts.append(f"error {figure(value)} ≤ {figure(result['tolerance'], 3)}")
+        elif type(value) is int and key in _COUNTS:
+            parts.append(f"{value:,} {key}")
         elif key != "tolerance" and isinstance(value, str | int | float):
             parts.append(f"{key.replace('_', ' ')} {figure(value)}")
     return ", ".join(parts)

@@ -12,6 +12,7 @@ import msgspec
 import weightsmith
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
+from weightsmith.engine.manifest import read_manifest
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.planning import plan_job
 from weightsmith.engine.project import Project
@@ -22,7 +23,7 @@ from weightsmith.recipes.names import check_name
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.release.comparison import Comparison, changed_inputs, changed_libraries, compare_artifact
-from weightsmith.release.documents import documents
+from weightsmith.release.documents import documents, listed_artifact
 from weightsmith.release.inputs import InputFinder
 from weightsmith.release.manifest import MANIFEST, File, Inputs, Model, Release
 from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
@@ -103,7 +104,7 @@ class Reproduction:
 
     def _plan(self, name: str, model: Model) -> list[Plan]:
         check_name(name, "a recipe")
-        data, root = recipe_data(model.recipe), self._project.root
+        data, root = self._recorded_recipe(name, model), self._project.root
         if any(ELSEWHERE in text or is_url(text) for _, text in strings_in(data)):
             data = with_private_parts(data, self._own_recipe(name), root)
         for override in self._overrides:
@@ -118,6 +119,17 @@ class Reproduction:
         recipe = read_recipe(name, data, f"{self._folder / MANIFEST}: {name}", root).only(model.artifacts)
         # All in workers, since a process can't change its own hash seed.
         return [msgspec.structs.replace(plan_job(job), needs_worker=True) for job in recipe.jobs.values()]
+
+    def _recorded_recipe(self, name: str, model: Model) -> Any:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if model.artifacts and all(
+                artifact == listed_artifact(name, each, read_manifest(self._folder / artifact.manifest) or {})
+                for each, artifact in model.artifacts.items()
+            ):
+                return recipe_data(model.recipe)
+        raise WeightsmithError(
+            f"{self._folder / MANIFEST} was edited: what it says of {name} doesn't fit the artifacts' manifests"
+        )
 
     def _own_recipe(self, name: str) -> dict[str, Any] | None:
         """The recipe of that name in the project as it is today, if it has one."""

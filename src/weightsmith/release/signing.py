@@ -12,12 +12,19 @@ from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.release.manifest import PUBLIC_KEY, SIGNATURE, SIGNATURE_FILES, read_limited
 
 PASSWORD_VARIABLE = "WEIGHTSMITH_SIGNING_PASSWORD"
+# By module. model-signing imports the other two without depending on them.
+_PACKAGES = {"model_signing": "model-signing", "certifi": "certifi", "OpenSSL": "pyopenssl"}
 _CURVES = ("secp256r1", "secp384r1", "secp521r1")
 _MAKE_ONE = "Make one with: openssl ecparam -name prime256v1 -genkey -noout -out key.pem"
 
 
 def can_sign() -> bool:
-    return find_spec("model_signing") is not None
+    return all(map(find_spec, _PACKAGES))
+
+
+def not_installed(feature: str) -> WeightsmithError:
+    package = next((_PACKAGES[module] for module in _PACKAGES if not find_spec(module)), "model-signing")
+    return missing_extra(feature, package, "signing")
 
 
 class SigningKey:
@@ -25,7 +32,7 @@ class SigningKey:
 
     def __init__(self, root: Path, name: str) -> None:
         if not can_sign():
-            raise missing_extra("release.sign", "model-signing", "signing")
+            raise not_installed("release.sign")
         from cryptography.exceptions import UnsupportedAlgorithm
         from cryptography.hazmat.primitives.serialization import load_pem_private_key
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from weightsmith.errors import WeightsmithError, listing, missing_extra
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.release import signing
 from weightsmith.release.checksums import checksums_bytes, parse_checksums
 from weightsmith.release.manifest import (
@@ -56,7 +56,7 @@ def verify_release(folder: Path, key: Path | None = None, signature: Path | None
     if signature and not key:
         raise WeightsmithError("--signature needs --key, the signer's public key")
     if key and not signing.can_sign():
-        raise missing_extra("checking a signature", "model-signing", "signing")
+        raise signing.not_installed("checking a signature")
     if key and signing.read_public_key(key) is None:
         raise WeightsmithError(
             f"{key} is not a public elliptic-curve key in PEM format. "

@@ -73,7 +73,7 @@ class LayerCharts:
             artifact.format,
             caption,
             shown(top),
-            f"{highest}: {shown(values[highest])}",
+            f"{shown(values[highest])} in {highest}",
             "".join(f"M{10 * at} 100h{bar}v-{high}h-{bar}z" for at, high in enumerate(heights) if high > 0),
             [self._indexes.setdefault(name, len(self._indexes)) for name in columns],
             [shown(values[name]) for name in columns],

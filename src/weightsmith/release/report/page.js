@@ -19,7 +19,7 @@ function readOut(svg, choose) {
   const at = Math.max(0, Math.min(columns.length - 1, choose(now, columns.length)));
   cursor.setAttribute("x", 10 * at - (columns.length < 100 ? 1 : 0));
   cursor.setAttribute("width", 10);
-  chart.querySelector("p").textContent = columns[at].join(": ");
+  chart.querySelector("p").textContent = `${columns[at][1]} in ${columns[at][0]}`;
 }
 
 for (const type of ["pointermove", "pointerdown"]) {

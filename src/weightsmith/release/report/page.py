@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 _MARK = '<meta name="generator" content="Weightsmith report 1">'
 # With more models than this, all start folded: a browser lays out only what is unfolded.
 _MOST_UNFOLDED = 6
-_MOST_FILES = 12
+_MOST_FILES = 40
 _COLOURED = ("source", "torch", "safetensors", "sparse", "m2m", "onnx", "bins", "tkdnn")
 
 

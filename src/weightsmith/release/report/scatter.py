@@ -127,7 +127,9 @@ def _error_axis(errors: list[float]) -> tuple[list[int], Ticks]:
     def y(power: float) -> int:
         return _position(power, low, high, bottom, TOP + _MARGIN / 2)
 
-    ticks += [(y(power), f"1e{power}") for power in range(high, low - 1, -((high - low) // 7 + 1))]
+    ticks += [
+        (y(power), f"1e{power}" if power else "1") for power in range(high, low - 1, -((high - low) // 7 + 1))
+    ]
     return [y(math.log10(error)) if error > 0 else exact for error in errors], ticks
 
 

@@ -1,0 +1,135 @@
+import functools
+import http.server
+import json
+import shutil
+import threading
+
+import pytest
+
+from tests.checkpoint_files import save_checkpoint
+from tests.release.releasing import add_net, contents, manifest_of, release, reseal
+from weightsmith.engine.project import Project
+from weightsmith.errors import WeightsmithError
+from weightsmith.release.comparison import changed_inputs, compare_artifact
+from weightsmith.release.manifest import File, Inputs, read_release
+from weightsmith.release.reproduce import Reproduction
+
+HALF = {"half": {"format": "torch", "dtype": "float16"}}
+
+
+def reproduction(project, folder, *overrides):
+    scratch = project.root.parent / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    return Reproduction(read_release(folder), folder, Project(project.root), scratch, overrides)
+
+
+def rebuilt(project, folder, *overrides):
+    """The verdicts by artifact, and all that is said."""
+    (result,) = reproduction(project, folder, *overrides).rebuild(hash_seed=7)
+    lines = [line for artifact in result.artifacts for line in artifact.lines] + result.changes
+    return {each.task.partition(":")[2]: each.verdict for each in result.artifacts}, "\n".join(lines)
+
+
+def test_it_builds_from_the_record_alone_and_leaves_the_project_alone(project):
+    add_net(project)
+    folder = release(project, "net.artifacts.half.dtype=bf16", "release.include=[net:half,net:bins]")
+    shutil.rmtree(project / "recipes")
+    (project / "artifacts/net/stripped.pt").write_bytes(b"spoiled")
+    Project(project.root)
+    before = contents(project.root)
+    assert rebuilt(project, folder) == ({"half": "identical", "bins": "identical"}, "")
+    assert contents(project.root) == before
+    assert reproduction(project, folder).changed_documents() == []
+
+
+def test_it_names_the_input_the_library_and_the_tensor(project):
+    add_net(project)
+    folder = release(project)
+    reseal(folder, lambda data: data["models"]["net"]["inputs"]["libraries"].update(numpy="1.0"))
+    save_checkpoint(project / "last.ckpt", head=1)
+    verdicts, text = rebuilt(project, folder)
+    assert set(verdicts.values()) == {"differs"}
+    assert text.count("head.weight") == 3 and "body.weight" not in text
+    assert "source last.ckpt changed" in text and "library numpy 1.0 → " in text
+
+
+def test_other_optimizer_state_is_noted_and_a_missing_source_fails(project):
+    add_net(project, artifacts=HALF)
+    folder = release(project)
+    save_checkpoint(project / "last.ckpt", optimizer=1)
+    assert rebuilt(project, folder) == ({"half": "identical"}, "source last.ckpt changed")
+    (project / "last.ckpt").unlink()
+    verdicts, text = rebuilt(project, folder)
+    assert verdicts == {"half": "failed"} and "source last.ckpt is missing" in text
+
+
+def test_a_source_outside_is_found_through_the_project_or_an_override(project, tmp_path):
+    outside = save_checkpoint(tmp_path / "runs/best.ckpt")
+    add_net(project, artifacts=HALF, source={"path": str(outside)})
+    folder = release(project)
+    assert rebuilt(project, folder) == ({"half": "identical"}, "")
+    shutil.rmtree(project / "recipes")
+    with pytest.raises(WeightsmithError, match=r"by adding: net\.source\.path=PATH"):
+        reproduction(project, folder)
+    moved = outside.rename(tmp_path / "moved.pt")
+    assert rebuilt(project, folder, f"net.source.path={moved}") == ({"half": "identical"}, "")
+    with pytest.raises(WeightsmithError, match="Did you mean 'net'"):
+        reproduction(project, folder, "nett.seed=1")
+
+
+def test_an_unpinned_download_is_held_to_the_recorded_digest(project, tmp_path):
+    served = save_checkpoint(tmp_path / "served/last.ckpt")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/last.ckpt"
+        try:
+            add_net(project, artifacts=HALF, source={"path": f"{url}?token=hunter2"})
+            folder = release(project)
+            (source,) = manifest_of(folder)["models"]["net"]["inputs"]["sources"]
+            assert source["path"] == url and not any(b"hunter2" in data for data in contents(folder).values())
+            assert rebuilt(project, folder) == ({"half": "identical"}, "")
+            save_checkpoint(served, head=1)
+            shutil.rmtree(project / ".weightsmith")
+            verdicts, text = rebuilt(project, folder)
+        finally:
+            server.shutdown()
+    assert verdicts == {"half": "failed"} and source["sha256"] in text and "hunter2" not in text
+
+
+def test_a_card_that_does_not_follow_from_the_artifacts_is_named(project):
+    add_net(project, artifacts=HALF)
+    folder = release(project)
+    (folder / "README.md").write_text("The best model there is.")
+    reseal(folder)
+    assert "README.md" in reproduction(project, folder).changed_documents()
+    reseal(folder, lambda data: data["models"]["net"]["artifacts"]["half"]["checks"].update(metric=1.0))
+    with pytest.raises(WeightsmithError, match="doesn't fit the artifacts' manifests"):
+        reproduction(project, folder)
+
+
+def test_measured_figures_may_move_only_while_the_inputs_are_the_same(project, tmp_path):
+    add_net(project, artifacts=HALF)
+    old = release(project) / "net"
+    new = shutil.copytree(old, tmp_path / "new")
+    (plan,) = Project(project.root).default_plans()
+    manifest = project.manifest("net:half")
+
+    def verdict(same_inputs=True, error=1e-7, tolerance=0.01, **other):
+        for folder, outputs, keys in ((old, (1e-7, 0.01), {}), (new, (error, tolerance), other)):
+            checks = {"outputs": dict(zip(("error", "tolerance"), outputs, strict=True))}
+            (folder / "half.manifest.json").write_text(json.dumps(manifest | {"checks": checks} | keys))
+        return compare_artifact(plan, old, new, same_inputs).verdict
+
+    assert verdict() == "identical"
+    assert verdict(error=2e-7) == verdict(libraries={"numpy": "9"}) == "equivalent"
+    assert verdict(False, error=2e-7) == verdict(tolerance=0.5) == verdict(tensors_digest="0") == "differs"
+
+
+def test_inputs_are_told_apart_from_moved_ones():
+    def code(**digests):
+        return Inputs([], [File(name, 1, digest) for name, digest in digests.items()], [], {}, [])
+
+    changes = changed_inputs(code(a="1", b="2", gone="3", moved="4"), code(a="2", b="1", new="5", here="4"))
+    assert changes == ["code a changed", "code b changed", "code gone is missing", "code new is new"]

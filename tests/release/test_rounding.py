@@ -1,0 +1,55 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from weightsmith.release.rounding import rounding_only
+
+TKDNN = {"format": "tkdnn", "options": {"file": "t"}, "details": {"activations": "debug"}}
+INT8 = {"format": "onnx", "options": {"file": "m.onnx", "quantize": "static"}, "details": {}}
+VALUES = np.linspace(-1, 1, 300_000, dtype=np.float32)
+NEXT = np.nextafter(VALUES, np.float32(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_rounding"),
+    [
+        ("t/debug/a.bin", NEXT, True),
+        ("t/layers/a.bin", NEXT, False),
+        ("t/debug/a.bin", VALUES * np.float32(1.001), False),
+        ("t/debug/a.bin", VALUES[:-1], False),
+        ("t/debug/a.bin", np.append(VALUES[:-1], np.float32("nan")), False),
+        ("t/debug/a.bin", np.append(VALUES[:-1], np.float32(0)), False),
+    ],
+)
+def test_only_the_last_bits_of_activations_are_rounding(tmp_path, name, values, is_rounding):
+    for side, data in (("old", VALUES), ("new", values)):
+        (tmp_path / side / name).parent.mkdir(parents=True)
+        data.tofile(tmp_path / side / name)
+    assert bool(rounding_only(TKDNN, [name], tmp_path / "old", tmp_path / "new")) == is_rounding
+
+
+def save_quantized(folder, scale=0.5, weight=3, bias=70_000, last="Relu"):
+    values = {"scale": np.float32(scale), "w": np.int8([weight]), "b": np.int32([bias])}
+    nodes = [helper.make_node("DequantizeLinear", [name, "scale"], [f"{name}f"]) for name in "wb"]
+    tensors = [numpy_helper.from_array(np.asarray(value), name) for name, value in values.items()]
+    graph = helper.make_graph([*nodes, helper.make_node(last, ["wf"], ["y"])], "g", [], [], tensors)
+    folder.mkdir()
+    onnx.save(helper.make_model(graph), folder / "m.onnx")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "is_rounding"),
+    [
+        ({"scale": 0.5000001, "bias": 70_001}, True),
+        ({"scale": 0.51}, False),
+        ({"bias": 71_000}, False),
+        ({"weight": 4}, False),
+        ({"last": "Tanh"}, False),
+    ],
+)
+def test_only_the_last_bits_of_calibrated_scales_are_rounding(tmp_path, change, is_rounding):
+    old, new = save_quantized(tmp_path / "old"), save_quantized(tmp_path / "new", **change)
+    assert bool(rounding_only(INT8, ["m.onnx"], old, new)) == is_rounding
+    assert not rounding_only(INT8 | {"options": {"file": "m.onnx"}}, ["m.onnx"], old, new)
