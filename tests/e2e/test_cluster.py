@@ -112,6 +112,17 @@ def test_a_killed_workers_job_is_run_again(project, cluster, tmp_path):
     assert project.artifacts()["net/copy.bin"] == (project / "net.ckpt").read_bytes()
 
 
+def test_an_interrupted_build_frees_its_worker(project, cluster, tmp_path):
+    note = tmp_path / "note"
+    project.write("copy_it.py", WAITING_COPY)
+    copying(project, note)
+    process = project.start("doit", "-n", "2", *cluster.using("a"))
+    wait_until(note.exists)
+    process.terminate()
+    assert process.communicate(timeout=600)[0].endswith("interrupted; what was finished is kept\n")
+    wait_until(lambda: not any(cluster.client.run(lambda dask_worker: len(dask_worker.active_keys)).values()))
+
+
 def test_a_worker_sees_only_what_is_declared(project, cluster):
     project.write("copy_it.py", "import shutil, sys\nshutil.copy('table.txt', sys.argv[2])")
     project.write("table.txt", "a table")

@@ -31,7 +31,7 @@ def body_of(project):
 def test_an_unpinned_source_is_looked_at_on_doit_a_or_when_its_download_is_gone(project, web):
     use_source(project, path=f"{web.url}/net.ckpt")
     status = json.loads(project.weightsmith("status", "--json").output)[0]
-    assert status["action"] == "build"
+    assert (status["action"], status["reason"]) == ("build", f"{web.url}/net.ckpt is not downloaded")
     assert web.requests == []
     project.doit("-n", "2")
     web.put(body=1)

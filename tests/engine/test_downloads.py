@@ -315,6 +315,16 @@ def test_the_hubs_own_cache_spares_the_network_unless_it_is_wrong(hub, get):
     assert get("hf://org/net@main/model.safetensors").read_bytes() == weights(2)
 
 
+def test_offline_only_the_hubs_own_cache_is_used(hub, get, monkeypatch):
+    hf_hub_download("org/net", "model.safetensors")
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert get("hf://org/net/model.safetensors").read_bytes() == weights()
+    with pytest.raises(WeightsmithError, match="HF_HUB_OFFLINE is set"):
+        get("hf://org/net/other.safetensors")
+    assert hub.requests == []
+
+
 def test_the_hub_gets_the_token_and_is_retried(hub, get):
     hub.authorization, hub.faults = "Bearer hf_dummy", [502]
     assert get("hf://org/net/model.safetensors").read_bytes() == weights()
@@ -324,6 +334,7 @@ def test_the_hub_gets_the_token_and_is_retried(hub, get):
     ("url", "message"),
     [
         ("hf://org/nett/model.safetensors", "no model org/nett .*HF_TOKEN"),
+        ("hf://datasets/org/net/a.pt", "no dataset org/net"),
         ("hf://org/net@v9/model.safetensors", "no branch, tag or commit 'v9'"),
         ("hf://org/net/model.safetensor", "Did you mean 'model.safetensors'"),
         ("hf://org/net@two", "^hf://org/net@two holds several checkpoints: a.pt, b.pt"),

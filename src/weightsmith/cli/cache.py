@@ -1,17 +1,22 @@
-"""weightsmith cache info | prune"""
+"""weightsmith cache info | prune | push"""
 
 import argparse
 
 from weightsmith.engine.cache import Cache
+from weightsmith.engine.cache_push import push_artifacts
 from weightsmith.engine.session import exclusive
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.remote import redact
+from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
 from weightsmith.units import counted, format_size, parse_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["info", "prune"])
+    parser.add_argument(
+        "action",
+        choices=["info", "prune", "push"],
+        help="push copies the artifacts that are up to date to the shared cache, and mends corrupt copies",
+    )
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[])
     parser.add_argument(
         "--max-size", metavar="SIZE", help="prune to this size, not the limit; 0 empties the cache"
@@ -20,6 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     project = open_project(arguments.overrides)
+    if arguments.action == "push":
+        print(push_artifacts(project))
+        return 0
     settings, cache = project.settings.project.cache, Cache(project)
     if arguments.action == "prune":
         try:

@@ -23,13 +23,13 @@ from weightsmith.storage.stamps import Stamp
 class Workshop:
     """What all the jobs of one command share."""
 
-    def __init__(self, project: Project, threads: int, refresh: bool = False) -> None:
+    def __init__(self, project: Project, threads: int, refresh: bool = False, download: bool = True) -> None:
         self.project = project
         self.threads = threads
         self.records = Records(project)
         self.folder = ArtifactsFolder(project.artifacts_dir)
-        self.cache = Cache(project)
-        self.sources = Sources(project.root, refresh)
+        self.cache = Cache(project, overwrite=refresh)
+        self.sources = Sources(project.root, refresh, download)
 
 
 class Assessment:
@@ -48,8 +48,7 @@ class Assessment:
             if self._parent is None:
                 raise WeightsmithError(f"it is made from {job.parent.task}, which has not been built")
             parent = Parent(self.folder / job.parent.file, self._parent.entry.details), self._parent.entry
-        code = project.settings.project.code
-        self.inputs = Inputs(plan, project.root, code, workshop.sources, parent, workshop.threads, activity)
+        self.inputs = Inputs(plan, project, workshop.sources, parent, workshop.threads, activity)
         if job.parent and self._parent:
             for path in workshop.folder.stamps(job.parent, self._parent.entry.files):
                 self.inputs.watch(path)

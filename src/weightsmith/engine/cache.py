@@ -50,7 +50,7 @@ class _Sealed(msgspec.Struct):
 
 class Cache:
     def __init__(self, project: Project, overwrite: bool = False) -> None:
-        """With `overwrite`, what is stored replaces what the caches hold under the same name."""
+        """With `overwrite`, what is stored replaces what the shared store holds under the same name."""
         self._overwrite = overwrite
         self._scratch = project.state.scratch
         self._settings = settings = project.settings.project.cache
@@ -64,7 +64,6 @@ class Cache:
         self._sound: set[str] = set()
         self._corrupt: set[str] = set()
         self._pushed = False
-        self._grew = False
 
     def may_have(self, declared: Facts, warn: Warn) -> bool:
         """If not, the tensors need not be hashed before the build: it hashes them as it goes."""
@@ -154,7 +153,7 @@ class Cache:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            if self._grew and self.usage().size > self._settings.max_size:
+            if self.usage().size > self._settings.max_size:
                 self.prune(self._settings.max_size)
         if self._pushed and isinstance(self._remote, FolderStore):
             with contextlib.suppress(OSError):
@@ -184,11 +183,10 @@ class Cache:
 
     def _store(self, store: Store, entry: Entry, folder: Path) -> bool:
         is_shared = store is not self.local
-        sound, corrupt = (self._sound, self._corrupt) if is_shared else (set(), set())
+        sound = self._sound if is_shared else set()
         # A restore stops at its first corrupt file, so it can't vouch for the others.
-        distrust = self._overwrite or not corrupt.isdisjoint(
-            [_entry_name(entry), *map(blob_name, entry.files)]
-        )
+        names = [_entry_name(entry), *map(blob_name, entry.files)]
+        distrust = is_shared and (self._overwrite or not self._corrupt.isdisjoint(names))
         wrote = False
         for file in entry.files:
             name = blob_name(file)
@@ -202,7 +200,6 @@ class Cache:
                 _entry_name(entry), msgspec.json.encode(_Sealed(digest_bytes(body), msgspec.Raw(body)))
             )
             wrote = True
-        self._grew |= not is_shared
         self._pushed |= is_shared and wrote
         return wrote
 

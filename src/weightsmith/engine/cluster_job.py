@@ -1,8 +1,11 @@
 """One job on a Dask worker. Model code runs in a process of its own, so its crash is not the worker's."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,6 +36,7 @@ from weightsmith.storage.urls import public_url
 from weightsmith.tensors.parallel import usable_cores
 
 _LOG_BYTES = 1 << 20
+_WATCH_SECONDS = 0.5
 
 _sites = Sites()
 
@@ -51,7 +55,8 @@ def run_parcel(packed: bytes) -> bytes:
         order = moved(parcel.order, lambda place: str(site.top / place))
         order = replace(order, log=str(site.log), threads=max(usable_cores() // jobs, 1))
         try:
-            result = _run(parcel, order, site, progress)
+            with _ended_when_unwanted(worker, site):
+                result = _run(parcel, order, site, progress)
         except CorruptInputError as error:
             result = Corrupt(str(error))
         except Exception as error:
@@ -60,6 +65,25 @@ def run_parcel(packed: bytes) -> bytes:
             remove_path(Path(order.staging))
         log = _as_at_home(_take_log(site.log), site)
     return msgspec.msgpack.encode(Reply(worker.address, result, log))
+
+
+@contextlib.contextmanager
+def _ended_when_unwanted(worker: Any, site: Site) -> Iterator[None]:
+    """Dask can't stop a thread, so after a Ctrl-C the job would hold the worker to its end."""
+    task, finished = worker.state.tasks.get(worker.get_current_task()), threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(_WATCH_SECONDS):
+            if task and task.state == "cancelled":
+                site.workers.close()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
 
 
 def _run(

@@ -31,7 +31,8 @@ class Scheduler:
         except ImportError:
             raise missing_extra("project.cluster.address", "dask[distributed]", "cluster") from None
         # Dask's own complaints would break into the terminal's display; ours say what matters.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for logger in map(logging.getLogger, ("distributed", "tornado")):
+            logger.handlers, logger.propagate = [logging.NullHandler()], False
         warnings.filterwarnings("ignore", module="distributed")
         self._address, self._wait, self._warn = address, wait, warn
         self._ours = installation()
@@ -87,11 +88,9 @@ class Scheduler:
         future = self._client.submit(
             run_parcel, msgspec.msgpack.encode(parcel), key=key, workers=sorted(workers)
         )
-        done = threading.Event()
-        future.add_done_callback(lambda _: done.set())
         try:
             # Dask itself moves the job among `workers`, but knows nothing of those that we approve later.
-            while not done.wait(_POLL_SECONDS):
+            while not _ends_soon(future):
                 now = fit()
                 if not future.done() and (not now & workers or (now - workers and not stages)):
                     return None, starts()
@@ -178,7 +177,17 @@ class Scheduler:
             raise
         except (Exception, CancelledError) as error:
             cause = without_secrets(str(error), self._address).strip().partition("\n")[0].rstrip(".")
+            if type(error).__name__.endswith("CancelledError"):
+                cause = "the connection closed"
             raise WeightsmithError(
                 f"the scheduler {public_url(self._address)} {problem}: {cause or type(error).__name__}. "
                 "To build on this machine, set project.cluster.address=null."
             ) from None
+
+
+def _ends_soon(future: Any) -> bool:
+    """Not with a callback: Dask runs those in a pool that is gone when Ctrl-C has ended Python's threads."""
+    deadline = time.monotonic() + _POLL_SECONDS
+    while not future.done() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(future.done())

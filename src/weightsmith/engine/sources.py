@@ -10,7 +10,7 @@ from pathlib import Path
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.downloads import Downloads, NotDownloadedError
+from weightsmith.engine.downloads import Downloads
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.digests import sha256_file
@@ -20,8 +20,6 @@ from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import DigestingTensor
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
-
-__all__ = ["NotDownloadedError", "OpenSource", "Sources", "local_checkpoint", "missing_file"]
 
 _MOST_OPEN = 8
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.assessment import Assessment, Workshop
+from weightsmith.engine.downloads import NotDownloadedError
 from weightsmith.engine.failures import failure_message
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.project import Project
@@ -24,7 +25,7 @@ class Status:
 
 def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
     """`plans` has each parent before the artifacts that are made from it."""
-    workshop = Workshop(project, usable_cores())
+    workshop = Workshop(project, usable_cores(), download=False)
     known: dict[str, Status] = {}
     for plan in plans:
         parent = known.get(plan.job.parent.task) if plan.job.parent else None
@@ -36,6 +37,8 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
         else:
             try:
                 status = _assess(workshop, plan)
+            except NotDownloadedError as error:
+                status = Status(plan.task, True, "build", str(error))
             except (WeightsmithError, OSError) as error:
                 status = Status(plan.task, True, "fail", failure_message(error))
         known[plan.task] = status
