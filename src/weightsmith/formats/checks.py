@@ -33,6 +33,9 @@ def check_artifact(materials: Materials, staging: Path, details: Details) -> Det
         results["max_size"] = {"size": size, "limit": limit}
     if compares_outputs(format_):
         results |= check_outputs(materials, path, details)
+    elif format_.job.spec.model is not None and format_.can_run():
+        # Without inputs nothing can be run, but the source must still fit the model.
+        results["fits_model"] = {"tensors": len(materials.model().module.state_dict())}
     return results
 
 

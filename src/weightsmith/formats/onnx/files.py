@@ -26,7 +26,7 @@ def save(model: ir.Model, path: Path) -> None:
     """Write the model, which must not have been loaded from `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     data_file(path).unlink(missing_ok=True)
-    if _size_bound(model) > LARGEST_FILE:
+    if size_bound(model) > LARGEST_FILE:
         ir.save(model, path, "protobuf", data_file(path).name, size_threshold_bytes=SMALLEST_EXTERNAL)
     else:
         ir.save(ir.external_data.load_to_model(model), path, "protobuf")
@@ -46,7 +46,8 @@ def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]
             yield value, value.const_value
 
 
-def _size_bound(model: ir.Model) -> int:
+def size_bound(model: ir.Model) -> int:
+    """At least what the model takes as one file."""
     size = sum(tensor.nbytes for _, tensor in initializers(model))
     for node in model.graph.all_nodes():
         constants = (each for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR)
