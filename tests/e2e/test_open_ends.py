@@ -119,6 +119,8 @@ def test_the_users_tasks_make_sources_and_use_artifacts(project):
         (["nett"], "no recipe or task 'nett'. Did you mean 'net'?"),
         (["net:hlaf"], "net has no artifact 'hlaf'. Did you mean 'half'?"),
         (["~net.seed"], "write '~net.seed=null'"),
+        (["nn*"], "no recipe or task 'nn*'"),
+        (["net", "-n", "2"], "Options go before"),
         (["profil=ci"], "Did you mean 'profile'?"),
     ],
 )
@@ -130,5 +132,6 @@ def test_mistakes_on_the_command_line(weights_project, words, message):
     "options", [["-n", "2", "-P", "process"], ["--reporter", "console"], ["--backend=dbm", "--db-file=db"]]
 )
 def test_doits_own_options_still_work(weights_project, options):
-    weights_project.doit(*options)
+    output = weights_project.doit(*options).output
+    assert "3 built" in output or "console" in options
     assert weights_project.weightsmith("status", "--exit-code").output.endswith("0 of 3 stale\n")

@@ -99,6 +99,13 @@ def test_a_projects_preset_shadows_the_built_in_one(project, composed):
         ("r.inputs.preact.conv1.shape.1=8", "inputs/preact.conv1/shape", ["batch", 8]),
         ("r.dims.batch=[2,5]", "dims/batch", [2, 5]),
         ("r.model.lr=1e-3", "model/lr", 0.001),
+        (
+            "r.artifacts.onnx.metadata={v: 1.10, w:'2.50'}",
+            "artifacts/onnx/metadata",
+            {"v": "1.10", "w": "2.50"},
+        ),
+        ("r.model.sizes=[1.10,1e3,07]", "model/sizes", [1.1, 1000.0, "07"]),
+        (f"r.model.id={2**70}", "model/id", str(2**70)),
         ("r.model=wide", "model/width", 64),
         ("~r.model.depth=null", "model", {"_target_": "net.Net", "width": 4}),
         ("~r.artifacts.half.drop=null", "artifacts/half/drop", []),
@@ -164,6 +171,7 @@ def test_profiles_and_overrides_compose_over_the_settings(project):
         ("r.seed=x", "expected a whole number"),
         ("r.model=wdie", "Did you mean 'wide'"),
         ("r.model=null", "needs the recipe to have `model"),
+        ("r.artifacts=[]", "selects no artifact"),
         ("r.source=null", "source: the recipe has none"),
         ("r.source=a.ckpt", r"write `source: \{path: a.ckpt\}`"),
         ("r.source.path=${nope}", "nope"),
@@ -223,6 +231,12 @@ def test_a_wrong_file_is_named(project, composed, files, message):
         project.write(name, text)
     with pytest.raises(WeightsmithError, match=message):
         composed()
+
+
+def test_an_artifact_left_empty_keeps_its_preset_and_a_null_removes_it(project, composed):
+    presets = "defaults: [{artifacts: [half, bf16]}, _self_]\nsource: {path: a}\n"
+    project.recipe("s", presets + "artifacts:\n  half:\n    # drop: [a]\n  bf16: null\n")
+    assert list(composed(name="s")["artifacts"]) == ["half"]
 
 
 def test_a_resolved_recipe_reads_back_the_same(project, composed):

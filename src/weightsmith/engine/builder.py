@@ -24,7 +24,7 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path, sync_tree
 from weightsmith.storage.digests import digest_file, digest_json
-from weightsmith.storage.paths import portable_path
+from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.store import copy_file
 from weightsmith.tensors.parallel import parallel_map, usable_cores
 
@@ -71,6 +71,7 @@ class Builder:
         log = project.state.folder / "logs" / plan.job.recipe / f"{plan.job.name}.log"
         try:
             project.state.make_folder(log.parent)
+            remove_path(log)
             report = self._build_until_settled(_Attempt(self, plan, activity, siblings, log))
         except Exception as error:
             message = failure_message(error)
@@ -148,7 +149,6 @@ class _Attempt:
         # Every declared file is stamped before the job reads it.
         _ = inputs.declared, inputs.declared_check
         self._guard([self._job.file])
-        remove_path(self._log)
         order = self._order(staged, written.details if written else None)
         if self._plan.needs_worker or self._workshop.project.settings.project.cluster.address:
             self._activity.set("starting a worker")
@@ -213,6 +213,19 @@ class _Attempt:
             sources += [root / path for path in self._job.spec.source.paths]
         self._workshop.folder.guard(self._job, names, sources, self._siblings)
 
+    def _spare_sources(self, strangers: list[Path]) -> None:
+        """Other recipes are composed only here, where a file that we didn't write is about to go."""
+        project, doomed = self._workshop.project, {path.resolve() for path in strangers}
+        for plan in (
+            plan for recipe in (project.all_recipes() if doomed else ()) for plan in recipe.plans.values()
+        ):
+            for file in (file for pattern in plan.local_inputs for file in expand(pattern, project.root)):
+                if (project.root / file).resolve() in doomed:
+                    raise WeightsmithError(
+                        f"it would overwrite {file}, which {plan.task} reads and no build of ours wrote. "
+                        "Move that file out of the artifacts folder, or delete it."
+                    )
+
     def _publish(self, entry: Entry, staged: Path, how: str) -> Report:
         workshop, seen, job = self._workshop, self._seen, self._job
         if changed := self._inputs.changed():
@@ -230,9 +243,13 @@ class _Attempt:
             sync_tree(staged)
         is_current = not needs_files and workshop.folder.has_manifest(job, manifest)
         if not is_current:
-            workshop.records.distrust(self._plan)
             earlier = [file.path for file in seen.record.entry.files] if seen.record else []
-            workshop.folder.publish(job, staged, entry.files, manifest, earlier)
+            if needs_files:
+                self._spare_sources(
+                    workshop.folder.strangers(job, [file.path for file in entry.files], earlier)
+                )
+            workshop.records.distrust(self._plan)
+            workshop.folder.publish(job, staged, entry.files, manifest, earlier, self._siblings)
         self._record(entry)
 
         files = tuple(seen.folder / file.path for file in entry.files)
@@ -256,11 +273,15 @@ class _Attempt:
         workshop, inputs, root = self._workshop, self._inputs, self._workshop.project.root
         outputs = workshop.folder.stamps(self._job, entry.files)
         found = entry.build_found | entry.check_found
+        stamps = inputs.stamps | {portable_path(path, root): stamp for path, stamp in outputs.items()}
         snapshot = Snapshot(
-            workshop.records.key(self._plan),
-            inputs.stamps | {portable_path(path, root): stamp for path, stamp in outputs.items()},
-            inputs.globs,
-            {key: value for key, value in found.items() if not key.startswith("code:")},
+            key=workshop.records.key(self._plan),
+            stamps=stamps,
+            globs=inputs.globs,
+            ambient=inputs.ambient
+            | {key: value for key, value in found.items() if not key.startswith("code:")},
+            root=str(root) if any(map(os.path.isabs, stamps)) else None,
+            digest=digest_json([(file.path, file.blake3) for file in entry.files]),
         )
         workshop.records.save(
             self._plan, Record(entry, self._seen.tensors(entry), inputs.tensor_digests), snapshot

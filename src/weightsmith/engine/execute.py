@@ -62,7 +62,7 @@ def execute(order: Order, materials: Materials, found: Callable[[bool], Facts] =
         path.parent.mkdir(parents=True, exist_ok=True)
         details = _as_stored(format_.write(materials, path))
         _check_staged(staging, plan.job.file)
-    build_found = found(plan.uses_model)
+    build_found = found(plan.uses_model or plan.uses_inputs)
     try:
         checks = _as_stored(check_artifact(materials, staging, details))
     except CheckError as error:

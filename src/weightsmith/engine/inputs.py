@@ -11,6 +11,7 @@ from weightsmith.checkpoints.find import notes_on
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.execute import dropped_by
 from weightsmith.engine.plan import Plan
+from weightsmith.engine.project import Project
 from weightsmith.engine.records import Entry, Facts, ambient_fact
 from weightsmith.engine.sources import OpenSource, Sources, missing_file
 from weightsmith.errors import WeightsmithError
@@ -35,8 +36,7 @@ class Inputs:
     def __init__(
         self,
         plan: Plan,
-        root: Path,
-        import_roots: tuple[str, ...],
+        project: Project,
         sources: Sources,
         parent: tuple[Parent, Entry] | None,
         threads: int,
@@ -45,9 +45,16 @@ class Inputs:
         self.plan = plan
         self.stamps: dict[str, Stamp] = {}
         self.globs: dict[str, list[str]] = {}
+        # No facts themselves, but if they change, other files may be the ones that count.
+        self.ambient: Facts = {}
         self.tensor_digests: dict[str, str] = {}
         self.opened: OpenSource | None = None
-        self._root, self._import_roots, self._sources = root, import_roots, sources
+        self._root = root = project.root
+        self._import_roots, self._outputs, self._sources = (
+            project.settings.project.code,
+            project.outputs,
+            sources,
+        )
         self._parent_entry = parent[1] if parent else None
         self._activity = activity
         self.materials = Materials(
@@ -86,12 +93,16 @@ class Inputs:
         if self._streams_source or self._loads_source:
             # Opened now, so that a mistake in the source is reported before any worker starts.
             self.materials.source()
+        if plan.uses_weights and isinstance(job.spec.source, Source) and job.spec.source.mask:
+            # Also where it changes no tensor, since details then report sparsity.
+            facts["other:source.mask"] = "set"
         if plan.uses_source_file:
             facts["other:the checkpoint"] = digest_json(
-                [self._digest(str(file)) for file in self.source().files]
+                [(file.name, self._digest(str(file))) for file in self.source().files]
             )
         for name, path in self.materials.format.implied_files(self._root).items():
             facts[f"file:{name}"] = self._digest(str(path))
+            self.ambient["env:PATH"] = ambient_fact("env:PATH")
         fingerprint = self.materials.format.fingerprint(self.materials)
         return facts | {f"other:{name}": digest for name, digest in fingerprint.items()}
 
@@ -142,7 +153,11 @@ class Inputs:
     def changed(self) -> list[str]:
         """The files that have changed since they were read."""
         paths = [path for path, was in self.stamps.items() if stamp(self._root / path) != was]
-        return paths + [pattern for pattern, was in self.globs.items() if expand(pattern, self._root) != was]
+        return paths + [
+            pattern
+            for pattern, was in self.globs.items()
+            if expand(pattern, self._root, self._outputs) != was
+        ]
 
     def follow_reading(self, stage: str) -> None:
         if self._streams_source:
@@ -171,13 +186,15 @@ class Inputs:
     def _file_facts(self, patterns: list[str]) -> Facts:
         facts: Facts = {}
         for pattern in patterns:
-            files = expand(pattern, self._root)
+            files = expand(pattern, self._root, self._outputs)
             if not files and any(character in pattern for character in "*?["):
                 raise WeightsmithError(
                     f"'{pattern}' matches no file. Paths are relative to the folder of dodo.py."
                 )
             if not files and not (self._root / pattern).is_dir():
                 raise missing_file("", pattern, self._root)
+            if odd := [file for file in files if file != file.encode(errors="replace").decode()]:
+                raise WeightsmithError(f"'{pattern}' matches {odd[0]!a}, whose name is not UTF-8. Rename it.")
             if files != [pattern]:
                 self.globs[pattern] = files
             facts |= {f"file:{file}": self._digest(file) for file in files}

@@ -3,6 +3,7 @@
 import msgspec
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
+from weightsmith.schema.source import is_url
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -14,7 +15,7 @@ class Plan(msgspec.Struct, frozen=True):
     uses_model: bool
     uses_inputs: bool
     uses_source_file: bool
-    # Whether the checks run the source model.
+    # Whether the checks load the source model.
     compares: bool
     # Whether code other than ours runs, which must not happen in doit's own process.
     needs_worker: bool
@@ -28,6 +29,13 @@ class Plan(msgspec.Struct, frozen=True):
     @property
     def task(self) -> str:
         return self.job.task
+
+    @property
+    def local_inputs(self) -> list[str]:
+        """The paths and globs that the recipe names."""
+        source = self.job.spec.source
+        paths = (*(() if isinstance(source, str) else source.paths), *self.build_files, *self.check_files)
+        return [path for path in paths if not is_url(path)]
 
     @property
     def manifest_file(self) -> str:

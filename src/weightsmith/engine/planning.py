@@ -35,9 +35,13 @@ def plan_job(job: Job) -> Plan:
     format_, spec = format_of(job), job.spec
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
-    compares = spec.runnable and format_.can_run()
+    compares = spec.model is not None and format_.can_run()
     data = [file for given in spec.inputs.values() for file in data_files(given.data)]
-    build_files = [*format_.input_files(), *(spec.deps if uses_model else ()), *(data if uses.inputs else ())]
+    build_files = [
+        *format_.input_files(),
+        *(spec.deps if uses_model or not compares else ()),
+        *(data if uses.inputs else ()),
+    ]
     model_libraries = ("python", "numpy", "torch")
     build_tools = _versions([*format_.libraries(), *(model_libraries if uses_model else ())])
     build_tools["weightsmith:format"] = _format_code(format_, uses.weights, uses_model or uses.inputs)

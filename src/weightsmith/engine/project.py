@@ -56,6 +56,14 @@ class Project:
         self._surroundings = Surroundings(root)
         self._planned: dict[str, list[RecipePlan]] = {}
         self.settings = self._settings()
+        written = (
+            self.settings.project.artifacts_dir,
+            self.settings.project.cache.dir,
+            self.settings.release.dir,
+        )
+        self.outputs = self._surroundings.outputs = written
+        # What is wrong with each `default: false` file that `all_recipes` has passed over.
+        self.passed_over: dict[str, str] = {}
         # Also those of recipes that this command doesn't build: a mistake is never passed over.
         for override in self.overrides:
             if override.keys[0] not in SETTINGS_KEYS and not self.recipes_named(override.keys[0]):
@@ -93,7 +101,7 @@ class Project:
 
     def all_recipes(self) -> list[RecipePlan]:
         recipes: dict[str, RecipePlan] = {}
-        for recipe in (recipe for stem in self.files for recipe in self.recipes(stem)):
+        for recipe in (recipe for stem in self.files for recipe in self._unless_passed_over(stem)):
             if (other := recipes.setdefault(recipe.name.casefold(), recipe)) is not recipe:
                 files = f"{self.files[other.stem]} and {self.files[recipe.stem]}"
                 raise WeightsmithError(f"{files} both make a recipe named '{recipe.name}'. Rename one.")
@@ -137,6 +145,8 @@ class Project:
     def unknown_task(self, task: str, others: Iterable[str] = ()) -> WeightsmithError:
         if task.startswith("~"):
             parse_override(task)
+        if task.startswith("-"):
+            return WeightsmithError(f"'{task}' is not a task. Options go before the names of tasks.")
         owner, _, artifact = task.partition(":")
         if recipes := self.recipes_named(owner):
             return WeightsmithError(
@@ -151,6 +161,18 @@ class Project:
 
         reads = Reads() if reads is None else reads
         return compose_recipes(self._surroundings, stem, self.files[stem], self._overrides_of(stem), reads)
+
+    def _unless_passed_over(self, stem: str) -> list[RecipePlan]:
+        """A recipe that is built only when asked for may need an override, or files that aren't here."""
+        try:
+            return [] if stem in self.passed_over else self.recipes(stem)
+        except WeightsmithError as error:
+            from weightsmith.recipes.compose import is_default
+
+            if is_default(self._surroundings, stem, self.files[stem]):
+                raise
+            self.passed_over[stem] = str(error)
+            return []
 
     def _plan(self, stem: str, name: str, key: str) -> list[RecipePlan]:
         from weightsmith.engine.planning import plan_recipe, plugin_files

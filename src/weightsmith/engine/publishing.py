@@ -71,6 +71,8 @@ class ArtifactsFolder:
                 or (now != trusted.get(path) and digest_file(path) != file.blake3)
             ):
                 found[file.path] = "was changed"
+            elif file.executable and not os.access(path, os.X_OK):
+                found[file.path] = "is no longer executable"
         listed = {file.path for file in files}
         for unit in _units(job, listed):
             inside = (f"{unit}/{name}" for name in files_under(folder / unit))
@@ -114,8 +116,22 @@ class ArtifactsFolder:
                         f"it and '{other.name}' would both write {unit}. Give one another file."
                     )
 
+    def strangers(self, job: Job, names: Collection[str], earlier: Collection[str]) -> list[Path]:
+        """The files that publishing would replace, and that no manifest or record lists."""
+        folder = self.path / job.recipe
+        there = [unit for unit in _units(job, names) if (folder / unit).is_file()]
+        there += [f"{unit}/{name}" for unit in _units(job, names) for name in files_under(folder / unit)]
+        listed = {*earlier, *(file for files in self._manifests(job.recipe).values() for file in files)}
+        return [folder / name for name in there if name not in listed]
+
     def publish(
-        self, job: Job, staged: Path, files: Sequence[OutputFile], manifest: bytes, earlier: Collection[str]
+        self,
+        job: Job,
+        staged: Path,
+        files: Sequence[OutputFile],
+        manifest: bytes,
+        earlier: Collection[str],
+        siblings: Collection[Job],
     ) -> None:
         """Move in what is in `staged`, which may be nothing, and then the manifest.
 
@@ -133,6 +149,10 @@ class ArtifactsFolder:
             displaced = [
                 name for name, theirs in others.items() if any(_in_units(file, units) for file in theirs)
             ]
+            for other in siblings:
+                if other.name in displaced and any(_overlap(file, other.file) for file in others[other.name]):
+                    shared = next(file for file in others[other.name] if _in_units(file, units))
+                    raise WeightsmithError(f"it and '{other.name}' would both write {shared}")
             own.update(file for name in displaced for file in others.pop(name))
             own -= {file for theirs in others.values() for file in theirs}
             first = [name + MANIFEST_SUFFIX for name in (*displaced, *([job.name] if moves else []))]

@@ -50,6 +50,10 @@ class Snapshot(msgspec.Struct, frozen=True):
     globs: dict[str, list[str]]
     # Environment variables and libraries that the model's code uses.
     ambient: Facts
+    # Where the project was, if an input lies outside it: from another place, `../a` is another file.
+    root: str | None
+    # Of the artifact's files.
+    digest: str
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -78,14 +82,23 @@ class Records:
 
     def is_fresh(self, plan: Plan) -> bool:
         """True proves that the artifact is up to date. False only means that content must be looked at."""
-        snapshot = self.snapshot(plan.job.recipe, plan.job.name)
-        return (
+        return self.fresh_digest(plan) is not None
+
+    def fresh_digest(self, plan: Plan) -> str | None:
+        """The digest of the artifact's files, if it is fresh."""
+        snapshot, project = self.snapshot(plan.job.recipe, plan.job.name), self._project
+        if (
             snapshot is not None
             and snapshot.key == self.key(plan)
+            and snapshot.root in (None, str(project.root))
             and all(stamp(os.path.join(self._root, path)) == was for path, was in snapshot.stamps.items())
             and all(ambient_fact(key) == was for key, was in snapshot.ambient.items())
-            and all(expand(pattern, self._project.root) == was for pattern, was in snapshot.globs.items())
-        )
+            and all(
+                expand(glob, project.root, project.outputs) == was for glob, was in snapshot.globs.items()
+            )
+        ):
+            return snapshot.digest
+        return None
 
     def snapshot(self, recipe: str, name: str) -> Snapshot | None:
         return self._state.load(f"{self._folder}/{recipe}/{name}.snapshot", Snapshot)

@@ -54,8 +54,11 @@ def entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
     found = copied_entries(envelope, materials) | envelope.set
     if envelope.optimizer:
         from weightsmith.formats.envelope_optimizer import fresh_optimizer_state
+        from weightsmith.models.code_watch import watch
 
-        found[OPTIMIZER_KEY] = fresh_optimizer_state(envelope.optimizer, materials.model().module)
+        module = materials.model().module
+        with watch.separately():
+            found[OPTIMIZER_KEY] = fresh_optimizer_state(envelope.optimizer, module)
     return found
 
 

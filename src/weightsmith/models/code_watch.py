@@ -7,7 +7,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType
@@ -15,7 +15,7 @@ from typing import Any
 
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_variable
 from weightsmith.storage.libraries import distributions_of, library_version
-from weightsmith.storage.paths import portable_path
+from weightsmith.storage.paths import code_path
 
 # Facts as the engine records them: `code:PATH`, `imports:DISTRIBUTION` and `env:NAME`. None is absence.
 Found = dict[str, str | None]
@@ -50,15 +50,15 @@ class CodeWatch:
         self._files: set[str] = set()
         self._root = Path()
         self._environment: dict[str, str] = {}
-        self._import_roots: list[Path] = []
+        self._import_roots: Sequence[str] = ()
 
     def start(self, root: Path, import_roots: Sequence[str]) -> None:
         """Make the project importable, and watch for the rest of this process's life."""
         self._root = root
         # Model code may set variables; what counts is what it was started with.
         self._environment = dict(os.environ)
-        self._import_roots = [root / folder for folder in import_roots]
-        sys.path[:0] = [os.path.abspath(folder) for folder in self._import_roots]
+        self._import_roots = import_roots
+        sys.path[:0] = [os.path.abspath(root / folder) for folder in import_roots]
         watch = self
         loader_type = importlib.machinery.SourceFileLoader
         stock_get_code = loader_type.get_code
@@ -94,11 +94,11 @@ class CodeWatch:
         if top in sys.stdlib_module_names or not self._import_roots:
             return
         for folder in self._import_roots:
-            stem = folder.joinpath(*name.split("."))
+            stem = self._root.joinpath(folder, *name.split("."))
             for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
                 if file.is_file():
                     return
-                self._found.setdefault(f"code:{portable_path(file, self._root)}", None)
+                self._found.setdefault(self._fact(file), None)
         for distribution in distributions_of(top):
             self._found[f"imports:{distribution}"] = library_version(distribution)
 
@@ -107,21 +107,36 @@ class CodeWatch:
         for module in list(sys.modules.values()):
             loader = getattr(module, "__dict__", {}).get("__loader__")
             if isinstance(loader, importlib.machinery.ExtensionFileLoader) and is_user_code(loader.path):
-                key = f"code:{portable_path(Path(loader.path), self._root)}"
+                key = self._fact(Path(loader.path))
                 if key not in self.of_model:
                     self.of_model[key] = digest_file(Path(loader.path))
+
+    def _fact(self, file: Path) -> str:
+        return f"code:{code_path(file, self._root, self._import_roots)}"
 
     def _compile(self, loader: importlib.machinery.SourceFileLoader, name: str) -> CodeType:
         # Never from a .pyc, which misses an edit of equal length within a second. This way the
         # digest is of the very bytes that run.
         source = loader.get_data(loader.path)
-        self._found[f"code:{portable_path(Path(loader.path), self._root)}"] = digest_bytes(source)
+        self._found[self._fact(Path(loader.path))] = digest_bytes(source)
+        if self._is_found_by_pythonpath(Path(loader.path)):
+            self._found["env:PYTHONPATH"] = digest_variable("PYTHONPATH", self._environment)
         self._modules.append(name)
         self._files.add(loader.path)
         code = compile(source, loader.path, "exec", dont_inherit=True)
         for imported in (name, *_absolute_imports(code)):
             self.note_import(imported)
         return code
+
+    def _is_found_by_pythonpath(self, file: Path) -> bool:
+        def holds(folders: Iterable[str]) -> bool:
+            return any(
+                file.is_relative_to(os.path.abspath(self._root / folder)) for folder in folders if folder
+            )
+
+        return holds(self._environment.get("PYTHONPATH", "").split(os.pathsep)) and not holds(
+            self._import_roots
+        )
 
     def _note_variable(self, key: str) -> None:
         frame = sys._getframe(2)

@@ -17,7 +17,7 @@ from weightsmith.recipes.overrides import Override, apply_override
 from weightsmith.recipes.reads import Reads, Surroundings
 from weightsmith.recipes.recipe import Recipe, as_lists, validate_recipe
 from weightsmith.schema.conform import SchemaError, conform
-from weightsmith.schema.scalars import as_text
+from weightsmith.schema.scalars import as_text, settle
 from weightsmith.schema.settings import Settings
 
 
@@ -58,12 +58,20 @@ def compose_recipes(
         return [composition.recipe(stem, {})]
     with composition.naming_origins():
         family = members(stem, resolve({"foreach": foreach}, surroundings.settings, files)["foreach"], files)
+    if misplaced := [each for each in overrides if each.keys[0] != stem and each.keys[1:2] == ("foreach",)]:
+        raise WeightsmithError(f"override {misplaced[0].text}: foreach belongs to the family, {stem}")
     recipes = []
     for name, each in family.items():
         own = [override for override in overrides if override.keys[0] in (stem, name)]
         member = composition if own == shared else _RecipeComposition(files, stem, file, own)
         recipes.append(member.recipe(name, {"each": each}))
     return recipes
+
+
+def is_default(surroundings: Surroundings, stem: str, file: str) -> bool:
+    """What the key `default` says, without resolving or validating the rest."""
+    files = ConfigFiles(surroundings, Reads(), ["recipes", "conf"])
+    return settle(_RecipeComposition(files, stem, file, []).data.get("default")) is not False
 
 
 class _Composition:
@@ -77,7 +85,8 @@ class _Composition:
 
     def add(self, config: str, choices: Sequence[str] = ()) -> None:
         primary = self.files.load(config)
-        assert primary is not None
+        if primary is None:
+            raise WeightsmithError(f"{self._file} is not a file that can be read")
         if "defaults" in primary.data or primary.package or choices:
             from weightsmith.recipes.hydra_defaults import defaults_order
 
@@ -151,7 +160,8 @@ class _RecipeComposition(_Composition):
         return f"{override.prefix[:1]}{key}='{override.raw}'"
 
     def _select(self, override: Override) -> None:
-        names = _names(override)
+        if not (names := _names(override)):
+            raise WeightsmithError(f"override {override.text}: it selects no artifact")
         for name in names:
             declared = self.data.get("artifacts")
             declared = (

@@ -11,6 +11,9 @@ from weightsmith.schema.scalars import as_boolean, as_text, plain_scalar, settle
 
 # Values that the grammar would read as one word, so that Hydra need not be imported for them.
 _WORD = re.compile(r"[\w./:@+*-]+")
+_QUOTED_OR_NUMBER = re.compile(
+    r"""'[^']*'|"[^"]*"|\$\{[^}]*\}|(?<=[\[{,:])\s*([-+.\d][\w.+-]*)\s*(?=[,\]}])"""
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Override:
         from hydra.errors import HydraException
 
         try:
-            parsed = OverridesParser.create().parse_overrides([f"key={self.raw}"])[0]
+            parsed = OverridesParser.create().parse_overrides([f"key={_keeping_text(self.raw)}"])[0]
         except HydraException as error:
             if self.raw[0] not in "[{'\"":
                 return self.raw
@@ -49,6 +52,16 @@ class Override:
             return read_yaml(f"key: {self.raw}".encode(errors="replace"), "").data["key"]
         except WeightsmithError:
             raise WeightsmithError(f"override {self.text}: the value can't be read: {problem}") from None
+
+
+def _keeping_text(raw: str) -> str:
+    """In a list or a mapping, quote the numbers that the grammar would rewrite, such as 1.10."""
+
+    def kept(found: re.Match[str]) -> str:
+        value = plain_scalar(found[1]) if found[1] else None
+        return f"'{value}'" if isinstance(value, str) and value != found[1] else found[0]
+
+    return _QUOTED_OR_NUMBER.sub(kept, raw) if raw[0] in "[{" else raw
 
 
 def parse_override(text: str) -> Override:

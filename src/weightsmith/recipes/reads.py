@@ -1,6 +1,5 @@
 """Everything that one composition looked at, so that its result can be kept until any of it changes."""
 
-import glob
 import json
 import os
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 
 from weightsmith.storage.digests import digest_bytes, digest_variable
+from weightsmith.storage.paths import glob_matches
 
 # One byte past the limit on YAML files is enough to refuse one.
 _MOST_READ = 1_000_001
@@ -29,6 +29,8 @@ class Surroundings:
         self.root = root
         # The settings as recipes read them.
         self.settings: Mapping[str, Any] = {}
+        # The folders that we write to, which wildcards keep out of.
+        self.outputs: tuple[str, ...] = ()
         self._contents: dict[str, bytes | None] = {}
         self._answers: dict[str, str | None] = {}
 
@@ -60,8 +62,7 @@ class Surroundings:
         if kind == "env":
             return digest_variable(name)
         if kind == "glob":
-            matches = glob.glob(name, root_dir=self.root, recursive=True)
-            return json.dumps(sorted(Path(match).as_posix() for match in matches))
+            return json.dumps(glob_matches(name, self.root, self.outputs))
         if kind == "root":
             return f"{self.root} {os.path.expanduser('~')}"
         value: Any = self.settings

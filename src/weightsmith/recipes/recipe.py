@@ -18,6 +18,7 @@ from weightsmith.schema.conform import SchemaError, conform
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import as_text
+from weightsmith.schema.source import Source
 from weightsmith.storage.paths import stays_inside
 
 
@@ -70,6 +71,10 @@ class _Reader:
     def __init__(self, name: str, data: dict[str, Any], root: Path) -> None:
         self._name, self._data, self._root = name, data, root
         _check_source(data)
+        if isinstance(data.get("artifacts"), list):
+            raise SchemaError(
+                "artifacts", "expected a mapping. To use presets, write `defaults: [{artifacts: [...]}]`"
+            )
         self._keys = conform(data, RecipeKeys, root)
         self._spec = ModelSpec(**{field: getattr(self._keys, field) for field in ModelSpec.__struct_fields__})
         self._declared = {as_text(str(key)): body for key, body in (data.get("artifacts") or {}).items()}
@@ -84,9 +89,13 @@ class _Reader:
             )
         if self._spec.source == "model" and self._spec.model is None:
             raise SchemaError("source", "`source: model` needs the key `model`")
+        for key in ("inputs", "call", "outputs", "load") if self._spec.model is None else ():
+            if self._data.get(key):
+                raise SchemaError(key, "it needs the recipe to have `model: {_target_: ...}`")
         for name in self._declared:
             self._job(name, ())
         self._check_files()
+        self._check_source_is_used()
         used = {dim for job in self._jobs.values() for dim in job.spec.named_dims} | {*self._spec.named_dims}
         _check_unused_dims(self._spec.dims, used, "dims")
         resolved = msgspec.to_builtins(self._spec) | {"default": self._keys.default}
@@ -182,6 +191,14 @@ class _Reader:
                 hint = f"Is '{typo}' meant to be that?" if typo else f"Add `dims: {{{dim}: SIZE}}`."
                 raise SchemaError("dims", f"the inputs use '{dim}', which has no size. {hint}")
         return msgspec.structs.replace(spec, dims={dim: dims[dim] for dim in sorted(spec.named_dims)})
+
+    def _check_source_is_used(self) -> None:
+        source, uses = self._spec.source, [format_of(job).uses() for job in self._jobs.values()]
+        reads_weights = any(each.weights or each.model for each in uses)
+        if isinstance(source, Source) and not reads_weights and source != Source(source.path, source.sha256):
+            raise SchemaError(
+                "source", "only path and sha256 apply: every artifact takes the checkpoint as a file"
+            )
 
     def _check_files(self) -> None:
         # Letter case is ignored, as some file systems ignore it.

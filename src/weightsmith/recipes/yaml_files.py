@@ -105,6 +105,14 @@ def _without_tabs(text: str, name: str) -> str:
     return re.sub(r"(?<=[:,-]) *\t[ \t]*|[ \t]*\t[ \t]*(?=#|$)", " ", text, flags=re.MULTILINE)
 
 
+def _with_empty_mappings(node: yaml.Node, value: Any) -> Any:
+    """Commenting out an artifact's last key must not remove it, as a written null does."""
+    if not isinstance(node, yaml.MappingNode):
+        return {} if node.value == "" else value
+    empty = {key.value for key, item in node.value if item.value == ""}
+    return {name: {} if str(name) in empty else item for name, item in value.items()}
+
+
 class _Builder:
     """Expands aliases while counting, so that a few nested ones can't fill the memory."""
 
@@ -155,7 +163,7 @@ class _Builder:
             name = number if type(number) is int else key
             if name in own:
                 raise self._error(key_node, f"the key '{key}' appears twice")
-            own[name] = value
+            own[name] = _with_empty_mappings(value_node, value) if key == "artifacts" else value
         return inherited | own
 
     def _text(self, node: yaml.Node) -> str:

@@ -52,7 +52,9 @@ def settle(value: Any) -> Any:
     text = as_text(value)
     if not _WHOLE.fullmatch(value) or re.fullmatch(r"0[\d_]+(e\d+)?", text):
         return text
-    return next((found for found in (as_boolean(text), as_number(text)) if found is not None), text)
+    if isinstance(number := as_number(text), int) and not -(2**63) <= number < 2**64:
+        return text
+    return next((found for found in (as_boolean(text), number) if found is not None), text)
 
 
 def plain_scalar(text: str) -> Any:

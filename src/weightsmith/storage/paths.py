@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 
@@ -9,6 +10,15 @@ def portable_path(path: Path, root: Path) -> str:
     """Relative to `root` if it is inside, so that the project can move; otherwise absolute."""
     absolute = Path(os.path.abspath(root / path))
     return (absolute.relative_to(root) if absolute.is_relative_to(root) else absolute).as_posix()
+
+
+def code_path(path: Path, root: Path, import_roots: Iterable[str]) -> str:
+    """As `portable_path`, but what `../src` leads to stays relative too: a copy of both has its own."""
+    absolute = Path(os.path.abspath(root / path))
+    folders = (os.path.abspath(root / folder) for folder in import_roots if not os.path.isabs(folder))
+    if any(absolute.is_relative_to(folder) for folder in folders):
+        return Path(os.path.relpath(absolute, root)).as_posix()
+    return portable_path(path, root)
 
 
 def stays_inside(name: str) -> bool:
@@ -27,11 +37,18 @@ def files_under(folder: Path) -> list[str]:
     )
 
 
-def expand(pattern: str, root: Path) -> list[str]:
+def glob_matches(pattern: str, root: Path, avoided: Iterable[str]) -> list[str]:
+    """What a glob matches, sorted. Its wildcards don't lead into `avoided` folders that it doesn't name."""
+    prefixes = tuple(f"{folder}/" for folder in avoided if not pattern.startswith(f"{folder}/"))
+    matches = (Path(match).as_posix() for match in glob.glob(pattern, root_dir=root, recursive=True))
+    return sorted(match for match in matches if not f"{match}/".startswith(prefixes))
+
+
+def expand(pattern: str, root: Path, avoided: Iterable[str] = ()) -> list[str]:
     """The files that a path, a folder or a glob names, sorted. Python's own caches don't count."""
     literal = os.path.exists(os.path.join(root, pattern))
     found: set[str] = set()
-    for match in [pattern] if literal else glob.glob(pattern, root_dir=root, recursive=True):
+    for match in [pattern] if literal else glob_matches(pattern, root, avoided):
         name = Path(match).as_posix()
         if (root / match).is_dir():
             found.update(f"{name}/{file}" for file in files_under(root / match))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from doit.action import PythonAction
@@ -15,6 +16,7 @@ from weightsmith.engine.plan import Plan, RecipePlan
 from weightsmith.engine.project import Project
 from weightsmith.engine.records import Records
 from weightsmith.errors import WeightsmithError
+from weightsmith.recipes.catalog import possible_owners
 from weightsmith.storage.paths import portable_path
 from weightsmith.tasks.board import board
 from weightsmith.tasks.invocation import Invocation
@@ -27,19 +29,22 @@ _DOCS = {
     "release": "assemble a release: set release.version",
 }
 # Our actions print nothing, and doit's capture would swap sys.stdout under the other threads.
-_UNCAPTURED = {"io": {"capture": False}, "verbosity": 0}
+_SHARED = {"io": {"capture": False}, "verbosity": 0, "meta": {"weightsmith": True}}
 
 
 class _IsFresh:
     """An `uptodate` check that reads well in `doit info`."""
 
-    __signature__ = inspect.Signature()
+    # doit asks for this once per task, and working it out takes longer than the check.
+    __signature__ = inspect.signature(lambda task, values: None)
 
     def __init__(self, records: Records, plan: Plan) -> None:
         self._records, self._plan = records, plan
 
-    def __call__(self) -> bool:
-        return self._records.is_fresh(self._plan)
+    def __call__(self, task: Any, values: Mapping[str, Any]) -> bool:
+        # After a kill, the values that doit has saved may be older than our record.
+        digest = self._records.fresh_digest(self._plan)
+        return digest is not None and digest == values.get("digest")
 
     def __repr__(self) -> str:
         return f"something was touched; `weightsmith status {self._plan.task}` says whether it matters"
@@ -63,6 +68,9 @@ class Actions:
         self._builder: Builder | None = None
         self._lock = threading.Lock()
         board.project = project
+        if run.line.command == "run" and options.get("num_process") and options.get("par_type") != "thread":
+            # Opened before doit forks, because only this process lives to close it.
+            self._open_builder()
 
     def artifact_task(self, recipe: RecipePlan, plan: Plan, with_clean: bool) -> dict[str, Any]:
         job = plan.job
@@ -74,23 +82,22 @@ class Actions:
             "actions": [(self._build, [recipe, plan])],
             "uptodate": [_IsFresh(self._records, plan)],
             "clean": self.clean(job.recipe, job.name) if with_clean else (),
-            **_UNCAPTURED,
+            **_SHARED,
         }
 
-    def project_task(self, name: str, plans: list[Plan]) -> dict[str, Any]:
+    def project_task(self, name: str) -> dict[str, Any]:
         task = {
             "basename": name,
             "doc": _DOCS[name],
-            "actions": [(self._summarise, [name, plans])],
-            **_UNCAPTURED,
+            "actions": [(self._summarise, [name])],
+            **_SHARED,
         }
-        task["meta"] = {"weightsmith": True}
         if name == "report":
             task["clean"] = [_Cleaning(self._remove_report, "the report")]
         return task
 
     def clean(self, recipe: str, name: str) -> list[PythonAction]:
-        return [_Cleaning(lambda dry_run: self._remove([(recipe, name)], dry_run), "its files")]
+        return [_Cleaning(partial(self._remove, [(recipe, name)]), "its files")]
 
     def clean_leftovers(self, recipe: str | None) -> list[PythonAction]:
         """For artifacts that no recipe declares any more, which is not the same as deselected."""
@@ -102,42 +109,55 @@ class Actions:
         found = leftovers(
             self._project, recipe, {plan.task for each in recipes for plan in each.plans.values()}
         )
+        return [_Cleaning(partial(self._remove, found), "undeclared artifacts")] if found else []
+
+    def clean_former_members(self, stem: str) -> list[PythonAction]:
+        from weightsmith.engine.cleaning import leftovers
+
+        project = self._project
+        published = leftovers(project, None, ())
+        found = [
+            each
+            for each in published
+            if stem in possible_owners(each[0], project.files) and not project.recipes_named(each[0])
+        ]
+        is_overridden = any(override.keys[0] == stem for override in project.overrides)
         return (
-            [_Cleaning(lambda dry_run: self._remove(found, dry_run), "undeclared artifacts")] if found else []
+            [_Cleaning(partial(self._remove, found), "former members")] if found and not is_overridden else []
         )
 
-    def _build(self, recipe: RecipePlan, plan: Plan) -> dict[str, Any] | TaskFailed:
+    def _build(self, recipe: RecipePlan, plan: Plan, task: Any) -> dict[str, Any] | TaskFailed:
         # doit also gets here when only its own database is out of date.
         if self._afresh or not self._records.is_fresh(plan):
             with board.showing(Activity(plan.task)) as activity:
                 siblings = [other.job for other in recipe.plans.values()]
                 try:
-                    builder = self._open_builder()
+                    report = self._open_builder().build(plan, activity, siblings)
                 except WeightsmithError as error:
                     return TaskFailed(str(error))
-                report = board.reports[plan.task] = builder.build(plan, activity, siblings)
+            # doit brings `meta` back to the reporter, also from another process.
+            task.meta = task.meta | {"report": report}
             if report.result.outcome == "failed":
                 return TaskFailed(report.result.reason)
         folder = self._project.artifacts_dir / plan.job.recipe
         # For the user's own tasks, through `getargs` and `result_dep`.
-        record = self._records.load(plan.job.recipe, plan.job.name)
         return {
             "file": portable_path(folder / plan.job.file, self._project.root),
             "manifest": portable_path(folder / plan.manifest_file, self._project.root),
-            "digest": _digest_of(record.entry.files) if record else None,
+            "digest": self._records.fresh_digest(plan),
         }
 
-    def _summarise(self, name: str, plans: list[Plan]) -> TaskFailed | None:
+    def _summarise(self, name: str, task: Any) -> TaskFailed | None:
         from weightsmith.engine.failures import failure_message
         from weightsmith.release.assemble import assemble_release
         from weightsmith.release.report import write_report
+        from weightsmith.release.selection import included
 
+        write = assemble_release if name == "release" else write_report
         try:
             with board.showing(Activity(name)) as activity:
                 activity.set("assembling")
-                board.notes[name] = (assemble_release if name == "release" else write_report)(
-                    self._project, plans
-                )
+                task.meta = task.meta | {"note": write(self._project, included(self._project, name))}
         except (WeightsmithError, OSError) as error:
             return TaskFailed(failure_message(error))
         return None
@@ -166,9 +186,3 @@ class Actions:
 
         if path := remove_report(self._project, dry_run):
             print(f"{'would remove' if dry_run else 'removed'} {portable_path(path, self._project.root)}")
-
-
-def _digest_of(files: list[Any]) -> str:
-    from weightsmith.storage.digests import digest_json
-
-    return digest_json([(file.path, file.blake3) for file in files])

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from weightsmith.engine.activity import Activity
     from weightsmith.engine.plan import Plan
     from weightsmith.engine.project import Project
-    from weightsmith.engine.results import Report
 
 
 class Board:
@@ -19,8 +18,6 @@ class Board:
         # All by task name.
         self.plans: dict[str, Plan] = {}
         self.running: dict[str, Activity] = {}
-        self.reports: dict[str, Report] = {}
-        self.notes: dict[str, str] = {}
 
     @contextmanager
     def showing(self, activity: Activity) -> Iterator[Activity]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from doit.cmd_base import ModuleTaskLoader
-from doit.doit_cmd import DoitMain
+from doit.doit_cmd import DoitMain, reset_vars
 from doit.exceptions import InvalidDodoFile
 from doit.loader import get_module
 
@@ -18,13 +18,14 @@ from weightsmith.engine.results import Result
 from weightsmith.errors import WeightsmithError
 from weightsmith.tasks.board import board
 from weightsmith.tasks.invocation import Invocation
-from weightsmith.tasks.reporter import Reporter
+from weightsmith.tasks.reporter import Reporter, report_of
 
 
 def open_project(overrides: list[str]) -> Project:
     """The project around the current folder, as doit would see it: dodo.py may set variables or resolvers."""
     root = find_root(Path.cwd())
     Invocation.under_doit = False
+    reset_vars()
     os.chdir(root)
     sys.path.insert(0, str(root))
     try:
@@ -41,23 +42,23 @@ class _Collector(Reporter):
 
     def skip_uptodate(self, task: Any) -> None:
         super().skip_uptodate(task)
-        self._collect(task.name, None)
+        self._collect(task, None)
 
     def add_success(self, task: Any) -> None:
         super().add_success(task)
-        self._collect(task.name, None)
+        self._collect(task, None)
 
     def add_failure(self, task: Any, fail: Any) -> None:
         super().add_failure(task, fail)
         if task.name in board.plans or task.actions:
-            self._collect(task.name, fail.get_msg().strip() if task.executed else f"it needs {fail.message}")
+            self._collect(task, fail.get_msg().strip() if task.executed else f"it needs {fail.message}")
 
-    def _collect(self, task: str, failure: str | None) -> None:
-        if task in board.reports:
-            self.results.append(board.reports[task].result)
+    def _collect(self, task: Any, failure: str | None) -> None:
+        if report := report_of(task):
+            self.results.append(report.result)
         elif failure is not None:
-            self.results.append(Result(task, "failed", failure))
-        elif (plan := board.plans.get(task)) and board.project:
+            self.results.append(Result(task.name, "failed", failure))
+        elif (plan := board.plans.get(task.name)) and board.project:
             folder = board.project.artifacts_dir / plan.job.recipe
             record = Records(board.project).load(plan.job.recipe, plan.job.name)
             files = (
@@ -65,7 +66,7 @@ class _Collector(Reporter):
                 if record
                 else (folder / plan.job.file,)
             )
-            self.results.append(Result(task, "fresh", "", files, folder / plan.manifest_file))
+            self.results.append(Result(task.name, "fresh", "", files, folder / plan.manifest_file))
 
     def complete_run(self) -> None:
         super().complete_run()

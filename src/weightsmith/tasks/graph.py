@@ -4,7 +4,9 @@ doit's `default_tasks` would drop the user's own tasks from a plain run, so a pl
 given the tasks that it should leave out.
 """
 
+import fnmatch
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,10 @@ from weightsmith.engine.project import SETTINGS_KEYS, Project
 from weightsmith.engine.session import recover
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners, recipe_files
-from weightsmith.schema.source import is_url
 from weightsmith.tasks.actions import Actions
 from weightsmith.tasks.checker import RecordedPath
 from weightsmith.tasks.invocation import invocation
+from weightsmith.tasks.makers import artifacts_at
 from weightsmith.tasks.user_tasks import UserTasks
 
 Task = dict[str, Any]
@@ -58,7 +60,7 @@ class Graph:
         for stem, members in families.items():
             yield from self._family_tasks(stem, members)
         for name, plans in self._project_tasks.items():
-            yield self._actions.project_task(name, plans) | {"task_dep": [plan.task for plan in plans]}
+            yield self._actions.project_task(name) | {"task_dep": [plan.task for plan in plans]}
         if self._line.command == "clean" and not self._line.arguments:
             yield {"basename": "_leftovers", "actions": None, "clean": self._actions.clean_leftovers(None)}
 
@@ -84,6 +86,8 @@ class Graph:
                 if recipe.default or not is_run:
                     self._add(recipe, list(recipe.plans))
             if not is_run:
+                for problem in project.passed_over.values():
+                    print(f"warning: {problem}", file=sys.stderr)
                 self._project_tasks = {name: [] for name in _PROJECT_TASKS if name not in self._user.names}
         # doit wants every dependency to exist, also those of tasks that won't run.
         for name in self._user.task_deps:
@@ -92,15 +96,17 @@ class Graph:
             self._want_file(path)
 
     def _is_users(self, word: str) -> bool:
+        user = self._user
         return (
-            word in self._user.names or "*" in word or self._user.is_target(word) or self._user.take_arguments
+            bool(fnmatch.filter(user.names, word))
+            or word in user.names
+            or user.is_target(word)
+            or user.take_arguments
         )
 
     def _want(self, word: str) -> bool:
         if word in _PROJECT_TASKS and word not in self._user.names:
-            from weightsmith.release.selection import included
-
-            self._project_tasks[word] = included(self._project, word) if self._line.command == "run" else []
+            self._project_tasks[word] = self._included(word) if self._line.command == "run" else []
             for plan in self._project_tasks[word]:
                 self._want(plan.task)
             return True
@@ -109,23 +115,23 @@ class Graph:
             self._add(recipe, [name])
         return bool(found) or self._want_file(word)
 
-    def _want_file(self, path: str) -> bool:
-        """Choose the artifact that makes this path, if one does."""
-        found = self._maker_of(path)
-        if found:
-            self._add(found[0], [found[1].job.name])
-        return found is not None
+    def _included(self, task: str) -> list[Plan]:
+        from weightsmith.release.selection import included
 
-    def _maker_of(self, path: str) -> tuple[RecipePlan, Plan] | None:
-        inside = os.path.abspath(path).removeprefix(f"{self._project.artifacts_dir}{os.sep}")
-        if os.path.isabs(inside):
-            return None
-        owner, _, file = inside.replace(os.sep, "/").partition("/")
-        for recipe in self._project.recipes_named(owner):
-            for plan in recipe.plans.values():
-                if file == plan.manifest_file or f"{file}/".startswith(f"{plan.job.file}/"):
-                    return recipe, plan
-        return None
+        try:
+            return included(self._project, task)
+        except WeightsmithError:
+            # A task of the user's may depend on it and yet not run. If it does, the action says this.
+            if task in self._line.arguments:
+                raise
+            return []
+
+    def _want_file(self, path: str) -> bool:
+        """Choose the artifacts that make this path, if any do."""
+        found = artifacts_at(self._project, path)
+        for recipe, plan in found:
+            self._add(recipe, [plan.job.name])
+        return bool(found)
 
     def _add(self, recipe: RecipePlan, names: list[str]) -> None:
         chosen = self._chosen.setdefault(recipe.name, (recipe, set()))[1]
@@ -136,9 +142,7 @@ class Graph:
                     self._want_file(path)
 
     def _inputs(self, plan: Plan) -> list[str]:
-        source = plan.job.spec.source
-        paths = (*(() if isinstance(source, str) else source.paths), *plan.build_files, *plan.check_files)
-        return [self._spelled(path) for path in paths if not is_url(path)]
+        return [self._spelled(path) for path in plan.local_inputs]
 
     def _spelled(self, path: str) -> str:
         return path if os.path.isabs(path) else self._prefix + path
@@ -150,20 +154,29 @@ class Graph:
         is_clean = self._line.command == "clean"
         if is_clean and self._line.arguments:
             group["clean"] = self._actions.clean_leftovers(recipe.name)
-        yield group
         folder = f"{self._artifacts}/{recipe.name}"
+        yield group | {"targets": sorted(self._user.spellings.get(os.path.abspath(folder), ()))}
         for name, plan in recipe.plans.items():
             if name in names:
                 inputs = self._inputs(plan)
                 makers = [
-                    found[1].task for found in map(self._maker_of, inputs) if found and found[1] is not plan
+                    other.task
+                    for path in inputs
+                    for _, other in artifacts_at(self._project, path)
+                    if other is not plan
+                ]
+                # A command's script may be generated too.
+                named = [
+                    self._spelled(word)
+                    for word in plan.job.options.get("run", ())
+                    if isinstance(word, str) and word.strip("./")
                 ]
                 targets = [f"{folder}/{plan.job.file}", f"{folder}/{plan.manifest_file}"]
                 parents = [f"{folder}/{plan.job.parent.file}"] if plan.job.parent else []
                 yield self._actions.artifact_task(recipe, plan, is_clean) | {
                     # An input that is its own target is refused with a better message than doit's cycle.
                     "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],
-                    "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of(inputs)])),
+                    "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of([*inputs, *named])])),
                     "targets": self._with_users_spellings(targets),
                 }
 
@@ -183,18 +196,21 @@ class Graph:
     def _family_tasks(self, stem: str, members: list[tuple[RecipePlan, set[str]]]) -> Iterator[Task]:
         if stem in self._chosen:
             raise WeightsmithError(f"'{stem}' names both a family and a recipe")
+        is_cleaned = self._line.command == "clean" and stem in self._line.arguments
+        gone = self._actions.clean_former_members(stem) if is_cleaned else []
         doc = f"a family of {len(self._project.recipes(stem))}"
-        yield {"basename": stem, "name": None, "doc": doc, "task_dep": [recipe.name for recipe, _ in members]}
+        yield {
+            "basename": stem,
+            "name": None,
+            "doc": doc,
+            "task_dep": [recipe.name for recipe, _ in members],
+            "clean": gone,
+        }
         for name in dict.fromkeys(
             name for recipe, names in members for name in recipe.plans if name in names
         ):
             tasks = [f"{recipe.name}:{name}" for recipe, names in members if name in names]
             task = {"basename": stem, "name": name, "actions": None, "task_dep": tasks}
-            if self._line.command == "clean":
-                task["clean"] = [
-                    step
-                    for r, names in members
-                    if name in names
-                    for step in self._actions.clean(r.name, name)
-                ]
+            if {stem, f"{stem}:{name}"} & {*self._line.arguments} and self._line.command == "clean":
+                task["clean"] = [step for each in tasks for step in self._actions.clean(*each.split(":"))]
             yield task

@@ -47,10 +47,10 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
             super().skip_uptodate(task)
 
     def add_success(self, task: Any) -> None:
-        report = board.reports.get(task.name)
+        report = report_of(task)
         self._show_warnings(report)
-        if task.name in board.notes:
-            self.write(f"{self._terminal.styled(task.name.ljust(8), 'green')}  {board.notes[task.name]}\n")
+        if _is_ours(task) and "note" in task.meta:
+            self.write(f"{self._terminal.styled(task.name.ljust(8), 'green')}  {task.meta['note']}\n")
         elif report and (report.rechecked or report.result.outcome != "fresh"):
             self._line(
                 "checked" if report.rechecked else report.result.outcome, task.name, self._figures(report)
@@ -61,7 +61,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
     def add_failure(self, task: Any, fail: Any) -> None:
         is_unmet = isinstance(fail, UnmetDependency)
         if _is_ours(task):
-            self._show_warnings(board.reports.get(task.name))
+            self._show_warnings(report_of(task))
             message = f"needs {fail.message}" if is_unmet else fail.get_msg().strip()
             self._line("skipped" if is_unmet else "failed", task.name, message.replace("\n", "\n" + " " * 10))
         elif not (is_unmet and not task.actions):
@@ -99,8 +99,13 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         return "  ".join(parts)
 
 
+def report_of(task: Any) -> Report | None:
+    report: Report | None = task.meta.get("report") if _is_ours(task) else None
+    return report
+
+
 def _is_ours(task: Any) -> bool:
-    return task.name in board.plans or "weightsmith" in (task.meta or {})
+    return "weightsmith" in (task.meta or {})
 
 
 def _check_figures(checks: dict[str, Any]) -> list[str]:

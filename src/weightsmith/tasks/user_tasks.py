@@ -50,9 +50,7 @@ class UserTasks:
         return [
             task
             for target, task in self._makers.items()
-            if any(
-                f"{target}{os.sep}".startswith(f"{p}{os.sep}") or fnmatch.fnmatch(target, p) for p in patterns
-            )
+            if any(_one_holds_the_other(target, path) or fnmatch.fnmatch(target, path) for path in patterns)
         ]
 
     def refuse_clash(self, name: str, file: str) -> None:
@@ -66,3 +64,7 @@ class UserTasks:
         name = re.escape(assignment.partition("=")[0])
         text = self._dodo.read_text(encoding="utf-8", errors="replace")
         return "get_var" in text and re.search(f"['\"]{name}['\"]", text) is not None
+
+
+def _one_holds_the_other(first: str, second: str) -> bool:
+    return (first + os.sep).startswith(second + os.sep) or second.startswith(first + os.sep)

@@ -14,7 +14,8 @@ def values(chunk: Array, dtype: DType) -> Array:
         return chunk
     if dtype is BFLOAT16:
         widened: Array = chunk.astype(np.uint32) << np.uint32(16)
-        return widened.view(np.float32)
+        singles: Array = widened.view(np.float32)
+        return singles
     looked_up: Array = _float8_table(dtype.name)[chunk]
     return looked_up
 
