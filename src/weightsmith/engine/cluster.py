@@ -1,6 +1,7 @@
 """Running jobs on a Dask cluster, with the outcome of a local build."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.libraries import distributions_of
-from weightsmith.storage.paths import portable_path, stays_inside
+from weightsmith.storage.paths import code_path, stays_inside
 from weightsmith.storage.remote_store import open_shared_store
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url
@@ -142,7 +143,7 @@ class Cluster:
             if kind != "place":
                 return key
             inside = place.removeprefix(f"{place_of(anchor)}/") if anchor.drive else place
-            return f"code:{portable_path(anchor / inside, root)}"
+            return f"code:{code_path(anchor / inside, root, self._project.settings.project.code)}"
 
         def local(found: Facts) -> Facts:
             return dict(sorted((renamed(key), value) for key, value in found.items()))
@@ -157,7 +158,7 @@ class Cluster:
             kind, _, name = key.partition(":")
             if kind == "code":
                 # The builder looks at the files that were sent: one that differs has been edited since.
-                path = self._project.root / name
+                path = Path(os.path.abspath(self._project.root / name))
                 if path not in sent and theirs != (digest_file(path) if path.is_file() else None):
                     return f"the model imports {name}, which is not the same there. Put it under project.code"
             elif theirs != (ours := ambient_fact(key)):
@@ -175,7 +176,7 @@ def _absent_libraries(found: Facts, order: Order) -> Facts:
         name
         for name in sorted(sought)
         if all(
-            found.get(f"code:{portable_path(Path(folder, f'{name}.py'), root)}", "") is None
+            found.get(f"code:{code_path(Path(folder, f'{name}.py'), root, order.import_roots)}", "") is None
             for folder in order.import_roots
         )
     ]

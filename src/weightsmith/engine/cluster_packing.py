@@ -40,7 +40,8 @@ class Packer:
         """Also gives the files that the worker gets."""
         plan, root = order.plan, Path(order.root)
         patterns = (*plan.build_files, *plan.check_files)
-        in_place = [root / file for each in patterns if os.path.isabs(each) for file in expand(each, root)]
+        absolute = filter(os.path.isabs, patterns)
+        in_place = [root / file for each in absolute for file in expand(each, root, self._project.outputs)]
         implied = format_of(plan.job).implied_files(root)
         programs = [path for path in implied.values() if not path.is_relative_to(root)]
         paths = {self._absolute(path) for path in order.reads} - {*in_place, *programs}
