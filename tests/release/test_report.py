@@ -11,6 +11,7 @@ from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel, f
 from weightsmith.release.report import remove_report, write_report
 from weightsmith.release.report.layers import MOST_COLUMNS, LayerCharts
 from weightsmith.release.report.page import render_page
+from weightsmith.release.report.scatter import scatters
 
 MARKUP = "</script><img src=x>'\"&amp;{{ 1 }}"
 
@@ -129,15 +130,16 @@ def test_it_fits_narrow_screens_and_has_contrast(show, scheme, width):
 
 
 def test_two_hundred_models_are_a_list_to_filter(show, tmp_path):
-    page = show([model(f"net-{number:03}", layers=150) for number in range(200)])
+    page = show([model(f"net-{number}", layers=150) for number in reversed(range(200))])
+    assert page.locator("h2").nth(10).inner_text() == "net-10"
     assert (tmp_path / "report.html").stat().st_size < 6_000_000
     assert page.evaluate("document.documentElement.scrollHeight") < 200 * 60
     page.fill("input", "NET-13 onnx")
-    assert page.locator(".model:visible").count() == 10
+    assert page.locator(".model:visible").count() == 11
     page.fill("input", "net-137")
     assert page.locator(".model:visible .tree").is_visible() and page.inner_text("output") == "1 of 200"
-    page.evaluate("location.hash = 'net-005'")
-    page.wait_for_selector("#net-005[open]", state="attached")
+    page.evaluate("location.hash = 'net-5'")
+    page.wait_for_selector("#net-5[open]", state="attached")
 
 
 def test_very_many_tensors_share_columns_and_the_worst_still_shows():
@@ -146,6 +148,14 @@ def test_very_many_tensors_share_columns_and_the_worst_still_shows():
     charts = LayerCharts(ShownModel("net", None, None, [], twins))
     (chart,) = charts.charts
     assert (len(charts.names), chart.artifacts, chart.highest) == (MOST_COLUMNS, ["a", "b"], "0.5 in t77777")
+
+
+def test_without_a_model_a_pruned_artifact_is_not_plotted_as_exact():
+    kinds = {"half": {}, "pruned": {"prune": {"sparsity": 0.9}}, "small": {"from": "pruned"}}
+    manifest = {"details": {"cast": {"error": 0.0}}}
+    lineage = [ShownArtifact(name, {"format": "torch", **keys}, manifest, []) for name, keys in kinds.items()]
+    (chart,) = scatters(ShownModel("net", None, None, [], lineage))
+    assert [dot.label for dot in chart.dots] == ["half"]
 
 
 def test_figures_never_round_to_nothing_or_to_all():

@@ -5,6 +5,7 @@ import shutil
 import threading
 
 import pytest
+import torch
 
 from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, contents, manifest_of, release, reseal
@@ -98,6 +99,26 @@ def test_an_unpinned_download_is_held_to_the_recorded_digest(project, tmp_path):
     assert verdicts == {"half": "failed"} and source["sha256"] in text and "hunter2" not in text
 
 
+def test_a_command_released_alone_sees_neither_the_mask_nor_what_was_built(project):
+    project.write("notes.json", "{}")
+    project.write("copy.sh", 'cp "$1" "$2"')
+    torch.save({"body.weight": torch.ones(6, 4)}, project / "mask.pt")
+    copy = {
+        "format": "command",
+        "file": "a",
+        "run": ["sh", "copy.sh", "{input}", "{output}"],
+        "deps": ["**/*.json"],
+    }
+    add_net(
+        project, artifacts=HALF | {"copy": copy}, source={"path": "last.ckpt", "mask": {"path": "mask.pt"}}
+    )
+    folder = release(project, "release.include=net:copy")
+    inputs = manifest_of(folder)["models"]["net"]["inputs"]
+    paths = [file["path"] for kind in ("sources", "code", "data") for file in inputs[kind]]
+    assert paths == ["last.ckpt", "copy.sh", "notes.json"]
+    assert rebuilt(project, folder) == ({"copy": "identical"}, "")
+
+
 def test_a_card_that_does_not_follow_from_the_artifacts_is_named(project):
     add_net(project, artifacts=HALF)
     folder = release(project)
@@ -132,4 +153,9 @@ def test_inputs_are_told_apart_from_moved_ones():
         return Inputs([], [File(name, 1, digest) for name, digest in digests.items()], [], {}, [])
 
     changes = changed_inputs(code(a="1", b="2", gone="3", moved="4"), code(a="2", b="1", new="5", here="4"))
-    assert changes == ["code a changed", "code b changed", "code gone is missing", "code new is new"]
+    assert changes == [
+        "code a changed",
+        "code b changed",
+        "code gone is missing or unused",
+        "code new is new",
+    ]

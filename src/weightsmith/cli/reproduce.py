@@ -20,6 +20,7 @@ from weightsmith.release.verify import verify_files
 from weightsmith.tasks.embedded import open_project
 
 _GOOD = ("identical", "equivalent")
+_TALLIED = {"differs": "different"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{'differs':10}  {name}  it is not what the artifacts and their inputs give")
         if documents is None:
             print("the report, card and provenance were not compared: another Weightsmith wrote them")
-        tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        tally = ", ".join(f"{count} {_TALLIED.get(verdict, verdict)}" for verdict, count in counts.items())
         print(f"{'reproduced' if is_good else 'NOT reproduced'}: {tally}")
     return int(not is_good)
 

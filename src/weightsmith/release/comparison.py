@@ -77,14 +77,16 @@ def _changed_files(old: Sequence[File], new: Sequence[File]) -> Iterator[str]:
         if file.path in new_paths:
             yield f"{file.path} changed"
         elif file.sha256 not in new_digests:
-            yield f"{file.path} is missing"
+            yield f"{file.path} is missing or unused"
     yield from (f"{f.path} is new" for f in new if f.path not in old_paths and f.sha256 not in old_digests)
 
 
 def _where(plan: Plan, released: Path, rebuilt: Path, changed: Mapping[str, int]) -> list[str]:
     if not changed:
         return []
-    lines = [listing((f"{name} from byte {offset:,}" for name, offset in changed.items()), 3)]
+    # A layer's weights say more than the activations that follow from them.
+    names = sorted(changed, key=lambda name: "/debug/" in name)
+    lines = [listing((f"{name} from byte {changed[name]:,}" for name in names), 3)]
     format_, old, new = format_of(plan.job), released / plan.job.file, rebuilt / plan.job.file
     try:
         if format_.holds_weights:

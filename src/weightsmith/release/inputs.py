@@ -14,7 +14,7 @@ from weightsmith.engine.sources import OpenSource
 from weightsmith.formats.registry import format_of
 from weightsmith.release.manifest import File, Inputs
 from weightsmith.release.recorded import ELSEWHERE, public
-from weightsmith.schema.source import is_url
+from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.paths import portable_path
 from weightsmith.tensors.parallel import parallel_map
@@ -23,9 +23,10 @@ from weightsmith.tensors.parallel import parallel_map
 def source_files(root: Path, plans: Sequence[Plan]) -> list[tuple[str, Path]]:
     """The files of one recipe's checkpoint and mask, each with its public name; none if no plan reads it."""
     spec = plans[0].job.spec.source
-    reads = (plan.uses_weights or plan.uses_model or plan.uses_source_file or plan.compares for plan in plans)
-    if isinstance(spec, str) or not any(reads):
+    reads_weights = any(plan.uses_weights or plan.uses_model or plan.compares for plan in plans)
+    if isinstance(spec, str) or not (reads_weights or any(plan.uses_source_file for plan in plans)):
         return []
+    spec = spec if reads_weights else Source(spec.path, spec.sha256)
     source = OpenSource(spec, root, Downloads(root), Activity())
     named: dict[Path, str] = {}
     # A file that the recipe names comes before one that merely stands beside such a file.

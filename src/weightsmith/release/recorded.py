@@ -10,6 +10,7 @@ from typing import Any
 from weightsmith.engine.manifest import without_absolute_paths
 from weightsmith.engine.project import SETTINGS_KEYS, Project
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.registry import format_of
 from weightsmith.recipes.overrides import Override
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.scalars import settle
@@ -37,11 +38,14 @@ def public(data: Any, root: Path) -> Any:
 
 
 def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:
+    """Keys that only an artifact outside the release uses are left out: they would be refused as mistakes."""
     used = {dim for job in recipe.jobs.values() for dim in job.spec.named_dims}
     used.update(axis for spec in recipe.resolved["inputs"].values() for axis in spec["shape"])
-    # A size that only an artifact outside the release uses would be refused as a mistake.
     dims = {dim: size for dim, size in recipe.resolved["dims"].items() if dim in used}
-    recorded: dict[str, Any] = _to_json(public(recipe.resolved | {"dims": dims}, root))
+    source, uses = recipe.resolved["source"], [format_of(job).uses() for job in recipe.jobs.values()]
+    if source != "model" and not any(each.weights or each.model for each in uses):
+        source = {key: source[key] for key in ("path", "sha256")}
+    recorded: dict[str, Any] = _to_json(public(recipe.resolved | {"source": source, "dims": dims}, root))
     return recorded
 
 

@@ -30,6 +30,7 @@ from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_pr
 from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
 from weightsmith.schema.source import is_url
 from weightsmith.storage.libraries import library_version
+from weightsmith.storage.paths import portable_path
 
 
 class Rebuilt(msgspec.Struct, frozen=True):
@@ -73,6 +74,9 @@ class Reproduction:
                     f"can be set here.{hint}"
                 )
         self._scratch = _ScratchProject(project.root, scratch, self._import_roots())
+        # A glob such as **/*.json must not find the project's artifacts, the release or its rebuilt twin.
+        ours = (portable_path(each, project.root) for each in (folder, scratch))
+        self._scratch.outputs = (*project.outputs, *ours)
         self._plans = {name: self._plan(name, model) for name, model in release.models.items()}
         self._finder = InputFinder(self._scratch)
 
@@ -128,7 +132,7 @@ class Reproduction:
             ):
                 return recipe_data(model.recipe)
         raise WeightsmithError(
-            f"{self._folder / MANIFEST} was edited: what it says of {name} doesn't fit the artifacts' manifests"
+            f"{self._folder / MANIFEST} was edited: its {name} doesn't fit the artifacts' manifests"
         )
 
     def _own_recipe(self, name: str) -> dict[str, Any] | None:

@@ -2,13 +2,14 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
 import weightsmith
-from weightsmith.release.overview import ShownModel, percent
+from weightsmith.release.overview import ShownModel, figure, percent
 from weightsmith.release.report import scatter
 from weightsmith.release.report.layers import LayerCharts
 from weightsmith.units import counted, format_size
@@ -34,6 +35,7 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
     environment.filters |= {
         "size": format_size,
         "percent": percent,
+        "figure": figure,
         "counted": counted,
         "colour": lambda format_: format_ if format_ in _COLOURED else "other",
     }
@@ -43,7 +45,7 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         style=(_HERE / "page.css").read_text(encoding="utf-8"),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        models=models,
+        models=sorted(models, key=_in_natural_order),
         artifacts=[artifact for model in models for artifact in model.artifacts],
         checks=sum(len(list(artifact.checks())) for model in models for artifact in model.artifacts),
         version=version,
@@ -54,6 +56,11 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         layer_charts=LayerCharts,
     )
     return page.encode(errors="backslashreplace")
+
+
+def _in_natural_order(model: ShownModel) -> list[str]:
+    """run-2 comes before run-10."""
+    return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), model.name.casefold()), model.name]
 
 
 def is_our_page(path: Path) -> bool:

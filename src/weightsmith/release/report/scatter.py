@@ -54,9 +54,11 @@ def scatters(model: ShownModel) -> Iterator[Scatter]:
             Point(each.name, each.format, each.size, value) for each, value in values if value is not None
         ]
 
+    only_cast = {each.name for each in model.artifacts if not (each.parent or each.options.get("prune"))}
     if errors := points("checks", "outputs", "error"):
         yield _scatter("Size against error", "relative L2 of the outputs", errors, _error_axis)
-    elif errors := points("details", "cast", "error"):
+    # A cast's error is the whole distance from the source only where nothing else was done.
+    elif errors := [point for point in points("details", "cast", "error") if point.name in only_cast]:
         yield _scatter("Size against error", "relative L2 of the weights' cast", errors, _error_axis)
     if scores := points("checks", "metric", "artifact"):
         baselines = {point.value for point in points("checks", "metric", "source")}
