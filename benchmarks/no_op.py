@@ -6,6 +6,7 @@ BIN_FOLDER holds `dvc` and `snakemake`, best from a virtual environment of their
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -39,6 +40,8 @@ os.environ["DVC_NO_ANALYTICS"] = "1"
 
 
 def write_checkpoints(root: Path, count: int, first_size: int = 16) -> Path:
+    if root.exists():
+        return root
     (root / "checkpoints").mkdir(parents=True)
     (root / "out").mkdir()
     for number in range(count):
@@ -69,7 +72,8 @@ def copy_outputs(root: Path, count: int) -> None:
     """The rivals' outputs are made here and then adopted: running 1,000 of their jobs takes very long."""
     for number in range(count):
         for kind in ARTIFACTS:
-            shutil.copy(root / f"checkpoints/m{number}.safetensors", root / f"out/m{number}.{kind}")
+            if not (output := root / f"out/m{number}.{kind}").exists():
+                shutil.copy(root / f"checkpoints/m{number}.safetensors", output)
 
 
 def dvc(root: Path, count: int, executable: str) -> dict[str, Contender]:
@@ -80,9 +84,8 @@ def dvc(root: Path, count: int, executable: str) -> dict[str, Contender]:
         stages[f"{source}-{kind}"] = {"cmd": f"cp {path} {output}", "deps": [path], "outs": [output]}
     (root / "dvc.yaml").write_text(json.dumps({"stages": stages}))
     settings = [[executable, "config", key, "false"] for key in ("core.analytics", "core.check_update")]
-    repro = built(
-        [executable, "repro"], root, [executable, "init", "--no-scm"], *settings, [executable, "commit", "-f"]
-    )
+    steps = [[executable, "init", "--no-scm"], *settings, [executable, "commit", "-f"]]
+    repro = built([executable, "repro"], root, *([] if (root / "dvc.lock").exists() else steps))
     return {"dvc repro": repro, "dvc status": Contender([[executable, "status"]], root)}
 
 
@@ -97,9 +100,12 @@ def main() -> None:
     parser.add_argument("--rivals", type=Path)
     parser.add_argument("--recipes", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--keep", help="a folder for the projects, which take minutes to make, to use again")
     arguments = parser.parse_args()
     count = arguments.recipes
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        contextlib.nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory() as scratch
+    ):
         top = Path(scratch)
         ours = f"weightsmith, {count} recipes of 5"
         contenders = {ours: weightsmith(top / "ours", count)}
