@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from weightsmith.engine.state import STATE_FOLDER
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.downloads import Downloads
 from weightsmith.recipes.catalog import recipe_files
 from weightsmith.recipes.fitting import fit_recipe, recipe_name
 from weightsmith.recipes.scaffold import make_project
@@ -11,7 +12,6 @@ from weightsmith.schema.source import is_url
 from weightsmith.storage.atomic import write_atomically
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.paths import portable_path
-from weightsmith.storage.remote import fetch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def _recipe(root: Path, given: str) -> tuple[str, str]:
     """A recipe's file and text."""
     path, local, pin = given, Path(given), None
     if is_url(given):
-        local = fetch(given, None, root / STATE_FOLDER / "downloads", False, lambda stage, fraction: None)
+        local = Downloads(root).locate(given, None, Activity())
         pin = sha256_file(local) if local.is_file() else None
     elif local.is_absolute():
         path = portable_path(local, root)

@@ -19,7 +19,7 @@ COMMANDS = {
     "config": "show a composed recipe",
     "verify": "check a release against its manifest",
     "reproduce": "build a release afresh, and compare the bytes",
-    "cache": "show or prune the cache of earlier results",
+    "cache": "show, prune or push the cache of earlier results",
 }
 # 1 is for an answer of "no": files differ, or a release is wrong.
 MISTAKE = 2

@@ -61,7 +61,8 @@ class Project:
             self.settings.project.cache.dir,
             self.settings.release.dir,
         )
-        self.outputs = self._surroundings.outputs = written
+        self.outputs: tuple[str, ...] = written
+        self._surroundings.outputs = written
         # What is wrong with each `default: false` file that `all_recipes` has passed over.
         self.passed_over: dict[str, str] = {}
         # Also those of recipes that this command doesn't build: a mistake is never passed over.
@@ -215,8 +216,9 @@ class Project:
 
 def _slot(name: str, overrides: Sequence[Override]) -> tuple[str, str]:
     """Where a composition is kept, and its key. An override doesn't displace the plain composition."""
-    key = digest_json([_installation(), [override.text for override in overrides]])
-    return f"{name}.{'overridden' if overrides else 'plain'}", key
+    if not overrides:
+        return f"{name}.plain", _installation()
+    return f"{name}.overridden", digest_json([_installation(), [override.text for override in overrides]])
 
 
 @cache

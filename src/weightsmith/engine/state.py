@@ -1,6 +1,7 @@
 """The files of .weightsmith/. Any of them may be missing or damaged, which costs only time."""
 
 import contextlib
+import zlib
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,8 +24,8 @@ class State:
 
     def load(self, name: str, kind: type[T]) -> T | None:
         try:
-            with open(f"{self.folder}/{name}", "rb") as file:
-                content = file.read()
+            with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
+                content = file.readall()
             body = content[len(_HEADER) + _CHECKSUM_SIZE :]
             if content.startswith(_HEADER + _checksum(body)):
                 return msgspec.msgpack.decode(body, type=kind)
@@ -58,6 +59,4 @@ class State:
 
 
 def _checksum(body: bytes) -> bytes:
-    import zlib
-
     return zlib.crc32(body).to_bytes(_CHECKSUM_SIZE)

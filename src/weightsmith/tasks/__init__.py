@@ -1,5 +1,6 @@
 """The front door for doit, and the only package that knows it. A dodo.py calls these two functions."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -39,9 +40,16 @@ def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]
     def create() -> Iterator[dict[str, Any]]:
         from weightsmith.tasks.graph import Graph
 
+        # Thousands of tasks are no garbage, and looking among them for some takes long.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             yield from Graph(namespace, create).tasks()
         except WeightsmithError as error:
             raise InvalidDodoFile(str(error)) from None
+        finally:
+            gc.freeze()
+            if was_collecting:
+                gc.enable()
 
     return create

@@ -8,6 +8,7 @@ import fnmatch
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class Graph:
         # Paths as the user's own tasks would spell them.
         self._prefix = "" if Path.cwd() == root else f"{root.as_posix()}/"
         self._artifacts = self._spelled(self._project.settings.project.artifacts_dir)
+        self._artifacts_at = cache(partial(artifacts_at, self._project))
         self._chosen: dict[str, tuple[RecipePlan, set[str]]] = {}
         self._project_tasks: dict[str, list[Plan]] = {}
 
@@ -128,7 +130,7 @@ class Graph:
 
     def _want_file(self, path: str) -> bool:
         """Choose the artifacts that make this path, if any do."""
-        found = artifacts_at(self._project, path)
+        found = self._artifacts_at(path)
         for recipe, plan in found:
             self._add(recipe, [plan.job.name])
         return bool(found)
@@ -162,7 +164,7 @@ class Graph:
                 makers = [
                     other.task
                     for path in inputs
-                    for _, other in artifacts_at(self._project, path)
+                    for _, other in self._artifacts_at(path)
                     if other is not plan
                 ]
                 # A command's script may be generated too.
