@@ -240,4 +240,6 @@ def test_an_artifact_left_empty_keeps_its_preset_and_a_null_removes_it(project, 
 
 
 def test_a_resolved_recipe_reads_back_the_same(project, composed):
-    assert read_recipe("r", composed(), "r", project.root).resolved == composed()
+    project.recipe("s", SMALL)
+    for name in "rs":
+        assert read_recipe(name, composed(name=name), name, project.root).resolved == composed(name=name)

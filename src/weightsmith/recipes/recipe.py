@@ -90,7 +90,7 @@ class _Reader:
         if self._spec.source == "model" and self._spec.model is None:
             raise SchemaError("source", "`source: model` needs the key `model`")
         for key in ("inputs", "call", "outputs", "load") if self._spec.model is None else ():
-            if self._data.get(key):
+            if getattr(self._spec, key) != getattr(ModelSpec(self._spec.source), key):
                 raise SchemaError(key, "it needs the recipe to have `model: {_target_: ...}`")
         for name in self._declared:
             self._job(name, ())
