@@ -179,3 +179,12 @@ def test_a_tiny_file_that_stands_for_terabytes(tmp_path):
     assert "expanded tensor" in refusal(
         saved(tmp_path / "a.pt", {"weight": torch.ones(1).expand(2**20, 2**20)})
     )
+
+
+@pytest.mark.parametrize(
+    "value", [b"\x8c\2ab", b"X\2\0\0\0ab", b"C\2ab", b"Mab", b"Jabcd", b"Gabcdefgh", b"F1\n", b"\x8a\2ab"]
+)
+def test_strings_and_numbers_count_though_the_pickle_remembers_none(tmp_path, monkeypatch, value):
+    monkeypatch.setattr(limits, "VALUES", 100)
+    (tmp_path / "a.pt").write_bytes(b"\x80\x04](" + value * 101 + b"e.")
+    assert "past the limit of 100 pickled strings and numbers" in refusal(tmp_path / "a.pt")

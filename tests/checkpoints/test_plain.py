@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import io
 import pickle
 from pathlib import PurePosixPath, PureWindowsPath
 
@@ -107,3 +108,18 @@ def test_a_bomb_is_refused(monkeypatch, leaf, limit):
         bomb = [bomb, bomb]
     with pytest.raises(WeightsmithError, match=limit):
         plain(bomb)
+
+
+def test_a_buffer_becomes_its_bytes():
+    assert to_plain(TorchUnpickler(None).load(pickle.dumps(io.BytesIO(b"\x80ab"), 2))[0]) == b"\x80ab"
+
+
+def test_a_class_name_is_one_printable_line():
+    name = b"Net\nartifacts: {}\xc2\x85\x1b"
+    made = TorchUnpickler(None).load(b"\x80\x04\x8c\x01m\x8c%c%b\x93)\x81." % (len(name), name))[0]
+    assert made.kind == r"m.Net\nartifacts: {}\x85\x1b"
+
+
+def test_long_broken_text_does_not_grow():
+    text = TorchUnpickler(None).load(b"\x80\x02X" + (5000).to_bytes(4, "little") + b"\xff" * 5000 + b".")[0]
+    assert len(text) == 5000

@@ -7,7 +7,7 @@ DESCRIPTION_BYTES = 128_000_000
 PICKLE_STEPS = 20_000_000
 # A tensor takes six: four tuples, a dict and itself.
 CONTAINERS = 4_000_000
-# Those that a pickle remembers for later, or that a JSON text holds.
+# Those that a pickle remembers for later, its strings and numbers, and those that a JSON text holds.
 VALUES = 5_000_000
 PICKLE_STACK = 1_000_000
 NESTING = 100

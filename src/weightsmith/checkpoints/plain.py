@@ -77,6 +77,8 @@ class _Converter:
         if kind in ARRAY_MAKERS and isinstance(value.state, tuple) and len(value.state) == 5:
             _, shape, dtype, fortran, data = value.state
             return self._numpy(data, dtype, shape, bool(fortran))
+        if kind == "_io.BytesIO" and isinstance(value.state, tuple) and value.state:
+            return self.convert(value.state[0])
         if kind == "builtins.set":
             return self._sorted(value.elements or ())
         if kind.startswith("omegaconf.") and ("_content" in attributes or "_val" in attributes):

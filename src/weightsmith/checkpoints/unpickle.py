@@ -24,7 +24,8 @@ _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
 
 def _text(raw: bytes) -> str:
-    return raw.decode("utf-8", "backslashreplace")
+    # Escapes keep broken names apart, but would make a long text four times longer.
+    return raw.decode("utf-8", "backslashreplace" if len(raw) <= limits.NAME_LENGTH else "replace")
 
 
 def _python2_string(raw: bytes) -> str | bytes:
@@ -43,7 +44,6 @@ def _long(raw: bytes) -> int:
 
 # Opcodes followed by a length of so many bytes, then by data of that length.
 _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
-    0x8C: (1, _text),
     0x8D: (8, _text),
     0x55: (1, _python2_string),
     0x54: (4, _python2_string),
@@ -92,6 +92,8 @@ class Unpickler:
             "numpy._core.numeric._frombuffer": array_from_buffer,
         }
         self._containers = 0
+        # Strings and numbers that take memory of their own, as small integers don't.
+        self._scalars = 0
         self._copy_allowance = 0
 
     def persistent(self, identifier: Any) -> Any:
@@ -139,9 +141,10 @@ class Unpickler:
                         self._containers += 1
                         push(tuple(marked()))
                     elif code == 0x58:  # BINUNICODE
+                        self._scalars += 1
                         begin = at + 4
                         at = begin + _UINT32(data, at)[0]
-                        push(data[begin:at].decode("utf-8", "backslashreplace"))
+                        push(_text(data[begin:at]))
                     elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                         arguments = pop()
                         stack[-1] = self._call(stack[-1], arguments)
@@ -153,9 +156,11 @@ class Unpickler:
                     elif code == 0x51:  # BINPERSID
                         stack[-1] = self.persistent(stack[-1])
                     elif code == 0x4D:  # BININT2
+                        self._scalars += 1
                         push(data[at] | data[at + 1] << 8)
                         at += 2
                     elif code == 0x4A:  # BININT
+                        self._scalars += 1
                         push(_INT32(data, at)[0])
                         at += 4
                     elif code == 0x6A:  # LONG_BINGET
@@ -166,7 +171,13 @@ class Unpickler:
                         at += 1
                     elif code == 0x94:  # MEMOIZE
                         memo[len(memo)] = stack[-1]
+                    elif code == 0x8C:  # SHORT_BINUNICODE
+                        self._scalars += 1
+                        begin = at + 1
+                        at = begin + data[at]
+                        push(_text(data[begin:at]))
                     elif code == 0x47:  # BINFLOAT
+                        self._scalars += 1
                         push(_DOUBLE(data, at)[0])
                         at += 8
                     elif code == 0x7D or code == 0x5D:  # EMPTY_DICT, EMPTY_LIST
@@ -201,6 +212,7 @@ class Unpickler:
             return data[begin : at - 1]
 
         if code in _COUNTED:
+            self._scalars += 1
             width, decode = _COUNTED[code]
             begin = at + width
             at = begin + int.from_bytes(data[at:begin], "little")
@@ -225,6 +237,7 @@ class Unpickler:
         elif code == 0x95:  # FRAME
             at += 8
         elif code in _LINES:
+            self._scalars += 1
             stack.append(_LINES[code](line()))
         elif code == 0x70:  # PUT
             memo[int(line()) & 0xFFFFFFFF] = stack[-1]
@@ -263,6 +276,8 @@ class Unpickler:
     def _check_limits(self, stack: list[Any], marks: list[int], memo: dict[int, Any]) -> None:
         if len(memo) > limits.VALUES:
             raise PastLimit(limits.VALUES, "pickled values")
+        if self._scalars > limits.VALUES:
+            raise PastLimit(limits.VALUES, "pickled strings and numbers")
         if self._containers > limits.CONTAINERS:
             raise PastLimit(limits.CONTAINERS, "pickled objects")
         if len(stack) + len(marks) > limits.PICKLE_STACK:
@@ -273,6 +288,9 @@ class Unpickler:
             raise PastLimit(limits.NAME_LENGTH, "characters in a name")
         self._containers += 1
         dotted = _PYTHON2_MODULES.get(module, module) + "." + name
+        if not dotted.isprintable():
+            # It is quoted on terminals and in a recipe's comments, where a line break would start a key.
+            dotted = repr(dotted)[1:-1]
         return self.classes.setdefault(dotted, Global(dotted))
 
     def _call(self, function: Any, arguments: Any) -> Any:
