@@ -1,8 +1,10 @@
 import errno
+import io
 import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from blake3 import blake3
 
 from weightsmith.checkpoints import write_file
 from weightsmith.cli.main import main
+from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.torch import TorchFormat
@@ -168,3 +171,109 @@ def test_a_signal_leaves_no_staged_file(monkeypatch, request, number):
 def test_a_source_that_changes_meanwhile_is_not_published(monkeypatch):
     monkeypatch.setattr(TorchFormat, "check", lambda *_: os.utime("last.ckpt") or {})
     assert_refused("the source changed", "last.ckpt", "a.pt")
+
+
+def test_the_shards_of_an_earlier_result_go_and_other_files_stay():
+    run("last.ckpt", "hf/model.safetensors", "shard_size=10")
+    index = Path("hf/model.safetensors.index.json")
+    listed = json.loads(index.read_text())
+    listed["weight_map"]["other"] = "base.safetensors"
+    index.write_text(json.dumps(listed))
+    strangers = ["base.safetensors", "model-00001-of-00009.safetensors"]
+    for name in strangers:
+        Path("hf", name).touch()
+    run("last.ckpt", "hf/model.safetensors", "shard_size=1GB")
+    assert {*os.listdir("hf")} == {*strangers, index.name, "model-00001-of-00001.safetensors"}
+
+
+def test_an_old_shard_that_is_the_source_stays():
+    run("last.ckpt", "model.safetensors", "shard_size=10")
+    run("model-00002-of-00002.safetensors", "model.safetensors", "shard_size=10")
+    assert list(safetensors.torch.load_file("model-00002-of-00002.safetensors")) == ["aux.bias"]
+
+
+def test_an_older_file_that_a_loader_may_prefer_is_named():
+    assert run("last.ckpt", "model.safetensors").notes == []
+    assert run("last.ckpt", "model.safetensors", "shard_size=10").notes[0].startswith("model.safetensors is")
+    assert run("last.ckpt", "model.safetensors").notes[0].startswith("model.safetensors.index.json is")
+
+
+def test_a_key_of_the_source_without_its_prefix():
+    assert_refused("Write source.weights", "last.ckpt", "a.pt", "weights=state_dict")
+
+
+ONES = torch.ones(3, 4)
+SOFT = {"fc.weight": ONES, "fc.mask_weight": -ONES, "fc.init_weight": ONES * 2}
+
+
+@pytest.mark.parametrize(
+    ("tree", "note", "remedy"),
+    [
+        ({"model": STATE, "mask": {"fc-weight": ONES}}, "masks at 'mask'", ["source.mask.key=mask"]),
+        ({**STATE, "masks": {"fc.weight": ONES}}, "masks at 'masks'", ["source.mask.key=masks"]),
+        (SOFT, "soft masks", ["source.mask={soft:mask_weight,initial_value:0}"]),
+        (
+            {"model": STATE, "ema": {"decay": 0.9, "shadow_params": [ONES]}},
+            "at 'ema/shadow_params'",
+            ["source.weights=ema/shadow_params"],
+        ),
+    ],
+)
+def test_what_was_passed_over_is_said(tree, note, remedy, capsys):
+    torch.save(tree, "in.pt")
+    (said,) = run("in.pt", "a.pt").notes
+    assert note in said
+    assert run("in.pt", "a.pt", *remedy).notes == []
+    main(["inspect", "in.pt", "--json"])
+    assert tree is SOFT or json.loads(capsys.readouterr().out)["weights"][0]["notes"] == [said]
+
+
+def test_a_rule_that_renames_nothing_is_said():
+    rules = "[{pattern:fc,to:head},{pattern:head,to:top},{pattern:fc,to:x}]"
+    assert run("last.ckpt", "a.pt", f"source.rename={rules}").notes == [
+        "source.rename: 'fc' matches no name, and so changes nothing."
+    ]
+
+
+def test_a_checkpoints_names_cannot_drive_the_terminal(capsys):
+    torch.save({**STATE, "a\x1b[2J\n._extra_state": 1}, "in.pt")
+    assert main(["convert", "in.pt", "a.safetensors"]) == 0
+    assert "can't hold a\\x1b[2J\\n._extra_state" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("manifest", [False, True])
+def test_progress_follows_the_bytes(monkeypatch, manifest):
+    activity, seen, write = Activity(), [], TorchFormat.write_weights
+
+    def watched(*arguments):
+        seen.append((activity.stage, activity.fraction()))
+        details = write(*arguments)
+        seen.append((activity.stage, activity.fraction()))
+        return details
+
+    monkeypatch.setattr(TorchFormat, "write_weights", watched)
+    run("last.ckpt", "a.pt", "drop=aux.*", manifest=manifest, activity=activity)
+    assert seen == [("writing", 0), ("writing", 1)]
+
+
+def test_a_terminal_gets_a_bar_while_work_is_long(monkeypatch):
+    drawn, write = threading.Event(), TorchFormat.write_weights
+
+    class Screen(io.StringIO):
+        def isatty(self):
+            return True
+
+        def write(self, text):
+            if "writing" in text:
+                drawn.set()
+            return super().write(text)
+
+    def slow(*arguments):
+        drawn.wait(60)
+        return write(*arguments)
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", Screen())
+    monkeypatch.setattr(TorchFormat, "write_weights", slow)
+    assert main(["convert", "last.ckpt", "a.pt"]) == 0
+    assert drawn.is_set()

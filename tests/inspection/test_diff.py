@@ -112,3 +112,12 @@ def test_mistakes_are_not_differences(tmp_path, diff):
     ]:
         code, text = diff(state, *words)
         assert (code, cause in text) == (2, True)
+
+
+def test_diff_and_inspect_take_urls(diff, tmp_path, capsys):
+    url = saved(tmp_path / "far.pt", {"w": torch.ones(2)}).as_uri()
+    code, report = diff(url, {"w": torch.zeros(2)}, "--json")
+    assert (code, report["a"], report["changed"][0]["differing"]) == (1, url, 2)
+    assert main(["inspect", url, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["path"], report["files"], report["bytes"]["weights"]) == (url, ["far.pt"], 8)

@@ -29,12 +29,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
+    from weightsmith.cli.progress import progress
     from weightsmith.engine.convert import convert
+    from weightsmith.inspection.tables import printable
 
     # Unwinding removes the staged files; with no project, no later run would.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        done = convert(arguments.source, arguments.destination, arguments.settings, arguments.manifest)
+        with progress("convert") as activity:
+            done = convert(
+                arguments.source, arguments.destination, arguments.settings, arguments.manifest, activity
+            )
     finally:
         signal.signal(signal.SIGTERM, previous)
     error = done.details.get("cast", {}).get("error")
@@ -45,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         "checked",
         f"{time.perf_counter() - start:.1f} s",
     ]
-    print(f"wrote {done.path}: {', '.join(filter(None, figures))}")
+    print(printable(f"wrote {done.path}: {', '.join(filter(None, figures))}"))
     for note in done.notes:
-        print(f"note: {note}")
+        print(printable(f"note: {note}"))
     return 0

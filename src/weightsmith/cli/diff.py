@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", type=Path, metavar="A", help="the reference")
-    parser.add_argument("b", type=Path, metavar="B")
+    parser.add_argument("a", metavar="A", help="the reference: a path or a URL")
+    parser.add_argument("b", metavar="B")
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -22,12 +21,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from weightsmith.cli.locating import located
+    from weightsmith.cli.progress import progress
     from weightsmith.inspection.diff import diff, render_diff
 
     places = (
         arguments.weights if arguments.weights_a is None else arguments.weights_a,
         arguments.weights if arguments.weights_b is None else arguments.weights_b,
     )
-    report = diff(arguments.a, arguments.b, arguments.tolerance, places, not arguments.no_unwrap)
+    with (
+        progress("diff") as activity,
+        located(arguments.a, activity) as (a, name_a),
+        located(arguments.b, activity) as (b, name_b),
+    ):
+        activity.set("comparing")
+        report = diff(a, b, arguments.tolerance, places, not arguments.no_unwrap)
+    report |= {side: name for side, path, name in (("a", a, name_a), ("b", b, name_b)) if name != str(path)}
     print(json.dumps(report, indent=2) if arguments.json else render_diff(report, arguments.all))
     return 0 if report["equal"] else 1

@@ -2,12 +2,12 @@
 
 import argparse
 import json
-from pathlib import Path
+import os
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, metavar="FILE", help="a checkpoint, a folder of shards or an ONNX file"
+        "file", metavar="FILE", help="a checkpoint, a folder of shards or an ONNX file; a path or a URL"
     )
     parser.add_argument(
         "--stats", action="store_true", help="read the tensors: zeros, NaNs, infinities, CRCs"
@@ -18,9 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from weightsmith.cli.locating import located
+    from weightsmith.cli.progress import progress
     from weightsmith.inspection.inspect import inspect
     from weightsmith.inspection.inspect_text import render_inspection
 
-    report = inspect(arguments.file, arguments.stats, arguments.weights)
+    with progress("inspect") as activity, located(arguments.file, activity) as (path, name):
+        activity.set("reading")
+        report = inspect(path, arguments.stats, arguments.weights) | {"path": name}
+    if name != str(path) and "files" in report:
+        report["files"] = [os.path.basename(file) for file in report["files"]]
     print(json.dumps(report, indent=2) if arguments.json else render_inspection(report, arguments.all))
     return 0

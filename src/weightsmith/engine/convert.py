@@ -1,13 +1,15 @@
 """One artifact without a project: staged beside its destination, checked, and then moved into place."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
-from weightsmith.checkpoints.find import notes_on
+from weightsmith.checkpoints.folders import shard_names
+from weightsmith.checkpoints.limits import Malformed
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_job import conversion_job
 from weightsmith.engine.downloads import Downloads
@@ -17,11 +19,13 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.checks import check_artifact
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
+from weightsmith.formats.safetensors import INDEX_SUFFIX
 from weightsmith.schema.job import MANIFEST_SUFFIX
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.atomic import remove_path, replace_path, sync_path, sync_tree, temporary_path
 from weightsmith.storage.paths import files_under
-from weightsmith.transforms.source import load_source
+from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
+from weightsmith.transforms.source import LoadedSource, load_source
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,17 @@ class Conversion:
 
 
 def convert(
-    source: str, destination: Path, settings: Sequence[str] = (), manifest: bool = False
+    source: str,
+    destination: Path,
+    settings: Sequence[str] = (),
+    manifest: bool = False,
+    activity: Activity | None = None,
 ) -> Conversion:
     """`settings` are KEY=VALUE overrides of the artifact's keys and of `source.*`.
 
     A manifest of ours that stands beside the destination already is renewed, so that it stays true.
     """
+    activity = activity or Activity()
     job = conversion_job(source, destination, settings)
     assert isinstance(job.spec.source, Source)
     spec, folder, format_ = job.spec.source, destination.parent, format_of(job)
@@ -55,22 +64,30 @@ def convert(
             staged = area / "files"
             staged.mkdir(parents=True)
             # With no project to keep a download in, it goes when the staging area does.
-            opened = OpenSource(spec, Path(), Downloads(area), Activity())
-            opened.check_pin(Activity())
+            opened = OpenSource(spec, Path(), Downloads(area), activity)
+            opened.check_pin(activity)
             _guard_sources(folder / job.file, opened.files)
+
+            def progress(stage: str) -> None:
+                if stage == "writing" and format_.uses().weights:
+                    activity.follow(stage, lambda: opened.bytes_read, materials.selected().nbytes)
+                else:
+                    activity.set(stage)
+
+            activity.set("reading")
             materials = Materials(
                 format_,
                 Path.cwd(),
                 # Only a manifest needs the digests that `loaded` takes.
-                open_source=cache(
-                    lambda: opened.loaded if manifest else load_source(spec, opened.locations.__getitem__)
-                ),
+                open_source=cache(lambda: opened.loaded if manifest else _counting(opened)),
                 open_session=_no_model,
+                progress=progress,
                 source_file=lambda: opened.locations[spec.path],
             )
             if format_.suffix:
                 _guard_file(folder / job.file)
             details = format_.write(materials, staged / job.file)
+            activity.set("checking")
             try:
                 checks = check_artifact(materials, staged, details)
             except CheckError as error:
@@ -82,13 +99,26 @@ def convert(
                 raise WeightsmithError(
                     "the source changed while it was read. Try again once nothing writes there."
                 )
+            notes = materials.source().notes() if format_.uses().weights else []
+            activity.set("flushing to disk")
             _publish(staged, folder, job.file, manifest_name, opened.files)
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
-    notes = (
-        notes_on(materials.source().checkpoint, materials.source().place) if format_.uses().weights else []
-    )
+    notes += _rival_notes(folder / job.file)
     return Conversion(folder / job.file, size, opened.size, details, format_.summary(details), notes)
+
+
+def _counting(opened: OpenSource) -> LoadedSource:
+    """The source, with tensors that add to `bytes_read` as they stream."""
+
+    def pieces(tensor: Tensor) -> Iterator[Array]:
+        for chunk in tensor.chunks():
+            opened.bytes_read += chunk.nbytes
+            yield chunk
+
+    loaded = load_source(opened.spec, opened.locations.__getitem__)
+    weights = loaded.weights.map(lambda _, each: StreamTensor(each.dtype, each.shape, lambda: pieces(each)))
+    return replace(loaded, weights=weights)
 
 
 def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list[Path]) -> None:
@@ -100,6 +130,7 @@ def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list
             _guard_folder(folder / name, staged / name)
         else:
             _guard_file(folder / name)
+    old_shards = [shard for shard in _own_shards(folder / main) if shard.name not in names]
     sync_tree(staged)
     if manifest in names:
         remove_path(folder / manifest)
@@ -107,7 +138,32 @@ def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list
         remove_path(folder / main)
     for name in names:
         replace_path(staged / name, folder / name)
+    for shard in old_shards:
+        if not any(map(shard.samefile, sources)):
+            remove_path(shard)
     sync_path(folder)
+
+
+def _own_shards(index: Path) -> list[Path]:
+    """The files that an index lists, if they are named after it: no other index is likely to use those."""
+    if not (index.name.endswith(INDEX_SUFFIX) and index.is_file()):
+        return []
+    try:
+        listed = set(shard_names(index).values())
+    except (Malformed, WeightsmithError):
+        return []
+    stem = re.escape(index.name.removesuffix(INDEX_SUFFIX).removesuffix(".safetensors"))
+    own = (name for name in sorted(listed) if re.fullmatch(rf"{stem}-\d+-of-\d+\.safetensors", name))
+    return [index.with_name(name) for name in own if index.with_name(name).is_file()]
+
+
+def _rival_notes(path: Path) -> list[str]:
+    """A loader that is given the folder takes a single file or its index, whichever it looks for first."""
+    single = path.name.removesuffix(INDEX_SUFFIX)
+    rival = path.with_name(single + INDEX_SUFFIX if single == path.name else single)
+    if not os.path.isfile(rival):
+        return []
+    return [f"{rival} is still there, and a loader that is given the folder may take it instead. Remove it."]
 
 
 def _guard_sources(target: Path, sources: list[Path]) -> None:

@@ -12,6 +12,7 @@ from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Source
 
 # The first that fits wins.
 FORMAT_BY_SUFFIX = {
@@ -32,6 +33,8 @@ def conversion_job(source: str, destination: Path, settings: Sequence[str]) -> J
     data: dict[str, Any] = {"source": {}, "artifacts": {_ARTIFACT: artifact}}
     for override in map(parse_override, settings):
         key = override.keys[0]
+        if key in Source.__struct_fields__ and key != "path":
+            raise WeightsmithError(f"{override.text}: '{key}' is a key of the source. Write source.{key}")
         apply_override(data if key == "source" else artifact, override, override.keys)
         if not isinstance(data.get("source"), dict) or "path" in data["source"] or key in ("file", "from"):
             raise WeightsmithError(f"{override.text}: the first two arguments name what is read and written")

@@ -7,6 +7,7 @@ from typing import Any
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.passed_over import passed_over_notes
 from weightsmith.checkpoints.roles import Role, role_of
 from weightsmith.checkpoints.sniff import is_onnx
 from weightsmith.checkpoints.state_dicts import is_extra
@@ -138,7 +139,7 @@ def _describe(
         "dtypes": dict(dtypes.most_common()),
         "ties": [tied for tied in names.values() if len(tied) > 1],
         "extras": list(weights.extras),
-        "notes": notes_on(checkpoint, place),
+        "notes": [*notes_on(checkpoint, place), *passed_over_notes(checkpoint, place, weights, masked=False)],
         "tensors": [
             {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
             | measured.get(tensor, {})

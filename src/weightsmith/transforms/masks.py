@@ -81,6 +81,17 @@ def apply_soft_masks(weights: Weights, soft: str, initial_value: float) -> Weigh
     return weights.with_tensors(tensors)
 
 
+def soft_mask_notes(weights: Weights) -> list[str]:
+    """Says so if the layers still have continuous sparsification's three tensors."""
+    layers = (name.removesuffix(_REWIND_COPY) for name in weights if name.endswith(_REWIND_COPY))
+    if not any(f"{layer}mask_weight" in weights and f"{layer}weight" in weights for layer in layers):
+        return []
+    return [
+        "The layers have soft masks, and they are not applied. To apply them, set source.mask.soft to "
+        "mask_weight, and source.mask.initial_value as in training."
+    ]
+
+
 def _require_same_shape(name: str, tensor: Tensor, mask_name: str, mask: Tensor) -> None:
     if mask.shape != tensor.shape:
         raise WeightsmithError(

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Collection
 
+from msgspec.structs import replace
+
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
@@ -40,6 +42,17 @@ def renaming_for(names: Collection[str], source: Source) -> Renaming:
         return name
 
     return renamed
+
+
+def idle_rule_notes(names: Collection[str], source: Source) -> list[str]:
+    """A rule that matches nothing may serve other checkpoints, or may be a typo that leaves a prefix on."""
+    notes = []
+    for index, rule in enumerate(source.rename):
+        before = renaming_for(names, replace(source, rename=source.rename[:index]))
+        pattern = re.compile(rule.pattern)
+        if not any((name := before(old)) is not None and pattern.search(name) for old in names):
+            notes.append(f"source.rename: '{rule.pattern}' matches no name, and so changes nothing.")
+    return notes
 
 
 def unwrapping_for(names: Collection[str]) -> Callable[[str], str]:

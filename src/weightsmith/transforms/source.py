@@ -7,15 +7,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.find import find_weights
+from weightsmith.checkpoints.find import find_weights, notes_on
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.passed_over import passed_over_notes
 from weightsmith.checkpoints.roles import role_of
 from weightsmith.checkpoints.tree import children
 from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.mask_names import mask_targets
-from weightsmith.transforms.masks import apply_hard_masks, apply_soft_masks, merge_prune_pairs
-from weightsmith.transforms.rename import rename, renaming_for
+from weightsmith.transforms.masks import (
+    apply_hard_masks,
+    apply_soft_masks,
+    merge_prune_pairs,
+    soft_mask_notes,
+)
+from weightsmith.transforms.rename import idle_rule_notes, rename, renaming_for
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class LoadedSource:
     # Where the weights were found; empty for the top level.
     place: str
     weights: Weights
+    # Sentences for the user on what may not be as they expect. Finding them takes a search.
+    notes: Callable[[], list[str]] = list
 
 
 def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
@@ -41,7 +49,16 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     elif mask:
         masks = _hard_masks(open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask.key)
         weights = apply_hard_masks(weights, masks, mask_targets(masks, _namings(found, source, weights)))
-    return LoadedSource(path, checkpoint, place, weights)
+
+    def notes() -> list[str]:
+        return [
+            *notes_on(checkpoint, place),
+            *passed_over_notes(checkpoint, place, found, masked=mask is not None),
+            *soft_mask_notes(weights),
+            *idle_rule_notes([*found, *found.extras], source),
+        ]
+
+    return LoadedSource(path, checkpoint, place, weights, notes)
 
 
 def _hard_masks(checkpoint: Checkpoint, key: str | None) -> Weights:

@@ -1,0 +1,40 @@
+"""A bar on the terminal for a command that turns out to take long."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weightsmith.engine.activity import Activity
+
+QUIET_SECONDS = 0.7
+
+
+@contextmanager
+def progress(name: str) -> Iterator[Activity]:
+    """Shows the activity on stderr, if that is a terminal, and clears it at the end of the block."""
+    activity, finished = Activity(name), threading.Event()
+    if not sys.stderr.isatty():
+        yield activity
+        return
+
+    def show() -> None:
+        # A short command should not pay for these imports.
+        if finished.wait(QUIET_SECONDS):
+            return
+        from weightsmith.tasks.board import board
+        from weightsmith.tasks.terminal import Terminal
+
+        terminal = Terminal(sys.stderr)
+        with board.showing(activity):
+            terminal.watch()
+            finished.wait()
+            terminal.close()
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield activity
+    finally:
+        finished.set()
+        thread.join()
