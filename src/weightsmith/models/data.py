@@ -69,7 +69,7 @@ def _load_images(spec: Images, root: Path) -> Array:
             with Image.open(root / file) as opened:
                 image: Any = ImageOps.exif_transpose(opened)
                 # Converting would clip 16-bit grey to white.
-                if image.mode.startswith("I;16"):
+                if image.mode.startswith("I;16") or (image.mode == "I" and opened.format in ("PNG", "PPM")):
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 image = image.convert("RGB")
         except OSError as error:

@@ -51,7 +51,7 @@ class Export:
 
 
 class _Traced(torch.nn.Module):
-    """The model as exporters want it: tensors in by position, a flat tuple of tensors out."""
+    """The model as exporters want it: a tuple of tensors in, and a flat one out."""
 
     def __init__(self, model: Driver) -> None:
         super().__init__()
@@ -63,7 +63,8 @@ class _Traced(torch.nn.Module):
         # Exporters switch modes, and the model is shared with other artifacts.
         return self
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    # Not *inputs: torch 2.9's dynamo can't write its guards for those.
+    def forward(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         result = self._driver.call(*inputs)
         return tuple(name_outputs(result, list(self._driver.spec.outputs)).values())
 
@@ -99,10 +100,10 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         traced: Any = _Traced(request.model)
         if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
             # The exporter's own tracing refuses to call a scripted submodule.
-            traced = torch.jit.trace(traced, _copies(request.cases[0]), check_trace=False)  # type: ignore[no-untyped-call]
+            traced = torch.jit.trace(traced, _arguments(request.cases[0]), check_trace=False)  # type: ignore[no-untyped-call]
         torch.onnx.export(
             traced,
-            _copies(request.cases[0]),
+            _arguments(request.cases[0]),
             str(scratch / "model.onnx"),
             dynamo=False,
             opset_version=request.opset,
@@ -127,7 +128,7 @@ def _dynamo(request: Request, scratch: Path) -> Export:
     case = min(request.cases, key=lambda case: sum(case.dims[d] == 1 for each in axes for d in each.values()))
     program: Any = torch.onnx.export(
         _Traced(request.model),
-        _copies(case),
+        _arguments(case),
         dynamo=True,
         opset_version=request.opset,
         dynamic_shapes=(tuple(axes),) if any(axes) else None,
@@ -153,9 +154,9 @@ def _dynamo(request: Request, scratch: Path) -> Export:
     return Export(model)
 
 
-def _copies(case: Case) -> tuple[torch.Tensor, ...]:
-    """The model may write to its inputs."""
-    return tuple(tensor.clone() for tensor in case.inputs.values())
+def _arguments(case: Case) -> tuple[tuple[torch.Tensor, ...]]:
+    """Copies, since the model may write to its inputs."""
+    return (tuple(tensor.clone() for tensor in case.inputs.values()),)
 
 
 _EXPORTERS: dict[str, Callable[[Request, Path], Export]] = {"torchscript": _torchscript, "dynamo": _dynamo}

@@ -60,6 +60,10 @@ def quantize(
     if options.quantize == "dynamic":
         # The quantizer stops at a weight that the graph computes, as under weight norm.
         spared |= {node for node in graph if node.op_type == "Conv" and _has_computed_weight(node)}
+    for value in graph.initializers.values():
+        # Older quantizers transpose a Gemm's weight, and then trip over the shape declared for it.
+        if not value.is_graph_output():
+            value.shape = value.type = None
     source, target = scratch / "float.onnx", scratch / "int8.onnx"
     files.save(model, source)
     per_channel = options.quantize == "dynamic" or model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
