@@ -97,9 +97,32 @@ def test_a_metric_sees_the_source_and_the_artifact(tmp_path, format_):
         staged(tmp_path, options | {"check": metric("spread", 0.01)}).check()
 
 
-def test_a_metric_that_feeds_a_static_file_another_size_is_told_so(tmp_path):
-    with pytest.raises(CheckError, match=r"check.metric.*takes the shape \[1, 16\], not \[32, 16\]"):
-        staged(tmp_path, {"format": "onnx", "dynamic": False, "check": metric("spread", 1)}).check()
+@pytest.mark.parametrize(("batch", "rows"), [(1, 5), (4, 10), (4, 3), (4, 1)])
+def test_a_metric_may_feed_a_static_file_any_number_of_samples(tmp_path, batch, rows):
+    options = {"format": "onnx", "dynamic": False, "check": metric("spread", 1, rows=rows)}
+    scores = staged(tmp_path, options, dims={"batch": batch}).check()["metric"]
+    assert scores["artifact"] == pytest.approx(scores["source"], rel=1e-5)
+
+
+def test_top1_of_a_single_score_is_refused_since_it_could_not_fail(tmp_path):
+    model = {"_target_": "torch.nn.Linear", "in_features": 16, "out_features": 1}
+    with pytest.raises(CheckError, match="two or more classes"):
+        staged(tmp_path, PRUNED | {"check": {"top1": 1}}, model=model).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "hinted"),
+    [("mask", {}, True), ("mask", {"range": [1, 2]}, False), ("attention_mask", {}, False)],
+)
+def test_a_mismatch_points_at_a_mask_that_may_hide_everything(tmp_path, name, keys, hinted):
+    model = {"_target_": "torch.nn.Embedding", "num_embeddings": 2, "embedding_dim": 4}
+    inputs = {name: {"shape": [2, 4], "dtype": "int64", **keys}}
+    artifact = staged(
+        tmp_path, {"dtype": "float16", "check": {"tolerance": 1e-9}}, model=model, inputs=inputs
+    )
+    with pytest.raises(CheckError, match="relative L2 error") as caught:
+        artifact.check()
+    assert (f"'{name}' holds random zeros and ones" in str(caught.value)) == hinted
 
 
 def test_a_metric_must_return_a_number(tmp_path):

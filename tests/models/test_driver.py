@@ -77,6 +77,12 @@ def test_a_size_that_the_model_fixes_is_an_error_only_where_it_is_claimed_to_be_
         sizes("fixed", {"n": 1, "m": 4}, ["n", "m"])
 
 
+@pytest.mark.parametrize(("name", "visible"), [("decoder_attention_mask", 1), ("src_key_padding_mask", 0)])
+def test_a_random_mask_leaves_the_first_token_visible(name, visible):
+    mask = driver({name: {"shape": [32, 4], "dtype": "bool"}}).example().inputs[name]
+    assert (mask[:, 0] == visible).all() and 0 < mask[:, 1].sum() < 32
+
+
 def test_a_call_that_the_model_lacks_lists_its_submodules():
     with pytest.raises(WeightsmithError, match=r"no method or submodule 'encoder'.*fixed"):
         driver({}, call="encoder")

@@ -62,7 +62,7 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
     # All that needs the source model comes first: a runner may swap its weights out.
     cases = model.cases(format_.checked_dims(details))
     sizes = [case.dims for case in cases]
-    cases += model.draws(format_.extra_draws(details))
+    cases += model.draws(format_.extra_draws(details), cases)
     samples = model.samples() if check.top1 is not None or unbounded else []
     expected = [model.reference(case) for case in (*cases, *samples)]
     source_score = model.source_score(check.metric) if check.metric else None
@@ -88,7 +88,10 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
     results: Details = {"outputs": {"error": _figure(worst.error), "tolerance": tolerance, "dims": sizes}}
     if check.top1 is not None:
         if agreement is None:
-            raise CheckError("check.top1 needs a first output with an axis to take the argmax of")
+            raise CheckError(
+                "check.top1 needs a first output with two or more classes to take the argmax of. "
+                "Use check.tolerance or check.metric."
+            )
         if agreement < check.top1:
             raise CheckError(f"top-1 agreement with the source model is {agreement:.4g}, under {check.top1}")
         results["top1"] = {"agreement": _figure(agreement), "least": check.top1}
@@ -107,6 +110,8 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
 def _mismatch(
     materials: Materials, path: Path, details: Details, worst: Comparison, limit: float | None
 ) -> str:
+    from weightsmith.models.inputs import FIRST_TOKEN
+
     format_ = materials.format
     message = worst.describe(limit)
     if worst.non_finite and (format_.options.keep or format_.options.drop):
@@ -115,7 +120,7 @@ def _mismatch(
         message += f" {where}"
     inputs = format_.job.spec.inputs.items()
     coins = [name for name, each in inputs if "float" not in each.dtype and not (each.range or each.data)]
-    if masks := [name for name in coins if "mask" in name]:
+    if masks := [name for name in coins if "mask" in name and not name.endswith(tuple(FIRST_TOKEN))]:
         message += (
             f" '{masks[0]}' holds random zeros and ones, and attention has no agreed result where all is "
             "masked: give it data, or `range: [1, 2]` for all ones."

@@ -94,18 +94,18 @@ def _masked(output: torch.Tensor) -> torch.Tensor:
 
 
 def top1_agreement(run: Runner, cases: Sequence[Case], expected: Sequence[Tensors]) -> float | None:
-    """The share of equal argmaxes of the first output, or None if that has no axis."""
+    """The share of equal argmaxes of the first output, or None if that has no classes to choose from."""
     agreed = total = 0
     for case, outputs in zip(cases, expected, strict=True):
         name, reference = next(iter(outputs.items()))
-        if reference.ndim == 0 or reference.numel() == 0:
+        # Images keep their classes in the channel axis; vectors and sequences in the last.
+        axis = 1 if reference.ndim >= 4 else -1
+        if reference.ndim == 0 or reference.numel() == 0 or reference.shape[axis] == 1:
             return None
         check_comparable(case, outputs)
         actual = run(case.inputs)[name]
         if problem := _compare_output(case, name, actual, reference).problem:
             raise CheckError(f"output '{name}'{case.label} {problem}")
-        # Images keep their classes in the channel axis; vectors and sequences in the last.
-        axis = 1 if reference.ndim >= 4 else -1
         same = actual.double().argmax(axis) == reference.double().argmax(axis)
         agreed += int(same.sum())
         total += same.numel()

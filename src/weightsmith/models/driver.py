@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -106,15 +106,27 @@ class Driver:
             cases += self._implied_cases(example, implied, required=varied is not None)
         return cases
 
-    def draws(self, count: int) -> list[Case]:
-        """Further inputs of the example size."""
-        return [self._case(self._example_dims(), draw) for draw in range(1, count + 1)]
+    def draws(self, count: int, cases: Sequence[Case] = ()) -> list[Case]:
+        """Further inputs. Up to half change one dimension alone, where `cases` change several at once:
+        a frozen ratio of height to width survives doubling both. The others have the example size."""
+        example = self._example_dims()
+        lone = [example | {name: size} for case in cases for name, size in case.dims.items()]
+        seen = [example, *(case.dims for case in cases)]
+        drawn: list[Case] = []
+        for dims in lone:
+            if dims not in seen and len(drawn) < count // 2:
+                seen.append(dims)
+                case = self._case(dims, len(drawn) + 1)
+                with suppress(UserCodeError):
+                    self.reference(case)
+                    drawn.append(case)
+        return drawn + [self._case(example, draw) for draw in range(len(drawn) + 1, count + 1)]
 
     def samples(self, data: Mapping[str, Data] | None = None) -> list[Case]:
         """Batches of the example size that cover the inputs' data, or `data` in its place, or else noise."""
         dims = self._example_dims()
         shapes = {name: shape_at(spec, dims) for name, spec in self.spec.inputs.items()}
-        arrays = {name: load_data(spec, name, self._root) for name, spec in (data or {}).items()}
+        arrays = {name: self._load(spec, name) for name, spec in (data or {}).items()}
         real = {name: found for name in shapes if (found := arrays.get(name, self._data(name))) is not None}
         batch = max(next((shape[0] for shape in shapes.values() if shape), 1), 1)
         count = max(
@@ -208,9 +220,13 @@ class Driver:
     def _data(self, name: str) -> Array | None:
         data = self.spec.inputs[name].data
         if data is not None and name not in self._loaded:
-            seed_everything(self.spec.seed)
-            self._loaded[name] = load_data(data, name, self._root)
+            self._loaded[name] = self._load(data, name)
         return self._loaded.get(name)
+
+    def _load(self, data: Data, name: str) -> Array:
+        # A function may draw its samples at random.
+        with seeded(self.spec.seed):
+            return load_data(data, name, self._root)
 
 
 def _takes_keywords(callee: Any, names: list[str]) -> bool:

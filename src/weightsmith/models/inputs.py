@@ -13,6 +13,10 @@ from weightsmith.tensors.tensor import Array
 
 Tensors = dict[str, torch.Tensor]
 
+# Attention has no agreed result for a token that may see no other, so a random mask leaves the first
+# token visible. By the endings of transformers' and torch.nn's names, whose meanings are opposite.
+FIRST_TOKEN = {"attention_mask": 1, "padding_mask": 0}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -43,6 +47,9 @@ def random_input(spec: Input, shape: tuple[int, ...], name: str, seed: int, draw
     else:
         low, high = (int(bound) for bound in spec.range or (0, 2))
         values = generator.randint(low, max(high, low + 1), size=shape, dtype=np.int64)
+        for ending, unmasked in FIRST_TOKEN.items():
+            if name.endswith(ending) and shape and not spec.range:
+                values[..., :1] = unmasked
     return torch.as_tensor(values).to(getattr(torch, spec.dtype))
 
 

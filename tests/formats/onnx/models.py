@@ -209,6 +209,47 @@ class Positions(nn.Module):
         return x + torch.arange(x.shape[0]).float().sin()[:, None]
 
 
+class DoublePositions(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        return super().forward(x) + (x.double() * 0.1).sin().float()
+
+
+class BakesAspect(nn.Module):
+    def forward(self, image):
+        return image * (int(image.shape[2]) / int(image.shape[3]))
+
+
+class Accumulates(nn.Module):
+    def forward(self, x):
+        return x.cumsum(0)
+
+
+class Attends(nn.Module):
+    """Causal, as a language model is."""
+
+    def forward(self, x, mask):
+        earlier = torch.ones(4, 4).tril().bool()
+        scores = (x[:, :, None] * x[:, None]).masked_fill(~(earlier & mask.bool()[:, None]), -torch.inf)
+        return scores.softmax(-1) @ x[:, :, None]
+
+
+def linear(dtype):
+    return nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4)).to(
+        getattr(torch, dtype)
+    )
+
+
+def random_images():
+    return torch.randn(4, 3, 8, 8) + torch.tensor(np.random.rand())
+
+
+def total(predict):
+    return predict(torch.linspace(0, 1, 28).reshape(7, 4)).sum()
+
+
 class Finds(nn.Module):
     def forward(self, x):
         return x[x > 0]

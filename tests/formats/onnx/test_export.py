@@ -83,6 +83,36 @@ def test_a_baked_in_batch_size_is_caught_and_is_fine_when_static(tmp_path):
     assert built(tmp_path, models.BakesBatch, VECTOR, {"dynamic": False}).details["exporter"] == "torchscript"
 
 
+def test_a_baked_in_ratio_of_two_sizes_is_caught(tmp_path):
+    inputs = {"image": {"shape": [1, 3, "height", "width"]}}
+    with pytest.raises(CheckError, match="at height=4, width=8 has a relative L2 error"):
+        built(
+            tmp_path, models.BakesAspect, inputs, {"exporter": "torchscript"}, dims={"height": 4, "width": 4}
+        )
+
+
+def test_an_attention_mask_needs_no_range(tmp_path):
+    inputs = VECTOR | {"attention_mask": {"shape": ["batch", 4], "dtype": "int64"}}
+    staged = built(tmp_path, models.Attends, inputs, dims={"batch": 8})
+    assert staged.results["outputs"]["error"] < 1e-6
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_model_made_in_half_precision_is_told_the_remedy(tmp_path, dtype):
+    options = {"exporter": "torchscript", "check": {"tolerance": 1e-9}}
+    with pytest.raises(CheckError, match=f"The model itself is in {dtype}: make it in float32"):
+        built(tmp_path, models.linear, TOKENS, options, arguments={"dtype": dtype}, dims={"length": 8})
+
+
+def test_a_metric_is_not_batched_along_an_axis_that_the_model_mixes(tmp_path):
+    options = {
+        "dynamic": False,
+        "check": {"metric": {"_target_": f"{models.__name__}.total", "max_drop": 99}},
+    }
+    with pytest.raises(CheckError, match=r"first axis of 'x' is fixed at 2.*Give it 2 at a time"):
+        built(tmp_path, models.Accumulates, VECTOR, options, dims={"batch": 2})
+
+
 def test_a_loose_check_does_not_hide_a_wrong_export_of_a_lossy_artifact(tmp_path):
     options = {"quantize": "dynamic", "exporter": "torchscript", "check": {"top1": 0.5}}
     with pytest.raises(CheckError, match=r"(?s)no right export.*batch=2.*dynamic: false"):
@@ -143,6 +173,7 @@ def test_a_checkpoint_whose_keys_do_not_match_is_refused(tmp_path):
         stage(tmp_path, Classifier, IMAGE, source={"path": "last.pt"})
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch scripts no models")
 def test_a_scripted_model_is_exported(tmp_path):
     assert built(tmp_path, models.scripted, VECTOR).results["outputs"]["error"] < 1e-6
 

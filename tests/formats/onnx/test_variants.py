@@ -53,6 +53,14 @@ def test_float16_survives_explicit_casts_and_a_mask_of_finfo_min(tmp_path):
     assert built(tmp_path, models.Masked, VECTOR, HALF).results["outputs"]["error"] < 1e-2
 
 
+def test_float16_leaves_a_step_in_float64_alone_but_refuses_such_weights(tmp_path):
+    assert built(tmp_path, models.DoublePositions, VECTOR, HALF).results["outputs"]["error"] < 1e-2
+    staged = stage(tmp_path, models.DoublePositions, VECTOR, HALF)
+    staged.materials.model().module.double()
+    with pytest.raises(CheckError, match=r"dtype is float16, but it holds .*float64"):
+        staged.check()
+
+
 def test_float16_still_counts_past_2048(tmp_path):
     staged = built(tmp_path, models.Positions, VECTOR, HALF)
     (output,) = session(staged).run(None, {"x": np.zeros((5000, 4), np.float32)})
@@ -77,6 +85,13 @@ def test_calibration_data_sets_the_scales(tmp_path, calibrated):
     staged = stage(tmp_path, Classifier, IMAGE, calibrated)
     assert arrays(staged)["image_scale"] == pytest.approx(100 * before)
     assert staged.materials.format.input_files() == ["images.npy"]
+
+
+def test_calibration_samples_drawn_at_random_do_not_depend_on_what_ran_before(tmp_path):
+    calibration = {"image": {"_target_": f"{models.__name__}.random_images"}}
+    staged = stage(tmp_path, Classifier, IMAGE, {"quantize": "static", "calibration": calibration}, base={})
+    staged.materials.format.write(staged.materials, tmp_path / "it.onnx")
+    assert (tmp_path / "it.onnx").read_bytes() == staged.path.read_bytes()
 
 
 @pytest.mark.parametrize("fold", [True, False])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+import torch
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details
@@ -66,7 +67,7 @@ def choose_export(format_: OnnxFormat, materials: Materials, target: Path) -> tu
         materials.progress(f"exporting with {exporter}")
         try:
             candidate = _candidate(format_, materials, request, exporter, target)
-            if len(exporters) > 1 or format_.is_lossy():
+            if len(exporters) > 1 or format_.is_lossy() or narrow_model_hint(model.module):
                 candidate.worst = _judge(format_, materials, request, candidate)
         except CheckError as error:
             failures[exporter] = str(error)
@@ -87,6 +88,17 @@ def choose_export(format_: OnnxFormat, materials: Materials, target: Path) -> tu
         if name != best.exporter
     }
     return best, {"exporter": best.exporter, "rejected": rejected, "extra_draws": best.extra_draws}
+
+
+def narrow_model_hint(module: torch.nn.Module) -> str:
+    """transformers makes a model in its checkpoint's dtype, without being asked to."""
+    for dtype in ("bfloat16", "float16"):
+        if any(parameter.dtype == getattr(torch, dtype) for parameter in module.parameters()):
+            return (
+                f"The model itself is in {dtype}: make it in float32 (with transformers, add "
+                "`dtype: float32` to `model`), and set `dtype: float16` on the artifact for a smaller file."
+            )
+    return ""
 
 
 def _exporters(choice: str, opset: int) -> list[str]:
@@ -113,7 +125,7 @@ def _candidate(
 def _judge(format_: OnnxFormat, materials: Materials, request: Request, candidate: Candidate) -> Comparison:
     materials.progress(f"trying {candidate.exporter}'s export")
     format_.runtime.check_validity(candidate.path)
-    cases = [*request.cases, *request.model.draws(candidate.extra_draws)]
+    cases = [*request.cases, *request.model.draws(candidate.extra_draws, request.cases)]
     expected = _same_weights_outputs(format_, materials, cases)
     run = format_.runtime.open(candidate.path, list(expected[0]), remember=True)
     comparisons = [compare(run, case, outputs) for case, outputs in zip(cases, expected, strict=True)]
@@ -149,7 +161,9 @@ def _no_export(
             failures[candidate.exporter] += f" {where}"
     lines = [f"no right export at opset {format_.exported('opset')} could be made."]
     lines += [textwrap.indent(f"{exporter}: {why}".strip(), "  ") for exporter, why in failures.items()]
-    if format_.dynamic_dims:
+    if hint := narrow_model_hint(materials.model().module):
+        lines.append(f"  {hint}")
+    elif format_.dynamic_dims:
         lines.append(
             "  If the model fixes a size, as a branch on a shape does, mend it or set `dynamic: false`."
         )

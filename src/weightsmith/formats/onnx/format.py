@@ -100,9 +100,16 @@ class OnnxFormat(Format[OnnxOptions]):
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.formats.onnx.batches import in_batches
+
         model = materials.model()
+        sizes = {
+            name: shape[0] for name, _, shape in _input_types(self) if shape and isinstance(shape[0], int)
+        }
         try:
-            yield self.runtime.open(path, list(model.reference(model.example())))
+            yield in_batches(
+                self.runtime.open(path, list(model.reference(model.example()))), model.run, sizes
+            )
         finally:
             self.runtime.close()
 
@@ -114,9 +121,10 @@ class OnnxFormat(Format[OnnxOptions]):
 
     def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
         from weightsmith.formats.checks import tolerance_of
+        from weightsmith.formats.onnx.choice import narrow_model_hint
         from weightsmith.formats.onnx.divergence import locate_divergence
 
-        sentences = []
+        sentences = [narrow_model_hint(materials.model().module)]
         # Quantizing and pruning move every layer, so the first one says nothing.
         if not self.is_lossy():
             sentences.append(locate_divergence(materials.model(), path, inputs, tolerance_of(self) or 0.0))

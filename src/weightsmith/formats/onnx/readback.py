@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
 
 from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
@@ -32,7 +33,7 @@ def check_file(format_: OnnxFormat, materials: Materials, path: Path, details: D
         raise CheckError(f"its metadata is {model.metadata_props}, not {format_.metadata}")
     _check_no_notes(model)
     check_trailing(model.graph, details["initializers"])
-    _check_precision(format_, model, details)
+    _check_precision(format_, model, materials.model().module, details)
     return {"onnx": {"checker": "full", "opset": opset, "ir_version": model.ir_version}}
 
 
@@ -52,19 +53,22 @@ def _check_no_notes(model: ir.Model) -> None:
         raise CheckError(f"it holds an exporter's notes, which name local files, on {listing(noted)}")
 
 
-def _check_precision(format_: OnnxFormat, model: ir.Model, details: Details) -> None:
+def _check_precision(format_: OnnxFormat, model: ir.Model, module: torch.nn.Module, details: Details) -> None:
     if mode := format_.inherited("quantize"):
         if not any(node.op_type in _QUANTIZED[mode] for node in model.graph.all_nodes()):
             raise CheckError(
                 f"quantize: {mode} found nothing to quantize, such as a convolution or a product"
             )
     elif dtype := format_.inherited("dtype"):
-        wanted = ir.DataType.FLOAT16 if dtype == "float16" else ir.DataType.FLOAT
+        wanted = {ir.DataType.FLOAT16 if dtype == "float16" else ir.DataType.FLOAT}
+        if all(parameter.dtype != torch.float64 for parameter in module.parameters()):
+            # Constants of a step that the model's code takes in float64, such as a position table.
+            wanted.add(ir.DataType.DOUBLE)
         spared = {*details["initializers"], *details.get("float32", ())}
         others = [
             f"{value.name} ({tensor.dtype.numpy().name})"
             for value, tensor in files.initializers(model)
-            if tensor.dtype.is_floating_point() and tensor.dtype != wanted and value.name not in spared
+            if tensor.dtype.is_floating_point() and tensor.dtype not in wanted and value.name not in spared
         ]
         # Simplifying makes new constants for the nodes that stay in float32.
         if others and (format_.options.dtype or not format_.inherited("simplify")):
