@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.formats.tkdnn.exporting import Export, Net
+from weightsmith.cli.main import main
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.dumps import diff_dumps, is_dump_pair, render_dump_diff
 
@@ -129,3 +130,14 @@ def test_two_artifacts_are_compared_only_if_both_have_dumps(tmp_path, ours):
     for pair in ((bare, ours), (ours, bare)):
         with pytest.raises(WeightsmithError, match="activations: true"):
             diff_dumps(*pair)
+
+
+def test_inspect_lists_the_artifacts_layers_and_notices_a_missing_one(ours, capsys):
+    assert main(["inspect", str(ours.parent)]) == 0
+    *_, count, first, second = capsys.readouterr().out.splitlines()
+    assert count == "2 layers with weights, 6 debug dumps"
+    assert first.split()[:4] == ["layers/z.bin", "Conv2d", "+", "BatchNorm"]
+    assert second.split()[:2] == ["layers/a.bin", "Conv2d"] and "BatchNorm" not in second
+    (ours.parent / "layers/a.bin").unlink()
+    assert main(["inspect", str(ours.parent)]) == 2
+    assert "lacks layers/a.bin" in capsys.readouterr().err

@@ -22,7 +22,13 @@ SCHEMA_VERSION = 1
 
 
 def inspect(path: Path, stats: bool = False, place: str | None = None) -> dict[str, Any]:
-    """The report on a checkpoint, a weights artifact or an ONNX file. Its `kind` says which."""
+    """The report on a checkpoint or an artifact. Its `kind` says which."""
+    if path.is_dir() and _is_tkdnn(path):
+        if stats or place is not None:
+            raise WeightsmithError(f"{path} is a tkdnn artifact: --stats and --weights are for checkpoints")
+        from weightsmith.inspection.tkdnn import inspect_tkdnn
+
+        return {"schema_version": SCHEMA_VERSION, **inspect_tkdnn(path), "kind": "tkdnn"}
     if not is_onnx(path):
         return inspect_checkpoint(open_checkpoint(path), stats, place)
     if place is not None:
@@ -30,6 +36,12 @@ def inspect(path: Path, stats: bool = False, place: str | None = None) -> dict[s
     from weightsmith.inspection.onnx import inspect_onnx
 
     return {"schema_version": SCHEMA_VERSION, **inspect_onnx(path, stats), "kind": "onnx"}
+
+
+def _is_tkdnn(folder: Path) -> bool:
+    from weightsmith.formats.tkdnn.index import is_tkdnn_folder
+
+    return is_tkdnn_folder(folder)
 
 
 def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -> dict[str, Any]:

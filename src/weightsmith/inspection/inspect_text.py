@@ -20,6 +20,10 @@ def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
         from weightsmith.inspection.onnx import render_onnx
 
         return render_onnx(report, everything)
+    if report["kind"] == "tkdnn":
+        from weightsmith.inspection.tkdnn import render_tkdnn
+
+        return render_tkdnn(report, everything)
     sections = [
         _heading(report),
         _where_bytes_go(report),
