@@ -23,13 +23,15 @@ from weightsmith.storage.stamps import Stamp
 class Workshop:
     """What all the jobs of one command share."""
 
-    def __init__(self, project: Project, threads: int, refresh: bool = False, download: bool = True) -> None:
+    def __init__(self, project: Project, threads: int, afresh: bool = False, download: bool = True) -> None:
         self.project = project
         self.threads = threads
+        # Ignore records and caches, and look at unpinned URLs again.
+        self.afresh = afresh
         self.records = Records(project)
         self.folder = ArtifactsFolder(project.artifacts_dir)
-        self.cache = Cache(project, overwrite=refresh)
-        self.sources = Sources(project.root, refresh, download)
+        self.cache = Cache(project, overwrite=afresh)
+        self.sources = Sources(project.root, afresh, download)
 
 
 class Assessment:
