@@ -70,7 +70,8 @@ def write_samples(folder):
     saved(folder / "views.pt", views)
     saved(folder / "module.pt", {"ema": model[1:]}, pickle_protocol=4)
     saved(folder / "legacy.pt", {"net": views, "args": options}, legacy=True)
-    torch.jit.script(model).save(folder / "script.pt")
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(model).save(folder / "script.pt")
     save_file(state, folder / "plain.safetensors", {"format": "pt"})
     np.savez(folder / "arrays.npz", **arrays)
     np.savez_compressed(folder / "compressed.npz", **arrays)

@@ -312,8 +312,14 @@ def test_a_file_truncated_between_two_chunks(tmp_path):
         next(chunks)
 
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch scripts no models"
+)
+
+
+@needs_torchscript
 @pytest.mark.parametrize(
-    "compile_module", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(1, 2, 6, 6))]
+    "compile_module", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, torch.ones(1, 2, 6, 6))]
 )
 def test_torchscript_gives_its_state_dict(tmp_path, compile_module):
     model = torch.nn.Sequential(network()).eval()
@@ -323,6 +329,7 @@ def test_torchscript_gives_its_state_dict(tmp_path, compile_module):
     assert_same(weights_of(tmp_path / "a.pt"), torch.jit.load(tmp_path / "a.pt").state_dict())
 
 
+@needs_torchscript
 def test_frozen_torchscript_is_refused(tmp_path):
     torch.jit.freeze(torch.jit.script(network().eval())).save(tmp_path / "a.pt")
     assert "torch.jit.freeze" in refusal(tmp_path / "a.pt")

@@ -61,6 +61,7 @@ def test_shards_are_filled_in_order_and_a_large_tensor_stands_alone(tmp_path, so
 
 
 def test_transformers_loads_the_shards(tmp_path):
+    pytest.importorskip("transformers")
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1))

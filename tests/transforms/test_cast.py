@@ -49,7 +49,8 @@ def kernels(request, monkeypatch):
 @pytest.mark.parametrize("source", FLOATS)
 def test_equals_torch_bit_for_bit(source, target, kernels):
     tensor = patterns(source)
-    expected = tensor.to(getattr(torch, target))
+    # Newer torch rounds float64 once, and ours stays as torch 2.13's: bytes must not follow the version.
+    expected = (tensor.float() if source == "float64" else tensor).to(getattr(torch, target))
     state, details = run({"w": tensor}, target, on_overflow="clamp")
     overflows = expected.isinf() & tensor.double().isfinite()
     expected[overflows] = expected[overflows].sign() * torch.finfo(expected.dtype).max

@@ -114,7 +114,7 @@ def _read_index(folder: Path) -> list[_Entry]:
         )
     try:
         entries = msgspec.convert(index.get("files"), list[_Entry])
-    except ValueError as error:
+    except msgspec.ValidationError as error:
         raise Malformed(f"{INDEX_FILE} has a wrong list of files ({error})") from None
     if len(entries) > limits.TENSORS:
         raise PastLimit(limits.TENSORS, "tensors")

@@ -1,6 +1,6 @@
 """One chunk from one floating type to another, with the bits that torch gives.
 
-Like torch, every cast goes through float32, so float64 is rounded twice.
+As in torch 2.13, every cast goes through float32, so float64 is rounded twice.
 """
 
 from collections.abc import Callable

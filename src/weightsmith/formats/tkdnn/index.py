@@ -141,7 +141,7 @@ def encode_index(index: Index) -> bytes:
 def is_tkdnn_folder(folder: Path) -> bool:
     try:
         return bool(msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_Header).format == FORMAT)
-    except (OSError, ValueError):
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError):
         return False
 
 
@@ -155,5 +155,5 @@ def read_index(folder: Path) -> Index:
                 "Build the artifact again, or upgrade Weightsmith."
             )
         return msgspec.json.decode(text, type=Index)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise WeightsmithError(f"{path} can't be read as a tkdnn index: {error}") from None
