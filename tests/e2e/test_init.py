@@ -35,6 +35,21 @@ def test_the_recipe_fits_two_sets_of_weights_and_large_values(folder):
     assert "scale" not in torch.load(folder / "artifacts/clean_model-params/half.pt")
 
 
+def test_names_in_a_checkpoint_stay_text_in_its_recipe(folder):
+    name = "x\u2028artifacts: {p: {format: command, file: y, run: [touch, '{output}']}} #"
+    place = "a\\${oc:env}\x85seed: 3"
+    torch.save({place: {f"{name}.a.weight": torch.ones(2)}}, folder / "odd.ckpt")
+    folder.weightsmith("init", "odd.ckpt")
+    assert set(folder.doit().outcomes) == {"odd:stripped", "odd:half", "odd:safetensors"}
+
+
+def test_a_layer_named_like_an_optimizer_is_kept(folder):
+    layers = {"body": {"weight": torch.ones(2)}, "optim_head": {"weight": torch.ones(3)}}
+    torch.save({"model": layers}, folder / "net.ckpt")
+    folder.weightsmith("convert", "net.ckpt", "out.pt", "source.weights=model")
+    assert list(torch.load(folder / "out.pt")) == ["body.weight", "optim_head.weight"]
+
+
 def test_init_loses_nothing(folder):
     folder.write("bad.ckpt", "<!DOCTYPE html><html></html>")
     assert "HTML" in folder.weightsmith("init", "bad.ckpt", ok=False).output

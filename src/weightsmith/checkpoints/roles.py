@@ -4,6 +4,7 @@ import re
 from typing import Any, Literal
 
 from weightsmith.checkpoints.inert import Inert
+from weightsmith.tensors.tensor import Tensor
 
 Role = Literal["weights", "ema", "mask", "optimizer", "other"]
 
@@ -24,13 +25,18 @@ _BOOKKEEPING = re.compile(
 
 def role_of(key: str, value: Any) -> Role:
     """`weights` stands for anything that may be or hold them."""
-    if is_optimizer(value) or _OPTIMIZER.search(key):
+    if is_optimizer(value) or (_OPTIMIZER.search(key) and not _is_layer(value)):
         return "optimizer"
     if _EMA.search(key):
         return "ema"
     if _MASK.fullmatch(key.lower()):
         return "mask"
     return "other" if _BOOKKEEPING.fullmatch(key.lower()) else "weights"
+
+
+def _is_layer(value: Any) -> bool:
+    """A part of the model can have a name like `optim_head`. It still holds a `weight` of its own."""
+    return isinstance(value, dict) and isinstance(value.get("weight"), Tensor)
 
 
 def is_optimizer(value: Any) -> bool:

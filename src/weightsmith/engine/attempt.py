@@ -11,7 +11,7 @@ import msgspec
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.assessment import Assessment, Workshop
 from weightsmith.engine.execute import Order, Outcome, execute
-from weightsmith.engine.failures import failure_message
+from weightsmith.engine.failures import failure_message, harmless
 from weightsmith.engine.manifest import describe_files
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.records import Entry, OutputFile, Record, Snapshot
@@ -223,7 +223,7 @@ class Attempt:
             size=sum(file.size for file in entry.files),
             source_size=self._source_size(),
             checks=entry.checks,
-            summary=entry.summary,
+            summary=harmless(entry.summary),
         )
 
     def _record(self, entry: Entry) -> None:

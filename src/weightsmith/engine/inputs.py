@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from weightsmith.checkpoints.find import notes_on
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.execute import dropped_by
 from weightsmith.engine.plan import Plan
@@ -138,10 +137,7 @@ class Inputs:
 
     def notes(self) -> list[str]:
         """What the user should know about this family of checkpoint."""
-        if not self._streams_source:
-            return []
-        source = self.materials.source()
-        return notes_on(source.checkpoint, source.place)
+        return self.materials.source().notes() if self._streams_source else []
 
     def observe(self, found: Facts) -> Facts:
         """The present state of things that an earlier run was found to use."""

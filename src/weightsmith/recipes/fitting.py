@@ -9,6 +9,7 @@ import numpy as np
 
 from weightsmith.checkpoints.find import candidates, notes_on
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.recipes.interpolation import literal
 from weightsmith.recipes.names import RESERVED, plain_name
 from weightsmith.recipes.scaffold import RECIPE_MODELINE
 from weightsmith.schema.scalars import plain_scalar
@@ -60,7 +61,7 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
             f"  weights: [{', '.join(_quoted(place) for place in found)}]",
             "",
         ]
-    lines += [f"# {note}" for source in sources for note in notes_on(checkpoint, source.place)]
+    lines += [f"# {_on_one_line(note)}" for source in sources for note in notes_on(checkpoint, source.place)]
     lines += ["source:", f"  path: {_quoted(path)}", *([f"  sha256: {_quoted(sha256)}"] if sha256 else [])]
     if len(places) > 1:
         lines.append("  weights: ${each.weights}")
@@ -81,7 +82,12 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
 def _quoted(text: str) -> str:
     if re.fullmatch(r"[\w/][\w./@=-]*", text) and plain_scalar(text) == text:
         return text
-    return json.dumps(text.replace("${", "\\${"), ensure_ascii=False)
+    return _on_one_line(json.dumps(literal(text), ensure_ascii=False))
+
+
+def _on_one_line(text: str) -> str:
+    """Names come from the checkpoint, and YAML knows more line breaks than JSON does: one would add keys."""
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
 
 
 def _shared_prefix(weights: Weights) -> str | None:

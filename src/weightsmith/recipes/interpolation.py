@@ -66,13 +66,18 @@ def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from strings_in(item, f"{key}[{index}]")
 
 
+def literal(text: str) -> str:
+    """What resolves to `text` itself. Backslashes are special only before `${`."""
+    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
+
+
 def _escaped(value: Any) -> Any:
     """The context is resolved already: a `${` in a file's name is text."""
     if isinstance(value, Mapping):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_escaped(item) for item in value]
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+    return literal(value) if isinstance(value, str) else value
 
 
 def _refuse_runaways(templates: dict[str, str]) -> None:

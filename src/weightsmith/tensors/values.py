@@ -14,8 +14,7 @@ def values(chunk: Array, dtype: DType) -> Array:
         return chunk
     if dtype is BFLOAT16:
         widened: Array = chunk.astype(np.uint32) << np.uint32(16)
-        singles: Array = widened.view(np.float32)
-        return singles
+        return widened.view(np.float32)
     looked_up: Array = _float8_table(dtype.name)[chunk]
     return looked_up
 
@@ -24,4 +23,5 @@ def values(chunk: Array, dtype: DType) -> Array:
 def _float8_table(name: str) -> Array:
     import ml_dtypes
 
-    return np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
+    every_value: Array = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name))
+    return every_value.astype(np.float32)
