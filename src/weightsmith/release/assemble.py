@@ -119,9 +119,8 @@ class _Assembly:
         return manifest
 
     def _write(self, name: str, content: bytes) -> None:
-        self._refuse_paths(name, content)
         (self._folder / name).parent.mkdir(exist_ok=True)
-        (self._folder / name).write_bytes(content)
+        (self._folder / name).write_bytes(b"".join(self._machine.screen(name, [content])))
         self._files.append(File(name, len(content), hashlib.sha256(content).hexdigest()))
 
     def _copy(self, recipe: str, file: OutputFile) -> File:
@@ -129,11 +128,9 @@ class _Assembly:
         name = f"{recipe}/{file.path}"
         target = self._folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        sha256, built, seen = hashlib.sha256(), blake3(), b""
+        sha256, built = hashlib.sha256(), blake3()
         with open(self._project.artifacts_dir / name, "rb") as source, open(target, "wb") as copy:
-            while block := source.read(_BLOCK):
-                seen = seen[-self._machine.overlap :] + block
-                self._refuse_paths(name, seen)
+            for block in self._machine.screen(name, iter(lambda: source.read(_BLOCK), b"")):
                 sha256.update(block)
                 built.update(block)
                 copy.write(block)
@@ -143,14 +140,6 @@ class _Assembly:
             self.executables.add(name)
             target.chmod(target.stat().st_mode | (target.stat().st_mode & 0o444) >> 2)
         return File(name, file.size, sha256.hexdigest())
-
-    def _refuse_paths(self, name: str, content: bytes) -> None:
-        if path := self._machine.find(content):
-            raise WeightsmithError(
-                f"{name} holds a path of this machine, {path}, so it is not released. Look for it in "
-                "envelope.copy, metadata, the model's arguments or a command's output, and make it relative "
-                "or leave it out."
-            )
 
 
 def _changed(what: str) -> WeightsmithError:

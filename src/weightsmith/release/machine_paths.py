@@ -5,14 +5,18 @@ import json
 import os
 import re
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import weightsmith
 from weightsmith.engine.project import Project
+from weightsmith.errors import WeightsmithError
 
 _SHOWN = re.compile(rb"[^\x00-\x1f\"'\x7f-\xff]{0,120}")
 _LONGEST_NAME = 255
+# What makes a longer name of one, unless it is the opcode that follows a string in a pickle.
+_MORE_OF_A_NAME = re.compile(rb"(?!q|r...\x00)[._-]*[A-Za-z0-9]", re.DOTALL)
+_A_PARENT = re.compile(rb"/[\w.-]+\Z")
 
 
 class MachinePaths:
@@ -37,18 +41,47 @@ class MachinePaths:
                 with contextlib.suppress(OSError):
                     names = tuple(os.fsencode(name) for name in os.listdir(path) if len(name) > 2)
                     self._texts |= dict.fromkeys(_spellings(f"{path}{os.sep}"), names)
-        # How much of one block the search of the next must see again.
-        self.overlap = max(map(len, self._texts), default=0) + _LONGEST_NAME
+        # How far from its start a find is decided.
+        self._reach = max(map(len, self._texts), default=0) + 2 * _LONGEST_NAME
 
-    def find(self, data: bytes) -> str | None:
-        """The first such path, for a message."""
+    def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        """Pass on the blocks of a release's file, and refuse it if it holds such a path."""
+        seen, start = b"", 0
+        for block in blocks:
+            seen += block
+            end = max(len(seen) - self._reach, start)
+            self._refuse(name, self.find(seen, start, end))
+            cut = max(end - _LONGEST_NAME, 0)
+            seen, start = seen[cut:], end - cut
+            yield block
+        self._refuse(name, self.find(seen, start))
+
+    def find(self, data: bytes, start: int = 0, end: int | None = None) -> str | None:
+        """Such a path that begins in `data[start:end]`, for a message."""
         for text, followers in self._texts.items():
-            start = -1
-            while (start := data.find(text, start + 1)) >= 0:
-                if data.startswith(followers, start + len(text)):
-                    rest = _SHOWN.match(data, start + len(text))
+            at, stop = start - 1, None if end is None else end + len(text) - 1
+            while (at := data.find(text, at + 1, stop)) >= 0:
+                after = at + len(text)
+                if followers != (b"",) and _A_PARENT.search(data, max(at - _LONGEST_NAME, 0), at):
+                    continue
+                if any(data.startswith(n, after) and _is_whole(data, at, after + len(n)) for n in followers):
+                    rest = _SHOWN.match(data, after)
                     return (text + (rest[0] if rest else b"")).decode(errors="replace")
         return None
+
+    def _refuse(self, name: str, path: str | None) -> None:
+        if path:
+            raise WeightsmithError(
+                f"{name} holds a path of this machine, {path}, so it is not released. Look for it in "
+                "envelope.copy, metadata, the model's arguments or a command's output, and make it relative "
+                "or leave it out."
+            )
+
+
+def _is_whole(data: bytes, start: int, end: int) -> bool:
+    """/home/al is not in /home/alice. In a binary file a letter may follow, but the length comes first."""
+    lengths = (((end - start) % 256).to_bytes(1), (end - start).to_bytes(4, "little"))
+    return data.endswith(lengths, 0, start) or not _MORE_OF_A_NAME.match(data, end)
 
 
 def _spellings(path: str) -> list[bytes]:
