@@ -191,14 +191,29 @@ def test_an_existing_release_is_kept_or_completed_but_never_replaced(project):
     assert sorted(os.listdir(folder.parent)) == ["1.0", "1.0.tar.gz", "1.0.zip"]
 
 
-@pytest.mark.parametrize("place", ["project", "home", "escaped"])
+@pytest.mark.parametrize("kind", ["tar.gz", "zip"])
+def test_an_archive_alone_holds_its_version_and_no_release_goes_into_another(project, kind):
+    add_net(project)
+    shutil.rmtree(release(project, f"release.archive={kind}"))
+    with pytest.raises(WeightsmithError, match=f"releases/1.0.{kind} exists with other content"):
+        release(project, "net.artifacts.half.dtype=bf16")
+    folder = release(project)
+    for inside in ("releases/1.0", "releases/1.0/net/new"):
+        with pytest.raises(WeightsmithError, match="is a release, or is in one"):
+            release(project, f"release.dir={inside}")
+    assert verify_release(folder).problems == []
+
+
+@pytest.mark.parametrize("place", ["project", "home", "escaped", "exact"])
 def test_a_path_of_this_machine_is_refused(tmp_path, monkeypatch, place):
     project = UserProject(tmp_path / "größe")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     # Small blocks, so that the path lies across two.
     monkeypatch.setattr(assemble, "_BLOCK", 16)
-    path = str(tmp_path / "home/data" if place == "home" else project / "runs/3")
-    hparams = {"dir": json.dumps(path) if place == "escaped" else path, "theirs": "/home/somebody/else"}
+    path = str(
+        tmp_path / "home/data" if place == "home" else project / ("" if place == "exact" else "runs/3")
+    )
+    hparams = {"dir": json.dumps(path) if place == "escaped" else path, "theirs": f"{tmp_path}/homer"}
     torch.save({"state_dict": state_dict(), "hparams": hparams}, project / "last.ckpt")
     envelope = {"weights": "model", "copy": ["hparams"]}
     add_net(project, artifacts={"full": {"format": "torch", "envelope": envelope}})

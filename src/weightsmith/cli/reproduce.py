@@ -14,7 +14,7 @@ import msgspec
 from weightsmith.engine.project import Project, find_root
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.tables import printable
-from weightsmith.release.manifest import json_bytes
+from weightsmith.release.manifest import json_bytes, release_around
 from weightsmith.release.reproduce import Rebuilt, Reproduction, another_hash_seed
 from weightsmith.release.verify import verify_files
 from weightsmith.tasks.embedded import open_project
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     # So that the scratch folder goes, as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = []
-    with _scratch(keep, project, folder) as scratch:
+    with _scratch(keep, project) as scratch:
         reproduction = Reproduction(verified.release, folder, project, scratch, arguments.overrides)
         if not arguments.json:
             print(f"rebuilding {arguments.folder} without a cache, with hash seed {seed}", flush=True)
@@ -93,15 +93,15 @@ def _project(given: Path | None, release: Path) -> Project:
 
 
 @contextlib.contextmanager
-def _scratch(keep: Path | None, project: Project, release: Path) -> Iterator[Path]:
+def _scratch(keep: Path | None, project: Project) -> Iterator[Path]:
     if keep is None:
         with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
             yield Path(folder)
         return
     if keep.exists() and (not keep.is_dir() or any(keep.iterdir())):
         raise WeightsmithError(f"--keep: {keep} is not empty. Name a new folder.")
-    if keep.is_relative_to(release) or keep.is_relative_to(project.artifacts_dir.resolve()):
-        raise WeightsmithError(f"--keep: {keep} is inside the release or the project's artifacts")
+    if release_around(keep) or keep.is_relative_to(project.artifacts_dir.resolve()):
+        raise WeightsmithError(f"--keep: {keep} is inside a release or the project's artifacts")
     keep.mkdir(parents=True, exist_ok=True)
     yield keep
 

@@ -4,6 +4,7 @@ import shutil
 import stat
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -24,6 +25,19 @@ def write_archive(folder: Path, names: Sequence[str], executables: Collection[st
         for name in sorted(names)
     ]
     (_write_zip if target.suffix == ".zip" else _write_tar)(members, target)
+
+
+def has_member(archive: Path, name: str, content: bytes) -> bool:
+    """Whether the archive has this file. A damaged one has none."""
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped, zipped.open(name) as member:
+                return member.read(len(content) + 1) == content
+        with tarfile.open(archive) as packed:
+            file = next((packed.extractfile(each) for each in packed if each.name == name), None)
+            return file is not None and file.read(len(content) + 1) == content
+    except (OSError, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile, zlib.error):
+        return False
 
 
 def _write_tar(members: list[tuple[str, Path, int]], target: Path) -> None:

@@ -19,6 +19,7 @@ SIGNATURE = "model.sig"
 PUBLIC_KEY = "model.pub"
 # Signing adds these and changes nothing else, so no list of a release's files holds them.
 SIGNATURE_FILES = (SIGNATURE, PUBLIC_KEY)
+ARCHIVE_SUFFIXES = (".tar.gz", ".zip")
 # For the manifest and for the checksums: room for about a million files.
 MOST_BYTES = 256_000_000
 
@@ -72,6 +73,12 @@ class Release(msgspec.Struct, frozen=True, kw_only=True):
 
 class DamagedManifestError(WeightsmithError):
     """Not what Weightsmith wrote, as opposed to what a later Weightsmith did."""
+
+
+def release_around(path: Path) -> Path | None:
+    """The release that a resolved path is, or is in."""
+    marks = (CHECKSUMS, MANIFEST, PROVENANCE)
+    return next((each for each in (path, *path.parents) if all((each / n).is_file() for n in marks)), None)
 
 
 def json_bytes(data: Any) -> bytes:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.release.manifest import PUBLIC_KEY, SIGNATURE
+from weightsmith.release.archive import has_member
+from weightsmith.release.manifest import ARCHIVE_SUFFIXES, CHECKSUMS, PUBLIC_KEY, SIGNATURE
 from weightsmith.release.signing import SigningKey, signature_fault
 from weightsmith.release.verify import compare_folder
 from weightsmith.storage.atomic import remove_path, sync_path, sync_tree
@@ -48,12 +49,20 @@ def publish(
     A release that is there with the same content can still gain an archive or a signature.
     """
     shown = portable_path(target, root)
-    exists = os.path.lexists(target) and not (target.is_dir() and not os.listdir(target))
+    exists = os.path.lexists(target) and (target.is_symlink() or not target.is_dir() or any(target.iterdir()))
     if exists:
         _require_same(target, digests, shown)
     packed = target.with_name(archive.name) if archive else None
-    if archive and packed and os.path.lexists(packed) and not filecmp.cmp(archive, packed, shallow=False):
-        raise WeightsmithError(f"{portable_path(packed, root)} exists with other content. {_REMEDY}")
+    for old in filter(os.path.lexists, (target.with_name(target.name + each) for each in ARCHIVE_SUFFIXES)):
+        if archive and old == packed:
+            is_same = old.is_file() and filecmp.cmp(archive, old, shallow=False)
+        else:
+            # An archive may be all that is left of a release.
+            is_same = exists or has_member(
+                old, f"{target.name}/{CHECKSUMS}", (folder / CHECKSUMS).read_bytes()
+            )
+        if not is_same:
+            raise WeightsmithError(f"{portable_path(old, root)} exists with other content. {_REMEDY}")
     is_signed = exists and (target / SIGNATURE).exists()
     if key and is_signed and (fault := signature_fault(target, target / SIGNATURE, key.public)):
         raise WeightsmithError(

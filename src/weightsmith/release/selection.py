@@ -8,7 +8,7 @@ from weightsmith.engine.plan import Plan
 from weightsmith.engine.project import Project
 from weightsmith.engine.state import STATE_FOLDER
 from weightsmith.errors import WeightsmithError
-from weightsmith.release.manifest import CHECKSUMS
+from weightsmith.release.manifest import ARCHIVE_SUFFIXES, CHECKSUMS, release_around
 from weightsmith.schema.source import is_url
 
 _VERSION = re.compile(r"\w([\w.+-]{0,98}\w)?")
@@ -38,7 +38,7 @@ def release_folder(project: Project) -> Path:
     settings = project.settings.release
     if not settings.version:
         raise WeightsmithError("a release needs a version: doit release release.version=1.0.0")
-    if not _VERSION.fullmatch(settings.version) or settings.version.lower().endswith((".zip", ".tar.gz")):
+    if not _VERSION.fullmatch(settings.version) or settings.version.lower().endswith(ARCHIVE_SUFFIXES):
         raise WeightsmithError(
             f"release.version: {settings.version!r} can't name a release's folder. Use up to 100 letters, "
             "digits and . _ + -, with a letter or digit at each end and no archive's suffix, as in 1.2.0-rc1."
@@ -48,6 +48,10 @@ def release_folder(project: Project) -> Path:
     folder = Path(os.path.abspath(project.root / settings.dir))
     if os.path.lexists(folder) and not folder.is_dir():
         raise WeightsmithError(f"release.dir: {settings.dir} is not a folder")
+    if release_around(folder.resolve()):
+        raise WeightsmithError(
+            f"release.dir: {settings.dir} is a release, or is in one. Name the folder that holds releases."
+        )
     target = (folder / settings.version).resolve()
     own = (project.settings.project.artifacts_dir, project.settings.project.cache.dir, STATE_FOLDER)
     for name in (*own, "recipes", "conf"):
