@@ -1,4 +1,5 @@
 import functools
+import hashlib
 import http.server
 import json
 import shutil
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from tests.checkpoint_files import save_checkpoint
-from tests.release.releasing import add_net, contents, manifest_of, release, reseal
+from tests.release.releasing import add_net, built, contents, manifest_of, release, reseal
 from weightsmith.engine.project import Project
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.comparison import changed_inputs, compare_artifact
@@ -119,6 +120,34 @@ def test_a_command_released_alone_sees_neither_the_mask_nor_what_was_built(proje
     assert rebuilt(project, folder) == ({"copy": "identical"}, "")
 
 
+@pytest.mark.parametrize("path", ["artifacts/net/stripped.pt", "./artifacts/net/"])
+def test_a_source_that_is_a_released_artifact_is_rebuilt_first(project, path):
+    shards = {"format": "safetensors", "shard_size": 100}
+    add_net(project, artifacts={"stripped": shards if path.endswith("/") else {"format": "torch"}})
+    built(project, tasks=["net"])
+    add_net(project, "after", artifacts=HALF, source={"path": path})
+    folder = release(project)
+    shutil.rmtree(project / "artifacts")
+    results = list(reproduction(project, folder).rebuild(hash_seed=7))
+    assert [(each.name, each.changes) for each in results] == [("net", []), ("after", [])]
+    assert {artifact.verdict for each in results for artifact in each.artifacts} == {"identical"}
+    if path.endswith(".pt"):
+        save_checkpoint(project / "last.ckpt", head=1)
+        _, after = reproduction(project, folder).rebuild(hash_seed=7)
+        assert (after.artifacts[0].verdict, after.changes) == ("differs", [f"source {path} changed"])
+
+
+@pytest.mark.parametrize("name", ["net/more.pt", "setup.py"])
+def test_a_listed_file_that_no_recipe_makes_is_refused(project, name):
+    add_net(project, artifacts=HALF)
+    folder = release(project)
+    (folder / name).write_bytes(b"")
+    stray = {"path": name, "size": 0, "sha256": hashlib.sha256().hexdigest()}
+    reseal(folder, lambda data: data.update(weightsmith="0.0", files=[*data["files"], stray]))
+    with pytest.raises(WeightsmithError, match=f"no recipe makes '{name}'"):
+        reproduction(project, folder)
+
+
 def test_a_card_that_does_not_follow_from_the_artifacts_is_named(project):
     add_net(project, artifacts=HALF)
     folder = release(project)
@@ -146,6 +175,9 @@ def test_measured_figures_may_move_only_while_the_inputs_are_the_same(project, t
     assert verdict() == "identical"
     assert verdict(error=2e-7) == verdict(libraries={"numpy": "9"}) == "equivalent"
     assert verdict(False, error=2e-7) == verdict(tolerance=0.5) == verdict(tensors_digest="0") == "differs"
+    assert verdict(error=0.009) == verdict(error="0") == "differs"
+    forged = [file | {"blake3": "0"} for file in manifest["files"]]
+    assert verdict(libraries={"numpy": "9"}, files=forged) == "differs"
 
 
 def test_inputs_are_told_apart_from_moved_ones():

@@ -1,6 +1,7 @@
 """A released artifact against its rebuilt twin: whether they differ, and where."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +13,16 @@ from weightsmith.formats.registry import format_of
 from weightsmith.inspection.compare import compare_weights
 from weightsmith.inspection.diff import comparison_lines, diff, render_diff
 from weightsmith.release.manifest import File, Inputs
-from weightsmith.release.rounding import rounding_only
+from weightsmith.release.overview import finite
+from weightsmith.release.rounding import TOLERANCE, rounding_only
 
 # "equivalent" differs only where nothing is promised: see docs/releases.md.
 Verdict = Literal["identical", "equivalent", "differs", "failed"]
 
 # Parts of a manifest that tell of the machine and not of the artifact.
 _OF_THE_MACHINE = ("libraries.", "details.computed_with.")
-_MEASURED = ("error", "agreement", "source", "artifact")
+# How far another CPU can move a figure, as a share of the larger one. An error is itself mostly rounding.
+_MEASURED = {"error": 0.75, "agreement": 0.05, "source": 0.05, "artifact": 0.05}
 _BLOCK = 1 << 20
 _MOST_KEYS = 6
 
@@ -46,7 +49,8 @@ def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: boo
     if lines or (changed and not rounding):
         return Comparison(plan.task, "differs", lines + _where(plan, released, rebuilt, changed))
 
-    keys = list(_changed_keys(old | {"files": None}, new | {"files": None}, ""))
+    explained = {"files": None} if rounding else {}
+    keys = list(_changed_keys(old | explained, new | explained, ""))
     lines = [rounding] if rounding else []
     real = [each for each in keys if not _is_unpromised(*each, same_inputs)]
     lines += ["its files are the same, but its manifest is not"] if real and not rounding else []
@@ -119,8 +123,10 @@ def _changed_keys(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]
 
 
 def _is_unpromised(key: str, old: Any, new: Any, same_inputs: bool) -> bool:
-    is_measured = key.startswith("checks.") and key.rpartition(".")[2] in _MEASURED
-    return key.startswith(_OF_THE_MACHINE) or (is_measured and same_inputs and None not in (old, new))
+    share = _MEASURED.get(key.rpartition(".")[2]) if key.startswith("checks.") else None
+    if share and same_inputs and None not in (finite(old), finite(new)):
+        return math.isclose(old, new, rel_tol=share, abs_tol=TOLERANCE)
+    return key.startswith(_OF_THE_MACHINE)
 
 
 def _brief(value: Any) -> str:

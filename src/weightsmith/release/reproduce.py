@@ -17,15 +17,16 @@ from weightsmith.engine.plan import Plan
 from weightsmith.engine.planning import plan_job
 from weightsmith.engine.project import Project
 from weightsmith.engine.state import State
-from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.recipes.interpolation import strings_in
 from weightsmith.recipes.names import check_name
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
+from weightsmith.release.chains import Chains
 from weightsmith.release.comparison import Comparison, changed_inputs, changed_libraries, compare_artifact
 from weightsmith.release.documents import documents, listed_artifact
-from weightsmith.release.inputs import InputFinder
-from weightsmith.release.manifest import MANIFEST, File, Inputs, Model, Release
+from weightsmith.release.inputs import InputFinder, source_files
+from weightsmith.release.manifest import CARD, MANIFEST, PROVENANCE, REPORT, File, Inputs, Model, Release
 from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
 from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
 from weightsmith.schema.source import is_url
@@ -64,6 +65,8 @@ class Reproduction:
         self, release: Release, folder: Path, project: Project, scratch: Path, overrides: Sequence[str]
     ) -> None:
         self._release, self._folder, self._project = release, folder, project
+        _require_nothing_else(release, folder)
+        self._chains = Chains(release)
         self._overrides = [parse_override(text) for text in overrides]
         for override in self._overrides:
             is_recipes = override.keys[0] in release.models and len(override.keys) > 1
@@ -82,8 +85,8 @@ class Reproduction:
 
     def rebuild(self, hash_seed: int) -> Iterator[Rebuilt]:
         with _hash_seed(hash_seed), contextlib.closing(Builder(self._scratch)) as builder:
-            for name, model in self._release.models.items():
-                yield self._rebuild(name, model, builder)
+            for name in self._chains.order():
+                yield self._rebuild(name, self._release.models[name], builder)
 
     def changed_documents(self) -> list[str] | None:
         """The card, report and so on that don't follow from the artifacts; None if that can't be told."""
@@ -111,6 +114,7 @@ class Reproduction:
         data, root = self._recorded_recipe(name, model), self._project.root
         if any(ELSEWHERE in text or is_url(text) for _, text in strings_in(data)):
             data = with_private_parts(data, self._own_recipe(name), root)
+        self._follow_chains(name, data.get("source"))
         for override in self._overrides:
             if override.keys[0] == name:
                 apply_override(data, override, override.keys[1:])
@@ -123,6 +127,12 @@ class Reproduction:
         recipe = read_recipe(name, data, f"{self._folder / MANIFEST}: {name}", root).only(model.artifacts)
         # All in workers, since a process can't change its own hash seed.
         return [msgspec.structs.replace(plan_job(job), needs_worker=True) for job in recipe.jobs.values()]
+
+    def _follow_chains(self, name: str, source: Any) -> None:
+        """Point a checkpoint or mask that is another released artifact at that one's rebuilt twin."""
+        for part in (source, source.get("mask")) if isinstance(source, dict) else ():
+            if isinstance(part, dict) and (path := self._chains.in_release(name, str(part.get("path")))):
+                part["path"] = str(self._scratch.artifacts_dir / path)
 
     def _recorded_recipe(self, name: str, model: Model) -> Any:
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -153,7 +163,7 @@ class Reproduction:
             result = builder.build(plan, Activity(plan.task), [each.job for each in plans]).result
             if result.outcome == "failed":
                 failures[job.name] = result.reason
-        changes = changed_inputs(model.inputs, self._inputs(model.inputs, plans, bool(failures)))
+        changes = changed_inputs(model.inputs, self._inputs(name, model.inputs, plans, bool(failures)))
         released, rebuilt = self._folder / name, self._scratch.artifacts_dir / name
         artifacts = [
             Comparison(plan.task, "failed", failures[plan.job.name].splitlines())
@@ -170,19 +180,36 @@ class Reproduction:
         hints = [f"its code reads ${each}, whose value is not recorded" for each in model.inputs.environment]
         return Rebuilt(name, artifacts, changes, hints)
 
-    def _inputs(self, recorded: Inputs, plans: Sequence[Plan], has_failed: bool) -> Inputs:
+    def _inputs(self, name: str, recorded: Inputs, plans: Sequence[Plan], has_failed: bool) -> Inputs:
+        root = self._project.root
+        twins = {
+            source: self._scratch.artifacts_dir / path for source, path in self._chains.links[name].items()
+        }
         if not has_failed:
-            return self._finder.of(plans)
+            found = self._finder.of(plans)
+            as_recorded = {twin: source for source, twin in twins.items()}
+            files = [(as_recorded.get(path, shown), path) for shown, path in source_files(root, plans)]
+            return msgspec.structs.replace(found, sources=self._finder.describe(files))
 
         # A failed build leaves no record of what it read, so look at the files that the release names.
         def look(files: list[File]) -> list[File]:
             unreachable = [file for file in files if is_url(file.path) or file.path.startswith(ELSEWHERE)]
-            paths = [(file.path, self._project.root / file.path) for file in files if file not in unreachable]
+            paths = [(f.path, twins.get(f.path, root / f.path)) for f in files if f not in unreachable]
             return unreachable + self._finder.describe(
-                [(name, path) for name, path in paths if path.is_file()]
+                [(shown, path) for shown, path in paths if path.is_file()]
             )
 
         return Inputs(look(recorded.sources), look(recorded.code), look(recorded.data), {}, [])
+
+
+def _require_nothing_else(release: Release, folder: Path) -> None:
+    """A file that no recipe makes would pass without ever being compared."""
+    artifacts = [artifact for model in release.models.values() for artifact in model.artifacts.values()]
+    made = {CARD, PROVENANCE, REPORT, *(path for each in artifacts for path in (each.manifest, *each.files))}
+    strays = [ascii(file.path) for file in release.files if file.path not in made]
+    if strays or not artifacts:
+        fault = f"no recipe makes {listing(strays, 3)}" if strays else "it has no artifact"
+        raise WeightsmithError(f"{folder / MANIFEST} was edited: {fault}")
 
 
 def another_hash_seed() -> int:

@@ -43,9 +43,13 @@ def _dump_error(old: Path, new: Path) -> float:
 def _calibration_error(old: Path, new: Path) -> float:
     """The graph and the quantized weights must be the same. Scales move, and what is rounded by them."""
     import onnx
+    from google.protobuf.message import DecodeError
     from onnx.numpy_helper import to_array
 
-    first, second = onnx.load(old), onnx.load(new)
+    try:
+        first, second = onnx.load(old), onnx.load(new)
+    except DecodeError:
+        return np.inf
     nodes = [node for node in first.graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
     parameters = {name for node in nodes for name in node.input[1:]}
     worst = 0.0

@@ -1,0 +1,55 @@
+"""Recipes of one release that start from each other's artifacts."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from weightsmith.release.manifest import Release
+from weightsmith.schema.source import is_url
+
+
+class Chains:
+    """A source is a released file if it has that file's content, and its path below some folder."""
+
+    def __init__(self, release: Release) -> None:
+        released: dict[str, list[str]] = {}
+        for file in release.files_of_artifacts():
+            released.setdefault(file.sha256, []).append(file.path)
+        # For each recipe: the paths in the release, by the recorded paths of its sources.
+        self.links = {
+            name: {
+                source.path: path
+                for source in model.inputs.sources
+                for path in released.get(source.sha256, ())
+                if source.path.endswith(f"/{path}")
+                and not is_url(source.path)
+                and _maker(path) in release.models.keys() - {name}
+            }
+            for name, model in release.models.items()
+        }
+
+    def in_release(self, name: str, recorded: str) -> str | None:
+        """Where the release has a file or folder that this recipe reads."""
+        wanted = PurePosixPath(recorded)
+        for source, path in self.links[name].items():
+            if PurePosixPath(source).is_relative_to(wanted):
+                below = len(PurePosixPath(source).relative_to(wanted).parts)
+                return "/".join(path.split("/")[: -below or None]) or None
+        return None
+
+    def order(self) -> Iterator[str]:
+        """Each recipe after those whose artifacts it reads."""
+        seen: set[str] = set()
+
+        def visit(name: str) -> Iterator[str]:
+            if name not in seen:
+                seen.add(name)
+                for path in self.links[name].values():
+                    yield from visit(_maker(path))
+                yield name
+
+        for name in self.links:
+            yield from visit(name)
+
+
+def _maker(path: str) -> str:
+    return path.partition("/")[0]
