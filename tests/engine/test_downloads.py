@@ -2,6 +2,7 @@ import base64
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ import safetensors.numpy
 from huggingface_hub import constants, hf_hub_download
 
 from tests.servers.ports import closed_port
+from tests.servers.seaweed import use_s3
 from tests.servers.web import Hub, Web, serving
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.downloads import DOWNLOADS, Downloads, NotDownloadedError
 from weightsmith.engine.sources import local_checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage import remote
+from weightsmith.storage import filesystems, remote
 from weightsmith.storage.stamps import stamp
 
 
@@ -193,6 +195,28 @@ def test_credentials_reach_the_server_unchanged_and_are_not_stored(web, get):
     assert "hunter" not in str(activity.seen)
 
 
+@pytest.mark.parametrize("password", ["hunter/2", "hunter?2", "hunter#2", "hunter@2"])
+def test_a_password_needs_no_escapes(web, get, password):
+    web.authorization = "Basic " + base64.b64encode(f"me:{password}".encode()).decode()
+    activity = Watching()
+    assert get(web.net.replace("//", f"//me:{password}@"), activity=activity).read_bytes() == weights()
+    assert "hunter" not in str(activity.seen)
+
+
+def test_a_server_that_falls_silent_is_given_up(web, get, monkeypatch):
+    monkeypatch.setattr(filesystems, "_SILENCE_SECONDS", 0.1)
+    web.faults = ["stall"] * 4
+    with pytest.raises(WeightsmithError, match=r"does not answer in time\. It was tried 4 times"):
+        get(web.net)
+
+
+def test_half_a_set_of_s3_credentials_is_not_blamed_on_the_network(web, get, monkeypatch):
+    use_s3(monkeypatch, web.url)
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(WeightsmithError, match=r"Partial credentials.*Check AWS_ACCESS_KEY_ID"):
+        get("s3://bucket/net.pt")
+
+
 def test_a_password_is_read_from_netrc(web, get, tmp_path, monkeypatch):
     web.authorization = "Basic " + base64.b64encode(b"me:hunter2").decode()
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password hunter2\n")
@@ -217,9 +241,10 @@ def test_an_index_brings_its_shards_with_the_same_query(web, get):
 def test_a_pinned_index_does_not_vouch_for_shards_under_another_query(web, get):
     web.files |= sharded()
     url, pin = f"{web.url}/model.safetensors.index.json", sha256(sharded()["model.safetensors.index.json"])
-    get(f"{url}?version=1", pin)
+    first = get(url, pin)
     web.files |= sharded(value=2)
     assert contents(get(f"{url}?version=2", pin)) == sharded(value=2)
+    assert contents(first) == contents(get(url, pin, allowed=False)) == sharded()
 
 
 @pytest.mark.parametrize(
@@ -313,6 +338,11 @@ def test_the_hubs_own_cache_spares_the_network_unless_it_is_wrong(hub, get):
     assert hub.requests == []
     assert get("hf://org/net/model.safetensors", sha256(weights(2))).read_bytes() == weights(2)
     assert get("hf://org/net@main/model.safetensors").read_bytes() == weights(2)
+
+
+def test_a_file_that_was_saved_over_in_the_hubs_own_cache_is_not_used(hub, get):
+    Path(hf_hub_download("org/net", "model.safetensors")).write_bytes(weights(2))
+    assert get(f"hf://org/net@{hub.first}/model.safetensors").read_bytes() == weights()
 
 
 def test_offline_only_the_hubs_own_cache_is_used(hub, get, monkeypatch):

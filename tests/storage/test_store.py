@@ -1,11 +1,12 @@
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.servers.ports import closed_port, silent_port
 from tests.servers.seaweed import use_s3
-from weightsmith.storage import remote_store
+from weightsmith.storage import filesystems, remote_store
 from weightsmith.storage.remote_store import RemoteStore, open_shared_store
 from weightsmith.storage.store import FolderStore
 
@@ -66,9 +67,26 @@ def test_a_folder_may_be_a_file_url_or_start_at_home(tmp_path, monkeypatch):
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 @pytest.mark.parametrize("server", [closed_port, silent_port])
 def test_a_server_that_does_not_answer_is_an_error_without_secrets(monkeypatch, scheme, server):
-    monkeypatch.setattr(remote_store, "FIRST_ANSWER_SECONDS", 1.0)
+    # The client must give up first: its thread would outlive the test, and with it the dummy settings.
+    monkeypatch.setattr(remote_store, "FIRST_ANSWER_SECONDS", 600)
+    monkeypatch.setattr(filesystems, "_SILENCE_SECONDS", 0.2)
     with server() as port:
         use_s3(monkeypatch, f"http://127.0.0.1:{port}")
         with pytest.raises(OSError, match=r"(?i)connect|does not answer") as caught:
             RemoteStore(f"http://me:hunter2@127.0.0.1:{port}/c?s=hunter3" if scheme == "http" else "s3://b/c")
     assert "hunter" not in str(caught.value)
+
+
+def test_a_client_that_hangs_is_not_waited_for(monkeypatch, tmp_path):
+    released = threading.Event()
+    monkeypatch.setattr(remote_store, "FIRST_ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(remote_store, "open_filesystem", lambda url: released.wait(60))
+    with pytest.raises(OSError, match="does not answer in time"):
+        RemoteStore(f"local://{tmp_path}")
+    released.set()
+
+
+def test_a_store_that_is_not_there_is_not_taken_for_one_absent_file(tmp_path):
+    with pytest.raises(OSError, match="not there") as caught:
+        RemoteStore(f"zip://cache::{(tmp_path / 'absent.zip').as_uri()}")
+    assert not isinstance(caught.value, FileNotFoundError)

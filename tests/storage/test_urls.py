@@ -9,6 +9,8 @@ from weightsmith.storage.urls import public_url, redact, without_secrets
         ("https://me:secret@host.test/a.pt", "https://host.test/a.pt"),
         ("https://token@host.test/a.pt", "https://host.test/a.pt"),
         ("https://me@mail.test:se@cret@host.test/a.pt", "https://host.test/a.pt"),
+        ("https://me:se?cr#et@host.test/a.pt?sig=1", "https://host.test/a.pt"),
+        ("https://host.test:8443?to=me@mail.test", "https://host.test:8443"),
         ("s3://KEY:se/cr+et@bucket/a.pt", "s3://bucket/a.pt"),
         ("https://host.test/a.pt?X-Amz-Signature=abc&b=it's", "https://host.test/a.pt"),
         ("https://host.test/a.pt#token=abc", "https://host.test/a.pt"),

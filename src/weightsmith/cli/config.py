@@ -9,7 +9,7 @@ import yaml
 
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.recipes.recipe import as_lists
-from weightsmith.storage.remote import redact
+from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
 
 

@@ -8,7 +8,7 @@ from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.state import STATE_FOLDER
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.remote import Layout, downloaded, fetch
+from weightsmith.storage.remote import downloaded, fetch
 from weightsmith.storage.urls import public_url
 
 DOWNLOADS = f"{STATE_FOLDER}/downloads"
@@ -45,7 +45,7 @@ class Downloads:
             return path
 
 
-class _CheckpointLayout(Layout):
+class _CheckpointLayout:
     def choose(self, folder: Path, names: list[str]) -> list[str]:
         # Empty files stand in, so that a remote folder is read by the very rules for a local one.
         for name in names:

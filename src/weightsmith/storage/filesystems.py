@@ -5,10 +5,15 @@ from typing import Any
 from urllib.parse import quote
 
 from weightsmith.errors import WeightsmithError, missing_extra
-from weightsmith.storage.urls import has_user, public_url, scheme_of, without_secrets
-
-HTTP_SCHEMES = ("http", "https")
-S3_SCHEMES = ("s3", "s3a")
+from weightsmith.storage.urls import (
+    HTTP_SCHEMES,
+    S3_SCHEMES,
+    has_user,
+    public_url,
+    scheme_of,
+    with_escaped_user,
+    without_secrets,
+)
 
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 30
@@ -24,7 +29,7 @@ def open_filesystem(url: str) -> tuple[Any, str]:
     configured = fsspec.config.conf.get(scheme, {})
     if scheme in HTTP_SCHEMES:
         # Escapes stay exactly as they are, or a signature would no longer fit.
-        path = quote(url.partition("#")[0], safe="%/:?@!$&'()*+,;=[]~")
+        path = quote(with_escaped_user(url).partition("#")[0], safe="%/:?@!$&'()*+,;=[]~")
         return _open_http(scheme, configured), path
     if scheme in S3_SCHEMES:
         return _open_s3(url, configured), url.partition("://")[2]

@@ -19,6 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.storage.atomic import temporary_path
+from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.origins import OnProgress
 from weightsmith.storage.store import copy_file
 from weightsmith.storage.urls import public_url
@@ -28,12 +29,11 @@ _URL = re.compile(
     re.IGNORECASE,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 _ANSWER_SECONDS = 30
 
 
 class HubOrigin:
-    credentials_hint = "Log in with `hf auth login`, or set HF_TOKEN."
-
     def __init__(self, url: str, is_pinned: bool, use_copies: bool) -> None:
         """With `use_copies`, a file that huggingface_hub's own cache holds is copied from there."""
         self._url = public_url(url)
@@ -71,7 +71,10 @@ class HubOrigin:
         if copy := self._copy_of(path, self.version):
             self.used_copy = True
             copy_file(copy, target)
-            return
+            # That cache names a large file by its digest, and saving over the link changes it in place.
+            blob = copy.resolve().name
+            if not _SHA256.fullmatch(blob) or sha256_file(target) == blob:
+                return
         with temporary_path(target.parent) as folder:
             downloaded = hf_hub_download(
                 self._repository,

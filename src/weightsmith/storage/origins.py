@@ -6,16 +6,14 @@ from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.filesystems import HTTP_SCHEMES, S3_SCHEMES, open_filesystem
-from weightsmith.storage.urls import public_url, scheme_of
+from weightsmith.storage.filesystems import open_filesystem
+from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
 
 # Told the share of a file that has arrived, if its size is known.
 OnProgress = Callable[[float | None], None]
 
 
 class Origin(Protocol):
-    # What to do about a denial.
-    credentials_hint: str
     # Equal versions have equal content. None if the origin can't promise that.
     version: str | None
     # Whether a copy on this machine stood in for the network.
@@ -37,11 +35,6 @@ class FsspecOrigin:
         self._is_http = scheme_of(url) in HTTP_SCHEMES
         self._system, self._path = open_filesystem(url)
         self._file: str | None = None
-        self.credentials_hint = "Check the credentials."
-        if self._is_http:
-            self.credentials_hint = "A signed URL may have expired; passwords are read from ~/.netrc."
-        elif scheme_of(url) in S3_SCHEMES:
-            self.credentials_hint = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
     def look(self) -> str | list[str]:
         if not self._is_http and self._system.info(self._path)["type"] == "directory":

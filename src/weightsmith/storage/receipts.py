@@ -14,8 +14,6 @@ _RECEIPT = "receipt-1.json"
 
 
 class Receipt(msgspec.Struct):
-    # A digest, because the URL may hold a secret.
-    url: str
     version: str | None
     # The file to open; empty for the folder.
     entry: str

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import remove_path, replace_path, sync_tree
@@ -11,12 +11,10 @@ from weightsmith.storage.digests import digest_json, sha256_file
 from weightsmith.storage.locks import locked
 from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.receipts import FILES, Receipt, valid_receipt, write_receipt
-from weightsmith.storage.urls import public_url, redact, scheme_of
+from weightsmith.storage.urls import HTTP_SCHEMES, S3_SCHEMES, public_url, scheme_of
 
 if TYPE_CHECKING:
     from weightsmith.storage.origins import Origin
-
-__all__ = ["Layout", "Progress", "clear_partial_downloads", "downloaded", "fetch", "redact", "wrong_pin"]
 
 T = TypeVar("T")
 # Told what is being done, and what share of it is done if that is known.
@@ -25,40 +23,35 @@ Progress = Callable[[str, float | None], None]
 # The pauses between tries.
 RETRY_SECONDS = (0.5, 2.0, 6.0)
 _PARTIAL = "partial"
+_CREDENTIALS_HINTS = {
+    "hf": "Log in with `hf auth login`, or set HF_TOKEN.",
+    **dict.fromkeys(HTTP_SCHEMES, "A signed URL may have expired; passwords are read from ~/.netrc."),
+    **dict.fromkeys(S3_SCHEMES, "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."),
+}
 
 
-class Layout:
-    """Which files belong together. This one takes single files; engine/downloads.py knows checkpoints."""
+class Layout(Protocol):
+    """Which files belong together."""
 
     def choose(self, folder: Path, names: list[str]) -> list[str]:
         """Which of a remote folder's files to download. `folder` is empty, and stands for it in messages."""
-        raise WeightsmithError(f"{folder} is a folder. Name a file in it.")
 
     def companions(self, file: Path) -> list[str]:
         """The files that one needs beside it. An error keeps the download from being kept."""
-        return []
 
 
 def downloaded(url: str, sha256: str | None, downloads: Path) -> Path | None:
     """The local file or folder for `url`, if it is here and intact. The network is not used."""
     # A pin that is added to a recipe may fit what was downloaded without it.
-    for folder in dict.fromkeys([downloads / _key(url, sha256), downloads / _key(url, None)]):
-        receipt = valid_receipt(folder)
-        if receipt is None or (sha256 and receipt.sha256.get(receipt.entry) != sha256.lower()):
-            continue
-        # A pin vouches for one file under any query, but not for the shards that it names.
-        if receipt.url == digest_json(url) or len(receipt.sha256) == 1:
-            return folder / FILES / receipt.entry
+    for key in dict.fromkeys([_key(url, sha256), _key(url, sha256, has_shards=True), _key(url, None)]):
+        receipt = valid_receipt(downloads / key)
+        if receipt and (not sha256 or receipt.sha256.get(receipt.entry) == sha256.lower()):
+            return downloads / key / FILES / receipt.entry
     return None
 
 
 def fetch(
-    url: str,
-    sha256: str | None,
-    downloads: Path,
-    refresh: bool,
-    progress: Progress,
-    layout: Layout | None = None,
+    url: str, sha256: str | None, downloads: Path, refresh: bool, progress: Progress, layout: Layout
 ) -> Path:
     """The local file or folder for `url`. With `refresh`, one without a pin is looked at again."""
     refresh = refresh and sha256 is None
@@ -68,9 +61,7 @@ def fetch(
             return path
         scratch = downloads / _PARTIAL / key
         try:
-            return _Download(url, sha256, scratch, progress, layout or Layout()).into(
-                downloads / key, refresh
-            )
+            return _Download(url, sha256, scratch, progress, layout).into(downloads, refresh)
         except WeightsmithError as error:
             raise WeightsmithError(_naming_url(str(error), scratch / FILES, url)) from None
         finally:
@@ -94,8 +85,8 @@ class _Download:
         self._scratch, self._files = scratch, scratch / FILES
         self._origin: Origin | None = None
 
-    def into(self, folder: Path, refresh: bool) -> Path:
-        before = valid_receipt(folder)
+    def into(self, downloads: Path, refresh: bool) -> Path:
+        before = valid_receipt(downloads / _key(self._url, None)) if refresh else None
         try:
             receipt = self._receive(before, use_copies=not refresh)
         except WeightsmithError:
@@ -103,6 +94,7 @@ class _Download:
                 raise
             # Another program's copy may be old or damaged.
             receipt = self._receive(before, use_copies=False)
+        folder = downloads / _key(self._url, self._pin, has_shards=len(receipt.sha256) > 1)
         # The same bytes leave the old files in place, so that nothing made from them looks stale.
         if before is None or (before.entry, before.sha256) != (receipt.entry, receipt.sha256):
             sync_tree(self._files)
@@ -135,7 +127,7 @@ class _Download:
         for name in [name for first in digests for name in self._layout.companions(self._files / first)]:
             if name not in digests:
                 digests[name] = self._get(origin, name, name, f"{name} of {shown}")
-        return Receipt(digest_json(self._url), origin.version, entry, digests)
+        return Receipt(origin.version, entry, digests)
 
     def _open(self, use_copies: bool) -> "Origin":
         if scheme_of(self._url) == "hf":
@@ -155,7 +147,13 @@ class _Download:
         return sha256_file(target)
 
     def _patiently(self, shown: str, step: Callable[[], T]) -> T:
-        from weightsmith.storage.transfers import describe_failure, is_denied, is_disk_error, is_transient
+        from weightsmith.storage.transfers import (
+            describe_failure,
+            is_denied,
+            is_disk_error,
+            is_transient,
+            lacks_credentials,
+        )
 
         pauses = list(RETRY_SECONDS)
         while True:
@@ -171,16 +169,18 @@ class _Download:
                     hint = "Check the URL."
                     if is_transient(error):
                         hint = f"It was tried {len(RETRY_SECONDS) + 1} times; check the network."
-                    elif is_denied(error) and self._origin:
-                        hint = self._origin.credentials_hint
+                    elif is_denied(error) or lacks_credentials(error):
+                        hint = _CREDENTIALS_HINTS.get(scheme_of(self._url), "Check the credentials.")
                     raise WeightsmithError(f"{shown} can't be downloaded: {cause}. {hint}") from None
             self._progress(f"{cause}; trying again", None)
             time.sleep(pauses.pop(0))
 
 
-def _key(url: str, sha256: str | None) -> str:
-    """A pinned file stays the same when its URL is signed anew."""
-    return digest_json([public_url(url), sha256.lower()] if sha256 else url)[:32]
+def _key(url: str, sha256: str | None, has_shards: bool = False) -> str:
+    """A pinned file stays the same when its URL is signed anew. The shards that it names may not."""
+    if not sha256:
+        return digest_json(url)[:32]
+    return digest_json([url if has_shards else public_url(url), sha256.lower(), has_shards])[:32]
 
 
 def _is_plain_name(name: str) -> bool:

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.source import is_url
-from weightsmith.storage.filesystems import HTTP_SCHEMES, S3_SCHEMES, open_filesystem
+from weightsmith.storage.filesystems import open_filesystem
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.transfers import describe_failure, is_disk_error, is_transient
-from weightsmith.storage.urls import scheme_of
+from weightsmith.storage.urls import HTTP_SCHEMES, S3_SCHEMES, scheme_of
 
 T = TypeVar("T")
 
@@ -44,6 +44,11 @@ class RemoteStore:
 
     def __init__(self, url: str) -> None:
         self._url, self._scheme = url, scheme_of(url)
+        # Importing a client takes seconds on a busy machine, which is not the server's fault.
+        with contextlib.suppress(Exception):
+            import fsspec
+
+            fsspec.get_filesystem_class(self._scheme)
         # In a thread, because no library's timeouts cover everything: name lookups, credentials, retries.
         answer: Future[None] = Future()
         Thread(target=self._connect, args=(answer,), daemon=True).start()
@@ -88,6 +93,9 @@ class RemoteStore:
             self._system, self._top = self._call(lambda: open_filesystem(self._url))
             self.has("v1")
             answer.set_result(None)
+        except FileNotFoundError as error:
+            # To callers that would mean one absent file.
+            answer.set_exception(OSError(str(error)))
         except Exception as error:
             answer.set_exception(error)
 

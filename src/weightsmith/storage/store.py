@@ -78,10 +78,6 @@ class FolderStore:
         (self.folder / name).unlink(missing_ok=True)
         remove_empty_folders((self.folder / name).parent, self.folder)
 
-    def touch(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.folder / name)
-
     def walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         for parent, _, names in os.walk(self.folder / folder):
             for name in names:

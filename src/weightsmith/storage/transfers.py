@@ -8,6 +8,15 @@ from weightsmith.storage.urls import without_secrets
 
 _OUR_OWN_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LONGEST_MESSAGE = 300
+# botocore's, by name because it is an extra.
+_CREDENTIAL_ERRORS = (
+    "CredentialRetrievalError",
+    "NoCredentialsError",
+    "PartialCredentialsError",
+    "ProfileNotFound",
+    "SSOError",
+    "TokenRetrievalError",
+)
 
 
 def status_of(error: BaseException) -> int | None:
@@ -30,6 +39,7 @@ def is_transient(error: BaseException) -> bool:
     lasting = (FileNotFoundError, PermissionError, ssl.SSLCertVerificationError, NotImplementedError)
     return not (
         is_disk_error(error)
+        or lacks_credentials(error)
         or isinstance(error, ValueError | TypeError | ImportError)
         or any(isinstance(cause, lasting) for cause in _causes(error))
     )
@@ -43,6 +53,12 @@ def is_denied(error: BaseException) -> bool:
     return status_of(error) in (401, 403) or isinstance(error, PermissionError)
 
 
+def lacks_credentials(error: BaseException) -> bool:
+    return any(
+        kind.__name__ in _CREDENTIAL_ERRORS for cause in _causes(error) for kind in type(cause).__mro__
+    )
+
+
 def describe_failure(error: BaseException, url: str) -> str:
     """A short phrase that holds none of the URL's secrets."""
     status = status_of(error)
@@ -52,7 +68,7 @@ def describe_failure(error: BaseException, url: str) -> str:
         return "it is not there"
     if status:
         return f"the server answers with HTTP {status}"
-    if any(isinstance(cause, TimeoutError) for cause in _causes(error)):
+    if any(type(cause).__name__.endswith("TimeoutError") for cause in _causes(error)):
         return "the server does not answer in time"
     if type(error).__name__ == "ClientPayloadError":
         return "the connection broke before the end of the file"

@@ -1,10 +1,13 @@
 """URLs as they may be shown: a password or a signed query is a secret."""
 
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-# A password may hold a slash or an @. A port is no password, and the Hub's REPO@REVISION no user.
-_USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)[^\s?@]*@(?:[^/\s?]*@)?|(?<!hf://)[^/\s?]*@)")
+HTTP_SCHEMES = ("http", "https")
+S3_SCHEMES = ("s3", "s3a")
+
+# A password may hold any of /?#@. A port is no password, and the Hub's REPO@REVISION no user.
+_USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/|\d+\?)[^\s@]*@(?:[^/\s?]*@)?|(?<!hf://)[^/\s?]*@)")
 _QUERY = re.compile(r"(://[^\s?#]*)[?#]\S*?(?=['\")\],.:;]*(?:\s|$))")
 
 
@@ -20,6 +23,11 @@ def public_url(url: str) -> str:
 
 def has_user(url: str) -> bool:
     return _USER.search(url) is not None
+
+
+def with_escaped_user(url: str) -> str:
+    """A client would take a password with /, ? or # for the host, and quote it in its complaint."""
+    return _USER.sub(lambda found: quote(found[0][:-1], safe="%:") + "@", url, count=1)
 
 
 def without_secrets(text: str, url: str) -> str:
