@@ -127,10 +127,10 @@ def test_concurrent_writers_leave_a_sound_cache(colleague, tmp_path, request, ki
 
 def test_an_unreachable_cache_is_one_warning(colleague, tmp_path):
     (tmp_path / "file").touch()
-    with closed_port() as port:
+    with closed_port() as port, serving(Web()) as empty:
         for settings in (
             [f"project.cache.remote=http://me:hunter2@127.0.0.1:{port}/cache"],
-            [f"project.cache.remote={tmp_path / 'unmounted'}", "project.cache.push=false"],
+            [f"project.cache.remote={empty.url}/misspelled", "project.cache.push=false"],
             [f"project.cache.remote={tmp_path / 'file'}"],
             ["project.cache.remote=s4://bucket"],
         ):

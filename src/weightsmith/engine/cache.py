@@ -221,8 +221,9 @@ class Cache:
         from weightsmith.storage.remote_store import open_shared_store
 
         store = open_shared_store(location, self._root)
-        if isinstance(store, FolderStore) and not self._push and not store.folder.is_dir():
-            raise OSError("there is no such folder")
+        # A misspelled bucket and a drive that is not mounted look like this.
+        if not self._push and not store.has("v1"):
+            raise OSError("nothing has been pushed there")
         return store
 
     def _discard(self, store: Store, name: str, warn: Warn) -> None:
@@ -251,10 +252,10 @@ class Cache:
             with self._lock:
                 if writing and self._push:
                     self._push = False
-                    warn(f"{shared} can't be written to (project.cache.push=false stops trying): {cause}")
+                    warn(f"{shared} can't be written to: {cause}. project.cache.push=false only reads it.")
                 elif not writing and not self._remote_failed:
                     self._remote_failed = True
-                    warn(f"{shared} can't be reached, so this command goes without it: {cause}")
+                    warn(f"{shared} can't be read: {cause}")
 
 
 def clear_debris(project: Project) -> None:
