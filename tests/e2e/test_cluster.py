@@ -112,6 +112,13 @@ def test_a_killed_workers_job_is_run_again(project, cluster, tmp_path):
     assert project.artifacts()["net/copy.bin"] == (project / "net.ckpt").read_bytes()
 
 
+def test_a_job_that_is_told_to_end_from_outside_is_run_again(project, cluster, tmp_path):
+    project.write("copy_it.py", WAITING_COPY.replace("time.sleep", "os.kill(os.getppid(), 15); time.sleep"))
+    copying(project, tmp_path / "note")
+    assert "a worker was lost" in project.doit(*cluster.using("a", "b")).output
+    assert project.artifacts()["net/copy.bin"] == (project / "net.ckpt").read_bytes()
+
+
 def test_an_interrupted_build_frees_its_worker(project, cluster, tmp_path):
     note = tmp_path / "note"
     project.write("copy_it.py", WAITING_COPY)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from weightsmith.engine.cache import blob_name
 from weightsmith.engine.cluster_installation import library_difference
-from weightsmith.engine.cluster_messages import Built, Failed, Unfit, make_executable, place_of
+from weightsmith.engine.cluster_messages import Built, Corrupt, Failed, Unfit, make_executable, place_of
 from weightsmith.engine.cluster_packing import Packer
 from weightsmith.engine.cluster_scheduler import Scheduler
 from weightsmith.engine.execute import Order, Outcome
@@ -68,6 +68,7 @@ class Cluster:
                 if corrupt is None:
                     return outcome
             else:
+                assert isinstance(result, Corrupt)
                 corrupt = result.place.rpartition("/")[2]
             if overwrite:
                 raise WeightsmithError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from weightsmith.engine.cluster_messages import (
     Built,
     Corrupt,
     Failed,
+    Lost,
     Parcel,
     Reply,
     Unfit,
@@ -28,6 +30,7 @@ from weightsmith.engine.manifest import describe_files
 from weightsmith.engine.records import Facts, OutputFile
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
+from weightsmith.processes import describe_exit
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.remote_store import open_shared_store
@@ -60,7 +63,8 @@ def run_parcel(packed: bytes) -> bytes:
         except CorruptInputError as error:
             result = Corrupt(str(error))
         except Exception as error:
-            result = Failed(_as_at_home(failure_message(error), site))
+            message = _as_at_home(failure_message(error), site)
+            result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message)
         finally:
             remove_path(Path(order.staging))
         log = _as_at_home(_take_log(site.log), site)
@@ -88,7 +92,7 @@ def _ended_when_unwanted(worker: Any, site: Site) -> Iterator[None]:
 
 def _run(
     parcel: Parcel, order: Order, site: Site, progress: Callable[[str], None]
-) -> Built | Failed | Unfit | Corrupt:
+) -> Built | Failed | Unfit | Corrupt | Lost:
     progress("fetching the inputs")
     try:
         store = open_shared_store(parcel.store, site.top)

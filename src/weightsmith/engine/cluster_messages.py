@@ -53,13 +53,17 @@ class Unfit(msgspec.Struct, tag=True):
     reason: str
 
 
+class Lost(msgspec.Struct, tag=True):
+    """The job was told to end from outside, as all of a node's processes are when its time is up."""
+
+
 class Corrupt(msgspec.Struct, tag=True):
     place: str
 
 
 class Reply(msgspec.Struct):
     worker: str
-    result: Built | Failed | Unfit | Corrupt
+    result: Built | Failed | Unfit | Corrupt | Lost
     log: str = ""
 
 

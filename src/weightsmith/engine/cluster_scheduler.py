@@ -12,7 +12,7 @@ import msgspec
 
 from weightsmith.engine.cluster_installation import Installation, difference, installation, libraries_of
 from weightsmith.engine.cluster_job import run_parcel
-from weightsmith.engine.cluster_messages import PROGRESS_TOPIC, Parcel, Reply
+from weightsmith.engine.cluster_messages import PROGRESS_TOPIC, Lost, Parcel, Reply
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.storage.urls import public_url, without_secrets
 from weightsmith.units import counted
@@ -94,7 +94,8 @@ class Scheduler:
                 now = fit()
                 if not future.done() and (not now & workers or (now - workers and not stages)):
                     return None, starts()
-            return msgspec.msgpack.decode(future.result(_ANSWER_SECONDS), type=Reply), starts()
+            reply = msgspec.msgpack.decode(future.result(_ANSWER_SECONDS), type=Reply)
+            return (None, max(starts(), 1)) if isinstance(reply.result, Lost) else (reply, starts())
         except self._dask.KilledWorker:
             return None, max(starts(), _MOST_LOSSES)
         except TimeoutError:
@@ -155,7 +156,9 @@ class Scheduler:
                     self._known[worker] = answer if is_answer else f"it can't run Weightsmith ({answer})"
                 # One that failed to answer may simply have gone.
                 live = self._live()
-            return {worker: self._known[worker] for worker in live if worker in self._known}
+            # With fixed ports, a later worker at the same address may have other libraries.
+            self._known = {worker: self._known[worker] for worker in live if worker in self._known}
+            return dict(self._known)
 
     def _live(self) -> list[str]:
         if self._client.status != "running":
