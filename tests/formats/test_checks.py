@@ -29,6 +29,10 @@ def spread(predict, rows=32):
     return outputs.logits.std()
 
 
+def ignores(predict):
+    return 1.0
+
+
 def no_number(predict):
     return "good"
 
@@ -123,6 +127,11 @@ def test_a_mismatch_points_at_a_mask_that_may_hide_everything(tmp_path, name, ke
     with pytest.raises(CheckError, match="relative L2 error") as caught:
         artifact.check()
     assert (f"'{name}' holds random zeros and ones" in str(caught.value)) == hinted
+
+
+def test_a_metric_that_never_runs_a_lossy_artifact_does_not_vouch_for_it(tmp_path):
+    with pytest.raises(CheckError, match="ignores never called its first argument"):
+        staged(tmp_path, PRUNED | {"check": metric("ignores", 0)}).check()
 
 
 def test_a_metric_must_return_a_number(tmp_path):

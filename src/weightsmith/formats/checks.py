@@ -13,6 +13,7 @@ from weightsmith.units import format_size
 
 if TYPE_CHECKING:
     from weightsmith.models.compare import Comparison
+    from weightsmith.models.inputs import Tensors
 
 DEFAULT_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
 DROPPED_HINT = "Dropped tensors are set to NaN in this check: the model needs one that keep or drop removes."
@@ -67,14 +68,21 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
     expected = [model.reference(case) for case in (*cases, *samples)]
     source_score = model.source_score(check.metric) if check.metric else None
 
+    scored = False
     with format_.runner(materials, path, details) as run:
+
+        def run_for_metric(inputs: Tensors) -> Tensors:
+            nonlocal scored
+            scored = True
+            return run(inputs)
+
         worst = max(
             (compare(run, case, outputs) for case, outputs in zip(cases, expected, strict=False)),
             key=lambda comparison: comparison.error,
         )
         failed = worst.error == math.inf or (tolerance is not None and worst.error > tolerance)
         agreement = top1_agreement(run, samples, expected[len(cases) :]) if samples and not failed else None
-        score = model.score(check.metric, run) if check.metric and not failed else None
+        score = model.score(check.metric, run_for_metric) if check.metric and not failed else None
 
     if failed:
         raise CheckError(_mismatch(materials, path, details, worst, tolerance))
@@ -96,6 +104,11 @@ def check_outputs(materials: Materials, path: Path, details: Details) -> Details
             raise CheckError(f"top-1 agreement with the source model is {agreement:.4g}, under {check.top1}")
         results["top1"] = {"agreement": _figure(agreement), "least": check.top1}
     if check.metric and score is not None and source_score is not None:
+        if not scored and tolerance is None:
+            raise CheckError(
+                f"check.metric: {check.metric['_target_']} never called its first argument, which runs the "
+                "artifact, so its score says nothing about it"
+            )
         most = check.metric["max_drop"]
         # The margin keeps 0.97 - 0.96 within a max_drop of 0.01.
         if source_score - score > most + 1e-12:

@@ -160,6 +160,21 @@ def scripted():
     return torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
 
 
+def partly_scripted():
+    # Sizes that no other test uses: torch compiles a class once for each.
+    return nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(4, 7), nn.ReLU())), nn.Linear(7, 4))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 8, batch_first=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
 def weight_normed():
     return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 1)), nn.Conv2d(4, 4, 1))
 

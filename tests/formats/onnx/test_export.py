@@ -174,8 +174,11 @@ def test_a_checkpoint_whose_keys_do_not_match_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch scripts no models")
-def test_a_scripted_model_is_exported(tmp_path):
-    assert built(tmp_path, models.scripted, VECTOR).results["outputs"]["error"] < 1e-6
+@pytest.mark.parametrize("model", [models.scripted, models.partly_scripted])
+def test_a_scripted_model_is_exported_the_same_each_time(tmp_path, model):
+    first, second = (built(tmp_path / name, model, VECTOR) for name in "ab")
+    assert first.results["outputs"]["error"] < 1e-6
+    assert first.path.read_bytes() == second.path.read_bytes()
 
 
 def test_torchs_own_transformer_takes_any_length_also_in_float16(tmp_path):
@@ -187,6 +190,8 @@ def test_torchs_own_transformer_takes_any_length_also_in_float16(tmp_path):
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_subgraphs_hold_no_local_path(tmp_path, dtype):
+    if torch.__version__ < "2.13":
+        pytest.importorskip("setuptools", reason="torch.cond imports it there")
     staged = built(tmp_path, models.Conditional, VECTOR, {"exporter": "dynamo", "dtype": dtype})
     assert "If" in {node.op_type for node in onnx.load(staged.path).graph.node}
     assert b".py" not in staged.path.read_bytes()

@@ -61,6 +61,15 @@ def test_float16_leaves_a_step_in_float64_alone_but_refuses_such_weights(tmp_pat
         staged.check()
 
 
+@pytest.mark.parametrize(
+    "options", [HALF, HALF | {"simplify": True}, {"quantize": "dynamic", **LOOSE}], ids=str
+)
+def test_a_batch_first_lstm_loads_with_onnxruntimes_default_settings(tmp_path, options):
+    inputs = {"x": {"shape": ["batch", "length", 4]}}
+    staged = built(tmp_path, models.Recurrent, inputs, options, dims={"length": 3})
+    assert session(staged).run(None, {"x": np.ones((3, 7, 4), np.float32)})[0].shape == (3, 7, 3)
+
+
 def test_float16_still_counts_past_2048(tmp_path):
     staged = built(tmp_path, models.Positions, VECTOR, HALF)
     (output,) = session(staged).run(None, {"x": np.zeros((5000, 4), np.float32)})

@@ -101,6 +101,8 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
             # The exporter's own tracing refuses to call a scripted submodule.
             traced = torch.jit.trace(traced, _arguments(request.cases[0]), check_trace=False)  # type: ignore[no-untyped-call]
+            # Else the exporter inlines in the graphs that instances share, and names differ the next time.
+            torch._C._jit_pass_inline(traced.graph)
         torch.onnx.export(
             traced,
             _arguments(request.cases[0]),

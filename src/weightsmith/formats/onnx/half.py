@@ -39,6 +39,7 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
     blocked = _size_arithmetic(model.graph) | {node for name in kept for node in floats[name].consumers()}
     # By name, and only here: in a subgraph, the converter puts their casts where they can't be reached.
     blocked |= {node for node in model.graph if node.op_type in DEFAULT_OP_BLOCK_LIST}
+    blocked |= {node for node in model.graph if _moves_batch_before_product(node)}
 
     # Scalars are left to the converter, which keeps an epsilon from becoming zero.
     stand_ins = {name for name, tensor in originals.items() if tensor.size > 1}
@@ -104,6 +105,16 @@ def _size_arithmetic(graph: ir.Graph) -> set[ir.Node]:
         if node.op_type in ("Shape", "Size") or (derived and len(derived) + len(constant) == len(given)):
             nodes.add(node)
     return {node for node in nodes if node.op_type not in ("Shape", "Size", "If", "Loop", "Scan")}
+
+
+def _moves_batch_before_product(node: ir.Node) -> bool:
+    """As between a batch-first LSTM and a Linear. In float16, onnxruntime 1.32 crashes on loading that."""
+    order = node.attributes.get_ints("perm", ()) if node.op_type == "Transpose" else ()
+    if len(order) < 3 or order[0] == 0:
+        return False
+    products = (each for each in node.outputs[0].consumers() if each.op_type == "MatMul")
+    operands = (value for product in products for value in product.inputs if value is not None)
+    return any(value.shape is None or len(value.shape) != len(order) for value in operands)
 
 
 def _overflows(array: Array) -> bool:
