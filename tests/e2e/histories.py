@@ -198,7 +198,7 @@ class History:
             assert run.outcomes.get(task) != "built" or result not in self._built, (
                 f"built twice: {run.output}"
             )
-            if run.outcomes.get(task) in ("built", "restored"):
+            if run.outcomes.get(task) == "built":
                 self._built.add(result)
             prefix = task.replace(":", "/")
             if part(before, prefix) == part(after, prefix) and not any(".staging" in name for name in before):

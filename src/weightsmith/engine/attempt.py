@@ -21,7 +21,7 @@ from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path, sync_tree
 from weightsmith.storage.digests import digest_file, digest_json
 from weightsmith.storage.paths import expand, portable_path
-from weightsmith.storage.store import copy_file
+from weightsmith.storage.store import copy_file, make_executable
 from weightsmith.tensors.parallel import parallel_map
 
 
@@ -97,7 +97,7 @@ class Attempt:
             if not is_intact and not self._workshop.cache.fetch(file, target, self._warn):
                 return False
             if file.executable:
-                target.chmod(target.stat().st_mode | (target.stat().st_mode & 0o444) >> 2)
+                make_executable(target)
         return True
 
     def _execute(self, staged: Path, written: Entry | None) -> Entry:

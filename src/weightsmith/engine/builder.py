@@ -27,17 +27,20 @@ class Builder:
 
     def __init__(self, project: Project, parallel: int = 1, afresh: bool = False) -> None:
         self._workshop = Workshop(project, max(1, usable_cores() // parallel), afresh=afresh)
+        # Jobs that are running, or that Ctrl-C cut short.
+        self._unsettled: set[str] = set()
         self._executor: Executor = Workers(parallel)
         if project.settings.project.cluster.address:
-            from weightsmith.engine.cluster import Cluster
+            from weightsmith.engine.cluster.executor import Cluster
 
-            self._executor = Cluster(project, parallel)
+            self._executor = Cluster(project)
         session.note_unfinished(project)
 
     def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> Report:
         """Never raises for a failure of the job. `siblings` are the recipe's other artifacts."""
         project = self._workshop.project
         log = project.state.folder / "logs" / plan.job.recipe / f"{plan.job.name}.log"
+        self._unsettled.add(plan.task)
         try:
             project.state.make_folder(log.parent)
             remove_path(log)
@@ -50,13 +53,14 @@ class Builder:
                 file.write(failure_log(error))
                 message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
             report = Report(Result(plan.task, "failed", message))
+        self._unsettled.discard(plan.task)
         warnings = tuple(dict.fromkeys(map(harmless, activity.warnings)))
         return dataclasses.replace(report, seconds=activity.seconds, warnings=warnings)
 
     def close(self) -> None:
         self._executor.close()
         self._workshop.cache.close()
-        session.note_finished(self._workshop.project)
+        session.note_finished(self._workshop.project, interrupted=bool(self._unsettled))
 
     def _build_until_settled(self, attempt: Callable[[], Attempt]) -> Report:
         for _ in range(ATTEMPTS - 1):

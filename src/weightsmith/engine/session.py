@@ -41,7 +41,7 @@ def exclusive(root: Path) -> Iterator[bool]:
 
 
 def recover(project: Project) -> None:
-    """Call with the lock held. It costs two looks at the disk unless the last build was cut short."""
+    """Call with the lock held. It costs little unless the last build was cut short."""
     if os.path.lexists(project.state.folder / _UNFINISHED) or os.path.lexists(
         project.artifacts_dir / STAGING
     ):
@@ -55,18 +55,19 @@ def recover(project: Project) -> None:
         }:
             ArtifactsFolder(folder).recover()
         clear_debris(project)
-        remove_path(project.state.scratch)
         project.state.remove(_UNFINISHED)
+    remove_path(project.state.scratch)
 
 
 def note_unfinished(project: Project) -> None:
     project.state.save(_UNFINISHED, project.settings.project.artifacts_dir)
 
 
-def note_finished(project: Project) -> None:
+def note_finished(project: Project, interrupted: bool) -> None:
     with contextlib.suppress(OSError):
         (project.artifacts_dir / STAGING).rmdir()
-    project.state.remove(_UNFINISHED)
+    if not interrupted:
+        project.state.remove(_UNFINISHED)
 
 
 def _say_waiting() -> None:

@@ -114,3 +114,9 @@ def copy_file(source: Path, target: Path) -> None:
             if os.fstat(new.fileno()).st_size == os.fstat(old.fileno()).st_size:
                 return
     shutil.copyfile(source, target)
+
+
+def make_executable(path: Path) -> None:
+    """For whoever may read it."""
+    mode = path.stat().st_mode
+    path.chmod(mode | (mode & 0o444) >> 2)

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from weightsmith.engine.cluster_code import unbundle
-from weightsmith.engine.cluster_messages import Parcel, Shipped, make_executable
+from weightsmith.engine.cluster.code import unbundle
+from weightsmith.engine.cluster.messages import Parcel, Shipped
 from weightsmith.engine.workers import Workers
 from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.stamps import Stamp, stamp
-from weightsmith.storage.store import Store
+from weightsmith.storage.store import Store, make_executable
 
 IDLE_SECONDS = 30
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.engine.cache import blob_name
-from weightsmith.engine.cluster_installation import library_difference
-from weightsmith.engine.cluster_messages import Built, Corrupt, Failed, Unfit, make_executable, place_of
-from weightsmith.engine.cluster_packing import Packer
-from weightsmith.engine.cluster_scheduler import Scheduler
+from weightsmith.engine.cluster.installation import library_difference
+from weightsmith.engine.cluster.messages import Built, Corrupt, Failed, Unfit, place_of
+from weightsmith.engine.cluster.packing import Packer
+from weightsmith.engine.cluster.scheduler import Scheduler
 from weightsmith.engine.execute import Order, Outcome
 from weightsmith.engine.project import Project
 from weightsmith.engine.records import Facts, OutputFile, ambient_fact
@@ -22,14 +22,14 @@ from weightsmith.storage.digests import digest_file
 from weightsmith.storage.libraries import distributions_of
 from weightsmith.storage.paths import code_path, stays_inside
 from weightsmith.storage.remote_store import open_shared_store
-from weightsmith.storage.store import FolderStore, Store
+from weightsmith.storage.store import FolderStore, Store, make_executable
 from weightsmith.storage.urls import public_url
 
 
 class Cluster:
     """An executor. It connects when the first job needs it, so that a restore needs no scheduler."""
 
-    def __init__(self, project: Project, parallel: int) -> None:
+    def __init__(self, project: Project) -> None:
         self._project = project
         self._location = project.settings.project.cache.remote or ""
         self._parts: tuple[Store, Packer, Scheduler] | None = None

@@ -1,7 +1,7 @@
 """What doit's process and a Dask worker say to each other. Files go through the shared store."""
 
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 import msgspec
 
@@ -82,8 +82,3 @@ def moved(order: Order, move: Callable[[str], str]) -> Order:
         locations={path: move(local) for path, local in order.locations.items()},
         parent=(move(order.parent[0]), order.parent[1]) if order.parent else None,
     )
-
-
-def make_executable(path: Path) -> None:
-    mode = path.stat().st_mode
-    path.chmod(mode | (mode & 0o444) >> 2)

@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.engine.cache import blob_name
-from weightsmith.engine.cluster_code import bundle, code_files
-from weightsmith.engine.cluster_messages import Parcel, Shipped, moved, place_of
+from weightsmith.engine.cluster.code import bundle, code_files
+from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, place_of
 from weightsmith.engine.execute import Order
 from weightsmith.engine.project import Project
 from weightsmith.engine.records import OutputFile

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from weightsmith.engine.cluster_messages import place_of
+from weightsmith.engine.cluster.messages import place_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.units import format_size
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from weightsmith.engine.cache import blob_name
-from weightsmith.engine.cluster_messages import (
+from weightsmith.engine.cluster.messages import (
     PROGRESS_TOPIC,
     Built,
     Corrupt,
@@ -23,7 +23,7 @@ from weightsmith.engine.cluster_messages import (
     Unfit,
     moved,
 )
-from weightsmith.engine.cluster_site import CorruptInputError, Site, Sites
+from weightsmith.engine.cluster.site import CorruptInputError, Site, Sites
 from weightsmith.engine.execute import Order
 from weightsmith.engine.failures import failure_message
 from weightsmith.engine.manifest import describe_files
