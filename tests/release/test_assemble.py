@@ -224,6 +224,14 @@ def test_a_path_of_this_machine_is_refused(tmp_path, monkeypatch, place):
     assert release(project).is_dir()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="has no such names")
+def test_a_name_that_verify_would_not_take_is_not_released(project):
+    run = ["sh", "-c", r'mkdir "$0"; echo 1 > "$0/a\b"', "{output}"]
+    add_net(project, artifacts={"d": {"format": "command", "file": "d", "run": run}})
+    with pytest.raises(WeightsmithError, match=r"net/d/a\\b can't be released"):
+        release(project)
+
+
 def test_a_path_in_a_manifest_is_refused(project, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     add_net(

@@ -24,7 +24,7 @@ from weightsmith.release.publishing import publish, staging
 from weightsmith.release.recorded import public, record_overrides, record_recipe
 from weightsmith.release.selection import release_folder
 from weightsmith.release.signing import SigningKey
-from weightsmith.storage.paths import portable_path
+from weightsmith.storage.paths import portable_path, stays_inside
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.units import counted, format_size
 
@@ -126,6 +126,11 @@ class _Assembly:
     def _copy(self, recipe: str, file: OutputFile) -> File:
         """A copy and not a link, so that nothing done to the artifact later can reach the release."""
         name = f"{recipe}/{file.path}"
+        if not stays_inside(file.path):
+            raise WeightsmithError(
+                f"{name} can't be released: Windows would read its name as another path. "
+                "Give it a name without a backslash or a drive's colon."
+            )
         target = self._folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         sha256, built = hashlib.sha256(), blake3()
