@@ -78,6 +78,12 @@ def test_a_source_outside_is_found_through_the_project_or_an_override(project, t
     assert rebuilt(project, folder, f"net.source.path={moved}") == ({"half": "identical"}, "")
     with pytest.raises(WeightsmithError, match="Did you mean 'net'"):
         reproduction(project, folder, "nett.seed=1")
+    with pytest.raises(WeightsmithError, match=r"^net, as overridden: sed"):
+        reproduction(project, folder, f"net.source.path={moved}", "net.sed=1")
+    (result,) = reproduction(
+        project, folder, f"net.source.path={moved}", "net.artifacts.half.dtype=bf16"
+    ).rebuild(7)
+    assert "net.artifacts.half.dtype=bf16 is not what was recorded" in result.hints
 
 
 def test_an_unpinned_download_is_held_to_the_recorded_digest(project, tmp_path):
@@ -135,6 +141,7 @@ def test_a_source_that_is_a_released_artifact_is_rebuilt_first(project, path):
         save_checkpoint(project / "last.ckpt", head=1)
         _, after = reproduction(project, folder).rebuild(hash_seed=7)
         assert (after.artifacts[0].verdict, after.changes) == ("differs", [f"source {path} changed"])
+        assert after.hints == ["it starts from net, which was rebuilt too"]
 
 
 @pytest.mark.parametrize("name", ["net/more.pt", "setup.py"])

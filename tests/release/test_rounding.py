@@ -53,3 +53,9 @@ def test_only_the_last_bits_of_calibrated_scales_are_rounding(tmp_path, change, 
     old, new = save_quantized(tmp_path / "old"), save_quantized(tmp_path / "new", **change)
     assert bool(rounding_only(INT8, ["m.onnx"], old, new)) == is_rounding
     assert not rounding_only(INT8 | {"options": {"file": "m.onnx"}}, ["m.onnx"], old, new)
+
+
+def test_a_file_that_is_no_onnx_model_is_a_real_difference(tmp_path):
+    (tmp_path / "a.onnx").write_bytes(b"\xff" * 9)
+    manifest = {"format": "onnx", "details": {}, "options": {"file": "a.onnx", "quantize": "static"}}
+    assert rounding_only(manifest, ["a.onnx"], tmp_path, tmp_path) is None

@@ -114,7 +114,9 @@ def _lines(result: Rebuilt, has_logs: bool) -> Iterator[str]:
     yield from (f"{'note' if is_good else 'because':10}  {result.name}: {each}" for each in result.changes)
     if not is_good:
         yield from (f"{'perhaps':10}  {result.name}: {hint}" for hint in result.hints)
-        if not result.changes and any(artifact.verdict == "differs" for artifact in result.artifacts):
+        if not (result.changes or result.hints) and any(
+            artifact.verdict == "differs" for artifact in result.artifacts
+        ):
             yield (
                 f"{'perhaps':10}  {result.name}: the recorded inputs and libraries are the same, so look for "
                 "code that loops over a set, or reads the clock or a file that `deps` doesn't name"

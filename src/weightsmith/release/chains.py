@@ -36,6 +36,9 @@ class Chains:
                 return "/".join(path.split("/")[: -below or None]) or None
         return None
 
+    def makers(self, name: str) -> list[str]:
+        return sorted({_maker(path) for path in self.links[name].values()})
+
     def order(self) -> Iterator[str]:
         """Each recipe after those whose artifacts it reads."""
         seen: set[str] = set()
@@ -43,8 +46,8 @@ class Chains:
         def visit(name: str) -> Iterator[str]:
             if name not in seen:
                 seen.add(name)
-                for path in self.links[name].values():
-                    yield from visit(_maker(path))
+                for maker in self.makers(name):
+                    yield from visit(maker)
                 yield name
 
         for name in self.links:

@@ -20,7 +20,7 @@ from weightsmith.engine.state import State
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.recipes.interpolation import strings_in
 from weightsmith.recipes.names import check_name
-from weightsmith.recipes.overrides import apply_override, parse_override
+from weightsmith.recipes.overrides import Override, apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.release.chains import Chains
 from weightsmith.release.comparison import Comparison, changed_inputs, changed_libraries, compare_artifact
@@ -98,12 +98,14 @@ class Reproduction:
             name for name, path in stored.items() if not path.is_file() or path.read_bytes() != contents[name]
         ]
 
+    def _overrides_of(self, name: str) -> list[Override]:
+        return [override for override in self._overrides if override.keys[0] == name]
+
     def _import_roots(self) -> list[str]:
         own = self._project.settings.project.code
         data = {"code": with_private_parts(self._release.import_roots, own, self._project.root)}
-        for override in self._overrides:
-            if override.keys[0] == "project":
-                apply_override(data, override, override.keys[1:])
+        for override in self._overrides_of("project"):
+            apply_override(data, override, override.keys[1:])
         roots = [str(each) for each in (data["code"] if isinstance(data["code"], list) else [data["code"]])]
         if elsewhere := [folder for folder in roots if folder.startswith(ELSEWHERE)]:
             raise _not_found("project.code", elsewhere[0])
@@ -115,16 +117,18 @@ class Reproduction:
         if any(ELSEWHERE in text or is_url(text) for _, text in strings_in(data)):
             data = with_private_parts(data, self._own_recipe(name), root)
         self._follow_chains(name, data.get("source"))
-        for override in self._overrides:
-            if override.keys[0] == name:
-                apply_override(data, override, override.keys[1:])
+        for override in self._overrides_of(name):
+            apply_override(data, override, override.keys[1:])
         for key, text in strings_in(data):
             if text.startswith(ELSEWHERE) or f"={ELSEWHERE}" in text:
                 raise _not_found(f"{name}.{key}", text)
         source, digests = data.get("source"), {file.path: file.sha256 for file in model.inputs.sources}
         if isinstance(source, dict) and is_url(str(source.get("path"))) and not source.get("sha256"):
             source["sha256"] = digests.get(public(source["path"], root))
-        recipe = read_recipe(name, data, f"{self._folder / MANIFEST}: {name}", root).only(model.artifacts)
+        origin = (
+            f"{name}, as overridden" if self._overrides_of(name) else f"{self._folder / MANIFEST}: {name}"
+        )
+        recipe = read_recipe(name, data, origin, root).only(model.artifacts)
         # All in workers, since a process can't change its own hash seed.
         return [msgspec.structs.replace(plan_job(job), needs_worker=True) for job in recipe.jobs.values()]
 
@@ -178,6 +182,8 @@ class Reproduction:
         }
         changes += changed_libraries(recorded, installed)
         hints = [f"its code reads ${each}, whose value is not recorded" for each in model.inputs.environment]
+        hints += [f"{each.text} is not what was recorded" for each in self._overrides_of(name)]
+        hints += [f"it starts from {each}, which was rebuilt too" for each in self._chains.makers(name)]
         return Rebuilt(name, artifacts, changes, hints)
 
     def _inputs(self, name: str, recorded: Inputs, plans: Sequence[Plan], has_failed: bool) -> Inputs:
