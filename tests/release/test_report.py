@@ -78,6 +78,7 @@ def boxes(page, selector):
 
 def test_the_charts_are_true_to_the_figures_even_without_scripts(show):
     page = show([model("net")], java_script_enabled=False)
+    assert page.locator("header dt").all_inner_texts()[:2] == ["model", "artifacts"]
     assert page.locator(".tree li li b").all_inner_texts() == ["int8"]
     widths = [box["width"] for box in boxes(page, ".bars i")]
     assert [width / widths[0] * 8 for width in widths] == pytest.approx([8, 4.01, 4, 2, 1.1, 1], abs=0.02)
