@@ -43,7 +43,7 @@ def _dump_error(old: Path, new: Path) -> float:
 def _calibration_error(old: Path, new: Path) -> float:
     """The graph and the quantized weights must be the same. Scales move, and what is rounded by them."""
     import onnx
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
     from onnx.numpy_helper import to_array
 
     try:
