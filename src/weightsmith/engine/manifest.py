@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -14,6 +15,10 @@ from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.tensors.parallel import parallel_map
 
 SCHEMA_VERSION = 1
+# These hold names of tensors and graph values, and one like /conv/Conv_output_0 only looks like a path.
+_NAME_KEYS = frozenset(
+    {"input_names", "output_names", "outputs", "keep", "drop", "keep_dtype", "only", "except", "rename"}
+)
 
 
 def describe_files(folder: Path, threads: int | None = None) -> list[OutputFile]:
@@ -66,16 +71,18 @@ def read_manifest(path: Path) -> dict[str, Any] | None:
 def without_absolute_paths(data: Any, root: Path) -> Any:
     """Paths inside the project become relative, and those outside it keep only their last part."""
     if isinstance(data, Mapping):
-        return {key: without_absolute_paths(value, root) for key, value in data.items()}
+        return {
+            key: value if key in _NAME_KEYS else without_absolute_paths(value, root)
+            for key, value in data.items()
+        }
     if isinstance(data, list | tuple):
         return [without_absolute_paths(item, root) for item in data]
     if not isinstance(data, str):
         return data
-    text = data.replace(f"{root}/", "").replace(f"{root}\\", "")
+    text = re.sub(rf"(^-\w|^|[^\w./\\-]){re.escape(str(root))}[/\\]", r"\1", data)
     option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
     path = PureWindowsPath(value) if PureWindowsPath(value).is_absolute() else PurePosixPath(value)
-    # An ONNX name like /conv/Conv_output_0 only looks like a path.
-    if path.is_absolute() and len(path.parts) > 1 and Path(*path.parts[:2]).exists():
+    if path.is_absolute() and len(path.parts) > 1:
         return f"{option}{equals}{'.' if Path(path) == root else f'.../{path.name}'}"
     return text
 

@@ -25,6 +25,7 @@ from weightsmith.release.recorded import public, record_overrides, record_recipe
 from weightsmith.release.selection import release_folder
 from weightsmith.release.signing import SigningKey
 from weightsmith.storage.paths import portable_path, stays_inside
+from weightsmith.storage.store import make_executable
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.units import counted, format_size
 
@@ -143,7 +144,7 @@ class _Assembly:
             raise _changed(name)
         if file.executable:
             self.executables.add(name)
-            target.chmod(target.stat().st_mode | (target.stat().st_mode & 0o444) >> 2)
+            make_executable(target)
         return File(name, file.size, sha256.hexdigest())
 
 
