@@ -46,7 +46,7 @@ def test_finished_work_survives_a_kill(weights_project):
 
 def test_a_kill_while_composing_leaves_no_debris(weights_project):
     weights_project.append("dodo.py", KILL_SWITCH)
-    weights_project.doit(env={"KILL_AT": "1", "KILL_UNDER": "plans"}, ok=False)
+    weights_project.doit(env={"KILL_AT": "1", "KILL_UNDER": "net.plain"}, ok=False)
     assert debris(weights_project)
     weights_project.doit()
     assert not debris(weights_project)
