@@ -88,6 +88,19 @@ def test_static_int8_loads_at_every_opset(tmp_path, calibrated, opset):
     assert staged.results["onnx"]["opset"] == opset
 
 
+@pytest.mark.parametrize("kind", ["static", "dynamic", "recurrent"])
+def test_signed_weights_cannot_overflow_a_cpu_without_vnni(tmp_path, calibrated, kind):
+    if kind == "static":
+        staged = stage(tmp_path, Classifier, IMAGE, calibrated)
+    else:
+        recurrent = models.Recurrent, {"x": {"shape": ["batch", "length", 4]}}
+        model, inputs = recurrent if kind == "recurrent" else (models.Tied, TOKENS)
+        staged = stage(tmp_path, model, inputs, {"quantize": "dynamic"}, dims={"length": 3})
+    weights = [array for array in arrays(staged).values() if array.dtype == np.int8 and array.ndim > 1]
+    assert weights
+    assert all(2 * 255 * np.abs(array.astype(int)).max() < 2**15 for array in weights)
+
+
 def test_calibration_data_sets_the_scales(tmp_path, calibrated):
     before = arrays(stage(tmp_path, Classifier, IMAGE, calibrated))["image_scale"]
     np.save(tmp_path / "images.npy", np.load(tmp_path / "images.npy") * 100)

@@ -67,7 +67,13 @@ def quantize(
     source, target = scratch / "float.onnx", scratch / "int8.onnx"
     files.save(model, source)
     per_channel = options.quantize == "dynamic" or model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
+    # Many runtimes have ConvInteger for unsigned weights only.
+    unsigned = options.quantize == "dynamic" and any(node.op_type == "Conv" for node in graph.all_nodes())
     settings = {
+        "weight_type": quantization.QuantType.QUInt8 if unsigned else quantization.QuantType.QInt8,
+        # x86 without VNNI adds pairs of signed products in 16 bits, which weights past 64 can overflow.
+        # The file would pass its check on one CPU and be wrong on another.
+        "reduce_range": not unsigned,
         "per_channel": per_channel,
         "nodes_to_exclude": sorted(node.name or "" for node in spared),
         "use_external_data_format": files.data_file(source).exists(),
@@ -75,10 +81,7 @@ def quantize(
     report: Details = {"mode": options.quantize}
     try:
         if options.quantize == "dynamic":
-            # Many runtimes have ConvInteger for unsigned weights only.
-            unsigned = any(node.op_type == "Conv" for node in graph.all_nodes())
-            weight_type = quantization.QuantType.QUInt8 if unsigned else quantization.QuantType.QInt8
-            quantization.quantize_dynamic(source, target, weight_type=weight_type, **settings)
+            quantization.quantize_dynamic(source, target, **settings)
         else:
             cases = materials.model().samples(options.calibration)
             samples = _Samples([value.name or "" for value in graph.inputs], cases)
