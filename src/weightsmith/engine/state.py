@@ -50,8 +50,9 @@ class State:
         if not folder.is_dir():
             if folder != self.folder:
                 self.make_folder(folder.parent)
-            if not folder.is_dir():
-                folder.unlink(missing_ok=True)
+            # Also where another thread has just made the folder. Any other cause stops mkdir too.
+            with contextlib.suppress(OSError):
+                folder.unlink()
             folder.mkdir(exist_ok=True)
             if folder == self.folder:
                 (folder / ".gitignore").write_text("*\n")
