@@ -43,6 +43,16 @@ def test_an_indirect_module_reruns_the_checks_and_leaves_the_files_alone(model_p
     assert "layers/__init__.py appeared" in project.weightsmith("status").output
 
 
+def test_a_model_that_comes_or_goes_is_the_whole_reason(model_project):
+    project = model_project
+    with_model = (project / "recipes/net.yaml").read_text()
+    project.doit("net:half")
+    project.recipe("net", "source: {path: net.ckpt}\nartifacts: {half: {format: torch, dtype: float16}}")
+    assert project.doit().output.splitlines()[0].endswith("(model removed)")
+    project.recipe("net", with_model)
+    assert "net:half  model added (can be restored)" in project.weightsmith("status", "net:half").output
+
+
 def test_artifacts_share_the_model_and_depend_on_what_it_reads(model_project):
     project = model_project
     project.write("layers.py", LOGGING)

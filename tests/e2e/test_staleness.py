@@ -133,7 +133,7 @@ def test_libraries_and_our_own_code_count_only_where_a_format_uses_them(built, t
     assert stale(built, env=env) == {}
     with open(site / "weightsmith/formats/safetensors.py", "a") as file:
         file.write("# changed\n")
-    assert stale(built, env=env) == {"net:body": "Weightsmith's code for the format changed"}
+    assert stale(built, env=env) == {"net:body": "Weightsmith's code changed"}
     (site / "numpy-99.0.dist-info").mkdir()
     assert stale(built, env=env)["net:half"].endswith(" → 99.0")
 

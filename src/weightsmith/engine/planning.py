@@ -21,6 +21,7 @@ from weightsmith.storage.libraries import library_version
 
 _PACKAGE = Path(weightsmith.__file__).parent
 _WEIGHTS_CODE = ("tensors", "checkpoints", "transforms")
+_MODEL_CODE = ("models",)
 _CHECK_CODE = ("formats/checks.py", "engine/execute.py")
 _FORMATS_IMPORT = re.compile(r"from weightsmith\.(formats\.\w+)")
 
@@ -44,9 +45,16 @@ def plan_job(job: Job) -> Plan:
     ]
     model_libraries = ("python", "numpy", "torch")
     build_tools = _versions([*format_.libraries(), *(model_libraries if uses_model else ())])
-    build_tools["weightsmith:format"] = _format_code(format_, uses.weights, uses_model or uses.inputs)
+    build_tools["weightsmith:format"] = _format_code(format_)
     check_tools = _versions(model_libraries if compares else ())
-    check_tools["weightsmith:checks"] = _own_code((*_CHECK_CODE, *(["models"] if compares else [])))
+    check_tools["weightsmith:checks"] = _own_code(_CHECK_CODE)
+    # Facts of their own, so that an option that brings this code in doesn't read as a change to it.
+    if uses.weights:
+        build_tools["weightsmith:weights"] = _own_code(_WEIGHTS_CODE)
+    if uses_model or uses.inputs:
+        build_tools["weightsmith:model"] = _own_code(_MODEL_CODE)
+    if compares:
+        check_tools["weightsmith:model"] = _own_code(_MODEL_CODE)
     plan = Plan(
         job=job,
         digest=weightsmith.__version__,
@@ -84,17 +92,12 @@ def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
     return {f"library:{name}": library_version(name) for name in sorted(set(libraries))}
 
 
-def _format_code(format_: Format[Any], weights: bool, model: bool) -> str:
-    name = format_.job.format
-    parts = [
-        *_formats_code(type(format_)),
-        *(_WEIGHTS_CODE if weights else ()),
-        *(["models"] if model else []),
-    ]
+def _format_code(format_: Format[Any]) -> str:
+    name, own = format_.job.format, _own_code(tuple(_formats_code(type(format_))))
     if name in BUILT_IN:
-        return _own_code(tuple(parts))
+        return own
     plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
-    return digest_json([_own_code(tuple(parts)), library_version(installed_formats()[name][1]), plugin])
+    return digest_json([own, library_version(installed_formats()[name][1]), plugin])
 
 
 @cache

@@ -26,6 +26,8 @@ def differences(old: Facts, new: Facts, parent: str, tensors: str) -> list[str]:
             )
     if any(key.startswith("option:") and key in old and old[key] != new[key] for key in new):
         return reasons
+    if ("option:model" in old) != ("option:model" in new):
+        return [f"model {'added' if 'option:model' in new else 'removed'}", *reasons]
     return reasons + echoes
 
 
@@ -59,7 +61,7 @@ def _reasons(key: str, before: str | None, after: str | None, parent: str, tenso
         case "env":
             yield f"${name} changed"
         case "weightsmith":
-            yield f"Weightsmith's code for the {name} changed"
+            yield "Weightsmith's code changed"
         case _:
             yield f"{name} changed"
 
