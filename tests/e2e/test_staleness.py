@@ -155,6 +155,19 @@ def test_the_cache_keeps_to_its_limit_and_can_be_emptied(built):
     assert built.doit("net:half").outcomes == {"net:half": "built"}
 
 
+@pytest.mark.parametrize(("limit", "outcome"), [("1GB", "restored"), ("1MB", "built")])
+def test_a_large_file_is_cached_once_and_only_within_the_limit(project, limit, outcome):
+    save_file({"weight": torch.arange(2e6)}, project / "net.safetensors")
+    project.recipe("net", "source: {path: net.safetensors}\nartifacts: {full: {format: torch}}")
+    project.doit(f"project.cache.max_size={limit}")
+    first = project.artifacts()
+    large = [path for path in (project / ".weightsmith").rglob("*") if path.stat().st_size > 1e6]
+    assert len(large) == (outcome == "restored")
+    (project / "artifacts/net/full.pt").write_bytes(b"edited")
+    assert project.doit(f"project.cache.max_size={limit}").outcomes == {"net:full": outcome}
+    assert project.artifacts() == first
+
+
 def test_the_python_interface_gives_frozen_results(weights_project):
     root = weights_project.root
     (result,) = weightsmith.build(root, ["net:half"])

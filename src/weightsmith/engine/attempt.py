@@ -134,8 +134,10 @@ class Attempt:
 
     def _describe_and_sync(self, staged: Path) -> list[OutputFile]:
         self._activity.set("hashing")
-        steps: list[Callable[[Path], Any]] = [describe_files, sync_tree]
-        files: list[OutputFile] = parallel_map(lambda step: step(staged), steps, threads=2)[0]
+        with self._workshop.cache.early_copy() as early:
+            steps: list[Callable[[Path], Any]] = [describe_files, early.make, sync_tree]
+            files: list[OutputFile] = parallel_map(lambda step: step(staged), steps, threads=3)[0]
+            early.file_under(files)
         return files
 
     def _order(self, staged: Path, details: dict[str, Any] | None) -> Order:
