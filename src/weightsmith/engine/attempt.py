@@ -109,7 +109,8 @@ class Attempt:
         order = self._order(staged, written.details if written else None)
         if self._plan.needs_worker or self._workshop.project.settings.project.cluster.address:
             self._activity.set("starting a worker")
-            outcome = self._executor.run(order, self._activity.set)
+            with inputs.hashing_ahead():
+                outcome = self._executor.run(order, self._activity.set)
             self._activity.warnings += self._executor.notes()
         else:
             inputs.materials.progress, inputs.materials.log = self._activity.set, self._log

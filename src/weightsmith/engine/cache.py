@@ -51,7 +51,7 @@ class _Sealed(msgspec.Struct):
 
 
 class EarlyCopy:
-    """Copies large files towards the local store while their digests, which will name them, are still
+    """Copies a large result towards the local store while the digests that will name its files are still
     being taken. It only saves time: `Cache.keep` stores what is missing, and reports why it can't."""
 
     def __init__(self, store: FolderStore, scratch: Path, limit: int) -> None:
@@ -61,8 +61,8 @@ class EarlyCopy:
     def make(self, folder: Path) -> None:
         with contextlib.suppress(OSError):
             sizes = {name: (folder / name).stat().st_size for name in files_under(folder)}
-            for name in sizes if sum(sizes.values()) <= self._limit else ():
-                if sizes[name] >= _LEAST_EARLY_COPY:
+            if _LEAST_EARLY_COPY <= sum(sizes.values()) <= self._limit:
+                for name in sizes:
                     copy_file(folder / name, self._scratch / name)
                     self._copied.add(name)
 

@@ -1,6 +1,10 @@
 """Everything that one job depends on, as facts. Each file is stamped before it is read."""
 
+import contextlib
+import itertools
 import json
+import threading
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +24,7 @@ from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_file, digest_json
 from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
-from weightsmith.tensors.digests import tensor_digests, weights_digest
+from weightsmith.tensors.digests import tensor_digest, tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
 
 # These reach the facts by other ways: as the job's file, its parent's digest, and its merged inputs.
@@ -161,6 +165,29 @@ class Inputs:
             self._activity.follow(stage, lambda: source.bytes_read, self.materials.selected().nbytes)
         else:
             self._activity.set(stage)
+
+    @contextlib.contextmanager
+    def hashing_ahead(self) -> Iterator[None]:
+        """Hash the source during a block in which this process would only wait."""
+        if self._loads_source:
+            tensors = list(self.materials.source().weights.values())
+        else:
+            tensors = list(self.materials.selected().values()) if self._streams_source else []
+        over = threading.Event()
+
+        def hash_tensors() -> None:
+            # Whoever needs the digests meets the same error, and reports it.
+            with contextlib.suppress(Exception):
+                for tensor in itertools.takewhile(lambda _: not over.is_set(), tensors):
+                    tensor_digest(tensor)
+
+        thread = threading.Thread(target=hash_tensors, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+        thread.join()
 
     def _weights_digest(self, weights: Weights) -> str:
         self.follow_reading("hashing")
