@@ -10,6 +10,7 @@ import msgspec
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.assessment import Assessment, Workshop
+from weightsmith.engine.early_copy import EarlyCopy
 from weightsmith.engine.execute import Order, Outcome, execute
 from weightsmith.engine.failures import failure_message, harmless
 from weightsmith.engine.manifest import describe_files
@@ -135,7 +136,8 @@ class Attempt:
 
     def _describe_and_sync(self, staged: Path) -> list[OutputFile]:
         self._activity.set("hashing")
-        with self._workshop.cache.early_copy() as early:
+        limit = self._workshop.project.settings.project.cache.max_size
+        with EarlyCopy(self._workshop.cache.local, limit) as early:
             steps: list[Callable[[Path], Any]] = [describe_files, early.make, sync_tree]
             files: list[OutputFile] = parallel_map(lambda step: step(staged), steps, threads=3)[0]
             early.file_under(files)

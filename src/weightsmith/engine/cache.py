@@ -8,7 +8,6 @@ turned out to use, as only a run can show. Nothing is trusted: all is verified w
 """
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,15 +22,14 @@ from weightsmith.engine.project import Project
 from weightsmith.engine.records import Entry, Facts, OutputFile
 from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
-from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.remote import clear_partial_downloads
-from weightsmith.storage.store import FolderStore, Store, copy_file
+from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url
 
 Warn = Callable[[str], None]
 
 _BLOBS, _ENTRIES = "v1/blobs", "v1/entries"
-_LEAST_EARLY_COPY = 4 << 20
 # Younger files may belong to another project's build that is still running.
 _ABANDONED_SECONDS = 3600
 # Other machines' clocks may be off by hours.
@@ -48,29 +46,6 @@ class Usage:
 class _Sealed(msgspec.Struct):
     blake3: str
     entry: msgspec.Raw
-
-
-class EarlyCopy:
-    """Copies a large result towards the local store while the digests that will name its files are still
-    being taken. It only saves time: `Cache.keep` stores what is missing, and reports why it can't."""
-
-    def __init__(self, store: FolderStore, scratch: Path, limit: int) -> None:
-        self._store, self._scratch, self._limit = store, scratch, limit
-        self._copied: set[str] = set()
-
-    def make(self, folder: Path) -> None:
-        with contextlib.suppress(OSError):
-            sizes = {name: (folder / name).stat().st_size for name in files_under(folder)}
-            if _LEAST_EARLY_COPY <= sum(sizes.values()) <= self._limit:
-                for name in sizes:
-                    copy_file(folder / name, self._scratch / name)
-                    self._copied.add(name)
-
-    def file_under(self, files: list[OutputFile]) -> None:
-        with contextlib.suppress(OSError):
-            for file in files:
-                if file.path in self._copied:
-                    self._store.move_in(blob_name(file), self._scratch / file.path)
 
 
 class Cache:
@@ -129,15 +104,6 @@ class Cache:
                     return True
                 self._discard(store, blob_name(file), warn)
         return False
-
-    @contextlib.contextmanager
-    def early_copy(self) -> Iterator[EarlyCopy]:
-        scratch = self.local.scratch / os.urandom(8).hex()
-        try:
-            yield EarlyCopy(self.local, scratch, self._settings.max_size)
-        finally:
-            with contextlib.suppress(OSError):
-                remove_path(scratch)
 
     def keep(self, entry: Entry, folder: Path, warn: Warn) -> None:
         """Store a checked result, whose files are in `folder`. The entry goes last, so that it is whole."""
