@@ -135,3 +135,9 @@ def test_doits_own_options_still_work(weights_project, options):
     output = weights_project.doit(*options).output
     assert "3 built" in output or "console" in options
     assert weights_project.weightsmith("status", "--exit-code").output.endswith("0 of 3 stale\n")
+
+
+def test_processes_give_way_to_threads_where_python_does_not_fork(weights_project):
+    weights_project.append("dodo.py", "import multiprocessing\nmultiprocessing.set_start_method('spawn')\n")
+    output = weights_project.doit("-n", "2", "-P", "process").output
+    assert "3 built" in output and output.count("running on threads") == 1

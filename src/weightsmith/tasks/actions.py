@@ -69,6 +69,7 @@ class Actions:
         self._lock = threading.Lock()
         board.project = project
         if run.line.command == "run" and options.get("num_process") and options.get("par_type") != "thread":
+            run.use_threads_unless_forking()
             # Opened before doit forks, because only this process lives to close it.
             self._open_builder()
 

@@ -65,6 +65,18 @@ class Invocation:
 
         Globals.dep_manager.close = close_or_warn
 
+    def use_threads_unless_forking(self) -> None:
+        """Any other way of starting doit's processes pickles the tasks, and ours hold locks and workers."""
+        import multiprocessing
+
+        from doit import cmd_run
+
+        if (method := multiprocessing.get_start_method()) != "fork":
+            print(
+                f"running on threads: -P process needs fork, and Python uses {method} here", file=sys.stderr
+            )
+            cmd_run.MRunner = cmd_run.MThreadRunner
+
     def _scratch_database(self) -> str:
         import tempfile
 
