@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from weightsmith.background import in_background
 from weightsmith.engine.activity import Activity
 
 QUIET_SECONDS = 0.7
@@ -13,12 +14,12 @@ QUIET_SECONDS = 0.7
 @contextmanager
 def progress(name: str) -> Iterator[Activity]:
     """Shows the activity on stderr, if that is a terminal, and clears it at the end of the block."""
-    activity, finished = Activity(name), threading.Event()
+    activity = Activity(name)
     if not sys.stderr.isatty():
         yield activity
         return
 
-    def show() -> None:
+    def show(finished: threading.Event) -> None:
         # A short command should not pay for these imports.
         if finished.wait(QUIET_SECONDS):
             return
@@ -31,10 +32,5 @@ def progress(name: str) -> Iterator[Activity]:
             finished.wait()
             terminal.close()
 
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
+    with in_background(show):
         yield activity
-    finally:
-        finished.set()
-        thread.join()

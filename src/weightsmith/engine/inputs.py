@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import json
 import threading
-from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from weightsmith.background import in_background
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.execute import dropped_by
 from weightsmith.engine.plan import Plan
@@ -166,28 +166,21 @@ class Inputs:
         else:
             self._activity.set(stage)
 
-    @contextlib.contextmanager
-    def hashing_ahead(self) -> Iterator[None]:
+    def hashing_ahead(self) -> contextlib.AbstractContextManager[None]:
         """Hash the source during a block in which this process would only wait."""
         if self._loads_source:
             tensors = list(self.materials.source().weights.values())
         else:
             tensors = list(self.materials.selected().values()) if self._streams_source else []
-        over = threading.Event()
 
-        def hash_tensors() -> None:
+        def hash_tensors(finished: threading.Event) -> None:
             # Whoever needs the digests meets the same error, and reports it.
             with contextlib.suppress(Exception):
-                for tensor in itertools.takewhile(lambda _: not over.is_set(), tensors):
+                for tensor in itertools.takewhile(lambda _: not finished.is_set(), tensors):
                     tensor_digest(tensor)
 
-        thread = threading.Thread(target=hash_tensors, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-        thread.join()
+        # Ctrl-C should not wait for a large tensor's end.
+        return in_background(hash_tensors, wait_after_error=False)
 
     def _weights_digest(self, weights: Weights) -> str:
         self.follow_reading("hashing")

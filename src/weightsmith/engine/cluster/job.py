@@ -4,13 +4,14 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from weightsmith.background import in_background
 from weightsmith.engine.cache import blob_name
 from weightsmith.engine.cluster.messages import (
     PROGRESS_TOPIC,
@@ -71,23 +72,16 @@ def run_parcel(packed: bytes) -> bytes:
     return msgspec.msgpack.encode(Reply(worker.address, result, log))
 
 
-@contextlib.contextmanager
-def _ended_when_unwanted(worker: Any, site: Site) -> Iterator[None]:
+def _ended_when_unwanted(worker: Any, site: Site) -> contextlib.AbstractContextManager[None]:
     """Dask can't stop a thread, so after a Ctrl-C the job would hold the worker to its end."""
-    task, finished = worker.state.tasks.get(worker.get_current_task()), threading.Event()
+    task = worker.state.tasks.get(worker.get_current_task())
 
-    def watch() -> None:
+    def watch(finished: threading.Event) -> None:
         while not finished.wait(_WATCH_SECONDS):
             if task and task.state == "cancelled":
                 site.workers.close()
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        watcher.join()
+    return in_background(watch)
 
 
 def _run(
