@@ -9,7 +9,7 @@ from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.sniff import is_onnx
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.inspection.compare import compare_weights
-from weightsmith.inspection.tables import printable, table
+from weightsmith.inspection.tables import left_out, printable, table
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.rename import rename, unwrapping_for
 from weightsmith.units import counted
@@ -69,8 +69,7 @@ def comparison_lines(comparison: dict[str, Any], everything: bool = False) -> li
     rows = sorted(comparison["changed"], key=_badness, reverse=True)
     shown = rows if everything else rows[:_FIRST_ROWS]
     lines = table([(row["name"], *_changes(row)) for row in shown])
-    if len(shown) < len(rows):
-        lines.append(f"  and {len(rows) - len(shown):,} more (--all lists them)")
+    lines += left_out(len(rows), len(shown))
     for key, title in (
         ("only_in_a", "only in A"),
         ("only_in_b", "only in B"),

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from weightsmith.errors import listing
-from weightsmith.inspection.tables import printable, table
+from weightsmith.inspection.tables import left_out, printable, table
 from weightsmith.units import counted, format_size
 
 _FIRST_TENSORS = 12
@@ -64,7 +64,7 @@ def _entries(entries: list[dict[str, Any]], most: int | None) -> list[str]:
         )
         for entry in entries[:most]
     ]
-    return ["Top level", *table(rows, right={3}), *_rest(len(entries), most)] if entries else []
+    return ["Top level", *table(rows, right={3}), *left_out(len(entries), most)] if entries else []
 
 
 def _weights(weights: dict[str, Any], most: int | None) -> list[str]:
@@ -86,7 +86,7 @@ def _weights(weights: dict[str, Any], most: int | None) -> list[str]:
         *table(facts),
         "",
         *table([_tensor_row(tensor) for tensor in tensors[:most]], right={3, 4}),
-        *_rest(len(tensors), most),
+        *left_out(len(tensors), most),
     ]
 
 
@@ -117,10 +117,6 @@ def _tensor_row(tensor: dict[str, Any]) -> list[str]:
     return row
 
 
-def _rest(count: int, most: int | None) -> list[str]:
-    return [f"  and {count - most:,} more (--all lists them)"] if most is not None and count > most else []
-
-
 def _choice(places: list[str]) -> list[str]:
     if len(places) > 1:
         return [f"source.weights must choose one of: {', '.join(places)}"]
@@ -135,7 +131,9 @@ def _classes(names: list[str], everything: bool) -> list[str]:
     most = None if everything else _FIRST_ENTRIES
     lines = [f"  {name}" for name in names[:most]]
     return (
-        ["Classes and functions named (none was imported)", *lines, *_rest(len(names), most)] if names else []
+        ["Classes and functions named (none was imported)", *lines, *left_out(len(names), most)]
+        if names
+        else []
     )
 
 

@@ -12,7 +12,7 @@ from weightsmith.inspection.compare import compare_weights
 from weightsmith.inspection.diff import comparison_lines
 from weightsmith.inspection.onnx_file import OnnxFile, dtype_name
 from weightsmith.inspection.statistics import tensor_statistics
-from weightsmith.inspection.tables import printable, table
+from weightsmith.inspection.tables import left_out, printable, table
 from weightsmith.units import counted, format_size
 
 _FIRST_ROWS = 12
@@ -116,8 +116,7 @@ def render_onnx_diff(report: dict[str, Any], everything: bool = False) -> str:
         lines.append("Nodes")
         for node in shown:
             lines.append(f"  {node['name']}: {'; '.join(_change(*each) for each in node['changes'].items())}")
-        if rest := len(nodes["changed"]) - len(shown):
-            lines.append(f"  and {rest:,} more (--all lists them)")
+        lines += left_out(len(nodes["changed"]), len(shown))
         for side in "ab":
             if names := nodes[f"only_in_{side}"]:
                 lines.append(f"  only in {side.upper()}: {listing(names, len(names) if everything else 8)}")
@@ -142,8 +141,7 @@ def _initializer_lines(initializers: list[dict[str, Any]], everything: bool) -> 
         for each in shown
     ]
     lines = [f"{counted(len(initializers), 'initializer')}: {by_dtype}", *table(rows, right={3})]
-    if rest := len(initializers) - len(shown):
-        lines.append(f"  and {rest:,} smaller (--all lists them)")
+    lines += left_out(len(initializers), len(shown), "smaller")
     if unused := [each["name"] for each in initializers if not each["used"]]:
         lines.append(f"  used by no node: {listing(unused)}")
     if broken := [each["name"] for each in initializers if each.get("nan") or each.get("inf")]:

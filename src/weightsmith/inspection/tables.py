@@ -23,3 +23,10 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: st
         ).rstrip()
         for row in cells
     ]
+
+
+def left_out(count: int, shown: int | None, what: str = "more") -> list[str]:
+    """The line below a list that was cut short, if it was. `shown` is None for all."""
+    if shown is None or count <= shown:
+        return []
+    return [f"  and {count - shown:,} {what} (--all lists them)"]

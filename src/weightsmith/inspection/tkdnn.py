@@ -7,7 +7,7 @@ import msgspec
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.tkdnn.index import read_index
-from weightsmith.inspection.tables import printable, table
+from weightsmith.inspection.tables import left_out, printable, table
 from weightsmith.storage.paths import files_under
 from weightsmith.units import counted, format_size
 
@@ -50,7 +50,6 @@ def render_tkdnn(report: dict[str, Any], everything: bool) -> str:
         "",
         f"{counted(len(layers), 'layer')} with weights, {counted(report['dumps'], 'debug dump')}",
         *table(rows),
+        *left_out(len(layers), len(shown)),
     ]
-    if len(shown) < len(layers):
-        lines.append(f"  and {len(layers) - len(shown):,} more (--all lists them)")
     return "\n".join(lines)
