@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,8 +23,6 @@ from weightsmith.schema.job import MANIFEST_SUFFIX
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.atomic import remove_path, replace_path, sync_path, sync_tree, temporary_path
 from weightsmith.storage.paths import files_under
-from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
-from weightsmith.transforms.source import LoadedSource, load_source
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def convert(
                 format_,
                 Path.cwd(),
                 # Only a manifest needs the digests that `loaded` takes.
-                open_source=cache(lambda: opened.loaded if manifest else _counting(opened)),
+                open_source=lambda: opened.loaded if manifest else opened.loaded_without_digests,
                 open_session=_no_model,
                 progress=progress,
                 source_file=lambda: opened.locations[spec.path],
@@ -104,21 +101,8 @@ def convert(
             _publish(staged, folder, job.file, manifest_name, opened.files)
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
-    notes += _rival_notes(folder / job.file)
+    notes = [*notes, *_rival_notes(folder / job.file)]
     return Conversion(folder / job.file, size, opened.size, details, format_.summary(details), notes)
-
-
-def _counting(opened: OpenSource) -> LoadedSource:
-    """The source, with tensors that add to `bytes_read` as they stream."""
-
-    def pieces(tensor: Tensor) -> Iterator[Array]:
-        for chunk in tensor.chunks():
-            opened.bytes_read += chunk.nbytes
-            yield chunk
-
-    loaded = load_source(opened.spec, opened.locations.__getitem__)
-    weights = loaded.weights.map(lambda _, each: StreamTensor(each.dtype, each.shape, lambda: pieces(each)))
-    return replace(loaded, weights=weights)
 
 
 def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list[Path]) -> None:

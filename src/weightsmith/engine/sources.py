@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from weightsmith.storage.paths import portable_path
 from weightsmith.storage.remote import wrong_pin
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import DigestingTensor
-from weightsmith.tensors.tensor import Tensor
+from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
 
 _MOST_OPEN = 8
@@ -65,10 +65,25 @@ class OpenSource:
     @cached_property
     def loaded(self) -> LoadedSource:
         """Its tensors remember their digests from the first time that anyone streams them."""
-        loaded = load_source(self.spec, self.locations.__getitem__)
-        return dataclasses.replace(loaded, weights=loaded.weights.map(self._digesting))
+        return self._load(self._digesting)
 
-    def _digesting(self, names: list[str], tensor: Tensor) -> Tensor:
+    @cached_property
+    def loaded_without_digests(self) -> LoadedSource:
+        return self._load(self._counting)
+
+    def _load(self, wrap: Callable[[Tensor], Tensor]) -> LoadedSource:
+        loaded = load_source(self.spec, self.locations.__getitem__)
+        return dataclasses.replace(loaded, weights=loaded.weights.map(lambda _, tensor: wrap(tensor)))
+
+    def _counting(self, tensor: Tensor) -> Tensor:
+        def pieces() -> Iterator[Array]:
+            for chunk in tensor.chunks():
+                self._count(chunk.nbytes)
+                yield chunk
+
+        return StreamTensor(tensor.dtype, tensor.shape, pieces)
+
+    def _digesting(self, tensor: Tensor) -> Tensor:
         digesting = DigestingTensor(tensor)
         digesting.on_read = self._count
         return digesting
