@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -32,7 +33,7 @@ class LoadedSource:
     # Where the weights were found; empty for the top level.
     place: str
     weights: Weights
-    # Sentences for the user on what may not be as they expect. Finding them takes a search.
+    # Sentences for the user on what may not be as they expect. They are searched for once, on demand.
     notes: Callable[[], list[str]] = list
 
 
@@ -50,6 +51,7 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
         masks = _hard_masks(open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask.key)
         weights = apply_hard_masks(weights, masks, mask_targets(masks, _namings(found, source, weights)))
 
+    @cache
     def notes() -> list[str]:
         return [
             *notes_on(checkpoint, place),
