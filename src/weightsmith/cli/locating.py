@@ -11,6 +11,7 @@ from weightsmith.storage.urls import public_url
 @contextmanager
 def located(argument: str, activity: Activity) -> Iterator[tuple[Path, str]]:
     """The local file or folder, and what a report calls it. A download lasts for the block."""
+    # Not is_url: importing the schema would add a third to the time of `inspect`.
     if "://" not in argument:
         yield Path(argument), str(Path(argument))
         return
