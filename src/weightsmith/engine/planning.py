@@ -1,15 +1,14 @@
 """From a validated recipe to its plans, by asking each artifact's format."""
 
-import re
 import sys
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 import weightsmith
+from weightsmith.engine.own_code import code_digest
 from weightsmith.engine.plan import Plan, RecipePlan
 from weightsmith.formats.base import Format
 from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats
@@ -19,11 +18,10 @@ from weightsmith.schema.model import data_files
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import library_version
 
-_PACKAGE = Path(weightsmith.__file__).parent
-_WEIGHTS_CODE = ("tensors", "checkpoints", "transforms")
-_MODEL_CODE = ("models",)
-_CHECK_CODE = ("formats/checks.py", "engine/execute.py")
-_FORMATS_IMPORT = re.compile(r"from weightsmith\.(formats\.\w+)")
+_MODEL_CODE = ("weightsmith.models.driver",)
+_CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.execute")
+# These have facts of their own, so that a change to them leaves alone what doesn't run them.
+_APART = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
 
 
 def plan_recipe(recipe: Recipe, stem: str) -> RecipePlan:
@@ -47,14 +45,14 @@ def plan_job(job: Job) -> Plan:
     build_tools = _versions([*format_.libraries(), *(model_libraries if uses_model else ())])
     build_tools["weightsmith:format"] = _format_code(format_)
     check_tools = _versions(model_libraries if compares else ())
-    check_tools["weightsmith:checks"] = _own_code(_CHECK_CODE)
+    check_tools["weightsmith:checks"] = code_digest(_CHECK_CODE, _APART)
     # Facts of their own, so that an option that brings this code in doesn't read as a change to it.
-    if uses.weights:
-        build_tools["weightsmith:weights"] = _own_code(_WEIGHTS_CODE)
+    if uses.weights and format_.parent:
+        build_tools["weightsmith:reader"] = _format_code(format_.parent)
     if uses_model or uses.inputs:
-        build_tools["weightsmith:model"] = _own_code(_MODEL_CODE)
+        build_tools["weightsmith:model"] = code_digest(_MODEL_CODE)
     if compares:
-        check_tools["weightsmith:model"] = _own_code(_MODEL_CODE)
+        check_tools["weightsmith:model"] = code_digest(_MODEL_CODE)
     plan = Plan(
         job=job,
         digest=weightsmith.__version__,
@@ -93,27 +91,13 @@ def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
 
 
 def _format_code(format_: Format[Any]) -> str:
-    name, own = format_.job.format, _own_code(tuple(_formats_code(type(format_))))
+    modules = (base.__module__ for base in type(format_).__mro__)
+    own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")), _APART)
+    name = format_.job.format
     if name in BUILT_IN:
         return own
     plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
     return digest_json([own, library_version(installed_formats()[name][1]), plugin])
-
-
-@cache
-def _formats_code(kind: type) -> list[str]:
-    """The modules and folders of formats/ that a format's class is in or imports, however indirectly."""
-    ours = (base.__module__.split(".") for base in kind.__mro__)
-    waiting = [".".join(module[1:3]) for module in ours if module[:2] == ["weightsmith", "formats"]]
-    parts: set[str] = set()
-    while waiting:
-        folder = waiting.pop().replace(".", "/")
-        if (part := folder if (_PACKAGE / folder).is_dir() else f"{folder}.py") not in parts:
-            parts.add(part)
-            waiting += (
-                name for source in _sources(part) for name in _FORMATS_IMPORT.findall(source.decode())
-            )
-    return sorted(parts)
 
 
 def _class_files(kind: type) -> list[str]:
@@ -124,16 +108,3 @@ def _class_files(kind: type) -> list[str]:
         if name not in sys.stdlib_module_names
     )
     return [file for file in dict.fromkeys(files) if file]
-
-
-@cache
-def _own_code(parts: tuple[str, ...]) -> str:
-    return digest_json([digest_bytes(source) for part in parts for source in _sources(part)])
-
-
-@cache
-def _sources(part: str) -> list[bytes]:
-    path = _PACKAGE / part
-    files = [path] if path.is_file() else sorted(path.rglob("*.py"), key=Path.as_posix)
-    # A checkout with Windows line ends is the same code.
-    return [file.read_bytes().replace(b"\r\n", b"\n") for file in files]
