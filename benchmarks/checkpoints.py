@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from weightsmith.checkpoints.write_torch import write_torch
+from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.tensors.dtypes import FLOAT32
 from weightsmith.tensors.tensor import CHUNK, ArrayTensor, StreamTensor, Tensor
 from weightsmith.tensors.weights import Weights

@@ -20,7 +20,7 @@ from benchmarks.measure import (
 )
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.write_torch import write_torch
+from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.schema.artifact import Prune
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import StreamTensor, Tensor

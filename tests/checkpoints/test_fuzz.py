@@ -1,5 +1,5 @@
 from tests.checkpoints import fuzz
-from weightsmith.checkpoints.archive import Member
+from weightsmith.checkpoints.readers.zip_archive import Member
 
 
 def test_mutants_are_read_or_refused(tmp_path):

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
 from weightsmith.checkpoints.plain import to_plain
-from weightsmith.checkpoints.torch_objects import TorchUnpickler
 from weightsmith.errors import WeightsmithError
 
 

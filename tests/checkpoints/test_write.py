@@ -15,10 +15,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from weightsmith.checkpoints import write_file, write_zip
-from weightsmith.checkpoints import write_safetensors as safetensors_writer
-from weightsmith.checkpoints.write_safetensors import write_safetensors
-from weightsmith.checkpoints.write_torch import write_torch
+from weightsmith.checkpoints.writers import file as write_file
+from weightsmith.checkpoints.writers import safetensors as safetensors_writer
+from weightsmith.checkpoints.writers import zip_archive as write_zip
+from weightsmith.checkpoints.writers.safetensors import write_safetensors
+from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.dtypes import DTYPES, FLOAT32
 from weightsmith.tensors.tensor import CHUNK, ArrayTensor, StreamTensor

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from blake3 import blake3
 
-from weightsmith.checkpoints import write_file
+from weightsmith.checkpoints.writers import file as write_file
 from weightsmith.cli.main import main
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert import convert

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.staging import Staged
-from weightsmith.checkpoints.write_torch import write_torch
+from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.bridge import from_state_dict
 from weightsmith.tensors.digests import DigestingTensor

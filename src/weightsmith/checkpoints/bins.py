@@ -15,7 +15,7 @@ from weightsmith.checkpoints.folders import leaves_folder
 from weightsmith.checkpoints.json_text import parse_json
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
-from weightsmith.checkpoints.write_file import OutputFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import OutputFile, tensor_bytes
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.flat_names import check_file_names, dashed
 from weightsmith.tensors.dtypes import DTYPES

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from weightsmith.checkpoints.candidates import Candidate, likeliest, tensor_groups
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.families import family_notes, refuse_partial_weights
 from weightsmith.checkpoints.inert import AttributedDict
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.plain import to_plain
-from weightsmith.checkpoints.roles import role_of
-from weightsmith.checkpoints.state_dicts import Flattener, belongs_to_weights, inner_ema_variants
+from weightsmith.checkpoints.search.candidates import Candidate, likeliest, tensor_groups
+from weightsmith.checkpoints.search.frameworks import family_notes, refuse_partial_weights
+from weightsmith.checkpoints.search.roles import role_of
+from weightsmith.checkpoints.search.state_dicts import Flattener, belongs_to_weights, inner_ema_variants
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.tensors.tensor import Tensor

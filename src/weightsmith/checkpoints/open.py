@@ -18,7 +18,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         if not path.is_dir():
             return _open_entry(path)
         if is_distributed_folder(path):
-            from weightsmith.checkpoints.read_distributed import read_distributed
+            from weightsmith.checkpoints.readers.distributed import read_distributed
 
             return read_distributed(path)
         if _is_bins(path):
@@ -70,7 +70,7 @@ def _reading(path: Path) -> Iterator[None]:
 def _open_entry(path: Path) -> Checkpoint:
     if sniff(path) != "json":
         return _open_file(path)
-    from weightsmith.checkpoints.read_shards import read_shards
+    from weightsmith.checkpoints.readers.shards import read_shards
 
     return read_shards(path, _open_file)
 
@@ -84,17 +84,17 @@ def _open_file(path: Path) -> Checkpoint:
         kind = sniff(path)
         file = SourceFile(path)
         if kind == "safetensors":
-            from weightsmith.checkpoints.read_safetensors import read_safetensors
+            from weightsmith.checkpoints.readers.safetensors import read_safetensors
 
             return read_safetensors(file)
         if kind == "zip":
             return _open_zip(path)
         if kind in ("legacy", "pickle"):
-            from weightsmith.checkpoints.read_legacy import read_legacy, read_pickle
+            from weightsmith.checkpoints.readers.legacy import read_legacy, read_pickle
 
             return read_legacy(file) if kind == "legacy" else read_pickle(file)
         if kind == "npy":
-            from weightsmith.checkpoints.read_numpy import read_npy
+            from weightsmith.checkpoints.readers.numpy import read_npy
 
             return read_npy(file)
     if kind == "onnx":
@@ -105,15 +105,15 @@ def _open_file(path: Path) -> Checkpoint:
 
 
 def _open_zip(path: Path) -> Checkpoint:
-    from weightsmith.checkpoints.archive import Archive
     from weightsmith.checkpoints.blobs import SourceFile
-    from weightsmith.checkpoints.read_torch import read_torch_zip, torch_folder
+    from weightsmith.checkpoints.readers.torch import read_torch_zip, torch_folder
+    from weightsmith.checkpoints.readers.zip_archive import Archive
 
     archive = Archive(SourceFile(path))
     if (folder := torch_folder(archive)) is not None:
         return read_torch_zip(archive, folder)
     if all(name.endswith(".npy") for name in archive.members):
-        from weightsmith.checkpoints.read_numpy import read_npz
+        from weightsmith.checkpoints.readers.numpy import read_npz
 
         return read_npz(archive)
     if any(name.endswith(("/archive_format", "serialized_state_dict.pt")) for name in archive.members):

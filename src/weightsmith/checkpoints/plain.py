@@ -8,8 +8,8 @@ from typing import Any
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.inert import Global, Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed
-from weightsmith.checkpoints.numpy_objects import ARRAY_MAKERS, SCALAR_MAKERS, decode
-from weightsmith.checkpoints.state_dicts import Flattener
+from weightsmith.checkpoints.pickles.numpy_objects import ARRAY_MAKERS, SCALAR_MAKERS, decode
+from weightsmith.checkpoints.search.state_dicts import Flattener
 from weightsmith.checkpoints.tree import is_module
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Tensor

@@ -35,7 +35,7 @@ class M2MFormat(WeightsFormat[M2MOptions]):
     holds_weights = False
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
-        from weightsmith.checkpoints.write_torch import write_torch
+        from weightsmith.checkpoints.writers.torch import write_torch
         from weightsmith.formats.m2m_layout import convolutions, matrix_names, to_m2m
         from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
 

@@ -41,7 +41,7 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         return file.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX if self.options.shard_size else file
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
-        from weightsmith.checkpoints.write_safetensors import write_safetensors
+        from weightsmith.checkpoints.writers.safetensors import write_safetensors
 
         details: Details = {"omitted": list(weights.extras)} if weights.extras else {}
         shards = self._shards(weights, path)

@@ -29,14 +29,14 @@ class SparseFormat(WeightsFormat[SparseOptions]):
     keeps_state_dict = True
 
     def expected(self, materials: Materials) -> Weights:
-        from weightsmith.checkpoints.sparse_encode import storable
+        from weightsmith.checkpoints.sparse.encode import storable
 
         return storable(super().expected(materials))
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
-        from weightsmith.checkpoints.sparse_encode import assemble, encode, storable
-        from weightsmith.checkpoints.sparse_sieve import Sieve
-        from weightsmith.checkpoints.write_safetensors import write_safetensors
+        from weightsmith.checkpoints.sparse.encode import assemble, encode, storable
+        from weightsmith.checkpoints.sparse.sieve import Sieve
+        from weightsmith.checkpoints.writers.safetensors import write_safetensors
         from weightsmith.tensors.parallel import parallel_map
         from weightsmith.transforms.sparsity import sparsity_of
 

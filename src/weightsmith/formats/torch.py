@@ -42,7 +42,7 @@ class TorchFormat(WeightsFormat[TorchOptions]):
         return {f"the entry '{place}'": data_digest(value) for place, value in copied.items()}
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
-        from weightsmith.checkpoints.write_torch import write_torch
+        from weightsmith.checkpoints.writers.torch import write_torch
 
         envelope = self.options.envelope
         tree = nested({envelope.weights: weights} | entries(envelope, materials)) if envelope else weights

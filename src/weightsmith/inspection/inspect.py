@@ -7,10 +7,10 @@ from typing import Any
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.passed_over import passed_over_notes
-from weightsmith.checkpoints.roles import Role, role_of
+from weightsmith.checkpoints.search.passed_over import passed_over_notes
+from weightsmith.checkpoints.search.roles import Role, role_of
+from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.sniff import is_onnx
-from weightsmith.checkpoints.state_dicts import is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.statistics import tensor_statistics

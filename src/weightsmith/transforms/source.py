@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import find_weights, notes_on
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.passed_over import passed_over_notes
-from weightsmith.checkpoints.roles import role_of
+from weightsmith.checkpoints.search.passed_over import passed_over_notes
+from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children
 from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights

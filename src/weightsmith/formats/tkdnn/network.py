@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from weightsmith.checkpoints.write_file import OutputFile
+from weightsmith.checkpoints.writers.file import OutputFile
 from weightsmith.formats.tkdnn.arguments import encode_arguments
 from weightsmith.formats.tkdnn.index import (
     FORMAT,

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints.write_pickle import pickle_tree
-from weightsmith.checkpoints.write_zip import write_zip
+from weightsmith.checkpoints.writers.pickle import pickle_tree
+from weightsmith.checkpoints.writers.zip_archive import write_zip
 from weightsmith.tensors.tensor import Tensor
 
 

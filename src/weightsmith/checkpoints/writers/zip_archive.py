@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
-from weightsmith.checkpoints.write_file import OutputFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import OutputFile, tensor_bytes
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
 

@@ -6,11 +6,11 @@ import warnings
 
 from numpy.lib import format as npy_format
 
-from weightsmith.checkpoints.archive import Archive
 from weightsmith.checkpoints.blobs import Blob, FileBlob, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.inert import Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed
+from weightsmith.checkpoints.readers.zip_archive import Archive
 from weightsmith.checkpoints.views import StoredTensor, c_strides, checked_shape
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import Tensor

@@ -6,7 +6,7 @@ from typing import Any
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.inert import Inert
 from weightsmith.checkpoints.limits import Malformed, PastLimit
-from weightsmith.checkpoints.roles import role_of
+from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor, joined
 
 _EMA_PREFIX = "model_ema."

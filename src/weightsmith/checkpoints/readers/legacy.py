@@ -7,8 +7,8 @@ from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import FileBlob, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.limits import Malformed, PastLimit
-from weightsmith.checkpoints.torch_objects import TorchUnpickler
-from weightsmith.checkpoints.unpickle import EndsEarly, Unpickler
+from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
+from weightsmith.checkpoints.pickles.unpickle import EndsEarly, Unpickler
 
 _FIRST_READ = 1 << 20
 

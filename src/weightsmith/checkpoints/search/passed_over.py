@@ -1,9 +1,9 @@
 """What a checkpoint holds beside the chosen weights that may be meant to change them."""
 
-from weightsmith.checkpoints.candidates import Candidate, tensor_groups
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.limits import Malformed
-from weightsmith.checkpoints.roles import role_of
+from weightsmith.checkpoints.search.candidates import Candidate, tensor_groups
+from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 

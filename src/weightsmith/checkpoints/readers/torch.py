@@ -1,10 +1,10 @@
 """torch.save's zip archives."""
 
-from weightsmith.checkpoints.archive import Archive
 from weightsmith.checkpoints.blobs import Blob
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.limits import Malformed
-from weightsmith.checkpoints.torch_objects import TorchUnpickler
+from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
+from weightsmith.checkpoints.readers.zip_archive import Archive
 
 
 def torch_folder(archive: Archive) -> str | None:
@@ -29,7 +29,7 @@ def read_torch_zip(archive: Archive, folder: str) -> Checkpoint:
     tree, _ = unpickler.load(archive.description(f"{folder}data.pkl"))
     container = "torch"
     if f"{folder}constants.pkl" in members:
-        from weightsmith.checkpoints.torchscript import script_state_dict
+        from weightsmith.checkpoints.readers.torchscript import script_state_dict
 
         container, tree = "torchscript", script_state_dict(tree, archive, folder)
     path = archive.file.path

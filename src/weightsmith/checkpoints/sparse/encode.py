@@ -9,7 +9,8 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from weightsmith.checkpoints.sparse_layout import (
+from weightsmith.checkpoints.search.state_dicts import is_extra
+from weightsmith.checkpoints.sparse.layout import (
     FORMAT,
     VERSION,
     Encoding,
@@ -18,8 +19,7 @@ from weightsmith.checkpoints.sparse_layout import (
     index_parts,
     part_name,
 )
-from weightsmith.checkpoints.sparse_sieve import Run, Runs, Sieved
-from weightsmith.checkpoints.state_dicts import is_extra
+from weightsmith.checkpoints.sparse.sieve import Run, Runs, Sieved
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.bits import bits, has_zero, negative_zero
 from weightsmith.tensors.dtypes import DType

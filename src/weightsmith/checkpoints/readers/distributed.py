@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from weightsmith.checkpoints import limits
-from weightsmith.checkpoints.archive import Archive
 from weightsmith.checkpoints.blobs import SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.folders import distributed_files
 from weightsmith.checkpoints.inert import Unreadable
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
-from weightsmith.checkpoints.read_torch import read_torch_zip, torch_folder
-from weightsmith.checkpoints.torch_objects import TorchUnpickler
+from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
+from weightsmith.checkpoints.readers.torch import read_torch_zip, torch_folder
+from weightsmith.checkpoints.readers.zip_archive import Archive
 from weightsmith.checkpoints.views import StoredTensor, boxes, checked_shape
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.dtypes import DTYPES, DType

@@ -10,7 +10,7 @@ from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import Blob
 from weightsmith.checkpoints.inert import Global, Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed, PastLimit
-from weightsmith.checkpoints.unpickle import Unpickler
+from weightsmith.checkpoints.pickles.unpickle import Unpickler
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.tensors.dtypes import DTYPES, DType
 from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
@@ -193,7 +193,7 @@ def _wrapper_subclass(kind: Any, *_: Any) -> Unreadable:
 
 
 def _sparse(layout: Any, parts: Any) -> Inert | Tensor:
-    from weightsmith.checkpoints.torch_sparse import densified
+    from weightsmith.checkpoints.pickles.torch_sparse import densified
 
     return densified(layout, parts)
 

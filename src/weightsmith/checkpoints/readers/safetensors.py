@@ -9,7 +9,7 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.inert import Unreadable
 from weightsmith.checkpoints.json_text import parse_json
 from weightsmith.checkpoints.limits import Malformed, PastLimit
-from weightsmith.checkpoints.sparse import decode_sparse, is_sparse
+from weightsmith.checkpoints.sparse.decode import decode_sparse, is_sparse
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import Tensor

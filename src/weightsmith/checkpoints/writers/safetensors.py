@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints.write_file import OutputFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import OutputFile, tensor_bytes
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightsmith.checkpoints import limits
-from weightsmith.checkpoints.archive import Archive
 from weightsmith.checkpoints.inert import Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed, PastLimit
-from weightsmith.checkpoints.torch_objects import QUANTIZED
+from weightsmith.checkpoints.pickles.torch_objects import QUANTIZED
+from weightsmith.checkpoints.readers.zip_archive import Archive
 from weightsmith.checkpoints.tree import holds_tensors, is_tensor, joined
 from weightsmith.errors import WeightsmithError
 

@@ -13,7 +13,7 @@ from typing import Any
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.inert import AttributedDict, Global, Inert
 from weightsmith.checkpoints.limits import Malformed, PastLimit
-from weightsmith.checkpoints.numpy_objects import ARRAY_MAKERS, array_from_buffer, array_from_state
+from weightsmith.checkpoints.pickles.numpy_objects import ARRAY_MAKERS, array_from_buffer, array_from_state
 
 _UINT32 = struct.Struct("<I").unpack_from
 _INT32 = struct.Struct("<i").unpack_from

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from weightsmith.checkpoints.inert import AttributedDict
-from weightsmith.checkpoints.sparse_layout import (
+from weightsmith.checkpoints.sparse.layout import (
     BYTE,
     FORMAT,
     MOST_ELEMENTS,

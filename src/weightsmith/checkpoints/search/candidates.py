@@ -7,9 +7,9 @@ from typing import Any
 
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.limits import PastLimit
-from weightsmith.checkpoints.numpy_objects import PickledArray
-from weightsmith.checkpoints.roles import Role, role_of
-from weightsmith.checkpoints.state_dicts import Flattener, inner_ema_variants, is_extra
+from weightsmith.checkpoints.pickles.numpy_objects import PickledArray
+from weightsmith.checkpoints.search.roles import Role, role_of
+from weightsmith.checkpoints.search.state_dicts import Flattener, inner_ema_variants, is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, is_tensor, joined
 from weightsmith.tensors.tensor import Tensor
 

@@ -1,0 +1,1 @@
+"""Finding the weights among a checkpoint's entries."""

@@ -1,0 +1,1 @@
+"""Our sparse container. See docs/formats/sparse.md."""

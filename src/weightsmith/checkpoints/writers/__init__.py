@@ -1,0 +1,1 @@
+"""One writer for each container, with bytes that depend only on content."""
