@@ -11,9 +11,9 @@ from tests.checkpoint_files import save_checkpoint
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
 from weightsmith.engine.project import Project
-from weightsmith.release.assemble import assemble_release
-from weightsmith.release.checksums import checksums_bytes
-from weightsmith.release.selection import included
+from weightsmith.release.assemble.release import assemble_release
+from weightsmith.release.assemble.selection import included
+from weightsmith.release.verify.checksums import checksums_bytes
 
 ARTIFACTS = {
     "stripped": {"format": "torch"},

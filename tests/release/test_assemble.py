@@ -19,10 +19,10 @@ from tests.project import Project as UserProject
 from tests.release.releasing import add_net, built, contents, manifest_of, release
 from weightsmith.engine.project import Project
 from weightsmith.errors import WeightsmithError
-from weightsmith.release import assemble
-from weightsmith.release.assemble import assemble_release
-from weightsmith.release.selection import included
-from weightsmith.release.verify import verify_release
+from weightsmith.release.assemble import release as assemble
+from weightsmith.release.assemble.release import assemble_release
+from weightsmith.release.assemble.selection import included
+from weightsmith.release.verify.folder import verify_release
 
 DOCUMENTS = {"README.md", "SHA256SUMS", "manifest.json", "provenance.intoto.json", "report.html"}
 

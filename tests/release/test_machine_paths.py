@@ -5,7 +5,7 @@ import pytest
 
 from weightsmith.engine.project import Project
 from weightsmith.errors import WeightsmithError
-from weightsmith.release.machine_paths import MachinePaths
+from weightsmith.release.assemble.machine_paths import MachinePaths
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no /usr")

@@ -8,9 +8,9 @@ import pytest
 from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel, figure, percent
-from weightsmith.release.report import remove_report, write_report
 from weightsmith.release.report.layers import MOST_COLUMNS, LayerCharts
 from weightsmith.release.report.page import render_page
+from weightsmith.release.report.project_report import remove_report, write_report
 from weightsmith.release.report.scatter import scatters
 
 MARKUP = "</script><img src=x>'\"&amp;{{ 1 }}"

@@ -12,9 +12,9 @@ from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built, contents, manifest_of, release, reseal
 from weightsmith.engine.project import Project
 from weightsmith.errors import WeightsmithError
-from weightsmith.release.comparison import changed_inputs, compare_artifact
 from weightsmith.release.manifest import File, Inputs, read_release
-from weightsmith.release.reproduce import Reproduction
+from weightsmith.release.reproduce.comparison import changed_inputs, compare_artifact
+from weightsmith.release.reproduce.rebuild import Reproduction
 
 HALF = {"half": {"format": "torch", "dtype": "float16"}}
 

@@ -11,8 +11,9 @@ from tests.project import Project
 from tests.release.releasing import add_net, contents, make_key, release, reseal
 from weightsmith.cli.main import main
 from weightsmith.errors import WeightsmithError
-from weightsmith.release import manifest, signing
-from weightsmith.release.verify import verify_release
+from weightsmith.release import manifest
+from weightsmith.release.verify import signing
+from weightsmith.release.verify.folder import verify_release
 
 
 @pytest.fixture(scope="module")

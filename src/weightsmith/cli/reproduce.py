@@ -15,8 +15,8 @@ from weightsmith.engine.project import Project, find_root
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.tables import printable
 from weightsmith.release.manifest import json_bytes, release_around
-from weightsmith.release.reproduce import Rebuilt, Reproduction, another_hash_seed
-from weightsmith.release.verify import verify_files
+from weightsmith.release.reproduce.rebuild import Rebuilt, Reproduction, another_hash_seed
+from weightsmith.release.verify.folder import verify_files
 from weightsmith.tasks.embedded import open_project
 
 _GOOD = ("identical", "equivalent")

@@ -5,7 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from weightsmith.release.verify import verify_release
+from weightsmith.release.verify.folder import verify_release
 from weightsmith.units import counted
 
 _SIGNATURES = {

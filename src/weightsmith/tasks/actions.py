@@ -150,9 +150,9 @@ class Actions:
 
     def _summarise(self, name: str, task: Any) -> TaskFailed | None:
         from weightsmith.engine.failures import failure_message
-        from weightsmith.release.assemble import assemble_release
-        from weightsmith.release.report import write_report
-        from weightsmith.release.selection import included
+        from weightsmith.release.assemble.release import assemble_release
+        from weightsmith.release.assemble.selection import included
+        from weightsmith.release.report.project_report import write_report
 
         write = assemble_release if name == "release" else write_report
         try:
@@ -183,7 +183,7 @@ class Actions:
                 print(f"{'would remove' if dry_run else 'removed'} {portable_path(top, self._project.root)}")
 
     def _remove_report(self, dry_run: bool) -> None:
-        from weightsmith.release.report import remove_report
+        from weightsmith.release.report.project_report import remove_report
 
         if path := remove_report(self._project, dry_run):
             print(f"{'would remove' if dry_run else 'removed'} {portable_path(path, self._project.root)}")

@@ -118,7 +118,7 @@ class Graph:
         return bool(found) or self._want_file(word)
 
     def _included(self, task: str) -> list[Plan]:
-        from weightsmith.release.selection import included
+        from weightsmith.release.assemble.selection import included
 
         try:
             return included(self._project, task)

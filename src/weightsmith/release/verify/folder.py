@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.release import signing
-from weightsmith.release.checksums import checksums_bytes, parse_checksums
 from weightsmith.release.manifest import (
     CHECKSUMS,
     MANIFEST,
@@ -21,6 +19,8 @@ from weightsmith.release.manifest import (
     read_limited,
     read_release,
 )
+from weightsmith.release.verify import signing
+from weightsmith.release.verify.checksums import checksums_bytes, parse_checksums
 from weightsmith.storage.digests import sha256_file
 from weightsmith.tensors.parallel import parallel_map
 

@@ -14,7 +14,7 @@ from weightsmith.inspection.compare import compare_weights
 from weightsmith.inspection.diff import comparison_lines, diff, render_diff
 from weightsmith.release.manifest import File, Inputs
 from weightsmith.release.overview import finite
-from weightsmith.release.rounding import TOLERANCE, rounding_only
+from weightsmith.release.reproduce.rounding import TOLERANCE, rounding_only
 
 # "equivalent" differs only where nothing is promised: see docs/releases.md.
 Verdict = Literal["identical", "equivalent", "differs", "failed"]

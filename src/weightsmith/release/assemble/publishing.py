@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.release.archive import has_member
+from weightsmith.release.assemble.archive import has_member
 from weightsmith.release.manifest import ARCHIVE_SUFFIXES, CHECKSUMS, PUBLIC_KEY, SIGNATURE
-from weightsmith.release.signing import SigningKey, signature_fault
-from weightsmith.release.verify import compare_folder
+from weightsmith.release.verify.folder import compare_folder
+from weightsmith.release.verify.signing import SigningKey, signature_fault
 from weightsmith.storage.atomic import remove_path, sync_path, sync_tree
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import portable_path

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from weightsmith.release.card import model_card
-from weightsmith.release.checksums import checksums_bytes
+from weightsmith.release.assemble.card import model_card
+from weightsmith.release.assemble.provenance import provenance
 from weightsmith.release.manifest import (
     CARD,
     CHECKSUMS,
@@ -23,8 +23,8 @@ from weightsmith.release.manifest import (
     json_bytes,
 )
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
-from weightsmith.release.provenance import provenance
 from weightsmith.release.report.page import render_page
+from weightsmith.release.verify.checksums import checksums_bytes
 from weightsmith.schema.job import MANIFEST_SUFFIX
 
 

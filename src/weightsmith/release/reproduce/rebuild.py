@@ -22,12 +22,17 @@ from weightsmith.recipes.interpolation import strings_in
 from weightsmith.recipes.names import check_name
 from weightsmith.recipes.overrides import Override, apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
-from weightsmith.release.chains import Chains
-from weightsmith.release.comparison import Comparison, changed_inputs, changed_libraries, compare_artifact
-from weightsmith.release.documents import documents, listed_artifact
+from weightsmith.release.assemble.documents import documents, listed_artifact
 from weightsmith.release.inputs import InputFinder, source_files
 from weightsmith.release.manifest import CARD, MANIFEST, PROVENANCE, REPORT, File, Inputs, Model, Release
 from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
+from weightsmith.release.reproduce.chains import Chains
+from weightsmith.release.reproduce.comparison import (
+    Comparison,
+    changed_inputs,
+    changed_libraries,
+    compare_artifact,
+)
 from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
 from weightsmith.schema.source import is_url
 from weightsmith.storage.libraries import library_version

@@ -15,15 +15,15 @@ from weightsmith.engine.project import Project
 from weightsmith.engine.records import OutputFile, Records
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.recipes.recipe import Recipe
-from weightsmith.release.archive import write_archive
-from weightsmith.release.documents import documents, listed_artifact
+from weightsmith.release.assemble.archive import write_archive
+from weightsmith.release.assemble.documents import documents, listed_artifact
+from weightsmith.release.assemble.machine_paths import MachinePaths
+from weightsmith.release.assemble.publishing import publish, staging
+from weightsmith.release.assemble.selection import release_folder
 from weightsmith.release.inputs import InputFinder
-from weightsmith.release.machine_paths import MachinePaths
 from weightsmith.release.manifest import File, Model, Release
-from weightsmith.release.publishing import publish, staging
 from weightsmith.release.recorded import public, record_overrides, record_recipe
-from weightsmith.release.selection import release_folder
-from weightsmith.release.signing import SigningKey
+from weightsmith.release.verify.signing import SigningKey
 from weightsmith.storage.paths import portable_path, stays_inside
 from weightsmith.storage.store import make_executable
 from weightsmith.tensors.parallel import parallel_map

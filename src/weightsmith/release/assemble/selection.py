@@ -20,7 +20,7 @@ def included(project: Project, task: str) -> list[Plan]:
         return project.default_plans()
     release_folder(project)
     if sign := project.settings.release.sign:
-        from weightsmith.release.signing import SigningKey
+        from weightsmith.release.verify.signing import SigningKey
 
         SigningKey(project.root, sign.key)
     plans = _matching(project) if project.settings.release.include else project.default_plans()

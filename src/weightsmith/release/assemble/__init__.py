@@ -1,0 +1,1 @@
+"""Making a release from artifacts that are up to date."""

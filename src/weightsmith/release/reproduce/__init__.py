@@ -1,0 +1,1 @@
+"""Building a release again, and comparing the bytes."""

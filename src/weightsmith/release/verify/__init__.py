@@ -1,0 +1,1 @@
+"""Checksums and signatures, and holding a release to them."""
