@@ -17,7 +17,7 @@ from weightsmith.cli.main import main
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.torch import TorchFormat
+from weightsmith.formats.torch.format import TorchFormat
 
 STATE = {"fc.weight": torch.linspace(-1, 1, 12).view(3, 4), "aux.bias": torch.tensor([1e6, 0.0])}
 

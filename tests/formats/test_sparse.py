@@ -119,7 +119,7 @@ def test_golden_bytes(tmp_path, keys, digest):
 def test_planning_needs_no_numpy_and_building_no_torch(tmp_path):
     script = f"""
 import sys
-import weightsmith.formats.m2m, weightsmith.formats.sparse
+import weightsmith.formats.m2m.format, weightsmith.formats.sparse
 assert "numpy" not in sys.modules
 from tests.staging import Staged
 source = dict(path={str(REPOSITORY / "examples/lottery/embedded.pt")!r}, mask=dict(key="mask"))

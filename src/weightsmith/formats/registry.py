@@ -11,10 +11,10 @@ from weightsmith.schema.job import Job
 ENTRY_POINT_GROUP = "weightsmith.formats"
 
 BUILT_IN = {
-    "torch": "weightsmith.formats.torch:TorchFormat",
+    "torch": "weightsmith.formats.torch.format:TorchFormat",
     "safetensors": "weightsmith.formats.safetensors:SafetensorsFormat",
     "sparse": "weightsmith.formats.sparse:SparseFormat",
-    "m2m": "weightsmith.formats.m2m:M2MFormat",
+    "m2m": "weightsmith.formats.m2m.format:M2MFormat",
     "onnx": "weightsmith.formats.onnx.format:OnnxFormat",
     "bins": "weightsmith.formats.bins:BinsFormat",
     "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",

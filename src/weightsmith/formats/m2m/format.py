@@ -36,7 +36,7 @@ class M2MFormat(WeightsFormat[M2MOptions]):
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.writers.torch import write_torch
-        from weightsmith.formats.m2m_layout import convolutions, matrix_names, to_m2m
+        from weightsmith.formats.m2m.layout import convolutions, matrix_names, to_m2m
         from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
 
         names = convolutions(weights, self.options.except_)
@@ -61,8 +61,8 @@ class M2MFormat(WeightsFormat[M2MOptions]):
         return find_weights(open_checkpoint(path), "")[1]
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.m2m_check import check_convolutions
-        from weightsmith.formats.m2m_layout import convolutions, from_m2m, without_negative_zeros
+        from weightsmith.formats.m2m.check import check_convolutions
+        from weightsmith.formats.m2m.layout import convolutions, from_m2m, without_negative_zeros
         from weightsmith.formats.read_back import compare_tensors, reading_back
 
         expected = self.expected(materials)
@@ -84,8 +84,8 @@ class M2MFormat(WeightsFormat[M2MOptions]):
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        from weightsmith.formats.m2m_layout import from_m2m
-        from weightsmith.formats.m2m_run import MatrixConvolutions
+        from weightsmith.formats.m2m.layout import from_m2m
+        from weightsmith.formats.m2m.run import MatrixConvolutions
         from weightsmith.tensors.weights import Weights
 
         model, stored, source = materials.model(), self.read(path), materials.weights()

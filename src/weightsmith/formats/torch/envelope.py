@@ -53,7 +53,7 @@ def entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
     """Everything but the weights, by place, in the order of the file."""
     found = copied_entries(envelope, materials) | envelope.set
     if envelope.optimizer:
-        from weightsmith.formats.envelope_optimizer import fresh_optimizer_state
+        from weightsmith.formats.torch.optimizer import fresh_optimizer_state
         from weightsmith.models.code_watch import watch
 
         module = materials.model().module

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from weightsmith.errors import CheckError
-from weightsmith.formats.m2m_layout import matrix_names
+from weightsmith.formats.m2m.layout import matrix_names
 from weightsmith.models.bridge import to_torch
 from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Tensors

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Uses
-from weightsmith.formats.envelope import Envelope, copied_entries, entries, nested
+from weightsmith.formats.torch.envelope import Envelope, copied_entries, entries, nested
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc

@@ -1,0 +1,1 @@
+"""The layout of sparse YOLO: convolutions as sparse matrices."""

@@ -1,0 +1,1 @@
+"""State dicts for `torch.load`, bare or in an envelope."""
