@@ -8,7 +8,7 @@ from tests.servers.ports import closed_port
 from tests.servers.seaweed import SECRET, s3_environment, seaweed, use_s3
 from tests.servers.web import Web, serving
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.downloads import Downloads
+from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.remote_store import RemoteStore
 

@@ -14,8 +14,8 @@ from tests.servers.seaweed import use_s3
 from tests.servers.web import Hub, Web, serving
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.downloads import DOWNLOADS, Downloads, NotDownloadedError
-from weightsmith.engine.sources import local_checkpoint
+from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads, NotDownloadedError
+from weightsmith.engine.sources.opening import local_checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage import filesystems, remote
 from weightsmith.storage.stamps import stamp

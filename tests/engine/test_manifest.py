@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from weightsmith.engine.manifest import without_absolute_paths
+from weightsmith.engine.publish.manifest import without_absolute_paths
 
 
 def test_paths_are_recorded_the_same_wherever_the_project_is_and_whatever_exists():

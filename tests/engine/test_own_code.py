@@ -9,7 +9,7 @@ import grimp
 import pytest
 
 import weightsmith
-from weightsmith.engine.own_code import code_digest, reachable
+from weightsmith.engine.project.own_code import code_digest, reachable
 from weightsmith.formats.registry import BUILT_IN
 
 

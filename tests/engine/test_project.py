@@ -2,7 +2,7 @@
 
 import pytest
 
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 
 

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from weightsmith.engine.state import State
+from weightsmith.engine.project.state import State
 
 
 def test_threads_can_make_the_same_folder_at_once(tmp_path):

@@ -2,7 +2,7 @@ import hydra
 import pytest
 from omegaconf import OmegaConf
 
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.recipe import read_recipe
 

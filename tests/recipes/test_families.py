@@ -1,7 +1,7 @@
 import pytest
 
 from tests.checkpoint_files import save_checkpoint
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 
 FAMILY = """

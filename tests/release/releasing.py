@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.checkpoint_files import save_checkpoint
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.release.assemble.release import assemble_release
 from weightsmith.release.assemble.selection import included
 from weightsmith.release.verify.checksums import checksums_bytes

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from tests.checkpoint_files import save_checkpoint, state_dict
 from tests.project import Project as UserProject
 from tests.release.releasing import add_net, built, contents, manifest_of, release
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.assemble import release as assemble
 from weightsmith.release.assemble.release import assemble_release

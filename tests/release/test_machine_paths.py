@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.assemble.machine_paths import MachinePaths
 

@@ -10,7 +10,7 @@ import torch
 
 from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built, contents, manifest_of, release, reseal
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.manifest import File, Inputs, read_release
 from weightsmith.release.reproduce.comparison import changed_inputs, compare_artifact

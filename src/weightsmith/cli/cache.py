@@ -2,9 +2,9 @@
 
 import argparse
 
-from weightsmith.engine.cache import Cache
+from weightsmith.engine.cache.cache import Cache
 from weightsmith.engine.cache_push import push_artifacts
-from weightsmith.engine.session import exclusive
+from weightsmith.engine.project.lock import exclusive
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project

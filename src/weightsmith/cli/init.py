@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.downloads import Downloads
+from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.recipes.catalog import recipe_files
 from weightsmith.recipes.fitting import fit_recipe, recipe_name
 from weightsmith.recipes.scaffold import make_project

@@ -16,7 +16,7 @@ def located(argument: str, activity: Activity) -> Iterator[tuple[Path, str]]:
         yield Path(argument), str(Path(argument))
         return
     # Only here, because the engine takes as long to import as a file takes to list.
-    from weightsmith.engine.sources import local_checkpoint
+    from weightsmith.engine.sources.opening import local_checkpoint
 
     with local_checkpoint(argument, activity) as path:
         yield path, public_url(argument)

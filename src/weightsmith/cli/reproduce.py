@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from weightsmith.engine.project import Project, find_root
+from weightsmith.engine.project.project import Project, find_root
 from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.tables import printable
 from weightsmith.release.manifest import json_bytes, release_around

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from weightsmith.engine.status import statuses
+from weightsmith.engine.staleness.status import statuses
 from weightsmith.tasks.embedded import open_project
 
 _OUTLOOK = {"restore": " (can be restored)", "check": " (only its checks will run)", "fail": " (will fail)"}

@@ -9,14 +9,15 @@ from typing import Any, Protocol
 import msgspec
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.assessment import Assessment, Workshop
-from weightsmith.engine.early_copy import EarlyCopy
-from weightsmith.engine.execute import Order, Outcome, execute
+from weightsmith.engine.cache.early_copy import EarlyCopy
+from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.failures import failure_message, harmless
-from weightsmith.engine.manifest import describe_files
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.records import Entry, OutputFile, Record, Snapshot
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.results import Report, Result
+from weightsmith.engine.run.execute import Order, Outcome, execute
+from weightsmith.engine.staleness.assessment import Assessment, Workshop
+from weightsmith.engine.staleness.records import Record, Snapshot
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path, sync_tree

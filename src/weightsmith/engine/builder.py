@@ -5,15 +5,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from weightsmith.engine import session
+from weightsmith.engine import recovery
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.assessment import Workshop
 from weightsmith.engine.attempt import Attempt, Executor, InputChangedError
 from weightsmith.engine.failures import failure_log, failure_message, harmless
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
 from weightsmith.engine.results import Report, Result
-from weightsmith.engine.workers import Workers
+from weightsmith.engine.run.workers import Workers
+from weightsmith.engine.staleness.assessment import Workshop
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.paths import portable_path
@@ -34,7 +34,7 @@ class Builder:
             from weightsmith.engine.cluster.executor import Cluster
 
             self._executor = Cluster(project)
-        session.note_unfinished(project)
+        recovery.note_unfinished(project)
 
     def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> Report:
         """Never raises for a failure of the job. `siblings` are the recipe's other artifacts."""
@@ -60,7 +60,7 @@ class Builder:
     def close(self) -> None:
         self._executor.close()
         self._workshop.cache.close()
-        session.note_finished(self._workshop.project, interrupted=bool(self._unsettled))
+        recovery.note_finished(self._workshop.project, interrupted=bool(self._unsettled))
 
     def _build_until_settled(self, attempt: Callable[[], Attempt]) -> Report:
         for _ in range(ATTEMPTS - 1):

@@ -1,10 +1,10 @@
 """Filling the shared cache with what is built already: a build with nothing to do never looks at it."""
 
-from weightsmith.engine.cache import Cache
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Records
-from weightsmith.engine.session import exclusive
-from weightsmith.engine.status import statuses
+from weightsmith.engine.cache.cache import Cache
+from weightsmith.engine.project.lock import exclusive
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError
 from weightsmith.units import counted
 

@@ -11,8 +11,8 @@ from weightsmith.checkpoints.folders import shard_names
 from weightsmith.checkpoints.limits import Malformed
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_job import conversion_job
-from weightsmith.engine.downloads import Downloads
-from weightsmith.engine.sources import OpenSource
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import CheckError, WeightsmithError, listing, nearest
 from weightsmith.formats.base import Details
 from weightsmith.formats.checks import check_artifact
@@ -187,15 +187,15 @@ def _check_exists(path: str) -> None:
 def _is_manifest(path: Path) -> bool:
     if not os.path.isfile(path):
         return False
-    from weightsmith.engine.manifest import read_manifest
+    from weightsmith.engine.publish.manifest import read_manifest
 
     return read_manifest(path) is not None
 
 
 def _manifest(materials: Materials, staged: Path, details: Details, checks: Details) -> bytes:
-    from weightsmith.engine.execute import dropped_by
-    from weightsmith.engine.manifest import describe_files, manifest_bytes
-    from weightsmith.engine.records import Entry
+    from weightsmith.engine.entry import Entry
+    from weightsmith.engine.publish.manifest import describe_files, manifest_bytes
+    from weightsmith.engine.run.execute import dropped_by
     from weightsmith.storage.libraries import library_version
     from weightsmith.tensors.digests import tensor_digests, weights_digest
 

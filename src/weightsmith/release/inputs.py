@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.downloads import Downloads
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Facts, Records
-from weightsmith.engine.sources import OpenSource
+from weightsmith.engine.facts import Facts
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.opening import OpenSource
+from weightsmith.engine.staleness.records import Records
 from weightsmith.formats.registry import format_of
 from weightsmith.release.manifest import File, Inputs
 from weightsmith.release.recorded import ELSEWHERE, public

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from weightsmith.engine.manifest import without_absolute_paths
-from weightsmith.engine.project import SETTINGS_KEYS, Project
+from weightsmith.engine.project.project import SETTINGS_KEYS, Project
+from weightsmith.engine.publish.manifest import without_absolute_paths
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.recipes.overrides import Override

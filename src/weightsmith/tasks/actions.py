@@ -12,9 +12,9 @@ from doit.action import PythonAction
 from doit.exceptions import TaskFailed
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.plan import Plan, RecipePlan
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Records
+from weightsmith.engine.project.plan import Plan, RecipePlan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.staleness.records import Records
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.storage.paths import portable_path

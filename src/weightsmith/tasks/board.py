@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from weightsmith.engine.activity import Activity
-    from weightsmith.engine.plan import Plan
-    from weightsmith.engine.project import Project
+    from weightsmith.engine.project.plan import Plan
+    from weightsmith.engine.project.project import Project
 
 
 class Board:

@@ -12,9 +12,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from weightsmith.engine.plan import Plan, RecipePlan
-from weightsmith.engine.project import SETTINGS_KEYS, Project
-from weightsmith.engine.session import recover
+from weightsmith.engine.project.plan import Plan, RecipePlan
+from weightsmith.engine.project.project import SETTINGS_KEYS, Project
+from weightsmith.engine.recovery import recover
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.tasks.actions import Actions

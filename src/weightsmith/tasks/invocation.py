@@ -13,8 +13,8 @@ from types import TracebackType
 
 from doit import Globals
 
-from weightsmith.engine.session import exclusive
-from weightsmith.engine.state import State
+from weightsmith.engine.project.lock import exclusive
+from weightsmith.engine.project.state import State
 from weightsmith.storage.atomic import remove_path
 from weightsmith.tasks.command_line import CommandLine, read_command_line
 

@@ -3,8 +3,8 @@
 import os
 from fnmatch import fnmatchcase
 
-from weightsmith.engine.plan import Plan, RecipePlan
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.plan import Plan, RecipePlan
+from weightsmith.engine.project.project import Project
 
 
 def artifacts_at(project: Project, pattern: str) -> list[tuple[RecipePlan, Plan]]:

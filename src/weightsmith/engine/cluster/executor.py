@@ -8,14 +8,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.installation import library_difference
 from weightsmith.engine.cluster.messages import Built, Corrupt, Failed, Unfit, place_of
 from weightsmith.engine.cluster.packing import Packer
 from weightsmith.engine.cluster.scheduler import Scheduler
-from weightsmith.engine.execute import Order, Outcome
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Facts, OutputFile, ambient_fact
+from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.facts import Facts, ambient_fact
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.run.execute import Order, Outcome
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file

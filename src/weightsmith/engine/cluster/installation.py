@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import weightsmith
-from weightsmith.engine.plan import Plan
+from weightsmith.engine.project.plan import Plan
 from weightsmith.storage.digests import digest_bytes, digest_json
 from weightsmith.storage.libraries import canonical, installed_versions, library_version
 

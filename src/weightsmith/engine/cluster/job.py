@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from weightsmith.background import in_background
-from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.messages import (
     PROGRESS_TOPIC,
     Built,
@@ -25,10 +25,11 @@ from weightsmith.engine.cluster.messages import (
     moved,
 )
 from weightsmith.engine.cluster.site import CorruptInputError, Site, Sites
-from weightsmith.engine.execute import Order
+from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_message
-from weightsmith.engine.manifest import describe_files
-from weightsmith.engine.records import Facts, OutputFile
+from weightsmith.engine.publish.manifest import describe_files
+from weightsmith.engine.run.execute import Order
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.processes import describe_exit

@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 import msgspec
 
-from weightsmith.engine.execute import Order, Outcome
-from weightsmith.engine.records import OutputFile
+from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.run.execute import Order, Outcome
 
 # The scheduler's topic for (a parcel's id, its stage).
 PROGRESS_TOPIC = "weightsmith"

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.code import bundle, code_files
 from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, place_of
-from weightsmith.engine.execute import Order
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import OutputFile
+from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.run.execute import Order
 from weightsmith.formats.registry import format_of
 from weightsmith.schema.job import Job
 from weightsmith.schema.source import is_url

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from weightsmith.engine.cluster.code import unbundle
 from weightsmith.engine.cluster.messages import Parcel, Shipped
-from weightsmith.engine.workers import Workers
+from weightsmith.engine.run.workers import Workers
 from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.stamps import Stamp, stamp

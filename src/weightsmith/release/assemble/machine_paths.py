@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import weightsmith
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
 
 _SHOWN = re.compile(rb"[^\x00-\x1f\"'\x7f-\xff]{0,120}")

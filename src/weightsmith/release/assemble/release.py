@@ -9,10 +9,11 @@ import msgspec
 from blake3 import blake3
 
 import weightsmith
-from weightsmith.engine.manifest import manifest_bytes
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import OutputFile, Records
+from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.publish.manifest import manifest_bytes
+from weightsmith.engine.staleness.records import Records
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.release.assemble.archive import write_archive

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.engine.state import STATE_FOLDER
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.manifest import ARCHIVE_SUFFIXES, CHECKSUMS, release_around
 from weightsmith.schema.source import is_url

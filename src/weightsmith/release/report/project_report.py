@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from weightsmith.engine.manifest import read_manifest
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Records
-from weightsmith.engine.session import STAGING
-from weightsmith.engine.status import statuses
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.project.state import STAGING
+from weightsmith.engine.publish.manifest import read_manifest
+from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.release.inputs import source_files
 from weightsmith.release.manifest import REPORT

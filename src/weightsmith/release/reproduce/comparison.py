@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from weightsmith.engine.plan import Plan
+from weightsmith.engine.project.plan import Plan
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.registry import format_of
 from weightsmith.inspection.compare import compare_weights

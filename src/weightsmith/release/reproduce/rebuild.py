@@ -12,11 +12,11 @@ import msgspec
 import weightsmith
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
-from weightsmith.engine.manifest import read_manifest
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.planning import plan_job
-from weightsmith.engine.project import Project
-from weightsmith.engine.state import State
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.planning import plan_job
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.project.state import State
+from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.recipes.interpolation import strings_in
 from weightsmith.recipes.names import check_name

@@ -40,7 +40,7 @@ class SigningKey:
             raise WeightsmithError("release.sign.key takes the path of a key's file, not the key itself")
         self._path = root / name
         if not self._path.is_file():
-            from weightsmith.engine.sources import missing_file
+            from weightsmith.engine.sources.opening import missing_file
 
             raise missing_file("release.sign.key", name, root)
         content = read_limited(self._path)

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import msgspec
 
-from weightsmith.engine.downloads import DOWNLOADS
-from weightsmith.engine.inputs import CONTENT_FACTS
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Entry, Facts, OutputFile
+from weightsmith.engine.entry import Entry, OutputFile
+from weightsmith.engine.facts import CONTENT_FACTS, Facts
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.paths import stays_inside

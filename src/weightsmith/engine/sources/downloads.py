@@ -6,7 +6,7 @@ from pathlib import Path
 from weightsmith.checkpoints.folders import entry_file, is_distributed_folder
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.state import STATE_FOLDER
+from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.remote import downloaded, fetch
 from weightsmith.storage.urls import public_url

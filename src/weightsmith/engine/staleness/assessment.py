@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.cache import Cache
-from weightsmith.engine.inputs import CONTENT_FACTS, Inputs
-from weightsmith.engine.manifest import manifest_bytes
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.engine.publishing import ArtifactsFolder
-from weightsmith.engine.reasons import differences, in_brief, tensor_changes
-from weightsmith.engine.records import Entry, Record, Records
-from weightsmith.engine.sources import Sources
+from weightsmith.engine.cache.cache import Cache
+from weightsmith.engine.entry import Entry
+from weightsmith.engine.facts import CONTENT_FACTS
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.publish.folder import ArtifactsFolder
+from weightsmith.engine.publish.manifest import manifest_bytes
+from weightsmith.engine.sources.opening import Sources
+from weightsmith.engine.staleness.dependencies import Inputs
+from weightsmith.engine.staleness.reasons import differences, in_brief, tensor_changes
+from weightsmith.engine.staleness.records import Record, Records
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Parent
 from weightsmith.storage.paths import portable_path

@@ -7,8 +7,8 @@ import sys
 import threading
 from collections.abc import Callable
 
-from weightsmith.engine.execute import Order, Outcome
-from weightsmith.engine.messages import Done, Progress, Reply, receive, send
+from weightsmith.engine.run.execute import Order, Outcome
+from weightsmith.engine.run.messages import Done, Progress, Reply, receive, send
 from weightsmith.errors import WeightsmithError
 from weightsmith.processes import GuardedProcess, describe_exit
 
@@ -25,7 +25,7 @@ class _Process:
         environment |= dict.fromkeys(_THREAD_VARIABLES, str(order.plan.job.spec.threads))
         with open(order.log, "ab") as log:
             self.child = GuardedProcess(
-                [sys.executable, "-P", "-m", "weightsmith.engine.worker"],
+                [sys.executable, "-P", "-m", "weightsmith.engine.run.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -12,11 +12,12 @@ import msgspec
 
 from weightsmith.background import in_background
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.execute import dropped_by
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.engine.records import Entry, Facts, ambient_fact
-from weightsmith.engine.sources import OpenSource, Sources, missing_file
+from weightsmith.engine.entry import Entry
+from weightsmith.engine.facts import Facts, ambient_fact
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.run.execute import dropped_by
+from weightsmith.engine.sources.opening import OpenSource, Sources, missing_file
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Materials, Parent
 from weightsmith.formats.registry import format_of
@@ -31,8 +32,6 @@ from weightsmith.tensors.weights import Weights
 _INDIRECT_OPTIONS = ("from", "file", "check", "inputs", "dims")
 _MODEL_KEYS = ("model", "load", "seed", "threads")
 _INPUT_KEYS = ("call", "inputs", "dims", "outputs", "seed", "threads")
-# The facts that need every tensor read. The rest find the cache's entries first.
-CONTENT_FACTS = ("tensors:used", "tensors:source")
 
 
 class Inputs:

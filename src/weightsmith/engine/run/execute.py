@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from weightsmith.checkpoints.find import top_level_keys
-from weightsmith.engine.manifest import strict_json
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.records import Facts
+from weightsmith.engine.facts import Facts
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.publish.manifest import strict_json
 from weightsmith.errors import CheckError
 from weightsmith.formats.checks import check_artifact
 from weightsmith.formats.materials import Materials

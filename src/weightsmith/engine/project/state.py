@@ -12,6 +12,8 @@ from weightsmith.storage.atomic import remove_path, write_atomically
 T = TypeVar("T")
 
 STATE_FOLDER = ".weightsmith"
+# Inside the artifacts folder, so that publishing is a rename.
+STAGING = ".staging"
 # Raise it when a file here changes its meaning. Files of another version are ignored.
 _HEADER = b"weightsmith state 1\n"
 _CHECKSUM_SIZE = 4

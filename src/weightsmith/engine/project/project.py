@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 import weightsmith
-from weightsmith.engine.plan import Plan, RecipePlan
-from weightsmith.engine.state import STATE_FOLDER, State
+from weightsmith.engine.project.plan import Plan, RecipePlan
+from weightsmith.engine.project.state import STATE_FOLDER, State
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.recipes.overrides import Override, parse_override
@@ -176,7 +176,7 @@ class Project:
             return []
 
     def _plan(self, stem: str, name: str, key: str) -> list[RecipePlan]:
-        from weightsmith.engine.planning import plan_recipe, plugin_files
+        from weightsmith.engine.project.planning import plan_recipe, plugin_files
 
         reads = Reads()
         recipes = self.compose(stem, reads)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.downloads import Downloads
+from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.digests import sha256_file

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from weightsmith.engine.records import Facts
+from weightsmith.engine.facts import Facts
 from weightsmith.units import counted
 
 _MOST_REASONS = 3

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 import weightsmith
-from weightsmith.engine.own_code import code_digest
-from weightsmith.engine.plan import Plan, RecipePlan
+from weightsmith.engine.project.own_code import code_digest
+from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.formats.base import Format
 from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats
 from weightsmith.recipes.recipe import Recipe
@@ -19,7 +19,7 @@ from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import library_version
 
 _MODEL_CODE = ("weightsmith.models.driver",)
-_CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.execute")
+_CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.run.execute")
 # These have facts of their own, so that a change to them leaves alone what doesn't run them.
 _APART = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
 

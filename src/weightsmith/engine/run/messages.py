@@ -4,7 +4,7 @@ from typing import IO, Any
 
 import msgspec
 
-from weightsmith.engine.execute import Outcome
+from weightsmith.engine.run.execute import Outcome
 
 _LENGTH_SIZE = 8
 

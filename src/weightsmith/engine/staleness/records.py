@@ -1,44 +1,16 @@
 """What was built, and from what. Our records decide what is stale; doit's database does not."""
 
 import os
-from typing import Any
 
 import msgspec
 
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
-from weightsmith.storage.digests import digest_json, digest_variable
-from weightsmith.storage.libraries import library_version
+from weightsmith.engine.entry import Entry
+from weightsmith.engine.facts import Facts, ambient_fact
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand
 from weightsmith.storage.stamps import Stamp, stamp
-
-# Things that decide a result, as text by `KIND:NAME`. None is absence. engine/reasons.py lists the kinds.
-Facts = dict[str, str | None]
-
-
-class OutputFile(msgspec.Struct, frozen=True):
-    # Relative to artifacts/RECIPE/.
-    path: str
-    size: int
-    blake3: str
-    executable: bool = False
-
-
-class Entry(msgspec.Struct, frozen=True):
-    """One result. It names no recipe, artifact or folder, so any project with the same facts can use it."""
-
-    # What decides the bytes: known before the job runs, and found by watching it run.
-    build: Facts
-    build_found: Facts
-    # What only the checks add.
-    check: Facts
-    check_found: Facts
-    files: list[OutputFile]
-    details: dict[str, Any]
-    checks: dict[str, Any]
-    dropped: dict[str, list[str]]
-    tensors: str | None
-    summary: str
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -62,11 +34,6 @@ class Record(msgspec.Struct, frozen=True):
     tensors: str | None
     # Each tensor's digest, cut short: only to say how many changed.
     tensor_digests: dict[str, str]
-
-
-def ambient_fact(key: str) -> str | None:
-    kind, _, name = key.partition(":")
-    return digest_variable(name) if kind == "env" else library_version(name)
 
 
 class Records:

@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from weightsmith.engine.manifest import read_manifest
-from weightsmith.engine.records import OutputFile
-from weightsmith.engine.session import STAGING
+from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.project.state import STAGING
+from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.storage.atomic import (

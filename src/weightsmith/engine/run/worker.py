@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from weightsmith.engine.execute import Order, execute
+from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_log, failure_message
-from weightsmith.engine.messages import Done, Failed, Progress, Reply, receive, send
-from weightsmith.engine.records import Facts
-from weightsmith.engine.workers import OUR_VARIABLES
+from weightsmith.engine.run.execute import Order, execute
+from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send
+from weightsmith.engine.run.workers import OUR_VARIABLES
 from weightsmith.formats.materials import Materials, Parent
 from weightsmith.formats.registry import format_of
 from weightsmith.models.code_watch import watch

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.assessment import Assessment, Workshop
-from weightsmith.engine.downloads import NotDownloadedError
 from weightsmith.engine.failures import failure_message
-from weightsmith.engine.plan import Plan
-from weightsmith.engine.project import Project
+from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.sources.downloads import NotDownloadedError
+from weightsmith.engine.staleness.assessment import Assessment, Workshop
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.parallel import usable_cores
 

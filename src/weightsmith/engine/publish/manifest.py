@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import weightsmith
-from weightsmith.engine.records import Entry, OutputFile
+from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Self
 
-from weightsmith.engine.cache import blob_name
-from weightsmith.engine.records import OutputFile
+from weightsmith.engine.cache.cache import blob_name
+from weightsmith.engine.entry import OutputFile
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.paths import files_under
 from weightsmith.storage.store import FolderStore, copy_file

@@ -1,0 +1,1 @@
+"""Earlier results, by content."""

@@ -1,0 +1,1 @@
+"""A project's settings, plans, state and lock."""

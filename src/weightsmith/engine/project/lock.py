@@ -1,0 +1,41 @@
+"""One command's hold on a project: nobody else builds in it meanwhile."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from weightsmith.engine.project.state import State
+from weightsmith.errors import WeightsmithError
+from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.locks import locked
+
+# Tells a doit that one of our own tasks starts not to wait for the lock that we hold.
+_HELD = "WEIGHTSMITH_LOCK_HELD"
+
+
+@contextlib.contextmanager
+def exclusive(root: Path) -> Iterator[bool]:
+    """Hold the project's lock. Gives False if a process that started this one holds it."""
+    if os.environ.get(_HELD) == str(root):
+        yield False
+        return
+    state = State(root)
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = state.make_folder(state.folder) / "lock"
+            if lock.is_dir():
+                remove_path(lock)
+            stack.enter_context(locked(lock, _say_waiting))
+        except OSError as error:
+            raise WeightsmithError(f"{state.folder} can't be written to: {error.strerror}") from None
+        os.environ[_HELD] = str(root)
+        try:
+            yield True
+        finally:
+            os.environ.pop(_HELD, None)
+
+
+def _say_waiting() -> None:
+    print("waiting for another build in this project to finish", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Manifests, and moving checked files into the artifacts folder."""

@@ -1,0 +1,40 @@
+"""Clearing up after a build that was cut short."""
+
+import contextlib
+import os
+
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.project.state import STAGING
+from weightsmith.storage.atomic import remove_path
+
+_UNFINISHED = "unfinished"
+
+
+def recover(project: Project) -> None:
+    """Call with the lock held. It costs little unless the last build was cut short."""
+    if os.path.lexists(project.state.folder / _UNFINISHED) or os.path.lexists(
+        project.artifacts_dir / STAGING
+    ):
+        from weightsmith.engine.cache.cache import clear_debris
+        from weightsmith.engine.publish.folder import ArtifactsFolder
+
+        # The interrupted build may have had another artifacts folder.
+        for folder in {
+            project.artifacts_dir,
+            project.root / (project.state.load(_UNFINISHED, str) or STAGING),
+        }:
+            ArtifactsFolder(folder).recover()
+        clear_debris(project)
+        project.state.remove(_UNFINISHED)
+    remove_path(project.state.scratch)
+
+
+def note_unfinished(project: Project) -> None:
+    project.state.save(_UNFINISHED, project.settings.project.artifacts_dir)
+
+
+def note_finished(project: Project, interrupted: bool) -> None:
+    with contextlib.suppress(OSError):
+        (project.artifacts_dir / STAGING).rmdir()
+    if not interrupted:
+        project.state.remove(_UNFINISHED)

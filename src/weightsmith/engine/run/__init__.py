@@ -1,0 +1,1 @@
+"""Running one job, in this process or in a worker."""

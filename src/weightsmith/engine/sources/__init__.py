@@ -1,0 +1,1 @@
+"""Opening and downloading the checkpoints that recipes name."""
