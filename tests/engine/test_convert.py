@@ -153,7 +153,7 @@ def test_a_full_disk_is_named_and_the_old_file_survives(monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     Path("a.pt").write_text("earlier")
-    monkeypatch.setattr(write_file.OutputFile, "write", fail)
+    monkeypatch.setattr(write_file.PreallocatedFile, "write", fail)
     assert_refused("a.pt was not written: No space left", "last.ckpt", "a.pt")
 
 

@@ -12,7 +12,7 @@ from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built, contents, manifest_of, release, reseal
 from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
-from weightsmith.release.manifest import File, Inputs, read_release
+from weightsmith.release.manifest import File, RecipeInputs, read_release
 from weightsmith.release.reproduce.comparison import changed_inputs, compare_artifact
 from weightsmith.release.reproduce.rebuild import Reproduction
 
@@ -189,7 +189,7 @@ def test_measured_figures_may_move_only_while_the_inputs_are_the_same(project, t
 
 def test_inputs_are_told_apart_from_moved_ones():
     def code(**digests):
-        return Inputs([], [File(name, 1, digest) for name, digest in digests.items()], [], {}, [])
+        return RecipeInputs([], [File(name, 1, digest) for name, digest in digests.items()], [], {}, [])
 
     changes = changed_inputs(code(a="1", b="2", gone="3", moved="4"), code(a="2", b="1", new="5", here="4"))
     assert changes == [

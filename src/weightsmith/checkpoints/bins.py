@@ -15,7 +15,7 @@ from weightsmith.checkpoints.folders import leaves_folder
 from weightsmith.checkpoints.json_text import parse_json
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
-from weightsmith.checkpoints.writers.file import OutputFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.flat_names import check_file_names, dashed
 from weightsmith.tensors.dtypes import DTYPES
@@ -51,7 +51,7 @@ def write_bins(weights: Weights, folder: Path, threads: int | None = None) -> No
     folder.mkdir(parents=True, exist_ok=True)
 
     def write(entry: _Entry) -> None:
-        with OutputFile(folder / entry.file) as file:
+        with PreallocatedFile(folder / entry.file) as file:
             offset = 0
             for data in tensor_bytes(weights[entry.tensor]):
                 file.write(offset, data)

@@ -11,12 +11,12 @@ import msgspec
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.cache.early_copy import EarlyCopy
 from weightsmith.engine.entry import Entry, OutputFile
-from weightsmith.engine.failures import failure_message, harmless
+from weightsmith.engine.failures import escape_controls, failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.results import Report, Result
-from weightsmith.engine.run.execute import Order, Outcome, execute
-from weightsmith.engine.staleness.assessment import Assessment, Workshop
+from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
+from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.engine.staleness.records import Record, Snapshot
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.schema.job import Job
@@ -28,9 +28,9 @@ from weightsmith.tensors.parallel import parallel_map
 
 
 class Executor(Protocol):
-    """Runs orders somewhere else, and leaves their files in the order's staging folder."""
+    """Runs requests somewhere else, and leaves their files in the request's staging folder."""
 
-    def run(self, order: Order, progress: Callable[[str], None]) -> Outcome: ...
+    def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput: ...
 
     def notes(self) -> list[str]:
         """Warnings that have not been shown yet."""
@@ -51,41 +51,41 @@ class InputChangedError(WeightsmithError):
 class Attempt:
     def __init__(
         self,
-        workshop: Workshop,
+        context: BuildContext,
         executor: Executor,
         plan: Plan,
         activity: Activity,
         siblings: Sequence[Job],
         log: Path,
     ) -> None:
-        self._workshop, self._executor = workshop, executor
+        self._context, self._executor = context, executor
         self._plan, self._job, self._activity = plan, plan.job, activity
         self._siblings, self._log = siblings, log
         self._warn = activity.warnings.append
-        self._seen = Assessment(workshop, plan, activity)
-        self._inputs = self._seen.inputs
+        self._seen = Assessment(context, plan, activity)
+        self._dependencies = self._seen.dependencies
 
     def run(self) -> Report:
         try:
             return self._reuse_or_build()
         except Exception as error:
             # A file that is being written looks corrupt.
-            if not isinstance(error, InputChangedError) and (changed := self._inputs.changed()):
+            if not isinstance(error, InputChangedError) and (changed := self._dependencies.changed()):
                 raise InputChangedError(
                     changed, f"\nThe last attempt said: {failure_message(error)}"
                 ) from None
             raise
 
     def _reuse_or_build(self) -> Report:
-        for entry, is_checked in () if self._workshop.afresh else self._seen.reusable():
-            with self._workshop.folder.staging() as staged:
+        for entry, is_checked in () if self._context.afresh else self._seen.reusable():
+            with self._context.folder.staging() as staged:
                 if is_checked and not self._seen.damage(entry):
                     return self._publish(entry, staged, "restored")
                 if self._restore(entry, staged):
                     if is_checked:
                         return self._publish(entry, staged, "restored")
                     return self._publish(self._execute(staged, entry), staged, "checked")
-        with self._workshop.folder.staging() as staged:
+        with self._context.folder.staging() as staged:
             return self._publish(self._execute(staged, None), staged, "built")
 
     def _restore(self, entry: Entry, staged: Path) -> bool:
@@ -96,7 +96,7 @@ class Attempt:
             if file.path not in damage:
                 copy_file(self._seen.folder / file.path, target)
             is_intact = file.path not in damage and digest_file(target) == file.blake3
-            if not is_intact and not self._workshop.cache.fetch(file, target, self._warn):
+            if not is_intact and not self._context.cache.fetch(file, target, self._warn):
                 return False
             if file.executable:
                 make_executable(target)
@@ -104,81 +104,85 @@ class Attempt:
 
     def _execute(self, staged: Path, written: Entry | None) -> Entry:
         """Write and check; or with `written`, whose files are staged, only check."""
-        inputs = self._inputs
+        dependencies = self._dependencies
         # Every declared file is stamped before the job reads it.
-        _ = inputs.declared, inputs.declared_check
+        _ = dependencies.declared, dependencies.declared_check
         self._guard([self._job.file])
-        order = self._order(staged, written.details if written else None)
-        if self._plan.needs_worker or self._workshop.project.settings.project.cluster.address:
+        request = self._request(staged, written.details if written else None)
+        if self._plan.needs_worker or self._context.project.settings.project.cluster.address:
             self._activity.set("starting a worker")
-            with inputs.hashing_ahead():
-                outcome = self._executor.run(order, self._activity.set)
+            with dependencies.hashing_ahead():
+                output = self._executor.run(request, self._activity.set)
             self._activity.warnings += self._executor.notes()
         else:
-            inputs.materials.progress, inputs.materials.log = self._activity.set, self._log
-            inputs.follow_reading("checking" if written else "writing")
-            outcome = execute(order, inputs.materials)
-        self._activity.warnings += inputs.notes()
-        found = outcome.build_found | outcome.check_found
-        if changed := [key for key, now in inputs.observe(found).items() if now != found[key]]:
+            dependencies.materials.progress, dependencies.materials.log = self._activity.set, self._log
+            dependencies.follow_reading("checking" if written else "writing")
+            output = execute(request, dependencies.materials)
+        self._activity.warnings += dependencies.notes()
+        found = output.build_found | output.check_found
+        if changed := [key for key, now in dependencies.observe(found).items() if now != found[key]]:
             raise InputChangedError([key.partition(":")[2] for key in changed])
         return Entry(
-            build=inputs.build,
-            build_found=written.build_found if written else outcome.build_found,
-            check=inputs.check,
-            check_found=outcome.check_found,
+            build=dependencies.build,
+            build_found=written.build_found if written else output.build_found,
+            check=dependencies.check,
+            check_found=output.check_found,
             files=written.files if written else self._describe_and_sync(staged),
-            details=outcome.details,
-            checks=outcome.checks,
-            dropped=outcome.dropped,
-            tensors=inputs.build.get("tensors:used") or outcome.tensors,
-            summary=outcome.summary,
+            details=output.details,
+            checks=output.checks,
+            dropped=output.dropped,
+            tensors=dependencies.build.get("tensors:used") or output.tensors,
+            summary=output.summary,
         )
 
     def _describe_and_sync(self, staged: Path) -> list[OutputFile]:
         self._activity.set("hashing")
-        limit = self._workshop.project.settings.project.cache.max_size
-        with EarlyCopy(self._workshop.cache.local, limit) as early:
+        limit = self._context.project.settings.project.cache.max_size
+        with EarlyCopy(self._context.cache.local, limit) as early:
             steps: list[Callable[[Path], Any]] = [describe_files, early.make, sync_tree]
             files: list[OutputFile] = parallel_map(lambda step: step(staged), steps, threads=3)[0]
             early.file_under(files)
         return files
 
-    def _order(self, staged: Path, details: dict[str, Any] | None) -> Order:
-        project, inputs, spec = self._workshop.project, self._inputs, self._job.spec
-        parent, source = inputs.materials.parent, inputs.opened
+    def _request(self, staged: Path, details: dict[str, Any] | None) -> JobRequest:
+        project, dependencies, spec = self._context.project, self._dependencies, self._job.spec
+        parent, source = dependencies.materials.parent, dependencies.opened
         shared = msgspec.to_builtins([spec.source, spec.model, spec.load, spec.seed, spec.threads])
         deps = [
-            inputs.stamps.get(file) for pattern in spec.deps for file in inputs.globs.get(pattern, [pattern])
+            dependencies.stamps.get(file)
+            for pattern in spec.deps
+            for file in dependencies.globs.get(pattern, [pattern])
         ]
-        return Order(
+        return JobRequest(
             plan=self._plan,
             root=str(project.root),
             import_roots=project.settings.project.code,
             staging=str(staged),
             log=str(self._log),
-            threads=self._workshop.threads,
+            threads=self._context.threads,
             locations={path: str(local) for path, local in source.locations.items()} if source else {},
             reads=[
-                path for path, found in inputs.stamps.items() if found and not (project.root / path).is_dir()
+                path
+                for path, found in dependencies.stamps.items()
+                if found and not (project.root / path).is_dir()
             ],
             parent=(str(parent.path), parent.details) if parent else None,
             details=details,
             # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
             hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
-            session=digest_json([shared, source.stamps if source else None, deps]),
+            worker_key=digest_json([shared, source.stamps if source else None, deps]),
         )
 
     def _guard(self, names: list[str]) -> None:
-        root = self._workshop.project.root
-        sources = [root / path for path, found in self._inputs.stamps.items() if found]
+        root = self._context.project.root
+        sources = [root / path for path, found in self._dependencies.stamps.items() if found]
         if not isinstance(self._job.spec.source, str):
             sources += [root / path for path in self._job.spec.source.paths]
-        self._workshop.folder.guard(self._job, names, sources, self._siblings)
+        self._context.folder.guard(self._job, names, sources, self._siblings)
 
     def _spare_sources(self, strangers: list[Path]) -> None:
         """Other recipes are composed only here, where a file that we didn't write is about to go."""
-        project, doomed = self._workshop.project, {path.resolve() for path in strangers}
+        project, doomed = self._context.project, {path.resolve() for path in strangers}
         for plan in (
             plan for recipe in (project.all_recipes() if doomed else ()) for plan in recipe.plans.values()
         ):
@@ -190,29 +194,29 @@ class Attempt:
                     )
 
     def _publish(self, entry: Entry, staged: Path, how: str) -> Report:
-        workshop, seen, job = self._workshop, self._seen, self._job
-        if changed := self._inputs.changed():
+        context, seen, job = self._context, self._seen, self._job
+        if changed := self._dependencies.changed():
             raise InputChangedError(changed)
         self._activity.set("publishing")
         self._guard([file.path for file in entry.files])
-        reason = "asked to build afresh" if self._workshop.afresh else seen.reason()
+        reason = "asked to build afresh" if self._context.afresh else seen.reason()
         manifest, needs_files = seen.manifest(entry), bool(seen.damage(entry))
         if any(staged.iterdir()):
-            workshop.cache.keep(entry, staged, self._warn)
+            context.cache.keep(entry, staged, self._warn)
         if not needs_files:
             # The right bytes are there already, so whatever watches those files sees no change.
             remove_path(staged)
         elif how != "built":
             sync_tree(staged)
-        is_current = not needs_files and workshop.folder.has_manifest(job, manifest)
+        is_current = not needs_files and context.folder.has_manifest(job, manifest)
         if not is_current:
             earlier = [file.path for file in seen.record.entry.files] if seen.record else []
             if needs_files:
                 self._spare_sources(
-                    workshop.folder.strangers(job, [file.path for file in entry.files], earlier)
+                    context.folder.strangers(job, [file.path for file in entry.files], earlier)
                 )
-            workshop.records.distrust(self._plan)
-            workshop.folder.publish(job, staged, entry.files, manifest, earlier, self._siblings)
+            context.records.distrust(self._plan)
+            context.folder.publish(job, staged, entry.files, manifest, earlier, self._siblings)
         self._record(entry)
 
         files = tuple(seen.folder / file.path for file in entry.files)
@@ -229,30 +233,30 @@ class Attempt:
             size=sum(file.size for file in entry.files),
             source_size=self._source_size(),
             checks=entry.checks,
-            summary=harmless(entry.summary),
+            summary=escape_controls(entry.summary),
         )
 
     def _record(self, entry: Entry) -> None:
-        workshop, inputs, root = self._workshop, self._inputs, self._workshop.project.root
-        outputs = workshop.folder.stamps(self._job, entry.files)
+        context, dependencies, root = self._context, self._dependencies, self._context.project.root
+        outputs = context.folder.stamps(self._job, entry.files)
         found = entry.build_found | entry.check_found
-        stamps = inputs.stamps | {portable_path(path, root): stamp for path, stamp in outputs.items()}
+        stamps = dependencies.stamps | {portable_path(path, root): stamp for path, stamp in outputs.items()}
         snapshot = Snapshot(
-            key=workshop.records.key(self._plan),
+            key=context.records.key(self._plan),
             stamps=stamps,
-            globs=inputs.globs,
-            ambient=inputs.ambient
+            globs=dependencies.globs,
+            ambient=dependencies.ambient
             | {key: value for key, value in found.items() if not key.startswith("code:")},
             root=str(root) if any(map(os.path.isabs, stamps)) else None,
             digest=digest_json([(file.path, file.blake3) for file in entry.files]),
         )
-        workshop.records.save(
-            self._plan, Record(entry, self._seen.tensors(entry), inputs.tensor_digests), snapshot
+        context.records.save(
+            self._plan, Record(entry, self._seen.tensors(entry), dependencies.tensor_digests), snapshot
         )
 
     def _source_size(self) -> int | None:
-        if self._inputs.opened:
-            return self._inputs.opened.size
+        if self._dependencies.opened:
+            return self._dependencies.opened.size
         source = self._job.spec.source
-        path = None if isinstance(source, str) else self._workshop.project.root / source.path
+        path = None if isinstance(source, str) else self._context.project.root / source.path
         return path.stat().st_size if path and path.is_file() else None

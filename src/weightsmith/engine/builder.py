@@ -8,12 +8,12 @@ from functools import partial
 from weightsmith.engine import recovery
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.attempt import Attempt, Executor, InputChangedError
-from weightsmith.engine.failures import failure_log, failure_message, harmless
+from weightsmith.engine.failures import escape_controls, failure_log, failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.results import Report, Result
 from weightsmith.engine.run.workers import Workers
-from weightsmith.engine.staleness.assessment import Workshop
+from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.paths import portable_path
@@ -26,7 +26,7 @@ class Builder:
     """Use it while holding the project's lock. `build` may be called from `parallel` threads at once."""
 
     def __init__(self, project: Project, parallel: int = 1, afresh: bool = False) -> None:
-        self._workshop = Workshop(project, max(1, usable_cores() // parallel), afresh=afresh)
+        self._context = BuildContext(project, max(1, usable_cores() // parallel), afresh=afresh)
         # Jobs that are running, or that Ctrl-C cut short.
         self._unsettled: set[str] = set()
         self._executor: Executor = Workers(parallel)
@@ -38,14 +38,14 @@ class Builder:
 
     def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> Report:
         """Never raises for a failure of the job. `siblings` are the recipe's other artifacts."""
-        project = self._workshop.project
+        project = self._context.project
         log = project.state.folder / "logs" / plan.job.recipe / f"{plan.job.name}.log"
         self._unsettled.add(plan.task)
         try:
             project.state.make_folder(log.parent)
             remove_path(log)
             report = self._build_until_settled(
-                partial(Attempt, self._workshop, self._executor, plan, activity, siblings, log)
+                partial(Attempt, self._context, self._executor, plan, activity, siblings, log)
             )
         except Exception as error:
             message = failure_message(error)
@@ -54,13 +54,13 @@ class Builder:
                 message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
             report = Report(Result(plan.task, "failed", message))
         self._unsettled.discard(plan.task)
-        warnings = tuple(dict.fromkeys(map(harmless, activity.warnings)))
+        warnings = tuple(dict.fromkeys(map(escape_controls, activity.warnings)))
         return dataclasses.replace(report, seconds=activity.seconds, warnings=warnings)
 
     def close(self) -> None:
         self._executor.close()
-        self._workshop.cache.close()
-        recovery.note_finished(self._workshop.project, interrupted=bool(self._unsettled))
+        self._context.cache.close()
+        recovery.note_finished(self._context.project, interrupted=bool(self._unsettled))
 
     def _build_until_settled(self, attempt: Callable[[], Attempt]) -> Report:
         for _ in range(ATTEMPTS - 1):

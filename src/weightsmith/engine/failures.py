@@ -9,7 +9,7 @@ from weightsmith.errors import WeightsmithError
 
 def failure_message(error: BaseException) -> str:
     if isinstance(error, WeightsmithError):
-        return harmless(str(error))
+        return escape_controls(str(error))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"the disk can't take the file ({error.strerror}). Free some space, or run: "
@@ -22,7 +22,7 @@ def failure_message(error: BaseException) -> str:
     return f"unexpected {traceback.format_exception_only(error)[-1].strip()}"
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Messages quote names from checkpoints, which may hold a terminal's escape codes."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 

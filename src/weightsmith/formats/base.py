@@ -20,7 +20,7 @@ from weightsmith.schema.job import Job
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
-    from weightsmith.models.driver import Runner
+    from weightsmith.models.runner import Runner
     from weightsmith.tensors.weights import Weights
 
 OptionsT = TypeVar("OptionsT", bound=ArtifactOptions, covariant=True)

@@ -17,7 +17,7 @@ from weightsmith.transforms.source import LoadedSource
 if TYPE_CHECKING:
     import torch
 
-    from weightsmith.models.driver import Driver
+    from weightsmith.models.runner import ModelRunner
     from weightsmith.models.session import ModelSession
 
 
@@ -47,7 +47,7 @@ class Materials:
     log: Path | None = None
     _selected: Weights | None = field(default=None, init=False)
     _pruned: Weights | None = field(default=None, init=False)
-    _driver: Driver | None = field(default=None, init=False)
+    _driver: ModelRunner | None = field(default=None, init=False)
 
     def source(self) -> LoadedSource:
         """The recipe's checkpoint, and its weights after renaming and masks."""
@@ -80,12 +80,12 @@ class Materials:
                 self._pruned = prune(self._pruned, self.format.options.prune, self.threads)
         return self._pruned
 
-    def model(self) -> Driver:
+    def model(self) -> ModelRunner:
         """The source model, in eval mode, with this artifact's inputs and dims."""
         if self._driver is None:
-            from weightsmith.models.driver import Driver
+            from weightsmith.models.runner import ModelRunner
 
-            self._driver = Driver(self.open_session(), self.format.job.spec, self.root)
+            self._driver = ModelRunner(self.open_session(), self.format.job.spec, self.root)
         return self._driver
 
     @contextmanager

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.driver import Runner
 from weightsmith.models.inputs import Case, Tensors
+from weightsmith.models.runner import Runner
 
 # The least that stands for infinity in a mask, and what float16 makes of it.
 _MASK = 1e9

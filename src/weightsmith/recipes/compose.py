@@ -194,4 +194,4 @@ def _has(data: Any, keys: list[str]) -> bool:
 def _note_absolute_paths(data: Any, files: ConfigFiles) -> None:
     """These are made relative to the project, so the result holds only while it stays where it is."""
     if any(re.match(r"[/~\\]|\w:[/\\]", text) for _, text in strings_in(data)):
-        files.surroundings.look("root:", files.reads)
+        files.surroundings.observe("root:", files.reads)

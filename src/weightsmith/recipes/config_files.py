@@ -29,7 +29,7 @@ class ConfigFiles:
             config = config.removesuffix(suffix)
         for folder in self._folders:
             paths = [f"{folder}/{config}{suffix}" for suffix in YAML_SUFFIXES]
-            found = [path for path in paths if self.surroundings.look(f"file:{path}", self.reads)]
+            found = [path for path in paths if self.surroundings.observe(f"file:{path}", self.reads)]
             if len(found) > 1:
                 raise WeightsmithError(f"{found[0]} and {found[1]} have the same name. Remove one.")
             if found:
@@ -39,7 +39,9 @@ class ConfigFiles:
         return None
 
     def is_group(self, group: str) -> bool:
-        return any(self.surroundings.look(f"folder:{folder}/{group}", self.reads) for folder in self._folders)
+        return any(
+            self.surroundings.observe(f"folder:{folder}/{group}", self.reads) for folder in self._folders
+        )
 
     def options(self, group: str) -> list[str]:
         """The names in a group, for messages."""

@@ -43,7 +43,7 @@ def _axis(key: str, values: Any, files: ConfigFiles) -> list[tuple[str, Any]]:
         if unknown := [str(name) for name in values if name != "glob"]:
             raise SchemaError(f"{key}.{unknown[0]}", f"unknown key.{suggestion(unknown[0], ['glob'])}")
         pattern = re.sub(r"^(\./)+", "", as_text(str(values.get("glob"))).replace("\\", "/")).rstrip("/")
-        paths = json.loads(files.surroundings.look(f"glob:{pattern}", files.reads) or "[]")
+        paths = json.loads(files.surroundings.observe(f"glob:{pattern}", files.reads) or "[]")
         if not paths:
             raise SchemaError(key, f"'{pattern}' matches no file")
         labelled = [(_wildcard_part(pattern, path), path) for path in paths]

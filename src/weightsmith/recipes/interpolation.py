@@ -31,10 +31,10 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
     _refuse_runaways(templates)
     for text in templates.values():
         for setting in _SETTING.findall(text) if context else ():
-            files.surroundings.look(f"setting:{setting}", files.reads)
+            files.surroundings.observe(f"setting:{setting}", files.reads)
         for resolver, argument in _RESOLVER.findall(text):
             if resolver == "oc.env" and argument:
-                files.surroundings.look(f"env:{argument}", files.reads)
+                files.surroundings.observe(f"env:{argument}", files.reads)
             elif resolver not in _PURE_RESOLVERS:
                 files.reads.volatile = True
     try:

@@ -16,7 +16,7 @@ _MOST_READ = 1_000_001
 
 
 class Reads(msgspec.Struct):
-    # By `KIND:NAME`: what `Surroundings.look` answered. Files that were not there count too.
+    # By `KIND:NAME`: what `Surroundings.observe` answered. Files that were not there count too.
     seen: dict[str, str | None] = {}
     # Set by a resolver whose inputs we can't know.
     volatile: bool = False
@@ -43,7 +43,7 @@ class Surroundings:
                 self._contents[path] = None
         return self._contents[path]
 
-    def look(self, key: str, reads: Reads | None = None) -> str | None:
+    def observe(self, key: str, reads: Reads | None = None) -> str | None:
         if key not in self._answers:
             self._answers[key] = self._answer(*key.split(":", 1))
         if reads is not None:
@@ -51,7 +51,7 @@ class Surroundings:
         return self._answers[key]
 
     def still_hold(self, reads: Reads) -> bool:
-        return not reads.volatile and all(self.look(key) == answer for key, answer in reads.seen.items())
+        return not reads.volatile and all(self.observe(key) == answer for key, answer in reads.seen.items())
 
     def _answer(self, kind: str, name: str) -> str | None:
         if kind == "file":

@@ -13,7 +13,7 @@ from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.engine.staleness.records import Records
 from weightsmith.formats.registry import format_of
-from weightsmith.release.manifest import File, Inputs
+from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.recorded import ELSEWHERE, public
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.digests import sha256_file
@@ -51,7 +51,7 @@ class InputFinder:
         self._import_roots = project.settings.project.code
         self._digests: dict[Path, str] = {}
 
-    def of(self, plans: Sequence[Plan]) -> Inputs:
+    def of(self, plans: Sequence[Plan]) -> RecipeInputs:
         """`plans` are of one recipe, parents included. Those that were not built add nothing."""
         facts: Facts = {}
         for plan in plans:
@@ -64,7 +64,7 @@ class InputFinder:
 
         code = [key.removeprefix("code:") for key in names("code")] + self._programs(plans)
         data = [key.removeprefix("file:") for key in names("file")]
-        return Inputs(
+        return RecipeInputs(
             sources=self.describe(source_files(self._root, plans)),
             code=sorted(self._describe_paths(code)),
             data=sorted(self._describe_paths(path for path in data if path not in code)),

@@ -30,7 +30,7 @@ class File(msgspec.Struct, frozen=True, order=True):
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
 
-class Inputs(msgspec.Struct, frozen=True):
+class RecipeInputs(msgspec.Struct, frozen=True):
     """What one recipe's artifacts were made from, and checked with."""
 
     sources: list[File]
@@ -53,7 +53,7 @@ class Artifact(msgspec.Struct, frozen=True):
 class Model(msgspec.Struct, frozen=True):
     # Resolved. It also has the artifacts that the released ones are made from.
     recipe: dict[str, Any]
-    inputs: Inputs
+    inputs: RecipeInputs
     artifacts: dict[str, Artifact]
 
 

@@ -109,8 +109,8 @@ class _Download:
         self._files.mkdir(parents=True)
         shown = public_url(self._url)
         self._progress(f"looking up {shown}", None)
-        origin = self._origin = self._patiently(shown, lambda: self._open(use_copies))
-        found = self._patiently(shown, origin.look)
+        origin = self._origin = self._with_retries(shown, lambda: self._open(use_copies))
+        found = self._with_retries(shown, origin.look)
         if before and origin.version and origin.version == before.version:
             return before
         if isinstance(found, str):
@@ -142,11 +142,13 @@ class _Download:
         target, stage = self._files / local_name, f"downloading {local_name}"
         target.parent.mkdir(parents=True, exist_ok=True)
         self._progress(stage, None)
-        self._patiently(shown, lambda: origin.get(name, target, lambda share: self._progress(stage, share)))
+        self._with_retries(
+            shown, lambda: origin.get(name, target, lambda share: self._progress(stage, share))
+        )
         self._progress(f"hashing {local_name}", None)
         return sha256_file(target)
 
-    def _patiently(self, shown: str, step: Callable[[], T]) -> T:
+    def _with_retries(self, shown: str, step: Callable[[], T]) -> T:
         from weightsmith.storage.transfers import (
             describe_failure,
             is_denied,

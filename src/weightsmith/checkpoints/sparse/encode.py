@@ -14,7 +14,7 @@ from weightsmith.checkpoints.sparse.layout import (
     FORMAT,
     VERSION,
     Encoding,
-    Entry,
+    StoredTensor,
     as_matrix,
     index_parts,
     part_name,
@@ -63,13 +63,13 @@ def encode(sieved: Sieved, choice: Choice) -> Encoded:
 def assemble(weights: Weights, encoded: Mapping[Tensor, Encoded]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata of the safetensors file. `storable(weights)` must be `weights`."""
     stored: dict[str, Tensor] = {}
-    entries: dict[str, Entry] = {}
+    entries: dict[str, StoredTensor] = {}
     first: dict[Tensor, str] = {}
     for name, tensor in weights.items():
         if (owner := first.setdefault(tensor, name)) != name:
-            entries[name] = Entry("tied", tensor.shape, owner)
+            entries[name] = StoredTensor("tied", tensor.shape, owner)
             continue
-        entries[name] = Entry(encoded[tensor].encoding, tensor.shape)
+        entries[name] = StoredTensor(encoded[tensor].encoding, tensor.shape)
         for part, data in encoded[tensor].parts.items():
             stored[part_name(name, part) if part else name] = data
         for part in ("values", "mask", "positions", "row_ends", "columns", "negative_zeros"):

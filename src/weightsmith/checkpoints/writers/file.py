@@ -16,7 +16,7 @@ _LAST_WRITE_BACK_BYTES = 64 << 10
 _SYNC_FILE_RANGE_WRITE = 2
 
 
-class OutputFile:
+class PreallocatedFile:
     """Writes at given offsets, and has the disk start on them early, so that a later fsync is short.
 
     One lock serves where `pwrite` would: file systems take one for each buffered write anyway, and it

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints.writers.file import OutputFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
@@ -29,7 +29,7 @@ def write_safetensors(
         end += tensor.nbytes
     header = _header(tensors, starts, metadata)
 
-    with OutputFile(path) as file:
+    with PreallocatedFile(path) as file:
 
         def write_tensor(tensor: Tensor) -> None:
             offset = len(header)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
-from weightsmith.checkpoints.writers.file import OutputFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
 
@@ -65,7 +65,7 @@ def write_zip(path: Path, contents: Mapping[str, Tensor | bytes], threads: int |
         starts.append(end + len(members[-1].local_header()))
         end = starts[-1] + size
 
-    with OutputFile(path) as file:
+    with PreallocatedFile(path) as file:
 
         def write_member(index: int) -> None:
             member, offset = members[index], starts[index]

@@ -16,7 +16,7 @@ from weightsmith.engine.cluster.scheduler import Scheduler
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.facts import Facts, ambient_fact
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.run.execute import Order, Outcome
+from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file
@@ -39,17 +39,17 @@ class Cluster:
         self._warnings: dict[str, bool] = {}
         self._lock = threading.Lock()
 
-    def run(self, order: Order, progress: Callable[[str], None]) -> Outcome:
+    def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput:
         progress("connecting to the cluster")
         store, packer, scheduler = self._connect()
         unfit: dict[str, str] = {}
         overwrite = False
         while True:
             with self._using_store():
-                parcel, sent = packer.pack(order, overwrite, progress)
+                parcel, sent = packer.pack(request, overwrite, progress)
             reply = scheduler.run(parcel, unfit, progress)
             if reply.log:
-                with open(order.log, "a", encoding="utf-8") as log:
+                with open(request.log, "a", encoding="utf-8") as log:
                     log.write(reply.log)
             result = reply.result
             if isinstance(result, Failed):
@@ -58,16 +58,16 @@ class Cluster:
                 unfit[reply.worker] = result.reason
                 continue
             if isinstance(result, Built):
-                outcome = self._as_local(result.outcome)
-                found = outcome.build_found | outcome.check_found
-                if reason := self._difference(_absent_libraries(found, order) | found, sent):
+                output = self._as_local(result.output)
+                found = output.build_found | output.check_found
+                if reason := self._difference(_absent_libraries(found, request) | found, sent):
                     unfit[reply.worker] = reason
                     continue
                 progress("fetching the result")
                 with self._using_store():
-                    corrupt = _receive(result.files, store, Path(order.staging))
+                    corrupt = _receive(result.files, store, Path(request.staging))
                 if corrupt is None:
-                    return outcome
+                    return output
             else:
                 assert isinstance(result, Corrupt)
                 corrupt = result.place.rpartition("/")[2]
@@ -135,7 +135,7 @@ class Cluster:
                 f"{error.strerror or error}{where}"
             ) from None
 
-    def _as_local(self, outcome: Outcome) -> Outcome:
+    def _as_local(self, output: JobOutput) -> JobOutput:
         """With the facts under the names that a local build gives them."""
         root = self._project.root
         anchor = Path(root.anchor)
@@ -150,9 +150,7 @@ class Cluster:
         def local(found: Facts) -> Facts:
             return dict(sorted((renamed(key), value) for key, value in found.items()))
 
-        return replace(
-            outcome, build_found=local(outcome.build_found), check_found=local(outcome.check_found)
-        )
+        return replace(output, build_found=local(output.build_found), check_found=local(output.check_found))
 
     def _difference(self, found: Facts, sent: set[Path]) -> str:
         """What the model's code met on the worker that it would not meet here."""
@@ -170,16 +168,16 @@ class Cluster:
         return ""
 
 
-def _absent_libraries(found: Facts, order: Order) -> Facts:
+def _absent_libraries(found: Facts, request: JobRequest) -> Facts:
     """The libraries that the model's imports would find here. A worker that lacks one doesn't say."""
-    root = Path(order.root)
+    root = Path(request.root)
     sought = {Path(key[5:]).stem for key, value in found.items() if key.startswith("code:") and value is None}
     outside = [
         name
         for name in sorted(sought)
         if all(
-            found.get(f"code:{code_path(Path(folder, f'{name}.py'), root, order.import_roots)}", "") is None
-            for folder in order.import_roots
+            found.get(f"code:{code_path(Path(folder, f'{name}.py'), root, request.import_roots)}", "") is None
+            for folder in request.import_roots
         )
     ]
     return {f"imports:{library}": None for name in outside for library in distributions_of(name)}

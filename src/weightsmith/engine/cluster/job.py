@@ -29,7 +29,7 @@ from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_message
 from weightsmith.engine.publish.manifest import describe_files
-from weightsmith.engine.run.execute import Order
+from weightsmith.engine.run.execute import JobRequest
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.processes import describe_exit
@@ -57,18 +57,18 @@ def run_parcel(packed: bytes) -> bytes:
 
     jobs = worker.state.nthreads
     with _sites.taken(parcel.site, Path(worker.local_directory), jobs) as site:
-        order = moved(parcel.order, lambda place: str(site.top / place))
-        order = replace(order, log=str(site.log), threads=max(usable_cores() // jobs, 1))
+        request = moved(parcel.request, lambda place: str(site.top / place))
+        request = replace(request, log=str(site.log), threads=max(usable_cores() // jobs, 1))
         try:
             with _ended_when_unwanted(worker, site):
-                result = _run(parcel, order, site, progress)
+                result = _run(parcel, request, site, progress)
         except CorruptInputError as error:
             result = Corrupt(str(error))
         except Exception as error:
             message = _as_at_home(failure_message(error), site)
             result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message)
         finally:
-            remove_path(Path(order.staging))
+            remove_path(Path(request.staging))
         log = _as_at_home(_take_log(site.log), site)
     return msgspec.msgpack.encode(Reply(worker.address, result, log))
 
@@ -86,7 +86,7 @@ def _ended_when_unwanted(worker: Any, site: Site) -> contextlib.AbstractContextM
 
 
 def _run(
-    parcel: Parcel, order: Order, site: Site, progress: Callable[[str], None]
+    parcel: Parcel, request: JobRequest, site: Site, progress: Callable[[str], None]
 ) -> Built | Failed | Unfit | Corrupt | Lost:
     progress("fetching the inputs")
     try:
@@ -96,31 +96,31 @@ def _run(
         site.lay_out(parcel, store)
     except OSError as error:
         return Unfit(f"it can't fetch from {public_url(parcel.store)}: {error.strerror or error}")
-    if reason := _foreign_file(parcel, order):
+    if reason := _foreign_file(parcel, request):
         return Unfit(reason)
     progress("starting a worker")
-    outcome = site.workers.run(order, progress)
-    outcome = replace(
-        outcome,
-        build_found=_by_place(outcome.build_found, order, site),
-        check_found=_by_place(outcome.check_found, order, site),
+    output = site.workers.run(request, progress)
+    output = replace(
+        output,
+        build_found=_by_place(output.build_found, request, site),
+        check_found=_by_place(output.check_found, request, site),
     )
-    if order.details is not None:
-        return Built(outcome, [])
+    if request.details is not None:
+        return Built(output, [])
     progress("sending the result")
     try:
-        return Built(outcome, _send(Path(order.staging), store, parcel.overwrite))
+        return Built(output, _send(Path(request.staging), store, parcel.overwrite))
     except OSError as error:
         return Unfit(f"it can't write to {public_url(parcel.store)}: {error.strerror or error}")
 
 
-def _foreign_file(parcel: Parcel, order: Order) -> str:
+def _foreign_file(parcel: Parcel, request: JobRequest) -> str:
     """Says which of the files that don't travel is not the one that the build's records will name."""
     for path, digest in parcel.in_place.items():
         if not os.path.isfile(path) or digest_file(Path(path)) != digest:
             return f"its {path} is missing or differs. Name the file by a relative path, and it is sent"
     try:
-        implied = format_of(order.plan.job).implied_files(Path(order.root))
+        implied = format_of(request.plan.job).implied_files(Path(request.root))
     except WeightsmithError as error:
         return str(error)
     for name, digest in parcel.implied.items():
@@ -137,9 +137,9 @@ def _send(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
     return files
 
 
-def _by_place(found: Facts, order: Order, site: Site) -> Facts:
+def _by_place(found: Facts, request: JobRequest, site: Site) -> Facts:
     def renamed(key: str) -> str:
-        path = Path(order.root, key.removeprefix("code:"))
+        path = Path(request.root, key.removeprefix("code:"))
         is_ours = key.startswith("code:") and path.is_relative_to(site.top)
         return f"place:{path.relative_to(site.top).as_posix()}" if is_ours else key
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 import msgspec
 
 from weightsmith.engine.entry import OutputFile
-from weightsmith.engine.run.execute import Order, Outcome
+from weightsmith.engine.run.execute import JobOutput, JobRequest
 
 # The scheduler's topic for (a parcel's id, its stage).
 PROGRESS_TOPIC = "weightsmith"
@@ -20,10 +20,10 @@ class Shipped(msgspec.Struct, frozen=True):
 
 
 class Parcel(msgspec.Struct, frozen=True):
-    """An order whose paths are places, and all that it takes to lay those out on another machine."""
+    """A request whose paths are places, and all that it takes to lay those out on another machine."""
 
     id: str
-    order: Order
+    request: JobRequest
     store: str
     files: list[Shipped]
     # One file that holds all the model's code, as a list of (place, content).
@@ -39,7 +39,7 @@ class Parcel(msgspec.Struct, frozen=True):
 
 class Built(msgspec.Struct, tag=True):
     # In its facts, code of the scratch project is named by its place, as `place:PLACE`.
-    outcome: Outcome
+    output: JobOutput
     files: list[OutputFile]
 
 
@@ -72,13 +72,13 @@ def place_of(path: PurePath) -> str:
     return "/".join([*(["".join(filter(str.isalnum, path.drive))] if path.drive else []), *path.parts[1:]])
 
 
-def moved(order: Order, move: Callable[[str], str]) -> Order:
-    """The order with `move` applied to each of its absolute paths."""
+def moved(request: JobRequest, move: Callable[[str], str]) -> JobRequest:
+    """The request with `move` applied to each of its absolute paths."""
     return msgspec.structs.replace(
-        order,
-        root=move(order.root),
-        import_roots=tuple(map(move, order.import_roots)),
-        staging=move(order.staging),
-        locations={path: move(local) for path, local in order.locations.items()},
-        parent=(move(order.parent[0]), order.parent[1]) if order.parent else None,
+        request,
+        root=move(request.root),
+        import_roots=tuple(map(move, request.import_roots)),
+        staging=move(request.staging),
+        locations={path: move(local) for path, local in request.locations.items()},
+        parent=(move(request.parent[0]), request.parent[1]) if request.parent else None,
     )

@@ -1,4 +1,4 @@
-"""Turning an order into a parcel: its files go to the shared store, each once, under its digest."""
+"""Turning a request into a parcel: its files go to the shared store, each once, under its digest."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ from weightsmith.engine.cluster.code import bundle, code_files
 from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, place_of
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.run.execute import Order
+from weightsmith.engine.run.execute import JobRequest
 from weightsmith.formats.registry import format_of
 from weightsmith.schema.job import Job
 from weightsmith.schema.source import is_url
@@ -35,37 +35,37 @@ class Packer:
         self._locks: dict[object, threading.Lock] = {}
 
     def pack(
-        self, order: Order, overwrite: bool, progress: Callable[[str], None]
+        self, request: JobRequest, overwrite: bool, progress: Callable[[str], None]
     ) -> tuple[Parcel, set[Path]]:
         """Also gives the files that the worker gets."""
-        plan, root = order.plan, Path(order.root)
+        plan, root = request.plan, Path(request.root)
         patterns = (*plan.build_files, *plan.check_files)
         absolute = filter(os.path.isabs, patterns)
         in_place = [root / file for each in absolute for file in expand(each, root, self._project.outputs)]
         implied = format_of(plan.job).implied_files(root)
         programs = [path for path in implied.values() if not path.is_relative_to(root)]
-        paths = {self._absolute(path) for path in order.reads} - {*in_place, *programs}
-        paths |= {path for local in order.locations.values() if (path := self._absolute(local)).is_file()}
-        paths |= {Path(order.staging, name) for name in files_under(Path(order.staging))}
+        paths = {self._absolute(path) for path in request.reads} - {*in_place, *programs}
+        paths |= {path for local in request.locations.values() if (path := self._absolute(local)).is_file()}
+        paths |= {Path(request.staging, name) for name in files_under(Path(request.staging))}
         progress("sending the inputs")
-        modules = self._modules(order) if plan.needs_worker else []
+        modules = self._modules(request) if plan.needs_worker else []
         code = self._send_code(modules, overwrite) if modules else None
         portable = replace(
-            order,
-            plan=replace(plan, job=self._without_urls(plan.job, order)),
-            locations={self._label(path, order): local for path, local in order.locations.items()},
+            request,
+            plan=replace(plan, job=self._without_urls(plan.job, request)),
+            locations={self._label(path, request): local for path, local in request.locations.items()},
             reads=[],
             log="",
         )
         parcel = Parcel(
             id=os.urandom(8).hex(),
-            order=moved(portable, lambda path: place_of(self._absolute(path))),
+            request=moved(portable, lambda path: place_of(self._absolute(path))),
             store=self._location,
             files=[self._send(path, overwrite) for path in sorted(paths)],
             code=code,
             in_place={str(path): self._digest(path) for path in in_place},
             implied={name: self._digest(path) for name, path in implied.items()},
-            site=digest_json([self._command, order.session]),
+            site=digest_json([self._command, request.worker_key]),
             overwrite=overwrite,
         )
         return parcel, paths | set(modules)
@@ -73,28 +73,28 @@ class Packer:
     def _absolute(self, path: str) -> Path:
         return Path(os.path.abspath(self._project.root / path))
 
-    def _label(self, path: str, order: Order) -> str:
+    def _label(self, path: str, request: JobRequest) -> str:
         """A URL may hold a secret, so the worker knows a download by its file."""
         if not is_url(path):
             return path
-        return portable_path(Path(order.locations.get(path, "download")), self._project.root)
+        return portable_path(Path(request.locations.get(path, "download")), self._project.root)
 
-    def _without_urls(self, job: Job, order: Order) -> Job:
+    def _without_urls(self, job: Job, request: JobRequest) -> Job:
         source = job.spec.source
         if isinstance(source, str):
             return job
         mask = source.mask
         if mask and mask.path:
-            mask = replace(mask, path=self._label(mask.path, order))
-        source = replace(source, path=self._label(source.path, order), mask=mask)
-        parent = self._without_urls(job.parent, order) if job.parent else None
+            mask = replace(mask, path=self._label(mask.path, request))
+        source = replace(source, path=self._label(source.path, request), mask=mask)
+        parent = self._without_urls(job.parent, request) if job.parent else None
         return replace(job, spec=replace(job.spec, source=source), parent=parent)
 
-    def _modules(self, order: Order) -> list[Path]:
+    def _modules(self, request: JobRequest) -> list[Path]:
         settings = self._project.settings
         outputs = [settings.project.artifacts_dir, settings.project.cache.dir, settings.release.dir]
         outputs += [] if is_url(self._location) else [self._location]
-        return code_files(list(map(self._absolute, order.import_roots)), list(map(self._absolute, outputs)))
+        return code_files(list(map(self._absolute, request.import_roots)), list(map(self._absolute, outputs)))
 
     def _send_code(self, modules: list[Path], overwrite: bool) -> Shipped:
         key = digest_json([(str(file), settled_stamp(file)) for file in modules])

@@ -50,7 +50,7 @@ class Scheduler:
 
     def run(self, parcel: Parcel, unfit: dict[str, str], progress: Callable[[str], None]) -> Reply:
         """`unfit` has the workers that an earlier try showed to be wrong for this job, with the reasons."""
-        libraries, losses = libraries_of(parcel.order.plan), 0
+        libraries, losses = libraries_of(parcel.request.plan), 0
         with self._speaking("was lost"):
             while losses < _MOST_LOSSES:
                 workers = self._wait_for_workers(libraries, unfit, progress)

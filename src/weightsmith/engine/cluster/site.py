@@ -45,7 +45,7 @@ class Site:
             if self._laid.get(place) != (shipped, stamp(self.top / place)):
                 self._fetch(shipped, store, self.top / place)
                 self._laid[place] = shipped, stamp(self.top / place)
-        for place in (parcel.order.root, parcel.order.staging):
+        for place in (parcel.request.root, parcel.request.staging):
             (self.top / place).mkdir(parents=True, exist_ok=True)
         self.log.write_bytes(b"")
 

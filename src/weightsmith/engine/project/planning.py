@@ -18,7 +18,7 @@ from weightsmith.schema.model import data_files
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import library_version
 
-_MODEL_CODE = ("weightsmith.models.driver",)
+_MODEL_CODE = ("weightsmith.models.runner",)
 _CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.run.execute")
 # These have facts of their own, so that a change to them leaves alone what doesn't run them.
 _APART = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")

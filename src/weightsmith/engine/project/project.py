@@ -185,7 +185,7 @@ class Project:
                 f"{self.files[stem]} and {self.files[taken[0]]} both make '{taken[0]}'. Rename one."
             )
         for file in {file for recipe in recipes for file in plugin_files(recipe)}:
-            self._surroundings.look(f"file:{file}", reads)
+            self._surroundings.observe(f"file:{file}", reads)
         planned = [plan_recipe(recipe, stem) for recipe in recipes]
         self.state.save(name, _Kept(key, reads, msgspec.Raw(msgspec.msgpack.encode(planned))))
         return planned

@@ -19,7 +19,7 @@ from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 
 
-class Order(msgspec.Struct, frozen=True):
+class JobRequest(msgspec.Struct, frozen=True):
     """A job, and where its files are on the machine that runs it. Paths are absolute."""
 
     plan: Plan
@@ -36,13 +36,13 @@ class Order(msgspec.Struct, frozen=True):
     parent: tuple[str, dict[str, Any]] | None
     # If the files are in the staging folder already, their details: then only the checks run.
     details: dict[str, Any] | None
-    # Orders with the same key can share a worker, and with it the loaded model.
-    session: str
+    # Requests with the same key can share a worker, and with it the loaded model.
+    worker_key: str
     # The worker's PYTHONHASHSEED.
     hash_seed: str = "0"
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class JobOutput(msgspec.Struct, frozen=True):
     details: dict[str, Any]
     checks: dict[str, Any]
     summary: str
@@ -53,11 +53,13 @@ class Outcome(msgspec.Struct, frozen=True):
     check_found: Facts
 
 
-def execute(order: Order, materials: Materials, found: Callable[[bool], Facts] = lambda model: {}) -> Outcome:
+def execute(
+    request: JobRequest, materials: Materials, found: Callable[[bool], Facts] = lambda model: {}
+) -> JobOutput:
     """`found` gives what the user's code has been seen to use, with or without the model's own."""
-    plan, format_, staging = order.plan, materials.format, Path(order.staging)
+    plan, format_, staging = request.plan, materials.format, Path(request.staging)
     path = staging / plan.job.file
-    details = order.details
+    details = request.details
     if details is None:
         path.parent.mkdir(parents=True, exist_ok=True)
         details = _as_stored(format_.write(materials, path))
@@ -69,9 +71,9 @@ def execute(order: Order, materials: Materials, found: Callable[[bool], Facts] =
         raise CheckError(f"check failed: {error}") from None
     tensors = None
     if plan.uses_weights and (plan.job.parent or plan.job.spec.source == "model"):
-        tensors = weights_digest(materials.selected(), tensor_digests(materials.selected(), order.threads))
+        tensors = weights_digest(materials.selected(), tensor_digests(materials.selected(), request.threads))
     dropped = dropped_by(materials) if plan.uses_weights else {}
-    return Outcome(details, checks, format_.summary(details), dropped, tensors, build_found, found(True))
+    return JobOutput(details, checks, format_.summary(details), dropped, tensors, build_found, found(True))
 
 
 def dropped_by(materials: Materials) -> dict[str, list[str]]:

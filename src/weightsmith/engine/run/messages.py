@@ -4,7 +4,7 @@ from typing import IO, Any
 
 import msgspec
 
-from weightsmith.engine.run.execute import Outcome
+from weightsmith.engine.run.execute import JobOutput
 
 _LENGTH_SIZE = 8
 
@@ -14,7 +14,7 @@ class Progress(msgspec.Struct, tag=True):
 
 
 class Done(msgspec.Struct, tag=True):
-    outcome: Outcome
+    output: JobOutput
     # Whether the loaded model is fit for another job.
     reusable: bool
 

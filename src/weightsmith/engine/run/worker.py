@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING
 
 from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_log, failure_message
-from weightsmith.engine.run.execute import Order, execute
+from weightsmith.engine.run.execute import JobRequest, execute
 from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send
 from weightsmith.engine.run.workers import OUR_VARIABLES
 from weightsmith.formats.materials import Materials, Parent
@@ -31,23 +31,23 @@ class _Worker:
         self._session: ModelSession | None = None
         self._source: LoadedSource | None = None
 
-    def run(self, order: Order) -> Reply:
-        _send_output_to(order.log)
-        os.chdir(order.root)
+    def run(self, request: JobRequest) -> Reply:
+        _send_output_to(request.log)
+        os.chdir(request.root)
         watch.of_job.clear()
         try:
             materials = Materials(
-                format_of(order.plan.job),
-                Path(order.root),
-                open_source=lambda: self._open_source(order),
-                open_session=lambda: self._open_session(order),
-                parent=Parent(Path(order.parent[0]), order.parent[1]) if order.parent else None,
-                threads=order.threads,
+                format_of(request.plan.job),
+                Path(request.root),
+                open_source=lambda: self._open_source(request),
+                open_session=lambda: self._open_session(request),
+                parent=Parent(Path(request.parent[0]), request.parent[1]) if request.parent else None,
+                threads=request.threads,
                 progress=self._progress,
-                source_file=lambda: Path(next(iter(order.locations.values()))),
+                source_file=lambda: Path(next(iter(request.locations.values()))),
             )
-            outcome = execute(order, materials, _found)
-            return Done(outcome, self._session is None or self._session.is_pristine())
+            output = execute(request, materials, _found)
+            return Done(output, self._session is None or self._session.is_pristine())
         except (Exception, SystemExit) as error:
             print(failure_log(error), end="", file=sys.stderr)
             return Failed(failure_message(error))
@@ -58,13 +58,15 @@ class _Worker:
     def _progress(self, stage: str) -> None:
         send(self._replies, Progress(stage))
 
-    def _open_source(self, order: Order) -> LoadedSource:
+    def _open_source(self, request: JobRequest) -> LoadedSource:
         if self._source is None:
-            assert isinstance(order.plan.job.spec.source, Source)
-            self._source = load_source(order.plan.job.spec.source, lambda path: Path(order.locations[path]))
+            assert isinstance(request.plan.job.spec.source, Source)
+            self._source = load_source(
+                request.plan.job.spec.source, lambda path: Path(request.locations[path])
+            )
         return self._source
 
-    def _open_session(self, order: Order) -> "ModelSession":
+    def _open_session(self, request: JobRequest) -> "ModelSession":
         if self._session is None:
             self._progress("loading the model")
             # Importing torch makes very many objects that never die, and collecting among them is slow.
@@ -73,11 +75,11 @@ class _Worker:
 
             gc.freeze()
             gc.enable()
-            spec = order.plan.job.spec
+            spec = request.plan.job.spec
             self._session = ModelSession(
-                spec, None if spec.source == "model" else self._open_source(order).weights
+                spec, None if spec.source == "model" else self._open_source(request).weights
             )
-            self._progress("writing" if order.details is None else "checking")
+            self._progress("writing" if request.details is None else "checking")
         return self._session
 
 
@@ -105,20 +107,20 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
-    orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[JobRequest] = queue.SimpleQueue()
 
     def listen() -> None:
-        while order := receive(requests, Order):
-            orders.put(order)
+        while request := receive(requests, JobRequest):
+            waiting.put(request)
         # Whoever started us has gone, perhaps in the middle of a job.
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     worker = _Worker(replies)
     while True:
-        order = orders.get()
-        _start_watching(order.root, order.import_roots)
-        send(replies, worker.run(order))
+        request = waiting.get()
+        _start_watching(request.root, request.import_roots)
+        send(replies, worker.run(request))
 
 
 if __name__ == "__main__":

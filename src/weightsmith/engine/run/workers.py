@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from weightsmith.engine.run.execute import Order, Outcome
+from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.engine.run.messages import Done, Progress, Reply, receive, send
 from weightsmith.errors import WeightsmithError
 from weightsmith.processes import GuardedProcess, describe_exit
@@ -18,12 +18,12 @@ OUR_VARIABLES = (*_THREAD_VARIABLES, "PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTH
 
 
 class _Process:
-    def __init__(self, order: Order) -> None:
-        self.session = order.session
+    def __init__(self, request: JobRequest) -> None:
+        self.worker_key = request.worker_key
         environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-        environment["PYTHONHASHSEED"] = order.hash_seed
-        environment |= dict.fromkeys(_THREAD_VARIABLES, str(order.plan.job.spec.threads))
-        with open(order.log, "ab") as log:
+        environment["PYTHONHASHSEED"] = request.hash_seed
+        environment |= dict.fromkeys(_THREAD_VARIABLES, str(request.plan.job.spec.threads))
+        with open(request.log, "ab") as log:
             self.child = GuardedProcess(
                 [sys.executable, "-P", "-m", "weightsmith.engine.run.worker"],
                 stdin=subprocess.PIPE,
@@ -34,11 +34,11 @@ class _Process:
         # If it dies, processes that it forked would hold the pipe open: this ends them too.
         threading.Thread(target=self.child.wait, daemon=True).start()
 
-    def run(self, order: Order, progress: Callable[[str], None]) -> Done:
+    def run(self, request: JobRequest, progress: Callable[[str], None]) -> Done:
         process = self.child.process
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError):
-            send(process.stdin, order)
+            send(process.stdin, request)
         stage = "starting"
         while isinstance(reply := receive(process.stdout, Reply), Progress):
             progress(stage := reply.stage)
@@ -65,13 +65,13 @@ class Workers:
         self._busy: set[_Process] = set()
         self._lock = threading.Lock()
 
-    def run(self, order: Order, progress: Callable[[str], None]) -> Outcome:
-        worker = self._take(order)
+    def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput:
+        worker = self._take(request)
         reusable = False
         try:
-            done = worker.run(order, progress)
+            done = worker.run(request, progress)
             reusable = done.reusable
-            return done.outcome
+            return done.output
         finally:
             with self._lock:
                 self._busy.discard(worker)
@@ -95,14 +95,14 @@ class Workers:
             for worker in self._busy:
                 worker.child.kill()
 
-    def _take(self, order: Order) -> _Process:
+    def _take(self, request: JobRequest) -> _Process:
         with self._lock:
-            fitting = [idle for idle in self._idle if idle.session == order.session]
+            fitting = [idle for idle in self._idle if idle.worker_key == request.worker_key]
             worker = next((idle for idle in fitting if idle.child.process.poll() is None), None)
             if worker:
                 self._idle.remove(worker)
             while not worker and self._idle and len(self._idle) + len(self._busy) >= self._most:
                 self._idle.pop(0).close()
-            worker = worker or _Process(order)
+            worker = worker or _Process(request)
             self._busy.add(worker)
             return worker

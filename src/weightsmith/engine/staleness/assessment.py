@@ -13,7 +13,7 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.publish.folder import ArtifactsFolder
 from weightsmith.engine.publish.manifest import manifest_bytes
 from weightsmith.engine.sources.opening import Sources
-from weightsmith.engine.staleness.dependencies import Inputs
+from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.engine.staleness.reasons import differences, in_brief, tensor_changes
 from weightsmith.engine.staleness.records import Record, Records
 from weightsmith.errors import WeightsmithError
@@ -22,7 +22,7 @@ from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import Stamp
 
 
-class Workshop:
+class BuildContext:
     """What all the jobs of one command share."""
 
     def __init__(self, project: Project, threads: int, afresh: bool = False, download: bool = True) -> None:
@@ -39,42 +39,50 @@ class Workshop:
 class Assessment:
     """It changes nothing, so `weightsmith status` and the build give the same answer."""
 
-    def __init__(self, workshop: Workshop, plan: Plan, activity: Activity) -> None:
-        self._workshop, self._plan, self._warn = workshop, plan, activity.warnings.append
-        project, job = workshop.project, plan.job
+    def __init__(self, context: BuildContext, plan: Plan, activity: Activity) -> None:
+        self._context, self._plan, self._warn = context, plan, activity.warnings.append
+        project, job = context.project, plan.job
         self.folder = project.artifacts_dir / job.recipe
-        self.record = workshop.records.load(job.recipe, job.name)
+        self.record = context.records.load(job.recipe, job.name)
         self._damage: dict[object, dict[str, str]] = {}
         self._parent: Record | None = None
         parent = None
         if job.parent:
-            self._parent = workshop.records.load(job.recipe, job.parent.name)
+            self._parent = context.records.load(job.recipe, job.parent.name)
             if self._parent is None:
                 raise WeightsmithError(f"it is made from {job.parent.task}, which has not been built")
             parent = Parent(self.folder / job.parent.file, self._parent.entry.details), self._parent.entry
-        self.inputs = Inputs(plan, project, workshop.sources, parent, workshop.threads, activity)
+        self.dependencies = Dependencies(plan, project, context.sources, parent, context.threads, activity)
         if job.parent and self._parent:
-            for path in workshop.folder.stamps(job.parent, self._parent.entry.files):
-                self.inputs.watch(path)
+            for path in context.folder.stamps(job.parent, self._parent.entry.files):
+                self.dependencies.watch(path)
             trusted = self._trusted(job.parent.name)
-            if damage := workshop.folder.damage(job.parent, self._parent.entry.files, trusted):
+            if damage := context.folder.damage(job.parent, self._parent.entry.files, trusted):
                 raise WeightsmithError(
                     f"it is made from {job.parent.task}, whose {next(iter(damage))} has changed"
                 )
 
     def reusable(self) -> Iterator[tuple[Entry, bool]]:
         """Earlier results with the right bytes, the best first, each with whether its checks still hold."""
-        inputs, cache = self.inputs, self._workshop.cache
+        dependencies, cache = self.dependencies, self._context.cache
         own = [self.record.entry] if self.record else []
         own = [
-            e for e in own if {k: v for k, v in e.build.items() if k not in CONTENT_FACTS} == inputs.declared
+            e
+            for e in own
+            if {k: v for k, v in e.build.items() if k not in CONTENT_FACTS} == dependencies.declared
         ]
-        if not own and not cache.may_have(inputs.declared, self._warn):
+        if not own and not cache.may_have(dependencies.declared, self._warn):
             return
         unchecked = []
-        for entry in itertools.chain(own, cache.entries(inputs.build, self._warn)):
-            if entry.build == inputs.build and inputs.observe(entry.build_found) == entry.build_found:
-                if entry.check == inputs.check and inputs.observe(entry.check_found) == entry.check_found:
+        for entry in itertools.chain(own, cache.entries(dependencies.build, self._warn)):
+            if (
+                entry.build == dependencies.build
+                and dependencies.observe(entry.build_found) == entry.build_found
+            ):
+                if (
+                    entry.check == dependencies.check
+                    and dependencies.observe(entry.check_found) == entry.check_found
+                ):
                     yield entry, True
                 else:
                     unchecked.append(entry)
@@ -82,7 +90,7 @@ class Assessment:
 
     def damage(self, entry: Entry) -> dict[str, str]:
         """How the published files differ from the entry's."""
-        folder, job = self._workshop.folder, self._plan.job
+        folder, job = self._context.folder, self._plan.job
         # Files are read again only if they change while the job runs.
         key = (*entry.files, *folder.stamps(job, entry.files).values())
         if key not in self._damage:
@@ -96,20 +104,23 @@ class Assessment:
         return entry.tensors or (self._parent.tensors if self._parent else None)
 
     def manifest(self, entry: Entry) -> bytes:
-        return manifest_bytes(self._plan.job, entry, self.tensors(entry), self._workshop.project.root)
+        return manifest_bytes(self._plan.job, entry, self.tensors(entry), self._context.project.root)
 
     def reason(self) -> str:
         """Why the published artifact is not the right one. Ask before publishing."""
-        job, inputs = self._plan.job, self.inputs
+        job, dependencies = self._plan.job, self.dependencies
         if self.record is None:
             return "no record of its last build" if (self.folder / job.file).exists() else "first build"
         entry = self.record.entry
         found = entry.build_found | entry.check_found
-        before, after = entry.build | entry.check | found, inputs.build | inputs.check | inputs.observe(found)
-        tensors = tensor_changes(self.record.tensor_digests, inputs.tensor_digests)
+        before, after = (
+            entry.build | entry.check | found,
+            dependencies.build | dependencies.check | dependencies.observe(found),
+        )
+        tensors = tensor_changes(self.record.tensor_digests, dependencies.tensor_digests)
         reasons = differences(before, after, job.parent.task if job.parent else "", tensors)
         reasons += [f"{self._shown(name)} {problem}" for name, problem in self.damage(entry).items()]
-        if not reasons and not self._workshop.folder.has_manifest(job, self.manifest(entry)):
+        if not reasons and not self._context.folder.has_manifest(job, self.manifest(entry)):
             there = (self.folder / self._plan.manifest_file).exists()
             reasons.append(
                 f"{self._shown(self._plan.manifest_file)} is {'out of date' if there else 'missing'}"
@@ -117,9 +128,9 @@ class Assessment:
         return in_brief(reasons)
 
     def _trusted(self, name: str) -> dict[Path, Stamp]:
-        snapshot = self._workshop.records.snapshot(self._plan.job.recipe, name)
-        root = self._workshop.project.root
+        snapshot = self._context.records.snapshot(self._plan.job.recipe, name)
+        root = self._context.project.root
         return {root / path: found for path, found in snapshot.stamps.items()} if snapshot else {}
 
     def _shown(self, name: str) -> str:
-        return portable_path(self.folder / name, self._workshop.project.root)
+        return portable_path(self.folder / name, self._context.project.root)

@@ -34,7 +34,7 @@ _MODEL_KEYS = ("model", "load", "seed", "threads")
 _INPUT_KEYS = ("call", "inputs", "dims", "outputs", "seed", "threads")
 
 
-class Inputs:
+class Dependencies:
     def __init__(
         self,
         plan: Plan,

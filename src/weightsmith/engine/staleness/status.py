@@ -9,7 +9,7 @@ from weightsmith.engine.failures import failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import NotDownloadedError
-from weightsmith.engine.staleness.assessment import Assessment, Workshop
+from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.parallel import usable_cores
 
@@ -25,18 +25,18 @@ class Status:
 
 def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
     """`plans` has each parent before the artifacts that are made from it."""
-    workshop = Workshop(project, usable_cores(), download=False)
+    context = BuildContext(project, usable_cores(), download=False)
     known: dict[str, Status] = {}
     for plan in plans:
         parent = known.get(plan.job.parent.task) if plan.job.parent else None
         if parent and parent.action not in ("none", "check"):
-            is_new = workshop.records.load(plan.job.recipe, plan.job.name) is None
+            is_new = context.records.load(plan.job.recipe, plan.job.name) is None
             status = Status(plan.task, True, "wait", "first build" if is_new else f"{parent.task} is stale")
-        elif workshop.records.is_fresh(plan):
+        elif context.records.is_fresh(plan):
             status = Status(plan.task, False, "none", "")
         else:
             try:
-                status = _assess(workshop, plan)
+                status = _assess(context, plan)
             except NotDownloadedError as error:
                 status = Status(plan.task, True, "build", str(error))
             except (WeightsmithError, OSError) as error:
@@ -45,16 +45,16 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
         yield status
 
 
-def _assess(workshop: Workshop, plan: Plan) -> Status:
+def _assess(context: BuildContext, plan: Plan) -> Status:
     activity = Activity(plan.task)
-    seen = Assessment(workshop, plan, activity)
+    seen = Assessment(context, plan, activity)
     for entry, is_checked in seen.reusable():
         if not seen.damage(entry):
             if not is_checked:
                 return Status(plan.task, True, "check", seen.reason())
-            if workshop.folder.has_manifest(plan.job, seen.manifest(entry)):
+            if context.folder.has_manifest(plan.job, seen.manifest(entry)):
                 return Status(plan.task, False, "none", "")
             return Status(plan.task, True, "restore", seen.reason())
-        if workshop.cache.has_files(entry, activity.warnings.append):
+        if context.cache.has_files(entry, activity.warnings.append):
             return Status(plan.task, True, "restore", seen.reason())
     return Status(plan.task, True, "build", seen.reason())

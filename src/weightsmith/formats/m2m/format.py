@@ -18,7 +18,7 @@ from weightsmith.units import counted
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
-    from weightsmith.models.driver import Runner
+    from weightsmith.models.runner import Runner
     from weightsmith.tensors.weights import Weights
 
 

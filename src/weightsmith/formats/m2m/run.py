@@ -11,15 +11,15 @@ from torch.overrides import TorchFunctionMode
 from weightsmith.errors import CheckError
 from weightsmith.formats.m2m.layout import matrix_names
 from weightsmith.models.bridge import to_torch
-from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Tensors
+from weightsmith.models.runner import ModelRunner
 from weightsmith.tensors.weights import Weights
 
 
 class MatrixConvolutions(TorchFunctionMode):
     """Steps in at `conv2d` itself, so that subclasses keep their own padding and whatever else they do."""
 
-    def __init__(self, model: Driver, stored: Weights, shapes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, model: ModelRunner, stored: Weights, shapes: Mapping[str, Sequence[int]]) -> None:
         super().__init__()
         self._model = model
         self._matrices: dict[int, tuple[str, torch.Tensor]] = {}

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 
 from weightsmith.models.compare import RunError, compare
-from weightsmith.models.driver import Runner
 from weightsmith.models.inputs import Case, Tensors
+from weightsmith.models.runner import Runner
 
 # Far above what another batch size does to rounding, also in float16.
 _INDEPENDENT = 1e-2

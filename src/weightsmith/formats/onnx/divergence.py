@@ -18,9 +18,9 @@ import torch
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.runtime import feed, open_session
-from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import flatten
+from weightsmith.models.runner import ModelRunner
 from weightsmith.tensors.tensor import Array
 
 _SAMPLED = 4096
@@ -58,7 +58,7 @@ class _Call:
         return f"module '{self.name}' ({self.kind})" if self.name else f"the model ({self.kind})"
 
 
-def locate_divergence(model: Driver, path: Path, inputs: Tensors, tolerance: float) -> str:
+def locate_divergence(model: ModelRunner, path: Path, inputs: Tensors, tolerance: float) -> str:
     """A sentence that names the place, or nothing if the graph can't be run."""
     try:
         values = _graph_values(path, inputs, model.spec.threads)
@@ -116,7 +116,7 @@ def _graph_values(path: Path, inputs: Tensors, threads: int) -> dict[int, list[_
     return values
 
 
-def _record_calls(model: Driver, inputs: Tensors) -> _Call:
+def _record_calls(model: ModelRunner, inputs: Tensors) -> _Call:
     root = _Call("", type(model.module).__name__, None)
     names = {module: name for name, module in model.module.named_modules() if name}
     stack = [root]

@@ -18,9 +18,9 @@ from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import ROOT, restore_names
 from weightsmith.formats.onnx.ports import Signature, name_ports
 from weightsmith.formats.onnx.ties import share_transposed
-from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
+from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError, user_code, user_frames
 
 # Past it, the TorchScript exporter writes older operators under the newer number.
@@ -29,7 +29,7 @@ LAST_TORCHSCRIPT_OPSET = 20
 
 @dataclass(frozen=True)
 class Request:
-    model: Driver
+    model: ModelRunner
     signature: Signature
     # The example first.
     cases: list[Case]
@@ -53,7 +53,7 @@ class Export:
 class _Traced(torch.nn.Module):
     """The model as exporters want it: a tuple of tensors in, and a flat one out."""
 
-    def __init__(self, model: Driver) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         super().__init__()
         self.add_module(ROOT, model.module)
         self.training = False

@@ -17,7 +17,7 @@ from weightsmith.schema.model import data_files
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.formats.onnx.runtime import Runtime
-    from weightsmith.models.driver import Runner
+    from weightsmith.models.runner import Runner
 
 
 class OnnxFormat(Format[OnnxOptions]):

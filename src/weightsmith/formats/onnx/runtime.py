@@ -15,8 +15,8 @@ from weightsmith.formats.onnx.files import data_file
 from weightsmith.formats.onnx.ports import fits
 from weightsmith.models.bridge import from_torch
 from weightsmith.models.compare import RunError
-from weightsmith.models.driver import Runner
 from weightsmith.models.inputs import Tensors
+from weightsmith.models.runner import Runner
 from weightsmith.storage.digests import digest_file
 from weightsmith.tensors.digests import data_digest
 

@@ -7,14 +7,14 @@ import onnx_ir as ir
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.onnx.format import OnnxFormat, check_count, check_distinct
 from weightsmith.formats.onnx.ports import Port, Signature, fits, port_of
-from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Case
+from weightsmith.models.runner import ModelRunner
 
 # Operators whose result can have a size that follows from values, and not from the inputs' sizes.
 _SIZED_BY_VALUE = {"NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If"}
 
 
-def expected_signature(format_: OnnxFormat, model: Driver) -> Signature:
+def expected_signature(format_: OnnxFormat, model: ModelRunner) -> Signature:
     spec, example = format_.job.spec, model.example()
     fixed: dict[int | str, int] = {
         dim: size for dim, size in example.dims.items() if dim not in format_.dynamic_dims
@@ -41,7 +41,7 @@ def expected_signature(format_: OnnxFormat, model: Driver) -> Signature:
     return Signature(inputs, outputs)
 
 
-def declare_outputs(graph: ir.Graph, signature: Signature, model: Driver, cases: Sequence[Case]) -> None:
+def declare_outputs(graph: ir.Graph, signature: Signature, model: ModelRunner, cases: Sequence[Case]) -> None:
     """Give the outputs their shapes. Exporters leave axes that are known under made-up names."""
     dynamic = {axis for port in signature.inputs for axis in port.shape or () if isinstance(axis, str)}
     dim_sizes = {dim: [case.dims[dim] for case in cases] for dim in cases[0].dims if dim in dynamic}

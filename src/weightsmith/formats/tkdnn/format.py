@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.formats.tkdnn.network import Network
     from weightsmith.formats.tkdnn.replay import Replay
-    from weightsmith.models.driver import Runner
+    from weightsmith.models.runner import Runner
 
 # Further inputs to try on a model whose path may depend on them.
 _DRAWS = 8

@@ -16,11 +16,11 @@ Shape = tuple[int, ...]
 Pair = tuple[int, int]
 
 
-class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class IndexItem(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Port(Entry, frozen=True):
+class Port(IndexItem, frozen=True):
     """An input or output of the network, under the recipe's name."""
 
     name: str
@@ -29,7 +29,7 @@ class Port(Entry, frozen=True):
     shape: Shape
 
 
-class Part(Entry, frozen=True):
+class Part(IndexItem, frozen=True):
     """One array in a layer's file. The offset counts floats, as tkDNN's reader does."""
 
     name: str
@@ -37,7 +37,7 @@ class Part(Entry, frozen=True):
     shape: Shape
 
 
-class Layer(Entry, frozen=True, kw_only=True, tag_field="kind", tag="layer"):
+class Layer(IndexItem, frozen=True, kw_only=True, tag_field="kind", tag="layer"):
     """One of tkDNN's layers with weights, and the arguments of its constructor."""
 
     type: Literal["Conv2d", "DeConv2d", "Dense"]
@@ -67,7 +67,7 @@ class Layer(Entry, frozen=True, kw_only=True, tag_field="kind", tag="layer"):
         return (self.output,)
 
 
-class Operation(Entry, frozen=True, kw_only=True, tag_field="kind", tag="operation"):
+class Operation(IndexItem, frozen=True, kw_only=True, tag_field="kind", tag="operation"):
     """A step without weights: an activation, a pooling, a sum."""
 
     type: str
@@ -80,7 +80,7 @@ class Operation(Entry, frozen=True, kw_only=True, tag_field="kind", tag="operati
     arguments: dict[str, Any]
 
 
-class Constant(Entry, frozen=True):
+class Constant(IndexItem, frozen=True):
     """A tensor that an operation reads and that is not a parameter, such as the mean of the images."""
 
     value: str
@@ -89,7 +89,7 @@ class Constant(Entry, frozen=True):
     shape: Shape
 
 
-class Dump(Entry, frozen=True):
+class Dump(IndexItem, frozen=True):
     file: str
     value: str
     shape: Shape
@@ -99,7 +99,7 @@ class Dump(Entry, frozen=True):
     fused_into: str | None = None
 
 
-class Index(Entry, frozen=True):
+class Index(IndexItem, frozen=True):
     format: str
     version: int
     inputs: tuple[Port, ...]

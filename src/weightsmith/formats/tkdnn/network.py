@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from weightsmith.checkpoints.writers.file import OutputFile
+from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.formats.tkdnn.arguments import encode_arguments
 from weightsmith.formats.tkdnn.index import (
     FORMAT,
@@ -39,7 +39,7 @@ class Network:
 
     def write(self, folder: Path, threads: int | None) -> None:
         def write_file(file: str) -> None:
-            with OutputFile(folder / file) as output:
+            with PreallocatedFile(folder / file) as output:
                 offset = 0
                 for array in self.contents[file]:
                     output.write(offset, array.contiguous().reshape(-1).view(torch.uint8).numpy().data)

@@ -16,9 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import flatten, name_outputs
+from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import user_code
 
 # Not one of torch's operators: a tensor after a write to another view of its memory.
@@ -81,7 +81,7 @@ class Trace:
         return [event for event in self.events if isinstance(event, Call)]
 
 
-def trace_model(model: Driver, inputs: Tensors) -> Trace:
+def trace_model(model: ModelRunner, inputs: Tensors) -> Trace:
     recorder = _Recorder(model.module)
     trace = recorder.trace
     given = {name: tensor.clone() for name, tensor in inputs.items()}

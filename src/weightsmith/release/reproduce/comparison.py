@@ -12,7 +12,7 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.registry import format_of
 from weightsmith.inspection.compare import compare_weights
 from weightsmith.inspection.diff import comparison_lines, diff, render_diff
-from weightsmith.release.manifest import File, Inputs
+from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.overview import finite
 from weightsmith.release.reproduce.rounding import TOLERANCE, rounding_only
 
@@ -28,13 +28,13 @@ _MOST_KEYS = 6
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RebuiltArtifact:
     task: str
     verdict: Verdict
     lines: list[str]
 
 
-def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: bool) -> Comparison:
+def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: bool) -> RebuiltArtifact:
     """The two folders are the recipe's. Rounding explains a difference only if the inputs are the same."""
     old, new = (json.loads((folder / plan.manifest_file).read_bytes()) for folder in (released, rebuilt))
     before, after = ({file["path"] for file in manifest["files"]} for manifest in (old, new))
@@ -47,7 +47,7 @@ def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: boo
     ]
     rounding = rounding_only(old, list(changed), released, rebuilt) if changed and same_inputs else None
     if lines or (changed and not rounding):
-        return Comparison(plan.task, "differs", lines + _where(plan, released, rebuilt, changed))
+        return RebuiltArtifact(plan.task, "differs", lines + _where(plan, released, rebuilt, changed))
 
     explained = {"files": None} if rounding else {}
     keys = list(_changed_keys(old | explained, new | explained, ""))
@@ -59,11 +59,11 @@ def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: boo
         not lines
         and (released / plan.manifest_file).read_bytes() != (rebuilt / plan.manifest_file).read_bytes()
     ):
-        return Comparison(plan.task, "differs", ["its files are the same, but its manifest is not"])
-    return Comparison(plan.task, "differs" if real else "equivalent" if lines else "identical", lines)
+        return RebuiltArtifact(plan.task, "differs", ["its files are the same, but its manifest is not"])
+    return RebuiltArtifact(plan.task, "differs" if real else "equivalent" if lines else "identical", lines)
 
 
-def changed_inputs(old: Inputs, new: Inputs) -> list[str]:
+def changed_inputs(old: RecipeInputs, new: RecipeInputs) -> list[str]:
     """A file that has only moved is no change."""
     kinds = (("source", old.sources, new.sources), ("code", old.code, new.code), ("data", old.data, new.data))
     return [f"{kind} {change}" for kind, before, after in kinds for change in _changed_files(before, after)]

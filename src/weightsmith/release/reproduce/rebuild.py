@@ -24,11 +24,20 @@ from weightsmith.recipes.overrides import Override, apply_override, parse_overri
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.release.assemble.documents import documents, listed_artifact
 from weightsmith.release.inputs import InputFinder, source_files
-from weightsmith.release.manifest import CARD, MANIFEST, PROVENANCE, REPORT, File, Inputs, Model, Release
+from weightsmith.release.manifest import (
+    CARD,
+    MANIFEST,
+    PROVENANCE,
+    REPORT,
+    File,
+    Model,
+    RecipeInputs,
+    Release,
+)
 from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
 from weightsmith.release.reproduce.chains import Chains
 from weightsmith.release.reproduce.comparison import (
-    Comparison,
+    RebuiltArtifact,
     changed_inputs,
     changed_libraries,
     compare_artifact,
@@ -43,7 +52,7 @@ class Rebuilt(msgspec.Struct, frozen=True):
     """One recipe's result."""
 
     name: str
-    artifacts: list[Comparison]
+    artifacts: list[RebuiltArtifact]
     # Inputs and libraries that are not the recorded ones.
     changes: list[str]
     # What else could explain a difference.
@@ -175,7 +184,7 @@ class Reproduction:
         changes = changed_inputs(model.inputs, self._inputs(name, model.inputs, plans, bool(failures)))
         released, rebuilt = self._folder / name, self._scratch.artifacts_dir / name
         artifacts = [
-            Comparison(plan.task, "failed", failures[plan.job.name].splitlines())
+            RebuiltArtifact(plan.task, "failed", failures[plan.job.name].splitlines())
             if plan.job.name in failures
             else compare_artifact(plan, released, rebuilt, same_inputs=not changes)
             for plan in plans
@@ -191,7 +200,9 @@ class Reproduction:
         hints += [f"it starts from {each}, which was rebuilt too" for each in self._chains.makers(name)]
         return Rebuilt(name, artifacts, changes, hints)
 
-    def _inputs(self, name: str, recorded: Inputs, plans: Sequence[Plan], has_failed: bool) -> Inputs:
+    def _inputs(
+        self, name: str, recorded: RecipeInputs, plans: Sequence[Plan], has_failed: bool
+    ) -> RecipeInputs:
         root = self._project.root
         twins = {
             source: self._scratch.artifacts_dir / path for source, path in self._chains.links[name].items()
@@ -210,7 +221,7 @@ class Reproduction:
                 [(shown, path) for shown, path in paths if path.is_file()]
             )
 
-        return Inputs(look(recorded.sources), look(recorded.code), look(recorded.data), {}, [])
+        return RecipeInputs(look(recorded.sources), look(recorded.code), look(recorded.data), {}, [])
 
 
 def _require_nothing_else(release: Release, folder: Path) -> None:

@@ -33,7 +33,7 @@ RANDOM_SAMPLES = 64
 MOST_SAMPLES = 1024
 
 
-class Driver:
+class ModelRunner:
     def __init__(self, session: ModelSession, spec: ModelSpec, root: Path) -> None:
         self.session = session
         self.module = session.module

@@ -9,9 +9,9 @@ from torch import nn
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.compare import compare, top1_agreement
-from weightsmith.models.driver import Driver
 from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
+from weightsmith.models.runner import ModelRunner
 from weightsmith.models.session import ModelSession
 from weightsmith.schema.model import ModelSpec
 
@@ -44,7 +44,7 @@ def driver(inputs, **keys):
         **keys,
     }
     spec = msgspec.convert(spec, ModelSpec)
-    return Driver(ModelSession(spec, None), spec, Path())
+    return ModelRunner(ModelSession(spec, None), spec, Path())
 
 
 def sizes(call, dims, varied=None):
