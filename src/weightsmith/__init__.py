@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from weightsmith.telemetry import turn_off_telemetry
+
 if TYPE_CHECKING:
     from weightsmith.api import build, load
 
 __all__ = ["build", "load"]
 __version__ = "0.1.0"
+
+turn_off_telemetry()
 
 
 def __getattr__(name: str) -> object:
