@@ -1,5 +1,4 @@
 import contextlib
-import threading
 import time
 
 import pytest
@@ -7,8 +6,8 @@ import pytest
 from weightsmith.background import in_background
 
 
-@pytest.mark.parametrize(("fails", "wait_after_error"), [(False, False), (False, True), (True, True)])
-def test_the_work_is_told_to_end_and_is_waited_for(fails, wait_after_error):
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_work_is_told_to_end_and_is_waited_for(fails):
     told = []
 
     def work(finished):
@@ -16,20 +15,7 @@ def test_the_work_is_told_to_end_and_is_waited_for(fails, wait_after_error):
         time.sleep(0.05)
         told.append(was_set)
 
-    with contextlib.suppress(KeyError), in_background(work, wait_after_error):
+    with contextlib.suppress(KeyError), in_background(work):
         if fails:
             raise KeyError
     assert told == [True]
-
-
-def test_an_error_need_not_wait_for_work_that_is_busy():
-    released, ended = threading.Event(), threading.Event()
-
-    def work(_):
-        released.wait(60)
-        ended.set()
-
-    with pytest.raises(KeyboardInterrupt), in_background(work, wait_after_error=False):
-        raise KeyboardInterrupt
-    assert not ended.is_set()
-    released.set()

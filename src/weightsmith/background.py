@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def in_background(work: Callable[[threading.Event], None], wait_after_error: bool = True) -> Iterator[None]:
+def in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
     """`work` gets an event that is set when the block ends, and is then waited for."""
     finished = threading.Event()
     thread = threading.Thread(target=work, args=(finished,), daemon=True)
@@ -15,6 +15,4 @@ def in_background(work: Callable[[threading.Event], None], wait_after_error: boo
         yield
     finally:
         finished.set()
-        if wait_after_error:
-            thread.join()
-    thread.join()
+        thread.join()

@@ -7,8 +7,9 @@ from functools import partial
 
 from weightsmith.engine import recovery
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.attempt import Attempt, Executor, InputChangedError
-from weightsmith.engine.failures import escape_controls, failure_log, failure_message
+from weightsmith.engine.attempt import Attempt
+from weightsmith.engine.dispatch import Executor
+from weightsmith.engine.failures import InputChangedError, escape_controls, failure_log, failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.results import Report, Result

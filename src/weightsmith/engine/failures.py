@@ -3,8 +3,16 @@
 import errno
 import re
 import traceback
+from collections.abc import Sequence
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
+
+
+class InputChangedError(WeightsmithError):
+    def __init__(self, names: Sequence[str], more: str = "") -> None:
+        super().__init__(
+            f"{listing(names)} kept changing during the build. Run it again once nothing writes there.{more}"
+        )
 
 
 def failure_message(error: BaseException) -> str:

@@ -64,7 +64,7 @@ class FolderStore:
     def write(self, name: str, data: bytes) -> None:
         with temporary_path(self.scratch) as temporary:
             temporary.write_bytes(data)
-            self.move_in(name, temporary)
+            self._move_in(name, temporary)
 
     def download(self, name: str, target: Path) -> None:
         copy_file(self.folder / name, target)
@@ -72,7 +72,7 @@ class FolderStore:
     def upload(self, name: str, source: Path) -> None:
         with temporary_path(self.scratch) as temporary:
             copy_file(source, temporary)
-            self.move_in(name, temporary)
+            self._move_in(name, temporary)
 
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
@@ -92,7 +92,7 @@ class FolderStore:
                 with contextlib.suppress(OSError):
                     (self.folder / name).unlink()
 
-    def move_in(self, name: str, temporary: Path) -> None:
+    def _move_in(self, name: str, temporary: Path) -> None:
         """Give a whole file in `scratch` its name."""
         for tries_left in reversed(range(_TRIES)):
             try:

@@ -1,16 +1,12 @@
 """Everything that one job depends on, as facts. Each file is stamped before it is read."""
 
-import contextlib
-import itertools
 import json
-import threading
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from weightsmith.background import in_background
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.facts import Facts, ambient_fact
@@ -25,7 +21,7 @@ from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_file, digest_json
 from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
-from weightsmith.tensors.digests import tensor_digest, tensor_digests, weights_digest
+from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
 
 # These reach the facts by other ways: as the job's file, its parent's digest, and its merged inputs.
@@ -164,22 +160,6 @@ class Dependencies:
             self._activity.follow(stage, lambda: source.bytes_read, self.materials.selected().nbytes)
         else:
             self._activity.set(stage)
-
-    def hashing_ahead(self) -> contextlib.AbstractContextManager[None]:
-        """Hash the source during a block in which this process would only wait."""
-        if self._loads_source:
-            tensors = list(self.materials.source().weights.values())
-        else:
-            tensors = list(self.materials.selected().values()) if self._streams_source else []
-
-        def hash_tensors(finished: threading.Event) -> None:
-            # Whoever needs the digests meets the same error, and reports it.
-            with contextlib.suppress(Exception):
-                for tensor in itertools.takewhile(lambda _: not finished.is_set(), tensors):
-                    tensor_digest(tensor)
-
-        # Ctrl-C should not wait for a large tensor's end.
-        return in_background(hash_tensors, wait_after_error=False)
 
     def _weights_digest(self, weights: Weights) -> str:
         self.follow_reading("hashing")

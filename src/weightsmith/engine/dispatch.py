@@ -1,0 +1,109 @@
+"""Having one job written and checked: in this process, by a worker or on a cluster."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.entry import Entry
+from weightsmith.engine.failures import InputChangedError
+from weightsmith.engine.guard import Guard
+from weightsmith.engine.publish.manifest import describe_files
+from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
+from weightsmith.engine.staleness.assessment import BuildContext
+from weightsmith.engine.staleness.dependencies import Dependencies
+from weightsmith.storage.digests import digest_json
+
+
+class Executor(Protocol):
+    """Runs requests somewhere else, and leaves their files in the request's staging folder."""
+
+    def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput: ...
+
+    def notes(self) -> list[str]:
+        """Warnings that have not been shown yet."""
+
+    def retire(self) -> None:
+        """Forget loaded code: it has changed."""
+
+    def close(self) -> None: ...
+
+
+class Dispatch:
+    def __init__(
+        self,
+        context: BuildContext,
+        dependencies: Dependencies,
+        guard: Guard,
+        executor: Executor,
+        activity: Activity,
+        log: Path,
+    ) -> None:
+        self._context, self._dependencies, self._guard = context, dependencies, guard
+        self._executor, self._activity, self._log = executor, activity, log
+        self._plan, self._job = dependencies.plan, dependencies.plan.job
+
+    def run(self, staged: Path, written: Entry | None) -> Entry:
+        """Write and check; or with `written`, whose files are staged, only check."""
+        dependencies = self._dependencies
+        # Every declared file is stamped before the job reads it.
+        _ = dependencies.declared, dependencies.declared_check
+        self._guard.protect_own_recipe([self._job.file])
+        request = self._request(staged, written.details if written else None)
+        if self._plan.needs_worker or self._context.project.settings.project.cluster.address:
+            self._activity.set("starting a worker")
+            output = self._executor.run(request, self._activity.set)
+            self._activity.warnings += self._executor.notes()
+        else:
+            dependencies.materials.progress, dependencies.materials.log = self._activity.set, self._log
+            dependencies.follow_reading("checking" if written else "writing")
+            output = execute(request, dependencies.materials)
+        self._activity.warnings += dependencies.notes()
+        found = output.build_found | output.check_found
+        if changed := [key for key, now in dependencies.observe(found).items() if now != found[key]]:
+            raise InputChangedError([key.partition(":")[2] for key in changed])
+        self._activity.set("hashing")
+        return Entry(
+            build=dependencies.build,
+            build_found=written.build_found if written else output.build_found,
+            check=dependencies.check,
+            check_found=output.check_found,
+            files=written.files if written else describe_files(staged),
+            details=output.details,
+            checks=output.checks,
+            dropped=output.dropped,
+            tensors=dependencies.build.get("tensors:used") or output.tensors,
+            summary=output.summary,
+        )
+
+    def _request(self, staged: Path, details: dict[str, Any] | None) -> JobRequest:
+        project, dependencies, spec = self._context.project, self._dependencies, self._job.spec
+        parent, source = dependencies.materials.parent, dependencies.opened
+        shared = msgspec.to_builtins([spec.source, spec.model, spec.load, spec.seed, spec.threads])
+        deps = [
+            dependencies.stamps.get(file)
+            for pattern in spec.deps
+            for file in dependencies.globs.get(pattern, [pattern])
+        ]
+        return JobRequest(
+            plan=self._plan,
+            root=str(project.root),
+            import_roots=project.settings.project.code,
+            staging=str(staged),
+            log=str(self._log),
+            threads=self._context.threads,
+            locations={path: str(local) for path, local in source.locations.items()} if source else {},
+            reads=[
+                path
+                for path, found in dependencies.stamps.items()
+                if found and not (project.root / path).is_dir()
+            ],
+            parent=(str(parent.path), parent.details) if parent else None,
+            details=details,
+            # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
+            hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
+            worker_key=digest_json([shared, source.stamps if source else None, deps]),
+        )

@@ -1,0 +1,102 @@
+"""Making a checked result the artifact: it is cached, moved into place, recorded and reported."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.entry import Entry
+from weightsmith.engine.failures import InputChangedError, escape_controls
+from weightsmith.engine.guard import Guard
+from weightsmith.engine.results import Outcome, Report, Result
+from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.engine.staleness.records import Record, Snapshot
+from weightsmith.storage.atomic import remove_path, sync_tree
+from weightsmith.storage.digests import digest_json
+from weightsmith.storage.paths import portable_path
+
+Work = Literal["built", "checked", "restored"]
+
+
+class Publication:
+    def __init__(
+        self, context: BuildContext, assessment: Assessment, guard: Guard, activity: Activity
+    ) -> None:
+        self._context, self._assessment, self._guard, self._activity = context, assessment, guard, activity
+        self._dependencies, self._plan = assessment.dependencies, assessment.dependencies.plan
+        self._job = self._plan.job
+
+    def publish(self, entry: Entry, staged: Path, work: Work) -> Report:
+        """`staged` holds the entry's files, or nothing if they are in place already."""
+        context, assessment, job = self._context, self._assessment, self._job
+        if changed := self._dependencies.changed():
+            raise InputChangedError(changed)
+        self._activity.set("publishing")
+        names = [file.path for file in entry.files]
+        self._guard.protect_own_recipe(names)
+        reason = "asked to build afresh" if context.afresh else assessment.reason()
+        manifest, needs_files = assessment.manifest(entry), bool(assessment.damage(entry))
+        self._keep(entry, staged, needs_files)
+        is_current = not needs_files and context.folder.has_manifest(job, manifest)
+        if not is_current:
+            earlier = [file.path for file in assessment.record.entry.files] if assessment.record else []
+            if needs_files:
+                self._guard.protect_other_recipes(names, earlier)
+            context.records.distrust(self._plan)
+            context.folder.publish(job, staged, entry.files, manifest, earlier, self._guard.siblings)
+        self._record(entry)
+
+        outcome: Outcome
+        if work == "built":
+            outcome, reason = "built", reason if needs_files else f"{reason}; same bytes"
+        elif needs_files or not (is_current or work == "checked"):
+            outcome = "restored"
+        else:
+            outcome, reason = "fresh", reason if work == "checked" else ""
+        files = tuple(assessment.folder / name for name in names)
+        return Report(
+            Result(job.task, outcome, reason, files, assessment.folder / self._plan.manifest_file),
+            rechecked=work == "checked" and not needs_files,
+            size=sum(file.size for file in entry.files),
+            source_size=self._source_size(),
+            checks=entry.checks,
+            summary=escape_controls(entry.summary),
+        )
+
+    def _keep(self, entry: Entry, staged: Path, needs_files: bool) -> None:
+        """Copy the staged files to the cache, while those that will be published are flushed to disk."""
+        with ThreadPoolExecutor(1) as pool:
+            flushing = pool.submit(sync_tree, staged) if needs_files else None
+            if any(staged.iterdir()):
+                self._context.cache.keep(entry, staged, self._activity.warnings.append)
+        if flushing:
+            flushing.result()
+        else:
+            # The right bytes are there already, so whatever watches those files sees no change.
+            remove_path(staged)
+
+    def _record(self, entry: Entry) -> None:
+        context, dependencies, root = self._context, self._dependencies, self._context.project.root
+        outputs = context.folder.stamps(self._job, entry.files)
+        found = entry.build_found | entry.check_found
+        stamps = dependencies.stamps | {portable_path(path, root): stamp for path, stamp in outputs.items()}
+        snapshot = Snapshot(
+            key=context.records.key(self._plan),
+            stamps=stamps,
+            globs=dependencies.globs,
+            ambient=dependencies.ambient
+            | {key: value for key, value in found.items() if not key.startswith("code:")},
+            root=str(root) if any(map(os.path.isabs, stamps)) else None,
+            digest=digest_json([(file.path, file.blake3) for file in entry.files]),
+        )
+        context.records.save(
+            self._plan, Record(entry, self._assessment.tensors(entry), dependencies.tensor_digests), snapshot
+        )
+
+    def _source_size(self) -> int | None:
+        if self._dependencies.opened:
+            return self._dependencies.opened.size
+        source = self._job.spec.source
+        path = None if isinstance(source, str) else self._context.project.root / source.path
+        return path.stat().st_size if path and path.is_file() else None
