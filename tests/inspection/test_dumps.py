@@ -9,7 +9,7 @@ from torch import nn
 from tests.formats.tkdnn.exporting import Export, Net
 from weightsmith.cli.main import main
 from weightsmith.errors import WeightsmithError
-from weightsmith.inspection.dumps import diff_dumps, is_dump_pair, render_dump_diff
+from weightsmith.formats.tkdnn.dumps import diff_dumps, is_dump_pair, render_dump_diff
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     from weightsmith.cli.progress import progress
     from weightsmith.engine.convert import convert
-    from weightsmith.inspection.tables import printable
+    from weightsmith.text import printable
 
     # Unwinding removes the staged files; with no project, no later run would.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -13,11 +13,11 @@ import msgspec
 
 from weightsmith.engine.project.project import Project, find_root
 from weightsmith.errors import WeightsmithError
-from weightsmith.inspection.tables import printable
 from weightsmith.release.manifest import json_bytes, release_around
 from weightsmith.release.reproduce.rebuild import Rebuilt, Reproduction, another_hash_seed
 from weightsmith.release.verify.folder import verify_files
 from weightsmith.tasks.embedded import open_project
+from weightsmith.text import printable
 
 _GOOD = ("identical", "equivalent")
 _TALLIED = {"differs": "different"}

@@ -7,15 +7,15 @@ from typing import Any
 from weightsmith.checkpoints.find import TOP, candidates, find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.sniff import is_onnx
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.inspection.compare import compare_weights
-from weightsmith.inspection.tables import left_out, printable, table
+from weightsmith.errors import WeightsmithError
+from weightsmith.tensors.differences import compare_weights
+from weightsmith.tensors.differences_text import comparison_lines
 from weightsmith.tensors.weights import Weights
+from weightsmith.text import printable
 from weightsmith.transforms.rename import rename, unwrapping_for
 from weightsmith.units import counted
 
 SCHEMA_VERSION = 1
-_FIRST_ROWS = 20
 
 
 def diff(
@@ -32,11 +32,11 @@ def diff(
     if kind != "weights" and places != (None, None):
         raise WeightsmithError(f"--weights chooses a place in a checkpoint, and {a} is not one")
     if kind == "onnx":
-        from weightsmith.inspection.onnx import diff_onnx
+        from weightsmith.formats.onnx.inspection import diff_onnx
 
         report = diff_onnx(a, b, tolerance)
     elif kind == "dumps":
-        from weightsmith.inspection.dumps import diff_dumps
+        from weightsmith.formats.tkdnn.dumps import diff_dumps
 
         report = diff_dumps(a, b, tolerance)
     else:
@@ -50,11 +50,11 @@ def diff(
 def render_diff(report: dict[str, Any], everything: bool = False) -> str:
     """Only the largest differences are listed, unless `everything` is asked for."""
     if report["kind"] == "onnx":
-        from weightsmith.inspection.onnx import render_onnx_diff
+        from weightsmith.formats.onnx.inspection import render_onnx_diff
 
         return render_onnx_diff(report, everything)
     if report["kind"] == "dumps":
-        from weightsmith.inspection.dumps import render_dump_diff
+        from weightsmith.formats.tkdnn.dumps import render_dump_diff
 
         return render_dump_diff(report)
     sides = [
@@ -64,25 +64,9 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
     return "\n".join(map(printable, [*sides, *comparison_lines(report, everything), _verdict(report)]))
 
 
-def comparison_lines(comparison: dict[str, Any], everything: bool = False) -> list[str]:
-    """What `compare_weights` found, the worst first."""
-    rows = sorted(comparison["changed"], key=_badness, reverse=True)
-    shown = rows if everything else rows[:_FIRST_ROWS]
-    lines = table([(row["name"], *_changes(row)) for row in shown])
-    lines += left_out(len(rows), len(shown))
-    for key, title in (
-        ("only_in_a", "only in A"),
-        ("only_in_b", "only in B"),
-        ("changed_extras", "entries that aren't tensors, and differ"),
-    ):
-        if names := comparison[key]:
-            lines.append(printable(f"  {title}: {listing(names, len(names) if everything else 8)}"))
-    return lines
-
-
 def _kind(a: Path, b: Path) -> str:
     if a.is_dir() and b.is_dir():
-        from weightsmith.inspection.dumps import is_dump_pair
+        from weightsmith.formats.tkdnn.dumps import is_dump_pair
 
         if is_dump_pair(a, b):
             return "dumps"
@@ -101,31 +85,6 @@ def _weights(path: Path, place: str | None, option: str, unwrap: bool) -> tuple[
             place = parents[0][0]
     place, weights = find_weights(checkpoint, place, option=f"--weights or {option}")
     return place or TOP, rename(weights, unwrapping_for(weights)) if unwrap else weights
-
-
-def _badness(row: dict[str, Any]) -> tuple[bool, float]:
-    measurable = row.get("relative_l2") is not None and not row["non_finite"]
-    return not row["within_tolerance"], row["relative_l2"] if measurable else math.inf
-
-
-def _changes(row: dict[str, Any]) -> tuple[str, ...]:
-    dtype = " -> ".join(dict.fromkeys(row["dtypes"]))
-    if "differing" not in row:
-        return dtype, "shape {} -> {}".format(*row["shapes"]), "", "", ""
-    if not row["differing"]:
-        only_bits = row["dtypes"][0] == row["dtypes"][1]
-        return dtype, "same values", "", "", "signs of zeros or bits of NaNs differ" if only_bits else ""
-    return (
-        dtype,
-        f"{row['differing']:,} of {math.prod(row['shapes'][0]):,} differ",
-        f"max abs {_figure(row['max_abs'])}",
-        f"relative L2 {_figure(row['relative_l2'])}",
-        f"{row['non_finite']:,} NaN or inf" if row["non_finite"] else "",
-    )
-
-
-def _figure(number: float | None) -> str:
-    return "inf" if number is None else f"{number:.3g}"
 
 
 def _verdict(report: dict[str, Any]) -> str:

@@ -13,8 +13,8 @@ from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.sniff import is_onnx
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
-from weightsmith.inspection.statistics import tensor_statistics
 from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.statistics import tensor_statistics
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 
@@ -26,14 +26,14 @@ def inspect(path: Path, stats: bool = False, place: str | None = None) -> dict[s
     if path.is_dir() and _is_tkdnn(path):
         if stats or place is not None:
             raise WeightsmithError(f"{path} is a tkdnn artifact: --stats and --weights are for checkpoints")
-        from weightsmith.inspection.tkdnn import inspect_tkdnn
+        from weightsmith.formats.tkdnn.inspection import inspect_tkdnn
 
         return {"schema_version": SCHEMA_VERSION, **inspect_tkdnn(path), "kind": "tkdnn"}
     if not is_onnx(path):
         return inspect_checkpoint(open_checkpoint(path), stats, place)
     if place is not None:
         raise WeightsmithError(f"{path} is an ONNX model: it has no places for --weights to choose from")
-    from weightsmith.inspection.onnx import inspect_onnx
+    from weightsmith.formats.onnx.inspection import inspect_onnx
 
     return {"schema_version": SCHEMA_VERSION, **inspect_onnx(path, stats), "kind": "onnx"}
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from weightsmith.errors import listing
-from weightsmith.inspection.tables import left_out, printable, table
+from weightsmith.text import left_out, printable, table
 from weightsmith.units import counted, format_size
 
 _FIRST_TENSORS = 12
@@ -17,11 +17,11 @@ _HALF_OVERFLOW = 65520
 def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
     """Long lists are cut short, unless `everything` is asked for."""
     if report["kind"] == "onnx":
-        from weightsmith.inspection.onnx import render_onnx
+        from weightsmith.formats.onnx.inspection import render_onnx
 
         return render_onnx(report, everything)
     if report["kind"] == "tkdnn":
-        from weightsmith.inspection.tkdnn import render_tkdnn
+        from weightsmith.formats.tkdnn.inspection import render_tkdnn
 
         return render_tkdnn(report, everything)
     sections = [

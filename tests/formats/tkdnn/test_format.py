@@ -190,7 +190,7 @@ def test_planning_imports_nothing_heavy():
     code = (
         "import sys, weightsmith.formats.tkdnn.format, weightsmith.formats.bins\n"
         "assert not {'numpy', 'torch'} & set(sys.modules)\n"
-        "import weightsmith.inspection.dumps, weightsmith.checkpoints.bins\n"
+        "import weightsmith.formats.tkdnn.dumps, weightsmith.checkpoints.bins\n"
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

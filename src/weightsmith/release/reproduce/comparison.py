@@ -10,11 +10,12 @@ from typing import Any, Literal
 from weightsmith.engine.project.plan import Plan
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.registry import format_of
-from weightsmith.inspection.compare import compare_weights
-from weightsmith.inspection.diff import comparison_lines, diff, render_diff
+from weightsmith.inspection.diff import diff, render_diff
 from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.overview import finite
 from weightsmith.release.reproduce.rounding import TOLERANCE, rounding_only
+from weightsmith.tensors.differences import compare_weights
+from weightsmith.tensors.differences_text import comparison_lines
 
 # "equivalent" differs only where nothing is promised: see docs/releases.md.
 Verdict = Literal["identical", "equivalent", "differs", "failed"]

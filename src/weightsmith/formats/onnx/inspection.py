@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.errors import listing
+from weightsmith.formats.onnx.contents import OnnxFile, dtype_name
 from weightsmith.formats.onnx.ports import Port
-from weightsmith.inspection.compare import compare_weights
-from weightsmith.inspection.diff import comparison_lines
-from weightsmith.inspection.onnx_file import OnnxFile, dtype_name
-from weightsmith.inspection.statistics import tensor_statistics
-from weightsmith.inspection.tables import left_out, printable, table
+from weightsmith.tensors.differences import compare_weights
+from weightsmith.tensors.differences_text import comparison_lines
+from weightsmith.tensors.statistics import tensor_statistics
+from weightsmith.text import left_out, printable, table
 from weightsmith.units import counted, format_size
 
 _FIRST_ROWS = 12

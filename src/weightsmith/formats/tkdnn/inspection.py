@@ -7,8 +7,8 @@ import msgspec
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.tkdnn.index import read_index
-from weightsmith.inspection.tables import left_out, printable, table
 from weightsmith.storage.paths import files_under
+from weightsmith.text import left_out, printable, table
 from weightsmith.units import counted, format_size
 
 _FIRST_LAYERS = 20
