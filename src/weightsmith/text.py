@@ -3,16 +3,16 @@
 from collections.abc import Collection, Sequence
 
 
-def printable(text: str) -> str:
-    """Escapes control characters, line breaks and changes of direction."""
+def escape_controls(text: str, keep: str = "") -> str:
+    """Spells out control characters, line breaks and changes of direction, apart from those in `keep`."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:
     """Lines with aligned columns. `right` numbers those that align to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[escape_controls(cell) for cell in row] for row in rows]
     # One very long name should not widen every line.
     widths = [min(max(map(len, column)), 80) for column in zip(*cells, strict=True)]
     return [

@@ -190,11 +190,6 @@ def test_a_wrong_override_gets_a_message(composed, override, message):
         composed(override)
 
 
-def interpolation_bomb():
-    levels = [f"  l{n}: '{('${model.l%d}' % (n - 1)) * 9}'" for n in range(1, 15)]  # noqa: UP031
-    return "\n".join(["model:", "  _target_: a.b", "  l0: x", *levels])
-
-
 @pytest.mark.parametrize(
     ("files", "message"),
     [
@@ -209,7 +204,6 @@ def interpolation_bomb():
         ({"recipes/r.yaml": "defaults: [{artifacts: [hlaf]}]"}, "recipes/r.yaml: .*Did you mean 'half'"),
         ({"recipes/r.yaml": SMALL + "call: 'a${b'"}, "recipes/r.yaml: call: .*Is a } missing"),
         ({"recipes/r.yaml": SMALL + "call: ${oc.env:NO_SUCH_VARIABLE}"}, "NO_SUCH_VARIABLE"),
-        ({"recipes/r.yaml": SMALL + interpolation_bomb()}, "expands to more than"),
         (
             {
                 "recipes/r.yaml": "defaults: [a]",

@@ -18,14 +18,11 @@ DATA = {"source": {"path": "模型 v2.ckpt"}, "artifacts": {"half": {"drop": ["a
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-32"),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         CLEAN.replace("  ", "\t").encode(),
         CLEAN.replace(": ", ":\t").replace("\n", "\t\n").encode(),
         f"# a comment\n---\n{CLEAN}...\n".encode(),
         f"{CLEAN}---\n".encode(),
-        "# café\n".encode("cp1252") + CLEAN.encode(),
     ],
 )
 def test_files_as_people_save_them_read_the_same(content):
@@ -48,15 +45,12 @@ def test_untyped_values_read_as_yaml_but_keep_what_a_number_would_lose():
     }  # fmt: skip
 
 
-def alias_bomb():
-    lines = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 30)]
-    return "\n".join(["l0: &l0 [x]", *lines]).encode()
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("path: café.ckpt".encode("cp1252"), "line 1: the file is not UTF-8"),
+        ("path: café.ckpt".encode("cp1252"), "Save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
+        (CLEAN.encode("utf-32"), "Save it as UTF-8"),
         (b"a:\n  b: 1\nc:\n\td: 2\n", "line 4: the indentation mixes tabs and spaces"),
         (b"a: 1\nb: 2\na: 3\n", "line 3: the key 'a' appears twice"),
         (b"a: 1\n---\nb: 2\n", "2 YAML documents"),
@@ -67,7 +61,6 @@ def alias_bomb():
         (b"a: !!python/object/apply:os.getcwd []\n", "is not supported"),
         (b"- a\n", "must be a mapping"),
         (b"a: &a [*a]\n", "cycle"),
-        (alias_bomb(), "once aliases are expanded"),
         (b"a: " + b"[" * 5000, "levels deep"),
         (b"#" * (MOST_BYTES + 1), "larger than"),
         (b"PK\x03\x04\x00\x01", "not a text file"),

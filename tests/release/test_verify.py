@@ -61,7 +61,7 @@ def test_the_command_names_all_problems_at_once(folder, capsys):
     assert main(["verify", str(folder)]) == 1
     lines = [line.split(None, 1) for line in capsys.readouterr().out.splitlines()[:-1]]
     expected = [["missing", "README.md"], ["extra", "net/bins/.hidden"], ["changed", "net/stripped.pt"]]
-    assert lines == [*expected, ["extra", r"'red\x1b[31m'"]]
+    assert lines == [*expected, ["extra", r"red\x1b[31m"]]
     assert main(["verify", str(folder), "--json"]) == 1
     assert len(json.loads(capsys.readouterr().out)["problems"]) == 4
 

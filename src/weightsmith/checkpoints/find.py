@@ -17,6 +17,7 @@ from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
+from weightsmith.text import escape_controls
 from weightsmith.units import counted, format_size
 
 # How a recipe spells the top level.
@@ -131,14 +132,10 @@ def _only_candidate(checkpoint: Checkpoint, ignore: list[str], option: str) -> t
     raise WeightsmithError(f"{checkpoint.path} holds {what}.{has} Use the model's file, or set {option}.")
 
 
-def _shown(key: str) -> str:
-    return key if key.isprintable() else repr(key)[1:-1]
-
-
 def _described(found: list[Candidate]) -> str:
     return listing(
         (
-            f"'{_shown(each.place) or TOP}' "
+            f"'{escape_controls(each.place) or TOP}' "
             f"({counted(len(each.tensors), 'tensor')}, {format_size(each.nbytes)})"
             for each in found
         ),
@@ -172,7 +169,7 @@ def _no_such_entry(checkpoint: Checkpoint, parent: str, key: str, node: Any, opt
     elif inside and not parent and all(map(is_tensor, inside.values())):
         hint = " It is a bare state dict." + (f" Leave {option} out." if option else "")
     else:
-        hint = suggestion(key, [_shown(name) for name in list(inside)[:2000]])
+        hint = suggestion(key, [escape_controls(name) for name in list(inside)[:2000]])
     return WeightsmithError(
         f"{f'{option}: ' if option else ''}{checkpoint.path} has no '{key}' {where}.{hint}"
     )

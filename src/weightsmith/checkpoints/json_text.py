@@ -10,7 +10,7 @@ from weightsmith.checkpoints.limits import Malformed, PastLimit
 def parse_json(text: bytes, what: str) -> dict[str, Any]:
     """A JSON object in which no key appears twice."""
 
-    may_have_surrogates = b"\\" in text
+    may_have_surrogates = b"\\" in text or not text.isascii()
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         made = dict(pairs)
@@ -29,7 +29,7 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
     if text.count(b",") > limits.VALUES:
         raise PastLimit(limits.VALUES, "JSON values")
     try:
-        parsed = json.loads(text.decode(_encoding(text)), object_pairs_hook=unique)
+        parsed = json.loads(text, object_pairs_hook=unique)
     except RecursionError:
         raise PastLimit(limits.NESTING, "levels of nesting") from None
     except ValueError:
@@ -37,8 +37,3 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise Malformed(f"{what} is corrupt: it is not a JSON object")
     return parsed
-
-
-def _encoding(text: bytes) -> str:
-    """PowerShell saves an edited index as UTF-16."""
-    return "utf-16" if text.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"

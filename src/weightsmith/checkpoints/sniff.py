@@ -13,6 +13,9 @@ Kind = Literal["zip", "legacy", "pickle", "safetensors", "npy", "json", "onnx"]
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # ir_version, then one of ModelProto's other fields.
 _ONNX = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
+# The first character of text may follow a byte order mark, zeros and spaces.
+_FIRST = rb"[\xef\xbb\xbf\xfe\xff]{0,3}[\0\s]*"
+_JSON, _MARKUP = re.compile(_FIRST + rb"\{"), re.compile(_FIRST + b"<")
 _UNPACK = "Unpack it, and use the checkpoint inside."
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file that it points to. Run: git lfs pull",
@@ -31,9 +34,6 @@ _OTHER_FILES = {
 def sniff(path: Path) -> Kind:
     """Raises an error that says what the file is instead, if it is none of these."""
     head = _head(path)
-    text = head.decode(
-        "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    ).lstrip()
     # First, because a header's length can look like any other signature.
     if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(b"PK\x03\x04"):
         return "safetensors"
@@ -47,9 +47,9 @@ def sniff(path: Path) -> Kind:
         return "npy"
     if _ONNX.match(head):
         return "onnx"
-    if text.startswith("{"):
+    if _JSON.match(head):
         return "json"
-    raise WeightsmithError(f"{path} is {_what_else(head, text)}")
+    raise WeightsmithError(f"{path} is {_what_else(head)}")
 
 
 def is_onnx(path: Path) -> bool:
@@ -69,13 +69,14 @@ def _head(path: Path) -> bytes:
         raise WeightsmithError(f"{path} can't be read: {error.strerror}") from None
 
 
-def _what_else(head: bytes, text: str) -> str:
+def _what_else(head: bytes) -> str:
     if not head:
         return "empty (0 bytes). Download, copy or save it again."
     for signature, description in _OTHER_FILES.items():
         if head.removeprefix(codecs.BOM_UTF8).startswith(signature):
             return description
-    if text.startswith("<"):
+    text = head.decode("utf-8-sig", "replace").lstrip()
+    if _MARKUP.match(head):
         page = "an XML document" if text.startswith("<?xml") and "<html" not in text else "an HTML page"
         return f"{page}, not a checkpoint. The download probably gave a web page: use the file's direct link."
     if head[257:262] == b"ustar":

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     from weightsmith.cli.progress import progress
     from weightsmith.engine.convert import convert
-    from weightsmith.text import printable
+    from weightsmith.text import escape_controls
 
     # Unwinding removes the staged files; with no project, no later run would.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         "checked",
         f"{time.perf_counter() - start:.1f} s",
     ]
-    print(printable(f"wrote {done.path}: {', '.join(filter(None, figures))}"))
+    print(escape_controls(f"wrote {done.path}: {', '.join(filter(None, figures))}"))
     for note in done.notes:
-        print(printable(f"note: {note}"))
+        print(escape_controls(f"note: {note}"))
     return 0

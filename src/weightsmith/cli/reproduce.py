@@ -17,7 +17,7 @@ from weightsmith.release.manifest import json_bytes, release_around
 from weightsmith.release.reproduce.rebuild import Rebuilt, Reproduction, another_hash_seed
 from weightsmith.release.verify.folder import verify_files
 from weightsmith.tasks.embedded import open_project
-from weightsmith.text import printable
+from weightsmith.text import escape_controls
 
 _GOOD = ("identical", "equivalent")
 _TALLIED = {"differs": "different"}
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         for result in reproduction.rebuild(seed):
             results.append(result)
             if not arguments.json:
-                print(*map(printable, _lines(result, has_logs=bool(keep))), sep="\n", flush=True)
+                print(*map(escape_controls, _lines(result, has_logs=bool(keep))), sep="\n", flush=True)
         documents = reproduction.changed_documents()
     counts = Counter(artifact.verdict for result in results for artifact in result.artifacts)
     is_good = not documents and all(verdict in _GOOD for verdict in counts)

@@ -9,7 +9,7 @@ from weightsmith.engine import recovery
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.attempt import Attempt
 from weightsmith.engine.dispatch import Executor
-from weightsmith.engine.failures import InputChangedError, escape_controls, failure_log, failure_message
+from weightsmith.engine.failures import InputChangedError, failure_log, failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.results import Report, Result
@@ -19,6 +19,7 @@ from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.paths import portable_path
 from weightsmith.tensors.parallel import usable_cores
+from weightsmith.text import escape_controls
 
 ATTEMPTS = 3
 
@@ -55,7 +56,7 @@ class Builder:
                 message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
             report = Report(Result(plan.task, "failed", message))
         self._unsettled.discard(plan.task)
-        warnings = tuple(dict.fromkeys(map(escape_controls, activity.warnings)))
+        warnings = tuple(dict.fromkeys(escape_controls(each, keep="\n\t") for each in activity.warnings))
         return dataclasses.replace(report, seconds=activity.seconds, warnings=warnings)
 
     def close(self) -> None:

@@ -1,11 +1,11 @@
 """Any exception of a job as one message. Only the log gets a traceback."""
 
 import errno
-import re
 import traceback
 from collections.abc import Sequence
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.text import escape_controls
 
 
 class InputChangedError(WeightsmithError):
@@ -17,7 +17,7 @@ class InputChangedError(WeightsmithError):
 
 def failure_message(error: BaseException) -> str:
     if isinstance(error, WeightsmithError):
-        return escape_controls(str(error))
+        return escape_controls(str(error), keep="\n\t")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"the disk can't take the file ({error.strerror}). Free some space, or run: "
@@ -28,11 +28,6 @@ def failure_message(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "there is not enough memory"
     return f"unexpected {traceback.format_exception_only(error)[-1].strip()}"
-
-
-def escape_controls(text: str) -> str:
-    """Messages quote names from checkpoints, which may hold a terminal's escape codes."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def failure_log(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.failures import InputChangedError, escape_controls
+from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.results import Outcome, Report, Result
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
@@ -15,6 +15,7 @@ from weightsmith.engine.staleness.records import Record, Snapshot
 from weightsmith.storage.atomic import remove_path, sync_tree
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import portable_path
+from weightsmith.text import escape_controls
 
 Work = Literal["built", "checked", "restored"]
 

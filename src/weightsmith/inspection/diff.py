@@ -11,7 +11,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 from weightsmith.tensors.weights import Weights
-from weightsmith.text import printable
+from weightsmith.text import escape_controls
 from weightsmith.transforms.rename import rename, unwrapping_for
 from weightsmith.units import counted
 
@@ -61,7 +61,7 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
         f"{side.upper()}: {report[side]}" + ("" if place == TOP else f", at '{place}'")
         for side, place in zip("ab", report["places"], strict=True)
     ]
-    return "\n".join(map(printable, [*sides, *comparison_lines(report, everything), _verdict(report)]))
+    return "\n".join(map(escape_controls, [*sides, *comparison_lines(report, everything), _verdict(report)]))
 
 
 def _kind(a: Path, b: Path) -> str:

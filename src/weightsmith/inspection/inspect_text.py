@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from weightsmith.errors import listing
-from weightsmith.text import left_out, printable, table
+from weightsmith.text import escape_controls, left_out, table
 from weightsmith.units import counted, format_size
 
 _FIRST_TENSORS = 12
@@ -33,7 +33,7 @@ def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
         _classes(report["classes"], everything),
         _metadata(report),
     ]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return "\n\n".join("\n".join(map(escape_controls, lines)) for lines in sections if lines)
 
 
 def _heading(report: dict[str, Any]) -> list[str]:

@@ -18,6 +18,7 @@ from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.values import values
 from weightsmith.tensors.weights import Weights
+from weightsmith.text import escape_controls
 from weightsmith.transforms.source import load_source
 
 _FLOAT16_OVERFLOW = 65520
@@ -61,7 +62,9 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
             f"  weights: [{', '.join(_quoted(place) for place in found)}]",
             "",
         ]
-    lines += [f"# {_on_one_line(note)}" for source in sources for note in notes_on(checkpoint, source.place)]
+    lines += [
+        f"# {escape_controls(note)}" for source in sources for note in notes_on(checkpoint, source.place)
+    ]
     lines += ["source:", f"  path: {_quoted(path)}", *([f"  sha256: {_quoted(sha256)}"] if sha256 else [])]
     if len(places) > 1:
         lines.append("  weights: ${each.weights}")
@@ -82,12 +85,8 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
 def _quoted(text: str) -> str:
     if re.fullmatch(r"[\w/][\w./@=-]*", text) and plain_scalar(text) == text:
         return text
-    return _on_one_line(json.dumps(literal(text), ensure_ascii=False))
-
-
-def _on_one_line(text: str) -> str:
-    """Names come from the checkpoint, and YAML knows more line breaks than JSON does: one would add keys."""
-    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+    # Names come from the checkpoint, and YAML knows more line breaks than JSON does: one would add keys.
+    return escape_controls(json.dumps(literal(text), ensure_ascii=False))
 
 
 def _shared_prefix(weights: Weights) -> str | None:

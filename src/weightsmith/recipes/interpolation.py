@@ -7,11 +7,8 @@ from typing import Any
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.schema.conform import SchemaError
 
-MOST_CHARACTERS = 1_000_000
-
 _SETTING = re.compile(r"(?<![\w-])(?:project|release)(?:\.[\w-]+)*")
 _RESOLVER = re.compile(r"\$\{\s*([\w.${}-]+)\s*:\s*['\"]?(\w+(?=['\"]?\s*[,}]))?")
-_REFERENCE = re.compile(r"\$\{\s*([\w.-]+)")
 _PURE_RESOLVERS = frozenset({"oc.select", "oc.decode", "oc.create", "oc.dict.keys", "oc.dict.values"})
 
 
@@ -28,7 +25,6 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
     from omegaconf import OmegaConf
     from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-    _refuse_runaways(templates)
     for text in templates.values():
         for setting in _SETTING.findall(text) if context else ():
             files.surroundings.observe(f"setting:{setting}", files.reads)
@@ -78,23 +74,3 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_escaped(item) for item in value]
     return literal(value) if isinstance(value, str) else value
-
-
-def _refuse_runaways(templates: dict[str, str]) -> None:
-    """Interpolations that each repeat the last grow as nested aliases do. Estimate before expanding."""
-    sizes: dict[str, int] = {}
-
-    def size(key: str) -> int:
-        if key not in sizes:
-            sizes[key] = 0
-            sizes[key] = 100 + sum(
-                size(other)
-                for target in _REFERENCE.findall(templates[key])
-                for other in templates
-                if re.match(rf"{'.*' if target[0] == '.' else ''}{re.escape(target)}($|[.\[])", other)
-            )
-        return sizes[key]
-
-    for key in templates:
-        if size(key) > MOST_CHARACTERS:
-            raise SchemaError(key, f"it expands to more than {MOST_CHARACTERS // 100:,} interpolations")

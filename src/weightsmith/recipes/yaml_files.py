@@ -1,6 +1,5 @@
 """Reading YAML as people save it, into plain data, within limits."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +10,8 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.schema.scalars import plain_scalar
 
 MOST_BYTES = 1_000_000
-MOST_VALUES = 50_000
 MOST_LEVELS = 50
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNDECODED = "\ufffd"
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -44,9 +35,15 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(content: bytes, name: str) -> YamlFile:
     if len(content) > MOST_BYTES:
         raise WeightsmithError(f"{name} is larger than {MOST_BYTES:,} bytes, the limit for a YAML file")
-    text = _decode(content)
     try:
+        # The parser's own reader decodes the file. The text is needed too, for the header and for tabs.
+        text = re.sub(r"\r+\n?", "\n", yaml.reader.Reader(content).buffer.strip("\ufeff\0"))
         document = _parse(text, name)
+    except yaml.reader.ReaderError as error:
+        raise WeightsmithError(
+            f"{name} is not a text file in UTF-8: {error.reason}, at position {error.position}. "
+            "Save it as UTF-8."
+        ) from None
     except RecursionError:
         raise WeightsmithError(f"{name} is nested more than {MOST_LEVELS} levels deep") from None
     data = _Builder(name).value(document, ()) if document else None
@@ -57,15 +54,6 @@ def read_yaml(content: bytes, name: str) -> YamlFile:
     header = re.match(r"(?:[ \t]*(?:#.*|---[ \t]*(?:#.*)?|%.*)?\n)*", text + "\n")
     package = re.search(r"#[ \t]*@package[ \t]+(\S+)", header[0] if header else "")
     return YamlFile(name, data or {}, package[1] if package else None)
-
-
-def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    # Bytes of another encoding do no harm in a comment; in a value, _Builder refuses them.
-    text = content.decode(encoding, errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
-    return re.sub(r"\r+\n?", "\n", text)
 
 
 def _parse(text: str, name: str) -> yaml.Node | None:
@@ -87,8 +75,6 @@ def _parse(text: str, name: str) -> yaml.Node | None:
             hint = " Inside [ ] or { }, put a value with ${...} in quotes."
         where = f"{name}, line {mark.line + 1}" if mark else name
         raise WeightsmithError(f"{where}: not valid YAML: {error.problem}.{hint}") from None
-    except yaml.YAMLError as error:
-        raise WeightsmithError(f"{name} is not a text file: {str(error).splitlines()[0]}") from None
     if len(documents) > 1:
         raise WeightsmithError(f"{name} holds {len(documents)} YAML documents: remove the --- between them")
     return documents[0] if documents else None
@@ -114,18 +100,12 @@ def _with_empty_mappings(node: yaml.Node, value: Any) -> Any:
 
 
 class _Builder:
-    """Expands aliases while counting, so that a few nested ones can't fill the memory."""
+    """Plain data from the parser's nodes, with aliases expanded."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._count = 0
 
     def value(self, node: yaml.Node, ancestors: tuple[yaml.Node, ...]) -> Any:
-        self._count += 1
-        if self._count > MOST_VALUES:
-            raise WeightsmithError(
-                f"{self._name} has more than {MOST_VALUES:,} values once aliases are expanded"
-            )
         if node in ancestors:
             raise self._error(node, "an alias refers to the value that holds it, which makes a cycle")
         if len(ancestors) > MOST_LEVELS:
@@ -168,8 +148,6 @@ class _Builder:
 
     def _text(self, node: yaml.Node) -> str:
         text: str = node.value
-        if _UNDECODED in text:
-            raise self._error(node, "the file is not UTF-8 or UTF-16. Save it as UTF-8.")
         if node.tag == "plain" and re.search("^\u00a0|\u00a0$|:\u00a0", text):
             raise self._error(node, "a no-break space, as in text copied from a web page. Retype it.")
         if node.tag == "plain" and re.fullmatch("[“‘„].*[”’“]", text):

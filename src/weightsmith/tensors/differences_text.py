@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from weightsmith.errors import listing
-from weightsmith.text import left_out, printable, table
+from weightsmith.text import escape_controls, left_out, table
 
 _FIRST_ROWS = 20
 
@@ -21,7 +21,7 @@ def comparison_lines(comparison: dict[str, Any], everything: bool = False) -> li
         ("changed_extras", "entries that aren't tensors, and differ"),
     ):
         if names := comparison[key]:
-            lines.append(printable(f"  {title}: {listing(names, len(names) if everything else 8)}"))
+            lines.append(escape_controls(f"  {title}: {listing(names, len(names) if everything else 8)}"))
     return lines
 
 

@@ -12,7 +12,7 @@ from weightsmith.formats.onnx.ports import Port
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 from weightsmith.tensors.statistics import tensor_statistics
-from weightsmith.text import left_out, printable, table
+from weightsmith.text import escape_controls, left_out, table
 from weightsmith.units import counted, format_size
 
 _FIRST_ROWS = 12
@@ -73,7 +73,7 @@ def render_onnx(report: dict[str, Any], everything: bool = False) -> str:
         _initializer_lines(report["initializers"], everything),
         ["Metadata", *table(list(report["metadata"].items()))] if report["metadata"] else [],
     ]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return "\n\n".join("\n".join(map(escape_controls, lines)) for lines in sections if lines)
 
 
 def diff_onnx(a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def render_onnx_diff(report: dict[str, Any], everything: bool = False) -> str:
         lines += ["Initializers", *changes]
     identical = counted(report["initializers"]["identical"], "identical initializer")
     lines.append(f"{'Equal' if report['equal'] else 'Different'}, with {identical}.")
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(escape_controls, lines))
 
 
 def _initializer_lines(initializers: list[dict[str, Any]], everything: bool) -> list[str]:

@@ -8,7 +8,7 @@ import msgspec
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.tkdnn.index import read_index
 from weightsmith.storage.paths import files_under
-from weightsmith.text import left_out, printable, table
+from weightsmith.text import escape_controls, left_out, table
 from weightsmith.units import counted, format_size
 
 _FIRST_LAYERS = 20
@@ -45,7 +45,7 @@ def render_tkdnn(report: dict[str, Any], everything: bool) -> str:
         for layer in shown
     ]
     lines = [
-        printable(f"{report['path']}: tkdnn, {format_size(report['size'])}"),
+        escape_controls(f"{report['path']}: tkdnn, {format_size(report['size'])}"),
         *table(ports),
         "",
         f"{counted(len(layers), 'layer')} with weights, {counted(report['dumps'], 'debug dump')}",

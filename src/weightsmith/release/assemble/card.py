@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from weightsmith.release.manifest import CHECKSUMS, MANIFEST, PROVENANCE, REPORT, Release
 from weightsmith.release.overview import ShownArtifact, ShownModel
+from weightsmith.text import escape_controls
 from weightsmith.units import counted, format_size
 
 _MOST_SOURCES = 4
@@ -65,15 +66,11 @@ def _row(model: ShownModel, artifact: ShownArtifact) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
 def _code(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if "`" in text else ""
-    return f"{fence}{space}{_one_line(text)}{space}{fence}"
+    return f"{fence}{space}{escape_controls(text)}{space}{fence}"
 
 
 def _text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", _one_line(text))
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", escape_controls(text))

@@ -23,6 +23,7 @@ from weightsmith.release.verify import signing
 from weightsmith.release.verify.checksums import checksums_bytes, parse_checksums
 from weightsmith.storage.digests import sha256_file
 from weightsmith.tensors.parallel import parallel_map
+from weightsmith.text import escape_controls
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Problem:
     def __str__(self) -> str:
         # A name from a stranger's folder must not be able to draw on the terminal.
         text = self.path + (f": {self.detail}" if self.detail else "")
-        return f"{self.kind:8}  {text if text.isprintable() else ascii(text)}"
+        return f"{self.kind:8}  {escape_controls(text)}"
 
 
 @dataclass
