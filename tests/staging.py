@@ -6,6 +6,7 @@ from pathlib import Path
 from weightsmith.formats.checks import check_artifact
 from weightsmith.formats.materials import Materials, Parent
 from weightsmith.formats.registry import format_of
+from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.transforms.source import load_source
 
@@ -39,5 +40,5 @@ class Staged:
     def _open_session(self):
         from weightsmith.models.session import ModelSession
 
-        spec = self.job.spec
+        spec = spec_with_saved_arguments(self.job.spec, self._source)
         return ModelSession(spec, None if spec.source == "model" else self._source().weights)

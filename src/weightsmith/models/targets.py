@@ -12,8 +12,9 @@ from typing import Any
 
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.models.code_watch import is_user_code, watch
-
-_RESERVED = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+from weightsmith.models.saved_arguments import Saved
+from weightsmith.schema.base import RESERVED_ARGUMENTS
+from weightsmith.tensors.tensor import Tensor
 
 
 class UserCodeError(WeightsmithError):
@@ -89,6 +90,8 @@ def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any
     target = locate(spec["_target_"], key)
 
     def argument(value: Any, where: str) -> Any:
+        if isinstance(value, Saved):
+            return value.converted(_as_argument)
         if isinstance(value, dict):
             if "_target_" in value and spec.get("_recursive_", True):
                 return instantiate(value, where)
@@ -96,8 +99,20 @@ def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any
         return [argument(item, where) for item in value] if isinstance(value, list | tuple) else value
 
     positional = [*first_arguments, *argument(spec.get("_args_", []), key)]
-    named = {name: argument(value, f"{key}.{name}") for name, value in spec.items() if name not in _RESERVED}
+    named = {
+        name: argument(value, f"{key}.{name}")
+        for name, value in spec.items()
+        if name not in RESERVED_ARGUMENTS
+    }
     if spec.get("_partial_"):
         return functools.partial(target, *positional, **named)
     with user_code(f"{key}: calling {spec['_target_']}"):
         return target(*positional, **named)
+
+
+def _as_argument(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    from weightsmith.models.bridge import to_torch
+
+    return to_torch(value).clone()

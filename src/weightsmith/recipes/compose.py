@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.families import members
+from weightsmith.recipes.inner_overrides import open_path
 from weightsmith.recipes.interpolation import resolve, strings_in
 from weightsmith.recipes.merging import merged, nested
 from weightsmith.recipes.overrides import Override, apply_override
@@ -42,7 +43,7 @@ def compose_settings(
         if override not in profiles:
             composition.override(override, override.keys)
     with composition.naming_origins():
-        data = resolve(merged(as_lists(msgspec.to_builtins(Settings())), composition.data), {}, files)
+        data = composition.resolved(merged(as_lists(msgspec.to_builtins(Settings())), composition.data), {})
         _note_absolute_paths(data, files)
         return conform(data, Settings, surroundings.root), data
 
@@ -57,7 +58,8 @@ def compose_recipes(
     if not (foreach := composition.data.get("foreach")):
         return [composition.recipe(stem, {})]
     with composition.naming_origins():
-        family = members(stem, resolve({"foreach": foreach}, surroundings.settings, files)["foreach"], files)
+        foreach = composition.resolved({"foreach": foreach}, surroundings.settings)["foreach"]
+        family = members(stem, foreach, files)
     if misplaced := [each for each in overrides if each.keys[0] != stem and each.keys[1:2] == ("foreach",)]:
         raise WeightsmithError(f"override {misplaced[0].text}: foreach belongs to the family, {stem}")
     recipes = []
@@ -82,6 +84,8 @@ class _Composition:
         self.data: dict[Any, Any] = {}
         self._file = file
         self._parts: list[tuple[str, Any]] = []
+        # Overrides of values that a file holds. They wait until its path can be resolved.
+        self._waiting: list[tuple[Override, Sequence[str]]] = []
 
     def add(self, config: str, choices: Sequence[str] = ()) -> None:
         primary = self.files.load(config)
@@ -105,9 +109,21 @@ class _Composition:
     def override(self, override: Override, keys: Sequence[str]) -> None:
         if not keys:
             raise WeightsmithError(f"override {override.text}: name a key, as in {override.keys[0]}.seed=1")
-        apply_override(self.data, override, keys)
+        if open_path(self.data, override, keys):
+            self._waiting.append((override, keys))
+        else:
+            apply_override(self.data, override, keys)
         if override.prefix != "~":
             self._parts.append((f"override {override.text}", nested(list(keys), override.value())))
+
+    def resolved(self, data: dict[Any, Any], context: Mapping[str, Any]) -> dict[Any, Any]:
+        """`data` without interpolations, and with the waiting overrides of its keys."""
+        for override, keys in self._waiting:
+            if keys[0] in data:
+                data = copy.deepcopy(data)
+                open_path(data, override, keys, resolve(data, context, self.files))
+                apply_override(data, override, keys)
+        return resolve(data, context, self.files)
 
     @contextmanager
     def naming_origins(self, member: str = "") -> Iterator[None]:
@@ -142,9 +158,10 @@ class _RecipeComposition(_Composition):
         surroundings = self.files.surroundings
         with self.naming_origins("" if name == self._stem else f" ({name})"):
             data = {key: value for key, value in self.data.items() if key != "foreach"}
-            data = resolve(data, {**surroundings.settings, **context}, self.files)
+            data = self.resolved(data, {**surroundings.settings, **context})
             _note_absolute_paths(data, self.files)
             recipe = validate_recipe(name, data, surroundings.root)
+            _check_saved_arguments(recipe)
         return recipe if self._selected is None else recipe.only(self._selected)
 
     def _group_choice(self, override: Override) -> str | None:
@@ -176,6 +193,17 @@ class _RecipeComposition(_Composition):
             self._selected = names
         elif self._selected is not None:
             self._selected += names
+
+
+def _check_saved_arguments(recipe: Recipe) -> None:
+    for key, _ in (
+        strings_in(recipe.resolved["model"], "model") if recipe.resolved["source"] == "model" else ()
+    ):
+        if key.endswith("._checkpoint_"):
+            raise SchemaError(
+                key,
+                "with `source: model` there is no checkpoint to read. Write the value, or set source.path.",
+            )
 
 
 def _names(override: Override) -> list[str]:

@@ -2,14 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
+from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.config_files import ConfigFiles
+from weightsmith.recipes.data_files import file_value
 from weightsmith.schema.conform import SchemaError
+from weightsmith.schema.scalars import as_text
 
 _SETTING = re.compile(r"(?<![\w-])(?:project|release)(?:\.[\w-]+)*")
 _RESOLVER = re.compile(r"\$\{\s*([\w.${}-]+)\s*:\s*['\"]?(\w+(?=['\"]?\s*[,}]))?")
 _PURE_RESOLVERS = frozenset({"oc.select", "oc.decode", "oc.create", "oc.dict.keys", "oc.dict.values"})
+_UNQUOTED_FILE = re.compile(r"""(?<!\\)((?:\\\\)*\$\{\s*file\s*:)((?:[^${}'"]|\$\{[\w.-]+\})*)\}""")
+
+# OmegaConf's resolvers are global, so ours learns here which composition is asking.
+_reading: ContextVar[ConfigFiles] = ContextVar("reading")
 
 
 def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles) -> dict[Any, Any]:
@@ -25,16 +34,19 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
     from omegaconf import OmegaConf
     from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+    reads_files = any(map(reads_file, templates.values())) and _provide_file_resolver()
     for text in templates.values():
         for setting in _SETTING.findall(text) if context else ():
             files.surroundings.observe(f"setting:{setting}", files.reads)
         for resolver, argument in _RESOLVER.findall(text):
             if resolver == "oc.env" and argument:
                 files.surroundings.observe(f"env:{argument}", files.reads)
-            elif resolver not in _PURE_RESOLVERS:
+            elif resolver not in _PURE_RESOLVERS and not (resolver == "file" and reads_files):
                 files.reads.volatile = True
+    _reading.set(files)
     try:
-        whole = OmegaConf.to_container(OmegaConf.create({**_escaped(context), **data}), resolve=True)
+        config = OmegaConf.create({**escaped(context), **(_with_quoted_files(data) if reads_files else data)})
+        whole = OmegaConf.to_container(config, resolve=True)
     except GrammarParseError as error:
         key = str(error.full_key or "")
         raise SchemaError(
@@ -44,11 +56,58 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
         raise SchemaError("", "its interpolations form a cycle") from None
     except OmegaConfBaseException as error:
         problem = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2].strip('"')
-        if "ecursi" in problem or "parent node" in problem:
+        if "_FileError raised" in str(error):
+            problem = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
+        elif "ecursi" in problem or "parent node" in problem:
             problem = "its interpolation forms a cycle"
         raise SchemaError(str(error.full_key or ""), problem) from None
     assert isinstance(whole, dict)
     return {key: whole[key] for key in data}
+
+
+def reads_file(value: Any) -> bool:
+    return isinstance(value, str) and re.search(r"\$\{\s*file\s*:", value) is not None
+
+
+class _FileError(Exception):
+    """OmegaConf passes on only an exception's name and text."""
+
+
+@cache
+def _provide_file_resolver() -> bool:
+    """Whether `file` is ours. One that the project's dodo.py has registered under that name stays."""
+    from omegaconf import OmegaConf
+
+    if OmegaConf.has_resolver("file"):
+        return False
+    OmegaConf.register_new_resolver("file", _file)
+    return True
+
+
+def _file(*arguments: Any) -> Any:
+    from omegaconf import OmegaConf
+
+    try:
+        if len(arguments) not in (1, 2) or not arguments[0]:
+            raise WeightsmithError("write ${file:PATH} or ${file:PATH,a.b}, with quotes around a comma")
+        value = file_value(_reading.get(), *(as_text(str(argument)) for argument in arguments))
+    except WeightsmithError as error:
+        raise _FileError(str(error)) from None
+    # As a node, other interpolations can reach into it.
+    return OmegaConf.create(escaped(value)) if isinstance(value, dict | list) else value
+
+
+def _with_quoted_files(value: Any) -> Any:
+    """Unquoted, the grammar refuses `données/` and `layers[0]`, and takes the key `1.10` for a number."""
+    if isinstance(value, dict):
+        return {key: _with_quoted_files(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_quoted_files(item) for item in value]
+
+    def quoted(found: re.Match[str]) -> str:
+        return found[1] + ",".join(f"'{part.strip()}'" for part in found[2].split(",")) + "}"
+
+    return _UNQUOTED_FILE.sub(quoted, value) if isinstance(value, str) else value
 
 
 def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -67,10 +126,10 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
 
 
-def _escaped(value: Any) -> Any:
-    """The context is resolved already: a `${` in a file's name is text."""
+def escaped(value: Any) -> Any:
+    """Data that is resolved already, in which a `${` is text."""
     if isinstance(value, Mapping):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return literal(value) if isinstance(value, str) else value

@@ -13,6 +13,8 @@ from weightsmith.storage.paths import glob_matches
 
 # One byte past the limit on YAML files is enough to refuse one.
 _MOST_READ = 1_000_001
+# The limit on a file that `${file:...}` reads.
+MOST_DATA_BYTES = 50_000_000
 
 
 class Reads(msgspec.Struct):
@@ -31,17 +33,21 @@ class Surroundings:
         self.settings: Mapping[str, Any] = {}
         # The folders that we write to, which wildcards keep out of.
         self.outputs: tuple[str, ...] = ()
-        self._contents: dict[str, bytes | None] = {}
+        self._contents: dict[tuple[str, int], bytes | None] = {}
         self._answers: dict[str, str | None] = {}
 
-    def content(self, path: str) -> bytes | None:
-        if path not in self._contents:
+    def content(self, path: str, most: int = _MOST_READ) -> bytes | None:
+        if (path, most) not in self._contents:
             try:
                 with open(os.path.join(self.root, path), "rb") as file:
-                    self._contents[path] = file.read(_MOST_READ)
+                    self._contents[path, most] = file.read(most)
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-                self._contents[path] = None
-        return self._contents[path]
+                self._contents[path, most] = None
+        return self._contents[path, most]
+
+    def data(self, path: str) -> bytes | None:
+        """A file that `${file:...}` names, as `data:PATH` observes it."""
+        return self.content(os.path.expanduser(path), MOST_DATA_BYTES + 1)
 
     def observe(self, key: str, reads: Reads | None = None) -> str | None:
         if key not in self._answers:
@@ -54,8 +60,8 @@ class Surroundings:
         return not reads.volatile and all(self.observe(key) == answer for key, answer in reads.seen.items())
 
     def _answer(self, kind: str, name: str) -> str | None:
-        if kind == "file":
-            content = self.content(name)
+        if kind in ("file", "data"):
+            content = self.content(name) if kind == "file" else self.data(name)
             return None if content is None else digest_bytes(content)
         if kind == "folder":
             return "folder" if (self.root / name).is_dir() else None

@@ -28,5 +28,7 @@ DTYPE = kind("dtype")
 UNORDERED = kind("unordered")
 # `_target_` and its arguments.
 Target = Annotated[dict[str, Any], kind("target")]
+# The keys of a target that say how it is called, and are not passed to it.
+RESERVED_ARGUMENTS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 # Samples: a .npy or .npz path, the keys of `Images`, or a target that returns an array.
 Data = Annotated[str | dict[str, Any], kind("data")]

@@ -227,7 +227,7 @@ def _number(value: Any, node: types.IntType | types.FloatType, key: str) -> int 
 
 
 def _target(value: Any, key: str) -> dict[str, Any]:
-    spec: dict[str, Any] = settle(_keys(value, key))
+    spec: dict[str, Any] = _arguments(settle(_keys(value, key)), key)
     target = spec.get("_target_")
     if target is None:
         typo = nearest("_target_", spec)
@@ -236,3 +236,36 @@ def _target(value: Any, key: str) -> dict[str, Any]:
     if not isinstance(target, str) or not re.fullmatch(r"\w+([.:]\w+)+", target):
         raise SchemaError(f"{key}._target_", f"expected a dotted name like models.Net, not {_shown(target)}")
     return {"_target_": target} | spec
+
+
+def _arguments(value: Any, key: str) -> Any:
+    """Spread each `_kwargs_` now, so that a value which a written one hides decides nothing."""
+    if isinstance(value, list):
+        return [_arguments(item, f"{key}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if "_checkpoint_" in value:
+        return _checkpoint_reference(value, key)
+    if not isinstance(value.get("_target_", ""), str):
+        raise SchemaError(
+            f"{key}._target_", f"expected a dotted name like models.Net, not {_shown(value['_target_'])}"
+        )
+    written = {name: item for name, item in value.items() if name != "_kwargs_"}
+    spread = value.get("_kwargs_")
+    if not isinstance(spread, dict | None):
+        raise SchemaError(f"{key}._kwargs_", f"expected a mapping of arguments, not {_shown(spread)}")
+    if spread and "_checkpoint_" not in spread:
+        return _arguments(written | {name: item for name, item in spread.items() if name not in written}, key)
+    return {
+        name: _arguments(item, _child(key, name)) for name, item in (value if spread else written).items()
+    }
+
+
+def _checkpoint_reference(value: dict[str, Any], key: str) -> dict[str, str]:
+    if not key.startswith("model."):
+        raise SchemaError(key, "_checkpoint_ can stand only among the arguments of `model`")
+    if len(value) > 1:
+        raise SchemaError(
+            key, "_checkpoint_ stands alone. To add keys, write them beside `_kwargs_: {_checkpoint_: ...}`."
+        )
+    return {"_checkpoint_": _text(value["_checkpoint_"], f"{key}._checkpoint_").strip("/") or "."}

@@ -18,6 +18,7 @@ from weightsmith.engine.run.workers import OUR_VARIABLES
 from weightsmith.formats.materials import Materials, Parent
 from weightsmith.formats.registry import format_of
 from weightsmith.models.code_watch import watch
+from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.schema.source import Source
 from weightsmith.transforms.source import LoadedSource, load_source
 
@@ -75,7 +76,7 @@ class _Worker:
 
             gc.freeze()
             gc.enable()
-            spec = request.plan.job.spec
+            spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
             self._session = ModelSession(
                 spec, None if spec.source == "model" else self._open_source(request).weights
             )
