@@ -38,9 +38,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("plain", lambda _, node: plain_scalar(node.value))
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_yaml_seq(node)
-)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
 _Loader.add_multi_constructor("", lambda _, tag, node: _Tagged(tag))
 
 _PARSERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {

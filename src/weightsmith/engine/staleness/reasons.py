@@ -74,7 +74,7 @@ def _option_changes(key: str, before: Any, after: Any) -> Iterator[str]:
         for name in changed:
             yield from _option_changes(f"{key}.{name}", before.get(name), after.get(name))
         if not changed:
-            yield f"{key}: {'request' if before.keys() == after.keys() else 'keys'} changed"
+            yield f"{key}: {'order' if before.keys() == after.keys() else 'keys'} changed"
     elif max(len(_shown(before)), len(_shown(after))) > _LONGEST_VALUE:
         yield f"{key} changed"
     else:
