@@ -218,6 +218,17 @@ def test_a_loader_that_reports_may_drop_and_add_but_not_leave_a_parameter_random
         load(loading_with(upgrades), state)
 
 
+def test_a_layer_that_the_loader_makes_anew_must_be_loaded_too():
+    def resizes(self, state, strict=True):
+        self[2] = nn.Linear(4, len(state["2.weight"]))
+        return nn.Module.load_state_dict(self, state, strict)
+
+    state = network().state_dict() | {"2.weight": torch.ones(7, 4), "2.bias": torch.ones(7)}
+    assert load(loading_with(resizes), state)[2].bias.tolist() == [1] * 7
+    del state["2.bias"]
+    assert load_leniently(loading_with(resizes), from_state_dict(state)) == (["2.bias"], [])
+
+
 def test_a_loader_that_skips_other_shapes_is_caught():
     def skips(self, state):
         own = self.state_dict()

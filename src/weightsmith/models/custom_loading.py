@@ -35,7 +35,11 @@ def load_watched(module: torch.nn.Module, state: Mapping[str, Any]) -> tuple[lis
     own = module.state_dict(keep_vars=True)
     origins = {name: flow.origins(value) for name, value in own.items() if isinstance(value, torch.Tensor)}
     used = flow.used.union(*origins.values())
-    unloaded = [name for name, found in origins.items() if found == {_CONSTRUCTOR} and _counts(name)]
+    unloaded = [
+        name
+        for name, found in origins.items()
+        if found <= {_CONSTRUCTOR} and name not in flow.used and _counts(name) and not _is_empty(own[name])
+    ]
     unused = [name for name, value in state.items() if _has_values(value) and name not in used]
     if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(x, list) for x in result)):
         unloaded += [name for name in own if name not in origins and name not in state]
@@ -78,6 +82,10 @@ def _counts(name: str) -> bool:
 def _is_among(name: str, reported: list[str]) -> bool:
     """A loader that hands over to a submodule reports that one's names."""
     return any(f".{name}".endswith(f".{each}") for each in reported)
+
+
+def _is_empty(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and not _has_values(tensor)
 
 
 def _has_values(value: Any) -> bool:
