@@ -20,12 +20,15 @@ from weightsmith.schema.source import Source
 def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, Any]:
     """The state dict in any checkpoint or weights artifact, read without running the file's code.
 
+    `path` may be a URL, whose download is deleted afterwards.
     `weights` chooses among several in one file, as `source.weights` does. Wrappers' prefixes are removed.
     """
+    from weightsmith.engine.sources.opening import local_checkpoint
     from weightsmith.models.bridge import to_state_dict
     from weightsmith.transforms.source import load_source
 
-    return to_state_dict(load_source(Source(os.fspath(path), weights=weights), Path).weights)
+    with local_checkpoint(os.fspath(path)) as local:
+        return to_state_dict(load_source(Source(os.fspath(path), weights=weights), lambda _: local).weights)
 
 
 def build(

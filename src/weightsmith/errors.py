@@ -11,6 +11,10 @@ class CheckError(WeightsmithError):
     """A staged artifact is not what it should be, so it is not published."""
 
 
+class DamagedError(WeightsmithError):
+    """A file is truncated or corrupt, so another copy of it may be sound."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     import difflib

@@ -1,6 +1,6 @@
 """How much a checkpoint may ask of us. Each is far above real use; docs/checkpoints.md lists them."""
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import DamagedError, WeightsmithError
 
 # Of a pickle, a safetensors header, a zip directory or an index of shards.
 DESCRIPTION_BYTES = 128_000_000
@@ -34,4 +34,4 @@ def refusal(path: object, flaw: Malformed | str) -> WeightsmithError:
         return WeightsmithError(
             f"{path} is refused: {flaw}. If it is genuine, save the weights on their own."
         )
-    return WeightsmithError(f"{path} is damaged: {flaw}. Download, copy or save it again.")
+    return DamagedError(f"{path} is damaged: {flaw}. Download, copy or save it again.")

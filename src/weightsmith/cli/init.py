@@ -5,13 +5,14 @@ from pathlib import Path
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.pins import checkpoint_digests
 from weightsmith.recipes.catalog import recipe_files
 from weightsmith.recipes.fitting import fit_recipe, recipe_name
 from weightsmith.recipes.scaffold import make_project
 from weightsmith.schema.source import is_url
 from weightsmith.storage.atomic import write_atomically
-from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.pins import pin_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def _recipe(root: Path, given: str) -> tuple[str, str]:
     path, local, pin = given, Path(given), None
     if is_url(given):
         local = Downloads(root).locate(given, None, Activity())
-        pin = sha256_file(local) if local.is_file() else None
+        pin = pin_of(checkpoint_digests(local)) if local.is_file() else None
     elif local.is_absolute():
         path = portable_path(local, root)
     else:

@@ -28,9 +28,7 @@ def open_filesystem(url: str) -> tuple[Any, str]:
     scheme = scheme_of(url)
     configured = fsspec.config.conf.get(scheme, {})
     if scheme in HTTP_SCHEMES:
-        # Escapes stay exactly as they are, or a signature would no longer fit.
-        path = quote(with_escaped_user(url).partition("#")[0], safe="%/:?@!$&'()*+,;=[]~")
-        return _open_http(scheme, configured), path
+        return _open_http(scheme, configured), _sendable(with_escaped_user(url).partition("#")[0])
     if scheme in S3_SCHEMES:
         return _open_s3(url, configured), url.partition("://")[2]
     try:
@@ -51,9 +49,23 @@ def _open_http(scheme: str, configured: dict[str, Any]) -> Any:
         "timeout": aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS),
         # Proxies and ~/.netrc.
         "trust_env": True,
+        "requote_redirect_url": False,
+        "middlewares": (_with_sendable_url,),
         **configured.get("client_kwargs", {}),
     }
     return fsspec.filesystem(scheme, client_kwargs=client, encoded=True, use_listings_cache=False)
+
+
+def _sendable(url: str) -> str:
+    """Escapes stay exactly as they are, or a signature would no longer fit."""
+    return quote(url, safe="%/:?@!$&'()*+,;=[]~", errors="surrogateescape")
+
+
+async def _with_sendable_url(request: Any, send: Any) -> Any:
+    """Careless servers redirect to a URL with a space or an umlaut in it."""
+    url = request.url
+    request.url = type(url)(f"{url.origin()}{_sendable(url.raw_path_qs)}", encoded=True)
+    return await send(request)
 
 
 def _open_s3(url: str, configured: dict[str, Any]) -> Any:
@@ -75,6 +87,8 @@ def _open_s3(url: str, configured: dict[str, Any]) -> Any:
         "default_block_size": _PART_SIZE,
         **configured,
         "config_kwargs": patience | configured.get("config_kwargs", {}),
+        # Only on request, because listing a folder's versions needs a right of its own.
+        "version_aware": "?versionId=" in url,
         "use_listings_cache": False,
         "skip_instance_cache": True,
     }

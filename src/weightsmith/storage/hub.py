@@ -1,26 +1,42 @@
 """The Hugging Face Hub as an origin: hf://[datasets/]ORG/REPO[@REVISION][/FILE or FOLDER]."""
 
+import contextlib
 import logging
+import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    get_hf_file_metadata,
+    get_token,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.storage.atomic import temporary_path
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.origins import OnProgress
+from weightsmith.storage.partials import PartialFile
 from weightsmith.storage.store import copy_file
 from weightsmith.storage.urls import public_url
 
@@ -47,6 +63,8 @@ class HubOrigin:
         self.used_copy = False
         # Its warnings about retries would break into the terminal's display, with signed URLs in them.
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        # A program that uses our API may have imported the client before the variable was set.
+        constants.HF_HUB_DISABLE_TELEMETRY |= os.environ.get("HF_HUB_DISABLE_TELEMETRY") == "1"
 
     def look(self) -> str | list[str]:
         for revision, path in self._readings():
@@ -55,37 +73,100 @@ class HubOrigin:
                 self.version = copy.parents[path.count("/")].name
                 self._folder, name = posixpath.split(path)
                 return name
-        path, files = self._ask()
-        if path in files:
+        with self._explaining():
+            path, known = self._ask()
+            # The Hub's summary of a large repository names only some of its files.
+            files = [path] if path in known else self._files_in(path, known, recursive=True)
+            if not path or files not in ([], [path]):
+                self._folder = path
+                return [file.removeprefix(f"{path}/") for file in files]
             self._folder, name = posixpath.split(path)
-            return name
-        self._folder = path
-        names = [posixpath.basename(file) for file in files if posixpath.dirname(file) == path]
-        if not names and path:
-            raise WeightsmithError(f"{self._url}: the repository has no '{path}'.{suggestion(path, files)}")
-        return names
+            if files or path in (beside := self._files_in(self._folder, known, recursive=False)):
+                return name
+        raise WeightsmithError(
+            f"{self._url}: the repository has no '{path}'.{suggestion(path, dict.fromkeys(beside + known))}"
+        )
 
-    def get(self, name: str, target: Path, on_progress: OnProgress) -> None:
+    def get(self, name: str, target: PartialFile, on_progress: OnProgress) -> None:
         # Always at the commit, so that a push in between can't mix the shards of two.
         path = posixpath.join(self._folder, name)
         if copy := self._copy_of(path, self.version):
             self.used_copy = True
-            copy_file(copy, target)
+            target.start(None)
+            copy_file(copy, target.path)
             # That cache names a large file by its digest, and saving over the link changes it in place.
-            blob = copy.resolve().name
-            if not _SHA256.fullmatch(blob) or sha256_file(target) == blob:
+            if _fits(target.path, copy.resolve().name):
                 return
-        with temporary_path(target.parent) as folder:
+        with self._explaining():
+            if not (target.size and target.tag == self.version and self._resume(path, target, on_progress)):
+                self._download(path, target, on_progress)
+
+    def has_changed(self, name: str) -> bool:
+        return False
+
+    def _download(self, path: str, target: PartialFile, on_progress: OnProgress) -> None:
+        target.start(self.version)
+
+        def keep_start() -> None:
+            # The client deletes an unfinished file when it is interrupted. Under a second name it stays.
+            with contextlib.suppress(OSError):
+                for unfinished in () if target.path.exists() else folder.rglob("*.incomplete"):
+                    target.path.hardlink_to(unfinished)
+
+        with temporary_path(target.scratch) as folder:
             downloaded = hf_hub_download(
                 self._repository,
                 path,
                 repo_type=self._kind,
                 revision=self.version,
-                local_dir=folder,
-                force_download=True,
+                local_dir=folder / "files",
+                # An empty cache, and not force_download, which would turn the client's retries off.
+                cache_dir=folder / "cache",
+                tqdm_class=_silent_bar(on_progress, keep_start),
+            )
+            Path(downloaded).replace(target.path)
+
+    def _resume(self, path: str, target: PartialFile, on_progress: OnProgress) -> bool:
+        """Fetch the rest of a file, and say whether the whole is right: Xet need not write in order."""
+        url = hf_hub_url(self._repository, path, repo_type=self._kind, revision=self.version)
+        details = get_hf_file_metadata(url)
+        if details.size is None or target.size > details.size:
+            return False
+        with target.open_at(size := target.size) as file:
+            http_get(
+                url,
+                file,  # type: ignore[arg-type]
+                resume_size=size,
+                headers=build_hf_headers(),
+                expected_size=details.size,
                 tqdm_class=_silent_bar(on_progress),
             )
-            Path(downloaded).replace(target)
+        return _fits(target.path, details.etag or "")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except GatedRepoError:
+            prefix = constants.REPO_TYPES_URL_PREFIXES.get(self._kind, "")
+            page = f"{constants.ENDPOINT}/{prefix}{self._repository}"
+            remedy = (
+                f"Ask for access at {page}, and check that your token may read gated repositories."
+                if get_token()
+                else f"Ask for access at {page}, and then log in with `hf auth login`, or set HF_TOKEN."
+            )
+            raise WeightsmithError(f"{self._url}: {self._repository} is gated. {remedy}") from None
+        except RepositoryNotFoundError:
+            raise WeightsmithError(
+                f"{self._url}: the Hub has no {self._kind} {self._repository} that you may read. "
+                "If it is private, log in with `hf auth login`, or set HF_TOKEN."
+            ) from None
+        except OfflineModeIsEnabled:
+            raise WeightsmithError(f"{self._url} is not on this machine, and HF_HUB_OFFLINE is set") from None
+        except LocalEntryNotFoundError as error:
+            # The client reports any failure of the network so, with the true one as its cause.
+            with self._explaining():
+                raise error.__cause__ or error from None
 
     def _readings(self) -> Iterator[tuple[str, str]]:
         """Each way to split the URL into a revision and a path: a branch's name may hold slashes."""
@@ -105,20 +186,23 @@ class HubOrigin:
                 )
             except RevisionNotFoundError:
                 continue
-            except (GatedRepoError, RepositoryNotFoundError):
-                raise WeightsmithError(
-                    f"{self._url}: the Hub has no {self._kind} {self._repository} that you may read. "
-                    "If it is private or gated, log in with `hf auth login`, or set HF_TOKEN."
-                ) from None
-            except OfflineModeIsEnabled:
-                raise WeightsmithError(
-                    f"{self._url} is not on this machine, and HF_HUB_OFFLINE is set"
-                ) from None
             self.version = info.sha
             return path, [file.rfilename for file in getattr(info, "siblings", None) or ()]
         raise WeightsmithError(
             f"{self._url}: {self._repository} has no branch, tag or commit '{next(self._readings())[0]}'"
         )
+
+    def _files_in(self, folder: str, known: list[str], recursive: bool) -> list[str]:
+        files = [file for file in known if not folder or file.startswith(f"{folder}/")]
+        try:
+            listed = HfApi().list_repo_tree(
+                self._repository, folder, recursive=recursive, revision=self.version, repo_type=self._kind
+            )
+            files += [each.path for each in listed if isinstance(each, RepoFile)]
+        except HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+        return sorted({*files})
 
     def _copy_of(self, path: str, revision: str | None) -> Path | None:
         if not self._use_copies:
@@ -127,7 +211,12 @@ class HubOrigin:
         return Path(found) if isinstance(found, str) else None
 
 
-def _silent_bar(on_progress: OnProgress) -> type[tqdm]:
+def _fits(file: Path, etag: str) -> bool:
+    """Only a large file's ETag is its SHA-256."""
+    return not _SHA256.fullmatch(etag) or sha256_file(file) == etag
+
+
+def _silent_bar(on_progress: OnProgress, on_data: Callable[[], None] = lambda: None) -> type[tqdm]:
     furthest = 0.0
 
     class SilentBar(tqdm):
@@ -137,6 +226,7 @@ def _silent_bar(on_progress: OnProgress) -> type[tqdm]:
         def update(self, n: float | None = 1) -> None:
             # Xet has two bars for one file.
             nonlocal furthest
+            on_data()
             self.n += n or 0
             if self.total:
                 furthest = max(furthest, min(self.n / self.total, 1.0))

@@ -1,16 +1,32 @@
 """Where a download comes from: one file with its neighbours, or a folder."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
-from urllib.parse import quote, unquote
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage.digests import digest_json
 from weightsmith.storage.filesystems import open_filesystem
-from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
+from weightsmith.storage.partials import PartialFile
+from weightsmith.storage.transfers import ChangedError
+from weightsmith.storage.urls import public_url
 
 # Told the share of a file that has arrived, if its size is known.
 OnProgress = Callable[[float | None], None]
+
+_PART_SIZE = 8 << 20
+_PARTS_AT_ONCE = 8
+# What fsspec's file systems call the details that change with a file's content.
+_TAG_KEYS = (
+    "etag",
+    "generation",
+    "versionid",
+    "lastmodified",
+    "last_modified",
+    "updated",
+    "mtime",
+    "created",
+)
 
 
 class Origin(Protocol):
@@ -22,8 +38,11 @@ class Origin(Protocol):
     def look(self) -> str | list[str]:
         """The file's name, or the names of the folder's files. Call it first."""
 
-    def get(self, name: str, target: Path, on_progress: OnProgress) -> None:
-        """Download a file of that folder, or of the folder that the file is in."""
+    def get(self, name: str, target: PartialFile, on_progress: OnProgress) -> None:
+        """Download a file of that folder, or of the folder that the file is in, or the rest of it."""
+
+    def has_changed(self, name: str) -> bool:
+        """Whether the file that `get` brought is known to have been replaced since."""
 
 
 class FsspecOrigin:
@@ -32,38 +51,68 @@ class FsspecOrigin:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._is_http = scheme_of(url) in HTTP_SCHEMES
         self._system, self._path = open_filesystem(url)
         self._file: str | None = None
+        self._tags: dict[str, str | None] = {}
 
     def look(self) -> str | list[str]:
-        if not self._is_http and self._system.info(self._path)["type"] == "directory":
+        if self._system.info(self._path)["type"] == "directory":
             found = self._system.ls(self._path, detail=True)
             return [each["name"].rpartition("/")[2] for each in found if each["type"] != "directory"]
-        name = self._path.partition("?")[0].rpartition("/")[2]
-        if not name and "?" not in self._path:
-            raise WeightsmithError(
-                f"{public_url(self._url)} is a folder, and HTTP can't list one. "
-                "Name the checkpoint, or the index of its shards."
-            )
-        self._file = unquote(name) if self._is_http else name
+        self._file = self._path.partition("?")[0].rpartition("/")[2]
         return self._file
 
-    def get(self, name: str, target: Path, on_progress: OnProgress) -> None:
-        from fsspec.callbacks import Callback
+    def get(self, name: str, target: PartialFile, on_progress: OnProgress) -> None:
+        path = self._path_of(name)
+        details = self._system.info(path)
+        size, tag = details["size"], _tag(details)
+        self._tags[name] = tag
+        if tag is None or tag != target.tag:
+            target.start(tag)
+        try:
+            with target.open_at(target.size) as file:
+                for part in self._parts(path, file.tell(), size):
+                    file.write(part)
+                    on_progress(min(file.tell() / size, 1.0) if size else None)
+        except Exception:
+            # A file that has shrunk gets a refusal of the range, which would look like a lasting fault.
+            if self.has_changed(name):
+                raise ChangedError from None
+            raise
 
-        def report(size: int | None, value: int, **_: Any) -> None:
-            on_progress(min(value / size, 1.0) if size else None)
+    def has_changed(self, name: str) -> bool:
+        return _tag(self._system.info(self._path_of(name))) != self._tags[name]
 
-        self._system.get_file(self._path_of(name), str(target), callback=Callback(hooks={"report": report}))
+    def _parts(self, path: str, offset: int, size: int | None) -> Iterator[bytes]:
+        if not (self._system.async_impl and size):
+            with self._system.open(path, "rb") as file:
+                if offset:
+                    file.seek(offset)
+                yield from iter(lambda: file.read(_PART_SIZE), b"")
+            return
+
+        def read(start: int) -> Any:
+            return self._system.cat_file(path, start=start, end=min(start + _PART_SIZE, size))
+
+        # An object store is slow on one connection. Parts are written in order, so that a try can go on.
+        starts = range(offset, size, _PART_SIZE)
+        with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
+            for first in range(0, len(starts), _PARTS_AT_ONCE):
+                yield from pool.map(read, starts[first : first + _PARTS_AT_ONCE])
 
     def _path_of(self, name: str) -> str:
         if self._file is None:
             return f"{self._path.rstrip('/')}/{name}"
         if name == self._file:
             return self._path
-        if not self._is_http:
-            return f"{self._path.rpartition('/')[0]}/{name}"
-        # A token in the query usually opens the whole folder.
-        path, mark, query = self._path.partition("?")
-        return f"{path.rpartition('/')[0]}/{quote(name)}{mark}{query}"
+        if "?versionId=" in self._path:
+            raise WeightsmithError(
+                f"{public_url(self._url)} is one version of an index, and that does not say which versions "
+                "of its shards belong to it. Leave versionId out, and pin them all with source.sha256."
+            )
+        return f"{self._path.rpartition('/')[0]}/{name}"
+
+
+def _tag(details: dict[str, Any]) -> str | None:
+    values = [str(details[key]) for key in sorted(details) if key.lower() in _TAG_KEYS and details[key]]
+    return digest_json([details["size"], *values]) if values else None

@@ -19,6 +19,8 @@ class Receipt(msgspec.Struct):
     entry: str
     sha256: dict[str, str]
     stamps: dict[str, Stamp] = {}
+    # Whether the files were read to their ends, or fit a pin.
+    is_verified: bool = False
 
 
 def valid_receipt(folder: Path) -> Receipt | None:

@@ -1,15 +1,17 @@
 """Sources that a URL names, as local files. A download appears whole and verified, or not at all."""
 
-import time
+import posixpath
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import DamagedError, WeightsmithError
 from weightsmith.storage.atomic import remove_path, replace_path, sync_tree
 from weightsmith.storage.digests import digest_json, sha256_file
 from weightsmith.storage.locks import locked
-from weightsmith.storage.paths import stays_inside
+from weightsmith.storage.partials import PARTIAL, PartialFile, can_resume, clear_old_partials
+from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.storage.pins import Pin
 from weightsmith.storage.receipts import FILES, Receipt, valid_receipt, write_receipt
 from weightsmith.storage.urls import HTTP_SCHEMES, S3_SCHEMES, public_url, scheme_of
 
@@ -22,7 +24,11 @@ Progress = Callable[[str, float | None], None]
 
 # The pauses between tries.
 RETRY_SECONDS = (0.5, 2.0, 6.0)
-_PARTIAL = "partial"
+# The Hub counts requests in windows of five minutes.
+LONGEST_WAIT_SECONDS = 300
+# How often the whole is downloaded, if it arrives damaged or is replaced on the way.
+_ROUNDS = 3
+_CHOOSING = "choosing"
 _CREDENTIALS_HINTS = {
     "hf": "Log in with `hf auth login`, or set HF_TOKEN.",
     **dict.fromkeys(HTTP_SCHEMES, "A signed URL may have expired; passwords are read from ~/.netrc."),
@@ -33,156 +39,237 @@ _CREDENTIALS_HINTS = {
 class Layout(Protocol):
     """Which files belong together."""
 
+    # Downloads of one URL are kept apart by this.
+    name: str
+
     def choose(self, folder: Path, names: list[str]) -> list[str]:
         """Which of a remote folder's files to download. `folder` is empty, and stands for it in messages."""
 
     def companions(self, file: Path) -> list[str]:
         """The files that one needs beside it. An error keeps the download from being kept."""
 
-
-def downloaded(url: str, sha256: str | None, downloads: Path) -> Path | None:
-    """The local file or folder for `url`, if it is here and intact. The network is not used."""
-    # A pin that is added to a recipe may fit what was downloaded without it.
-    for key in dict.fromkeys([_key(url, sha256), _key(url, sha256, has_shards=True), _key(url, None)]):
-        receipt = valid_receipt(downloads / key)
-        if receipt and (not sha256 or receipt.sha256.get(receipt.entry) == sha256.lower()):
-            return downloads / key / FILES / receipt.entry
-    return None
+    def verify(self, path: Path) -> None:
+        """Raise DamagedError if the downloaded file or folder can't be read to its end."""
 
 
-def fetch(
-    url: str, sha256: str | None, downloads: Path, refresh: bool, progress: Progress, layout: Layout
-) -> Path:
-    """The local file or folder for `url`. With `refresh`, one without a pin is looked at again."""
-    refresh = refresh and sha256 is None
-    key = _key(url, sha256)
-    with locked(downloads / "locks" / key):
-        if not refresh and (path := downloaded(url, sha256, downloads)):
-            return path
-        scratch = downloads / _PARTIAL / key
-        try:
-            return _Download(url, sha256, scratch, progress, layout).into(downloads, refresh)
-        except WeightsmithError as error:
-            raise WeightsmithError(_naming_url(str(error), scratch / FILES, url)) from None
-        finally:
-            remove_path(scratch)
+class InterruptedDownloadError(WeightsmithError):
+    """A later try may get further, so what has arrived is kept."""
 
 
-def clear_partial_downloads(downloads: Path) -> None:
-    remove_path(downloads / _PARTIAL)
+class Download:
+    """One URL's files below `downloads`."""
 
-
-def wrong_pin(path: str, actual: str, pin: str) -> WeightsmithError:
-    return WeightsmithError(
-        f"{path} has the SHA-256 {actual}, but source.sha256 is {pin}. "
-        "Restore the file, or change the pin if the new content is meant."
-    )
-
-
-class _Download:
-    def __init__(self, url: str, pin: str | None, scratch: Path, progress: Progress, layout: Layout) -> None:
-        self._url, self._pin, self._progress, self._layout = url, pin, progress, layout
-        self._scratch, self._files = scratch, scratch / FILES
+    def __init__(
+        self, url: str, pin: Pin | None, downloads: Path, layout: Layout, progress: Progress
+    ) -> None:
+        self._url, self._shown, self._pin = url, public_url(url), pin
+        self._downloads, self._layout, self._progress = downloads, layout, progress
+        self._scratch = downloads / PARTIAL / self._key(pin)
+        self._files = self._scratch / FILES
         self._origin: Origin | None = None
 
-    def into(self, downloads: Path, refresh: bool) -> Path:
-        before = valid_receipt(downloads / _key(self._url, None)) if refresh else None
-        try:
-            receipt = self._receive(before, use_copies=not refresh)
-        except WeightsmithError:
-            if not (self._origin and self._origin.used_copy):
+    def find(self) -> tuple[Path, Receipt] | None:
+        """The local file or folder, if it is here and intact. The network is not used."""
+        pin = self._pin
+        # A pin that is added to a recipe may fit what was downloaded without it.
+        for key in dict.fromkeys([self._key(pin), self._key(pin, is_covered=False), self._key(None)]):
+            receipt = valid_receipt(self._downloads / key)
+            if receipt and (pin is None or pin.fits(receipt.sha256)):
+                path = self._downloads / key / FILES / receipt.entry
+                if receipt.is_verified or self._is_readable(path, receipt):
+                    return path, receipt
+        return None
+
+    def fetch(self, refresh: bool) -> tuple[Path, Receipt]:
+        """The local file or folder. With `refresh`, one without a pin is looked at again."""
+        refresh = refresh and self._pin is None
+        with locked(self._downloads / "locks" / self._scratch.name):
+            if not refresh and (found := self.find()):
+                return found
+            clear_old_partials(self._downloads)
+            may_go_on = False
+            try:
+                return self._download(refresh)
+            except (InterruptedDownloadError, KeyboardInterrupt):
+                may_go_on = can_resume(self._scratch)
                 raise
-            # Another program's copy may be old or damaged.
-            receipt = self._receive(before, use_copies=False)
-        folder = downloads / _key(self._url, self._pin, has_shards=len(receipt.sha256) > 1)
+            except WeightsmithError as error:
+                raise WeightsmithError(self._naming_url(str(error))) from None
+            finally:
+                if not may_go_on:
+                    remove_path(self._scratch)
+
+    def look(self, use_copies: bool = False) -> tuple["Origin", str | list[str]]:
+        """Ask the server for the file's name, or the names of the folder's files."""
+        self._progress(f"looking up {self._shown}", None)
+        origin = self._origin = self._trying(self._shown, lambda: self._open(use_copies))
+        return origin, self._trying(self._shown, origin.look)
+
+    def _download(self, refresh: bool) -> tuple[Path, Receipt]:
+        before = valid_receipt(self._downloads / self._key(None)) if refresh else None
+        is_resumed = can_resume(self._scratch)
+        try:
+            receipt = self._receive_sound(before, use_copies=not refresh)
+        except WeightsmithError as error:
+            is_second_hand = is_resumed or (self._origin and self._origin.used_copy)
+            if isinstance(error, InterruptedDownloadError) or not is_second_hand:
+                raise
+            # Another program's copy, or what an earlier run left, may be old or damaged.
+            remove_path(self._scratch)
+            receipt = self._receive_sound(before, use_copies=False)
+        is_covered = self._pin is not None and self._pin.covers(receipt.sha256)
+        folder = self._downloads / self._key(self._pin, is_covered)
         # The same bytes leave the old files in place, so that nothing made from them looks stale.
         if before is None or (before.entry, before.sha256) != (receipt.entry, receipt.sha256):
+            for name in {*files_under(self._files)} - receipt.sha256.keys():
+                remove_path(self._files / name)
             sync_tree(self._files)
             remove_path(folder)
             folder.mkdir()
             replace_path(self._files, folder / FILES)
         write_receipt(folder, receipt, self._scratch)
-        return folder / FILES / receipt.entry
+        return folder / FILES / receipt.entry, receipt
 
-    def _receive(self, before: Receipt | None, use_copies: bool) -> Receipt:
-        remove_path(self._scratch)
-        self._files.mkdir(parents=True)
-        shown = public_url(self._url)
-        self._progress(f"looking up {shown}", None)
-        origin = self._origin = self._with_retries(shown, lambda: self._open(use_copies))
-        found = self._with_retries(shown, origin.look)
-        if before and origin.version and origin.version == before.version:
-            return before
+    def _receive_sound(self, before: Receipt | None, use_copies: bool) -> Receipt:
+        """Files that were all on the server at one moment, that can be read, and that fit the pin."""
+        earlier: list[dict[str, str]] = []
+        while True:
+            digests: dict[str, str] = {}
+            origin, found = self.look(use_copies)
+            if before and before.is_verified and origin.version and origin.version == before.version:
+                return before
+            try:
+                entry, is_mixed = self._receive(origin, found, digests)
+                # The same bytes twice are no mixture, even from a server that dates each answer anew.
+                if is_mixed and digests not in earlier:
+                    raise _MixedError(
+                        f"{self._shown} keeps changing on the server while it is downloaded. "
+                        "Try again when its upload is over, or name a copy that stays as it is."
+                    )
+                if not (self._pin and self._pin.covers(digests)):
+                    self._progress(f"reading {entry or self._shown}", None)
+                    self._layout.verify(self._files / entry)
+            except (DamagedError, _MixedError):
+                remove_path(self._scratch)
+                if digests in earlier or len(earlier) + 1 == _ROUNDS:
+                    raise
+                earlier.append(digests)
+                continue
+            if self._pin:
+                self._pin.check(digests)
+            return Receipt(origin.version, entry, digests, is_verified=True)
+
+    def _receive(self, origin: "Origin", found: str | list[str], digests: dict[str, str]) -> tuple[str, bool]:
+        """Fills `digests`. Gives the file to open, and whether any file was replaced meanwhile."""
         if isinstance(found, str):
             # The server's name for the file is only a label, and may be one that no folder can hold.
             entry = found if _is_plain_name(found) else "download"
-            digests = {entry: self._get(origin, found, entry, shown)}
-            if self._pin and digests[entry] != self._pin.lower():
-                raise wrong_pin(shown, digests[entry], self._pin)
-        elif self._pin:
-            raise WeightsmithError(f"source.sha256 pins a file, and {shown} is a folder: name the file")
+            names = {entry: found}
         else:
-            entry, names = "", self._layout.choose(self._files, list(filter(_is_plain_name, found)))
-            digests = {name: self._get(origin, name, name, f"{name} of {shown}") for name in names}
-        for name in [name for first in digests for name in self._layout.companions(self._files / first)]:
-            if name not in digests:
-                digests[name] = self._get(origin, name, name, f"{name} of {shown}")
-        return Receipt(origin.version, entry, digests)
+            remove_path(folder := self._scratch / _CHOOSING)
+            folder.mkdir(parents=True)
+            plain = [name for name in found if all(map(_is_plain_name, name.split("/")))]
+            entry, names = "", {name: name for name in self._layout.choose(folder, plain)}
+        self._files.mkdir(parents=True, exist_ok=True)
+        for local, name in list(names.items()):
+            digests[local] = self._get(
+                origin, name, local, self._shown if entry else f"{name} of {self._shown}"
+            )
+        for name in [name for first in names for name in self._companions(first)]:
+            if name not in names:
+                names[name] = name
+                digests[name] = self._get(origin, name, name, f"{name} of {self._shown}")
+        return entry, self._trying(self._shown, lambda: any(map(origin.has_changed, names.values())))
+
+    def _companions(self, name: str) -> list[str]:
+        return [
+            posixpath.join(posixpath.dirname(name), each)
+            for each in self._layout.companions(self._files / name)
+        ]
 
     def _open(self, use_copies: bool) -> "Origin":
         if scheme_of(self._url) == "hf":
             from weightsmith.storage.hub import HubOrigin
 
             return HubOrigin(self._url, self._pin is not None, use_copies)
+        if scheme_of(self._url) in HTTP_SCHEMES:
+            from weightsmith.storage.web import WebOrigin
+
+            return WebOrigin(self._url)
         from weightsmith.storage.origins import FsspecOrigin
 
         return FsspecOrigin(self._url)
 
     def _get(self, origin: "Origin", name: str, local_name: str, shown: str) -> str:
-        target, stage = self._files / local_name, f"downloading {local_name}"
-        target.parent.mkdir(parents=True, exist_ok=True)
+        target, stage = PartialFile(self._scratch, local_name), f"downloading {local_name}"
         self._progress(stage, None)
-        self._with_retries(
-            shown, lambda: origin.get(name, target, lambda share: self._progress(stage, share))
-        )
-        self._progress(f"hashing {local_name}", None)
-        return sha256_file(target)
-
-    def _with_retries(self, shown: str, step: Callable[[], T]) -> T:
-        from weightsmith.storage.transfers import (
-            describe_failure,
-            is_denied,
-            is_disk_error,
-            is_transient,
-            lacks_credentials,
-        )
-
-        pauses = list(RETRY_SECONDS)
         while True:
+            had = target.size
             try:
-                return step()
-            except WeightsmithError:
-                raise
-            except Exception as error:
-                if is_disk_error(error):
+                self._trying(
+                    shown, lambda: origin.get(name, target, lambda share: self._progress(stage, share))
+                )
+                break
+            except InterruptedDownloadError:
+                # A large file may meet many breaks. Only tries that get no further use up our patience.
+                if target.size <= had:
                     raise
-                cause = describe_failure(error, self._url)
-                if not (pauses and is_transient(error)):
-                    hint = "Check the URL."
-                    if is_transient(error):
-                        hint = f"It was tried {len(RETRY_SECONDS) + 1} times; check the network."
-                    elif is_denied(error) or lacks_credentials(error):
-                        hint = _CREDENTIALS_HINTS.get(scheme_of(self._url), "Check the credentials.")
-                    raise WeightsmithError(f"{shown} can't be downloaded: {cause}. {hint}") from None
-            self._progress(f"{cause}; trying again", None)
-            time.sleep(pauses.pop(0))
+        self._progress(f"hashing {local_name}", None)
+        return sha256_file(target.path)
+
+    def _trying(self, shown: str, step: Callable[[], T]) -> T:
+        from weightsmith.storage import transfers
+        from weightsmith.storage.retries import with_retries
+
+        def say(error: BaseException, seconds: float) -> None:
+            cause = transfers.describe_failure(error, self._url)
+            self._progress(f"{cause}; trying again in {seconds:.0f} s", None)
+
+        try:
+            return with_retries(step, RETRY_SECONDS, LONGEST_WAIT_SECONDS, say)
+        except Exception as error:
+            if isinstance(error, WeightsmithError) or transfers.is_disk_error(error):
+                raise
+            message = f"{shown} can't be downloaded: {transfers.describe_failure(error, self._url)}."
+            if transfers.is_denied(error) or transfers.lacks_credentials(error):
+                hint = _CREDENTIALS_HINTS.get(scheme_of(self._url), "Check the credentials.")
+            elif not transfers.is_transient(error):
+                raise WeightsmithError(f"{message} Check the URL.") from None
+            elif (seconds := transfers.asked_wait(error)) > LONGEST_WAIT_SECONDS:
+                hint = f"It asks to be tried again in {seconds / 60:.0f} minutes."
+            else:
+                hint = f"It was tried {len(RETRY_SECONDS) + 1} times; check the network."
+            raise InterruptedDownloadError(f"{message} {hint}") from None
+
+    def _is_readable(self, path: Path, receipt: Receipt) -> bool:
+        """For a download that was kept without being read through."""
+        try:
+            if not (self._pin and self._pin.covers(receipt.sha256)):
+                self._layout.verify(path)
+        except DamagedError:
+            return False
+        return True
+
+    def _key(self, pin: Pin | None, is_covered: bool = True) -> str:
+        """What a pin covers stays the same when its URL is signed anew. Shards that it doesn't may not."""
+        key: object = self._url
+        if pin:
+            key = [self._shown if is_covered else self._url, pin.value, not is_covered]
+        elif "?" in self._shown:
+            # Under the URL alone may lie the latest version, fetched in place of the one that it names.
+            key = [self._url, "version"]
+        return digest_json([key, self._layout.name] if self._layout.name else key)[:32]
+
+    def _naming_url(self, message: str) -> str:
+        """A message about files that are gone, as one about where they came from."""
+        for folder in (self._files, self._scratch / _CHOOSING):
+            whole = str(folder / self._shown.partition("?")[0].rstrip("/").rpartition("/")[2])
+            message = message.replace(whole, self._shown).replace(str(folder), self._shown.rstrip("/"))
+        return message
 
 
-def _key(url: str, sha256: str | None, has_shards: bool = False) -> str:
-    """A pinned file stays the same when its URL is signed anew. The shards that it names may not."""
-    if not sha256:
-        return digest_json(url)[:32]
-    return digest_json([url if has_shards else public_url(url), sha256.lower(), has_shards])[:32]
+class _MixedError(WeightsmithError):
+    """A file was replaced on the server before the last one had arrived."""
 
 
 def _is_plain_name(name: str) -> bool:
@@ -191,10 +278,8 @@ def _is_plain_name(name: str) -> bool:
     )
 
 
-def _naming_url(message: str, folder: Path, url: str) -> str:
-    """A message about files that are gone, as one about where they came from."""
-    if str(folder) not in message:
-        return message
-    shown = public_url(url).rstrip("/")
-    whole = str(folder / shown.rpartition("/")[2])
-    return message.replace(whole, shown).replace(str(folder), shown)
+def wrong_pin(path: str, actual: str, pin: str) -> WeightsmithError:
+    return WeightsmithError(
+        f"{path} has the SHA-256 {actual}, but source.sha256 is {pin}. "
+        "Restore the file, or change the pin if the new content is meant."
+    )

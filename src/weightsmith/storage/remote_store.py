@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,14 +11,17 @@ from typing import Any, TypeVar
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.source import is_url
 from weightsmith.storage.filesystems import open_filesystem
+from weightsmith.storage.retries import with_retries
 from weightsmith.storage.store import FolderStore, Store
-from weightsmith.storage.transfers import describe_failure, is_disk_error, is_transient
+from weightsmith.storage.transfers import describe_failure, is_disk_error
 from weightsmith.storage.urls import HTTP_SCHEMES, S3_SCHEMES, scheme_of
 
 T = TypeVar("T")
 
 FIRST_ANSWER_SECONDS = 8.0
-_RETRY_SECONDS = 0.3
+# A cache only saves time, so it gets less patience than a source.
+_RETRY_SECONDS = (0.3,)
+_LONGEST_WAIT_SECONDS = 5
 # Here an object appears only when its upload is complete, and renaming would copy it.
 _OBJECT_STORES = (*S3_SCHEMES, "gs", "gcs", "az", "abfs", "abfss")
 
@@ -139,13 +141,7 @@ class RemoteStore:
     def _call(self, step: Callable[..., T], *arguments: Any) -> T:
         """Try twice. Whatever a library raises comes out as an OSError without secrets."""
         try:
-            try:
-                return step(*arguments)
-            except Exception as error:
-                if isinstance(error, WeightsmithError) or not is_transient(error):
-                    raise
-            time.sleep(_RETRY_SECONDS)
-            return step(*arguments)
+            return with_retries(lambda: step(*arguments), _RETRY_SECONDS, _LONGEST_WAIT_SECONDS)
         except WeightsmithError as error:
             raise OSError(str(error)) from None
         except Exception as error:

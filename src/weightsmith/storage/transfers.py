@@ -1,9 +1,13 @@
 """What a failed transfer means, whichever library reports it."""
 
 import errno
+import re
 import ssl
+import time
 from collections.abc import Iterator
+from email.utils import mktime_tz, parsedate_tz
 
+from weightsmith.errors import WeightsmithError
 from weightsmith.storage.urls import without_secrets
 
 _OUR_OWN_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -17,6 +21,13 @@ _CREDENTIAL_ERRORS = (
     "SSOError",
     "TokenRetrievalError",
 )
+
+
+class ChangedError(Exception):
+    """What arrived is not the file that was asked for, and another try may bring it."""
+
+    def __str__(self) -> str:
+        return super().__str__() or "it keeps changing on the server"
 
 
 def status_of(error: BaseException) -> int | None:
@@ -34,6 +45,8 @@ def status_of(error: BaseException) -> int | None:
 
 def is_transient(error: BaseException) -> bool:
     """Whether another try may help."""
+    if isinstance(error, WeightsmithError) or not isinstance(error, Exception):
+        return False
     if status := status_of(error):
         return status in (408, 429) or status >= 500
     lasting = (FileNotFoundError, PermissionError, ssl.SSLCertVerificationError, NotImplementedError)
@@ -43,6 +56,26 @@ def is_transient(error: BaseException) -> bool:
         or isinstance(error, ValueError | TypeError | ImportError)
         or any(isinstance(cause, lasting) for cause in _causes(error))
     )
+
+
+def asked_wait(error: BaseException) -> float:
+    """The seconds that the server wants us to wait: by Retry-After, or by the Hub's RateLimit header."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", cause)
+        if isinstance(response, dict):
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        else:
+            headers = getattr(response, "headers", None) or {}
+        asked = headers.get("retry-after", "").strip()
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
+            return float(asked)
+        if date := parsedate_tz(asked):
+            # By the server's clock where it tells it, since ours may be off.
+            now = parsedate_tz(headers.get("date", ""))
+            return max(mktime_tz(date) - (mktime_tz(now) if now else time.time()), 0)
+        if used_up := re.search(r"\br=0; *t=([0-9]+)", headers.get("ratelimit", "")):
+            return float(used_up[1])
+    return 0
 
 
 def is_disk_error(error: BaseException) -> bool:

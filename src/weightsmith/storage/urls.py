@@ -11,14 +11,23 @@ _USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/|\d+\?)[^\s@]*@(?:[^/\s?]*@)?
 _QUERY = re.compile(r"(://[^\s?#]*)[?#]\S*?(?=['\")\],.:;]*(?:\s|$))")
 
 
+# These say which content is meant, as S3, Azure and Google name them, and open no door.
+_VERSION = re.compile(r"[?&]((?:versionId|versionid|generation)=[\w.%+:/=-]+)(?=[&#]|$)")
+
+
 def redact(text: str) -> str:
     """`text` without the users, passwords and query strings of the URLs in it."""
-    return _QUERY.sub(r"\1", _USER.sub("", text))
+    return _QUERY.sub(lambda found: found[1] + _version_in(found[0]), _USER.sub("", text))
 
 
 def public_url(url: str) -> str:
     """For text that is one URL as a whole, in which a space ends nothing."""
-    return re.split("[?#]", _USER.sub("", url.replace(" ", "\0")))[0].replace("\0", " ")
+    url = _USER.sub("", url.replace(" ", "\0")).replace("\0", " ")
+    return re.split("[?#]", url)[0] + _version_in(url)
+
+
+def _version_in(url: str) -> str:
+    return f"?{found[1]}" if (found := _VERSION.search(url, len(url.partition("?")[0]))) else ""
 
 
 def has_user(url: str) -> bool:

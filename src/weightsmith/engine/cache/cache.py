@@ -22,8 +22,8 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
+from weightsmith.storage.partials import clear_partial_downloads
 from weightsmith.storage.paths import stays_inside
-from weightsmith.storage.remote import clear_partial_downloads
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url
 

@@ -1,15 +1,21 @@
 """Checkpoints that a URL names: which files to download, and when to look again."""
 
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from weightsmith.checkpoints.folders import entry_file, is_distributed_folder
-from weightsmith.checkpoints.open import checkpoint_files
+from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
+from weightsmith.checkpoints.tree import tensors_in
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.project.state import STATE_FOLDER
-from weightsmith.errors import WeightsmithError
-from weightsmith.storage.remote import downloaded, fetch
+from weightsmith.engine.sources.pins import PINS
+from weightsmith.errors import DamagedError, WeightsmithError
+from weightsmith.storage.pins import Pin
+from weightsmith.storage.remote import Download, Layout
 from weightsmith.storage.urls import public_url
+from weightsmith.tensors.tensor import Tensor
 
 DOWNLOADS = f"{STATE_FOLDER}/downloads"
 
@@ -22,40 +28,87 @@ class Downloads:
     """One command's downloads. It asks about a URL once at most, so all artifacts see the same file."""
 
     def __init__(self, root: Path, refresh: bool = False, allowed: bool = True) -> None:
-        self._folder = root / DOWNLOADS
+        self._root = root
         self._refresh, self._allowed = refresh, allowed
-        self._asked: dict[tuple[str, str | None], WeightsmithError | None] = {}
+        self._asked: dict[tuple[str, str | None, str], WeightsmithError | None] = {}
         self._locks: dict[str, threading.Lock] = {}
 
-    def locate(self, url: str, sha256: str | None, activity: Activity) -> Path:
+    def locate(self, url: str, sha256: str | None, activity: Activity, layout: Layout | None = None) -> Path:
+        """The local file or folder. Of a folder, only the checkpoint is fetched unless `layout` says more."""
+        layout = layout or _CheckpointLayout()
+        pin = Pin(sha256, url, self._root / PINS) if sha256 else None
+        download = Download(url, pin, self._root / DOWNLOADS, layout, activity.set)
         if not self._allowed:
-            if path := downloaded(url, sha256, self._folder):
-                return path
+            if found := download.find():
+                return found[0]
             raise NotDownloadedError(f"{public_url(url)} is not downloaded")
+        key = url, sha256, layout.name
         with self._locks.setdefault(url, threading.Lock()):
-            if failure := self._asked.get((url, sha256)):
+            if failure := self._asked.get(key):
                 raise WeightsmithError(str(failure))
-            refresh = self._refresh and (url, sha256) not in self._asked
             try:
-                path = fetch(url, sha256, self._folder, refresh, activity.set, _CheckpointLayout())
+                path, receipt = download.fetch(self._refresh and key not in self._asked)
             except WeightsmithError as error:
-                self._asked[url, sha256] = error
+                self._asked[key] = error
                 raise
-            self._asked[url, sha256] = None
+            self._asked[key] = None
+            if pin:
+                pin.accept(receipt.sha256, activity.warnings.append)
             return path
+
+    def names_in(self, url: str, activity: Activity) -> tuple[list[str], str | None]:
+        """Ask the server for a folder's files, without fetching any. The Hub also tells the commit."""
+        origin, found = Download(url, None, self._root / DOWNLOADS, _CheckpointLayout(), activity.set).look()
+        return [found] if isinstance(found, str) else found, origin.version
+
+
+@dataclass(frozen=True)
+class ChosenFiles:
+    """A layout for more than a checkpoint, such as a model's configuration and tokenizer beside it.
+
+    The files land in one folder, and from the Hub they are all of one commit. An index brings its shards.
+    """
+
+    # Says what is chosen. Another choice from the same URL needs another name.
+    name: str
+    # Given the names of all the files, on the Hub with those of subfolders.
+    pick: Callable[[list[str]], list[str]]
+
+    def choose(self, folder: Path, names: list[str]) -> list[str]:
+        return self.pick(names)
+
+    def companions(self, file: Path) -> list[str]:
+        if not file.name.endswith(".index.json"):
+            return []
+        return _CheckpointLayout().companions(file)
+
+    def verify(self, path: Path) -> None:
+        _CheckpointLayout().verify(path)
 
 
 class _CheckpointLayout:
+    name = ""
+
     def choose(self, folder: Path, names: list[str]) -> list[str]:
         # Empty files stand in, so that a remote folder is read by the very rules for a local one.
         for name in names:
-            (folder / name).touch()
+            top, is_folder, _ = name.partition("/")
+            (folder / top).mkdir(exist_ok=True) if is_folder else (folder / top).touch()
         files = checkpoint_files(folder) if is_distributed_folder(folder) else [entry_file(folder)]
-        for name in names:
-            (folder / name).unlink(missing_ok=True)
-        return [file.name for file in files]
+        return [file.relative_to(folder).as_posix() for file in files]
 
     def companions(self, file: Path) -> list[str]:
         if is_distributed_folder(file.parent):
             return []
         return [shard.relative_to(file.parent).as_posix() for shard in checkpoint_files(file)[1:]]
+
+    def verify(self, path: Path) -> None:
+        try:
+            for tensor in tensors_in(open_checkpoint(path).tree):
+                for _ in tensor.chunks() if isinstance(tensor, Tensor) else ():
+                    pass
+        except DamagedError:
+            raise
+        except WeightsmithError:
+            # Another download would be refused too, and a command may take the file as it is.
+            return

@@ -1,94 +1,18 @@
 import base64
-import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import numpy as np
 import pytest
-import safetensors.numpy
-from huggingface_hub import constants, hf_hub_download
 
+from tests.engine.downloads.helpers import Watching, contents, sha256, sharded, weights
 from tests.servers.ports import closed_port
 from tests.servers.seaweed import use_s3
-from tests.servers.web import Hub, Web, serving
-from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads, NotDownloadedError
 from weightsmith.engine.sources.opening import local_checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage import filesystems, remote
+from weightsmith.storage import filesystems
 from weightsmith.storage.stamps import stamp
-
-
-def weights(value=1.0, name="w"):
-    return safetensors.numpy.save({name: np.full(1000, value, np.float32)})
-
-
-def sharded(folder="", value=1.0):
-    index = {"weight_map": {"a": "one part.safetensors", "b": "two.safetensors"}}
-    return {
-        f"{folder}model.safetensors.index.json": json.dumps(index).encode(),
-        f"{folder}one part.safetensors": weights(value, "a"),
-        f"{folder}two.safetensors": weights(value, "b"),
-    }
-
-
-def sha256(content):
-    return hashlib.sha256(content).hexdigest()
-
-
-def contents(path):
-    return {file.name: file.read_bytes() for file in checkpoint_files(path)}
-
-
-class Watching(Activity):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def set(self, stage, fraction=None):
-        self.seen.append((stage, fraction))
-
-
-@pytest.fixture(autouse=True)
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0, 0))
-
-
-@pytest.fixture
-def get(tmp_path):
-    """Each call is one command."""
-
-    def get(url, pin=None, activity=None, **options):
-        return Downloads(tmp_path, **options).locate(url, pin, activity or Activity())
-
-    get.kept = lambda: [
-        path for path in (tmp_path / DOWNLOADS).rglob("*") if path.is_file() and path.parent.name != "locks"
-    ]
-    return get
-
-
-@pytest.fixture
-def web():
-    with serving(Web()) as web:
-        web.files["net.safetensors"] = weights()
-        web.net = f"{web.url}/net.safetensors"
-        yield web
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serving(Hub()) as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-        hub.first = hub.push("main", {"model.safetensors": weights(), "README.md": b"a net"})
-        yield hub
 
 
 def test_a_file_is_downloaded_once_with_progress(web, get):
@@ -276,7 +200,7 @@ def test_any_fsspec_folder_is_read_as_a_local_one(get, tmp_path):
         (folder / name).write_bytes(content)
     path = get(folder.as_uri())
     assert {file.name: file.read_bytes() for file in path.iterdir()} == sharded()
-    with pytest.raises(WeightsmithError, match="pins a file"):
+    with pytest.raises(WeightsmithError, match="over its 3 files"):
         get(folder.as_uri(), "0" * 64)
 
 
@@ -297,86 +221,3 @@ def test_s3_names_its_extra(get, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(WeightsmithError, match=r"needs s3fs.*'s3' extra"):
         get("s3://bucket/net.pt")
-
-
-@pytest.mark.parametrize(
-    ("branch", "spelled"),
-    [("v2", "v2"), ("refs/pr/1", "refs/pr/1"), ("team/tuned", "team/tuned"), ("team/tuned", "team%2Ftuned")],
-)
-def test_hub_revisions(hub, get, capfd, branch, spelled):
-    hub.push(branch, {"unet/model.safetensors": weights(2)})
-    activity = Watching()
-    path = get(f"hf://org/net@{spelled}/unet/model.safetensors", activity=activity)
-    assert path.read_bytes() == weights(2)
-    assert ("downloading model.safetensors", 1.0) in activity.seen
-    assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("tail", ["", "@main", "/unet/", "@main/unet/model.safetensors.index.json"])
-def test_hub_folders_and_indexes(hub, get, tail):
-    hub.push("main", sharded() | sharded("unet/", 2) | {"pytorch_model.bin": b"the same again"})
-    assert contents(get(f"hf://org/net{tail}")) == sharded(value=2 if "unet" in tail else 1)
-    assert not any("pytorch_model" in request for request in hub.requests)
-
-
-def test_a_hub_branch_moves_only_on_request(hub, get):
-    get("hf://org/net")
-    hub.requests.clear()
-    get("hf://org/net", refresh=True)
-    assert not any("resolve" in request for request in hub.requests)
-    hub.push("main", {"model.safetensors": weights(2)})
-    assert contents(get("hf://org/net")) == {"model.safetensors": weights()}
-    assert contents(get("hf://org/net", refresh=True)) == {"model.safetensors": weights(2)}
-
-
-def test_the_hubs_own_cache_spares_the_network_unless_it_is_wrong(hub, get):
-    hf_hub_download("org/net", "model.safetensors")
-    hub.push("main", {"model.safetensors": weights(2)})
-    hub.requests.clear()
-    assert get("hf://org/net/model.safetensors", sha256(weights())).read_bytes() == weights()
-    assert get(f"hf://org/net@{hub.first}/model.safetensors").read_bytes() == weights()
-    assert hub.requests == []
-    assert get("hf://org/net/model.safetensors", sha256(weights(2))).read_bytes() == weights(2)
-    assert get("hf://org/net@main/model.safetensors").read_bytes() == weights(2)
-
-
-def test_a_file_that_was_saved_over_in_the_hubs_own_cache_is_not_used(hub, get):
-    Path(hf_hub_download("org/net", "model.safetensors")).write_bytes(weights(2))
-    assert get(f"hf://org/net@{hub.first}/model.safetensors").read_bytes() == weights()
-
-
-def test_offline_only_the_hubs_own_cache_is_used(hub, get, monkeypatch):
-    hf_hub_download("org/net", "model.safetensors")
-    hub.requests.clear()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert get("hf://org/net/model.safetensors").read_bytes() == weights()
-    with pytest.raises(WeightsmithError, match="HF_HUB_OFFLINE is set"):
-        get("hf://org/net/other.safetensors")
-    assert hub.requests == []
-
-
-def test_the_hub_gets_the_token_and_is_retried(hub, get):
-    hub.authorization, hub.faults = "Bearer hf_dummy", [502]
-    assert get("hf://org/net/model.safetensors").read_bytes() == weights()
-
-
-@pytest.mark.parametrize(
-    ("url", "message"),
-    [
-        ("hf://org/nett/model.safetensors", "no model org/nett .*HF_TOKEN"),
-        ("hf://datasets/org/net/a.pt", "no dataset org/net"),
-        ("hf://org/net@v9/model.safetensors", "no branch, tag or commit 'v9'"),
-        ("hf://org/net/model.safetensor", "Did you mean 'model.safetensors'"),
-        ("hf://org/net@two", "^hf://org/net@two holds several checkpoints: a.pt, b.pt"),
-    ],
-)
-def test_hub_mistakes(hub, get, url, message):
-    hub.push("two", {"a.pt": b"", "b.pt": b""})
-    with pytest.raises(WeightsmithError, match=message):
-        get(url)
-
-
-@pytest.mark.network
-def test_the_real_hub(get):
-    path = get("hf://timm/resnet18.a1_in1k")
-    assert safetensors.numpy.load_file(path / "model.safetensors")["fc.weight"].shape == (1000, 512)

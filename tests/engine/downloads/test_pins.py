@@ -1,0 +1,59 @@
+import shutil
+import subprocess
+
+import pytest
+
+from tests.engine.downloads.helpers import Watching, contents, sha256, sharded, weights
+from weightsmith.engine.sources.downloads import DOWNLOADS
+from weightsmith.engine.sources.pins import check_local_pin
+from weightsmith.errors import WeightsmithError
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def pin(tmp_path):
+    """Of the shards in tmp_path/net, by the command in the docs."""
+    (tmp_path / "net").mkdir()
+    for name, content in sharded().items():
+        (tmp_path / "net" / name).write_bytes(content)
+    command = "LC_ALL=C; sha256sum *.safetensors* | sha256sum"
+    return subprocess.check_output(command, shell=True, cwd=tmp_path / "net", text=True)[:64]
+
+
+@pytest.mark.parametrize("path", ["net", f"net/{INDEX}"])
+def test_a_pin_covers_local_shards(tmp_path, pin, path):
+    check_local_pin(path, pin, tmp_path, activity := Watching())
+    assert activity.warnings == []
+    (tmp_path / "net/two.safetensors").write_bytes(weights(2, "b"))
+    with pytest.raises(WeightsmithError, match="has, over its 3 files, the SHA-256"):
+        check_local_pin(path, pin, tmp_path, activity)
+
+
+def test_a_pin_covers_remote_shards_under_any_signature(web, get, pin):
+    web.files |= sharded(value=2)
+    with pytest.raises(WeightsmithError, match="over its 3 files"):
+        get(f"{web.url}/{INDEX}", pin)
+    assert get.kept() == []
+    web.files |= sharded()
+    assert contents(get(f"{web.url}/{INDEX}?sig=one", pin)) == sharded()
+    assert contents(get(f"{web.url}/{INDEX}?sig=two", pin, allowed=False)) == sharded()
+
+
+def test_the_digest_of_an_index_alone_holds_its_shards_to_those_first_seen(web, get, tmp_path, pin):
+    web.files |= sharded()
+    url, alone, activity = f"{web.url}/{INDEX}", sha256(sharded()[INDEX]), Watching()
+    get(url, alone, activity)
+    assert activity.warnings[0].endswith(f"set it to {pin}.")
+    shutil.rmtree(tmp_path / DOWNLOADS)
+    web.files |= sharded(value=2)
+    with pytest.raises(WeightsmithError, match=f"the shards of {url} have changed"):
+        get(url, alone)
+    web.files |= sharded()
+    assert contents(get(url, alone)) == sharded()
+
+
+def test_init_pins_an_index_with_its_shards(web, project, pin):
+    web.files |= sharded()
+    project.weightsmith("init", f"{web.url}/{INDEX}")
+    assert pin in next((project / "recipes").iterdir()).read_text()
