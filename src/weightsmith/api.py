@@ -15,6 +15,7 @@ import msgspec
 from weightsmith.engine.results import Result
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.source import Source
+from weightsmith.storage.urls import redact
 
 
 def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, 
     from weightsmith.transforms.source import load_source
 
     with local_checkpoint(os.fspath(path)) as local:
-        return to_state_dict(load_source(Source(os.fspath(path), weights=weights), lambda _: local).weights)
+        return to_state_dict(load_source(Source(str(local), weights=weights), Path).weights)
 
 
 def build(
@@ -44,9 +45,12 @@ def build(
     if not (Path(project) / "dodo.py").is_file():
         raise WeightsmithError(f"there is no dodo.py in {project}. Make a project with: weightsmith init")
     if options := [word for word in (*tasks, *overrides) if word.startswith("-") or not word]:
-        raise WeightsmithError(f"'{options[0]}' is neither a task nor an override")
+        raise WeightsmithError(f"'{redact(options[0])}' is neither a task nor an override")
     for override in overrides:
-        parse_override(override)
+        try:
+            parse_override(override)
+        except WeightsmithError as error:
+            raise WeightsmithError(redact(str(error))) from None
     # In a process of its own, because doit changes the working folder and imports dodo.py.
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "results.json")
@@ -73,5 +77,5 @@ def build(
                 results.read_bytes(), type=tuple[Result, ...], dec_hook=lambda _, text: Path(text)
             )
     if done.returncode and not any(result.outcome == "failed" for result in found):
-        raise WeightsmithError((done.stderr or done.stdout).strip().removeprefix("ERROR: "))
+        raise WeightsmithError(redact(done.stderr or done.stdout).strip().removeprefix("ERROR: "))
     return found

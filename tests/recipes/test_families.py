@@ -65,3 +65,21 @@ def test_members_are_selected_and_a_new_one_builds_alone(family):
     assert family.doit("net").outcomes == {"net-s-new:half": "built", "net-1_10-new:half": "built"}
     family.doit("clean", "net")
     assert family.artifacts() == {}
+
+
+@pytest.mark.parametrize(
+    ("values", "path", "names"),
+    [
+        (["https://me:hunter2@h/a.pt?t=hunter3"], "${each.x}", ["https_h_a_pt"]),
+        (["https://h/a?t=hunter2", "https://h/a?t=hunter3"], "${each.x}", ["https_h_a_1", "https_h_a_2"]),
+        (["https://h/a?id=7&raw=true"], "${each.x}", ["https_h_a_id_7_raw_true"]),
+        (["hunter2", "hunter3"], "https://h/a.pt?sig=${each.x}", ["1", "2"]),
+        (["resnet50"], "https://h/get?model=${each.x}", ["resnet50"]),
+    ],
+)
+def test_no_name_holds_the_secret_of_a_url(project, values, path, names):
+    artifacts = {"half": {"format": "torch"}}
+    project.recipe("net", {"foreach": {"x": values}, "source": {"path": path}, "artifacts": artifacts})
+    found = {name: job.spec.source.path for name, job in jobs(project).items()}
+    urls = [path.replace("${each.x}", value) for value in values]
+    assert found == {f"net-{name}": url for name, url in zip(names, urls, strict=True)}

@@ -18,6 +18,8 @@ from weightsmith.storage.urls import public_url, redact, without_secrets
             "url='https://a.test/x?sig=1', or ftp://u:p@b.test/y.",
             "url='https://a.test/x', or ftp://b.test/y.",
         ),
+        ("s3://bucket/a.pt?versionId=3/L4k.x_Y+z", "s3://bucket/a.pt?versionId=3/L4k.x_Y+z"),
+        ("https://host.test/a.pt?sig=abc&versionId=v1&x=y.", "https://host.test/a.pt?versionId=v1."),
         ("hf://me:token@org/net/a.pt", "hf://org/net/a.pt"),
     ],
 )

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import weightsmith
 from weightsmith.errors import WeightsmithError
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # We never call BLAS, and starting its threads is a good part of a short command's time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     command = importlib.import_module(f"weightsmith.cli.{words[0]}")
-    parser = argparse.ArgumentParser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
+    parser = _Parser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
     command.configure(parser)
     try:
         status: int = command.run(parser.parse_intermixed_args(words[1:]))
@@ -52,10 +53,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return MISTAKE
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        from weightsmith.engine.failures import failure_log
+
+        # As Python would show it, but without the secrets of any URL that it quotes.
+        print(failure_log(error), end="", file=sys.stderr)
+        return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        from weightsmith.storage.urls import redact
+
+        super().error(redact(message))
 
 
 def _overview() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("weightsmith", description="Make for model weights. To build, run doit.")
+    parser = _Parser("weightsmith", description="Make for model weights. To build, run doit.")
     parser.add_argument("--version", action="version", version=f"weightsmith {weightsmith.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, description in COMMANDS.items():

@@ -18,6 +18,7 @@ from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import usable_cores
 from weightsmith.text import escape_controls
 
@@ -42,6 +43,7 @@ class Builder:
         """Never raises for a failure of the job. `siblings` are the recipe's other artifacts."""
         project = self._context.project
         log = project.state.folder / "logs" / plan.job.recipe / f"{plan.job.name}.log"
+        secrets = Secrets(plan.job, project.settings)
         self._unsettled.add(plan.task)
         try:
             project.state.make_folder(log.parent)
@@ -55,9 +57,17 @@ class Builder:
                 file.write(failure_log(error))
                 message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
             report = Report(Result(plan.task, "failed", message))
+        finally:
+            secrets.hide_in_file(log)
         self._unsettled.discard(plan.task)
-        warnings = tuple(dict.fromkeys(escape_controls(each, keep="\n\t") for each in activity.warnings))
-        return dataclasses.replace(report, seconds=activity.seconds, warnings=warnings)
+        warnings = (escape_controls(secrets.hide(each), keep="\n\t") for each in activity.warnings)
+        return dataclasses.replace(
+            report,
+            result=dataclasses.replace(report.result, reason=secrets.hide(report.result.reason)),
+            summary=secrets.hide(report.summary),
+            seconds=activity.seconds,
+            warnings=tuple(dict.fromkeys(warnings)),
+        )
 
     def close(self) -> None:
         self._executor.close()

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.storage.urls import redact
 from weightsmith.text import escape_controls
 
 
@@ -16,6 +17,10 @@ class InputChangedError(WeightsmithError):
 
 
 def failure_message(error: BaseException) -> str:
+    return redact(_wording(error))
+
+
+def _wording(error: BaseException) -> str:
     if isinstance(error, WeightsmithError):
         return escape_controls(str(error), keep="\n\t")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -34,4 +39,4 @@ def failure_log(error: BaseException) -> str:
     """Nothing for a mistake whose message says it all."""
     if isinstance(error, WeightsmithError) and error.__cause__ is None:
         return ""
-    return "".join(traceback.format_exception(error))
+    return redact("".join(traceback.format_exception(error)))

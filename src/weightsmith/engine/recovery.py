@@ -17,6 +17,7 @@ def recover(project: Project) -> None:
     ):
         from weightsmith.engine.cache.cache import clear_debris
         from weightsmith.engine.publish.folder import ArtifactsFolder
+        from weightsmith.storage.secrets import Secrets
 
         # The interrupted build may have had another artifacts folder.
         for folder in {
@@ -25,6 +26,9 @@ def recover(project: Project) -> None:
         }:
             ArtifactsFolder(folder).recover()
         clear_debris(project)
+        # A job's log loses its secrets when the job ends, and one may not have got there.
+        for log in (project.state.folder / "logs").glob("*/*.log"):
+            Secrets(project.settings).hide_in_file(log)
         project.state.remove(_UNFINISHED)
     remove_path(project.state.scratch)
 

@@ -20,6 +20,7 @@ from weightsmith.recipes.recipe import Recipe, as_lists, validate_recipe
 from weightsmith.schema.conform import SchemaError, conform
 from weightsmith.schema.scalars import as_text, settle
 from weightsmith.schema.settings import Settings
+from weightsmith.storage.secrets import Secrets
 
 
 def compose_settings(
@@ -59,15 +60,20 @@ def compose_recipes(
         return [composition.recipe(stem, {})]
     with composition.naming_origins():
         foreach = composition.resolved({"foreach": foreach}, surroundings.settings)["foreach"]
-        family = members(stem, foreach, files)
+        family = members(stem, foreach, files, Secrets(foreach))
     if misplaced := [each for each in overrides if each.keys[0] != stem and each.keys[1:2] == ("foreach",)]:
         raise WeightsmithError(f"override {misplaced[0].text}: foreach belongs to the family, {stem}")
-    recipes = []
-    for name, each in family.items():
+
+    def member(name: str, each: dict[str, Any]) -> Recipe:
         own = [override for override in overrides if override.keys[0] in (stem, name)]
-        member = composition if own == shared else _RecipeComposition(files, stem, file, own)
-        recipes.append(member.recipe(name, {"each": each}))
-    return recipes
+        composed = composition if own == shared else _RecipeComposition(files, stem, file, own)
+        return composed.recipe(name, {"each": each})
+
+    recipes = {name: member(name, each) for name, each in family.items()}
+    # Only now does it show whether a value is a password or a signature in some URL.
+    secrets = Secrets(foreach, [recipe.resolved for recipe in recipes.values()])
+    family = members(stem, foreach, files, secrets)
+    return [recipes.get(name) or member(name, each) for name, each in family.items()]
 
 
 def is_default(surroundings: Surroundings, stem: str, file: str) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+from collections import Counter
 from typing import Any
 
 from weightsmith.errors import suggestion
@@ -11,17 +12,21 @@ from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.names import plain_name
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.scalars import as_text
+from weightsmith.storage.secrets import Secrets
 
 MOST_MEMBERS = 10_000
 
 _WILDCARD = re.compile(r"(\*\*/|\*+|\?|\[[^\]]+\])")
 
+# Such as https://host/get?id=7&raw=true.
+_HARMLESS_URL = re.compile(r"\w+://[^?#@]*\?(?:\w+=(?:\d{1,5}|true|false)(?:&|$))+")
 
-def members(family: str, foreach: Any, files: ConfigFiles) -> dict[str, dict[str, Any]]:
-    """Each member's name, with the values that it reads as `${each.KEY}`."""
+
+def members(family: str, foreach: Any, files: ConfigFiles, secrets: Secrets) -> dict[str, dict[str, Any]]:
+    """Each member's name, with the values that it reads as `${each.KEY}`. No name holds a secret."""
     if not isinstance(foreach, dict):
         raise SchemaError("foreach", "expected a mapping, such as {size: [s, m]}")
-    axes = {str(key): _axis(f"foreach.{key}", values, files) for key, values in foreach.items()}
+    axes = {str(key): _axis(f"foreach.{key}", values, files, secrets) for key, values in foreach.items()}
     if (count := math.prod(map(len, axes.values()))) > MOST_MEMBERS:
         raise SchemaError("foreach", f"it makes {count:,} recipes, and the limit is {MOST_MEMBERS:,}")
     found: dict[str, dict[str, Any]] = {}
@@ -37,7 +42,7 @@ def members(family: str, foreach: Any, files: ConfigFiles) -> dict[str, dict[str
     return found
 
 
-def _axis(key: str, values: Any, files: ConfigFiles) -> list[tuple[str, Any]]:
+def _axis(key: str, values: Any, files: ConfigFiles, secrets: Secrets) -> list[tuple[str, Any]]:
     """The values, each with its part of the member's name."""
     if isinstance(values, dict):
         if unknown := [str(name) for name in values if name != "glob"]:
@@ -48,9 +53,9 @@ def _axis(key: str, values: Any, files: ConfigFiles) -> list[tuple[str, Any]]:
             raise SchemaError(key, f"'{pattern}' matches no file")
         labelled = [(_wildcard_part(pattern, path), path) for path in paths]
     else:
-        labelled = [
-            (_label(value, key), value) for value in (values if isinstance(values, list) else [values])
-        ]
+        values = values if isinstance(values, list) else [values]
+        labels = _public_labels([_label(value, key) for value in values], secrets)
+        labelled = list(zip(labels, values, strict=True))
     if not labelled:
         raise SchemaError(key, "the list is empty")
     for label, value in labelled:
@@ -65,6 +70,18 @@ def _label(value: Any, key: str) -> str:
     if isinstance(value, dict | list):
         raise SchemaError(key, "each value must be a word or a number, or a mapping with a `name`")
     return as_text(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _public_labels(labels: list[str], secrets: Secrets) -> list[str]:
+    """Where only their secrets tell values apart, their places in the list do so."""
+    shown = [label if _HARMLESS_URL.fullmatch(label) else secrets.hide(label) for label in labels]
+    counts = Counter(plain_name(text).casefold() for text in shown)
+    return [
+        text
+        if text == label or (plain_name(text) and counts[plain_name(text).casefold()] == 1)
+        else f"{plain_name(text)}_{place}"
+        for place, (label, text) in enumerate(zip(labels, shown, strict=True), 1)
+    ]
 
 
 def _wildcard_part(pattern: str, path: str) -> str:

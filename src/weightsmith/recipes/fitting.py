@@ -14,6 +14,7 @@ from weightsmith.recipes.names import RESERVED, plain_name
 from weightsmith.recipes.scaffold import RECIPE_MODELINE
 from weightsmith.schema.scalars import plain_scalar
 from weightsmith.schema.source import Source
+from weightsmith.storage.urls import public_url
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.values import values
@@ -31,7 +32,7 @@ _MODEL_HINT = """
 
 
 def recipe_name(path: str, taken: Collection[str]) -> str:
-    file = path.partition("?")[0].rstrip("/").rpartition("/")[2]
+    file = (public_url(path) if "://" in path else path).partition("?")[0].rstrip("/").rpartition("/")[2]
     name = (
         plain_name(re.sub(r"(\.safetensors|\.bin)?\.index\.json$|(\.pth)?\.[A-Za-z]+$", "", file)) or "model"
     )

@@ -17,6 +17,8 @@ _VERSION = re.compile(r"[?&]((?:versionId|versionid|generation)=[\w.%+:/=-]+)(?=
 
 def redact(text: str) -> str:
     """`text` without the users, passwords and query strings of the URLs in it."""
+    if "://" not in text:
+        return text
     return _QUERY.sub(lambda found: found[1] + _version_in(found[0]), _USER.sub("", text))
 
 
@@ -39,10 +41,17 @@ def with_escaped_user(url: str) -> str:
     return _USER.sub(lambda found: quote(found[0][:-1], safe="%:") + "@", url, count=1)
 
 
+def private_parts(url: str) -> tuple[str, str]:
+    """The user with the password, and the query with the fragment."""
+    found = _USER.search(url.replace(" ", "\0"))
+    user, rest = (url[found.start() : found.end() - 1], url[found.end() :]) if found else ("", url)
+    return user, "".join(re.split("[?#]", rest, maxsplit=1)[1:])
+
+
 def without_secrets(text: str, url: str) -> str:
     """A library's message about `url`, which may quote any part of it."""
-    user = found[0][:-1] if (found := _USER.search(url)) else ""
-    for secret in (user, user.partition(":")[2], url.partition("?")[2]):
+    user, query = private_parts(url)
+    for secret in (user, user.partition(":")[2], query):
         if len(secret) > 3:
             text = text.replace(secret, "...").replace(unquote(secret), "...")
     return redact(text)

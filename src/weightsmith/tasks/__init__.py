@@ -22,7 +22,7 @@ def config(dodo_file: str, **options: Any) -> dict[str, Any]:
     try:
         database = invocation(Path(os.path.abspath(dodo_file)).parent).database()
     except WeightsmithError as error:
-        raise InvalidDodoFile(str(error)) from None
+        raise _refusal(error) from None
     return {
         "backend": "json",
         "dep_file": database,
@@ -46,10 +46,16 @@ def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]
         try:
             yield from Graph(namespace, create).tasks()
         except WeightsmithError as error:
-            raise InvalidDodoFile(str(error)) from None
+            raise _refusal(error) from None
         finally:
             gc.freeze()
             if was_collecting:
                 gc.enable()
 
     return create
+
+
+def _refusal(error: WeightsmithError) -> Exception:
+    from weightsmith.engine.failures import failure_message
+
+    return InvalidDodoFile(failure_message(error))  # type: ignore[no-any-return]

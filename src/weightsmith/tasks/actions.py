@@ -18,6 +18,7 @@ from weightsmith.engine.staleness.records import Records
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.urls import redact
 from weightsmith.tasks.board import board
 from weightsmith.tasks.invocation import Invocation
 
@@ -135,7 +136,7 @@ class Actions:
                 try:
                     report = self._open_builder().build(plan, activity, siblings)
                 except WeightsmithError as error:
-                    return TaskFailed(str(error))
+                    return TaskFailed(redact(str(error)))
             # doit brings `meta` back to the reporter, also from another process.
             task.meta = task.meta | {"report": report}
             if report.result.outcome == "failed":

@@ -17,6 +17,7 @@ from weightsmith.engine.project.project import SETTINGS_KEYS, Project
 from weightsmith.engine.recovery import recover
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners, recipe_files
+from weightsmith.storage.urls import redact
 from weightsmith.tasks.actions import Actions
 from weightsmith.tasks.checker import RecordedPath
 from weightsmith.tasks.invocation import invocation
@@ -89,7 +90,7 @@ class Graph:
                     self._add(recipe, list(recipe.plans))
             if not is_run:
                 for problem in project.passed_over.values():
-                    print(f"warning: {problem}", file=sys.stderr)
+                    print(redact(f"warning: {problem}"), file=sys.stderr)
                 self._project_tasks = {name: [] for name in _PROJECT_TASKS if name not in self._user.names}
         # doit wants every dependency to exist, also those of tasks that won't run.
         for name in self._user.task_deps:

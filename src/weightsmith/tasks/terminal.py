@@ -8,6 +8,7 @@ import time
 from typing import IO, TYPE_CHECKING
 
 from weightsmith.engine.activity import Activity
+from weightsmith.storage.urls import redact
 from weightsmith.tasks.board import board
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Terminal:
         return f"\033[{_COLOURS[style]}m{text}\033[0m" if self._has_colour and text else text
 
     def write(self, text: str) -> None:
+        text = redact(text)
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         if not "→".encode(encoding, "ignore"):
             text = text.replace("→", "->")

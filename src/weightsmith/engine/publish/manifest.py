@@ -1,4 +1,4 @@
-"""The manifest beside each artifact. It holds no time, host, user or absolute path."""
+"""The manifest beside each artifact. It holds no time, host, user, absolute path or URL's secret."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import parallel_map
 
 SCHEMA_VERSION = 1
@@ -39,19 +40,20 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
         for key in ("model", "call", "inputs", "dims", "outputs", "seed", "threads")
         if (value := facts.get(f"option:{key}"))
     }
+    public = Secrets(job).hide_in
     manifest = {
         "schema_version": SCHEMA_VERSION,
         "recipe": job.recipe,
         "artifact": job.name,
         "format": job.format,
         "files": [{"path": file.path, "size": file.size, "blake3": file.blake3} for file in entry.files],
-        "options": without_absolute_paths(job.options | {"file": job.file}, root),
-        "model": without_absolute_paths(shared, root) or None,
+        "options": without_absolute_paths(public(job.options) | {"file": job.file}, root),
+        "model": without_absolute_paths(public(shared), root) or None,
         "tensors_digest": tensors,
         "libraries": dict(sorted((libraries | {"weightsmith": weightsmith.__version__}).items())),
         "checks": entry.checks,
         "dropped": entry.dropped,
-        "details": entry.details,
+        "details": public(entry.details),
     }
     return (json.dumps(strict_json(manifest), indent=1, ensure_ascii=False) + "\n").encode(
         errors="backslashreplace"

@@ -1,7 +1,7 @@
 """What a build would do, without doing it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from weightsmith.engine.activity import Activity
@@ -11,6 +11,7 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import NotDownloadedError
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import usable_cores
 
 
@@ -41,6 +42,7 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
                 status = Status(plan.task, True, "build", str(error))
             except (WeightsmithError, OSError) as error:
                 status = Status(plan.task, True, "fail", failure_message(error))
+            status = replace(status, reason=Secrets(plan.job).hide(status.reason))
         known[plan.task] = status
         yield status
 
