@@ -44,7 +44,7 @@ def _as_yaml(data: Any) -> str:
 
 
 def _without_unset(data: Any) -> Any:
-    """In a target's arguments and an envelope's `set`, null and empty are values."""
+    """In free-form data, such as a target's arguments, null and empty are values."""
     if not isinstance(data, dict) or "_target_" in data:
         return data
     kept = {key: value if key in ("set", "outputs") else _without_unset(value) for key, value in data.items()}

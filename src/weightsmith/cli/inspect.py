@@ -7,7 +7,7 @@ import os
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a checkpoint, a folder of shards or an ONNX file; a path or a URL"
+        "file", metavar="FILE", help="a checkpoint, a folder of shards or an artifact; a path or a URL"
     )
     parser.add_argument(
         "--stats", action="store_true", help="read the tensors: zeros, NaNs, infinities, CRCs"

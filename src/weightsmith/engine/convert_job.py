@@ -7,21 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.registry import format_of
+from weightsmith.formats.registry import BUILT_IN, format_class, format_of
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 
-# The first that fits wins.
-FORMAT_BY_SUFFIX = {
-    ".sparse.safetensors": "sparse",
-    ".safetensors": "safetensors",
-    ".safetensors.index.json": "safetensors",
-    ".onnx": "onnx",
-    **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin", ".th", ".pth.tar", ".pt.tar"), "torch"),
-}
 _RECIPE, _ARTIFACT = "convert", "output"
 _USE_A_RECIPE = "convert runs no model. For that, make a project with a recipe: weightsmith init CHECKPOINT"
 
@@ -53,12 +45,18 @@ def conversion_job(source: str, destination: Path, settings: Sequence[str]) -> J
 
 
 def _format_by_suffix(destination: Path) -> str:
-    for suffix, name in FORMAT_BY_SUFFIX.items():
-        if destination.name.lower().endswith(suffix):
-            return name
+    """The longest suffix that fits wins, and of formats that share it, the first."""
+    formats: dict[str, str] = {}
+    for name in BUILT_IN:
+        for suffix in filter(None, (format_class(name).suffix, *format_class(name).other_suffixes)):
+            formats.setdefault(suffix, name)
+    if fitting := [suffix for suffix in formats if destination.name.lower().endswith(suffix)]:
+        return formats[max(fitting, key=len)]
+    names = [name for name in BUILT_IN if format_class(name).holds_weights]
+    usual = dict.fromkeys(filter(None, (format_class(name).suffix for name in names)))
     raise WeightsmithError(
-        f"the name {destination} does not tell the format. End it in .pt, .safetensors or "
-        ".sparse.safetensors, or add format=torch, safetensors, sparse, m2m or bins."
+        f"the name {destination} does not tell the format. End it in one of {', '.join(usual)}, "
+        f"or add format= with one of {', '.join(names)}."
     )
 
 

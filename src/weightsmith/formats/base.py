@@ -6,7 +6,7 @@ Planning imports a format's module, so keep NumPy, torch and onnx inside the met
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.viewer import Viewer
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.job import Job
 
@@ -50,6 +51,10 @@ class Format(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[ArtifactOptions]] = ArtifactOptions
     # Appended to the artifact's name for the default file name; empty for a folder.
     suffix: ClassVar[str] = ""
+    # Further endings of a file's name by which `weightsmith convert` chooses this format.
+    other_suffixes: ClassVar[tuple[str, ...]] = ()
+    # Makes the files known to `inspect`, `diff` and releases: a Viewer class, or its `module:Class`.
+    viewer: ClassVar[type[Viewer] | str] = Viewer
     # Whether `read` gives the weights back, so that outputs can be compared and `from` can start here.
     holds_weights: ClassVar[bool] = False
 
@@ -86,6 +91,10 @@ class Format(ABC, Generic[OptionsT]):
     def implied_files(self, root: Path) -> dict[str, Path]:
         """Files that `write` reads and that only a look at this machine finds, by a name for messages."""
         return {}
+
+    def copied_entries(self) -> Collection[str]:
+        """The checkpoint's entries, besides the weights, that the artifact keeps."""
+        return ()
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         """Digests of anything else that decides the bytes, by a name that can be followed by "changed".

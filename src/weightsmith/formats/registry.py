@@ -6,6 +6,7 @@ from typing import Any
 
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.formats.base import Format
+from weightsmith.formats.viewer import Viewer
 from weightsmith.schema.job import Job
 
 ENTRY_POINT_GROUP = "weightsmith.formats"
@@ -37,9 +38,7 @@ def format_class(name: str) -> type[Format[Any]]:
         found: type[Format[Any]] = pkgutil.resolve_name(BUILT_IN[name])
         return found
     if name not in installed_formats():
-        raise WeightsmithError(
-            f"unknown format '{name}'.{suggestion(name, [*BUILT_IN, *installed_formats()])}"
-        )
+        raise WeightsmithError(f"unknown format '{name}'.{suggestion(name, format_names())}")
     location = installed_formats()[name][0]
     try:
         found = pkgutil.resolve_name(location)
@@ -53,3 +52,17 @@ def format_class(name: str) -> type[Format[Any]]:
 def format_of(job: Job) -> Format[Any]:
     """The job's format, bound to it and to the formats that it is made from."""
     return format_class(job.format)(job, format_of(job.parent) if job.parent else None)
+
+
+def format_names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *installed_formats()]))
+
+
+def viewer_of(name: str) -> Viewer:
+    """A format that is missing or broken has the plain one: it should not keep other files from view."""
+    try:
+        viewer = format_class(name).viewer
+    except WeightsmithError:
+        return Viewer()
+    found: type[Viewer] = pkgutil.resolve_name(viewer) if isinstance(viewer, str) else viewer
+    return found()

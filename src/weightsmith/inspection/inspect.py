@@ -10,9 +10,10 @@ from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
 from weightsmith.checkpoints.search.roles import Role, role_of
 from weightsmith.checkpoints.search.state_dicts import is_extra
-from weightsmith.checkpoints.sniff import is_onnx
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.registry import viewer_of
+from weightsmith.inspection.recognition import format_at, other_than_checkpoint
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.statistics import tensor_statistics
 from weightsmith.tensors.tensor import Tensor
@@ -23,25 +24,11 @@ SCHEMA_VERSION = 1
 
 def inspect(path: Path, stats: bool = False, place: str | None = None) -> dict[str, Any]:
     """The report on a checkpoint or an artifact. Its `kind` says which."""
-    if path.is_dir() and _is_tkdnn(path):
-        if stats or place is not None:
-            raise WeightsmithError(f"{path} is a tkdnn artifact: --stats and --weights are for checkpoints")
-        from weightsmith.formats.tkdnn.inspection import inspect_tkdnn
-
-        return {"schema_version": SCHEMA_VERSION, **inspect_tkdnn(path), "kind": "tkdnn"}
-    if not is_onnx(path):
-        return inspect_checkpoint(open_checkpoint(path), stats, place)
-    if place is not None:
-        raise WeightsmithError(f"{path} is an ONNX model: it has no places for --weights to choose from")
-    from weightsmith.formats.onnx.inspection import inspect_onnx
-
-    return {"schema_version": SCHEMA_VERSION, **inspect_onnx(path, stats), "kind": "onnx"}
-
-
-def _is_tkdnn(folder: Path) -> bool:
-    from weightsmith.formats.tkdnn.index import is_tkdnn_folder
-
-    return is_tkdnn_folder(folder)
+    if place is None and (name := format_at(path)):
+        return {"schema_version": SCHEMA_VERSION, **viewer_of(name).inspect(path, stats), "kind": name}
+    if place is not None and (title := other_than_checkpoint(path)):
+        raise WeightsmithError(f"{path} is {title}: it has no places for --weights to choose from")
+    return inspect_checkpoint(open_checkpoint(path), stats, place)
 
 
 def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """`inspect`'s report for the terminal."""
 
-import math
 from typing import Any
 
 from weightsmith.errors import listing
+from weightsmith.formats.registry import viewer_of
+from weightsmith.tensors.statistics import tensor_row
 from weightsmith.text import escape_controls, left_out, table
 from weightsmith.units import counted, format_size
 
@@ -16,14 +17,8 @@ _HALF_OVERFLOW = 65520
 
 def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
     """Long lists are cut short, unless `everything` is asked for."""
-    if report["kind"] == "onnx":
-        from weightsmith.formats.onnx.inspection import render_onnx
-
-        return render_onnx(report, everything)
-    if report["kind"] == "tkdnn":
-        from weightsmith.formats.tkdnn.inspection import render_tkdnn
-
-        return render_tkdnn(report, everything)
+    if report["kind"] != "checkpoint":
+        return viewer_of(report["kind"]).render(report, everything)
     sections = [
         _heading(report),
         _where_bytes_go(report),
@@ -85,7 +80,7 @@ def _weights(weights: dict[str, Any], most: int | None) -> list[str]:
         f"{title}: {counted(len(tensors), 'tensor')}, {size}",
         *table(facts),
         "",
-        *table([_tensor_row(tensor) for tensor in tensors[:most]], right={3, 4}),
+        *table([tensor_row(tensor) for tensor in tensors[:most]], right={3, 4}),
         *left_out(len(tensors), most),
     ]
 
@@ -104,17 +99,6 @@ def _statistics(weights: dict[str, Any]) -> list[tuple[str, str]]:
         each["name"] for each in tensors if "float" in each["dtype"] and each["max_abs"] >= _HALF_OVERFLOW
     ]
     return [*facts, ("too large for float16", listing(large))] if large else facts
-
-
-def _tensor_row(tensor: dict[str, Any]) -> list[str]:
-    row = [tensor["name"], tensor["dtype"], str(tensor["shape"]), format_size(tensor["bytes"])]
-    if "zeros" in tensor:
-        row += [
-            f"{tensor['zeros'] / max(math.prod(tensor['shape']), 1):.1%} zeros",
-            f"max |x| {tensor['max_abs']:.4g}",
-            ", ".join(f"{tensor[kind]:,} {kind}" for kind in ("nan", "inf") if tensor[kind]),
-        ]
-    return row
 
 
 def _choice(places: list[str]) -> list[str]:

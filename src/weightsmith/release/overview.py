@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from weightsmith.formats.registry import viewer_of
 from weightsmith.units import format_size
 
 # Results that read better after their number.
@@ -48,11 +49,7 @@ class ShownArtifact:
             steps.append(f"pruned {prune['pattern'] or percent(prune['sparsity'])}")
         if options.get("dtype"):
             steps.append(options["dtype"])
-        if self.format == "onnx" and options.get("quantize"):
-            steps.append(f"{options['quantize']} int8")
-        elif self.format == "onnx" and not self.parent and (opset := self.at("details", "opset")):
-            steps.append(f"opset {opset}")
-        return steps
+        return steps + viewer_of(self.format).steps(options, self.at("details") or {})
 
     def at(self, *keys: str) -> Any:
         """A value of the manifest, or None. Other packages' formats put there what they like."""

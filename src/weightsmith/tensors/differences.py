@@ -1,6 +1,7 @@
 """Two sets of weights, tensor by tensor, streamed."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,12 @@ def compare_weights(a: Weights, b: Weights, tolerance: float | None = None) -> d
     }
 
 
+def relative_distance(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """The relative L2 distance over pairs of flat pieces. Infinite if a NaN or an infinity has moved."""
+    found = _distance(pairs)
+    return math.inf if found["non_finite"] or found["relative_l2"] is None else found["relative_l2"]
+
+
 def _row(a: Tensor, b: Tensor, tolerance: float | None) -> dict[str, Any] | None:
     row: dict[str, Any] = {"dtypes": [a.dtype.name, b.dtype.name], "shapes": [list(a.shape), list(b.shape)]}
     if a.shape != b.shape:
@@ -50,7 +57,8 @@ def _row(a: Tensor, b: Tensor, tolerance: float | None) -> dict[str, Any] | None
         np.array_equal(_words(x), _words(y)) for x, y in zip(a.chunks(), b.chunks(), strict=True)
     ):
         return None
-    row |= _distance(a, b)
+    pairs = zip(a.chunks(), b.chunks(), strict=True)
+    row |= _distance((values(x, a.dtype), values(y, b.dtype)) for x, y in pairs)
     inexact = all(tensor.dtype.kind in ("float", "complex") for tensor in (a, b))
     close = inexact and not row["non_finite"] and row["relative_l2"] is not None
     within = tolerance is not None and (not row["differing"] or (close and row["relative_l2"] <= tolerance))
@@ -61,14 +69,13 @@ def _words(chunk: Array) -> Array:
     return chunk.view(f"u{min(chunk.itemsize, 8)}")
 
 
-def _distance(a: Tensor, b: Tensor) -> dict[str, Any]:
+def _distance(pairs: Iterable[tuple[Array, Array]]) -> dict[str, Any]:
     """`non_finite` counts where a NaN or an infinity meets another value. The norms leave those out."""
     differing = non_finite = 0
     largest = error = norm = 0.0
-    wide = np.complex128 if "complex" in (a.dtype.kind, b.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
-        for left, right in zip(a.chunks(), b.chunks(), strict=True):
-            left, right = values(left, a.dtype), values(right, b.dtype)
+        for left, right in pairs:
+            wide = np.complex128 if np.iscomplexobj(left) or np.iscomplexobj(right) else np.float64
             # Before widening, which rounds large integers.
             unequal = left != right
             x, y = left.astype(wide), right.astype(wide)

@@ -1,11 +1,13 @@
 """What only a tensor's elements can tell."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.values import values
+from weightsmith.units import format_size
 
 
 def tensor_statistics(tensor: Tensor) -> dict[str, Any]:
@@ -27,3 +29,15 @@ def tensor_statistics(tensor: Tensor) -> dict[str, Any]:
                 numbers = numbers.view(numbers.real.dtype)
         largest = max(largest, float(numbers.max(initial=0)), -float(numbers.min(initial=0)))
     return {"zeros": zeros, "nan": nans, "inf": infinities, "max_abs": largest}
+
+
+def tensor_row(tensor: dict[str, Any]) -> list[str]:
+    """A tensor of a report as a table's row, with its statistics if it has them."""
+    row = [tensor["name"], tensor["dtype"], str(tensor["shape"]), format_size(tensor["bytes"])]
+    if "zeros" in tensor:
+        row += [
+            f"{tensor['zeros'] / max(math.prod(tensor['shape']), 1):.1%} zeros",
+            f"max |x| {tensor['max_abs']:.4g}",
+            ", ".join(f"{tensor[kind]:,} {kind}" for kind in ("nan", "inf") if tensor[kind]),
+        ]
+    return row

@@ -21,7 +21,9 @@ from weightsmith.storage.libraries import library_version
 _MODEL_CODE = ("weightsmith.models.runner",)
 _CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.run.execute")
 # These have facts of their own, so that a change to them leaves alone what doesn't run them.
-_APART = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
+_APART: tuple[str, ...] = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
+# What only looks at finished files changes none.
+_APART += ("weightsmith.formats.viewer",)
 
 
 def plan_recipe(recipe: Recipe, stem: str) -> RecipePlan:

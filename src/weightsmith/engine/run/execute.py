@@ -82,7 +82,7 @@ def dropped_by(materials: Materials) -> dict[str, list[str]]:
     entries = []
     if job.parent is None and job.spec.source != "model":
         source = materials.source()
-        copied = (job.options.get("envelope") or {}).get("copy") or ()
+        copied = materials.format.copied_entries()
         entries = [
             key for key in top_level_keys(source.checkpoint) if key != source.place and key not in copied
         ]

@@ -9,6 +9,7 @@ from typing import Any
 from weightsmith.errors import listing
 from weightsmith.formats.onnx.contents import OnnxFile, dtype_name
 from weightsmith.formats.onnx.ports import Port
+from weightsmith.formats.viewer import changed_keys
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 from weightsmith.tensors.statistics import tensor_statistics
@@ -79,14 +80,14 @@ def render_onnx(report: dict[str, Any], everything: bool = False) -> str:
 def diff_onnx(a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
     """Equal means the same header, nodes and initializers. `tolerance` is for the initializers' values."""
     first, second = OnnxFile(a), OnnxFile(b)
-    header = _changed_keys(first.header, second.header)
+    header = changed_keys(first.header, second.header)
     nodes_a, nodes_b = first.nodes, second.nodes
     common = [name for name in nodes_a if name in nodes_b]
     nodes = {
         "changed": [
             {"name": name, "changes": changes}
             for name in common
-            if (changes := _changed_keys(nodes_a[name], nodes_b[name]))
+            if (changes := changed_keys(nodes_a[name], nodes_b[name]))
         ],
         "only_in_a": [name for name in nodes_a if name not in nodes_b],
         "only_in_b": [name for name in nodes_b if name not in nodes_a],
@@ -154,10 +155,6 @@ def _figures(initializer: dict[str, Any]) -> str:
         return ""
     share = initializer["zeros"] / max(math.prod(initializer["shape"]), 1)
     return f"{share:.1%} zeros, max abs {initializer['max_abs']:.3g}"
-
-
-def _changed_keys(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
-    return {key: [a.get(key), b.get(key)] for key in a | b if a.get(key) != b.get(key)}
 
 
 def _change(key: str, sides: list[Any]) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from weightsmith.checkpoints.bins import is_bins_folder
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, is_tkdnn_folder, read_index
+from weightsmith.tensors.differences import relative_distance
 from weightsmith.tensors.tensor import CHUNK
 from weightsmith.units import counted
 
@@ -176,3 +177,14 @@ def _compare(a: Path, b: Path, tolerance: float) -> _Worst:
                 worst = _Worst(float(distance[at]), start + at, float(left[at]), float(right[at]), worst.over)
             start += left.size
     return worst
+
+
+def dump_error(old: Path, new: Path) -> float:
+    """The relative L2 distance of two dumps."""
+    size = old.stat().st_size
+    if size != new.stat().st_size or size % 4:
+        return math.inf
+    return relative_distance(
+        (np.fromfile(old, "<f4", CHUNK, offset=at), np.fromfile(new, "<f4", CHUNK, offset=at))
+        for at in range(0, size, 4 * CHUNK)
+    )

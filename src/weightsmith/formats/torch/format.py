@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,6 +25,7 @@ class TorchOptions(ArtifactOptions, frozen=True, kw_only=True):
 class TorchFormat(WeightsFormat[TorchOptions]):
     options_type = TorchOptions
     suffix = ".pt"
+    other_suffixes = (".pth", ".ckpt", ".bin", ".th", ".pth.tar", ".pt.tar")
     keeps_state_dict = True
 
     def validate(self) -> None:
@@ -34,6 +35,9 @@ class TorchFormat(WeightsFormat[TorchOptions]):
 
     def uses(self) -> Uses:
         return Uses(model=bool(self.options.envelope and self.options.envelope.optimizer))
+
+    def copied_entries(self) -> Collection[str]:
+        return self.options.envelope.copy if self.options.envelope else ()
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         from weightsmith.tensors.digests import data_digest

@@ -5,7 +5,10 @@ import json
 import os
 import re
 import sysconfig
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import weightsmith
@@ -31,7 +34,7 @@ class MachinePaths:
             for form in (os.path.abspath, os.path.realpath)
         }
         deep = {path for path in forms if len(path.parts) > 2}
-        # Each text, with what must follow it. /root or /app alone turns up in ONNX's node names, and by
+        # Each text, with what must follow it. /root or /app alone turns up in a graph's node names, and by
         # chance in a few gigabytes of weights, so it counts only before the name of something in it.
         self._texts: dict[bytes, tuple[bytes, ...]] = {}
         for path in sorted(forms):
@@ -56,6 +59,18 @@ class MachinePaths:
             yield block
         self._refuse(name, self.find(seen, start))
 
+    def screen_archive(self, name: str, path: Path) -> None:
+        """Many formats are zip archives, and compression hides a path from `screen`."""
+        with (
+            contextlib.suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
+            zipfile.ZipFile(path) as archive,
+        ):
+            for member in archive.infolist():
+                if member.compress_type != zipfile.ZIP_STORED:
+                    with archive.open(member) as stream:
+                        for _ in self.screen(name, iter(partial(stream.read, 1 << 20), b"")):
+                            pass
+
     def find(self, data: bytes, start: int = 0, end: int | None = None) -> str | None:
         """Such a path that begins in `data[start:end]`, for a message."""
         for text, followers in self._texts.items():
@@ -73,8 +88,8 @@ class MachinePaths:
         if path:
             raise WeightsmithError(
                 f"{name} holds a path of this machine, {path}, so it is not released. Look for it in "
-                "envelope.copy, metadata, the model's arguments or a command's output, and make it relative "
-                "or leave it out."
+                "the entries copied from the checkpoint, metadata, the model's arguments or a command's "
+                "output, and make it relative or leave it out."
             )
 
 

@@ -143,6 +143,7 @@ class _Assembly:
                 copy.write(block)
         if built.hexdigest() != file.blake3:
             raise _changed(name)
+        self._machine.screen_archive(name, target)
         if file.executable:
             self.executables.add(name)
             make_executable(target)

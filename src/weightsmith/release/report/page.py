@@ -19,7 +19,8 @@ _MARK = '<meta name="generator" content="Weightsmith report 1">'
 # With more models than this, all start folded: a browser lays out only what is unfolded.
 _MOST_UNFOLDED = 6
 _MOST_FILES = 40
-_COLOURED = ("source", "torch", "safetensors", "sparse", "m2m", "onnx", "bins", "tkdnn")
+# page.css has so many.
+_HUES = 8
 
 
 def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
@@ -32,12 +33,13 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    formats = list(dict.fromkeys(artifact.format for model in models for artifact in model.lineage))
     environment.filters |= {
         "size": format_size,
         "percent": percent,
         "figure": figure,
         "counted": counted,
-        "colour": lambda format_: format_ if format_ in _COLOURED else "other",
+        "colour": lambda format_: f"hue{formats.index(format_) % _HUES}",
     }
     script = (_HERE / "page.js").read_text(encoding="utf-8")
     page = environment.get_template("page.html").render(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from weightsmith.engine.project.plan import Plan
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.formats.registry import format_of
+from weightsmith.formats.registry import format_of, viewer_of
 from weightsmith.inspection.diff import diff, render_diff
 from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.overview import finite
@@ -89,8 +89,7 @@ def _changed_files(old: Sequence[File], new: Sequence[File]) -> Iterator[str]:
 def _where(plan: Plan, released: Path, rebuilt: Path, changed: Mapping[str, int]) -> list[str]:
     if not changed:
         return []
-    # A layer's weights say more than the activations that follow from them.
-    names = sorted(changed, key=lambda name: "/debug/" in name)
+    names = sorted(changed, key=viewer_of(plan.job.format).is_derived)
     lines = [listing((f"{name} from byte {changed[name]:,}" for name in names), 3)]
     format_, old, new = format_of(plan.job), released / plan.job.file, rebuilt / plan.job.file
     try:

@@ -1,0 +1,50 @@
+"""ONNX files in `inspect`, `diff` and releases. onnx itself is imported only for a file that is one."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from weightsmith.checkpoints.sniff import is_onnx
+from weightsmith.formats.viewer import Viewer
+
+
+class OnnxViewer(Viewer):
+    title = "an ONNX model"
+
+    def recognizes(self, path: Path) -> bool:
+        return is_onnx(path)
+
+    def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
+        if options.get("quantize"):
+            return [f"{options['quantize']} int8"]
+        return [f"opset {details['opset']}"] if details.get("opset") and not options.get("from") else []
+
+    def rounding(
+        self, manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path
+    ) -> tuple[str, float] | None:
+        if manifest["options"].get("quantize") != "static":
+            return None
+        from weightsmith.formats.onnx.rounding import calibration_error
+
+        main = manifest["options"]["file"]
+        return "scales calibrated on activations", calibration_error(old / main, new / main)
+
+    def inspect(self, path: Path, stats: bool) -> dict[str, Any]:
+        from weightsmith.formats.onnx.inspection import inspect_onnx
+
+        return inspect_onnx(path, stats)
+
+    def render(self, report: dict[str, Any], everything: bool) -> str:
+        from weightsmith.formats.onnx.inspection import render_onnx
+
+        return render_onnx(report, everything)
+
+    def diff(self, a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
+        from weightsmith.formats.onnx.inspection import diff_onnx
+
+        return diff_onnx(a, b, tolerance)
+
+    def render_diff(self, report: dict[str, Any], everything: bool) -> str:
+        from weightsmith.formats.onnx.inspection import render_onnx_diff
+
+        return render_onnx_diff(report, everything)
