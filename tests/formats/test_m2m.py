@@ -8,7 +8,7 @@ from torch import nn
 from tests.formats.test_sparse import scrambled
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats import m2m_run
+from weightsmith.formats.m2m import run as m2m_run
 
 VALUES, INDICES, BIAS = (f"m.2.M2MSparseConv.{part}" for part in ("W.values", "W.indices", "B"))
 

@@ -39,7 +39,7 @@ class Net(nn.Module):
 def driver(inputs, **keys):
     spec = {
         "source": "model",
-        "model": {"_target_": "tests.models.test_driver.Net"},
+        "model": {"_target_": "tests.models.test_runner.Net"},
         "inputs": inputs,
         **keys,
     }
