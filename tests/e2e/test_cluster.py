@@ -6,6 +6,7 @@ import pytest
 
 import weightsmith
 from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_checkpoint
+from tests.e2e.test_arguments import answer, write_project
 from tests.servers.dask_cluster import DaskCluster
 from tests.servers.ports import closed_port, wait_until
 from tests.servers.web import Web, serving
@@ -93,6 +94,12 @@ def test_bytes_manifests_and_facts_equal_a_local_builds(project, cluster, tmp_pa
     assert run.outcomes == {"net:half": "checked"}
     project.write("../library/layers.py", LAYERS_CODE.replace("1.0", "2.0"))
     assert "layers.py changed" in project.weightsmith("status", "net:onnx").output
+
+
+def test_arguments_from_a_file_and_the_checkpoint_reach_the_worker(project, cluster):
+    write_project(project)
+    project.doit(*cluster.using("a", "b"))
+    assert answer(project) == [[-2, 9]]
 
 
 def made_in(project):

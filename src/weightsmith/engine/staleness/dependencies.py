@@ -17,6 +17,7 @@ from weightsmith.engine.sources.opening import OpenSource, Sources, missing_file
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Materials, Parent
 from weightsmith.formats.registry import format_of
+from weightsmith.models.saved_arguments import as_json, with_saved_arguments
 from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_file, digest_json
 from weightsmith.storage.paths import expand, portable_path
@@ -172,6 +173,9 @@ class Dependencies:
         values = {
             key: spec[key] for key in (*(_MODEL_KEYS if model else ()), *(_INPUT_KEYS if inputs else ()))
         }
+        if model:
+            saved = with_saved_arguments(spec["model"], lambda: self.materials.source().checkpoint)
+            values["model"] = as_json(saved)
         if model or inputs:
             values["project.code"] = self._import_roots
         if model and spec["source"] == "model":
