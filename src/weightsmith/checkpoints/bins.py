@@ -17,7 +17,7 @@ from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.flat_names import check_file_names, dashed
+from weightsmith.storage.flat_names import check_file_names, dashed, file_stem
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
@@ -39,8 +39,8 @@ def file_name(tensor_name: str) -> str:
     """`a.b.weight` is `a-b.bin`, and any other `a.b.c` is `a-b.c.bin`."""
     module, dot, leaf = tensor_name.rpartition(".")
     if not dot:
-        return f"{dashed(leaf)}.bin"
-    return f"{dashed(module)}.bin" if leaf == "weight" else f"{dashed(module)}.{dashed(leaf)}.bin"
+        return f"{file_stem(leaf)}.bin"
+    return f"{file_stem(module)}.bin" if leaf == "weight" else f"{file_stem(module)}.{dashed(leaf)}.bin"
 
 
 def write_bins(weights: Weights, folder: Path, threads: int | None = None) -> None:

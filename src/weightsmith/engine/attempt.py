@@ -60,12 +60,11 @@ class Attempt:
     def _restore(self, entry: Entry, staged: Path) -> bool:
         """Stage the entry's files, from the artifacts folder or the cache. Says whether all were found."""
         self._activity.set("restoring")
-        damage = self._assessment.damage(entry)
         for file in entry.files:
             target = staged / file.path
-            if file.path not in damage:
-                copy_file(self._assessment.folder / file.path, target)
-            is_intact = file.path not in damage and digest_file(target) == file.blake3
+            if copy := self._assessment.published_copy(entry, file):
+                copy_file(copy, target)
+            is_intact = copy is not None and digest_file(target) == file.blake3
             if not is_intact and not self._context.cache.fetch(file, target, self._activity.warnings.append):
                 return False
             if file.executable:

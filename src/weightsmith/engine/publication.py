@@ -11,9 +11,8 @@ from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.results import Outcome, Report, Result
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
-from weightsmith.engine.staleness.records import Record, Snapshot
+from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.storage.atomic import remove_path, sync_tree
-from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import portable_path
 from weightsmith.text import escape_controls
 
@@ -89,7 +88,7 @@ class Publication:
             ambient=dependencies.ambient
             | {key: value for key, value in found.items() if not key.startswith("code:")},
             root=str(root) if any(map(os.path.isabs, stamps)) else None,
-            digest=digest_json([(file.path, file.blake3) for file in entry.files]),
+            digest=files_digest(entry),
         )
         context.records.save(
             self._plan, Record(entry, self._assessment.tensors(entry), dependencies.tensor_digests), snapshot

@@ -57,6 +57,8 @@ class Format(ABC, Generic[OptionsT]):
     viewer: ClassVar[type[Viewer] | str] = Viewer
     # Whether `read` gives the weights back, so that outputs can be compared and `from` can start here.
     holds_weights: ClassVar[bool] = False
+    # Whether the bytes and details are the same under any `file`, so that a new name needs no build.
+    is_renamable: ClassVar[bool] = False
 
     def __init__(self, job: Job, parent: Format[Any] | None) -> None:
         self.job = job

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class BinsFormat(WeightsFormat[ArtifactOptions]):
+    is_renamable = True
+
     def target_dtype(self) -> str:
         # The files can't say what they hold, so it must not depend on how the checkpoint was saved.
         return self.options.dtype or "float32"

@@ -29,6 +29,7 @@ class SafetensorsOptions(ArtifactOptions, frozen=True, kw_only=True):
 class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
     options_type = SafetensorsOptions
     suffix = ".safetensors"
+    is_renamable = True
     other_suffixes = (suffix + INDEX_SUFFIX,)
 
     def validate(self) -> None:

@@ -26,6 +26,7 @@ class SparseOptions(ArtifactOptions, frozen=True, kw_only=True):
 class SparseFormat(WeightsFormat[SparseOptions]):
     options_type = SparseOptions
     suffix = ".sparse.safetensors"
+    is_renamable = True
     keeps_state_dict = True
 
     def expected(self, materials: Materials) -> Weights:

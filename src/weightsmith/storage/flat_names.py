@@ -8,12 +8,24 @@ from weightsmith.errors import WeightsmithError
 
 # What a path would misread on some system. Names like `dense/kernel:0` are common.
 _UNSAFE = re.compile(r'[./\\:*?"<>|\x00-\x1f\ud800-\udfff]')
+# Windows opens a device for these, in any folder and with any suffix.
+_DEVICE = re.compile(r"(aux|con|conin\$|conout\$|nul|prn|(com|lpt)[0-9¹²³]) *", re.IGNORECASE)
 _LONGEST = 255
 
 
 def dashed(name: str) -> str:
     """`layer1.0.conv1` as `layer1-0-conv1`. The result has no dot, and can't leave its folder."""
     return _UNSAFE.sub("-", name) or "-"
+
+
+def file_stem(name: str) -> str:
+    """`dashed`, for what comes before a file name's first dot. `aux` becomes `aux-`."""
+    stem = dashed(name)
+    return f"{stem}-" if is_device(stem) else stem
+
+
+def is_device(file: str) -> bool:
+    return _DEVICE.fullmatch(file.partition(".")[0]) is not None
 
 
 def folded(file: str) -> str:

@@ -1,5 +1,6 @@
 """`source.sha256`: one digest that stands for a file, or for all the files of a checkpoint."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -64,8 +65,10 @@ class Pin:
             f"source.sha256 is the digest of the index {self._shown} alone, so its shards are pinned "
             f"only on this machine. To pin them everywhere, set it to {pin_of(digests)}."
         )
-        if not self._first_seen.is_file():
-            write_atomically(self._first_seen, pin_of(digests).encode())
+        # The project may be read-only.
+        with contextlib.suppress(OSError):
+            if not self._first_seen.is_file():
+                write_atomically(self._first_seen, pin_of(digests).encode())
 
     def _is_of_index(self, digests: Mapping[str, str]) -> bool:
         return next(iter(digests.values()), None) == self.value

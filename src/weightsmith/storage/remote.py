@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from weightsmith.errors import DamagedError, WeightsmithError
 from weightsmith.storage.atomic import remove_path, replace_path, sync_tree
 from weightsmith.storage.digests import digest_json, sha256_file
+from weightsmith.storage.flat_names import is_device
 from weightsmith.storage.locks import locked
 from weightsmith.storage.partials import PARTIAL, PartialFile, can_resume, clear_old_partials
 from weightsmith.storage.paths import files_under, stays_inside
@@ -273,9 +274,10 @@ class _MixedError(WeightsmithError):
 
 
 def _is_plain_name(name: str) -> bool:
-    return (
-        stays_inside(name) and name.isprintable() and len(name.encode()) < 200 and not {*name} & {*'/:*?"<>|'}
+    is_portable = (
+        len(name.encode(errors="replace")) < 200 and not {*name} & {*'/:*?"<>|'} and not is_device(name)
     )
+    return stays_inside(name) and name.isprintable() and is_portable
 
 
 def wrong_pin(path: str, actual: str, pin: str) -> WeightsmithError:

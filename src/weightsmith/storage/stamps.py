@@ -10,6 +10,7 @@ import time
 Stamp = tuple[int, int, int, int] | None
 
 _SECOND = 1_000_000_000
+_64_BITS = 2**64 - 1
 
 
 def stamp(path: str | os.PathLike[str]) -> Stamp:
@@ -18,7 +19,12 @@ def stamp(path: str | os.PathLike[str]) -> Stamp:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return status.st_size, status.st_mtime_ns & _64_BITS, status.st_ctime_ns, inode(status)
+
+
+def inode(status: os.stat_result) -> int:
+    """Folded to the 64 bits that our records hold. ReFS, as on a Windows Dev Drive, has 128."""
+    return (status.st_ino ^ status.st_ino >> 64) & _64_BITS
 
 
 def settled_stamp(path: str | os.PathLike[str]) -> Stamp:

@@ -20,10 +20,13 @@ def config(dodo_file: str, **options: Any) -> dict[str, Any]:
     from weightsmith.tasks.reporter import Reporter
 
     try:
-        database = invocation(Path(os.path.abspath(dodo_file)).parent).database()
+        run = invocation(Path(os.path.abspath(dodo_file)).parent)
+        database = run.database()
     except WeightsmithError as error:
         raise _refusal(error) from None
     return {
+        # Given no task, `doit forget` goes through these, and would crash if there were no list.
+        **({"default_tasks": []} if run.line.command == "forget" else {}),
         "backend": "json",
         "dep_file": database,
         "check_file_uptodate": Checker,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,7 +15,7 @@ from doit.exceptions import TaskFailed
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.staleness.records import Records, files_digest
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.storage.paths import portable_path
@@ -72,7 +73,8 @@ class Actions:
         if run.line.command == "run" and options.get("num_process") and options.get("par_type") != "thread":
             run.use_threads_unless_forking()
             # Opened before doit forks, because only this process lives to close it.
-            self._open_builder()
+            if not run.read_only:
+                self._open_builder()
 
     def artifact_task(self, recipe: RecipePlan, plan: Plan, with_clean: bool) -> dict[str, Any]:
         job = plan.job
@@ -130,7 +132,11 @@ class Actions:
 
     def _build(self, recipe: RecipePlan, plan: Plan, task: Any) -> dict[str, Any] | TaskFailed:
         # doit also gets here when only its own database is out of date.
-        if self._afresh or not self._records.is_fresh(plan):
+        has_work = self._afresh or not self._records.is_fresh(plan)
+        if has_work and (read_only := self._read_only()):
+            if reason := self._staleness(recipe, plan):
+                return TaskFailed(f"it is stale ({reason}), and {read_only}")
+        elif has_work:
             with board.showing(Activity(plan.task)) as activity:
                 siblings = [other.job for other in recipe.plans.values()]
                 try:
@@ -146,8 +152,27 @@ class Actions:
         return {
             "file": portable_path(folder / plan.job.file, self._project.root),
             "manifest": portable_path(folder / plan.manifest_file, self._project.root),
-            "digest": self._records.fresh_digest(plan),
+            "digest": self._records.fresh_digest(plan) or self._recorded_digest(plan),
         }
+
+    def _read_only(self) -> str | None:
+        folder = self._project.artifacts_dir
+        if not self._run.read_only and folder.is_dir() and not os.access(folder, os.W_OK):
+            return f"{folder} can't be written to"
+        return self._run.read_only
+
+    def _staleness(self, recipe: RecipePlan, plan: Plan) -> str | None:
+        """By content, and without writing: making a project read-only changes the stamps of its files."""
+        from weightsmith.engine.staleness.status import statuses
+
+        if self._afresh:
+            return "asked to build afresh"
+        *_, status = statuses(self._project, recipe.with_parents(plan.job.name))
+        return status.reason if status.stale else None
+
+    def _recorded_digest(self, plan: Plan) -> str | None:
+        record = self._records.load(plan.job.recipe, plan.job.name)
+        return files_digest(record.entry) if record else None
 
     def _summarise(self, name: str, task: Any) -> TaskFailed | None:
         from weightsmith.engine.failures import failure_message

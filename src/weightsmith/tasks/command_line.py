@@ -1,12 +1,16 @@
 """doit's command line, read again: doit keeps overrides to itself, and creators learn nothing of it."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from doit import get_initial_workdir
 from doit.cmd_base import DodoTaskLoader, DoitCmdBase
+from doit.cmd_run import Run
 from doit.cmdparse import CmdOption, CmdParse, CmdParseError
-from doit.doit_cmd import DoitMain
+from doit.doit_cmd import DoitConfig, DoitMain
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,13 @@ def read_command_line(argv: Sequence[str]) -> CommandLine:
         # An option of some plugin. Without knowing the selection, all tasks are made.
         return CommandLine("unknown", [], assignments)
     return CommandLine(name, list(arguments), assignments, dict(given))
+
+
+def configured(line: CommandLine) -> dict[str, Any]:
+    """The options of `run` that doit.cfg or pyproject.toml sets, in the folder where doit was started."""
+    config = DoitConfig()
+    with contextlib.chdir(get_initial_workdir() or "."):
+        config.loads(filter(os.path.exists, ("pyproject.toml", "doit.cfg") if line.command == "run" else ()))
+    values = config.as_dict()["GLOBAL"] | config.as_dict()["run"]
+    options = (CmdOption(option) for option in Run.cmd_options if option["name"] in values)
+    return {option.name: option.str2type(values[option.name]) for option in options}

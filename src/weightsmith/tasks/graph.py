@@ -20,6 +20,7 @@ from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.actions import Actions
 from weightsmith.tasks.checker import RecordedPath
+from weightsmith.tasks.command_line import configured
 from weightsmith.tasks.invocation import invocation
 from weightsmith.tasks.makers import artifacts_at
 from weightsmith.tasks.user_tasks import UserTasks
@@ -27,6 +28,7 @@ from weightsmith.tasks.user_tasks import UserTasks
 Task = dict[str, Any]
 
 _PROJECT_TASKS = ("report", "release")
+_FORGET_CHOICES = {"forget_all", "forget_disable_default"}
 
 
 class Graph:
@@ -44,7 +46,9 @@ class Graph:
         run.tolerate_a_full_disk()
         if run.holds_lock:
             recover(self._project)
-        self._actions = Actions(self._project, run, {**self._config, **self._line.options})
+        self._actions = Actions(
+            self._project, run, {**configured(self._line), **self._config, **self._line.options}
+        )
         # Paths as the user's own tasks would spell them.
         self._prefix = "" if Path.cwd() == root else f"{root.as_posix()}/"
         self._artifacts = self._spelled(self._project.settings.project.artifacts_dir)
@@ -62,10 +66,27 @@ class Graph:
                 families.setdefault(recipe.stem, []).append((recipe, names))
         for stem, members in families.items():
             yield from self._family_tasks(stem, members)
+        if self._line.command in ("forget", "clean"):
+            self._forget_with_doit()
         for name, plans in self._project_tasks.items():
             yield self._actions.project_task(name) | {"task_dep": [plan.task for plan in plans]}
         if self._line.command == "clean" and not self._line.arguments:
             yield {"basename": "_leftovers", "actions": None, "clean": self._actions.clean_leftovers(None)}
+
+    def _forget_with_doit(self) -> None:
+        from weightsmith.engine.staleness.records import Records
+        from weightsmith.tasks.forgetting import forget_along, forget_everything
+
+        plans: dict[str, list[Plan]] = {}
+        for recipe, names in self._chosen.values():
+            for name in names:
+                for task in {f"{recipe.name}:{name}", f"{recipe.stem}:{name}"}:
+                    plans.setdefault(task, []).append(recipe.plans[name])
+        forget_along(Records(self._project), plans)
+        line = self._line
+        has_choice = line.arguments or self._config.get("default_tasks")
+        if line.command == "forget" and not (has_choice or line.options.keys() & _FORGET_CHOICES):
+            forget_everything()
 
     def _is_override(self, text: str, root: Path) -> bool:
         first = text.partition("=")[0].lstrip("+~").partition(".")[0]

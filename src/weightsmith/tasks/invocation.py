@@ -13,7 +13,7 @@ from types import TracebackType
 
 from doit import Globals
 
-from weightsmith.engine.project.lock import exclusive
+from weightsmith.engine.project.lock import ReadOnlyError, exclusive
 from weightsmith.engine.project.state import State
 from weightsmith.storage.atomic import remove_path
 from weightsmith.tasks.command_line import CommandLine, read_command_line
@@ -32,9 +32,16 @@ class Invocation:
         self.resources = contextlib.ExitStack()
         atexit.register(self.resources.close)
         self.holds_lock = False
+        # Why nothing can be built here, if that is so.
+        self.read_only: str | None = None
         if self.line.command not in _READ_ONLY_COMMANDS:
             _end_quietly_on_signals()
-            self.holds_lock = self.resources.enter_context(exclusive(root))
+            try:
+                self.holds_lock = self.resources.enter_context(exclusive(root))
+            except ReadOnlyError as error:
+                if self.line.command != "run":
+                    raise
+                self.read_only = str(error)
 
     def database(self) -> str:
         """doit's own file. It is written in place at exit, so a kill can leave it damaged."""
@@ -49,6 +56,11 @@ class Invocation:
             if not self.holds_lock:
                 return self._scratch_database()
             remove_path(path)
+        if self.read_only and path.exists():
+            import shutil
+
+            # doit saves its file after every run. The copy keeps the user's own tasks up to date.
+            return shutil.copyfile(path, self._scratch_database())
         return str(path) if self.holds_lock or path.exists() else self._scratch_database()
 
     def tolerate_a_full_disk(self) -> None:

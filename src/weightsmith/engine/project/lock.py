@@ -1,6 +1,7 @@
 """One command's hold on a project: nobody else builds in it meanwhile."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,10 @@ from weightsmith.storage.locks import locked
 
 # Tells a doit that one of our own tasks starts not to wait for the lock that we hold.
 _HELD = "WEIGHTSMITH_LOCK_HELD"
+
+
+class ReadOnlyError(WeightsmithError):
+    """The project can be looked at, but nothing can be built in it."""
 
 
 @contextlib.contextmanager
@@ -29,7 +34,9 @@ def exclusive(root: Path) -> Iterator[bool]:
                 remove_path(lock)
             stack.enter_context(locked(lock, _say_waiting))
         except OSError as error:
-            raise WeightsmithError(f"{state.folder} can't be written to: {error.strerror}") from None
+            is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS
+            kind = ReadOnlyError if is_read_only else WeightsmithError
+            raise kind(f"{state.folder} can't be written to: {error.strerror}") from None
         os.environ[_HELD] = str(root)
         try:
             yield True

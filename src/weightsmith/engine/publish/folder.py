@@ -28,7 +28,7 @@ from weightsmith.storage.atomic import (
 )
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside
-from weightsmith.storage.stamps import Stamp, stamp
+from weightsmith.storage.stamps import Stamp, inode, stamp
 
 _JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
 
@@ -160,7 +160,7 @@ class ArtifactsFolder:
             journal = _Journal(
                 job.recipe,
                 job.name + MANIFEST_SUFFIX,
-                {unit: os.lstat(staged / unit).st_ino for unit in moves},
+                {unit: inode(os.lstat(staged / unit)) for unit in moves},
                 first + [file for file in own if any(unit.startswith(f"{file}/") for unit in units)],
                 sorted(file for file in own if not any(_overlap(file, unit) for unit in units)),
             )
@@ -253,6 +253,6 @@ def _overlap(first: str, second: str) -> bool:
 
 def _inode(path: Path) -> int | None:
     try:
-        return os.lstat(path).st_ino
+        return inode(os.lstat(path))
     except OSError:
         return None

@@ -1,12 +1,15 @@
 """Comparing one artifact with what it should be, by content: what must be done, and why."""
 
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.cache.cache import Cache
-from weightsmith.engine.entry import Entry
+from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.facts import CONTENT_FACTS
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
@@ -65,7 +68,9 @@ class Assessment:
     def reusable(self) -> Iterator[tuple[Entry, bool]]:
         """Earlier results with the right bytes, the best first, each with whether its checks still hold."""
         dependencies, cache = self.dependencies, self._context.cache
-        own = [self.record.entry] if self.record else []
+        if self._context.records.is_forgotten(self._plan):
+            return
+        own = [self._under_present_name(self.record.entry)] if self.record else []
         own = [
             e
             for e in own
@@ -100,6 +105,16 @@ class Assessment:
             )
         return self._damage[key]
 
+    def published_copy(self, entry: Entry, file: OutputFile) -> Path | None:
+        """Where the artifacts folder should hold this content: under its name, or under its last one."""
+        if file.path not in self.damage(entry):
+            return self.folder / file.path
+        if self.record and self.record.entry.files != entry.files:
+            for old in self.record.entry.files:
+                if old.blake3 == file.blake3 and old.path not in self.damage(self.record.entry):
+                    return self.folder / old.path
+        return None
+
     def tensors(self, entry: Entry) -> str | None:
         return entry.tensors or (self._parent.tensors if self._parent else None)
 
@@ -109,6 +124,8 @@ class Assessment:
     def reason(self) -> str:
         """Why the published artifact is not the right one. Ask before publishing."""
         job, dependencies = self._plan.job, self.dependencies
+        if self._context.records.is_forgotten(self._plan):
+            return "doit was told to forget it"
         if self.record is None:
             return "no record of its last build" if (self.folder / job.file).exists() else "first build"
         entry = self.record.entry
@@ -126,6 +143,18 @@ class Assessment:
                 f"{self._shown(self._plan.manifest_file)} is {'out of date' if there else 'missing'}"
             )
         return in_brief(reasons)
+
+    def _under_present_name(self, entry: Entry) -> Entry:
+        """The result that a build would give after a change of `file`, where only the name differs."""
+        name = self._plan.job.file
+        before = json.loads(entry.build.get("option:file") or '""')
+        # Files that stand side by side, such as shards and their index, name each other.
+        if not self.dependencies.materials.format.is_renamable or not all(
+            f"{file.path}/".startswith(f"{before}/") for file in entry.files
+        ):
+            return entry
+        files = [replace(file, path=name + file.path.removeprefix(before)) for file in entry.files]
+        return replace(entry, files=files, build=entry.build | {"option:file": json.dumps(name)})
 
     def _trusted(self, name: str) -> dict[Path, Stamp]:
         snapshot = self._context.records.snapshot(self._plan.job.recipe, name)

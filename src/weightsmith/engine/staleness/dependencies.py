@@ -21,6 +21,7 @@ from weightsmith.models.saved_arguments import as_json, with_saved_arguments
 from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_file, digest_json
 from weightsmith.storage.paths import expand, portable_path
+from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
@@ -56,6 +57,7 @@ class Dependencies:
         )
         self._parent_entry = parent[1] if parent else None
         self._activity = activity
+        self._secrets = Secrets(plan.job)
         self.materials = Materials(
             format_of(plan.job),
             root,
@@ -81,13 +83,15 @@ class Dependencies:
         """The facts that decide the bytes, short of the tensors' content."""
         plan, job = self.plan, self.plan.job
         facts: Facts = {"option:file": json.dumps(job.file)}
-        facts |= _option_facts(
+        facts |= self._option_facts(
             {key: value for key, value in job.options.items() if key not in _INDIRECT_OPTIONS}
         )
         facts |= self._recipe_facts(plan.uses_model, plan.uses_inputs)
         facts |= self._file_facts(plan.build_files) | plan.build_tools
-        if self._parent_entry:
-            files = [(file.path, file.blake3) for file in self._parent_entry.files]
+        if self._parent_entry and job.parent:
+            # A format that makes nothing of its own name makes nothing of its parent's.
+            name = job.parent.file if self.materials.format.is_renamable else ""
+            files = [(file.path.removeprefix(name), file.blake3) for file in self._parent_entry.files]
             facts["parent:"] = digest_json([files, self._parent_entry.details])
         if self._streams_source or self._loads_source:
             # Opened now, so that a mistake in the source is reported before any worker starts.
@@ -117,7 +121,7 @@ class Dependencies:
     @cached_property
     def declared_check(self) -> Facts:
         plan = self.plan
-        facts = _option_facts({"check": plan.job.options["check"]}) | plan.check_tools
+        facts = self._option_facts({"check": plan.job.options["check"]}) | plan.check_tools
         facts |= self._recipe_facts(plan.compares, plan.compares) | self._file_facts(plan.check_files)
         if plan.job.parent:
             # The default tolerance follows from what was done to the weights on their way here.
@@ -180,7 +184,16 @@ class Dependencies:
             values["project.code"] = self._import_roots
         if model and spec["source"] == "model":
             values["source"] = "model"
-        return _option_facts(values)
+        return self._option_facts(values)
+
+    def _option_facts(self, options: dict[str, Any]) -> Facts:
+        """Facts reach the shared cache and the reasons, so a URL's secret counts only by a digest."""
+        facts: Facts = {}
+        for key, value in options.items():
+            facts[f"option:{key}"] = shown = json.dumps(self._secrets.hide_in(value))
+            if shown != json.dumps(value):
+                facts[f"other:a URL in {key}"] = digest_json(value)
+        return facts
 
     def _file_facts(self, patterns: list[str]) -> Facts:
         facts: Facts = {}
@@ -211,10 +224,6 @@ class Dependencies:
 def _digest_at(path: Path, stamp: Stamp) -> str:
     """Artifacts share their data and code. The stamp is only part of the key."""
     return digest_file(path)
-
-
-def _option_facts(options: dict[str, Any]) -> Facts:
-    return {f"option:{key}": json.dumps(value) for key, value in options.items()}
 
 
 def _no_model() -> Any:

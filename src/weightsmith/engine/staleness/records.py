@@ -36,6 +36,10 @@ class Record(msgspec.Struct, frozen=True):
     tensor_digests: dict[str, str]
 
 
+def files_digest(entry: Entry) -> str:
+    return digest_json([(file.path, file.blake3) for file in entry.files])
+
+
 class Records:
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -76,11 +80,20 @@ class Records:
     def distrust(self, plan: Plan) -> None:
         self._state.remove(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.snapshot")
 
+    def mark_forgotten(self, plan: Plan) -> None:
+        """Have it built afresh once. The record stays, as it says which files are ours."""
+        self._state.save(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.forgotten", True)
+        self.distrust(plan)
+
+    def is_forgotten(self, plan: Plan) -> bool:
+        return bool(self._state.load(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.forgotten", bool))
+
     def save(self, plan: Plan, record: Record, snapshot: Snapshot) -> None:
         name = f"{self._folder}/{plan.job.recipe}/{plan.job.name}"
         self.forget(plan.job.recipe, plan.job.name)
         self._state.save(f"{name}.record", record)
         self._state.save(f"{name}.snapshot", snapshot)
+        self._state.remove(f"{name}.forgotten")
 
     def forget(self, recipe: str, name: str) -> None:
         for suffix in ("snapshot", "record"):

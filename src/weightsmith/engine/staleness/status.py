@@ -57,6 +57,7 @@ def _assess(context: BuildContext, plan: Plan) -> Status:
             if context.folder.has_manifest(plan.job, seen.manifest(entry)):
                 return Status(plan.task, False, "none", "")
             return Status(plan.task, True, "restore", seen.reason())
-        if context.cache.has_files(entry, activity.warnings.append):
+        is_here = all(seen.published_copy(entry, file) for file in entry.files)
+        if is_here or context.cache.has_files(entry, activity.warnings.append):
             return Status(plan.task, True, "restore", seen.reason())
     return Status(plan.task, True, "build", seen.reason())

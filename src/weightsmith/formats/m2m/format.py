@@ -31,6 +31,7 @@ class M2MOptions(ArtifactOptions, frozen=True, kw_only=True):
 class M2MFormat(WeightsFormat[M2MOptions]):
     options_type = M2MOptions
     suffix = ".pt"
+    is_renamable = True
     # The file has no shapes, so the model's weights can't be had from it alone.
     holds_weights = False
 

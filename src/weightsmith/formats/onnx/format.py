@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class OnnxFormat(Format[OnnxOptions]):
     options_type = OnnxOptions
     suffix = ".onnx"
+    is_renamable = True
     viewer = "weightsmith.formats.onnx.viewer:OnnxViewer"
 
     @property

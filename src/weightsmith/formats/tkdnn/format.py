@@ -33,6 +33,7 @@ class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
 
 class TkdnnFormat(Format[TkdnnOptions]):
     options_type = TkdnnOptions
+    is_renamable = True
     viewer = "weightsmith.formats.tkdnn.viewer:TkdnnViewer"
 
     # Each saves the next stage a pass over the model or the files, and is let go once used.

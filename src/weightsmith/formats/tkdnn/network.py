@@ -23,7 +23,7 @@ from weightsmith.formats.tkdnn.index import (
 )
 from weightsmith.formats.tkdnn.layers import WeightedLayer, find_layers
 from weightsmith.formats.tkdnn.trace import Call, Return, Trace, Value
-from weightsmith.storage.flat_names import check_file_names, dashed, folded
+from weightsmith.storage.flat_names import check_file_names, dashed, file_stem, folded
 from weightsmith.tensors.parallel import parallel_map
 
 
@@ -124,7 +124,7 @@ class _Builder:
     def _name(self, value: Value, module: str = "") -> str:
         """The value's name. One that has none yet is a constant, and gets a file."""
         if value not in self._names:
-            name = self._unique(dashed(value.names[0]) if value.names else _scoped(module, "constant"))
+            name = self._unique(file_stem(value.names[0]) if value.names else _scoped(module, "constant"))
             self._names[value] = name
             self._constants.append(Constant(name, f"constants/{name}.bin", _dtype(value), _shape(value)))
             self._contents[self._constants[-1].file] = [value.data]
@@ -178,7 +178,7 @@ class _Builder:
                 map(torch.equal, self._contents[file], arrays)
             ):
                 return file
-        files.append(f"layers/{dashed(module or 'model')}{f'.{len(files) + 1}' if files else ''}.bin")
+        files.append(f"layers/{file_stem(module or 'model')}{f'.{len(files) + 1}' if files else ''}.bin")
         self._contents[files[-1]] = arrays
         return files[-1]
 
@@ -208,7 +208,7 @@ def as_floats(data: torch.Tensor) -> torch.Tensor:
 
 def _stems(event: Return) -> list[tuple[str, Value]]:
     """Module paths lose their dots, so whatever follows a dot can't be mistaken for another module."""
-    stem = dashed(event.module)
+    stem = file_stem(event.module)
     if folded(stem) in ("input", "output"):
         stem += ".module"
     if event.count > 1:
@@ -218,7 +218,7 @@ def _stems(event: Return) -> list[tuple[str, Value]]:
 
 
 def _scoped(module: str, name: str) -> str:
-    return f"{dashed(module or 'model')}.{name}"
+    return f"{file_stem(module or 'model')}.{name}"
 
 
 def _shape(value: Value) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ class TorchOptions(ArtifactOptions, frozen=True, kw_only=True):
 class TorchFormat(WeightsFormat[TorchOptions]):
     options_type = TorchOptions
     suffix = ".pt"
+    is_renamable = True
     other_suffixes = (".pth", ".ckpt", ".bin", ".th", ".pth.tar", ".pt.tar")
     keeps_state_dict = True
 
