@@ -277,3 +277,10 @@ def test_a_terminal_gets_a_bar_while_work_is_long(monkeypatch):
     monkeypatch.setattr(TorchFormat, "write_weights", slow)
     assert main(["convert", "last.ckpt", "a.pt"]) == 0
     assert drawn.is_set()
+
+
+@pytest.mark.parametrize(("link", "message"), [(os.symlink, "a link or a special"), (os.link, "a hard link")])
+def test_a_format_that_links_instead_of_writing_is_refused(folder, monkeypatch, link, message):
+    run("last.ckpt", "good.pt")
+    monkeypatch.setattr(TorchFormat, "write", lambda self, materials, path: link(folder / "good.pt", path))
+    assert_refused(f"a.pt was not written: .*{message}", "last.ckpt", "a.pt")

@@ -1,5 +1,6 @@
 import pickle
 import sys
+import zipfile
 
 import pytest
 
@@ -35,3 +36,14 @@ def test_only_a_whole_name_counts_wherever_a_block_ends(project, monkeypatch, si
         for data in (ours, others + ours, ours + others):
             with pytest.raises(WeightsmithError, match="a holds a path of this machine, /home/pete"):
                 screened(data)
+
+
+def test_a_path_is_found_in_a_compressed_member_of_an_archive(project, tmp_path):
+    paths, file = MachinePaths(Project(project.root)), tmp_path / "a.zip"
+    file.write_bytes(b"no archive")
+    paths.screen_archive("a", file)
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("code/debug", f"File {project.root / 'net.py'}, line 3\n" * 20)
+    assert paths.find(file.read_bytes()) is None
+    with pytest.raises(WeightsmithError, match=r"a holds a path of this machine, .*net\.py"):
+        paths.screen_archive("a", file)

@@ -1,28 +1,29 @@
 """One artifact without a project: staged beside its destination, checked, and then moved into place."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from weightsmith.checkpoints.folders import shard_names
-from weightsmith.checkpoints.limits import Malformed
+from weightsmith.checkpoints.shard_files import own_shards, rival_notes
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_job import conversion_job
+from weightsmith.engine.entry import Entry
+from weightsmith.engine.publish.manifest import describe_files, manifest_bytes, read_manifest
+from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import CheckError, WeightsmithError, listing, nearest
 from weightsmith.formats.base import Details
-from weightsmith.formats.checks import check_artifact
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
-from weightsmith.formats.safetensors import INDEX_SUFFIX
 from weightsmith.schema.job import MANIFEST_SUFFIX
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.atomic import remove_path, replace_path, sync_path, sync_tree, temporary_path
+from weightsmith.storage.libraries import library_version
 from weightsmith.storage.paths import files_under
+from weightsmith.tensors.digests import tensor_digests, weights_digest
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def convert(
     for path in spec.paths:
         _check_exists(path)
     manifest_name = destination.name + MANIFEST_SUFFIX
-    manifest = manifest or _is_manifest(folder / manifest_name)
+    manifest = manifest or (
+        os.path.isfile(folder / manifest_name) and bool(read_manifest(folder / manifest_name))
+    )
     try:
         with temporary_path(folder) as area:
             staged = area / "files"
@@ -83,15 +86,13 @@ def convert(
             )
             if format_.suffix:
                 _guard_file(folder / job.file)
-            details = format_.write(materials, staged / job.file)
-            activity.set("checking")
             try:
-                checks = check_artifact(materials, staged, details)
+                output = execute(materials, staged)
             except CheckError as error:
-                raise CheckError(f"{destination} was not written. Its check failed: {error}") from None
+                raise CheckError(f"{destination} was not written: {error}") from None
             size = sum((staged / name).stat().st_size for name in files_under(staged))
             if manifest:
-                (staged / manifest_name).write_bytes(_manifest(materials, staged, details, checks))
+                (staged / manifest_name).write_bytes(_manifest(materials, staged, output))
             if not opened.is_unchanged():
                 raise WeightsmithError(
                     "the source changed while it was read. Try again once nothing writes there."
@@ -101,8 +102,8 @@ def convert(
             _publish(staged, folder, job.file, manifest_name, opened.files)
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
-    notes = [*notes, *_rival_notes(folder / job.file)]
-    return Conversion(folder / job.file, size, opened.size, details, format_.summary(details), notes)
+    notes = [*notes, *rival_notes(folder / job.file)]
+    return Conversion(folder / job.file, size, opened.size, output.details, output.summary, notes)
 
 
 def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list[Path]) -> None:
@@ -114,7 +115,7 @@ def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list
             _guard_folder(folder / name, staged / name)
         else:
             _guard_file(folder / name)
-    old_shards = [shard for shard in _own_shards(folder / main) if shard.name not in names]
+    old_shards = [shard for shard in own_shards(folder / main) if shard.name not in names]
     sync_tree(staged)
     if manifest in names:
         remove_path(folder / manifest)
@@ -126,28 +127,6 @@ def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list
         if not any(map(shard.samefile, sources)):
             remove_path(shard)
     sync_path(folder)
-
-
-def _own_shards(index: Path) -> list[Path]:
-    """The files that an index lists, if they are named after it: no other index is likely to use those."""
-    if not (index.name.endswith(INDEX_SUFFIX) and index.is_file()):
-        return []
-    try:
-        listed = set(shard_names(index).values())
-    except (Malformed, WeightsmithError):
-        return []
-    stem = re.escape(index.name.removesuffix(INDEX_SUFFIX).removesuffix(".safetensors"))
-    own = (name for name in sorted(listed) if re.fullmatch(rf"{stem}-\d+-of-\d+\.safetensors", name))
-    return [index.with_name(name) for name in own if index.with_name(name).is_file()]
-
-
-def _rival_notes(path: Path) -> list[str]:
-    """A loader that is given the folder takes a single file or its index, whichever it looks for first."""
-    single = path.name.removesuffix(INDEX_SUFFIX)
-    rival = path.with_name(single + INDEX_SUFFIX if single == path.name else single)
-    if not os.path.isfile(rival):
-        return []
-    return [f"{rival} is still there, and a loader that is given the folder may take it instead. Remove it."]
 
 
 def _guard_sources(target: Path, sources: list[Path]) -> None:
@@ -184,21 +163,7 @@ def _check_exists(path: str) -> None:
         raise WeightsmithError(f"{path} does not exist.{hint}")
 
 
-def _is_manifest(path: Path) -> bool:
-    if not os.path.isfile(path):
-        return False
-    from weightsmith.engine.publish.manifest import read_manifest
-
-    return read_manifest(path) is not None
-
-
-def _manifest(materials: Materials, staged: Path, details: Details, checks: Details) -> bytes:
-    from weightsmith.engine.entry import Entry
-    from weightsmith.engine.publish.manifest import describe_files, manifest_bytes
-    from weightsmith.engine.run.execute import dropped_by
-    from weightsmith.storage.libraries import library_version
-    from weightsmith.tensors.digests import tensor_digests, weights_digest
-
+def _manifest(materials: Materials, staged: Path, output: JobOutput) -> bytes:
     format_, used = materials.format, materials.selected()
     entry = Entry(
         build={f"library:{name}": library_version(name) for name in format_.libraries()},
@@ -206,11 +171,11 @@ def _manifest(materials: Materials, staged: Path, details: Details, checks: Deta
         check={},
         check_found={},
         files=describe_files(staged),
-        details=details,
-        checks=checks,
-        dropped=dropped_by(materials),
+        details=output.details,
+        checks=output.checks,
+        dropped=output.dropped,
         tensors=weights_digest(used, tensor_digests(used)),
-        summary=format_.summary(details),
+        summary=output.summary,
     )
     return manifest_bytes(format_.job, entry, entry.tensors, materials.root)
 

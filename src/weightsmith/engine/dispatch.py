@@ -60,7 +60,7 @@ class Dispatch:
         else:
             dependencies.materials.progress, dependencies.materials.log = self._activity.set, self._log
             dependencies.follow_reading("checking" if written else "writing")
-            output = execute(request, dependencies.materials)
+            output = execute(dependencies.materials, staged, request.details)
         self._activity.warnings += dependencies.notes()
         found = output.build_found | output.check_found
         if changed := [key for key, now in dependencies.observe(found).items() if now != found[key]]:

@@ -24,7 +24,7 @@ from weightsmith.transforms.source import load_source
 
 _FLOAT16_OVERFLOW = 65520
 _MODEL_HINT = """
-# With the model and its inputs, each artifact's outputs are checked too, and the presets onnx and tkdnn work:
+# With the model and its inputs, each artifact's outputs are checked too, and graphs can be exported:
 # model: {_target_: models.Net}
 # inputs:
 #   image: {shape: [batch, 3, 224, 224]}

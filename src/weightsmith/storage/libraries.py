@@ -38,8 +38,10 @@ def library_version(name: str) -> str | None:
         return f"{sys.version_info.major}.{sys.version_info.minor}"
     versions, name = installed_versions(), canonical(name)
     if name not in versions:
-        # The same module comes as onnxruntime-gpu and under other names.
-        return next((versions[key] for key in versions if name == "onnxruntime" == key.split("-")[0]), None)
+        # A module may come from a variant of its distribution, such as NAME-gpu.
+        variant = next((key for key in versions if key.startswith(f"{name}-")), None)
+        modules = (os.path.join(folder, name, "__init__.py") for folder in sys.path)
+        return versions[variant] if variant and any(map(os.path.isfile, modules)) else None
     if versions[name]:
         return versions[name]
     from importlib import metadata

@@ -82,7 +82,7 @@ class Secrets:
                 if any(each in seen for each in wanted):
                     raise WeightsmithError(
                         f"{name} holds the password or signature of a URL, so it is not released. Look for "
-                        "the URL in metadata, envelope.set or what a command writes, and leave it out."
+                        "the URL in the artifact's keys or in what a command writes, and leave it out."
                     )
                 tail = seen[-max(map(len, wanted)) :]
             yield block

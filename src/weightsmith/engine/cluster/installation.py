@@ -26,7 +26,9 @@ def installation() -> Installation:
     """As it is now: a Dask worker may outlive an upgrade, and each job runs in a new process."""
     installed_versions.cache_clear()
     library_version.cache_clear()
-    versions = {name: library_version(name) for name in ("python", "onnxruntime", *installed_versions())}
+    # A variant, such as NAME-gpu, also answers for NAME.
+    plain = (name.partition("-")[0] for name in installed_versions())
+    versions = {name: library_version(name) for name in ("python", *installed_versions(), *plain)}
     return versions | {_CODE: _CODE_AT_START if _own_code() == _CODE_AT_START else "changed while running"}
 
 

@@ -54,25 +54,32 @@ class JobOutput(msgspec.Struct, frozen=True):
 
 
 def execute(
-    request: JobRequest, materials: Materials, found: Callable[[bool], Facts] = lambda model: {}
+    materials: Materials,
+    staging: Path,
+    details: dict[str, Any] | None = None,
+    found: Callable[[bool], Facts] = lambda checked: {},
 ) -> JobOutput:
-    """`found` gives what the user's code has been seen to use, with or without the model's own."""
-    plan, format_, staging = request.plan, materials.format, Path(request.staging)
-    path = staging / plan.job.file
-    details = request.details
+    """With `details`, the files are staged already, and only the checks run.
+
+    `found` gives what the user's code has been seen to use. It is asked before the checks and after them.
+    """
+    format_, job = materials.format, materials.format.job
+    path, uses_weights = staging / job.file, format_.uses().weights
     if details is None:
         path.parent.mkdir(parents=True, exist_ok=True)
         details = _as_stored(format_.write(materials, path))
-        _check_staged(staging, plan.job.file)
-    build_found = found(plan.uses_model or plan.uses_inputs)
+        _check_staged(staging, job.file)
+    build_found = found(False)
     try:
         checks = _as_stored(check_artifact(materials, staging, details))
     except CheckError as error:
         raise CheckError(f"check failed: {error}") from None
     tensors = None
-    if plan.uses_weights and (plan.job.parent or plan.job.spec.source == "model"):
-        tensors = weights_digest(materials.selected(), tensor_digests(materials.selected(), request.threads))
-    dropped = dropped_by(materials) if plan.uses_weights else {}
+    if uses_weights and (job.parent or job.spec.source == "model"):
+        tensors = weights_digest(
+            materials.selected(), tensor_digests(materials.selected(), materials.threads)
+        )
+    dropped = dropped_by(materials) if uses_weights else {}
     return JobOutput(details, checks, format_.summary(details), dropped, tensors, build_found, found(True))
 
 

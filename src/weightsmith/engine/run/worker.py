@@ -47,7 +47,13 @@ class _Worker:
                 progress=self._progress,
                 source_file=lambda: Path(next(iter(request.locations.values()))),
             )
-            output = execute(request, materials, _found)
+            writes_model = request.plan.uses_model or request.plan.uses_inputs
+            output = execute(
+                materials,
+                Path(request.staging),
+                request.details,
+                lambda checked: _found(checked or writes_model),
+            )
             return Done(output, self._session is None or self._session.is_pristine())
         except (Exception, SystemExit) as error:
             print(failure_log(error), end="", file=sys.stderr)

@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+
+import weightsmith
+from weightsmith.formats.registry import BUILT_IN
+
+SOURCE = Path(weightsmith.__file__).parent
+# These are also words for other things: a library, a container of checkpoints, a kind of tensor.
+EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command"}
+# checkpoints/ reads and writes containers, and says what a file is that is none of them. The other two speak
+# of libraries, and of the arguments that users' models take.
+APART = ("formats", "checkpoints", "models", "telemetry.py")
+
+
+def lines_that_match(pattern, apart):
+    files = (path for path in SOURCE.rglob("*") if path.suffix in (".py", ".html", ".css", ".js"))
+    return [
+        f"{path.relative_to(SOURCE)}: {line.strip()}"
+        for path in files
+        if path.relative_to(SOURCE).parts[0] not in apart
+        for line in path.read_text(encoding="utf-8").splitlines()
+        if re.search(pattern, line, re.IGNORECASE)
+    ]
+
+
+def test_no_format_is_named_outside_formats():
+    words = rf"(?<![a-z])({'|'.join([*BUILT_IN.keys() - EVERYDAY, 'envelope'])})"
+    assert lines_that_match(words, ())
+    assert lines_that_match(words, APART) == []
+
+
+def test_nothing_outside_formats_imports_one_or_asks_for_it_by_name():
+    names = "|".join(BUILT_IN)
+    uses = rf"""formats\.({names})\b|format['"\]]* (==|!=|in|not in) [({{]?['"]({names})['"]"""
+    assert lines_that_match(uses, ())
+    assert lines_that_match(uses, ("formats",)) == []
