@@ -82,6 +82,8 @@ def test_diff_calls_equal_only_what_it_can_vouch_for(toy, both, changes, equal, 
 
 def test_what_cannot_be_read_or_compared_gets_a_message(toy, tmp_path):
     torch.save({"w": torch.ones(2)}, tmp_path / "a.pt")
+    with pytest.raises(WeightsmithError, match="a is a toy model: it has no places"):
+        inspect(toy("a"), place="model")
     assert inspect(tmp_path / "a.pt")["kind"] == "checkpoint"
     with pytest.raises(WeightsmithError, match=r"a is a toy model and .*a\.pt is not"):
         diff(tmp_path / "a.pt", toy("a"))

@@ -4,11 +4,12 @@ import math
 from pathlib import Path
 from typing import Any
 
+from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.registry import viewer_of
-from weightsmith.inspection.recognition import format_at, other_than_checkpoint
+from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
+from weightsmith.inspection.recognition import format_among
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 from weightsmith.tensors.weights import Weights
@@ -29,21 +30,26 @@ def diff(
     """A report whose `equal` is the verdict, and whose `kind` says what was compared."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise WeightsmithError(f"--tolerance must be a number that is 0 or more, not {tolerance}")
-    if places == (None, None) and (name := format_at(a, b)):
-        report = viewer_of(name).diff(a, b, tolerance)
-        return {"schema_version": SCHEMA_VERSION, "kind": name, **report, "format": name}
-    for path, other in ((a, b), (b, a)):
-        if title := other_than_checkpoint(path):
-            if not other.exists():
-                raise WeightsmithError(f"{other} does not exist")
-            if places != (None, None):
-                raise WeightsmithError(f"--weights chooses a place in a checkpoint, and {path} is not one")
-            raise WeightsmithError(f"{path} is {title} and {other} is not, so they can't be compared")
-    place_a, weights_a = _weights(a, places[0], "--weights-a", unwrap)
-    place_b, weights_b = _weights(b, places[1], "--weights-b", unwrap)
-    report = {"a": str(a), "b": str(b), "places": [place_a, place_b]}
-    report |= compare_weights(weights_a, weights_b, tolerance)
-    return {"schema_version": SCHEMA_VERSION, **report, "kind": "weights"}
+    if places != (None, None) or not (name := format_among(BUILT_IN, a, b)):
+        try:
+            first, second = _open(a, b), _open(b, a)
+        except WeightsmithError:
+            if not (name := format_among(format_names(), a, b)):
+                raise
+        else:
+            place_a, weights_a = _weights(first, places[0], "--weights-a", unwrap)
+            place_b, weights_b = _weights(second, places[1], "--weights-b", unwrap)
+            report = {
+                "schema_version": SCHEMA_VERSION,
+                "a": str(a),
+                "b": str(b),
+                "places": [place_a, place_b],
+            }
+            return report | compare_weights(weights_a, weights_b, tolerance) | {"kind": "weights"}
+    if places != (None, None):
+        raise WeightsmithError(f"--weights chooses a place in a checkpoint, and {a} is not one")
+    report = viewer_of(name).diff(a, b, tolerance)
+    return {"schema_version": SCHEMA_VERSION, "kind": name, **report, "format": name}
 
 
 def render_diff(report: dict[str, Any], everything: bool = False) -> str:
@@ -57,8 +63,18 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
     return "\n".join(map(escape_controls, [*sides, *comparison_lines(report, everything), _verdict(report)]))
 
 
-def _weights(path: Path, place: str | None, option: str, unwrap: bool) -> tuple[str, Weights]:
-    checkpoint = open_checkpoint(path)
+def _open(path: Path, other: Path) -> Checkpoint:
+    try:
+        return open_checkpoint(path)
+    except WeightsmithError:
+        if not (name := format_among(format_names(), path)):
+            raise
+    if not other.exists():
+        raise WeightsmithError(f"{other} does not exist")
+    raise WeightsmithError(f"{path} is {viewer_of(name).title} and {other} is not, so they can't be compared")
+
+
+def _weights(checkpoint: Checkpoint, place: str | None, option: str, unwrap: bool) -> tuple[str, Weights]:
     if place is None:
         parents = [each.place.rpartition("/") for each in candidates(checkpoint)]
         # A dict with its EMA inside is compared whole.

@@ -12,8 +12,8 @@ from weightsmith.checkpoints.search.roles import Role, role_of
 from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.registry import viewer_of
-from weightsmith.inspection.recognition import format_at, other_than_checkpoint
+from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
+from weightsmith.inspection.recognition import format_among
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.statistics import tensor_statistics
 from weightsmith.tensors.tensor import Tensor
@@ -24,11 +24,18 @@ SCHEMA_VERSION = 1
 
 def inspect(path: Path, stats: bool = False, place: str | None = None) -> dict[str, Any]:
     """The report on a checkpoint or an artifact. Its `kind` says which."""
-    if place is None and (name := format_at(path)):
-        return {"schema_version": SCHEMA_VERSION, **viewer_of(name).inspect(path, stats), "kind": name}
-    if place is not None and (title := other_than_checkpoint(path)):
-        raise WeightsmithError(f"{path} is {title}: it has no places for --weights to choose from")
-    return inspect_checkpoint(open_checkpoint(path), stats, place)
+    if place is not None or not (name := format_among(BUILT_IN, path)):
+        try:
+            checkpoint = open_checkpoint(path)
+        except WeightsmithError:
+            if not (name := format_among(format_names(), path)):
+                raise
+        else:
+            return inspect_checkpoint(checkpoint, stats, place)
+    viewer = viewer_of(name)
+    if place is not None:
+        raise WeightsmithError(f"{path} is {viewer.title}: it has no places for --weights to choose from")
+    return {"schema_version": SCHEMA_VERSION, **viewer.inspect(path, stats), "kind": name}
 
 
 def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -> dict[str, Any]:
