@@ -30,7 +30,7 @@ def test_a_url_is_found_inside_an_argument():
 
 def test_a_variable_is_hidden_if_a_query_was_made_from_it():
     secrets = Secrets(URL, "https://host.test/a?epoch=3&sig=x1")
-    shown = [secrets.hide_in_variable(value) for value in ("opaque7", "x1", "3", "other")]
+    shown = [secrets.hide(value, is_variable=True) for value in ("opaque7", "x1", "3", "other")]
     assert shown == ["***", "***", "3", "other"]
 
 

@@ -1,15 +1,18 @@
 """weightsmith config RECIPE [OVERRIDE...]"""
 
 import argparse
+import contextlib
 import sys
 from typing import Any
 
 import msgspec
 import yaml
 
+from weightsmith.engine.project.project import Project
+from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.recipes.recipe import as_lists
-from weightsmith.storage.urls import redact
+from weightsmith.storage.secrets import Secrets
 from weightsmith.tasks.embedded import open_project
 
 
@@ -23,6 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     project, name = open_project(arguments.overrides), arguments.recipe
     if name in ("project", "release"):
         documents = {"settings": as_lists(msgspec.to_builtins(project.settings))}
+        if variables := documents["settings"]["project"]["vars"]:
+            documents["settings"]["project"]["vars"] = _secrets_of_recipes(project).hide_in(
+                variables, is_variable=True
+            )
     else:
         recipes = [
             (stem, each) for stem in possible_owners(name, project.files) for each in project.compose(stem)
@@ -31,11 +38,20 @@ def run(arguments: argparse.Namespace) -> int:
     if not documents:
         raise project.unknown_task(name)
     texts = (
-        f"# {title}\n" + _as_yaml(data if arguments.all else _without_unset(data))
+        f"# {title}\n" + _as_yaml(Secrets(data).hide_in(data if arguments.all else _without_unset(data)))
         for title, data in documents.items()
     )
-    print(redact("---\n".join(texts)), end="")
+    print("---\n".join(texts), end="")
     return 0
+
+
+def _secrets_of_recipes(project: Project) -> Secrets:
+    """A recipe that can't be composed must not keep the settings from being shown."""
+    recipes = []
+    for stem in project.files:
+        with contextlib.suppress(WeightsmithError):
+            recipes += project.recipes(stem)
+    return Secrets(project.settings, recipes)
 
 
 def _as_yaml(data: Any) -> str:

@@ -42,24 +42,22 @@ class Secrets:
                 for url in [text] if is_whole else re.findall(r"""\w+://[^\s"']+""", text):
                     self._learn(url)
 
-    def hide(self, text: str) -> str:
+    def hide(self, text: str, is_variable: bool = False) -> str:
+        """A variable is what URLs are made from, so in one, any value of a query counts."""
         # Whole first, because a space in a password or a query would end the URL for `redact`.
         for url in sorted(self._urls, key=len, reverse=True):
             text = text.replace(url, self._urls[url])
-        words = (key for key in self._keys if len(key) >= _SHORTEST_WORD)
-        return _without([*self._phrases, *words], redact(text))
+        words = [
+            word for word in (self._values if is_variable else self._keys) if len(word) >= _SHORTEST_WORD
+        ]
+        return _without([*self._phrases, *words, *(self._keys if is_variable else ())], redact(text))
 
-    def hide_in(self, data: Any) -> Any:
+    def hide_in(self, data: Any, is_variable: bool = False) -> Any:
         if isinstance(data, dict):
-            return {self.hide_in(key): self.hide_in(value) for key, value in data.items()}
+            return {self.hide_in(key): self.hide_in(value, is_variable) for key, value in data.items()}
         if isinstance(data, list | tuple):
-            return [self.hide_in(item) for item in data]
-        return self.hide(data) if isinstance(data, str) else data
-
-    def hide_in_variable(self, text: str) -> str:
-        """For a value that URLs may have been made from, so that less is given the benefit of the doubt."""
-        values = (value for value in self._values if len(value) >= _SHORTEST_WORD)
-        return _without([*self._keys, *values], self.hide(text))
+            return [self.hide_in(item, is_variable) for item in data]
+        return self.hide(data, is_variable) if isinstance(data, str) else data
 
     def hide_in_file(self, path: Path) -> None:
         """In place, because a worker may still have the log open."""

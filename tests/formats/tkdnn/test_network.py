@@ -171,7 +171,8 @@ def test_code_that_depends_on_the_traced_input_is_caught(tmp_path, function):
 
 
 def test_no_file_has_the_name_of_a_windows_device(tmp_path):
-    net = Net(lambda self, x: self.aux(x) * self.nul, aux=nn.Conv2d(3, 3, 1), nul=nn.Parameter(torch.ones(1)))
+    net = Net(lambda self, x: self.aux(x) * self.nul, aux=nn.Conv2d(3, 3, 1))
+    net.register_buffer("nul", torch.full((1,), 2.0))
     export = checked(tmp_path, net)
     assert (export.files("layers"), export.files("constants")) == (["aux-.bin"], ["nul-.bin"])
     assert export.files("debug") == ["aux-.bin", "input.bin", "output.bin"]

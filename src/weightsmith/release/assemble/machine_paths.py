@@ -14,6 +14,7 @@ from pathlib import Path
 import weightsmith
 from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage.secrets import Secrets
 
 _SHOWN = re.compile(rb"[^\x00-\x1f\"'\x7f-\xff]{0,120}")
 _LONGEST_NAME = 255
@@ -23,7 +24,8 @@ _A_PARENT = re.compile(rb"/[\w.-]+\Z")
 
 
 class MachinePaths:
-    def __init__(self, project: Project, others: Iterable[Path] = ()) -> None:
+    def __init__(self, project: Project, others: Iterable[Path] = (), secrets: Secrets | None = None) -> None:
+        self._secrets = secrets or Secrets()
         paths = [project.root, project.artifacts_dir, Path(weightsmith.__file__).parent, *others]
         paths += [project.root / folder for folder in project.settings.project.code]
         paths += [Path(sysconfig.get_path("purelib")), Path(os.path.expanduser("~"))]
@@ -48,9 +50,9 @@ class MachinePaths:
         self._reach = max(map(len, self._texts), default=0) + 2 * _LONGEST_NAME
 
     def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        """Pass on the blocks of a release's file, and refuse it if it holds such a path."""
+        """Pass on the blocks of a release's file, and refuse it if it holds such a path or a secret."""
         seen, start = b"", 0
-        for block in blocks:
+        for block in self._secrets.screen(name, blocks):
             seen += block
             end = max(len(seen) - self._reach, start)
             self._refuse(name, self.find(seen, start, end))

@@ -26,6 +26,7 @@ from weightsmith.release.manifest import File, Model, Release
 from weightsmith.release.recorded import public, record_overrides, record_recipe
 from weightsmith.release.verify.signing import SigningKey
 from weightsmith.storage.paths import portable_path, stays_inside
+from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.store import make_executable
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.units import counted, format_size
@@ -65,7 +66,8 @@ class _Assembly:
         project, finder = self._project, InputFinder(self._project)
         recipes = list(self._recipes())
         inputs = {recipe.name: finder.of(plans) for recipe, _, plans in recipes}
-        self._machine = MachinePaths(project, finder.outside_paths())
+        secrets = self._secrets([recipe for recipe, _, _ in recipes])
+        self._machine = MachinePaths(project, finder.outside_paths(), secrets)
         models = {}
         for recipe, _, plans in recipes:
             artifacts = {
@@ -73,14 +75,16 @@ class _Assembly:
                 for plan in plans
                 if plan.task in self._tasks
             }
-            models[recipe.name] = Model(record_recipe(recipe, project.root), inputs[recipe.name], artifacts)
+            recorded = Secrets(recipe.resolved).hide_in(record_recipe(recipe, project.root))
+            models[recipe.name] = Model(recorded, inputs[recipe.name], artifacts)
         # Only now is it known that what was hashed is what the artifacts were made from.
         if stale := [p.task for _, _, plans in recipes for p in plans if not self._records.is_fresh(p)]:
             raise _changed(f"an input or output of {listing(stale)}")
+        overrides = record_overrides(project, {*models, *(stem for _, stem, _ in recipes)})
         release = Release(
             version=self._folder.name,
             weightsmith=weightsmith.__version__,
-            overrides=record_overrides(project, {*models, *(stem for _, stem, _ in recipes)}),
+            overrides=[_without_secrets(text, secrets) for text in overrides],
             import_roots=public(project.settings.project.code, project.root),
             models=models,
             files=sorted(self._files),
@@ -88,6 +92,13 @@ class _Assembly:
         for name, content in reversed(documents(release, self._folder).items()):
             self._write(name, content)
         return {file.path: file.sha256 for file in self._files}
+
+    def _secrets(self, recipes: list[Recipe]) -> Secrets:
+        project = self._project
+        # An override of a variable is recorded even if only a recipe outside the release reads it.
+        sets_variables = any(each.keys[0] == "project" and "vars" in each.text for each in project.overrides)
+        others = project.all_recipes() if sets_variables else []
+        return Secrets([recipe.resolved for recipe in recipes], project.settings, others)
 
     def _recipes(self) -> Iterator[tuple[Recipe, str, list[Plan]]]:
         """Each recipe by name, cut down to what the release needs, with its file's stem and its plans."""
@@ -148,6 +159,11 @@ class _Assembly:
             self.executables.add(name)
             make_executable(target)
         return File(name, file.size, sha256.hexdigest())
+
+
+def _without_secrets(override: str, secrets: Secrets) -> str:
+    key, _, value = override.partition("=")
+    return f"{key}={secrets.hide(value, is_variable='project.vars' in key)}"
 
 
 def _changed(what: str) -> WeightsmithError:
