@@ -28,7 +28,7 @@ FORMAT = "weightsmith.bins"
 VERSION = 1
 
 
-class _Entry(msgspec.Struct, frozen=True):
+class _IndexedTensor(msgspec.Struct, frozen=True):
     file: str
     tensor: str
     dtype: str
@@ -44,13 +44,15 @@ def file_name(tensor_name: str) -> str:
 
 
 def write_bins(weights: Weights, folder: Path, threads: int | None = None) -> None:
-    entries = [_Entry(file_name(name), name, each.dtype.name, each.shape) for name, each in weights.items()]
+    entries = [
+        _IndexedTensor(file_name(name), name, each.dtype.name, each.shape) for name, each in weights.items()
+    ]
     check_file_names(
         ((entry.file, entry.tensor) for entry in entries), "Use source.rename, or drop to leave one out."
     )
     folder.mkdir(parents=True, exist_ok=True)
 
-    def write(entry: _Entry) -> None:
+    def write(entry: _IndexedTensor) -> None:
         with PreallocatedFile(folder / entry.file) as file:
             offset = 0
             for data in tensor_bytes(weights[entry.tensor]):
@@ -98,11 +100,11 @@ def _reading(folder: Path) -> Iterator[None]:
         raise refusal(folder, f"{error.filename} can't be read ({error.strerror})") from None
 
 
-def _files(folder: Path, entries: list[_Entry]) -> list[Path]:
+def _files(folder: Path, entries: list[_IndexedTensor]) -> list[Path]:
     return [folder / INDEX_FILE, *(folder / entry.file for entry in entries)]
 
 
-def _read_index(folder: Path) -> list[_Entry]:
+def _read_index(folder: Path) -> list[_IndexedTensor]:
     path = folder / INDEX_FILE
     if path.stat().st_size > limits.DESCRIPTION_BYTES:
         raise PastLimit(limits.DESCRIPTION_BYTES, "bytes for an index")
@@ -113,7 +115,7 @@ def _read_index(folder: Path) -> list[_Entry]:
             "Upgrade Weightsmith, or build the folder again."
         )
     try:
-        entries = msgspec.convert(index.get("files"), list[_Entry])
+        entries = msgspec.convert(index.get("files"), list[_IndexedTensor])
     except msgspec.ValidationError as error:
         raise Malformed(f"{INDEX_FILE} has a wrong list of files ({error})") from None
     if len(entries) > limits.TENSORS:
@@ -126,7 +128,7 @@ def _read_index(folder: Path) -> list[_Entry]:
     return entries
 
 
-def _open_tensor(folder: Path, entry: _Entry) -> Tensor:
+def _open_tensor(folder: Path, entry: _IndexedTensor) -> Tensor:
     if entry.dtype not in DTYPES:
         raise Malformed(f"'{entry.tensor}' has the unknown dtype '{entry.dtype}'")
     dtype, shape, file = DTYPES[entry.dtype], checked_shape(entry.shape), SourceFile(folder / entry.file)

@@ -10,7 +10,7 @@ from weightsmith.checkpoints.inert import AttributedDict
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.plain import to_plain
 from weightsmith.checkpoints.search.candidates import Candidate, likeliest, tensor_groups
-from weightsmith.checkpoints.search.frameworks import family_notes, refuse_partial_weights
+from weightsmith.checkpoints.search.frameworks import framework_notes, refuse_partial_weights
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.search.state_dicts import Flattener, belongs_to_weights, inner_ema_variants
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor
@@ -91,7 +91,7 @@ def top_level_keys(checkpoint: Checkpoint) -> list[str]:
 
 def notes_on(checkpoint: Checkpoint, place: str) -> list[str]:
     """Sentences for someone who takes the weights at this place."""
-    return family_notes(checkpoint, entry_at(checkpoint, place))
+    return framework_notes(checkpoint, entry_at(checkpoint, place))
 
 
 @contextmanager
@@ -117,7 +117,7 @@ def _only_candidate(checkpoint: Checkpoint, ignore: list[str], option: str) -> t
             each.place for each in groups if each.place != place and (not place or each.role == "mask")
         ]
     if found:
-        notes = "".join(f" {note}" for note in family_notes(checkpoint, None))
+        notes = "".join(f" {note}" for note in framework_notes(checkpoint, None))
         raise WeightsmithError(
             f"{checkpoint.path} holds {len(found)} sets of weights, and none is a safe default: "
             f"{_described(found)}. Choose one with {option}.{notes}"

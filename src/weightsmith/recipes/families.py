@@ -73,14 +73,14 @@ def _label(value: Any, key: str) -> str:
 
 
 def _public_labels(labels: list[str], secrets: Secrets) -> list[str]:
-    """Where only their secrets tell values apart, their places in the list do so."""
+    """Where only their secrets tell values apart, their positions in the list do so."""
     shown = [label if _HARMLESS_URL.fullmatch(label) else secrets.hide(label) for label in labels]
     counts = Counter(plain_name(text).casefold() for text in shown)
     return [
         text
         if text == label or (plain_name(text) and counts[plain_name(text).casefold()] == 1)
-        else f"{plain_name(text)}_{place}"
-        for place, (label, text) in enumerate(zip(labels, shown, strict=True), 1)
+        else f"{plain_name(text)}_{position}"
+        for position, (label, text) in enumerate(zip(labels, shown, strict=True), 1)
     ]
 
 

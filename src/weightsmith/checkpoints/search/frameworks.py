@@ -40,7 +40,7 @@ def _is_zero_partition(top: Mapping[str, Any], entries: Mapping[str, Any]) -> bo
     return placeholders > 1 and 2 * placeholders >= sum(name.endswith(".weight") for name in tensors)
 
 
-def family_notes(checkpoint: Checkpoint, node: Any) -> list[str]:
+def framework_notes(checkpoint: Checkpoint, node: Any) -> list[str]:
     """What someone should know who takes the weights from `node`."""
     top = children(checkpoint.tree)
     notes = []

@@ -15,7 +15,7 @@ from weightsmith.checkpoints.sparse.layout import (
     MOST_ELEMENTS,
     VERSION,
     Encoding,
-    StoredTensor,
+    TensorLayout,
     as_matrix,
     index_parts,
     part_name,
@@ -70,7 +70,7 @@ def _json_object(metadata: Mapping[str, str], key: str, path: Path) -> dict[str,
         raise _damaged(path, f"'{key}' in its metadata is not a JSON object") from None
 
 
-def _entries(metadata: Mapping[str, str], path: Path) -> dict[str, StoredTensor]:
+def _entries(metadata: Mapping[str, str], path: Path) -> dict[str, TensorLayout]:
     if (version := metadata.get("version")) != str(VERSION):
         if version is None or not version.isdecimal() or not version.strip("0"):
             raise _damaged(path, "its metadata has no valid version")
@@ -79,7 +79,7 @@ def _entries(metadata: Mapping[str, str], path: Path) -> dict[str, StoredTensor]
             f"{VERSION}. Upgrade Weightsmith."
         )
     try:
-        entries = msgspec.json.decode(metadata.get("tensors", ""), type=dict[str, StoredTensor])
+        entries = msgspec.json.decode(metadata.get("tensors", ""), type=dict[str, TensorLayout])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _damaged(path, f"'tensors' in its metadata is not valid ({error})") from None
     if sum(math.prod(entry.shape) for entry in entries.values() if entry.encoding != "tied") > MOST_ELEMENTS:

@@ -14,7 +14,7 @@ from weightsmith.checkpoints.sparse.layout import (
     FORMAT,
     VERSION,
     Encoding,
-    StoredTensor,
+    TensorLayout,
     as_matrix,
     index_parts,
     part_name,
@@ -63,13 +63,13 @@ def encode(sieved: Sieved, choice: Choice) -> Encoded:
 def assemble(weights: Weights, encoded: Mapping[Tensor, Encoded]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata of the safetensors file. `storable(weights)` must be `weights`."""
     stored: dict[str, Tensor] = {}
-    entries: dict[str, StoredTensor] = {}
+    entries: dict[str, TensorLayout] = {}
     first: dict[Tensor, str] = {}
     for name, tensor in weights.items():
         if (owner := first.setdefault(tensor, name)) != name:
-            entries[name] = StoredTensor("tied", tensor.shape, owner)
+            entries[name] = TensorLayout("tied", tensor.shape, owner)
             continue
-        entries[name] = StoredTensor(encoded[tensor].encoding, tensor.shape)
+        entries[name] = TensorLayout(encoded[tensor].encoding, tensor.shape)
         for part, data in encoded[tensor].parts.items():
             stored[part_name(name, part) if part else name] = data
         for part in ("values", "mask", "positions", "row_ends", "columns", "negative_zeros"):
@@ -126,11 +126,11 @@ def _index(part: str, runs: Runs, shape: tuple[int, ...], dtype: DType) -> Itera
         if part == "mask":
             index = run.plane
         elif part == "positions":
-            index = run.places() + start
+            index = run.indices() + start
         elif part == "columns":
-            index = (run.places() + start) % width
+            index = (run.indices() + start) % width
         else:
             ending = np.arange(start // width, min((start + CHUNK) // width, height))
-            index = np.searchsorted(run.places(), (ending + 1) * width - start) + before
+            index = np.searchsorted(run.indices(), (ending + 1) * width - start) + before
         before += run.values.size
         yield index.astype(dtype.storage, copy=False)

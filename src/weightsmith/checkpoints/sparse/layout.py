@@ -17,7 +17,7 @@ Encoding = Literal["dense", "bitmask", "csr", "coo"]
 BYTE = DTYPES["uint8"]
 
 
-class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class TensorLayout(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One name in the header's `tensors`."""
 
     encoding: Literal[Encoding, "tied"]

@@ -27,14 +27,14 @@ class Run(NamedTuple):
     plane: Array
     values: Array
 
-    def places(self) -> Array:
+    def indices(self) -> Array:
         """The values' indices in the chunk."""
         return np.flatnonzero(np.unpackbits(self.plane, bitorder="little").view(bool))
 
     def only(self, chosen: Array) -> "Run":
         """With the values where `chosen` is true."""
         flags = np.zeros(8 * self.plane.size, bool)
-        flags[self.places()] = chosen
+        flags[self.indices()] = chosen
         return Run(np.packbits(flags, bitorder="little"), self.values.compress(chosen))
 
 

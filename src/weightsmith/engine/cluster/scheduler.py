@@ -42,7 +42,7 @@ class Scheduler:
         self._listeners: dict[str, Callable[[str], None]] = {}
         self._empty_since: float | None = None
         self._dask: Any = distributed
-        with self._speaking("can't be reached"):
+        with self._explaining("can't be reached"):
             self._client = self._dask.Client(
                 address, timeout=CONNECT_SECONDS, set_as_default=False, name="weightsmith"
             )
@@ -51,7 +51,7 @@ class Scheduler:
     def run(self, parcel: Parcel, unfit: dict[str, str], progress: Callable[[str], None]) -> Reply:
         """`unfit` has the workers that an earlier try showed to be wrong for this job, with the reasons."""
         libraries, losses = libraries_of(parcel.request.plan), 0
-        with self._speaking("was lost"):
+        with self._explaining("was lost"):
             while losses < _MOST_LOSSES:
                 workers = self._wait_for_workers(libraries, unfit, progress)
                 reply, starts = self._try(parcel, workers, lambda: self._fit(libraries, unfit)[0], progress)
@@ -171,7 +171,7 @@ class Scheduler:
             listener(stage)
 
     @contextlib.contextmanager
-    def _speaking(self, problem: str) -> Iterator[None]:
+    def _explaining(self, problem: str) -> Iterator[None]:
         from asyncio import CancelledError
 
         try:

@@ -20,7 +20,7 @@ class IndexItem(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Port(IndexItem, frozen=True):
+class IndexPort(IndexItem, frozen=True):
     """An input or output of the network, under the recipe's name."""
 
     name: str
@@ -102,8 +102,8 @@ class Dump(IndexItem, frozen=True):
 class Index(IndexItem, frozen=True):
     format: str
     version: int
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[IndexPort, ...]
+    outputs: tuple[IndexPort, ...]
     # Both in execution order.
     steps: tuple[Layer | Operation, ...]
     debug: tuple[Dump, ...]

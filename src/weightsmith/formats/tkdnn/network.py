@@ -15,10 +15,10 @@ from weightsmith.formats.tkdnn.index import (
     Constant,
     Dump,
     Index,
+    IndexPort,
     Layer,
     Operation,
     Part,
-    Port,
     encode_index,
 )
 from weightsmith.formats.tkdnn.layers import WeightedLayer, find_layers
@@ -130,9 +130,9 @@ class _Builder:
             self._contents[self._constants[-1].file] = [value.data]
         return self._names[value]
 
-    def _ports(self, values: dict[str, Value]) -> tuple[Port, ...]:
+    def _ports(self, values: dict[str, Value]) -> tuple[IndexPort, ...]:
         return tuple(
-            Port(name, self._name(value), _dtype(value), _shape(value)) for name, value in values.items()
+            IndexPort(name, self._name(value), _dtype(value), _shape(value)) for name, value in values.items()
         )
 
     def _operation(self, call: Call) -> Operation:

@@ -80,8 +80,8 @@ def _scatter(
         box = _free_box(x, y, len(label) * _LETTER, taken)
         taken += [box] if box else []
         text = f"{point.name}: {format_size(point.size)}, {figure(point.value, 4)}"
-        place = (label, round(box[0]), round(box[3] - 2)) if box else ("", x, y)
-        dots.append(Dot(x, y, point.format, text, *place))
+        label_at = (label, round(box[0]), round(box[3] - 2)) if box else ("", x, y)
+        dots.append(Dot(x, y, point.format, text, *label_at))
     return Scatter(title, caption, dots, x_ticks, y_ticks)
 
 

@@ -18,7 +18,7 @@ from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 
 # "equivalent" differs only where nothing is promised: see docs/releases.md.
-Verdict = Literal["identical", "equivalent", "differs", "failed"]
+Likeness = Literal["identical", "equivalent", "differs", "failed"]
 
 # Parts of a manifest that tell of the machine and not of the artifact.
 _OF_THE_MACHINE = ("libraries.", "details.computed_with.")
@@ -31,7 +31,7 @@ _MOST_KEYS = 6
 @dataclass(frozen=True)
 class RebuiltArtifact:
     task: str
-    verdict: Verdict
+    verdict: Likeness
     lines: list[str]
 
 
