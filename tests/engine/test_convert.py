@@ -129,6 +129,7 @@ def test_a_folder_is_replaced_only_if_nothing_else_is_in_it():
         (["lsat.ckpt", "a.pt"], "lsat.ckpt does not exist. Did you mean 'last.ckpt'"),
         (["last.ckpt", "a.npz"], "does not tell the format"),
         (["last.ckpt", "."], "is a folder"),
+        (["last.ckpt", "a.foo"], "format= with one of torch, safetensors, sparse, m2m, bins"),
         (["last.ckpt", "last.ckpt/a.pt"], "was not written"),
         (["last.ckpt", "a.onnx"], "convert runs no model"),
         (["last.ckpt", "a.pt", "model._target_=a.B"], "convert runs no model"),

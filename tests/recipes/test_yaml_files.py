@@ -48,7 +48,7 @@ def test_untyped_values_read_as_yaml_but_keep_what_a_number_would_lose():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("path: café.ckpt".encode("cp1252"), "Save it as UTF-8"),
+        ("a: 1\n# café\n".encode("cp1252"), "line 2: .*Save it as UTF-8"),
         (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
         (CLEAN.encode("utf-32"), "Save it as UTF-8"),
         (b"a:\n  b: 1\nc:\n\td: 2\n", "line 4: the indentation mixes tabs and spaces"),

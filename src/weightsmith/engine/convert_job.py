@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of
+from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.schema.job import Job
@@ -52,7 +53,7 @@ def _format_by_suffix(destination: Path) -> str:
             formats.setdefault(suffix, name)
     if fitting := [suffix for suffix in formats if destination.name.lower().endswith(suffix)]:
         return formats[max(fitting, key=len)]
-    names = [name for name in BUILT_IN if format_class(name).holds_weights]
+    names = [name for name in BUILT_IN if issubclass(format_class(name), WeightsFormat)]
     usual = dict.fromkeys(filter(None, (format_class(name).suffix for name in names)))
     raise WeightsmithError(
         f"the name {destination} does not tell the format. End it in one of {', '.join(usual)}, "

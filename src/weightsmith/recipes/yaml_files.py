@@ -40,9 +40,11 @@ def read_yaml(content: bytes, name: str) -> YamlFile:
         text = re.sub(r"\r+\n?", "\n", yaml.reader.Reader(content).buffer.strip("\ufeff\0"))
         document = _parse(text, name)
     except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        # Only an error of decoding gives its position in bytes.
+        where = f"{name}, line {line}" if error.encoding == "utf-8" else name
         raise WeightsmithError(
-            f"{name} is not a text file in UTF-8: {error.reason}, at position {error.position}. "
-            "Save it as UTF-8."
+            f"{where}: not a text file in UTF-8 ({error.reason}). Save it as UTF-8."
         ) from None
     except RecursionError:
         raise WeightsmithError(f"{name} is nested more than {MOST_LEVELS} levels deep") from None
