@@ -14,8 +14,8 @@ import msgspec
 
 from weightsmith.engine.results import Result
 from weightsmith.errors import WeightsmithError
-from weightsmith.schema.source import Source
-from weightsmith.storage.urls import redact
+from weightsmith.schema.source import Source, is_url
+from weightsmith.storage.urls import public_url, redact
 
 
 def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, Any]:
@@ -28,8 +28,14 @@ def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, 
     from weightsmith.models.bridge import to_state_dict
     from weightsmith.transforms.source import load_source
 
-    with local_checkpoint(os.fspath(path)) as local:
-        return to_state_dict(load_source(Source(str(local), weights=weights), Path).weights)
+    given = os.fspath(path)
+    with local_checkpoint(given) as local:
+        try:
+            return to_state_dict(load_source(Source(str(local), weights=weights), Path).weights)
+        except WeightsmithError as error:
+            if not is_url(given):
+                raise
+            raise WeightsmithError(str(error).replace(str(local), public_url(given))) from None
 
 
 def build(

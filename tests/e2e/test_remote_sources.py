@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.checkpoint_files import save_checkpoint, state_dict
+from tests.servers.ports import wait_until
 from tests.servers.web import Web, serving
 
 
@@ -90,3 +91,18 @@ def test_an_interrupted_download_leaves_nothing_after_the_next_run(project, web,
     assert torch.equal(body_of(project), state_dict()["body.weight"])
     assert len(list((project / ".weightsmith/downloads").rglob("net.ckpt"))) == 1
     assert not list((project / ".weightsmith/downloads").glob("partial/*"))
+
+
+def test_a_killed_download_goes_on_in_the_next_run(project, web):
+    use_source(project, path=f"{web.url}/net.ckpt")
+    web.use_etags()
+    web.faults = ["stall"]
+    process = project.start("doit")
+    starts = project / ".weightsmith/downloads/partial"
+    wait_until(lambda: any(file.stat().st_size for file in starts.glob("*/files/net.ckpt")))
+    process.kill()
+    process.communicate(timeout=120)
+
+    project.doit()
+    assert torch.equal(body_of(project), state_dict()["body.weight"])
+    assert sum(web.sent) == len(web.files["net.ckpt"]) + 1

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +7,7 @@ import pytest
 
 from tests.servers.ports import closed_port, silent_port
 from tests.servers.seaweed import use_s3
+from tests.servers.web import Web, serving
 from weightsmith.storage import filesystems, remote_store
 from weightsmith.storage.remote_store import RemoteStore, open_shared_store
 from weightsmith.storage.store import FolderStore
@@ -90,3 +92,15 @@ def test_a_store_that_is_not_there_is_not_taken_for_one_absent_file(tmp_path):
     with pytest.raises(OSError, match="not there") as caught:
         RemoteStore(f"zip://cache::{(tmp_path / 'absent.zip').as_uri()}")
     assert not isinstance(caught.value, FileNotFoundError)
+
+
+@pytest.mark.parametrize(("seconds", "is_waited_for"), [(2, True), (600, False)])
+def test_a_busy_server_gets_only_a_short_wait(monkeypatch, seconds, is_waited_for):
+    with serving(Web()) as web:
+        web.files["v1/a"] = b"a"
+        store, waits = RemoteStore(web.url), []
+        monkeypatch.setattr("time.sleep", waits.append)
+        web.faults = [(503, {"Retry-After": str(seconds)})]
+        with contextlib.suppress(OSError):
+            assert store.read("v1/a") == b"a"
+    assert waits == ([seconds] if is_waited_for else [])

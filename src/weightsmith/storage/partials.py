@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import IO
 
+from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import TEMPORARY_PREFIX, remove_path, write_atomically
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.receipts import FILES
@@ -12,6 +13,10 @@ from weightsmith.storage.receipts import FILES
 PARTIAL = "partial"
 _TAGS = "tags"
 _KEPT_SECONDS = 7 * 24 * 3600
+
+
+class InterruptedDownloadError(WeightsmithError):
+    """A later try may get further, so what has arrived is kept."""
 
 
 class PartialFile:

@@ -10,11 +10,17 @@ from weightsmith.storage.atomic import remove_path, replace_path, sync_tree
 from weightsmith.storage.digests import digest_json, sha256_file
 from weightsmith.storage.flat_names import is_device
 from weightsmith.storage.locks import locked
-from weightsmith.storage.partials import PARTIAL, PartialFile, can_resume, clear_old_partials
+from weightsmith.storage.partials import (
+    PARTIAL,
+    InterruptedDownloadError,
+    PartialFile,
+    can_resume,
+    clear_old_partials,
+)
 from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.storage.pins import Pin
 from weightsmith.storage.receipts import FILES, Receipt, valid_receipt, write_receipt
-from weightsmith.storage.urls import HTTP_SCHEMES, S3_SCHEMES, public_url, scheme_of
+from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
 
 if TYPE_CHECKING:
     from weightsmith.storage.origins import Origin
@@ -30,11 +36,6 @@ LONGEST_WAIT_SECONDS = 300
 # How often the whole is downloaded, if it arrives damaged or is replaced on the way.
 _ROUNDS = 3
 _CHOOSING = "choosing"
-_CREDENTIALS_HINTS = {
-    "hf": "Log in with `hf auth login`, or set HF_TOKEN.",
-    **dict.fromkeys(HTTP_SCHEMES, "A signed URL may have expired; passwords are read from ~/.netrc."),
-    **dict.fromkeys(S3_SCHEMES, "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."),
-}
 
 
 class Layout(Protocol):
@@ -51,10 +52,6 @@ class Layout(Protocol):
 
     def verify(self, path: Path) -> None:
         """Raise DamagedError if the downloaded file or folder can't be read to its end."""
-
-
-class InterruptedDownloadError(WeightsmithError):
-    """A later try may get further, so what has arrived is kept."""
 
 
 class Download:
@@ -231,16 +228,8 @@ class Download:
         except Exception as error:
             if isinstance(error, WeightsmithError) or transfers.is_disk_error(error):
                 raise
-            message = f"{shown} can't be downloaded: {transfers.describe_failure(error, self._url)}."
-            if transfers.is_denied(error) or transfers.lacks_credentials(error):
-                hint = _CREDENTIALS_HINTS.get(scheme_of(self._url), "Check the credentials.")
-            elif not transfers.is_transient(error):
-                raise WeightsmithError(f"{message} Check the URL.") from None
-            elif (seconds := transfers.asked_wait(error)) > LONGEST_WAIT_SECONDS:
-                hint = f"It asks to be tried again in {seconds / 60:.0f} minutes."
-            else:
-                hint = f"It was tried {len(RETRY_SECONDS) + 1} times; check the network."
-            raise InterruptedDownloadError(f"{message} {hint}") from None
+            tries = len(RETRY_SECONDS) + 1
+            raise transfers.download_error(error, self._url, shown, tries, LONGEST_WAIT_SECONDS) from None
 
     def _is_readable(self, path: Path, receipt: Receipt) -> bool:
         """For a download that was kept without being read through."""

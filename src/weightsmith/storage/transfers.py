@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.urls import without_secrets
+from weightsmith.storage.partials import InterruptedDownloadError
+from weightsmith.storage.urls import HTTP_SCHEMES, S3_SCHEMES, scheme_of, without_secrets
 
 _OUR_OWN_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LONGEST_MESSAGE = 300
@@ -21,6 +22,11 @@ _CREDENTIAL_ERRORS = (
     "SSOError",
     "TokenRetrievalError",
 )
+_CREDENTIALS_HINTS = {
+    "hf": "Log in with `hf auth login`, or set HF_TOKEN.",
+    **dict.fromkeys(HTTP_SCHEMES, "A signed URL may have expired; passwords are read from ~/.netrc."),
+    **dict.fromkeys(S3_SCHEMES, "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."),
+}
 
 
 class ChangedError(Exception):
@@ -107,6 +113,22 @@ def describe_failure(error: BaseException, url: str) -> str:
         return "the connection broke before the end of the file"
     text = without_secrets(str(error), url).strip().partition("\n")[0].rstrip(".")
     return text[:_LONGEST_MESSAGE] or type(error).__name__
+
+
+def download_error(
+    error: Exception, url: str, shown: str, tries: int, longest_wait: float
+) -> WeightsmithError:
+    """The cause and the remedy, once the download of `shown` has been given up."""
+    message = f"{shown} can't be downloaded: {describe_failure(error, url)}."
+    if is_denied(error) or lacks_credentials(error):
+        hint = _CREDENTIALS_HINTS.get(scheme_of(url), "Check the credentials.")
+    elif not is_transient(error):
+        return WeightsmithError(f"{message} Check the URL.")
+    elif (seconds := asked_wait(error)) > longest_wait:
+        hint = f"It asks to be tried again in {seconds / 60:.0f} minutes."
+    else:
+        hint = f"It was tried {tries} times; check the network."
+    return InterruptedDownloadError(f"{message} {hint}")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -6,44 +6,45 @@ from urllib.parse import quote, unquote
 HTTP_SCHEMES = ("http", "https")
 S3_SCHEMES = ("s3", "s3a")
 
+# These are compiled on first use, which a build with nothing to do never gets to.
 # A password may hold any of /?#@. A port is no password, and the Hub's REPO@REVISION no user.
-_USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/|\d+\?)[^\s@]*@(?:[^/\s?]*@)?|(?<!hf://)[^/\s?]*@)")
-_QUERY = re.compile(r"(://[^\s?#]*)[?#]\S*?(?=['\")\],.:;]*(?:\s|$))")
+_USER = r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/|\d+\?)[^\s@]*@(?:[^/\s?]*@)?|(?<!hf://)[^/\s?]*@)"
+_QUERY = r"(://[^\s?#]*)[?#]\S*?(?=['\")\],.:;]*(?:\s|$))"
 
 
 # These say which content is meant, as S3, Azure and Google name them, and open no door.
-_VERSION = re.compile(r"[?&]((?:versionId|versionid|generation)=[\w.%+:/=-]+)(?=[&#]|$)")
+_VERSION = r"[?&]((?:versionId|versionid|generation)=[\w.%+:/=-]+)(?=[&#]|$)"
 
 
 def redact(text: str) -> str:
     """`text` without the users, passwords and query strings of the URLs in it."""
     if "://" not in text:
         return text
-    return _QUERY.sub(lambda found: found[1] + _version_in(found[0]), _USER.sub("", text))
+    return re.sub(_QUERY, lambda found: found[1] + _version_in(found[0]), re.sub(_USER, "", text))
 
 
 def public_url(url: str) -> str:
     """For text that is one URL as a whole, in which a space ends nothing."""
-    url = _USER.sub("", url.replace(" ", "\0")).replace("\0", " ")
+    url = re.sub(_USER, "", url.replace(" ", "\0")).replace("\0", " ")
     return re.split("[?#]", url)[0] + _version_in(url)
 
 
 def _version_in(url: str) -> str:
-    return f"?{found[1]}" if (found := _VERSION.search(url, len(url.partition("?")[0]))) else ""
+    return f"?{found[1]}" if (found := re.search(_VERSION, url[len(url.partition("?")[0]) :])) else ""
 
 
 def has_user(url: str) -> bool:
-    return _USER.search(url) is not None
+    return re.search(_USER, url) is not None
 
 
 def with_escaped_user(url: str) -> str:
     """A client would take a password with /, ? or # for the host, and quote it in its complaint."""
-    return _USER.sub(lambda found: quote(found[0][:-1], safe="%:") + "@", url, count=1)
+    return re.sub(_USER, lambda found: quote(found[0][:-1], safe="%:") + "@", url, count=1)
 
 
 def private_parts(url: str) -> tuple[str, str]:
     """The user with the password, and the query with the fragment."""
-    found = _USER.search(url.replace(" ", "\0"))
+    found = re.search(_USER, url.replace(" ", "\0"))
     user, rest = (url[found.start() : found.end() - 1], url[found.end() :]) if found else ("", url)
     return user, "".join(re.split("[?#]", rest, maxsplit=1)[1:])
 

@@ -184,6 +184,8 @@ def test_a_damaged_file_that_was_kept_unread_is_fetched_again(web, get):
 
 def test_load_takes_a_url(web):
     assert torch.equal(weightsmith.load(f"{web.net}?sig=1")["w"], torch.ones(1000))
+    with pytest.raises(WeightsmithError, match=f"{web.net} "):
+        weightsmith.load(f"{web.net}?sig=1", weights="ema")
 
 
 @pytest.fixture(scope="module")
