@@ -1,6 +1,7 @@
 """Which files of a folder are the checkpoint."""
 
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 from weightsmith.checkpoints import limits
@@ -85,6 +86,12 @@ def shard_names(index: Path) -> dict[str, str]:
         if leaves_folder(name):
             raise WeightsmithError(f"{index} is refused: the shard {name!r} is not inside its folder")
     return shards
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A key for sorting names by the value of the numbers in them."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def leaves_folder(name: str) -> bool:

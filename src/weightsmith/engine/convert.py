@@ -53,8 +53,9 @@ def convert(
     job = conversion_job(source, destination, settings)
     assert isinstance(job.spec.source, Source)
     spec, folder, format_ = job.spec.source, destination.parent, format_of(job)
-    for path in spec.paths:
-        _check_exists(path)
+    for part in spec.parts():
+        if part.key != "source.average":
+            _check_exists(part.path)
     manifest_name = destination.name + MANIFEST_SUFFIX
     manifest = manifest or (
         os.path.isfile(folder / manifest_name) and bool(read_manifest(folder / manifest_name))
@@ -82,7 +83,7 @@ def convert(
                 open_source=lambda: opened.loaded if manifest else opened.loaded_without_digests,
                 open_session=_no_model,
                 progress=progress,
-                source_file=lambda: opened.locations[spec.path],
+                source_file=lambda: opened.main,
             )
             if format_.suffix:
                 _guard_file(folder / job.file)

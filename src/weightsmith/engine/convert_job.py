@@ -1,5 +1,7 @@
 """The arguments of `weightsmith convert` as a job, by way of a recipe with one artifact."""
 
+import glob
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import ModelSpec
-from weightsmith.schema.source import Source
+from weightsmith.schema.source import Source, is_url
 
 _RECIPE, _ARTIFACT = "convert", "output"
 _USE_A_RECIPE = "convert runs no model. For that, make a project with a recipe: weightsmith init CHECKPOINT"
@@ -33,7 +35,7 @@ def conversion_job(source: str, destination: Path, settings: Sequence[str]) -> J
             raise WeightsmithError(f"{override.text}: the first two arguments name what is read and written")
         if key != "source" and key in ModelSpec.__struct_fields__:
             raise WeightsmithError(f"{override.text}: {_USE_A_RECIPE}")
-    data["source"]["path"] = source
+    data["source"] |= _with_first_argument(source, data["source"].get("average"))
     artifact["format"] = artifact.get("format") or _format_by_suffix(destination)
 
     try:
@@ -43,6 +45,17 @@ def conversion_job(source: str, destination: Path, settings: Sequence[str]) -> J
     job = replace(job, file=format_of(job).main_file(destination.name))
     format_of(job).validate()
     return job
+
+
+def _with_first_argument(source: str, average: Any) -> dict[str, Any]:
+    """A glob stands for the average of its matches. With `source.average`, `source` is averaged too."""
+    if not average:
+        is_glob = not is_url(source) and glob.has_magic(source) and not os.path.exists(source)
+        return {"average": [source]} if is_glob else {"path": source}
+    listed = average if isinstance(average, list) else [average]
+    paths = [str(each.get("path") if isinstance(each, dict) else each) for each in listed]
+    covered = {os.path.abspath(match) for path in paths for match in (path, *glob.glob(path, recursive=True))}
+    return {"average": listed if os.path.abspath(source) in covered else [source, *listed]}
 
 
 def _format_by_suffix(destination: Path) -> str:

@@ -89,7 +89,7 @@ class Dispatch:
             for file in dependencies.globs.get(pattern, [pattern])
         ]
         return JobRequest(
-            plan=self._plan,
+            plan=self._plan.with_source(source.spec) if source else self._plan,
             root=str(project.root),
             import_roots=project.settings.project.code,
             staging=str(staged),

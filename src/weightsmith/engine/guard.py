@@ -6,6 +6,7 @@ from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import Job
+from weightsmith.schema.source import parts_of
 from weightsmith.storage.paths import expand
 
 
@@ -20,8 +21,7 @@ class Guard:
         """This job's inputs, as far as they have been stamped, and the recipe's other artifacts."""
         root = self._context.project.root
         inputs = [root / path for path, found in self._dependencies.stamps.items() if found]
-        if not isinstance(self._job.spec.source, str):
-            inputs += [root / path for path in self._job.spec.source.paths]
+        inputs += [root / part.path for part in parts_of(self._job.spec.source)]
         self._context.folder.guard(self._job, names, inputs, self.siblings)
 
     def protect_other_recipes(self, names: list[str], earlier: list[str]) -> None:

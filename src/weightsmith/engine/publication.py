@@ -12,6 +12,7 @@ from weightsmith.engine.guard import Guard
 from weightsmith.engine.results import Outcome, Report, Result
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
+from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import remove_path, sync_tree
 from weightsmith.storage.paths import portable_path
 from weightsmith.text import escape_controls
@@ -97,6 +98,5 @@ class Publication:
     def _source_size(self) -> int | None:
         if self._dependencies.opened:
             return self._dependencies.opened.size
-        source = self._job.spec.source
-        path = None if isinstance(source, str) else self._context.project.root / source.path
-        return path.stat().st_size if path and path.is_file() else None
+        paths = [self._context.project.root / part.path for part in parts_of(self._job.spec.source)]
+        return paths[0].stat().st_size if paths and paths[0].is_file() else None

@@ -15,20 +15,21 @@ from weightsmith.engine.staleness.records import Records
 from weightsmith.formats.registry import format_of
 from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.recorded import ELSEWHERE, public
-from weightsmith.schema.source import Source, is_url
+from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.paths import portable_path
 from weightsmith.tensors.parallel import parallel_map
 
 
-def source_files(root: Path, plans: Sequence[Plan]) -> list[tuple[str, Path]]:
-    """The files of one recipe's checkpoint and mask, each with its public name; none if no plan reads it."""
+def source_files(project: Project, plans: Sequence[Plan]) -> list[tuple[str, Path]]:
+    """The files of one recipe's source, each with its public name; none if no plan reads it."""
     spec = plans[0].job.spec.source
     reads_weights = any(plan.uses_weights or plan.uses_model or plan.compares for plan in plans)
     if isinstance(spec, str) or not (reads_weights or any(plan.uses_source_file for plan in plans)):
         return []
-    spec = spec if reads_weights else Source(spec.path, spec.sha256)
-    source = OpenSource(spec, root, Downloads(root), Activity())
+    spec = spec if reads_weights else spec.bare()
+    root = project.root
+    source = OpenSource(spec, root, Downloads(root), Activity(), project.outputs)
     named: dict[Path, str] = {}
     # A file that the recipe names comes before one that merely stands beside such a file.
     for path, location in source.locations.items():
@@ -46,7 +47,7 @@ class InputFinder:
     """Reads the records of builds. A file that recipes share is hashed once."""
 
     def __init__(self, project: Project) -> None:
-        self._root = project.root
+        self._project, self._root = project, project.root
         self._records = Records(project)
         self._import_roots = project.settings.project.code
         self._digests: dict[Path, str] = {}
@@ -65,7 +66,7 @@ class InputFinder:
         code = [key.removeprefix("code:") for key in names("code")] + self._programs(plans)
         data = [key.removeprefix("file:") for key in names("file")]
         return RecipeInputs(
-            sources=self.describe(source_files(self._root, plans)),
+            sources=self.describe(source_files(self._project, plans)),
             code=sorted(self._describe_paths(code)),
             data=sorted(self._describe_paths(path for path in data if path not in code)),
             libraries=dict(

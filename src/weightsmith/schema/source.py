@@ -1,7 +1,10 @@
 """The `source` key: what the model's weights are."""
 
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from weightsmith.schema.base import FilePath, Options, doc
 
@@ -37,23 +40,83 @@ class Mask(Options, frozen=True):
             raise ValueError("initial_value belongs to soft masks only")
 
 
+class Averaged(Options, frozen=True):
+    path: Annotated[FilePath, doc("A checkpoint's path or URL, or a glob of paths.", min_length=1)]
+    share: Annotated[float, doc("Its weight in the average, relative to the others.", gt=0)] = 1.0
+    sha256: Annotated[str | None, doc("Pins the file.")] = None
+
+    def __post_init__(self) -> None:
+        _check_pin(self.sha256)
+
+
+class Part(NamedTuple):
+    """One of the files, folders, globs or URLs that a source names."""
+
+    # The recipe's key, for messages.
+    key: str
+    role: Literal["checkpoint", "adapter", "mask"]
+    path: str
+    sha256: str | None = None
+
+
 class Source(Options, frozen=True):
-    path: Annotated[FilePath, doc("A file, a folder of shards, or a URL.", min_length=1)]
+    path: Annotated[FilePath | None, doc("A file, a folder of shards, or a URL.")] = None
     sha256: Annotated[str | None, doc("Pins the file.")] = None
     weights: Annotated[str | None, doc("Where the weights are in the file; / separates levels.")] = None
     unwrap: Annotated[bool, doc("Remove the prefixes of DataParallel, torch.compile and FSDP.")] = True
     strip_prefix: Annotated[str | None, doc("Keep the tensors under this prefix, and remove it.")] = None
     rename: Annotated[tuple[Rename, ...], doc("Substitutions on the names, in order.")] = ()
     mask: Annotated[Mask | None, doc("A pruning mask to apply.")] = None
+    average: Annotated[
+        tuple[FilePath | Averaged, ...], doc("Checkpoints to average, instead of `path`.")
+    ] = ()
 
     def __post_init__(self) -> None:
-        if self.sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", self.sha256):
-            raise ValueError(f"sha256 must be 64 hex digits, not '{self.sha256}'")
+        _check_pin(self.sha256)
+        if self.path is not None and self.average:
+            raise ValueError("give path or average, not both")
+        if not self.path and not self.average:
+            raise ValueError("it needs path, or average with a list of checkpoints")
+        if self.average and self.sha256:
+            raise ValueError("with average, pin each checkpoint on its own: {path: FILE, sha256: DIGEST}")
 
-    @property
-    def paths(self) -> list[str]:
-        """The checkpoint, and the mask's file if there is one."""
-        return [self.path, *([self.mask.path] if self.mask and self.mask.path else [])]
+    def checkpoints(self) -> list[Averaged]:
+        """What is averaged. A single checkpoint is the average of itself."""
+        if self.path:
+            return [Averaged(self.path, sha256=self.sha256)]
+        return [Averaged(each) if isinstance(each, str) else each for each in self.average]
+
+    def parts(self) -> list[Part]:
+        """Everything that is read, the checkpoints first."""
+        key = "source.average" if self.average else "source.path"
+        parts = [Part(key, "checkpoint", each.path, each.sha256) for each in self.checkpoints()]
+        if self.mask and self.mask.path:
+            parts.append(Part("source.mask.path", "mask", self.mask.path))
+        return parts
+
+    def bare(self) -> "Source":
+        """The checkpoints alone, for those who take them as files."""
+        return Source(self.path, self.sha256, average=self.average)
+
+    def with_paths(self, change: Callable[[str], str]) -> "Source":
+        """The same source, with `change(path)` for the path of each part."""
+        mask, averaged = self.mask, self.checkpoints() if self.average else ()
+        return replace(
+            self,
+            path=self.path and change(self.path),
+            average=tuple(replace(each, path=change(each.path)) for each in averaged),
+            mask=replace(mask, path=change(mask.path)) if mask and mask.path else mask,
+        )
+
+
+def parts_of(source: Source | Literal["model"]) -> list[Part]:
+    """The constructor's weights have no parts."""
+    return source.parts() if isinstance(source, Source) else []
+
+
+def _check_pin(sha256: str | None) -> None:
+    if sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", sha256):
+        raise ValueError(f"sha256 must be 64 hex digits, not '{sha256}'")
 
 
 def is_url(path: str) -> bool:

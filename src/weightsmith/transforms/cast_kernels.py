@@ -37,6 +37,19 @@ def narrow(singles: Array, target: DType) -> Array:
     return _numkong_cast(singles, target) if _numkong_is_exact() else _numpy_narrow(singles, target)
 
 
+def numbers(chunk: Array, dtype: DType) -> Array:
+    """The exact values, in a type that NumPy computes with quickly."""
+    return widen(chunk, dtype) if dtype.is_floating and dtype is not FLOAT64 else chunk
+
+
+def rounded(result: Array, dtype: DType) -> Array:
+    """What was computed from `numbers`, as a chunk of `dtype`. That can't be a float8 type."""
+    with np.errstate(all="ignore"):
+        if dtype in (FLOAT16, BFLOAT16):
+            return narrow(result.astype(np.float32, copy=False), dtype)
+        return result.astype(dtype.storage, copy=False)
+
+
 def nan_bits(nans: Array, source: DType, target: DType) -> Array:
     """What these NaNs become. torch's own answer varies with the CPU; this is its answer on x86-64."""
     if target is BFLOAT16:

@@ -13,7 +13,9 @@ from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children
+from weightsmith.errors import listing
 from weightsmith.schema.source import Source
+from weightsmith.storage.urls import public_url
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.mask_names import mask_targets
 from weightsmith.transforms.masks import (
@@ -23,11 +25,12 @@ from weightsmith.transforms.masks import (
     soft_mask_notes,
 )
 from weightsmith.transforms.rename import idle_rule_notes, rename, renaming_for
+from weightsmith.units import counted
 
 
 @dataclass(frozen=True)
 class LoadedSource:
-    # The checkpoint's file or folder on this machine.
+    # The checkpoint's file or folder on this machine. Of an average, the first three are the last one's.
     path: Path
     checkpoint: Checkpoint
     # Where the weights were found; empty for the top level.
@@ -37,14 +40,27 @@ class LoadedSource:
     notes: Callable[[], list[str]] = list
 
 
+@dataclass(frozen=True)
+class _Opened:
+    """One checkpoint, with its weights under the file's own names and under the recipe's."""
+
+    checkpoint: Checkpoint
+    place: str
+    found: Weights
+    renamed: Weights
+
+
 def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
-    """Open the checkpoint lazily. `locate` gives the local file for a path or URL of the recipe."""
-    path = locate(source.path)
-    checkpoint = open_checkpoint(path)
-    mask = source.mask
-    embedded = mask.key if mask and mask.path is None else None
-    place, found = find_weights(checkpoint, source.weights, ignore=[embedded] if embedded else [])
-    weights = merge_prune_pairs(rename(found, renaming_for(found, source)))
+    """Open the parts lazily, and combine them. `locate` gives the local file for a part's path or URL."""
+    listed, mask = source.checkpoints(), source.mask
+    opened = [_open(locate(each.path), source) for each in listed]
+    last = opened[-1]
+    checkpoint, place, found, weights = last.checkpoint, last.place, last.found, last.renamed
+    if len(opened) > 1:
+        from weightsmith.transforms.average import Term, average
+
+        pairs = zip(listed, opened, strict=True)
+        weights = average([Term(public_url(each.path), each.share, one.renamed) for each, one in pairs])
     if mask and mask.soft is not None and mask.initial_value is not None:
         weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
     elif mask:
@@ -54,13 +70,28 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     @cache
     def notes() -> list[str]:
         return [
+            *_average_notes(source),
             *notes_on(checkpoint, place),
             *passed_over_notes(checkpoint, place, found, masked=mask is not None),
             *soft_mask_notes(weights),
             *idle_rule_notes([*found, *found.extras], source),
         ]
 
-    return LoadedSource(path, checkpoint, place, weights, notes)
+    return LoadedSource(locate(listed[-1].path), checkpoint, place, weights, notes)
+
+
+def _average_notes(source: Source) -> list[str]:
+    """What a glob took in is easily not what was meant."""
+    names = [public_url(each.path) for each in source.checkpoints()]
+    counts = counted(len(names), "checkpoint")
+    return [f"The weights are the average of {counts}: {listing(names, 8)}."] if source.average else []
+
+
+def _open(path: Path, source: Source) -> _Opened:
+    checkpoint = open_checkpoint(path)
+    embedded = source.mask.key if source.mask and source.mask.path is None else None
+    place, found = find_weights(checkpoint, source.weights, ignore=[embedded] if embedded else [])
+    return _Opened(checkpoint, place, found, merge_prune_pairs(rename(found, renaming_for(found, source))))
 
 
 def _hard_masks(checkpoint: Checkpoint, key: str | None) -> Weights:

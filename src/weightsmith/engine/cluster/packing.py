@@ -80,13 +80,9 @@ class Packer:
         return portable_path(Path(request.locations.get(path, "download")), self._project.root)
 
     def _without_urls(self, job: Job, request: JobRequest) -> Job:
-        source = job.spec.source
-        if isinstance(source, str):
+        if isinstance(job.spec.source, str):
             return job
-        mask = source.mask
-        if mask and mask.path:
-            mask = replace(mask, path=self._label(mask.path, request))
-        source = replace(source, path=self._label(source.path, request), mask=mask)
+        source = job.spec.source.with_paths(lambda path: self._label(path, request))
         parent = self._without_urls(job.parent, request) if job.parent else None
         return replace(job, spec=replace(job.spec, source=source), parent=parent)
 

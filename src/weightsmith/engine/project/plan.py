@@ -1,9 +1,10 @@
 """A job, with all that the engine must know about it without importing its format."""
 
 import msgspec
+from msgspec.structs import replace
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
-from weightsmith.schema.source import is_url
+from weightsmith.schema.source import Source, is_url, parts_of
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -33,13 +34,17 @@ class Plan(msgspec.Struct, frozen=True):
     @property
     def local_inputs(self) -> list[str]:
         """The paths and globs that the recipe names."""
-        source = self.job.spec.source
-        paths = (*(() if isinstance(source, str) else source.paths), *self.build_files, *self.check_files)
+        parts = parts_of(self.job.spec.source)
+        paths = (*(part.path for part in parts), *self.build_files, *self.check_files)
         return [path for path in paths if not is_url(path)]
 
     @property
     def manifest_file(self) -> str:
         return self.job.name + MANIFEST_SUFFIX
+
+    def with_source(self, source: Source) -> "Plan":
+        """For a worker, which gets the files that a glob matched and not the glob."""
+        return replace(self, job=replace(self.job, spec=replace(self.job.spec, source=source)))
 
 
 class RecipePlan(msgspec.Struct, frozen=True):

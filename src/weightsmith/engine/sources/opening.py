@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.globs import globs_in, without_globs
+from weightsmith.engine.sources.pins import check_local_pin
 from weightsmith.errors import WeightsmithError, nearest
-from weightsmith.schema.source import Source, is_url
-from weightsmith.storage.digests import sha256_file
-from weightsmith.storage.paths import portable_path
-from weightsmith.storage.remote import wrong_pin
+from weightsmith.schema.source import Part, Source, is_url
+from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import DigestingTensor
 from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
@@ -27,40 +27,52 @@ _MOST_OPEN = 8
 class OpenSource:
     """A source's files on this machine, stamped before anything is read from them."""
 
-    def __init__(self, spec: Source, root: Path, downloads: Downloads, activity: Activity) -> None:
-        self.spec = spec
+    def __init__(
+        self, spec: Source, root: Path, downloads: Downloads, activity: Activity, outputs: Sequence[str] = ()
+    ) -> None:
+        """Globs don't lead into the folders in `outputs`."""
         self.bytes_read = 0
-        self._root = root
+        self._root, self._outputs = root, outputs
+        # The files that each glob covers. Listed first, so that one that appears meanwhile is a change.
+        self.globs = {pattern: expand(pattern, root, outputs) for pattern in globs_in(spec, root)}
+        # The source with the matches of each glob in its place.
+        self.spec = without_globs(spec, root, outputs)
+        self._parts = self.spec.parts()
         # The local file or folder for each of the recipe's paths and URLs.
-        self.locations = {path: self._locate(path, downloads, activity) for path in spec.paths}
+        self.locations = {part.path: self._locate(part, downloads, activity) for part in self._parts}
         self.stamps: dict[str, Stamp] = {}
-        self.files: list[Path] = []
-        for location in self.locations.values():
+        self._files: dict[Part, list[Path]] = {}
+        for part in self._parts:
+            location = self.locations[part.path]
             # A folder's stamp shows a shard that is added, and an index's one that is named.
-            self.stamps[portable_path(location, root)] = settled_stamp(location)
-            for file in checkpoint_files(location):
+            self.stamps.setdefault(portable_path(location, root), settled_stamp(location))
+            self._files[part] = checkpoint_files(location)
+            for file in self._files[part]:
                 self.stamps.setdefault(portable_path(file, root), settled_stamp(file))
-                self.files.append(file)
+        self.files = list(dict.fromkeys(file for files in self._files.values() for file in files))
+
+    @property
+    def main(self) -> Path:
+        """The checkpoint's file or folder, or the first of those that are averaged."""
+        return self.locations[self._parts[0].path]
 
     @property
     def size(self) -> int:
-        return sum(found[0] for file in self.files if (found := self.stamps[portable_path(file, self._root)]))
+        """What an artifact's size is compared with. Of the checkpoints in an average, only one counts."""
+        others = [part for part in self._parts if part.role != "checkpoint"]
+        files = {file for part in (self._parts[0], *others) for file in self._files[part]}
+        return sum(found[0] for file in files if (found := self.stamps[portable_path(file, self._root)]))
 
     def is_unchanged(self) -> bool:
-        return all(stamp(self._root / path) == was for path, was in self.stamps.items())
+        return all(stamp(self._root / path) == was for path, was in self.stamps.items()) and all(
+            expand(pattern, self._root, self._outputs) == was for pattern, was in self.globs.items()
+        )
 
     def check_pin(self, activity: Activity) -> None:
-        path = self.locations[self.spec.path]
-        # A download is held to its pin on arrival.
-        if self.spec.sha256 is None or is_url(self.spec.path):
-            return
-        if path.is_dir():
-            raise WeightsmithError(
-                f"source.sha256 pins a file, and {self.spec.path} is a folder: name its index"
-            )
-        activity.set("checking sha256")
-        if (actual := sha256_file(path)) != self.spec.sha256.lower():
-            raise wrong_pin(self.spec.path, actual, self.spec.sha256)
+        for part in self._parts:
+            # A download is held to its pin on arrival.
+            if part.sha256 and not is_url(part.path):
+                check_local_pin(part.path, part.sha256, self._root, activity)
 
     @cached_property
     def loaded(self) -> LoadedSource:
@@ -91,18 +103,17 @@ class OpenSource:
     def _count(self, size: int) -> None:
         self.bytes_read += size
 
-    def _locate(self, path: str, downloads: Downloads, activity: Activity) -> Path:
-        is_main = path == self.spec.path
-        if is_url(path):
-            return downloads.locate(path, self.spec.sha256 if is_main else None, activity)
-        if not (self._root / path).exists():
-            raise missing_file("source.path" if is_main else "source.mask.path", path, self._root)
-        return self._root / path
+    def _locate(self, part: Part, downloads: Downloads, activity: Activity) -> Path:
+        if is_url(part.path):
+            return downloads.locate(part.path, part.sha256, activity)
+        if not (self._root / part.path).exists():
+            raise missing_file(part.key, part.path, self._root)
+        return self._root / part.path
 
 
 class Sources:
-    def __init__(self, root: Path, refresh: bool, download: bool = True) -> None:
-        self._root = root
+    def __init__(self, root: Path, refresh: bool, download: bool = True, outputs: Sequence[str] = ()) -> None:
+        self._root, self._outputs = root, outputs
         self._downloads = Downloads(root, refresh, download)
         self._open: dict[Source, OpenSource] = {}
         self._locks: dict[str, threading.Lock] = {}
@@ -110,11 +121,11 @@ class Sources:
 
     def open(self, spec: Source, activity: Activity) -> OpenSource:
         with self._lock:
-            lock = self._locks.setdefault(spec.path, threading.Lock())
+            lock = self._locks.setdefault(spec.parts()[0].path, threading.Lock())
         with lock:
             source = self._open.get(spec)
             if source is None or not source.is_unchanged():
-                source = OpenSource(spec, self._root, self._downloads, activity)
+                source = OpenSource(spec, self._root, self._downloads, activity, self._outputs)
                 source.check_pin(activity)
         with self._lock:
             self._open.pop(spec, None)

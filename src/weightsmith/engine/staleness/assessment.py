@@ -36,7 +36,7 @@ class BuildContext:
         self.records = Records(project)
         self.folder = ArtifactsFolder(project.artifacts_dir)
         self.cache = Cache(project, overwrite=afresh)
-        self.sources = Sources(project.root, afresh, download)
+        self.sources = Sources(project.root, afresh, download, project.outputs)
 
 
 class Assessment:

@@ -65,7 +65,7 @@ class Dependencies:
             open_session=_no_model,
             parent=parent[0] if parent else None,
             threads=threads,
-            source_file=lambda: self.source().locations[self.source().spec.path],
+            source_file=lambda: self.source().main,
         )
         has_checkpoint = plan.job.spec.source != "model"
         self._streams_source = has_checkpoint and plan.uses_weights and not parent
@@ -76,6 +76,7 @@ class Dependencies:
             assert isinstance(self.plan.job.spec.source, Source)
             self.opened = self._sources.open(self.plan.job.spec.source, self._activity)
             self.stamps |= self.opened.stamps
+            self.globs |= self.opened.globs
         return self.opened
 
     @cached_property

@@ -23,7 +23,9 @@ from weightsmith.release.manifest import (
     json_bytes,
 )
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
+from weightsmith.release.recorded import recipe_data
 from weightsmith.release.report.page import render_page
+from weightsmith.release.source_parts import recorded_parts
 from weightsmith.release.verify.checksums import checksums_bytes
 from weightsmith.schema.job import MANIFEST_SUFFIX
 
@@ -66,7 +68,7 @@ def _shown(name: str, model: Model, files: Mapping[str, File], folder: Path) -> 
     return ShownModel(
         name,
         target.get("_target_") if target else None,
-        None if source == "model" else source["path"],
+        next((part["path"] for part in recorded_parts(recipe_data(source))), None),
         [ShownFile(file.path, file.size, file.sha256) for file in model.inputs.sources],
         lineage,
     )

@@ -16,6 +16,7 @@ from weightsmith.release.manifest import REPORT
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
 from weightsmith.release.recorded import public
 from weightsmith.release.report.page import is_our_page, render_page
+from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import write_atomically
 from weightsmith.storage.paths import portable_path
 from weightsmith.units import counted
@@ -69,7 +70,7 @@ def _shown_model(project: Project, plans: Sequence[Plan]) -> ShownModel:
     return ShownModel(
         name,
         spec.model["_target_"] if spec.model else None,
-        None if isinstance(spec.source, str) else public(spec.source.path, project.root),
-        [ShownFile(shown, path.stat().st_size, None) for shown, path in source_files(project.root, plans)],
+        next((public(part.path, project.root) for part in parts_of(spec.source)), None),
+        [ShownFile(shown, path.stat().st_size, None) for shown, path in source_files(project, plans)],
         lineage,
     )

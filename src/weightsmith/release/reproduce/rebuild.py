@@ -42,6 +42,7 @@ from weightsmith.release.reproduce.comparison import (
     changed_libraries,
     compare_artifact,
 )
+from weightsmith.release.source_parts import recorded_parts
 from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
 from weightsmith.schema.source import is_url
 from weightsmith.storage.libraries import library_version
@@ -137,8 +138,10 @@ class Reproduction:
             if text.startswith(ELSEWHERE) or f"={ELSEWHERE}" in text:
                 raise _not_found(f"{name}.{key}", text)
         source, digests = data.get("source"), {file.path: file.sha256 for file in model.inputs.sources}
-        if isinstance(source, dict) and is_url(str(source.get("path"))) and not source.get("sha256"):
-            source["sha256"] = digests.get(public(source["path"], root))
+        for part in recorded_parts(source):
+            can_be_pinned = part is source or part in (source.get("average") or ())
+            if can_be_pinned and is_url(str(part["path"])) and not part.get("sha256"):
+                part["sha256"] = digests.get(public(part["path"], root))
         origin = (
             f"{name}, as overridden" if self._overrides_of(name) else f"{self._folder / MANIFEST}: {name}"
         )
@@ -147,9 +150,9 @@ class Reproduction:
         return [msgspec.structs.replace(plan_job(job), needs_worker=True) for job in recipe.jobs.values()]
 
     def _follow_chains(self, name: str, source: Any) -> None:
-        """Point a checkpoint or mask that is another released artifact at that one's rebuilt twin."""
-        for part in (source, source.get("mask")) if isinstance(source, dict) else ():
-            if isinstance(part, dict) and (path := self._chains.in_release(name, str(part.get("path")))):
+        """Point a part of the source that is another released artifact at that one's rebuilt twin."""
+        for part in recorded_parts(source):
+            if path := self._chains.in_release(name, str(part["path"])):
                 part["path"] = str(self._scratch.artifacts_dir / path)
 
     def _recorded_recipe(self, name: str, model: Model) -> Any:
@@ -210,7 +213,9 @@ class Reproduction:
         if not has_failed:
             found = self._finder.of(plans)
             as_recorded = {twin: source for source, twin in twins.items()}
-            files = [(as_recorded.get(path, shown), path) for shown, path in source_files(root, plans)]
+            files = [
+                (as_recorded.get(path, shown), path) for shown, path in source_files(self._scratch, plans)
+            ]
             return msgspec.structs.replace(found, sources=self._finder.describe(files))
 
         # A failed build leaves no record of what it read, so look at the files that the release names.
