@@ -1,6 +1,7 @@
 import pytest
 
 from tests.project import Project
+from tests.servers.seaweed import seaweed
 from weightsmith.telemetry import turn_off_telemetry
 
 # Before any test module imports a library that reports home.
@@ -11,3 +12,10 @@ turn_off_telemetry()
 def project(tmp_path):
     """An empty project, outside the checkout."""
     return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def endpoint(tmp_path_factory):
+    """A real S3 server, which takes many seconds to start."""
+    with seaweed(tmp_path_factory.mktemp("seaweed")) as endpoint:
+        yield endpoint

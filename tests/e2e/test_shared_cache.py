@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoint_files import save_checkpoint
 from tests.project import Project
 from tests.servers.ports import closed_port
-from tests.servers.seaweed import SECRET, s3_environment, seaweed, use_s3
+from tests.servers.seaweed import SECRET, s3_environment, use_s3
 from tests.servers.web import Web, serving
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
@@ -32,12 +32,6 @@ def colleague(weights_project, tmp_path_factory):
 def shared(weights_project, tmp_path):
     weights_project.write("conf/config.yaml", f"project: {{cache: {{remote: '{tmp_path / 'shared'}'}}}}")
     return tmp_path / "shared"
-
-
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    with seaweed(tmp_path_factory.mktemp("seaweed")) as endpoint:
-        yield endpoint
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 
 import weightsmith
 from tests.engine.downloads.helpers import Watching, contents, sha256, sharded, weights
-from tests.servers.seaweed import seaweed, use_s3
+from tests.servers.seaweed import use_s3
 from tests.servers.web import Web, serving
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.errors import WeightsmithError
@@ -186,12 +186,6 @@ def test_load_takes_a_url(web):
     assert torch.equal(weightsmith.load(f"{web.net}?sig=1")["w"], torch.ones(1000))
     with pytest.raises(WeightsmithError, match=f"{web.net} "):
         weightsmith.load(f"{web.net}?sig=1", weights="ema")
-
-
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    with seaweed(tmp_path_factory.mktemp("seaweed")) as endpoint:
-        yield endpoint
 
 
 @pytest.fixture
