@@ -7,6 +7,9 @@ from weightsmith.telemetry import turn_off_telemetry
 # Before any test module imports a library that reports home.
 turn_off_telemetry()
 
+# scripts/test-toolchains runs these, with the packages that they need.
+collect_ignore = ["environments"]
+
 
 @pytest.fixture
 def project(tmp_path):
