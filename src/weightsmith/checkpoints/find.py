@@ -11,6 +11,7 @@ from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.plain import to_plain
 from weightsmith.checkpoints.search.candidates import Candidate, likeliest, tensor_groups
 from weightsmith.checkpoints.search.frameworks import framework_notes, refuse_partial_weights
+from weightsmith.checkpoints.search.quantized import dequantized
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.search.state_dicts import Flattener, belongs_to_weights, inner_ema_variants
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor
@@ -25,11 +26,16 @@ TOP = "/"
 
 
 def find_weights(
-    checkpoint: Checkpoint, place: str | None, ignore: Sequence[str] = (), option: str = "source.weights"
+    checkpoint: Checkpoint,
+    place: str | None,
+    ignore: Sequence[str] = (),
+    option: str = "source.weights",
+    dequantize: bool = False,
 ) -> tuple[str, Weights]:
     """The place ("" for the top level) and the weights there. Without a place, the only candidate.
 
-    The places in `ignore` are passed over. Messages tell the user to set `option`.
+    The places in `ignore` are passed over. Messages tell the user to set `option`. torch.ao's tensors
+    are refused, unless `dequantize` asks for their values.
     """
     skipped = [_normal(each) for each in ignore]
     with _searching(checkpoint):
@@ -45,6 +51,8 @@ def find_weights(
             entries = {key: value for key, value in entries.items() if belongs_to_weights(key, value)}
         if variant:
             entries = inner_ema_variants(entries)[variant]
+        if dequantize:
+            entries = dequantized(entries)
         refuse_partial_weights(checkpoint, entries)
         # Empty tensors are never tied, even if one object was saved under two names.
         tensors = {

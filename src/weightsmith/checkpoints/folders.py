@@ -1,5 +1,6 @@
 """Which files of a folder are the checkpoint."""
 
+import contextlib
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -20,6 +21,11 @@ _CUSTOMARY = [
     )
     for index in ("", ".index.json")
 ]
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# What transformers' Trainer saves beside the weights.
+_TRAINING_STATE = re.compile(
+    r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+)
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 
 
@@ -56,14 +62,37 @@ def entry_file(folder: Path) -> Path:
     files = [name for name in names if not (folder / name).is_dir()]
     found = [name for name in files if name.endswith(".index.json")]
     found = found or [name for name in files if name.endswith(_SUFFIXES)]
+    if len(found) > 1 or inner_checkpoints_hint(folder):
+        found = [name for name in found if not _TRAINING_STATE.fullmatch(name)]
+    if found and set(found) <= set(ADAPTER_WEIGHTS):
+        return folder / max(found)
     if any("-of-0" in name and not name.endswith(".json") for name in found):
         raise WeightsmithError(f"{folder} holds shards without their *.index.json. Download that file too.")
     if len(found) == 1:
         return folder / found[0]
     if found:
         raise WeightsmithError(f"{folder} holds several checkpoints: {listing(found)}. Give the path of one.")
+    if hint := inner_checkpoints_hint(folder):
+        raise WeightsmithError(f"{folder} is a training run's folder, without weights of its own. {hint}")
     holds = f"only {listing(names)}" if names else "it is empty"
     raise WeightsmithError(f"{folder} is a folder without a checkpoint: {holds}. Give the path of the file.")
+
+
+def inner_checkpoints_hint(folder: Path) -> str:
+    """Names the checkpoints in the output folder of transformers' Trainer; empty for another folder."""
+    found = (each.name for each in folder.glob("checkpoint-*") if each.is_dir())
+    names = sorted(found, key=natural_order, reverse=True)
+    if not names:
+        return ""
+    best = ""
+    with contextlib.suppress(OSError, Malformed):
+        state = parse_json((folder / names[0] / "trainer_state.json").read_bytes(), "its text")
+        if (name := PureWindowsPath(str(state.get("best_model_checkpoint"))).name) in names:
+            best = f" Its trainer_state.json calls {name} the best."
+    return (
+        f"Its checkpoints, the latest first, are {listing(names, 8)}.{best} "
+        f"Give the path of one, such as {folder / names[0]}, or average some with source.average."
+    )
 
 
 def shard_names(index: Path) -> dict[str, str]:

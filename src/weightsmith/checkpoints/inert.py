@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from weightsmith.tensors.tensor import Tensor
+
 
 @dataclass(frozen=True, slots=True)
 class Global:
@@ -41,6 +43,19 @@ class Unreadable(Inert):
         super().__init__("torch.Tensor")
         # Follows the tensor's name in a message, and ends with the remedy.
         self.reason = reason
+
+
+class Quantized(Unreadable):
+    """One of torch.ao's tensors. `plain` has the values that it stands for, if those are asked for."""
+
+    __slots__ = ("plain",)
+
+    def __init__(self, plain: Tensor) -> None:
+        super().__init__(
+            "is quantized by torch.ao. Set source.fold: [scales] to get the values that it stands for, "
+            "or use the checkpoint from before quantizing."
+        )
+        self.plain = plain
 
 
 class AttributedDict(dict[Any, Any]):

@@ -49,6 +49,14 @@ class Averaged(Options, frozen=True):
         _check_pin(self.sha256)
 
 
+class Adapter(Options, frozen=True):
+    path: Annotated[FilePath, doc("A PEFT adapter's folder or URL.", min_length=1)]
+    scale: Annotated[float, doc("Multiplies what the adapter adds.")] = 1.0
+
+
+Fold = Literal["weight_norm", "spectral_norm", "scales"]
+
+
 class Part(NamedTuple):
     """One of the files, folders, globs or URLs that a source names."""
 
@@ -70,6 +78,8 @@ class Source(Options, frozen=True):
     average: Annotated[
         tuple[FilePath | Averaged, ...], doc("Checkpoints to average, instead of `path`.")
     ] = ()
+    lora: Annotated[tuple[FilePath | Adapter, ...], doc("PEFT adapters to merge, in order.")] = ()
+    fold: Annotated[tuple[Fold, ...], doc("What to turn into plain weights.")] = ()
 
     def __post_init__(self) -> None:
         _check_pin(self.sha256)
@@ -86,10 +96,14 @@ class Source(Options, frozen=True):
             return [Averaged(self.path, sha256=self.sha256)]
         return [Averaged(each) if isinstance(each, str) else each for each in self.average]
 
+    def adapters(self) -> list[Adapter]:
+        return [Adapter(each) if isinstance(each, str) else each for each in self.lora]
+
     def parts(self) -> list[Part]:
         """Everything that is read, the checkpoints first."""
         key = "source.average" if self.average else "source.path"
         parts = [Part(key, "checkpoint", each.path, each.sha256) for each in self.checkpoints()]
+        parts += [Part("source.lora", "adapter", each.path) for each in self.adapters()]
         if self.mask and self.mask.path:
             parts.append(Part("source.mask.path", "mask", self.mask.path))
         return parts
@@ -105,6 +119,7 @@ class Source(Options, frozen=True):
             self,
             path=self.path and change(self.path),
             average=tuple(replace(each, path=change(each.path)) for each in averaged),
+            lora=tuple(replace(each, path=change(each.path)) for each in self.adapters()),
             mask=replace(mask, path=change(mask.path)) if mask and mask.path else mask,
         )
 

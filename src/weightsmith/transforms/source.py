@@ -11,10 +11,11 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import find_weights, notes_on
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
+from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children
-from weightsmith.errors import listing
-from weightsmith.schema.source import Source
+from weightsmith.errors import WeightsmithError, listing
+from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.mask_names import mask_targets
@@ -48,19 +49,34 @@ class _Opened:
     place: str
     found: Weights
     renamed: Weights
+    had_scales: bool
 
 
 def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     """Open the parts lazily, and combine them. `locate` gives the local file for a part's path or URL."""
     listed, mask = source.checkpoints(), source.mask
     opened = [_open(locate(each.path), source) for each in listed]
-    last = opened[-1]
+    last, remarks = opened[-1], _average_notes(source)
     checkpoint, place, found, weights = last.checkpoint, last.place, last.found, last.renamed
     if len(opened) > 1:
         from weightsmith.transforms.average import Term, average
 
         pairs = zip(listed, opened, strict=True)
         weights = average([Term(public_url(each.path), each.share, one.renamed) for each, one in pairs])
+    base = weights
+    for each in source.adapters():
+        from weightsmith.transforms.lora.adapter import LoraAdapter
+        from weightsmith.transforms.lora.merge import merge_adapter, untied_head_notes
+
+        adapter = LoraAdapter(locate(each.path), public_url(each.path), each.scale)
+        weights = merge_adapter(weights, adapter)
+    if source.lora:
+        remarks += untied_head_notes(base, weights)
+    for kind in dict.fromkeys(source.fold):
+        folded = _fold_norm(weights, kind)
+        if folded is weights and not (kind == "scales" and last.had_scales):
+            remarks.append(f"source.fold: no tensor has {kind}, so that changes nothing.")
+        weights = folded
     if mask and mask.soft is not None and mask.initial_value is not None:
         weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
     elif mask:
@@ -70,7 +86,7 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     @cache
     def notes() -> list[str]:
         return [
-            *_average_notes(source),
+            *remarks,
             *notes_on(checkpoint, place),
             *passed_over_notes(checkpoint, place, found, masked=mask is not None),
             *soft_mask_notes(weights),
@@ -78,6 +94,13 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
         ]
 
     return LoadedSource(locate(listed[-1].path), checkpoint, place, weights, notes)
+
+
+def _fold_norm(weights: Weights, kind: Fold) -> Weights:
+    from weightsmith.transforms.norms import fold_spectral_norm, fold_weight_norm
+
+    folds = {"weight_norm": fold_weight_norm, "spectral_norm": fold_spectral_norm}
+    return folds[kind](weights) if kind in folds else weights
 
 
 def _average_notes(source: Source) -> list[str]:
@@ -90,8 +113,21 @@ def _average_notes(source: Source) -> list[str]:
 def _open(path: Path, source: Source) -> _Opened:
     checkpoint = open_checkpoint(path)
     embedded = source.mask.key if source.mask and source.mask.path is None else None
-    place, found = find_weights(checkpoint, source.weights, ignore=[embedded] if embedded else [])
-    return _Opened(checkpoint, place, found, merge_prune_pairs(rename(found, renaming_for(found, source))))
+    folds = "scales" in source.fold
+    place, found = find_weights(checkpoint, source.weights, [embedded] if embedded else [], dequantize=folds)
+    weights = stored = merge_prune_pairs(rename(found, renaming_for(found, source)))
+    if folds:
+        from weightsmith.transforms.scales import fold_scales
+
+        # Before the rest of `fold`, because only plain values can be averaged or take an adapter.
+        weights = fold_scales(stored)
+    elif source.average and (scaled := scaled_weights(weights)):
+        raise WeightsmithError(
+            f"source.average: {next(iter(scaled))!r} in {path} is quantized, and its scale differs from one "
+            "checkpoint to the next. Set source.fold: [scales] to average the values that it stands for."
+        )
+    had_scales = weights is not stored or "torch._utils._rebuild_qtensor" in checkpoint.classes
+    return _Opened(checkpoint, place, found, weights, had_scales)
 
 
 def _hard_masks(checkpoint: Checkpoint, key: str | None) -> Weights:

@@ -10,6 +10,7 @@ from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import Blob
 from weightsmith.checkpoints.inert import Global, Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed, PastLimit
+from weightsmith.checkpoints.pickles.torch_quantized import quantized
 from weightsmith.checkpoints.pickles.unpickle import Unpickler
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.tensors.dtypes import DTYPES, DType
@@ -37,13 +38,12 @@ _STORAGE_DTYPES = {
     "QUInt2x4Storage": "uint8",
 }
 
-QUANTIZED = "is quantized by torch.ao, and has no plain values. Use the checkpoint from before quantizing."
+QUANTIZED = "is packed by torch.ao, and can't be unpacked. Use the checkpoint from before quantizing."
 _SHARD = (
     "is one rank's shard of a distributed tensor. Save the full state dict "
     "(get_model_state_dict with full_state_dict=True), or use torch.distributed.checkpoint."
 )
 _UNREADABLE = {
-    "torch._utils._rebuild_qtensor": QUANTIZED,
     "torch._utils._rebuild_meta_tensor_no_storage": (
         "was saved from the meta device, and has no values. Load the weights before saving."
     ),
@@ -70,10 +70,13 @@ class TorchUnpickler(Unpickler):
         self._big_endian = big_endian
         self._views: dict[tuple[Any, ...], Tensor] = {}
         self._tensor_count = 0
+        # The storages that hold several quantized elements in a byte.
+        self._sub_byte: set[Blob] = set()
         self.makers |= {
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": self._tensor,
             "torch._utils._rebuild_tensor_v3": self._tensor_of_dtype,
+            "torch._utils._rebuild_qtensor": self._quantized,
             "torch._utils._rebuild_parameter": _first,
             "torch._utils._rebuild_parameter_with_state": _first,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
@@ -106,6 +109,8 @@ class TorchUnpickler(Unpickler):
         dtype, key = DTYPES[dtype_name], str(key)
         if (storage := self.storages.get(key)) is None:
             storage = self.storages[key] = Storage(self._blob_for(key, count * dtype.itemsize), dtype)
+        if kind.name.endswith(("4x2Storage", "2x4Storage")):
+            self._sub_byte.add(storage.blob)
         if view and view[0] is not None:
             return Storage(storage.blob, dtype, checked_shape(view[0][1:])[0] * dtype.itemsize)
         return storage if storage.dtype is dtype else Storage(storage.blob, dtype)
@@ -147,6 +152,13 @@ class TorchUnpickler(Unpickler):
         if type(storage) is Storage:
             storage = Storage(storage.blob, DTYPES[name], storage.start)
         return self._tensor(storage, offset, shape, strides, requires_grad, hooks, *flags)
+
+    def _quantized(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Unreadable:
+        if type(storage) is not Storage or storage.blob in self._sub_byte:
+            return Unreadable(QUANTIZED)
+        integers = self._tensor(storage, offset, shape, strides)
+        assert isinstance(integers, Tensor)
+        return quantized(integers, rest[0])
 
     def _from_type(self, function: Any, kind: Any, arguments: Any, state: Any) -> Any:
         """A tensor with attributes, or of a subclass."""

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from weightsmith.checkpoints.adapters import adapter_files
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.adapters import AdapterLayout
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.globs import globs_in, without_globs
 from weightsmith.engine.sources.pins import check_local_pin
@@ -46,7 +48,7 @@ class OpenSource:
             location = self.locations[part.path]
             # A folder's stamp shows a shard that is added, and an index's one that is named.
             self.stamps.setdefault(portable_path(location, root), settled_stamp(location))
-            self._files[part] = checkpoint_files(location)
+            self._files[part] = (adapter_files if part.role == "adapter" else checkpoint_files)(location)
             for file in self._files[part]:
                 self.stamps.setdefault(portable_path(file, root), settled_stamp(file))
         self.files = list(dict.fromkeys(file for files in self._files.values() for file in files))
@@ -105,7 +107,9 @@ class OpenSource:
 
     def _locate(self, part: Part, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):
-            return downloads.locate(part.path, part.sha256, activity)
+            return downloads.locate(
+                part.path, part.sha256, activity, AdapterLayout() if part.role == "adapter" else None
+            )
         if not (self._root / part.path).exists():
             raise missing_file(part.key, part.path, self._root)
         return self._root / part.path

@@ -1,0 +1,74 @@
+"""Folding scales: quantized and scaled float8 weights become the float32 values that they stand for."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from weightsmith.checkpoints.search.quantized import packed_weights, scaled_weights
+from weightsmith.checkpoints.views import Box
+from weightsmith.errors import WeightsmithError
+from weightsmith.tensors.dtypes import FLOAT32
+from weightsmith.tensors.tensor import Array, Tensor
+from weightsmith.tensors.weights import Weights
+from weightsmith.transforms.arithmetic import blockwise, spread, whole
+
+# Beside a quantized layer's weight, and of no use without its quantized kernel.
+_KERNEL_INPUTS = (
+    "input_scale", "input_scale_ub", "input_zero_point", "output_scale", "scale_input", "activation_scale",
+    "weight_format", "comfy_quant",
+)  # fmt: skip
+# The side of a block that has one scale, in DeepSeek's scheme and in those that follow it.
+_USUAL_BLOCK = 128
+
+
+def fold_scales(weights: Weights) -> Weights:
+    if packed := packed_weights(weights):
+        raise WeightsmithError(
+            f"source.fold: {packed[0]!r} shows that the weights are packed or reordered, as GPTQ, AWQ and "
+            "4-bit schemes do, and `scales` can't undo that. Use the checkpoint from before quantizing."
+        )
+    scaled = scaled_weights(weights)
+    if not scaled:
+        return weights
+    plain: dict[str, Tensor] = {}
+    shared: dict[tuple[Tensor | None, ...], Tensor] = {}
+    gone = {name for name in weights if name.rpartition(".")[2] == "scaled_fp8"}
+    for name, scale in scaled.items():
+        zero, module = f"{name}_zero_point", name[: name.rfind(".") + 1]
+        parts = weights[name], weights[scale], weights.get(zero)
+        # bitsandbytes keeps each row's largest magnitude, which 127 stands for.
+        plain[name] = shared.setdefault(parts, _unscaled(name, *parts, 127 if scale.endswith("SCB") else 1))
+        gone |= {scale, zero, *(module + leaf for leaf in _KERNEL_INPUTS)}
+    tensors: Mapping[str, Tensor] = {
+        name: plain.get(name, weights[name]) for name in weights if name not in gone
+    }
+    return weights.with_tensors(tensors)
+
+
+def _unscaled(name: str, weight: Tensor, scale: Tensor, zero: Tensor | None, divisor: int) -> Tensor:
+    rank = len(weight.shape)
+    # One scale for all, or one for each row, is often saved without the other axes.
+    shape = (1,) * rank if scale.size == 1 else scale.shape + (1,) * (rank - len(scale.shape))
+    steps = [_block_length(size, count) for size, count in zip(weight.shape, shape, strict=False)]
+    fits = len(shape) == rank and all(steps) and scale.dtype.is_floating
+    if not fits or (zero is not None and zero.size != scale.size):
+        raise WeightsmithError(
+            f"source.fold: {name!r} is {weight!r}, and its scale of {scale!r} doesn't fit it"
+        )
+
+    def prepare() -> Callable[[Box, Array], Array]:
+        factors = whole(scale).astype(np.float32).reshape(shape) / divisor
+        zeros = np.zeros(shape, np.float32) if zero is None else whole(zero).astype(np.float32).reshape(shape)
+        return lambda box, block: (block - spread(zeros, box, steps)) * spread(factors, box, steps)
+
+    return blockwise(weight, FLOAT32, prepare)
+
+
+def _block_length(size: int, count: int) -> int:
+    """How many elements along an axis share each of `count` scales; 0 if none fits. The last may be short."""
+    if not size or not count:
+        return 0
+    even = size // count if size % count == 0 else 0
+    lengths = (_USUAL_BLOCK, even, 1 << (math.ceil(size / count) - 1).bit_length())
+    return next((length for length in lengths if length and math.ceil(size / length) == count), 0)
