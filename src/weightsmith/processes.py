@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # Waits for our end of its pipe to close, as it does however we die, and then kills the child's group.
@@ -17,6 +17,22 @@ sys.stdin.read()
 try: os.killpg(group, signal.SIGKILL)
 except OSError: pass
 """
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_USERS = "WEIGHTSMITH_USERS_"
+
+
+def with_threads(environment: Mapping[str, str], threads: int) -> dict[str, str]:
+    """For a process whose sums must not depend on the machine's number of cores."""
+    saved = {f"{_USERS}{name}": environment.get(name, "") for name in THREAD_VARIABLES}
+    return {**environment, **saved, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
+
+
+def with_users_threads(environment: Mapping[str, str]) -> dict[str, str]:
+    """Undo `with_threads`, for a program that may use all the cores that the user allows."""
+    own = {name: environment.get(f"{_USERS}{name}", environment.get(name)) for name in THREAD_VARIABLES}
+    others = {name: value for name, value in environment.items() if name not in own}
+    return others | {name: value for name, value in own.items() if value}
 
 
 class GuardedProcess:

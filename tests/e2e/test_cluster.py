@@ -137,13 +137,44 @@ def test_an_interrupted_build_frees_its_worker(project, cluster, tmp_path):
     wait_until(lambda: not any(cluster.client.run(lambda dask_worker: len(dask_worker.active_keys)).values()))
 
 
-def test_a_worker_sees_only_what_is_declared(project, cluster):
-    project.write("copy_it.py", "import shutil, sys\nshutil.copy('table.txt', sys.argv[2])")
-    project.write("table.txt", "a table")
+GATHER = """
+import huggingface_hub, json, os, pathlib, sys
+config = json.load(open("../shared/config.json"))
+parts = [file.read_text() for file in sorted(pathlib.Path("data").rglob("*.txt"))]
+parts += [open(f"loose/{number}.csv").read() for number in range(config["rows"])]
+parts += [str(os.path.exists(name)) for name in ("flag", "no flag")]
+parts += [open(huggingface_hub.hf_hub_download("us/net", "w.bin", local_files_only=True)).read()]
+open(sys.argv[2], "w").write(" ".join(parts))
+"""
+
+
+def test_the_files_that_a_job_reads_travel_and_no_others(project, cluster, tmp_path):
+    project.write("copy_it.py", GATHER)
+    project.write("../shared/config.json", '{"rows": 20}')
+    project.write("../hub/models--us--net/refs/main", "0" * 40)
+    project.write(f"../hub/models--us--net/snapshots/{'0' * 40}/w.bin", "weights")
+    for name in ("flag", "data/notes.md", "unread.txt"):
+        project.write(name, "hunter2")
+    for number in range(20):
+        project.write(f"data/{number % 4}/{number}.txt", f"t{number}")
+        project.write(f"loose/{number}.csv", f"c{number}")
+    copying(project)
+    env = {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    project.doit(env=env)
+    local, local_entries = project.artifacts(), entries(project)
+    forget_all(project)
+    assert project.doit(*cluster.using("a"), env=env).outcomes == {"net:copy": "built"}
+    assert (project.artifacts(), entries(project)) == (local, local_entries)
+    assert not any(b"hunter" in file.read_bytes() for file in cluster.shared.rglob("*") if file.is_file())
+
+
+def test_a_hidden_file_travels_only_if_deps_names_it(project, cluster):
+    project.write("copy_it.py", "import shutil, sys\nshutil.copy('.table', sys.argv[2])")
+    project.write(".table", "a table")
     settings = cluster.using("a", "b")
     copying(project)
     assert "`deps`" in project.doit(*settings, ok=False).output
-    copying(project, deps=["table.txt"])
+    copying(project, deps=[".table"])
     project.doit(*settings)
     assert project.artifacts()["net/copy.bin"] == b"a table"
 
@@ -182,6 +213,7 @@ def test_a_worker_on_which_the_model_meets_other_things_is_refused(
 ):
     model_project.write("layers.py", f"{code}\n{LAYERS_CODE}")
     env = with_distribution(tmp_path, "fused-1.0") | {"NET_WIDTH": "6"}
+    (tmp_path / "site/fused.py").touch()
     assert reason in model_project.doit("net:half", *cluster.using("a"), env=env, ok=False).output
     assert model_project.artifacts() == {}
 

@@ -49,7 +49,7 @@ def test_a_command_is_tracked_and_cached_like_any_format(weights_project):
         ("", "nothing was written"),
         ("import sys; open(sys.argv[2], 'w')", "left out $x;.bin empty"),
         ("import os, sys; os.symlink(sys.argv[1], sys.argv[2])", "is a link"),
-        ("import os, sys; os.link(sys.argv[1], sys.argv[2])", "is a hard link"),
+        ("import os, sys; os.link('dodo.py', sys.argv[2])", "is a hard link"),
         (
             REVERSE + "pathlib.Path(sys.argv[2]).with_name('half.pt').write_text('x')",
             "would both write half.pt",

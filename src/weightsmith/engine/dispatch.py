@@ -9,7 +9,6 @@ import msgspec
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
@@ -62,15 +61,13 @@ class Dispatch:
             dependencies.follow_reading("checking" if written else "writing")
             output = execute(dependencies.materials, staged, request.details)
         self._activity.warnings += dependencies.notes()
-        found = output.build_found | output.check_found
-        if changed := [key for key, now in dependencies.observe(found).items() if now != found[key]]:
-            raise InputChangedError([key.partition(":")[2] for key in changed])
+        build_found, check_found = map(dependencies.as_seen_here, (output.build_found, output.check_found))
         self._activity.set("hashing")
         return Entry(
             build=dependencies.build,
-            build_found=written.build_found if written else output.build_found,
+            build_found=written.build_found if written else build_found,
             check=dependencies.check,
-            check_found=output.check_found,
+            check_found=check_found,
             files=written.files if written else describe_files(staged),
             details=output.details,
             checks=output.checks,
@@ -103,6 +100,8 @@ class Dispatch:
             ],
             parent=(str(parent.path), parent.details) if parent else None,
             details=details,
+            outputs=project.outputs,
+            expected=dependencies.expected,
             # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
             hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
             worker_key=digest_json([shared, source.stamps if source else None, deps]),

@@ -30,3 +30,7 @@ class Entry(msgspec.Struct, frozen=True):
     dropped: dict[str, list[str]]
     tensors: str | None
     summary: str
+
+    @property
+    def found(self) -> Facts:
+        return self.build_found | self.check_found

@@ -31,7 +31,9 @@ class Publication:
     def publish(self, entry: Entry, staged: Path, work: Work) -> Report:
         """`staged` holds the entry's files, or nothing if they are in place already."""
         context, assessment, job = self._context, self._assessment, self._job
-        if changed := self._dependencies.changed():
+        found = (entry.build_found, entry.check_found)
+        changed = [name for facts in found for name in self._dependencies.adopt(facts)]
+        if changed := list(dict.fromkeys([*self._dependencies.changed(), *changed])):
             raise InputChangedError(changed)
         self._activity.set("publishing")
         names = [file.path for file in entry.files]
@@ -80,14 +82,14 @@ class Publication:
     def _record(self, entry: Entry) -> None:
         context, dependencies, root = self._context, self._dependencies, self._context.project.root
         outputs = context.folder.stamps(self._job, entry.files)
-        found = entry.build_found | entry.check_found
-        stamps = dependencies.stamps | {portable_path(path, root): stamp for path, stamp in outputs.items()}
+        stamps = dependencies.all_stamps | {
+            portable_path(path, root): stamp for path, stamp in outputs.items()
+        }
         snapshot = Snapshot(
-            key=context.records.key(self._plan),
+            key=context.records.key(self._plan) if dependencies.is_stamped else "",
             stamps=stamps,
             globs=dependencies.globs,
-            ambient=dependencies.ambient
-            | {key: value for key, value in found.items() if not key.startswith("code:")},
+            ambient=dependencies.ambient,
             root=str(root) if any(map(os.path.isabs, stamps)) else None,
             digest=files_digest(entry),
         )

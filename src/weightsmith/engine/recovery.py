@@ -17,6 +17,8 @@ def recover(project: Project) -> None:
     ):
         from weightsmith.engine.cache.cache import clear_debris
         from weightsmith.engine.publish.folder import ArtifactsFolder
+        from weightsmith.engine.run.temporary import remove_noted
+        from weightsmith.formats.command_files import COMMAND_STAGING
         from weightsmith.storage.secrets import Secrets
 
         # The interrupted build may have had another artifacts folder.
@@ -26,6 +28,8 @@ def recover(project: Project) -> None:
         }:
             ArtifactsFolder(folder).recover()
         clear_debris(project)
+        remove_noted(project.state.scratch)
+        remove_path(project.root / COMMAND_STAGING)
         # A job's log loses its secrets when the job ends, and one may not have got there.
         for log in (project.state.folder / "logs").glob("*/*.log"):
             Secrets(project.settings).hide_in_file(log)

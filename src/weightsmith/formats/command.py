@@ -7,13 +7,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details, Format, Uses
-from weightsmith.processes import GuardedProcess, describe_exit
+from weightsmith.formats.command_files import CommandFiles, command_files, files_of
+from weightsmith.processes import GuardedProcess, describe_exit, with_users_threads
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import FilePath, doc
 from weightsmith.storage.paths import files_under
@@ -29,7 +29,7 @@ class CommandOptions(ArtifactOptions, frozen=True, kw_only=True):
     run: Annotated[
         tuple[str, ...], doc("The program and its arguments, with {input} and {output}.", min_length=1)
     ]
-    deps: Annotated[tuple[FilePath, ...], doc("Globs of other files that the program reads.")] = ()
+    deps: Annotated[tuple[FilePath, ...], doc("Globs of files that the program reads unseen.")] = ()
 
 
 class CommandFormat(Format[CommandOptions]):
@@ -62,28 +62,21 @@ class CommandFormat(Format[CommandOptions]):
         """The program, and the scripts among its arguments. Any other file may be one that it writes."""
         run = self.options.run
         scripts = [argument for argument in run[1:] if argument.endswith(_SCRIPT_SUFFIXES)]
-        scripts += [f"{module.replace('.', '/')}.py" for flag, module in pairwise(run) if flag == "-m"]
         files = {script: root / script for script in scripts if os.path.isfile(root / script)}
         return {f"the program {Path(self.options.run[0]).name}": self._program(root)} | files
 
     def write(self, materials: Materials, path: Path) -> Details:
-        places = {"{output}": str(path)}
-        if self._mentions("{input}"):
-            places["{input}"] = str(materials.parent.path if materials.parent else materials.source_file())
-        arguments = [_filled(argument, places) for argument in self.options.run[1:]]
-        materials.progress(f"running {self.options.run[0]}")
-        with open(materials.log, "a+b") if materials.log else tempfile.TemporaryFile() as output:
-            code = GuardedProcess(
-                [str(self._program(materials.root)), *arguments],
-                cwd=materials.root,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            ).wait()
-            output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
-            tail = output.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
-        if code:
-            raise WeightsmithError("\n  ".join([f"{self.options.run[0]} {describe_exit(code)}", *tail]))
+        from weightsmith.watching.watch import watch
+
+        with command_files(materials.root, self.job.recipe, self.job.name) as files:
+            places = {"{output}": files.output(self.job.file)}
+            if self._mentions("{input}"):
+                places["{input}"] = self._stage_input(materials, files)
+            materials.progress(f"running {self.options.run[0]}")
+            with watch.separately(files.original):
+                watch.note_command(self.options.run[1:])
+                self._run([_filled(argument, places) for argument in self.options.run[1:]], materials, files)
+            files.move_output(path.parents[len(Path(self.job.file).parts) - 1])
         return {}
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
@@ -91,6 +84,30 @@ class CommandFormat(Format[CommandOptions]):
         if not sum(file.stat().st_size for file in files if file.is_file()):
             raise CheckError(f"{self.options.run[0]} succeeded, but left {self.job.file} empty")
         return {"not_empty": {"files": len(files)}}
+
+    def _stage_input(self, materials: Materials, files: CommandFiles) -> str:
+        if materials.parent is None or self.job.parent is None:
+            return files.source_input(materials.source_file())
+        return files.artifact_input(materials.parent.path, files_of(self.job.parent, materials.parent.path))
+
+    def _run(self, arguments: list[str], materials: Materials, files: CommandFiles) -> None:
+        from weightsmith.watching.programs import watched_command, watched_environment
+
+        with tempfile.TemporaryFile() as output:
+            code = GuardedProcess(
+                watched_command(self._program(materials.root), arguments),
+                cwd=materials.root,
+                env=with_users_threads(watched_environment(files.folder / "bin", files.linked)),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            ).wait()
+            output.seek(0)
+            shutil.copyfileobj(output, sys.stderr.buffer)
+            output.seek(max(output.tell() - 2000, 0))
+            tail = output.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
+        if code:
+            raise WeightsmithError("\n  ".join([f"{self.options.run[0]} {describe_exit(code)}", *tail]))
 
     def _mentions(self, placeholder: str) -> bool:
         return any(placeholder in argument for argument in self.options.run)

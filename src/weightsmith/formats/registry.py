@@ -49,6 +49,11 @@ def format_class(name: str) -> type[Format[Any]]:
     return found
 
 
+def runs_other_code(name: str) -> bool:
+    """Whether writing this format runs code that is not ours, which only a worker can watch."""
+    return name not in BUILT_IN or name == "command"
+
+
 def format_of(job: Job) -> Format[Any]:
     """The job's format, bound to it and to the formats that it is made from."""
     return format_class(job.format)(job, format_of(job.parent) if job.parent else None)

@@ -70,7 +70,7 @@ def locate(path: str, key: str) -> Any:
                 hint = f" Did you mean '{reached}.{match}'?" if match else ""
                 raise WeightsmithError(f"{key}: can't import {path}: '{reached}' has no '{part}'.{hint}")
             reached += f".{part}"
-    watch.note_import(first)
+    watch.note_import(path)
     if not callable(found):
         raise WeightsmithError(f"{key}: {path} is not a class or a function")
     return found
@@ -104,6 +104,7 @@ def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any
         for name, value in spec.items()
         if name not in RESERVED_ARGUMENTS
     }
+    watch.note_arguments([*positional, *named.values()])
     if spec.get("_partial_"):
         return functools.partial(target, *positional, **named)
     with user_code(f"{key}: calling {spec['_target_']}"):

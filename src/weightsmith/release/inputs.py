@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.facts import Facts
+from weightsmith.engine.facts import Facts, kind_of, name_of
+from weightsmith.engine.places import locate, shown
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import Downloads
@@ -15,7 +16,6 @@ from weightsmith.engine.staleness.records import Records
 from weightsmith.formats.registry import format_of
 from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.recorded import ELSEWHERE, public
-from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.paths import portable_path
 from weightsmith.tensors.parallel import parallel_map
@@ -58,21 +58,26 @@ class InputFinder:
         for plan in plans:
             if record := self._records.load(plan.job.recipe, plan.job.name):
                 entry = record.entry
-                facts |= entry.build | entry.build_found | entry.check | entry.check_found
+                facts |= entry.build | entry.check | entry.found
 
-        def names(*kinds: str) -> list[str]:
-            return sorted(key for key, value in facts.items() if key.partition(":")[0] in kinds and value)
+        def names(listed_as: str) -> list[str]:
+            return sorted(name_of(key) for key in facts if kind_of(key).listed_as == listed_as and facts[key])
 
-        code = [key.removeprefix("code:") for key in names("code")] + self._programs(plans)
-        data = [key.removeprefix("file:") for key in names("file")]
+        code = self._describe_paths(names("code") + self._programs(plans))
+        # A hidden file that `deps` doesn't name, such as .env, may hold secrets that its digest gives away.
+        data = [name for name in names("data") if f"file:{name}" in facts or Path(name).name[:1] != "."]
+        sources = self.describe(source_files(self._project, plans))
+        libraries = {
+            f"{Path(name_of(key)).name} (elsewhere)" if kind_of(key).is_path else name_of(key): version
+            for key, version in facts.items()
+            if kind_of(key).listed_as == "libraries" and version
+        }
         return RecipeInputs(
-            sources=self.describe(source_files(self._project, plans)),
-            code=sorted(self._describe_paths(code)),
-            data=sorted(self._describe_paths(path for path in data if path not in code)),
-            libraries=dict(
-                sorted((key.partition(":")[2], facts[key]) for key in names("library", "imports"))
-            ),
-            environment=sorted(key.removeprefix("env:") for key in facts if key.startswith("env:")),
+            sources=sources,
+            code=sorted(code),
+            data=sorted(self._describe_paths(data) - code - set(sources)),
+            libraries=dict(sorted(libraries.items())),
+            environment=sorted(name_of(key) for key in facts if kind_of(key).listed_as == "environment"),
         )
 
     def describe(self, files: Sequence[tuple[str, Path]]) -> list[File]:
@@ -85,12 +90,15 @@ class InputFinder:
         return [path for path in self._digests if not path.is_relative_to(self._root)]
 
     def _describe_paths(self, paths: Iterable[str]) -> set[File]:
-        found = [path for path in paths if not is_url(path) and (self._root / path).is_file()]
-        return set(self.describe([(self._name(path), self._root / path) for path in found]))
+        files = {locate(name, self._root): name for name in sorted(paths, key=os.path.isabs, reverse=True)}
+        found = [(self._name(name), path) for path, name in files.items() if path.is_file()]
+        return set(self.describe(found))
 
     def _name(self, path: str) -> str:
         if not os.path.isabs(path):
-            return path
+            return shown(path)
+        if Path(path).is_relative_to(self._root):
+            return portable_path(Path(path), self._root)
         for folder in self._import_roots:
             if Path(path).is_relative_to(base := os.path.abspath(self._root / folder)):
                 return f"{public(folder, self._root)}/{Path(path).relative_to(base).as_posix()}"

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 
@@ -37,6 +37,19 @@ def files_under(folder: Path) -> list[str]:
     )
 
 
+def walk_with_links(folder: Path) -> Iterator[Path]:
+    """The files below a folder, also through links to folders, short of those that lead in a circle."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not is_loop(Path(parent, name)))
+        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
+
+
+def is_loop(folder: Path) -> bool:
+    return folder.is_symlink() and any(
+        above.resolve().is_relative_to(folder.resolve()) for above in folder.parents
+    )
+
+
 def glob_matches(pattern: str, root: Path, avoided: Iterable[str]) -> list[str]:
     """What a glob matches, sorted. Its wildcards don't lead into `avoided` folders that it doesn't name."""
     prefixes = tuple(f"{folder}/" for folder in avoided if not pattern.startswith(f"{folder}/"))
@@ -51,7 +64,8 @@ def expand(pattern: str, root: Path, avoided: Iterable[str] = ()) -> list[str]:
     for match in [pattern] if literal else glob_matches(pattern, root, avoided):
         name = Path(match).as_posix()
         if (root / match).is_dir():
-            found.update(f"{name}/{file}" for file in files_under(root / match))
+            below = (file.relative_to(root / match).as_posix() for file in walk_with_links(root / match))
+            found.update(f"{name}/{file}" for file in below)
         elif (root / match).is_file():
             found.add(name)
     return sorted(name for name in found if "__pycache__/" not in name)

@@ -9,6 +9,7 @@ import msgspec
 
 from weightsmith.engine.cluster.messages import place_of
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage.paths import is_loop
 from weightsmith.units import format_size
 
 MOST_FILES = 20_000
@@ -51,16 +52,10 @@ def _modules(root: Path, outputs: Sequence[Path]) -> Iterator[Path]:
             folders.clear()
             continue
         folders[:] = sorted(
-            name for name in folders if name[0] != "." and name not in _NOT_CODE and not _is_loop(here / name)
+            name for name in folders if name[0] != "." and name not in _NOT_CODE and not is_loop(here / name)
         )
         modules = (here / name for name in sorted(names) if name.endswith(_SUFFIXES) and name[0] != ".")
         yield from filter(Path.is_file, modules)
-
-
-def _is_loop(folder: Path) -> bool:
-    return folder.is_symlink() and any(
-        above.resolve().is_relative_to(folder.resolve()) for above in folder.parents
-    )
 
 
 def _too_much(limit: str) -> WeightsmithError:

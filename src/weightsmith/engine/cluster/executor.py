@@ -1,7 +1,6 @@
 """Running jobs on a Dask cluster, with the outcome of a local build."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,18 +9,20 @@ from msgspec.structs import replace
 
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.installation import library_difference
-from weightsmith.engine.cluster.messages import Built, Corrupt, Failed, Unfit, place_of
+from weightsmith.engine.cluster.messages import PLACE, Built, Corrupt, Failed, Unfit, place_of
 from weightsmith.engine.cluster.packing import Packer
 from weightsmith.engine.cluster.scheduler import Scheduler
+from weightsmith.engine.cluster.wanted import Wanted
 from weightsmith.engine.entry import OutputFile
-from weightsmith.engine.facts import Facts, ambient_fact
+from weightsmith.engine.facts import WITHOUT, Facts, Observer, kind_of, name_of
+from weightsmith.engine.places import HOME, HUB, TORCH, anchor_of, shown
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file
-from weightsmith.storage.libraries import distributions_of
-from weightsmith.storage.paths import code_path, stays_inside
+from weightsmith.storage.libraries import distributions_of, library_version
+from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.remote_store import open_shared_store
 from weightsmith.storage.store import FolderStore, Store, make_executable
 from weightsmith.storage.urls import public_url
@@ -35,6 +36,8 @@ class Cluster:
         self._location = project.settings.project.cache.remote or ""
         self._parts: tuple[Store, Packer, Scheduler] | None = None
         self._failure: str | None = None
+        self._observer = Observer(project.root, project.outputs)
+        self._wanted: dict[str, Wanted] = {}
         # Each warning, and whether it has been shown.
         self._warnings: dict[str, bool] = {}
         self._lock = threading.Lock()
@@ -44,23 +47,31 @@ class Cluster:
         store, packer, scheduler = self._connect()
         unfit: dict[str, str] = {}
         overwrite = False
+        wanted = self._wanted.setdefault(request.worker_key, Wanted(self._observer))
+        wanted.expect(request.expected)
         while True:
+            extras = wanted.extras()
             with self._using_store():
-                parcel, sent = packer.pack(request, overwrite, progress)
+                parcel, sent = packer.pack(request, extras, overwrite, progress)
             reply = scheduler.run(parcel, unfit, progress)
             if reply.log:
                 with open(request.log, "a", encoding="utf-8") as log:
                     log.write(reply.log)
             result = reply.result
+            if isinstance(result, Built | Failed):
+                found = result.found if isinstance(result, Failed) else result.output.check_found
+                wanted.add_missed(self._as_local(found))
+                if wanted.extras() != extras:
+                    continue
             if isinstance(result, Failed):
                 raise WeightsmithError(result.message + _hint(result.message))
             if isinstance(result, Unfit):
                 unfit[reply.worker] = result.reason
                 continue
             if isinstance(result, Built):
-                output = self._as_local(result.output)
-                found = output.build_found | output.check_found
-                if reason := self._difference(_absent_libraries(found, request) | found, sent):
+                build_found, found = map(self._as_local, (result.output.build_found, found))
+                output = replace(result.output, build_found=build_found, check_found=found)
+                if reason := self._difference(build_found | found, sent):
                     unfit[reply.worker] = reason
                     continue
                 progress("fetching the result")
@@ -135,52 +146,37 @@ class Cluster:
                 f"{error.strerror or error}{where}"
             ) from None
 
-    def _as_local(self, output: JobOutput) -> JobOutput:
-        """With the facts under the names that a local build gives them."""
-        root = self._project.root
-        anchor = Path(root.anchor)
-
-        def renamed(key: str) -> str:
-            kind, _, place = key.partition(":")
-            if kind != "place":
-                return key
-            inside = place.removeprefix(f"{place_of(anchor)}/") if anchor.drive else place
-            return f"code:{code_path(anchor / inside, root, self._project.settings.project.code)}"
-
-        def local(found: Facts) -> Facts:
-            return dict(sorted((renamed(key), value) for key, value in found.items()))
-
-        return replace(output, build_found=local(output.build_found), check_found=local(output.check_found))
+    def _as_local(self, found: Facts) -> Facts:
+        """The facts as a local build has them."""
+        anchor = Path(self._project.root.anchor)
+        there = f"{PLACE}/{place_of(anchor)}/" if anchor.drive else f"{PLACE}/"
+        local = {key.replace(f":{there}", f":{anchor.as_posix()}", 1): value for key, value in found.items()}
+        for key in local:
+            # The worker has fetched it for itself. It counts from the day that this machine does too.
+            if anchor_of(name_of(key)) in (HUB, TORCH, HOME) and self._observer.observe(key) is None:
+                local[key] = None
+        return dict(sorted(local.items()))
 
     def _difference(self, found: Facts, sent: set[Path]) -> str:
         """What the model's code met on the worker that it would not meet here."""
         for key, theirs in found.items():
-            kind, _, name = key.partition(":")
-            if kind == "code":
-                # The builder looks at the files that were sent: one that differs has been edited since.
-                path = Path(os.path.abspath(self._project.root / name))
-                if path not in sent and theirs != (digest_file(path) if path.is_file() else None):
-                    return f"the model imports {name}, which is not the same there. Put it under project.code"
-            elif theirs != (ours := ambient_fact(key)):
-                if kind == "env":
-                    return f"the model's code reads ${name}, which is not the same there"
+            kind, name, ours = kind_of(key), name_of(key), self._observer.observe(key)
+            # The builder looks at the files that were sent: one that differs has been edited since.
+            if theirs == ours or (kind.is_path and self._observer.path(name) in sent):
+                continue
+            if kind.listed_as == "environment":
+                return f"the model's code reads ${name}, which is not the same there"
+            if kind.listed_as == "libraries":
                 return library_difference(name, theirs, ours)
+            if kind.is_path:
+                return (
+                    f"the model's code reads {shown(name.partition(WITHOUT)[0])}, which is not the same "
+                    "there. Give it a relative path, and name it in `deps` if it is hidden"
+                )
+            if None in (theirs, ours):
+                versions = [library_version(each) for each in distributions_of(name)]
+                return library_difference(name, theirs and "installed", next(iter(versions), ours and "it"))
         return ""
-
-
-def _absent_libraries(found: Facts, request: JobRequest) -> Facts:
-    """The libraries that the model's imports would find here. A worker that lacks one doesn't say."""
-    root = Path(request.root)
-    sought = {Path(key[5:]).stem for key, value in found.items() if key.startswith("code:") and value is None}
-    outside = [
-        name
-        for name in sorted(sought)
-        if all(
-            found.get(f"code:{code_path(Path(folder, f'{name}.py'), root, request.import_roots)}", "") is None
-            for folder in request.import_roots
-        )
-    ]
-    return {f"imports:{library}": None for name in outside for library in distributions_of(name)}
 
 
 def _receive(files: list[OutputFile], store: Store, staging: Path) -> str | None:
@@ -205,5 +201,8 @@ def _hint(message: str) -> str:
         sign in message
         for sign in ("No such file", "FileNotFoundError", "No module named", "no module", "does not exist")
     ):
-        return "\nA cluster's worker gets only the modules under project.code and the files in `deps`."
+        return (
+            "\nA cluster's worker is sent no package, no file at an absolute path, and no hidden or unseen "
+            "file that `deps` doesn't name."
+        )
     return ""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from weightsmith.background import in_background
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.messages import (
+    PLACE,
     PROGRESS_TOPIC,
     Built,
     Corrupt,
@@ -26,10 +27,11 @@ from weightsmith.engine.cluster.messages import (
 )
 from weightsmith.engine.cluster.site import CorruptInputError, Site, Sites
 from weightsmith.engine.entry import OutputFile
-from weightsmith.engine.facts import Facts
+from weightsmith.engine.facts import WITHOUT, Facts, kind_of
 from weightsmith.engine.failures import failure_message
 from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.run.execute import JobRequest
+from weightsmith.engine.run.workers import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.processes import describe_exit
@@ -66,7 +68,8 @@ def run_parcel(packed: bytes) -> bytes:
             result = Corrupt(str(error))
         except Exception as error:
             message = _as_at_home(failure_message(error), site)
-            result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message)
+            found = _by_place(error.found, request, site) if isinstance(error, JobFailedError) else {}
+            result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message, found)
         finally:
             remove_path(Path(request.staging))
         log = _as_at_home(_take_log(site.log), site)
@@ -138,10 +141,15 @@ def _send(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
 
 
 def _by_place(found: Facts, request: JobRequest, site: Site) -> Facts:
+    """Relative names hold at home too, as long as they stay inside the mirror of its folders."""
+
     def renamed(key: str) -> str:
-        path = Path(request.root, key.removeprefix("code:"))
-        is_ours = key.startswith("code:") and path.is_relative_to(site.top)
-        return f"place:{path.relative_to(site.top).as_posix()}" if is_ours else key
+        kind, _, name = key.partition(":")
+        if kind_of(key).is_path and name.startswith("../"):
+            first, marker, rest = name.partition(WITHOUT)
+            path = Path(os.path.abspath(os.path.join(request.root, first)))
+            return key if path.is_relative_to(site.top) else f"{kind}:{path.as_posix()}{marker}{rest}"
+        return key.replace(f":{site.top.as_posix()}/", f":{PLACE}/", 1)
 
     return {renamed(key): value for key, value in found.items()}
 

@@ -6,10 +6,12 @@ from pathlib import PurePath
 import msgspec
 
 from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.facts import Facts
 from weightsmith.engine.run.execute import JobOutput, JobRequest
 
 # The scheduler's topic for (a parcel's id, its stage).
 PROGRESS_TOPIC = "weightsmith"
+PLACE = "$PLACE"
 
 
 class Shipped(msgspec.Struct, frozen=True):
@@ -33,18 +35,22 @@ class Parcel(msgspec.Struct, frozen=True):
     implied: dict[str, str]
     # Parcels with the same key can share a scratch project, and with it the loaded model.
     site: str
+    # Places for empty folders, and a digest of what travels because a job was seen to look for it.
+    folders: list[str]
+    extras: str
     # Set after a file was found corrupt: nothing that the store holds counts as sent.
     overwrite: bool = False
 
 
 class Built(msgspec.Struct, tag=True):
-    # In its facts, code of the scratch project is named by its place, as `place:PLACE`.
+    # In its facts, an absolute path into the scratch project is named as PLACE/ and its place.
     output: JobOutput
     files: list[OutputFile]
 
 
 class Failed(msgspec.Struct, tag=True):
     message: str
+    found: Facts = {}
 
 
 class Unfit(msgspec.Struct, tag=True):
@@ -77,7 +83,10 @@ def moved(request: JobRequest, move: Callable[[str], str]) -> JobRequest:
     return msgspec.structs.replace(
         request,
         root=move(request.root),
-        import_roots=tuple(map(move, request.import_roots)),
+        import_roots=tuple(
+            move(each) if PurePath(each).is_absolute() else each for each in request.import_roots
+        ),
+        caches={name: move(folder) for name, folder in request.caches.items()},
         staging=move(request.staging),
         locations={path: move(local) for path, local in request.locations.items()},
         parent=(move(request.parent[0]), request.parent[1]) if request.parent else None,

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.code import bundle, code_files
 from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, place_of
+from weightsmith.engine.cluster.wanted import Extras
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobRequest
@@ -35,7 +36,7 @@ class Packer:
         self._locks: dict[object, threading.Lock] = {}
 
     def pack(
-        self, request: JobRequest, overwrite: bool, progress: Callable[[str], None]
+        self, request: JobRequest, extras: Extras, overwrite: bool, progress: Callable[[str], None]
     ) -> tuple[Parcel, set[Path]]:
         """Also gives the files that the worker gets."""
         plan, root = request.plan, Path(request.root)
@@ -49,23 +50,31 @@ class Packer:
         paths |= {Path(request.staging, name) for name in files_under(Path(request.staging))}
         progress("sending the inputs")
         modules = self._modules(request) if plan.needs_worker else []
+        paths |= {path for path in extras.files.difference(modules) if path.is_file()}
+        stand_ins = sorted(extras.stand_ins - paths - set(modules))
+        empty = [OutputFile(place_of(path), 0, digest_bytes(b"")) for path in stand_ins if not path.is_dir()]
         code = self._send_code(modules, overwrite) if modules else None
         portable = replace(
             request,
             plan=replace(plan, job=self._without_urls(plan.job, request)),
             locations={self._label(path, request): local for path, local in request.locations.items()},
             reads=[],
+            expected=(),
+            caches=extras.caches,
             log="",
         )
         parcel = Parcel(
             id=os.urandom(8).hex(),
             request=moved(portable, lambda path: place_of(self._absolute(path))),
             store=self._location,
-            files=[self._send(path, overwrite) for path in sorted(paths)],
+            files=[self._send(path, overwrite) for path in sorted(paths)]
+            + [Shipped(file, "") for file in empty],
             code=code,
             in_place={str(path): self._digest(path) for path in in_place},
             implied={name: self._digest(path) for name, path in implied.items()},
             site=digest_json([self._command, request.worker_key]),
+            folders=[place_of(path) for path in stand_ins if path.is_dir()],
+            extras=digest_json([sorted(map(str, extras.files)), list(map(str, stand_ins))]),
             overwrite=overwrite,
         )
         return parcel, paths | set(modules)

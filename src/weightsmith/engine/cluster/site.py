@@ -32,11 +32,16 @@ class Site:
         self._laid: dict[str, tuple[Shipped, Stamp]] = {}
         self._code: Shipped | None = None
         self._modules: set[str] = set()
+        self._extras = ""
 
     def lay_out(self, parcel: Parcel, store: Store) -> None:
         """Leave exactly the parcel's files, so that a job can't come to lean on an earlier one's."""
         if parcel.code and parcel.code != self._code:
             self._lay_code(parcel.code, store)
+        if parcel.extras != self._extras:
+            # The loaded model has met a project that lacked some of these.
+            self.workers.retire()
+            self._extras = parcel.extras
         wanted = {shipped.file.path: shipped for shipped in parcel.files}
         for place in self._laid.keys() - wanted.keys() - self._modules:
             remove_path(self.top / place)
@@ -45,7 +50,7 @@ class Site:
             if self._laid.get(place) != (shipped, stamp(self.top / place)):
                 self._fetch(shipped, store, self.top / place)
                 self._laid[place] = shipped, stamp(self.top / place)
-        for place in (parcel.request.root, parcel.request.staging):
+        for place in (parcel.request.root, parcel.request.staging, *parcel.folders):
             (self.top / place).mkdir(parents=True, exist_ok=True)
         self.log.write_bytes(b"")
 
@@ -67,8 +72,12 @@ class Site:
 
     def _fetch(self, shipped: Shipped, store: Store, target: Path) -> None:
         remove_path(target)
-        with contextlib.suppress(FileNotFoundError):
-            store.download(shipped.name, target)
+        if shipped.file.size:
+            with contextlib.suppress(FileNotFoundError):
+                store.download(shipped.name, target)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.touch()
         if not target.is_file() or digest_file(target) != shipped.file.blake3:
             raise CorruptInputError(shipped.file.path)
         if shipped.file.executable:

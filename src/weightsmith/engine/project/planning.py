@@ -11,7 +11,7 @@ import weightsmith
 from weightsmith.engine.project.own_code import code_digest
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.formats.base import Format
-from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats
+from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats, runs_other_code
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import data_files
@@ -66,7 +66,7 @@ def plan_job(job: Job) -> Plan:
         needs_worker=uses_model
         or uses.inputs
         or compares
-        or any(f.job.format not in BUILT_IN for f in _line(format_)),
+        or any(runs_other_code(f.job.format) for f in _line(format_)),
         build_files=list(dict.fromkeys(build_files)),
         check_files=[
             file for file in dict.fromkeys([*spec.deps, *data]) if compares and file not in build_files

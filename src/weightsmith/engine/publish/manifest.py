@@ -9,6 +9,7 @@ from typing import Any
 
 import weightsmith
 from weightsmith.engine.entry import Entry, OutputFile
+from weightsmith.engine.facts import kind_of, name_of
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside
@@ -32,8 +33,11 @@ def describe_files(folder: Path, threads: int | None = None) -> list[OutputFile]
 
 def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> bytes:
     facts = entry.build | entry.check | entry.build_found
+    kinds = {key: kind_of(key) for key in facts}
     libraries = {
-        key.partition(":")[2]: facts[key] for key in facts if key.startswith(("library:", "imports:"))
+        name_of(key): facts[key]
+        for key in facts
+        if kinds[key].listed_as == "libraries" and not kinds[key].is_path
     }
     shared = {
         key: json.loads(value)

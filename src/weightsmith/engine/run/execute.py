@@ -40,6 +40,12 @@ class JobRequest(msgspec.Struct, frozen=True):
     worker_key: str
     # The worker's PYTHONHASHSEED.
     hash_seed: str = "0"
+    # The project's folders for artifacts, the cache and releases, in that order.
+    outputs: tuple[str, ...] = ()
+    # The facts that its last build was seen to use, by key. A cluster's worker is sent those files.
+    expected: tuple[str, ...] = ()
+    # The folders that stand for download caches on a cluster, by the variable that names each.
+    caches: dict[str, str] = {}
 
 
 class JobOutput(msgspec.Struct, frozen=True):
@@ -103,8 +109,6 @@ def _as_stored(data: Any) -> dict[str, Any]:
 
 
 def _check_staged(staging: Path, file: str) -> None:
-    if not (staging / file).is_file() and not files_under(staging / file):
-        raise CheckError(f"nothing was written to {file}")
     for parent, folders, names in os.walk(staging):
         for path in (Path(parent, name) for name in (*folders, *names)):
             if path.is_symlink() or not (path.is_dir() or path.is_file()):
@@ -115,3 +119,5 @@ def _check_staged(staging: Path, file: str) -> None:
                 raise CheckError(
                     f"{path.relative_to(staging)} is a hard link, so editing it would edit another file"
                 )
+    if not (staging / file).is_file() and not files_under(staging / file):
+        raise CheckError(f"nothing was written to {file}")

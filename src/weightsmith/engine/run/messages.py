@@ -4,6 +4,7 @@ from typing import IO, Any
 
 import msgspec
 
+from weightsmith.engine.facts import Facts
 from weightsmith.engine.run.execute import JobOutput
 
 _LENGTH_SIZE = 8
@@ -21,6 +22,7 @@ class Done(msgspec.Struct, tag=True):
 
 class Failed(msgspec.Struct, tag=True):
     message: str
+    found: Facts
 
 
 Reply = Progress | Done | Failed

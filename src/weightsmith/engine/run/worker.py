@@ -6,21 +6,24 @@ import os
 import queue
 import sys
 import threading
-from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_log, failure_message
 from weightsmith.engine.run.execute import JobRequest, execute
+from weightsmith.engine.run.found import FoundFacts
 from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send
-from weightsmith.engine.run.workers import OUR_VARIABLES
 from weightsmith.formats.materials import Materials, Parent
-from weightsmith.formats.registry import format_of
-from weightsmith.models.code_watch import watch
+from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
+from weightsmith.schema.job import Job
 from weightsmith.schema.source import Source
 from weightsmith.transforms.source import LoadedSource, load_source
+from weightsmith.watching.hooks.origins import busy
+from weightsmith.watching.watch import Event, watch
 
 if TYPE_CHECKING:
     from weightsmith.models.session import ModelSession
@@ -31,12 +34,27 @@ class _Worker:
         self._replies = replies
         self._session: ModelSession | None = None
         self._source: LoadedSource | None = None
+        # The user's code may set variables; what counts is what it was started with.
+        self._environment = dict(os.environ)
+        self._temporary: str | None = None
 
     def run(self, request: JobRequest) -> Reply:
         _send_output_to(request.log)
         os.chdir(request.root)
-        watch.of_job.clear()
+        if self._temporary is None:
+            self._temporary = os.environ["TMPDIR"]
+            roots = [os.path.abspath(folder) for folder in request.import_roots]
+            watch.start(roots, os.path.join(self._temporary, "weightsmith-journal"))
+        watch.next_job()
+        # What the job writes, up to its very end, decides which of its reads count.
+        moments: list[list[Event]] = []
+
+        def remember(checked: bool) -> Facts:
+            moments.append(watch.events(with_model=checked or writes_model))
+            return {}
+
         try:
+            _follow_plugins(request.plan.job)
             materials = Materials(
                 format_of(request.plan.job),
                 Path(request.root),
@@ -48,19 +66,22 @@ class _Worker:
                 source_file=lambda: Path(next(iter(request.locations.values()))),
             )
             writes_model = request.plan.uses_model or request.plan.uses_inputs
-            output = execute(
-                materials,
-                Path(request.staging),
-                request.details,
-                lambda checked: _found(checked or writes_model),
-            )
+            output = execute(materials, Path(request.staging), request.details, remember)
+            written, checked = (self._facts(request, events) for events in moments)
+            output = replace(output, build_found=written, check_found=checked)
             return Done(output, self._session is None or self._session.is_pristine())
         except (Exception, SystemExit) as error:
             print(failure_log(error), end="", file=sys.stderr)
-            return Failed(failure_message(error))
+            return Failed(failure_message(error), self._facts(request, watch.events(True), has_failed=True))
         finally:
             sys.stdout.flush()
             sys.stderr.flush()
+
+    def _facts(self, request: JobRequest, events: list[Event], has_failed: bool = False) -> Facts:
+        assert self._temporary
+        with busy:
+            found = FoundFacts(request, self._environment, set(watch.written), self._temporary)
+            return found.of(events, has_failed)
 
     def _progress(self, stage: str) -> None:
         send(self._replies, Progress(stage))
@@ -90,16 +111,16 @@ class _Worker:
         return self._session
 
 
-def _found(with_model: bool) -> Facts:
-    if with_model:
-        watch.note_extensions()
-    found = (watch.of_model if with_model else {}) | watch.of_job
-    return {key: found[key] for key in sorted(found) if key.removeprefix("env:") not in OUR_VARIABLES}
-
-
-@cache
-def _start_watching(root: str, import_roots: tuple[str, ...]) -> None:
-    watch.start(Path(root), import_roots)
+def _follow_plugins(job: Job) -> None:
+    """Other packages' formats count as the user's code, with all the modules that they come with."""
+    for name in {each.format for each in (job, job.parent) if each} - BUILT_IN.keys():
+        # An unknown one gets its message when it is asked for.
+        if name in installed_formats():
+            location, distribution = installed_formats()[name]
+            watch.follow_plugin(location, distribution)
+            with watch.separately():
+                format_class(name)
+                watch.note_import(location)
 
 
 def _send_output_to(log: str) -> None:
@@ -126,7 +147,6 @@ def main() -> None:
     worker = _Worker(replies)
     while True:
         request = waiting.get()
-        _start_watching(request.root, request.import_roots)
         send(replies, worker.run(request))
 
 

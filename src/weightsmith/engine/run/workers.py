@@ -6,23 +6,39 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
+from weightsmith.engine.facts import Facts
 from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.engine.run.messages import Done, Progress, Reply, receive, send
+from weightsmith.engine.run.temporary import make_temporary, remove_temporary
 from weightsmith.errors import WeightsmithError
-from weightsmith.processes import GuardedProcess, describe_exit
+from weightsmith.processes import THREAD_VARIABLES, GuardedProcess, describe_exit, with_threads
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 # What a worker's environment holds that the command's may not.
-OUR_VARIABLES = (*_THREAD_VARIABLES, "PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTHONIOENCODING")
+OUR_VARIABLES = (
+    *THREAD_VARIABLES,
+    *_TEMPORARY_VARIABLES,
+    *("PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTHONIOENCODING"),
+)
+
+
+class JobFailedError(WeightsmithError):
+    def __init__(self, message: str, found: Facts) -> None:
+        super().__init__(message)
+        # What the job had read, or looked for, by then.
+        self.found = found
 
 
 class _Process:
-    def __init__(self, request: JobRequest) -> None:
+    def __init__(self, request: JobRequest, notes: Path | None) -> None:
         self.worker_key = request.worker_key
-        environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+        self._notes, self._temporary = notes, make_temporary(notes)
+        environment = with_threads(os.environ, request.plan.job.spec.threads) | request.caches
+        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
         environment["PYTHONHASHSEED"] = request.hash_seed
-        environment |= dict.fromkeys(_THREAD_VARIABLES, str(request.plan.job.spec.threads))
+        environment |= dict.fromkeys(_TEMPORARY_VARIABLES, str(self._temporary))
         with open(request.log, "ab") as log:
             self.child = GuardedProcess(
                 [sys.executable, "-P", "-m", "weightsmith.engine.run.worker"],
@@ -45,11 +61,15 @@ class _Process:
         if reply is None:
             raise WeightsmithError(f"the worker process {describe_exit(process.wait())} while {stage}")
         if not isinstance(reply, Done):
-            raise WeightsmithError(reply.message)
+            raise JobFailedError(reply.message, reply.found)
         return reply
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self.child.kill()
+        remove_temporary(self._temporary, self._notes)
+
+    def close(self) -> None:
+        self.kill()
         for pipe in (self.child.process.stdin, self.child.process.stdout):
             with contextlib.suppress(OSError):
                 if pipe:
@@ -59,8 +79,9 @@ class _Process:
 class Workers:
     """A worker serves one model only, so that what it imports is what that model needs."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, notes: Path | None = None) -> None:
+        """`notes` is where the workers' temporary folders are noted."""
+        self._most, self._notes = most, notes
         self._idle: list[_Process] = []
         self._busy: set[_Process] = set()
         self._lock = threading.Lock()
@@ -93,7 +114,7 @@ class Workers:
         self.retire()
         with self._lock:
             for worker in self._busy:
-                worker.child.kill()
+                worker.kill()
 
     def _take(self, request: JobRequest) -> _Process:
         with self._lock:
@@ -103,6 +124,6 @@ class Workers:
                 self._idle.remove(worker)
             while not worker and self._idle and len(self._idle) + len(self._busy) >= self._most:
                 self._idle.pop(0).close()
-            worker = worker or _Process(request)
+            worker = worker or _Process(request, self._notes)
             self._busy.add(worker)
             return worker

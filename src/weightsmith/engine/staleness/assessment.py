@@ -56,6 +56,8 @@ class Assessment:
                 raise WeightsmithError(f"it is made from {job.parent.task}, which has not been built")
             parent = Parent(self.folder / job.parent.file, self._parent.entry.details), self._parent.entry
         self.dependencies = Dependencies(plan, project, context.sources, parent, context.threads, activity)
+        if self.record:
+            self.dependencies.expected = tuple(self.record.entry.found)
         if job.parent and self._parent:
             for path in context.folder.stamps(job.parent, self._parent.entry.files):
                 self.dependencies.watch(path)
@@ -129,7 +131,7 @@ class Assessment:
         if self.record is None:
             return "no record of its last build" if (self.folder / job.file).exists() else "first build"
         entry = self.record.entry
-        found = entry.build_found | entry.check_found
+        found = entry.found
         before, after = (
             entry.build | entry.check | found,
             dependencies.build | dependencies.check | dependencies.observe(found),

@@ -1,7 +1,8 @@
 """Everything that one job depends on, as facts. Each file is stamped before it is read."""
 
 import json
-from functools import cached_property, lru_cache
+import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import msgspec
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.facts import Facts, ambient_fact
+from weightsmith.engine.facts import WITHOUT, Facts, Observer, digest_at, kind_of, name_of
+from weightsmith.engine.places import anchor_of, is_utf8, shown
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import dropped_by
@@ -19,7 +21,7 @@ from weightsmith.formats.materials import Materials, Parent
 from weightsmith.formats.registry import format_of
 from weightsmith.models.saved_arguments import as_json, with_saved_arguments
 from weightsmith.schema.source import Source
-from weightsmith.storage.digests import digest_file, digest_json
+from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
@@ -49,6 +51,12 @@ class Dependencies:
         self.ambient: Facts = {}
         self.tensor_digests: dict[str, str] = {}
         self.opened: OpenSource | None = None
+        # The keys of what its last build was seen to use.
+        self.expected: tuple[str, ...] = ()
+        # False if a file has a name that no snapshot can hold, so that its content is looked at every time.
+        self.is_stamped = True
+        self._found_stamps: dict[str, Stamp] = {}
+        self._observer = Observer(project.root, project.outputs)
         self._root = root = project.root
         self._import_roots, self._outputs, self._sources = (
             project.settings.project.code,
@@ -106,7 +114,7 @@ class Dependencies:
             )
         for name, path in self.materials.format.implied_files(self._root).items():
             facts[f"file:{name}"] = self._digest(str(path))
-            self.ambient["env:PATH"] = ambient_fact("env:PATH")
+            self.ambient |= self.observe({"env:PATH": None})
         fingerprint = self.materials.format.fingerprint(self.materials)
         return facts | {f"other:{name}": digest for name, digest in fingerprint.items()}
 
@@ -146,7 +154,36 @@ class Dependencies:
 
     def observe(self, found: Facts) -> Facts:
         """The present state of things that an earlier run was found to use."""
-        return {key: self._digest(key[5:]) if key.startswith("code:") else ambient_fact(key) for key in found}
+        return {key: self._observer.observe(key) for key in found}
+
+    def as_seen_here(self, found: Facts) -> Facts:
+        """A worker has a search path of its own, but it is ours that later builds will ask about modules."""
+        return found | self.observe({key: None for key in found if key.startswith("module:")})
+
+    def adopt(self, found: Facts) -> list[str]:
+        """Watch what a result was found to use. Gives the names of the things that are no longer so."""
+        changed = []
+        for key, value in found.items():
+            name = name_of(key)
+            if not kind_of(key).is_path:
+                self.ambient[key] = value
+            elif is_utf8(name):
+                path = self._observer.path(name)
+                # An installer changes the folder of packages, and perhaps not the package's own.
+                path = path.parent if key.startswith("package:") else path
+                place = path.as_posix() if os.path.isabs(name) else portable_path(path, self._root)
+                self._found_stamps.setdefault(place, settled_stamp(path))
+                if anchor := anchor_of(name):
+                    self.ambient |= self.observe({f"anchor:{anchor}": None})
+            else:
+                self.is_stamped = False
+            if self._observer.observe(key) != value:
+                changed.append(shown(name.partition(WITHOUT)[0]))
+        return changed
+
+    @property
+    def all_stamps(self) -> dict[str, Stamp]:
+        return self._found_stamps | self.stamps
 
     def watch(self, path: Path) -> None:
         self.stamps[portable_path(path, self._root)] = stamp(path)
@@ -218,13 +255,7 @@ class Dependencies:
         name = portable_path(full, self._root)
         if name not in self.stamps:
             self.stamps[name] = settled_stamp(full)
-        return _digest_at(full, self.stamps[name]) if self.stamps[name] and full.is_file() else None
-
-
-@lru_cache(maxsize=100_000)
-def _digest_at(path: Path, stamp: Stamp) -> str:
-    """Artifacts share their data and code. The stamp is only part of the key."""
-    return digest_file(path)
+        return digest_at(full, self.stamps[name]) if self.stamps[name] and full.is_file() else None
 
 
 def _no_model() -> Any:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from weightsmith.engine.facts import Facts
+from weightsmith.engine.facts import Facts, kind_of
 from weightsmith.units import counted
 
 _MOST_REASONS = 3
@@ -54,16 +54,8 @@ def _reasons(key: str, before: str | None, after: str | None, parent: str, tenso
             yield tensors
         case "parent":
             yield f"{parent} changed" if before and after else "from changed"
-        case "file" | "code":
-            yield f"{name} {'appeared' if before is None else 'is gone' if after is None else 'changed'}"
-        case "library" | "imports":
-            yield f"{name} {before or 'absent'} → {after or 'absent'}"
-        case "env":
-            yield f"${name} changed"
-        case "weightsmith":
-            yield "Weightsmith's code changed"
         case _:
-            yield f"{name} changed"
+            yield kind_of(key).change(name, before, after)
 
 
 def _option_changes(key: str, before: Any, after: Any) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.facts import Facts, ambient_fact
+from weightsmith.engine.facts import Facts, Observer
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.storage.digests import digest_json
@@ -44,6 +44,7 @@ class Records:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._state = project.state
+        self._observe = Observer(project.root, project.outputs).observe
         self._root = f"{project.root}{os.sep}"
         self._folder = f"records/{digest_json(project.settings.project.artifacts_dir)[:12]}"
         self._import_roots = " ".join(project.settings.project.code)
@@ -63,7 +64,7 @@ class Records:
             and snapshot.key == self.key(plan)
             and snapshot.root in (None, str(project.root))
             and all(stamp(os.path.join(self._root, path)) == was for path, was in snapshot.stamps.items())
-            and all(ambient_fact(key) == was for key, was in snapshot.ambient.items())
+            and all(self._observe(key) == was for key, was in snapshot.ambient.items())
             and all(
                 expand(glob, project.root, project.outputs) == was for glob, was in snapshot.globs.items()
             )

@@ -12,6 +12,7 @@ import msgspec
 import weightsmith
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
+from weightsmith.engine.places import locate
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.planning import plan_job
 from weightsmith.engine.project.project import Project
@@ -184,7 +185,8 @@ class Reproduction:
             result = builder.build(plan, Activity(plan.task), [each.job for each in plans]).result
             if result.outcome == "failed":
                 failures[job.name] = result.reason
-        changes = changed_inputs(model.inputs, self._inputs(name, model.inputs, plans, bool(failures)))
+        inputs = self._inputs(name, model.inputs, plans, bool(failures))
+        changes = changed_inputs(model.inputs, inputs)
         released, rebuilt = self._folder / name, self._scratch.artifacts_dir / name
         artifacts = [
             RebuiltArtifact(plan.task, "failed", failures[plan.job.name].splitlines())
@@ -194,9 +196,8 @@ class Reproduction:
             if plan.job.name in model.artifacts
         ]
         recorded = model.inputs.libraries | {"weightsmith": self._release.weightsmith}
-        installed = {each: library_version(each) for each in recorded} | {
-            "weightsmith": weightsmith.__version__
-        }
+        installed = {each: library_version(each) for each in recorded} | inputs.libraries
+        installed["weightsmith"] = weightsmith.__version__
         changes += changed_libraries(recorded, installed)
         hints = [f"its code reads ${each}, whose value is not recorded" for each in model.inputs.environment]
         hints += [f"{each.text} is not what was recorded" for each in self._overrides_of(name)]
@@ -221,7 +222,7 @@ class Reproduction:
         # A failed build leaves no record of what it read, so look at the files that the release names.
         def look(files: list[File]) -> list[File]:
             unreachable = [file for file in files if is_url(file.path) or file.path.startswith(ELSEWHERE)]
-            paths = [(f.path, twins.get(f.path, root / f.path)) for f in files if f not in unreachable]
+            paths = [(f.path, twins.get(f.path, locate(f.path, root))) for f in files if f not in unreachable]
             return unreachable + self._finder.describe(
                 [(shown, path) for shown, path in paths if path.is_file()]
             )

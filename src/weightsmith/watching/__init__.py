@@ -1,0 +1,1 @@
+"""Finding what the user's code depends on by watching it run."""

@@ -1,0 +1,91 @@
+"""On whose behalf something is read, as the call stack tells."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from .origins import LIBRARY, OURS, PYTHON, USER, origin_of
+
+# Our modules that call what the recipe names, and ecosystems' loaders. What libraries read for them counts.
+_AGENTS = ("weightsmith.models.targets", "weightsmith.models.kinds", "weightsmith.kinds")
+# Our modules that the user's code calls as it calls any library.
+_PUBLIC = ("weightsmith.api", "weightsmith.cli.main")
+# These read to describe the running program or to tidy up, not to compute a result.
+_HOUSEKEEPING = {
+    *("linecache", "inspect", "tempfile", "zipimport", "site", "sysconfig", "platform", "ctypes.util"),
+    *("importlib.metadata", "importlib_metadata", "pkg_resources"),
+}
+_IMPORT_SYSTEM = ("importlib", "importlib.util", "importlib._bootstrap", "importlib._bootstrap_external")
+# They consult dozens of variables and optional packages for their own ends, and none by the user's wish.
+_FRAMEWORKS = {
+    *("torch", "torchvision", "torchaudio", "numpy", "scipy", "sklearn", "joblib", "pandas", "matplotlib"),
+    *("transformers", "huggingface_hub", "diffusers", "datasets", "accelerate", "peft", "timm", "tqdm"),
+    *("lightning", "pytorch_lightning", "ultralytics", "onnx", "onnxruntime", "onnxscript", "PIL", "numba"),
+}
+
+
+class Caller:
+    def __init__(self, frame: FrameType | None, between: list[FrameType]) -> None:
+        # The innermost frame of the user's code or of our agents. A thread or a program may have none.
+        self.frame = frame
+        # The frames between that one and the read, the innermost first.
+        self.between = between
+        self.libraries = {
+            module_of(each).partition(".")[0] for each in between if origin_of_frame(each) != PYTHON
+        }
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the user's code reads by itself, with no more help than the standard library's."""
+        return self.frame is not None and not self.libraries and origin_of_frame(self.frame) == USER
+
+    @property
+    def is_framework(self) -> bool:
+        return not self.libraries.isdisjoint(_FRAMEWORKS)
+
+
+# Takes an event's kind, its path or name, what was seen there at the time, and its caller.
+Report = Callable[[str, str, object, "Caller | None"], None]
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def origin_of_frame(frame: FrameType) -> str:
+    if frame.f_code.co_filename in ("<string>", "<stdin>") and module_of(frame) == "__main__":
+        return USER
+    return origin_of(frame.f_code.co_filename)
+
+
+def find_caller(importing: bool = False) -> Caller | None:
+    """None if the present read is Python's, a library's or our own business. Call it while `busy`.
+
+    With `importing`, the import system's own frames are expected on top of the stack.
+    """
+    between: list[FrameType] = []
+    is_ours = False
+    for frame in frames_from(sys._getframe(1)):
+        origin, module, function = origin_of_frame(frame), module_of(frame), frame.f_code.co_name
+        if origin == USER or (origin == OURS and module.startswith(_AGENTS)):
+            return None if is_ours else Caller(frame, between)
+        if origin == OURS:
+            is_ours = module not in _PUBLIC
+        elif module in _HOUSEKEEPING or function.startswith("_rmtree"):
+            return None
+        elif function == "<module>" and module != "__main__":
+            # What a library reads while it is imported is its own configuration.
+            return None
+        elif module in _IMPORT_SYSTEM and not importing and function != "get_data":
+            return None
+        if origin in (LIBRARY, OURS) or not module.startswith(__package__ or __name__):
+            between.append(frame)
+    return None if is_ours else Caller(None, between)

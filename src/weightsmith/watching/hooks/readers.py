@@ -1,0 +1,87 @@
+"""Libraries that open files in C, C++ or Rust, where Python's audit events don't reach."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from .files import FileHooks, as_path
+from .origins import busy
+
+# By module, the functions and classes that take a path. `mode` stands for those that also take open()'s mode.
+NATIVE = {
+    "safetensors._safetensors_rust": {"read": "safe_open", "write": "serialize_file"},
+    "torch.serialization": {"write": "_open_zipfile_writer_file"},
+    "torch.jit._serialization": {"read": "load", "write": "save"},
+    "torch": {
+        "read": "from_file UntypedStorage.from_file _C.PyTorchFileReader",
+        "write": "_C.PyTorchFileWriter jit.RecursiveScriptModule.save jit.ScriptModule.save",
+    },
+    "torchvision.io.image": {"read": "read_file", "write": "write_file"},
+    "torchaudio": {"read": "load info", "write": "save"},
+    "PIL.ImageFont": {"read": "FreeTypeFont"},
+    "h5py._hl.files": {"mode": "File"},
+    "cv2": {
+        "read": "imread imreadmulti VideoCapture CascadeClassifier dnn.readNet dnn.readNetFromONNX",
+        "write": "imwrite imwritemulti VideoWriter",
+        "either": "FileStorage",
+    },
+    "onnxruntime.capi.onnxruntime_inference_collection": {"read": "InferenceSession"},
+    "tokenizers": {"read": "Tokenizer.from_file models.BPE.from_file models.WordPiece.from_file"},
+    "sentencepiece": {"read": "SentencePieceProcessor.LoadFromFile"},
+    "soundfile": {"mode": "SoundFile"},
+    "pyarrow.parquet.core": {"read": "read_table ParquetFile", "write": "ParquetWriter"},
+    "pyarrow.feather": {"read": "read_table", "write": "write_feather"},
+    "pyarrow.csv": {"read": "read_csv"},
+    "pyarrow": {"mode": "memory_map"},
+    "lxml.etree": {"read": "parse"},
+    "lmdb": {"either": "open"},
+}
+_PATH_KEYWORDS = ("f", "file", "filename", "name", "path", "source", "uri", "where")
+
+
+def watch_readers(name: str, module: object, files: FileHooks) -> None:
+    """Call it as soon as the module has been imported, before others take its functions."""
+    for kind, paths in NATIVE.get(name, {}).items():
+        for path in paths.split():
+            # Another version of the library may lack it, or forbid the change.
+            with contextlib.suppress(AttributeError, TypeError):
+                *owners, leaf = path.split(".")
+                _wrap(functools.reduce(getattr, owners, module), leaf, kind, files)
+
+
+def _wrap(owner: Any, name: str, kind: str, files: FileHooks) -> None:
+    stock = getattr(owner, name)
+    if isinstance(stock, type):
+        owner, name, stock = stock, "__init__", stock.__init__  # type: ignore[misc]
+
+    @functools.wraps(stock)
+    def watched(*arguments: Any, **options: Any) -> Any:
+        _note(kind, arguments, options, files)
+        # A class that is made in __new__ has the __init__ of object, which takes no arguments.
+        return None if stock is object.__init__ else stock(*arguments, **options)
+
+    is_method = name == "__init__" or hasattr(vars(owner).get(name), "__code__")
+    setattr(owner, name, watched if is_method or not isinstance(owner, type) else staticmethod(watched))
+
+
+def _note(kind: str, arguments: tuple[Any, ...], options: dict[str, Any], files: FileHooks) -> None:
+    given = [*arguments, *(options[key] for key in _PATH_KEYWORDS if key in options)]
+    paths = [each for each in given if isinstance(each, (str, os.PathLike))]
+    if kind == "mode":
+        mode = str(options.get("mode") or (paths[1] if len(paths) > 1 else "r"))
+        kind = "read" if mode in ("r", "rb") else "either"
+    with busy:
+        path = as_path(paths[0]) if paths else None
+        # Some readers take a folder for the files in it.
+        walk = os.walk(path) if path and kind != "write" else ()
+        inside = [(parent, names) for parent, _, names in walk]
+    for folder, names in inside:
+        files.note("list", folder)
+        for name in names:
+            files.note(kind, os.path.join(folder, name))
+    files.note(kind, path)
+    if kind == "read":
+        files.note_words([*paths[1:], *options.values()])

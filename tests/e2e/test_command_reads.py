@@ -1,0 +1,259 @@
+"""A command's Python programs are watched as model code is. Needing no torch, they test it cheaply."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.e2e.test_reads import reasons
+from tests.project import Project
+from tests.servers.ports import wait_until
+
+WRITE = "import sys\nopen(sys.argv[-1], 'w').write('x')\n"
+
+
+def save_source(project, size):
+    with open(project / "net.ckpt", "wb") as file:
+        np.savez(file, w=np.ones(size, np.uint8))
+    return (project / "net.ckpt").read_bytes()
+
+
+def commands(project, **runs):
+    save_source(project, 100)
+    artifacts = {name: {"format": "command", "file": name, "run": run} for name, run in runs.items()}
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
+
+
+def script(project, code, *arguments):
+    project.write("tool.py", code)
+    project.append("tool.py", f"\n{WRITE}")
+    commands(project, out=["python", "tool.py", *arguments, "{output}"])
+
+
+def install(site, name, version, code=""):
+    for old in site.glob(f"{name}-*"):
+        shutil.rmtree(old)
+    (site / f"{name}-{version}.dist-info").mkdir(parents=True)
+    (site / f"{name}-{version}.dist-info/RECORD").write_text(f"{name}.py,,\n")
+    (site / f"{name}.py").write_text(code)
+
+
+def test_python_is_followed_however_it_is_started(project):
+    code = "import sys\nsys.path.append('lib')\nimport helper\n" + WRITE
+    for name in ("tool.py", "pack/__main__.py"):
+        project.write(name, code)
+    project.write("lib/helper.py", "open('table.txt').read()")
+    project.write("table.txt", "a")
+    project.write("shebang", f"#!{sys.executable} -E\n{code}").chmod(0o755)
+    project.write("wrap.sh", '#!/bin/sh\nPYTHONPATH=lib python3 -I tool.py "$1"').chmod(0o755)
+    runs = {
+        "module": ["python", "-m", "pack", "{output}"],
+        "bare": ["python", "-S", "-Wignore", "-Bm", "pack", "{output}"],
+        "inline": ["python", "-Ic", code, "{output}"],
+        "shebang": ["./shebang", "{output}"],
+        "shell": ["sh", "-c", "./wrap.sh {output}"],
+    }
+    commands(project, **runs)
+    project.doit()
+    assert reasons(project) == {}
+    project.append("lib/helper.py", "\n")
+    project.append("table.txt", "\n")
+    assert reasons(project) == {f"net:{name}": "lib/helper.py changed; table.txt changed" for name in runs}
+    project.append("wrap.sh", "\n")
+    assert "wrap.sh changed" in reasons(project)["net:shell"]
+
+
+def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(project, tmp_path):
+    code = """
+    import importlib.util, os, pathlib, time
+    os.path.exists("local.cfg"), pathlib.Path("flag").is_file(), os.path.getsize("sized")
+    open(os.path.realpath("current")).read()
+    try:
+        open("override.json")
+    except OSError:
+        pass
+    importlib.util.find_spec("fused")
+    list(os.walk("."))
+    [open(entry.path).read() for entry in os.scandir("data") if entry.name.endswith(".txt")]
+    open(f"data/run-{time.time_ns()}.log", "w")
+    if not os.path.exists("data/index"):
+        open("data/index", "w")
+    """
+    for name in ("flag", "sized", "v1", "v2", "data/a.txt", os.fsdecode(b"data/caf\xe9.txt")):
+        project.write(name, name[:2])
+    (project / "current").symlink_to("v1")
+    script(project, code)
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    project.doit(env=env)
+    project.write("flag", "other content")
+    project.write("data/run-1.log", "")
+    assert project.doit(env=env).outcomes == {}
+
+    def reason_after(name):
+        before = (project / name).read_text() if (project / name).exists() else None
+        project.write(name, "new")
+        reason = reasons(project, env=env)["net:out"]
+        project.write(name, before) if before else (project / name).unlink()
+        return reason
+
+    for name in ("local.cfg", "override.json", "data/b.txt", "fused.py"):
+        assert f"{name} appeared" in reason_after(name)
+    assert reason_after("sized") == "sized changed"
+    assert reason_after(os.fsdecode(b"data/caf\xe9.txt")) == "data/caf\\xe9.txt changed"
+    (project / "current").unlink()
+    (project / "current").symlink_to("v2")
+    install(tmp_path / "site", "fused", "1.0")
+    assert reasons(project, env=env)["net:out"] == "current changed; the module fused is now installed"
+
+
+def test_variables_count_also_through_a_library_or_a_copy(project, tmp_path):
+    library = "import os\nos.getenv('AT_IMPORT')\ndef gain(): return os.getenv('GAIN'), os.getenv('TERM')"
+    install(tmp_path / "site", "library", "1.0", library)
+    code = """
+    import os, shutil, subprocess, library
+    os.path.expandvars("$EXPANDED"), library.gain(), dict(os.environ).get("COPIED")
+    [name for name, value in os.environ.items() if name.startswith("NET_")]
+    os.path.expanduser("~"), subprocess.run(["true"], env=os.environ.copy())
+    """
+    script(project, code)
+    env = {"PYTHONPATH": str(tmp_path / "site"), "UNREAD": "1"}
+    project.doit(env=env)
+    others = dict.fromkeys(["UNREAD", "AT_IMPORT", "TERM"], "2")
+    assert reasons(project, env=env | others) == {}
+    read = dict.fromkeys(["COPIED", "EXPANDED", "GAIN"], "2")
+    assert reasons(project, env=env | read)["net:out"] == "$COPIED changed; $EXPANDED changed; $GAIN changed"
+    assert reasons(project, env=env | {"NET_WIDTH": "2"})["net:out"] == "$NET_* changed"
+
+
+def test_an_installed_package_counts_by_version_wherever_it_lies(project, tmp_path):
+    venv = tmp_path / "other"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    sites = {
+        "path": tmp_path / "hpc",
+        "vendor": project / "vendor",
+        "venv": next(venv.glob("lib/*/site-packages")),
+    }
+    for name, site in sites.items():
+        install(site, f"by_{name}", "1.0", WRITE)
+    commands(
+        project,
+        path=["python", "-m", "by_path", "{output}"],
+        vendor=["python", "-c", "import sys; sys.path.insert(0, 'vendor'); import by_vendor", "{output}"],
+        venv=[str(venv / "bin/python"), "-m", "by_venv", "{output}"],
+    )
+    env = {"PYTHONPATH": str(sites["path"])}
+    project.doit(env=env)
+    for name, site in sites.items():
+        install(site, f"by_{name}", "1.0", "edited = True")
+    assert reasons(project, env=env) == {}
+    for name, site in sites.items():
+        install(site, f"by_{name}", "2.0")
+    stale = reasons(project, env=env)
+    assert [reason.replace("-", "_") for reason in stale.values()] == [
+        f"by_{name} 1.0 → 2.0" for name in sites
+    ]
+
+
+@pytest.mark.parametrize("is_spelt_out", [False, True])
+def test_a_copied_repository_watches_the_code_that_it_would_run(tmp_path, is_spelt_out):
+    first = Project(tmp_path / "a/export")
+    first.write("../lib/net.py", "")
+    lib = (
+        repr(str(tmp_path / "a/lib"))
+        if is_spelt_out
+        else "str(pathlib.Path(__file__).resolve().parents[1] / 'lib')"
+    )
+    script(first, f"import pathlib, sys\nsys.path.insert(0, {lib})\nimport net")
+    first.doit()
+    copy = Project(shutil.copytree(tmp_path / "a", tmp_path / "b") / "export")
+    assert copy.doit().outcomes == {}
+    used, unused = (first, copy) if is_spelt_out else (copy, first)
+    unused.write("../lib/net.py", "edited = True")
+    assert reasons(copy) == {}
+    used.write("../lib/net.py", "edited = True")
+    assert reasons(copy)["net:out"].endswith("lib/net.py changed")
+
+
+def test_a_module_that_now_comes_from_elsewhere_is_seen(project, tmp_path):
+    for name in "ab":
+        project.write(f"../{name}/net.py", f"NAME = '{name}'")
+    script(project, "import net")
+    project.doit(env={"PYTHONPATH": str(tmp_path / "a")})
+    assert reasons(project, env={"PYTHONPATH": f"{tmp_path / 'empty'}:{tmp_path / 'a'}"}) == {}
+    reason = reasons(project, env={"PYTHONPATH": str(tmp_path / "b")})["net:out"]
+    assert reason == f"the module net is now at {tmp_path / 'b/net.py'}"
+
+
+def test_deps_reach_through_linked_folders(project):
+    project.write("../shared/labels.txt", "cat")
+    project.write("assets/readme", "")
+    (project / "assets/labels").symlink_to("../../shared")
+    (project / "assets/circle").symlink_to("..")
+    commands(project, out=["sh", "-c", "cat assets/*/labels.txt > {output}"])
+    project.append("recipes/net.yaml", "deps: [assets]")
+    project.doit()
+    project.write("../shared/labels.txt", "dog")
+    assert reasons(project) == {"net:out": "assets/labels/labels.txt changed"}
+
+
+RECORDING = """
+import json, os, sys
+config = open(sys.argv[1].removesuffix(".ckpt") + ".json").read()
+open(sys.argv[1] + ".litter", "w")
+json.dump([sys.argv[1:], config, os.environ.get("OMP_NUM_THREADS")], open(sys.argv[2], "w"))
+"""
+
+
+def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project):
+    project.write("tool.py", RECORDING)
+    project.write("net.json", "a config")
+    commands(project, out=["python", "tool.py", "{input}", "{output}"])
+    project.doit("release", "release.version=1", env={"OMP_NUM_THREADS": "3"})
+    paths, config, threads = json.loads(project.artifacts()["net/out"])
+    assert not any(map(os.path.isabs, paths)) and (config, threads) == ("a config", "3")
+    assert not list(project.root.rglob("*.litter"))
+    assert "identical" in project.weightsmith("reproduce", "releases/1", env={"OMP_NUM_THREADS": "3"}).output
+    project.write("net.json", "another")
+    assert reasons(project) == {"net:out": "net.json changed"}
+    assert "data net.json changed" in project.weightsmith("reproduce", "releases/1", ok=False).output
+
+
+@pytest.mark.parametrize("size", [100, 20_000_000])
+def test_a_tool_that_writes_to_its_input_spares_the_original(project, size):
+    script(project, "import sys\nopen(sys.argv[1], 'w')", "{input}")
+    before = save_source(project, size)
+    run = project.doit(ok=None)
+    assert (project / "net.ckpt").read_bytes() == before
+    # Where the file system can clone, even a large input is the tool's own.
+    assert run.code == 0 or (size > 100 and "is a link to a large input" in run.output)
+
+
+def test_a_large_input_is_not_copied(project):
+    commands(project, out=["sh", "-c", "du -k {input} > {output}; filefrag -v {input} >> {output}; true"])
+    save_source(project, 20_000_000)
+    project.doit()
+    usage = project.artifacts()["net/out"].decode()
+    assert int(usage.split()[0]) < 100 or "shared" in usage
+
+
+def test_temporary_files_go_with_the_job_or_after_a_kill_with_the_next_run(project, tmp_path):
+    code = """
+    import os, tempfile, time
+    tempfile.mkstemp()
+    if not os.path.exists("started"):
+        open("started", "w"), time.sleep(600)
+    """
+    script(project, code)
+    (tmp_path / "tmp").mkdir()
+    process = project.start("doit", env={"TMPDIR": str(tmp_path / "tmp")})
+    wait_until((project / "started").exists)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert list((tmp_path / "tmp").rglob("tmp*"))
+    project.doit(env={"TMPDIR": str(tmp_path / "tmp")})
+    assert not list((tmp_path / "tmp").iterdir())
