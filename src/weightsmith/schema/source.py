@@ -43,7 +43,7 @@ class Mask(Options, frozen=True):
 class Averaged(Options, frozen=True):
     path: Annotated[FilePath, doc("A checkpoint's path or URL, or a glob of paths.", min_length=1)]
     share: Annotated[float, doc("Its weight in the average, relative to the others.", gt=0)] = 1.0
-    sha256: Annotated[str | None, doc("Pins the file.")] = None
+    sha256: Annotated[str | None, doc("Pins the file, or an index with its shards.")] = None
 
     def __post_init__(self) -> None:
         _check_pin(self.sha256)
@@ -69,7 +69,7 @@ class Part(NamedTuple):
 
 class Source(Options, frozen=True):
     path: Annotated[FilePath | None, doc("A file, a folder of shards, or a URL.")] = None
-    sha256: Annotated[str | None, doc("Pins the file.")] = None
+    sha256: Annotated[str | None, doc("Pins the file, or an index with its shards.")] = None
     weights: Annotated[str | None, doc("Where the weights are in the file; / separates levels.")] = None
     unwrap: Annotated[bool, doc("Remove the prefixes of DataParallel, torch.compile and FSDP.")] = True
     strip_prefix: Annotated[str | None, doc("Keep the tensors under this prefix, and remove it.")] = None

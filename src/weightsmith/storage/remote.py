@@ -267,10 +267,3 @@ def _is_plain_name(name: str) -> bool:
         len(name.encode(errors="replace")) < 200 and not {*name} & {*'/:*?"<>|'} and not is_device(name)
     )
     return stays_inside(name) and name.isprintable() and is_portable
-
-
-def wrong_pin(path: str, actual: str, pin: str) -> WeightsmithError:
-    return WeightsmithError(
-        f"{path} has the SHA-256 {actual}, but source.sha256 is {pin}. "
-        "Restore the file, or change the pin if the new content is meant."
-    )

@@ -57,3 +57,12 @@ def test_init_pins_an_index_with_its_shards(web, project, pin):
     web.files |= sharded()
     project.weightsmith("init", f"{web.url}/{INDEX}")
     assert pin in next((project / "recipes").iterdir()).read_text()
+
+
+def test_reproduce_holds_shards_to_the_release(web, project, pin):
+    web.files |= sharded()
+    project.recipe("net", {"source": {"path": f"{web.url}/{INDEX}"}, "artifacts": {"a": {"format": "torch"}}})
+    project.doit("release", "release.version=1")
+    shutil.rmtree(project / DOWNLOADS)
+    web.files |= sharded(value=2)
+    assert f"source.sha256 is {pin}" in project.weightsmith("reproduce", "releases/1", ok=False).output

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -48,6 +49,7 @@ from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
 from weightsmith.schema.source import is_url
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.pins import pin_of
 
 
 class Rebuilt(msgspec.Struct, frozen=True):
@@ -139,10 +141,11 @@ class Reproduction:
             if text.startswith(ELSEWHERE) or f"={ELSEWHERE}" in text:
                 raise _not_found(f"{name}.{key}", text)
         source, digests = data.get("source"), {file.path: file.sha256 for file in model.inputs.sources}
+        named = [public(part["path"], root) for part in recorded_parts(source)]
         for part in recorded_parts(source):
             can_be_pinned = part is source or part in (source.get("average") or ())
             if can_be_pinned and is_url(str(part["path"])) and not part.get("sha256"):
-                part["sha256"] = digests.get(public(part["path"], root))
+                part["sha256"] = _recorded_pin(public(part["path"], root), named, digests)
         origin = (
             f"{name}, as overridden" if self._overrides_of(name) else f"{self._folder / MANIFEST}: {name}"
         )
@@ -228,6 +231,23 @@ class Reproduction:
             )
 
         return RecipeInputs(look(recorded.sources), look(recorded.code), look(recorded.data), {}, [])
+
+
+def _recorded_pin(url: str, named: list[str], digests: dict[str, str]) -> str | None:
+    """`named` are the source's paths. The shards of an index are the files beside it that none of them is."""
+    if not url.endswith(".index.json") or url not in digests:
+        return digests.get(url)
+    folder, others = f"{url.rpartition('/')[0]}/", [path.rstrip("/") for path in named if path != url]
+    if any(folder == f"{path}/" or (path.startswith(folder) and path.endswith(".json")) for path in others):
+        # Whose shards are whose is not recorded. The comparison of inputs still shows a change.
+        return None
+    return pin_of(
+        {
+            (unquote if path == url else str)(path.removeprefix(folder)): digest
+            for path, digest in digests.items()
+            if path.startswith(folder) and not any(f"{path}/".startswith(f"{other}/") for other in others)
+        }
+    )
 
 
 def _require_nothing_else(release: Release, folder: Path) -> None:
