@@ -197,9 +197,10 @@ class Watch:
         # Outside `separately()`, it may be the model or the job's plugin that has started the process.
         owners = [_JOB] if self._depth is not None else [_MODEL, _JOB] if self._plugins else [_MODEL]
         events = [Event(*ast.literal_eval(line.decode())) for line in lines]
-        self.written |= {event.name for event in events if event.kind == "write"}
+        written = {event.name for event in events if event.kind == "write"}
+        self.written |= written
         for event in (event for event in events if event.kind != "write"):
-            if event.kind != "link" and event.name not in self.written:
+            if event.kind != "link" and event.name not in written:
                 event = event._replace(name=original(event.name))
             for owner in owners:
                 self._events[owner][event] = None
