@@ -61,8 +61,11 @@ def rows(node: types.Type, key: str, skipped: Collection[str] = ()) -> Iterator[
             for field in (field for field in node.fields if field.encode_name not in skipped):
                 name, meaning = key + field.encode_name, field.type.extra_json_schema["description"]
                 yield f"| `{name}` | {type_name(field.type)} | {default_of(field)} | {meaning} |"
-                # An artifact's inputs have the keys of the recipe's.
-                if name != "inputs" or node.cls is RecipeKeys:
+                # Inputs and outputs have the same keys wherever they stand.
+                if (
+                    field.encode_name not in ("inputs", "outputs", "tuple", "list", "dict")
+                    or node.cls is RecipeKeys
+                ):
                     yield from rows(field.type, f"{name}.")
 
 

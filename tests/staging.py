@@ -4,8 +4,9 @@ from functools import cache
 from pathlib import Path
 
 from weightsmith.formats.checks import check_artifact
-from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import format_of
+from weightsmith.formats.writing import write_artifact
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.transforms.source import load_source
@@ -27,15 +28,24 @@ class Staged:
         if self.job.parent:
             parent = Staged(root, recipe, self.job.parent.name)
             self._parent = Parent(parent.path, parent.details)
-        self.materials = self._materials()
-        self.details = self.materials.format.write(self.materials, self.path)
+        self.format, self.materials = self._prepare()
+        self.details = write_artifact(self.format, self.materials, self.path)
 
     def check(self, alone=False):
         """All checks, as right after writing; with `alone`, as in a later run that only checks."""
-        return check_artifact(self._materials() if alone else self.materials, self.folder, self.details)
+        return check_artifact(
+            *(self._prepare() if alone else (self.format, self.materials)), self.folder, self.details
+        )
 
-    def _materials(self):
-        return Materials(format_of(self.job), self.root, self._source, self._session, self._parent)
+    def warnings(self):
+        """The checks' warnings: each message by its code."""
+        return {warning["code"]: warning["message"] for warning in self.check().get("warnings", ())}
+
+    def _prepare(self):
+        format_ = format_of(self.job)
+        return format_, format_.make_materials(
+            self.root, open_source=self._source, open_session=self._session, parent=self._parent
+        )
 
     def _open_session(self):
         from weightsmith.models.session import ModelSession

@@ -15,12 +15,16 @@ class DamagedError(WeightsmithError):
     """A file is truncated or corrupt, so another copy of it may be sound."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+class RunError(CheckError):
+    """An artifact can't be run on some inputs."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     import difflib
 
     by_folded = {choice.casefold(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
     return by_folded[matches[0]] if matches else None
 
 

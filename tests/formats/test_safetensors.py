@@ -43,7 +43,7 @@ def test_entries_that_are_not_tensors_are_left_out_and_said_to_be(tmp_path):
     staged = stage(tmp_path)
     staged.check()
     assert staged.details["omitted"] == ["fc._extra_state"]
-    assert staged.materials.format.summary(staged.details) == "can't hold fc._extra_state"
+    assert staged.format.summary(staged.details) == "can't hold fc._extra_state"
 
 
 @pytest.mark.parametrize("file", [None, "model.safetensors.index.json"])

@@ -30,7 +30,7 @@ def test_ninety_percent_zeros_take_under_fourteen_percent(tmp_path):
     assert staged.check() == {"read_back": {"tensors": 3}}
     assert staged.path.name == "s.sparse.safetensors"
     assert staged.path.stat().st_size <= 0.14 * sum(tensor.nbytes for tensor in state.values())
-    assert staged.materials.format.summary(staged.details) == "89.9% zeros"
+    assert staged.format.summary(staged.details) == "89.9% zeros"
     stored, rows = load_file(staged.path), staged.details["sparsity"]["tensors"]
     assert rows["bias"] == {"zeros": 0, "elements": 100, "sparsity": 0, "encoding": "dense", "size": 400}
     assert rows["fc"]["size"] == stored["fc:values"].nbytes + stored["fc:mask"].nbytes
@@ -39,7 +39,7 @@ def test_ninety_percent_zeros_take_under_fourteen_percent(tmp_path):
 
 def test_a_forgotten_mask_shows_in_the_summary(tmp_path):
     staged = stage(tmp_path, {"model": {"w": torch.ones(9, 9)}, "mask": {"w": torch.eye(9)}})
-    assert "no smaller than dense (see source.mask" in staged.materials.format.summary(staged.details)
+    assert "no smaller than dense (see source.mask" in staged.format.summary(staged.details)
 
 
 def test_a_checkpoint_masked_by_multiplying_is_still_small_and_exact(tmp_path):
@@ -47,7 +47,7 @@ def test_a_checkpoint_masked_by_multiplying_is_still_small_and_exact(tmp_path):
     weight *= weight.abs() > 0.9
     staged = stage(tmp_path, {"w": weight})
     assert staged.path.stat().st_size < 0.17 * weight.nbytes
-    assert staged.materials.format.read(staged.path)["w"].array().tobytes() == weight.numpy().tobytes()
+    assert staged.format.read(staged.path)["w"].array().tobytes() == weight.numpy().tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -78,8 +78,8 @@ def test_torch_to_sparse_to_torch_gives_the_bytes_of_torch_to_torch(tmp_path):
 def test_entries_that_json_cannot_hold_are_named(tmp_path):
     staged = stage(tmp_path, {"w": torch.eye(4), "a._extra_state": {1: (2, 3)}, "b._extra_state": "text"})
     staged.check()
-    assert staged.materials.format.summary(staged.details) == "75% zeros, can't hold a._extra_state"
-    assert to_state_dict(staged.materials.format.read(staged.path))["b._extra_state"] == "text"
+    assert staged.format.summary(staged.details) == "75% zeros, can't hold a._extra_state"
+    assert to_state_dict(staged.format.read(staged.path))["b._extra_state"] == "text"
 
 
 @pytest.mark.parametrize("encoding", ["bitmask", "csr", "coo"])
@@ -112,7 +112,7 @@ def test_golden_bytes(tmp_path, keys, digest):
     assert hashlib.sha256(staged.path.read_bytes()).hexdigest()[:16] == digest
     for threads in (1, 4):
         staged.materials.threads = threads
-        assert staged.materials.format.write(staged.materials, tmp_path / "again") == staged.details
+        assert staged.format.write(staged.materials, tmp_path / "again") == staged.details
         assert (tmp_path / "again").read_bytes() == staged.path.read_bytes()
 
 

@@ -126,7 +126,7 @@ def test_the_source_is_read_once_for_the_file_its_report_and_its_check(tmp_path,
 
     weights = staged.materials.weights().map(counting)
     staged.materials.weights = lambda: weights
-    staged.materials.format.write(staged.materials, staged.path)
+    staged.format.write(staged.materials, staged.path)
     staged.check()
     assert sum(read) == weights.nbytes
 
@@ -200,7 +200,7 @@ def test_copied_tensors_are_not_cast_and_decide_the_fingerprint(tmp_path):
         staged = stage(tmp_path, dtype="float16", envelope={"weights": "model", "copy": ["mean"]})
         staged.check()
         assert torch.load(staged.path)["mean"][0].dtype == torch.float32
-        return staged.materials.format.fingerprint(staged.materials)
+        return staged.format.fingerprint(staged.materials)
 
     assert fingerprint(0.1, epoch=1) == fingerprint(0.1, epoch=2) != fingerprint(0.2, epoch=2)
 
@@ -222,7 +222,7 @@ def test_the_check_catches_a_wrong_envelope(tmp_path, net, entries, message):
 
 def test_a_fresh_optimizer_covers_dropped_parameters_and_resumes(tmp_path, net):
     staged = stage(tmp_path, NET, drop=["aux.*"], envelope={"weights": "model", "optimizer": ADAMW})
-    assert staged.materials.format.uses().model
+    assert staged.format.uses().model
     staged.check()
     state = torch.load(staged.path)["optimizer"]
     assert state == torch.optim.AdamW(net.parameters(), 2e-4, (0.8, 0.99), 1e-9).state_dict()

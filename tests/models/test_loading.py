@@ -286,7 +286,7 @@ def test_the_rules_that_are_offered_for_another_spelling_make_the_same_model(nam
     offered = re.findall(r"source\.rename: (.*)", refusal(model, source.state_dict()))
     rules = tuple(Rename(**rule) for text in offered for rule in yaml.safe_load(text))
     weights = from_state_dict(source.state_dict())
-    load_strictly(model, rename(weights, renaming_for(weights, Source("", rename=rules))), Load())
+    load_strictly(model, rename(weights, renaming_for(weights, Source("net.pt", rename=rules))), Load())
     x = torch.randn(2, 3)
     torch.testing.assert_close(model(x), source(x))
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from weightsmith.checks.compare import output_error
+from weightsmith.checks.sizes import size_cases
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.compare import compare, top1_agreement
-from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.session import ModelSession
@@ -36,7 +36,7 @@ class Net(nn.Module):
         return x + torch.arange(4)[: x.shape[1]]
 
 
-def driver(inputs, **keys):
+def runner(inputs, **keys):
     spec = {
         "source": "model",
         "model": {"_target_": "tests.models.test_runner.Net"},
@@ -48,18 +48,18 @@ def driver(inputs, **keys):
 
 
 def sizes(call, dims, varied=None):
-    model = driver({"x": {"shape": ["n", "m"]}}, call=call, dims=dims)
-    return [tuple(case.dims.values()) for case in model.cases(varied)]
+    model = runner({"x": {"shape": ["n", "m"]}}, call=call, dims=dims)
+    return [tuple(case.dims.values()) for case in size_cases(model, varied)]
 
 
-def test_inputs_go_by_keyword_only_if_the_callee_has_every_name():
+def test_an_input_goes_to_the_parameter_of_its_name():
     one = {"shape": [1]}
-    assert driver({"b": one, "a": one}).run({"b": B, "a": A})["output"] == -1
-    assert driver({"b": one, "c": one}).run({"b": B, "c": A})["output"] == 1
+    assert runner({"b": one, "a": one}).run({"b": B, "a": A})["output"] == -1
+    assert runner({"b": one, "c": one}).run({"b": B, "c": A})["output"] == -1
 
 
 def test_a_call_is_seeded_and_leaves_the_inputs_and_the_model_alone():
-    model, x = driver({"x": {"shape": [3]}}, call="noisy"), torch.zeros(3)
+    model, x = runner({"x": {"shape": [3]}}, call="noisy"), torch.zeros(3)
     assert torch.equal(model.run({"x": x})["output"], model.run({"x": x})["output"])
     assert not x.any() and model.module.seen == [] and not hasattr(model.module, "last")
 
@@ -79,13 +79,13 @@ def test_a_size_that_the_model_fixes_is_an_error_only_where_it_is_claimed_to_be_
 
 @pytest.mark.parametrize(("name", "visible"), [("decoder_attention_mask", 1), ("src_key_padding_mask", 0)])
 def test_a_random_mask_leaves_the_first_token_visible(name, visible):
-    mask = driver({name: {"shape": [32, 4], "dtype": "bool"}}).example().inputs[name]
+    mask = runner({name: {"shape": [32, 4], "dtype": "bool"}}).example().inputs[name]
     assert (mask[:, 0] == visible).all() and 0 < mask[:, 1].sum() < 32
 
 
 def test_a_call_that_the_model_lacks_lists_its_submodules():
     with pytest.raises(WeightsmithError, match=r"no method or submodule 'encoder'.*fixed"):
-        driver({}, call="encoder")
+        runner({}, call="encoder").run({})
 
 
 @pytest.mark.parametrize(
@@ -127,11 +127,4 @@ def test_ambiguous_outputs_are_refused(value, names, message):
     ],
 )
 def test_comparison(actual, expected, error):
-    found = compare(lambda _: {"y": torch.tensor(actual)}, Case({}, {}), {"y": torch.tensor(expected)})
-    assert found.error == pytest.approx(error)
-
-
-def test_top1_of_images_is_over_channels():
-    expected = torch.tensor([[[[1.0, 0.0]], [[0.0, 1.0]]]])
-    actual = torch.tensor([[[[3.0, 2.0]], [[0.0, 1.0]]]])
-    assert top1_agreement(lambda _: {"y": actual}, [Case({}, {})], [{"y": expected}]) == 0.5
+    assert output_error(torch.tensor(actual), torch.tensor(expected)) == pytest.approx(error)

@@ -7,7 +7,8 @@ from torch import nn
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.bridge import from_state_dict, to_state_dict
-from weightsmith.models.session import ModelSession, seed_everything, seeded
+from weightsmith.models.seeding import seed_everything, seeded
+from weightsmith.models.session import ModelSession
 from weightsmith.schema.model import Load, ModelSpec
 
 
@@ -49,7 +50,9 @@ def assert_holds(session, state):
     assert session.module.labels == state["_extra_state"]
     for name, tensor in state.items():
         if name != "_extra_state":
-            torch.testing.assert_close(snapshot(session)[name], tensor, rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(
+                session.module.state_dict()[name], tensor, rtol=0, atol=0, equal_nan=True
+            )
 
 
 def other_state():
@@ -131,12 +134,20 @@ def test_an_artifact_may_hold_only_what_the_source_or_the_model_has():
         pass
 
 
+def test_what_a_call_writes_into_buffers_is_undone():
+    session = session_of()
+    before = snapshot(session)
+    with session.restoring():
+        session.module.train()(torch.randn(4, 3))
+        session.module.register_buffer("cache", torch.ones(1))
+    assert_holds(session, before)
+    assert not hasattr(session.module, "cache")
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        lambda module: module.train()(torch.randn(4, 3)),
         lambda module: module.fc.bias.add_(1),
-        lambda module: module.register_buffer("cache", torch.ones(1)),
         lambda module: setattr(module.fc, "bias", nn.Parameter(torch.ones(3))),
     ],
 )

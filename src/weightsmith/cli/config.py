@@ -63,5 +63,11 @@ def _without_unset(data: Any) -> Any:
     """In free-form data, such as a target's arguments, null and empty are values."""
     if not isinstance(data, dict) or "_target_" in data:
         return data
-    kept = {key: value if key in ("set", "outputs") else _without_unset(value) for key, value in data.items()}
-    return {key: value for key, value in kept.items() if value not in (None, [], {})}
+    kept = {key: value if key in ("set", "value") else _without_unset(value) for key, value in data.items()}
+    return {key: value for key, value in kept.items() if value not in (None, [], {}) or _is_set(key, data)}
+
+
+def _is_set(key: str, data: dict[str, Any]) -> bool:
+    """A constant may be null, an empty list may select no graph, and an output needs no key at all."""
+    is_output = isinstance(data[key], dict) and "feeds" in data[key]
+    return key == "value" or is_output or (key in ("graphs", "shape") and data[key] == [])

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from weightsmith.checkpoints.shard_files import own_shards, rival_notes
 from weightsmith.engine.activity import Activity
@@ -15,7 +15,7 @@ from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import CheckError, WeightsmithError, listing, nearest
-from weightsmith.formats.base import Details
+from weightsmith.formats.base import Details, Format
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
 from weightsmith.schema.job import MANIFEST_SUFFIX
@@ -76,8 +76,7 @@ def convert(
                     activity.set(stage)
 
             activity.set("reading")
-            materials = Materials(
-                format_,
+            materials = format_.make_materials(
                 Path.cwd(),
                 # Only a manifest needs the digests that `loaded` takes.
                 open_source=lambda: opened.loaded if manifest else opened.loaded_without_digests,
@@ -88,12 +87,12 @@ def convert(
             if format_.suffix:
                 _guard_file(folder / job.file)
             try:
-                output = execute(materials, staged)
+                output = execute(format_, materials, staged)
             except CheckError as error:
                 raise CheckError(f"{destination} was not written: {error}") from None
             size = sum((staged / name).stat().st_size for name in files_under(staged))
             if manifest:
-                (staged / manifest_name).write_bytes(_manifest(materials, staged, output))
+                (staged / manifest_name).write_bytes(_manifest(format_, materials, staged, output))
             if not opened.is_unchanged():
                 raise WeightsmithError(
                     "the source changed while it was read. Try again once nothing writes there."
@@ -164,8 +163,8 @@ def _check_exists(path: str) -> None:
         raise WeightsmithError(f"{path} does not exist.{hint}")
 
 
-def _manifest(materials: Materials, staged: Path, output: JobOutput) -> bytes:
-    format_, used = materials.format, materials.selected()
+def _manifest(format_: Format[Any], materials: Materials, staged: Path, output: JobOutput) -> bytes:
+    used = materials.selected()
     entry = Entry(
         build={f"library:{name}": library_version(name) for name in format_.libraries()},
         build_found={},

@@ -14,6 +14,7 @@ from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
+from weightsmith.schema.model import MODEL_KEYS
 from weightsmith.storage.digests import digest_json
 
 
@@ -59,7 +60,7 @@ class Dispatch:
         else:
             dependencies.materials.progress, dependencies.materials.log = self._activity.set, self._log
             dependencies.follow_reading("checking" if written else "writing")
-            output = execute(dependencies.materials, staged, request.details)
+            output = execute(dependencies.format, dependencies.materials, staged, request.details)
         self._activity.warnings += dependencies.notes()
         build_found, check_found = map(dependencies.as_seen_here, (output.build_found, output.check_found))
         self._activity.set("hashing")
@@ -79,7 +80,7 @@ class Dispatch:
     def _request(self, staged: Path, details: dict[str, Any] | None) -> JobRequest:
         project, dependencies, spec = self._context.project, self._dependencies, self._job.spec
         parent, source = dependencies.materials.parent, dependencies.opened
-        shared = msgspec.to_builtins([spec.source, spec.model, spec.load, spec.seed, spec.threads])
+        shared = msgspec.to_builtins([getattr(spec, key) for key in ("source", *MODEL_KEYS)])
         deps = [
             dependencies.stamps.get(file)
             for pattern in spec.deps

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
+from weightsmith.checks.warnings import refuse_warnings, warnings_in
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.failures import InputChangedError
@@ -41,6 +42,9 @@ class Publication:
         reason = "asked to build afresh" if context.afresh else assessment.reason()
         manifest, needs_files = assessment.manifest(entry), bool(assessment.damage(entry))
         self._keep(entry, staged, needs_files)
+        # After keeping it, so that accepting the warning needs no new build.
+        if context.project.settings.project.strict:
+            refuse_warnings(entry.checks)
         is_current = not needs_files and context.folder.has_manifest(job, manifest)
         if not is_current:
             earlier = [file.path for file in assessment.record.entry.files] if assessment.record else []
@@ -92,6 +96,7 @@ class Publication:
             ambient=dependencies.ambient,
             root=str(root) if any(map(os.path.isabs, stamps)) else None,
             digest=files_digest(entry),
+            warnings=len(warnings_in(entry.checks)),
         )
         context.records.save(
             self._plan, Record(entry, self._assessment.tensors(entry), dependencies.tensor_digests), snapshot

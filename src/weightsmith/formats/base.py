@@ -9,14 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from weightsmith.checks.warnings import check_codes
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.viewer import Viewer
-from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
 from weightsmith.schema.job import Job
 
 if TYPE_CHECKING:
@@ -59,11 +61,32 @@ class Format(ABC, Generic[OptionsT]):
     holds_weights: ClassVar[bool] = False
     # Whether the bytes and details are the same under any `file`, so that a new name needs no build.
     is_renamable: ClassVar[bool] = False
+    # Which of dtype, keep_dtype and on_overflow it applies. With None, one that `write` ignores is refused.
+    honours: ClassVar[frozenset[str] | None] = None
+    # Where the artifact is a folder of graphs: the one that this instance writes.
+    graph = ""
 
     def __init__(self, job: Job, parent: Format[Any] | None) -> None:
         self.job = job
         self.parent = parent
         self.options: OptionsT = msgspec.convert(job.options, self.options_type)  # type: ignore[assignment]
+
+    @cached_property
+    def by_graph(self) -> dict[str, Format[Any]]:
+        """The instances that write its graphs. See formats/graphs.py."""
+        return {}
+
+    def make_materials(self, root: Path, **rest: Any) -> Materials:
+        from weightsmith.formats.materials import Materials
+
+        return Materials(self.job, self.options, self.parent.read if self.parent else None, root, **rest)
+
+    def validate_artifact(self) -> None:
+        """What a base class refuses. It runs before `validate`, which needn't call it."""
+        check_codes(self.options.check.accept)
+        if self.honours is not None:
+            ignored = tuple(key for key in CAST_KEYS if key not in self.honours)
+            self.refuse_keys(ignored, f"format {self.job.format} doesn't apply it")
 
     def validate(self) -> None:
         """Refuse, before any work, options that can't be built. The caller adds the file and artifact."""
@@ -121,7 +144,15 @@ class Format(ABC, Generic[OptionsT]):
 
     def can_run(self) -> bool:
         """Whether `runner` works, given a model and inputs."""
-        return self.holds_weights
+        return self.holds_weights or type(self).runner is not Format.runner
+
+    def is_graph(self) -> bool:
+        """Whether the file takes the place of one call of the model, where others only give it weights."""
+        return self.uses().inputs and not self.holds_weights
+
+    def copies_the_source(self, materials: Materials) -> bool:
+        """Whether `check` has shown it to be the source's weights exactly, so that few cases will do."""
+        return False
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
@@ -137,9 +168,13 @@ class Format(ABC, Generic[OptionsT]):
         """
         return None
 
-    def extra_draws(self, details: Details) -> int:
-        """How many more inputs of the example size to compare outputs on."""
-        return 0
+    def may_freeze(self, details: Details) -> bool:
+        """For a graph: False if the export has seen that no tensor or size became a Python value."""
+        return True
+
+    def keeps_control_flow(self) -> bool:
+        """For a graph: whether it holds the model's branches and loops, which tracing would freeze."""
+        return False
 
     def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
         """A sentence on where the outputs for `inputs` part from the model's, if that can be found."""

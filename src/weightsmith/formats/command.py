@@ -14,7 +14,7 @@ from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.command_files import CommandFiles, command_files, files_of
 from weightsmith.processes import GuardedProcess, describe_exit, with_users_threads
-from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import FilePath, doc
 from weightsmith.storage.paths import files_under
 
@@ -36,7 +36,7 @@ class CommandFormat(Format[CommandOptions]):
     options_type = CommandOptions
 
     def validate(self) -> None:
-        weights_keys = ("keep", "drop", "prune", "dtype", "keep_dtype", "on_overflow", "inputs", "dims")
+        weights_keys = (*SELECTION_KEYS, *CAST_KEYS, *SIGNATURE_KEYS)
         self.refuse_keys(
             weights_keys, "a command takes a file. Set it on another artifact, and name that in `from`."
         )

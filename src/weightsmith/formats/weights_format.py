@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from weightsmith.formats.base import Details, Format, OptionsT
+from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.source import Source
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class WeightsFormat(Format[OptionsT]):
     """A subclass gives `write_weights` and `read`."""
 
     holds_weights = True
+    honours = frozenset(CAST_KEYS)
     # Whether `read` also gives back the order, the ties, `_metadata` and the entries that aren't tensors.
     keeps_state_dict: ClassVar[bool] = False
 
@@ -68,6 +70,10 @@ class WeightsFormat(Format[OptionsT]):
         if self.keeps_state_dict:
             compare_state_dicts(found, expected)
         return {"read_back": {"tensors": len(expected)}}
+
+    def copies_the_source(self, materials: Materials) -> bool:
+        whole = self.keeps_state_dict or not materials.weights().extras
+        return self.holds_weights and materials.has_source_weights and not self.options.dtype and whole
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast

@@ -1,126 +1,153 @@
-"""A model that is made and loaded once, and then serves all the artifacts of its recipe."""
+"""The model of one recipe. It serves all its artifacts, and is made anew for any other weights."""
 
 import copy
-import random
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
-from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.models.bridge import from_state_dict
-from weightsmith.models.loading import load_leniently, load_strictly
-from weightsmith.models.targets import instantiate, user_code
+from weightsmith.errors import CheckError, listing
+from weightsmith.models.attributes import SavedState, same_values
+from weightsmith.models.bridge import from_state_dict, to_torch
+from weightsmith.models.construction import construct
+from weightsmith.models.loading import load_leniently, load_strictly, not_allowed
+from weightsmith.models.store import TensorStore
+from weightsmith.models.targets import user_code
+from weightsmith.models.wrappers import bare
 from weightsmith.schema.model import ModelSpec
 from weightsmith.tensors.weights import Weights
 
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+# A larger source model is let go while another is in memory, and loaded again when it is needed.
+_KEPT_BESIDE_ANOTHER = 100_000_000
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed one call, and then let the caller's streams go on: a metric may draw its data from them."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed_everything(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+class _Loaded:
+    """A model as its consumer has it: loaded first, and then put in eval mode."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        with user_code("model.eval()"):
+            module.cpu()
+            module.eval()
+        self.module = module
+        self.state = SavedState(module)
+        self.versions = self.current_versions()
+
+    def current_versions(self) -> list[tuple[int, int]]:
+        return [(id(parameter), parameter._version) for parameter in self.module.parameters()]
 
 
 class ModelSession:
     def __init__(self, spec: ModelSpec, source: Weights | None) -> None:
         """Make the model, and load `source` into it. Without one it keeps its constructor's weights."""
-        if spec.model is None:
-            raise WeightsmithError("this needs the model: add `model: {_target_: ...}` to the recipe")
         # Sums change in their last bits with the number of threads, so the recipe fixes it.
         torch.set_num_threads(spec.threads)
-        seed_everything(spec.seed)
-        module = instantiate(spec.model, "model")
-        if not isinstance(module, torch.nn.Module):
-            raise WeightsmithError(
-                f"model: {spec.model['_target_']} returned a {type(module).__name__}, not a torch.nn.Module"
-            )
-        self.module = module
-        if hollow := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
-            raise WeightsmithError(
-                f"model: {spec.model['_target_']} leaves {listing(hollow, 3)} on the meta device, where no "
-                "weights can be loaded. Make the model on the CPU."
-            )
-        if source is not None:
-            load_strictly(module, source, spec.load)
-        with user_code("model.eval()"):
-            module.cpu()
-            module.eval()
-        self._source_names = set(module.state_dict() if source is None else source)
-        self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        self._versions = self._parameter_versions()
-        # Outputs and scores of the source model, by a digest of what was asked.
+        self.spec = spec
+        self._source = source
+        self._held: _Loaded | None = None
+        self._own_weights: Weights | None = None
+        self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # The weights that the constructor says it made up, if no checkpoint replaces them.
+        self.new_weights = ""
+        self.references = TensorStore()
+        # What else is known about the source model, by a digest of what was asked.
         self.remembered: dict[str, Any] = {}
+        self._loaded: _Loaded | None = self._load_source()
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._current().module
+
+    def restoring(self) -> AbstractContextManager[None]:
+        """Undo at the end of a block what calls have left on the model."""
+        return self._current().state.restoring()
 
     def weights(self) -> Weights:
-        # A copy, because a forward pass may write to buffers while these are still being read.
-        return from_state_dict(copy.deepcopy(self.module.state_dict()))
+        """The constructor's weights, for `source: model`."""
+        with self.as_source():
+            return _copied(self.module) if self._own_weights is None else self._own_weights
 
     def is_pristine(self) -> bool:
         """Whether running the model has left it as it was loaded, so that another job can use it."""
-        buffers = dict(self.module.named_buffers())
-        return (
-            self._versions == self._parameter_versions()
-            and buffers.keys() == self._buffers.keys()
-            and all(_same(buffers[name], saved) for name, saved in self._buffers.items())
-        )
+        return self._loaded is None or self._loaded.versions == self._loaded.current_versions()
+
+    def release(self) -> None:
+        """Free a large source model before something else of its size is loaded."""
+        if self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER:
+            self._loaded = None
 
     @contextmanager
     def holding(self, weights: Weights) -> Iterator[None]:
-        """Swap other weights in. Floating tensors that the source had and these lack become NaN."""
-        state = self.module.state_dict(keep_vars=True)
-        tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-        extras = copy.deepcopy({name: value for name, value in state.items() if name not in tensors})
-        saved = {id(tensor): (tensor, tensor.data) for tensor in tensors.values()}
-        untouched = self._versions == self._parameter_versions()
+        """A new model with these weights stands in for the source model, of which nothing lingers in it."""
+        self.release()
+        module, _ = self._construct()
+        # Through the model's own loading, so that its hooks see the names that they expect.
+        missing, unexpected = load_leniently(module, weights)
+        known = module.state_dict(keep_vars=True) if self._source is None else self._source
+        if strangers := [name for name in unexpected if name in weights and name not in known]:
+            raise CheckError(
+                f"it holds tensors that neither the source nor the model has: {listing(strangers)}"
+            )
+        self._spoil(module, not_allowed(missing, self.spec.load.allow_missing))
+        with self._switched(_Loaded(module)):
+            yield
+
+    def as_source(self) -> AbstractContextManager[None]:
+        """Run the source model, also inside `holding`."""
+        return self._switched(None)
+
+    @contextmanager
+    def _switched(self, held: _Loaded | None) -> Iterator[None]:
+        outer, self._held = self._held, held
         try:
-            for tensor, data in saved.values():
-                tensor.data = data.clone()
-            # Through the model's own loading, so that its hooks see the names that they expect.
-            missing, unexpected = load_leniently(self.module, weights)
-            if strangers := [
-                name for name in unexpected if name in weights and name not in self._source_names
-            ]:
-                raise CheckError(
-                    f"it holds tensors that neither the source nor the model has: {listing(strangers)}"
-                )
-            dropped = {id(tensors[name]) for name in self._source_names if name in tensors}
-            for name in missing:
-                if name in tensors and id(tensors[name]) in dropped and tensors[name].is_floating_point():
-                    tensors[name].data.fill_(float("nan"))
             yield
         finally:
-            for tensor, data in saved.values():
-                tensor.data = data
-            for name, value in extras.items():
-                owner, _, leaf = name.rpartition(".")
-                if leaf == "_extra_state":
-                    self.module.get_submodule(owner).set_extra_state(value)
-            if untouched:
-                self._versions = self._parameter_versions()
+            self._held = outer
 
-    def _parameter_versions(self) -> list[tuple[int, int]]:
-        return [(id(parameter), parameter._version) for parameter in self.module.parameters()]
+    def _current(self) -> _Loaded:
+        if self._held is None and self._loaded is None:
+            self._loaded = self._load_source()
+        current = self._held or self._loaded
+        assert current is not None
+        return current
+
+    def _construct(self) -> tuple[torch.nn.Module, str]:
+        module, new_weights = construct(self.spec)
+        # A factory may hand out the same module, or the same backbone, every time.
+        if any(id(parameter) in self._made for parameter in module.parameters()):
+            with user_code("copying the model"):
+                module = copy.deepcopy(module)
+        self._made.update((id(parameter), parameter) for parameter in module.parameters())
+        return module, new_weights
+
+    def _load_source(self) -> _Loaded:
+        module, new_weights = self._construct()
+        if self._source is not None:
+            load_strictly(module, self._source, self.spec.load)
+            return _Loaded(module)
+        self.new_weights = new_weights
+        # Its own `eval()` may merge weights, and a consumer's would then merge them again.
+        if any(type(each).train is not torch.nn.Module.train for each in module.modules()):
+            self._own_weights = _copied(module)
+        return _Loaded(module)
+
+    def _spoil(self, module: torch.nn.Module, names: list[str]) -> None:
+        """Make sure that the outputs change if they need one of these tensors."""
+        state = module.state_dict(keep_vars=True)
+        spoiled = {id(state[n]): n for n in names if isinstance(state.get(n), torch.Tensor)}
+        source = {bare(name): tensor for name, tensor in (self._source or {}).items()}
+        for name in spoiled.values():
+            if torch.nn.parameter.is_lazy(state[name]):
+                continue
+            tensor, trained = state[name].data, source.get(bare(name))
+            if tensor.is_floating_point() or tensor.is_complex():
+                state[name].data = torch.full_like(tensor, torch.nan)
+            elif trained is None or same_values(tensor, to_torch(trained)):
+                # By one only: it may be a size or a count of steps.
+                state[name].data = ~tensor if tensor.dtype == torch.bool else tensor + 1
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.layout != torch.strided:
-        return True
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    # A buffer may hold NaN for "not set yet", and NaN equals nothing.
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+def _copied(module: torch.nn.Module) -> Weights:
+    # A forward pass may write to buffers while these are still being read.
+    return from_state_dict(copy.deepcopy(module.state_dict()))

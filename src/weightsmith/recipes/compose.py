@@ -166,7 +166,7 @@ class _RecipeComposition(_Composition):
             data = {key: value for key, value in self.data.items() if key != "foreach"}
             data = self.resolved(data, {**surroundings.settings, **context})
             _note_absolute_paths(data, self.files)
-            recipe = validate_recipe(name, data, surroundings.root)
+            recipe = validate_recipe(name, data, surroundings.root, is_member=name != self._stem)
             _check_saved_arguments(recipe)
         return recipe if self._selected is None else recipe.only(self._selected)
 

@@ -4,7 +4,7 @@ They describe one file, not a composed recipe: a preset may give any key, so non
 value may be an interpolation.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import inspect as types
@@ -12,7 +12,7 @@ from msgspec import inspect as types
 from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.recipes.recipe import RecipeKeys
 from weightsmith.schema.conform import DTYPE_ALIASES, describe
-from weightsmith.schema.model import Images
+from weightsmith.schema.model import Images, Input
 from weightsmith.schema.settings import Settings
 
 Schema = dict[str, Any]
@@ -64,6 +64,8 @@ def _document(title: str, kind: type) -> Schema:
         describe(kind)
     )
     schema["properties"]["defaults"] = _DEFAULTS
+    if kind is RecipeKeys:
+        schema["definitions"]["input"] = _struct(cast(types.StructType, describe(Input)))
     return schema
 
 
@@ -72,8 +74,8 @@ def _schema(node: types.Type) -> Schema:
         case types.Metadata():
             return _with_kind(node)
         case types.StructType():
-            properties = {field.encode_name: _field(field) for field in node.fields}
-            return {"type": "object", "properties": properties, "additionalProperties": False}
+            # Inputs nest, so they are described once.
+            return {"$ref": "#/definitions/input"} if node.cls is Input else _struct(node)
         case types.UnionType():
             members = [_schema(member) for member in node.types if not isinstance(member, types.NoneType)]
             return members[0] if len(members) == 1 else {"anyOf": members}
@@ -98,6 +100,11 @@ def _schema(node: types.Type) -> Schema:
         case types.LiteralType():
             return {"enum": list(node.values)}
     return {}
+
+
+def _struct(node: types.StructType) -> Schema:
+    properties = {field.encode_name: _field(field) for field in node.fields}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 def _with_kind(node: types.Metadata) -> Schema:

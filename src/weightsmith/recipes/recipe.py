@@ -1,6 +1,6 @@
 """From one composed recipe to its jobs. Everything that can be refused before any work is refused here."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ import msgspec
 
 from weightsmith.errors import WeightsmithError, nearest, suggestion
 from weightsmith.formats.base import Format
+from weightsmith.formats.graphs import graph_formats, is_folder
 from weightsmith.formats.registry import format_class, format_of
 from weightsmith.recipes.merging import merged
 from weightsmith.recipes.names import check_name
@@ -18,8 +19,12 @@ from weightsmith.schema.conform import SchemaError, conform
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import as_text
+from weightsmith.schema.signature import artifact_spec, check_expressions, refuse_unused_dims
 from weightsmith.schema.source import Source
 from weightsmith.storage.paths import stays_inside
+
+_FORMS = ("shape", "value", "tuple", "list", "dict")
+_VALUES = ("range", "data", "fill")
 
 
 class RecipeKeys(ModelSpec, frozen=True):
@@ -62,14 +67,14 @@ def read_recipe(name: str, data: Mapping[str, Any], file: str, root: Path) -> Re
         raise WeightsmithError(f"{file}: {error}") from None
 
 
-def validate_recipe(name: str, data: Mapping[str, Any], root: Path) -> Recipe:
+def validate_recipe(name: str, data: Mapping[str, Any], root: Path, is_member: bool = False) -> Recipe:
     """As `read_recipe`, for a caller that knows which file or override each key came from."""
-    return _Reader(name, dict(data), root).recipe()
+    return _Reader(name, dict(data), root, is_member).recipe()
 
 
 class _Reader:
-    def __init__(self, name: str, data: dict[str, Any], root: Path) -> None:
-        self._name, self._data, self._root = name, data, root
+    def __init__(self, name: str, data: dict[str, Any], root: Path, is_member: bool) -> None:
+        self._name, self._data, self._root, self._is_member = name, data, root, is_member
         _check_source(data)
         if isinstance(data.get("artifacts"), list):
             raise SchemaError(
@@ -89,15 +94,22 @@ class _Reader:
             )
         if self._spec.source == "model" and self._spec.model is None:
             raise SchemaError("source", "`source: model` needs the key `model`")
-        for key in ("inputs", "call", "outputs", "load") if self._spec.model is None else ():
+        for key in (
+            ("inputs", "call", "outputs", "graphs", "labels", "load") if self._spec.model is None else ()
+        ):
             if getattr(self._spec, key) != getattr(ModelSpec(self._spec.source), key):
                 raise SchemaError(key, "it needs the recipe to have `model: {_target_: ...}`")
+        for name in self._spec.graphs:
+            try:
+                check_name(name, "a graph")
+            except WeightsmithError as error:
+                raise SchemaError(f"graphs.{name}", str(error)) from None
+        _check_expressions(self._spec)
         for name in self._declared:
             self._job(name, ())
         self._check_files()
         self._check_source_is_used()
-        used = {dim for job in self._jobs.values() for dim in job.spec.named_dims} | {*self._spec.named_dims}
-        _check_unused_dims(self._spec.dims, used, "dims")
+        self._check_dims_are_used()
         resolved = msgspec.to_builtins(self._spec) | {"default": self._keys.default}
         resolved["artifacts"] = {name: job.options for name, job in self._jobs.items()}
         return Recipe(self._name, self._keys.default, self._jobs, as_lists(resolved))
@@ -123,20 +135,24 @@ class _Reader:
                     f"{key}.from", f"no artifact '{options.from_}'.{suggestion(options.from_, others)}"
                 )
             parent = self._job(options.from_, (*children, name))
-        file = options.file or name + format_class(options.format).suffix
+        plain = as_lists(msgspec.to_builtins(options))
+        job = Job(self._name, name, options.format, name, plain, self._spec, parent)
+        job = msgspec.structs.replace(job, spec=self._artifact_spec(job, options, key))
+        file = options.file or name + (
+            "" if is_folder(format_of(job)) else format_class(options.format).suffix
+        )
         if not stays_inside(file) or file.startswith(".") or file.lower().endswith(MANIFEST_SUFFIX):
             raise SchemaError(
                 f"{key}.file",
                 f"'{file}' must be a name inside the recipe's folder, with no '..', "
                 f"not starting with a dot and not ending in {MANIFEST_SUFFIX}",
             )
-        plain = as_lists(msgspec.to_builtins(options))
-        job = Job(
-            self._name, name, options.format, file, plain, self._artifact_spec(options, parent, key), parent
-        )
+        job = msgspec.structs.replace(job, file=file)
         try:
             format_ = format_of(job)
-            format_.validate()
+            format_.validate_artifact()
+            for each in graph_formats(format_).values():
+                each.validate()
             _check_needs(format_)
         except WeightsmithError as error:
             raise SchemaError(key, str(error)) from None
@@ -165,32 +181,46 @@ class _Reader:
         except WeightsmithError as error:
             raise SchemaError(f"{key}.format", str(error)) from None
         if isinstance(body.get("inputs"), dict):
-            body = body | {"inputs": self._merged_inputs(body["inputs"])}
+            body = body | {"inputs": self._merged_inputs(body["inputs"], body.get("graphs"))}
         return conform(body, options_type, self._root, key)
 
-    def _merged_inputs(self, own: dict[str, Any]) -> dict[str, Any]:
-        shared = self._data.get("inputs") or {}
-        inputs = {}
+    def _merged_inputs(self, own: dict[str, Any], graphs: Any) -> dict[str, Any]:
+        """An artifact may give only the keys of an input that it changes."""
+        declared = self._data.get("graphs") or {}
+        chosen = [declared[n] for n in declared if graphs is None or n == graphs or n in graphs]
+        places = [*chosen, self._data] if graphs else [self._data, *chosen]
+        inputs: dict[str, Any] = {}
         for name, spec in own.items():
-            base = dict(shared.get(name) or {})
-            # Values come from a range or from data, so giving one replaces the other.
-            if isinstance(spec, dict) and (spec.get("range") or spec.get("data")):
-                base |= {"range": None, "data": None}
+            base = dict(
+                next((found for each in places if (found := (each.get("inputs") or {}).get(name))), {})
+            )
+            given = (
+                {key for key in spec if spec[key] is not None or key == "value"}
+                if isinstance(spec, dict)
+                else ()
+            )
+            # An input has one form, and a tensor one source of values, so giving one replaces the others.
+            for choices, replaced in ((_FORMS, (*_FORMS, *_VALUES, "dtype")), (_VALUES, _VALUES)):
+                if any(key in given and key not in base for key in choices):
+                    base = {key: value for key, value in base.items() if key not in replaced}
             inputs[name] = merged(base, spec)
         return inputs
 
-    def _artifact_spec(self, options: ArtifactOptions, parent: Job | None, key: str) -> ModelSpec:
+    def _artifact_spec(self, job: Job, options: ArtifactOptions, key: str) -> ModelSpec:
         # What is made from an export takes the inputs that it was exported with.
+        parent = job.parent
         base = parent.spec if parent and not format_class(parent.format).holds_weights else self._spec
-        spec = msgspec.structs.replace(base, inputs=base.inputs | options.inputs)
-        dims = {"batch": 1} | base.dims | options.dims
-        _check_unused_dims(options.dims, set(spec.named_dims), f"{key}.dims")
-        for dim in spec.named_dims:
-            if not dims.get(dim):
-                typo = nearest(dim, dims.keys() - spec.named_dims)
-                hint = f"Is '{typo}' meant to be that?" if typo else f"Add `dims: {{{dim}: SIZE}}`."
-                raise SchemaError("dims", f"the inputs use '{dim}', which has no size. {hint}")
-        return msgspec.structs.replace(spec, dims={dim: dims[dim] for dim in sorted(spec.named_dims)})
+        return artifact_spec(base, options, format_of(job).is_graph(), key)
+
+    def _check_dims_are_used(self) -> None:
+        used = used_dims(self._spec, self._jobs.values())
+        for name, graph in self._spec.graphs.items():
+            refuse_unused_dims(graph.dims, used, f"graphs.{name}.dims")
+        # The members of a family share their dims, and each takes those that it needs.
+        if not self._is_member:
+            refuse_unused_dims(self._spec.dims, used, "dims")
+        dims = {dim: size for dim, size in self._spec.dims.items() if dim in used}
+        self._spec = msgspec.structs.replace(self._spec, dims=dims)
 
     def _check_source_is_used(self) -> None:
         source, uses = self._spec.source, [format_of(job).uses() for job in self._jobs.values()]
@@ -215,6 +245,12 @@ class _Reader:
                 owners[path] = name
 
 
+def used_dims(spec: ModelSpec, jobs: Iterable[Job]) -> set[str]:
+    graphs = [msgspec.structs.replace(each, dims=spec.dims | each.dims) for each in spec.by_graph().values()]
+    graphs += [graph for job in jobs for graph in job.spec.by_graph().values()]
+    return {dim for graph in graphs for dim in graph.named_dims}
+
+
 def as_lists(data: Any) -> Any:
     """Plain data as JSON and YAML would give it back: without tuples."""
     if isinstance(data, dict):
@@ -234,19 +270,17 @@ def _check_source(data: Mapping[str, Any]) -> None:
         raise SchemaError("source", f"to name a checkpoint, write `source: {{path: {as_text(source)}}}`")
 
 
-def _check_unused_dims(dims: Mapping[str, Any], used: set[str], key: str) -> None:
-    for dim in dims:
-        if dim not in used:
-            raise SchemaError(
-                f"{key}.{dim}", f"no input's shape has this name.{suggestion(dim, sorted(used))}"
-            )
+def _check_expressions(spec: ModelSpec) -> None:
+    check_expressions(spec.dims, "dims")
+    for name, graph in spec.graphs.items():
+        check_expressions(graph.dims, f"graphs.{name}.dims")
 
 
 def _check_needs(format_: Format[Any]) -> None:
     job, uses = format_.job, format_.uses()
     if uses.model and job.spec.model is None:
         raise WeightsmithError("it needs the recipe to have `model: {_target_: ...}`")
-    if uses.inputs and not job.spec.inputs:
+    if uses.inputs and not (job.spec.inputs or job.spec.graphs):
         raise WeightsmithError(
             "it needs the recipe to have `inputs`, such as {image: {shape: [1, 3, 224, 224]}}"
         )
@@ -256,6 +290,12 @@ def _check_needs(format_: Format[Any]) -> None:
         raise WeightsmithError(
             f"format {job.format} needs weights, and '{format_.parent.job.name}' "
             f"(format {format_.parent.job.format}) can't give them back"
+        )
+    if is_folder(format_) and format_.parent and format_.parent.is_graph() != is_folder(format_.parent):
+        raise WeightsmithError(f"'{format_.parent.job.name}' has no graphs to start from")
+    if format_.options.check.accuracy_drop is not None and job.spec.labels is None:
+        raise WeightsmithError(
+            "check.accuracy_drop needs the recipe to have `labels`: a .npy file, or `folders`"
         )
     if format_.options.check.bounds_outputs:
         if not format_.can_run():

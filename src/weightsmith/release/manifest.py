@@ -48,6 +48,7 @@ class Artifact(msgspec.Struct, frozen=True):
     manifest: str
     files: list[str]
     checks: dict[str, Any]
+    warnings: list[dict[str, str]] = []
 
 
 class Model(msgspec.Struct, frozen=True):

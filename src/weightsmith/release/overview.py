@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightsmith.formats.registry import viewer_of
-from weightsmith.units import format_size
+from weightsmith.units import counted, format_size
 
 # Results that read better after their number.
 _COUNTS = ("tensors", "files", "recomputed", "compared", "run")
@@ -64,7 +64,12 @@ class ShownArtifact:
     def checks(self) -> Iterator[tuple[str, str]]:
         """Each check that it passed, with what was measured."""
         for name, result in (self.at("checks") or {}).items():
-            yield name.replace("_", " "), _measured(name, result)
+            if name != "graphs":
+                yield name.replace("_", " "), _measured(name, result)
+
+    @property
+    def warnings(self) -> list[Mapping[str, str]]:
+        return list(self.at("warnings") or ())
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,10 @@ def _measured(name: str, result: Any) -> str:
         return figure(result)
     if name == "metric" and {"source", "artifact"} <= result.keys():
         return f"{figure(result['source'], 4)} → {figure(result['artifact'], 4)}"
+    if name == "accuracy" and {"source", "artifact"} <= result.keys():
+        return f"{percent(result['source'])} → {percent(result['artifact'])}"
+    if name == "accepted":
+        return ", ".join(result.get("warnings", ()))
     if name == "top1" and {"agreement", "least"} <= result.keys():
         return f"{percent(result['agreement'])} ≥ {percent(result['least'])}"
     if name == "max_size" and {"size", "limit"} <= result.keys():
@@ -121,8 +130,10 @@ def _measured(name: str, result: Any) -> str:
     for key, value in result.items():
         if key == "error" and result.get("tolerance") is not None:
             parts.append(f"error {figure(value)} ≤ {figure(result['tolerance'], 3)}")
+        elif key == "samples" and "real" in result:
+            parts.append(counted(value, "real sample" if result["real"] else "noise sample"))
         elif type(value) is int and key in _COUNTS:
             parts.append(f"{value:,} {key}")
-        elif key != "tolerance" and isinstance(value, str | int | float):
+        elif key not in ("tolerance", "real") and isinstance(value, str | int | float):
             parts.append(f"{key.replace('_', ' ')} {figure(value)}")
     return ", ".join(parts)

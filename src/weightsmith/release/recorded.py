@@ -7,12 +7,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from weightsmith.engine.project.project import SETTINGS_KEYS, Project
 from weightsmith.engine.publish.manifest import without_absolute_paths
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.recipes.overrides import Override
-from weightsmith.recipes.recipe import Recipe
+from weightsmith.recipes.recipe import Recipe, used_dims
+from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import settle
 from weightsmith.schema.settings import Settings
 from weightsmith.storage.urls import public_url, redact
@@ -39,8 +42,8 @@ def public(data: Any, root: Path) -> Any:
 
 def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:
     """Keys that only an artifact outside the release uses are left out: they would be refused as mistakes."""
-    used = {dim for job in recipe.jobs.values() for dim in job.spec.named_dims}
-    used.update(axis for spec in recipe.resolved["inputs"].values() for axis in spec["shape"])
+    shared = {key: recipe.resolved[key] for key in ("inputs", "dims", "graphs")}
+    used = used_dims(msgspec.convert(shared | {"source": "model"}, ModelSpec), recipe.jobs.values())
     dims = {dim: size for dim, size in recipe.resolved["dims"].items() if dim in used}
     source, uses = recipe.resolved["source"], [format_of(job).uses() for job in recipe.jobs.values()]
     if source != "model" and not any(each.weights or each.model for each in uses):

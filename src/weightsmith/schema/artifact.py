@@ -5,11 +5,16 @@ from typing import Annotated, Literal
 import msgspec
 
 from weightsmith.schema.base import DTYPE, Options, Size, Target, doc
-from weightsmith.schema.model import Dims, Input
+from weightsmith.schema.model import Dims, Input, Outputs
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Tolerance = Annotated[float, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
 FloatDType = Annotated[Literal["float32", "float16", "bfloat16"], DTYPE]
+# These reach a job through its spec.
+SIGNATURE_KEYS = ("call", "inputs", "dims", "outputs", "graphs")
+SELECTION_KEYS = ("keep", "drop", "prune")
+CAST_KEYS = ("dtype", "keep_dtype", "on_overflow")
 
 
 class Prune(Options, frozen=True):
@@ -31,6 +36,9 @@ class Check(Options, frozen=True):
     top1: Annotated[Share | None, doc("The least agreement of the first output's argmax.")] = None
     max_size: Annotated[Size | None, doc("The largest total size, such as 50MB.")] = None
     metric: Annotated[Target | None, doc("An evaluation function, and its largest allowed max_drop.")] = None
+    accuracy_drop: Annotated[Share | None, doc("The largest loss of accuracy against labels.")] = None
+    samples: Annotated[Count | None, doc("How many real samples are compared.")] = None
+    accept: Annotated[tuple[str, ...], doc("Codes of warnings that are known and wanted.")] = ()
 
     def __post_init__(self) -> None:
         if self.metric is not None and type(self.metric.get("max_drop")) not in (int, float):
@@ -39,7 +47,12 @@ class Check(Options, frozen=True):
     @property
     def bounds_outputs(self) -> bool:
         """Whether the recipe says how far the outputs may move."""
-        return not (self.tolerance is None and self.top1 is None and self.metric is None)
+        return self.tolerance is not None or self.top1 is not None or self.has_score
+
+    @property
+    def has_score(self) -> bool:
+        """Whether the artifact is held to the model's task, and not only to the source's numbers."""
+        return self.metric is not None or self.accuracy_drop is not None
 
 
 class ArtifactOptions(Options, frozen=True, kw_only=True):
@@ -56,6 +69,9 @@ class ArtifactOptions(Options, frozen=True, kw_only=True):
     on_overflow: Annotated[
         Literal["error", "keep", "clamp"], doc("What to do with values too large for dtype.")
     ] = "error"
-    inputs: Annotated[dict[str, Input], doc("Merged over the recipe's inputs.")] = {}  # noqa: RUF012
+    call: Annotated[str | None, doc("Replaces the recipe's call.")] = None
+    inputs: Annotated[dict[str, Input | None], doc("Merged over the recipe's; null removes one.")] = {}  # noqa: RUF012
     dims: Annotated[Dims, doc("Merged over the recipe's dims.")] = {}  # noqa: RUF012
+    outputs: Annotated[Outputs | None, doc("Replaces the recipe's outputs.")] = None
+    graphs: Annotated[tuple[str, ...] | None, doc("Which of the recipe's graphs. Default: all.")] = None
     check: Annotated[Check, doc("What the artifact must meet to be published.")] = Check()

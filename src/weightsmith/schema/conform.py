@@ -76,6 +76,15 @@ def _is_list(node: types.Type) -> bool:
     return isinstance(_bare(node), types.VarTupleType | types.ListType)
 
 
+def _is_optional(node: types.Type) -> bool:
+    return isinstance(node, types.UnionType) and node.includes_none
+
+
+def _takes_null(field: types.Field) -> bool:
+    """Whether its default is UNSET, which tells a missing key from a null."""
+    return not field.required and field.default is field.default_factory is msgspec.NODEFAULT
+
+
 class _Conformer:
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -171,8 +180,8 @@ class _Conformer:
         for name, item in given.items():
             if name not in fields:
                 raise SchemaError(_child(key, name), f"unknown key.{suggestion(name, fields)}")
-            # A key left empty, or set to null by an override, has its default.
-            if item is not None:
+            # A key left empty, or set to null by an override, has its default, unless null is a value there.
+            if item is not None or _takes_null(fields[name]):
                 arguments[fields[name].name] = self.any(item, fields[name].type, _child(key, name))
         for name, field in fields.items():
             if field.required and field.name not in arguments:
@@ -189,7 +198,9 @@ class _Conformer:
             if isinstance(item, dict) and isinstance(inner, types.StrType):
                 # An override can't tell a key with a dot in it from two levels.
                 result |= self._mapping({f"{name}.{sub}": part for sub, part in item.items()}, node, key)
-            elif item is not None or isinstance(inner, types.AnyType | types.StructType):
+            elif (
+                item is not None or isinstance(inner, types.AnyType | types.StructType) or _is_optional(inner)
+            ):
                 result[name] = self.any(item, node.value_type, _child(key, name))
         return result
 

@@ -1,46 +1,111 @@
 """The keys of a recipe that its artifacts share: the weights, the model, and how to run it."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from weightsmith.schema.base import DTYPE, UNORDERED, Data, FilePath, Options, Target, doc
+from weightsmith.schema.dims import with_operands
 from weightsmith.schema.source import Source
 
 Axis = Annotated[int, doc("A fixed size.", ge=0)] | str
-DimSize = Annotated[int, doc("A size.", ge=1)]
-Dims = Annotated[dict[str, DimSize | tuple[DimSize, ...]], UNORDERED]
+DimSize = Annotated[int, doc("A size.", ge=0)]
+Length = Annotated[int, doc("A length.", ge=1)]
+Dims = Annotated[dict[str, DimSize | tuple[DimSize, ...] | str], UNORDERED]
 InputDType = Literal[
     "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
 
+# The keys that make the model, and those that say how it is run and compared.
+MODEL_KEYS = ("model", "load", "seed", "threads")
+RUN_KEYS = ("call", "inputs", "dims", "outputs", "graphs", "seed", "threads")
+
 
 class Images(Options, frozen=True):
     images: Annotated[FilePath, doc("A glob of image files.")]
-    resize: Annotated[DimSize | None, doc("The length of the shorter side after scaling.")] = None
-    crop: Annotated[DimSize | None, doc("The side of the centre square that is kept.")] = None
+    resize: Annotated[Length | None, doc("The length of the shorter side after scaling.")] = None
+    crop: Annotated[Length | None, doc("The side of the centre square that is kept.")] = None
     mean: Annotated[tuple[float, ...], doc("Subtracted per channel from values in [0, 1].")] = (0.0,)
     std: Annotated[tuple[float, ...], doc("Divides each channel after that.")] = (1.0,)
 
 
 class Input(Options, frozen=True):
-    shape: Annotated[tuple[Axis, ...], doc("Numbers and names of dimensions.")]
+    """A tensor, a constant, or a tuple, list or dict of further inputs."""
+
+    shape: Annotated[tuple[Axis, ...] | None, doc("Numbers and names of dimensions.")] = None
     dtype: Annotated[InputDType, DTYPE, doc("The element type.")] = "float32"
     range: Annotated[tuple[float, ...] | None, doc("Uniform values from low up to, but not, high.")] = None
     data: Annotated[Data | None, doc("Real samples, along the first axis.")] = None
+    fill: Annotated[float | str | None, doc("Every element: a number, or a dimension's size.")] = None
+    value: Annotated[Any, doc("A constant, which the call gets and the file doesn't.")] = msgspec.UNSET
+    tuple_: Annotated["tuple[Input, ...] | None", doc("Nested inputs.")] = msgspec.field(
+        name="tuple", default=None
+    )
+    list_: Annotated["tuple[Input, ...] | None", doc("Nested inputs.")] = msgspec.field(
+        name="list", default=None
+    )
+    dict_: Annotated["dict[str, Input] | None", doc("Nested inputs, by key.")] = msgspec.field(
+        name="dict", default=None
+    )
 
     def __post_init__(self) -> None:
+        forms = [form is not None for form in (self.shape, self.tuple_, self.list_, self.dict_)]
+        if sum([*forms, self.is_constant]) != 1:
+            raise ValueError("give one of shape (a tensor), value (a constant), tuple, list and dict")
+        given = [key for key in ("range", "data", "fill") if getattr(self, key) is not None]
+        if self.shape is None and (given or self.dtype != "float32"):
+            raise ValueError(f"{[*given, 'dtype'][0]} describes a tensor, so it needs shape")
         if self.range is not None and (len(self.range) != 2 or self.range[0] > self.range[1]):
             raise ValueError("range must be [low, high]")
-        if self.range is not None and self.data is not None:
-            raise ValueError("give range or data, not both")
+        if len(given) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+        if isinstance(self.fill, float) and "float" not in self.dtype and not self.fill.is_integer():
+            raise ValueError(f"fill is {self.fill}, which {self.dtype} can't hold")
+
+    @property
+    def is_constant(self) -> bool:
+        return self.value is not msgspec.UNSET
+
+    @property
+    def axes(self) -> tuple[int | str, ...]:
+        return self.shape or ()
+
+    @property
+    def children(self) -> "dict[str, Input]":
+        return self.dict_ or {str(index): item for index, item in enumerate(self.tuple_ or self.list_ or ())}
+
+    def tensors(self, name: str) -> "Iterator[tuple[str, Input]]":
+        """The tensors in it, in order, under names like `state.0`."""
+        if self.shape is not None:
+            yield name, self
+        for key, child in self.children.items():
+            yield from child.tensors(f"{name}.{key}")
 
 
 class Output(Options, frozen=True):
     shape: Annotated[tuple[Axis, ...] | None, doc("Numbers and names of dimensions.")] = None
+    at: Annotated[str | None, doc("Where it is in the result; / separates levels.")] = None
+    feeds: Annotated[str | None, doc("The input that it becomes in the next step.")] = None
+    class_axis: Annotated[int | None, doc("The axis of the classes, for top1 and accuracy.")] = None
+    compare: Annotated[
+        Literal["values", "labels", "rows", "metric"] | None, doc("How it is compared with the source's.")
+    ] = None
+
+
+Outputs = tuple[str, ...] | dict[str, Output]
 
 
 class Load(Options, frozen=True):
     allow_missing: Annotated[tuple[str, ...], doc("Globs of tensors that the checkpoint may lack.")] = ()
     allow_unexpected: Annotated[tuple[str, ...], doc("Globs of tensors that the model may lack.")] = ()
+
+
+class GraphSpec(Options, frozen=True):
+    inputs: Annotated[dict[str, Input], doc("The graph's inputs, in order.")]
+    call: Annotated[str | None, doc("The method or submodule to run.")] = None
+    dims: Annotated[Dims, doc("Merged over the recipe's dims.")] = {}  # noqa: RUF012
+    outputs: Annotated[Outputs, doc("The outputs' names, in order.")] = ()
 
 
 class ModelSpec(Options, frozen=True):
@@ -52,7 +117,9 @@ class ModelSpec(Options, frozen=True):
     load: Annotated[Load, doc("Exceptions to strict loading.")] = Load()
     inputs: Annotated[dict[str, Input], doc("The model's inputs, in order.")] = {}  # noqa: RUF012
     dims: Annotated[Dims, doc("The sizes of named dimensions.")] = {}  # noqa: RUF012
-    outputs: Annotated[tuple[str, ...] | dict[str, Output], doc("The outputs' names, in order.")] = ()
+    outputs: Annotated[Outputs, doc("The outputs' names, in order.")] = ()
+    graphs: Annotated[dict[str, GraphSpec], doc("Several graphs of the model, by name.")] = {}  # noqa: RUF012
+    labels: Annotated[FilePath | None, doc("Each sample's class: a .npy file, or `folders`.")] = None
     seed: Annotated[int, doc("Set before the model is made and before each call.", ge=0, lt=2**32)] = 0
     threads: Annotated[int, doc("Threads that run the model; results depend on the number.", ge=1)] = 1
     deps: Annotated[tuple[FilePath, ...], doc("Globs of other files that the model's code reads.")] = ()
@@ -60,13 +127,44 @@ class ModelSpec(Options, frozen=True):
     @property
     def runnable(self) -> bool:
         """Whether outputs can be computed, and so compared."""
-        return self.model is not None and bool(self.inputs)
+        return self.model is not None and bool(self.inputs or self.graphs)
+
+    @property
+    def tensors(self) -> dict[str, Input]:
+        """The inputs as a file has them: flat, in order, and without the constants."""
+        return {name: leaf for key, spec in self.inputs.items() for name, leaf in spec.tensors(key)}
 
     @property
     def named_dims(self) -> list[str]:
-        """The names in the inputs' shapes, in order of first use."""
-        axes = (axis for spec in self.inputs.values() for axis in spec.shape)
-        return list(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
+        """The dimensions that the inputs use, in order of first use."""
+        used = (axis for spec in self.tensors.values() for axis in (*spec.axes, spec.fill))
+        return with_operands((axis for axis in used if isinstance(axis, str)), self.dims)
+
+    @property
+    def feeds(self) -> dict[str, str]:
+        """For each output that is state, the input that it becomes."""
+        return {name: fed for name in self.outputs if (fed := self.output(name).feeds)}
+
+    @property
+    def data_files(self) -> list[str]:
+        """The paths and globs of all samples."""
+        inputs = (spec for graph in self.by_graph().values() for spec in graph.tensors.values())
+        return [file for spec in inputs for file in data_files(spec.data)]
+
+    @property
+    def label_files(self) -> list[str]:
+        return [self.labels] if self.labels and self.labels.lower().endswith((".npy", ".npz")) else []
+
+    def output(self, name: str) -> Output:
+        return self.outputs.get(name, Output()) if isinstance(self.outputs, dict) else Output()
+
+    def by_graph(self) -> "dict[str, ModelSpec]":
+        """A spec for each graph, as if it were the only one. The recipe's own `inputs` have the name ''."""
+        own = {"": msgspec.structs.replace(self, graphs={})} if self.inputs or not self.graphs else {}
+        return own | {
+            name: msgspec.structs.replace(self, graphs={}, **msgspec.structs.asdict(graph))
+            for name, graph in self.graphs.items()
+        }
 
 
 def data_files(data: Data | None) -> list[str]:

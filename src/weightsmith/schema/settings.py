@@ -21,6 +21,7 @@ class ProjectSettings(Options, frozen=True):
     artifacts_dir: Annotated[FilePath, doc("Where artifacts are published.", min_length=1)] = "artifacts"
     code: Annotated[tuple[FilePath, ...], doc("Import roots for model code.")] = (".",)
     vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
+    strict: Annotated[bool, doc("Whether a warning fails the build.")] = False
     cache: Annotated[CacheSettings, doc("The caches.")] = CacheSettings()
     cluster: Annotated[ClusterSettings, doc("Building elsewhere.")] = ClusterSettings()
 

@@ -69,7 +69,7 @@ class Actions:
         self._records = Records(project)
         self._builder: Builder | None = None
         self._lock = threading.Lock()
-        board.project = project
+        board.project, board.warnings = project, self._records.warnings
         if run.line.command == "run" and options.get("num_process") and options.get("par_type") != "thread":
             run.use_threads_unless_forking()
             # Opened before doit forks, because only this process lives to close it.

@@ -18,6 +18,8 @@ class Board:
         # All by task name.
         self.plans: dict[str, Plan] = {}
         self.running: dict[str, Activity] = {}
+        # How many warnings each artifact has that needed no work.
+        self.warnings: dict[str, int] = {}
 
     @contextmanager
     def showing(self, activity: Activity) -> Iterator[Activity]:

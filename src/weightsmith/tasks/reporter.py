@@ -9,9 +9,11 @@ from typing import IO, TYPE_CHECKING, Any
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
+from weightsmith.checks.warnings import describe, warnings_in
 from weightsmith.tasks.board import board
 from weightsmith.tasks.terminal import Terminal
-from weightsmith.units import format_size
+from weightsmith.text import escape_controls
+from weightsmith.units import counted, format_size
 
 if TYPE_CHECKING:
     from weightsmith.engine.results import Report
@@ -42,7 +44,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 
     def skip_uptodate(self, task: Any) -> None:
         if task.name in board.plans:
-            self._counts["up to date"] += 1
+            self._up_to_date(task.name, None)
         else:
             super().skip_uptodate(task)
 
@@ -55,8 +57,11 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
             self._line(
                 "checked" if report.rechecked else report.result.outcome, task.name, self._figures(report)
             )
+            for warning in warnings_in(report.checks):
+                self._counts["warning"] += 1
+                self._warning(f"{task.name.ljust(self._width)}  {escape_controls(describe(warning))}")
         elif task.name in board.plans:
-            self._counts["up to date"] += 1
+            self._up_to_date(task.name, report)
 
     def add_failure(self, task: Any, fail: Any) -> None:
         is_unmet = isinstance(fail, UnmetDependency)
@@ -72,7 +77,10 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         super().complete_run()
         counts = ", ".join(f"{self._counts[word]} {word}" for word in _ORDER if self._counts[word])
         if counts:
-            self.write(f"{counts} in {time.monotonic() - self._started:.1f} s\n")
+            total = self._counts["warning"] + self._counts["earlier warning"]
+            warnings = f", {counted(total, 'warning')}" if total else ""
+            hint = " (`weightsmith status` lists them)" if self._counts["earlier warning"] else ""
+            self.write(f"{counts}{warnings} in {time.monotonic() - self._started:.1f} s{hint}\n")
         elif board.project and not board.project.files:
             self.write("recipes/ holds no recipe yet. Make one with: weightsmith init CHECKPOINT\n")
 
@@ -86,7 +94,16 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         for warning in report.warnings if report else ():
             if warning not in self._warned:
                 self._warned.add(warning)
-                self.write(f"{self._terminal.styled('warning ', 'yellow')}  {warning}\n")
+                self._warning(warning)
+
+    def _warning(self, text: str) -> None:
+        self.write(f"{self._terminal.styled('warning ', 'yellow')}  {text}\n")
+
+    def _up_to_date(self, task: str, report: Report | None) -> None:
+        self._counts["up to date"] += 1
+        self._counts["earlier warning"] += (
+            len(warnings_in(report.checks)) if report else board.warnings.get(task, 0)
+        )
 
     def _figures(self, report: Report) -> str:
         share = f"{report.size / report.source_size:.0%} of source" if report.source_size else ""
@@ -112,8 +129,12 @@ def _check_figures(checks: dict[str, Any]) -> list[str]:
     figures = []
     if outputs := checks.get("outputs"):
         figures.append(f"error {outputs['error']:.2g}")
+        if "samples" in outputs:
+            figures.append(counted(outputs["samples"], "real sample" if outputs["real"] else "noise sample"))
     if top1 := checks.get("top1"):
         figures.append(f"top-1 {top1['agreement']:.1%}")
+    if accuracy := checks.get("accuracy"):
+        figures.append(f"accuracy {accuracy['source']:.1%} → {accuracy['artifact']:.1%}")
     if metric := checks.get("metric"):
         figures.append(f"metric {metric['source']:.4g} → {metric['artifact']:.4g}")
     return figures

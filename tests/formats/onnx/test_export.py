@@ -115,7 +115,7 @@ def test_a_metric_is_not_batched_along_an_axis_that_the_model_mixes(tmp_path):
 
 def test_a_loose_check_does_not_hide_a_wrong_export_of_a_lossy_artifact(tmp_path):
     options = {"quantize": "dynamic", "exporter": "torchscript", "check": {"top1": 0.5}}
-    with pytest.raises(CheckError, match=r"(?s)no right export.*batch=2.*dynamic: false"):
+    with pytest.raises(CheckError, match=r"(?s)no right export.*batch=[1-9].*dynamic: false"):
         stage(tmp_path, models.BakesBatch, VECTOR, options)
 
 
@@ -213,7 +213,7 @@ def test_without_folding_batch_norm_stays(tmp_path, exporter):
 def test_bytes_do_not_depend_on_what_the_model_ran_before(tmp_path, exporter):
     staged = built(tmp_path, models.CachesGrid, VECTOR, {"exporter": exporter})
     staged.materials.model().run({"x": torch.ones(1, 4)})
-    staged.materials.format.write(staged.materials, tmp_path / "it.onnx")
+    staged.format.write(staged.materials, tmp_path / "it.onnx")
     assert (tmp_path / "it.onnx").read_bytes() == staged.path.read_bytes()
 
 

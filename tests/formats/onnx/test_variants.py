@@ -106,13 +106,13 @@ def test_calibration_data_sets_the_scales(tmp_path, calibrated):
     np.save(tmp_path / "images.npy", np.load(tmp_path / "images.npy") * 100)
     staged = stage(tmp_path, Classifier, IMAGE, calibrated)
     assert arrays(staged)["image_scale"] == pytest.approx(100 * before)
-    assert staged.materials.format.input_files() == ["images.npy"]
+    assert staged.format.input_files() == ["images.npy"]
 
 
 def test_calibration_samples_drawn_at_random_do_not_depend_on_what_ran_before(tmp_path):
     calibration = {"image": {"_target_": f"{models.__name__}.random_images"}}
     staged = stage(tmp_path, Classifier, IMAGE, {"quantize": "static", "calibration": calibration}, base={})
-    staged.materials.format.write(staged.materials, tmp_path / "it.onnx")
+    staged.format.write(staged.materials, tmp_path / "it.onnx")
     assert (tmp_path / "it.onnx").read_bytes() == staged.path.read_bytes()
 
 

@@ -233,7 +233,7 @@ def test_modules_that_never_run_are_named(tmp_path):
     export = replayed(tmp_path, model)
     assert export.files("layers") == ["conv.bin"]
     assert export.index["unused"] == export.details["unused"] == ["aux", "norm"]
-    assert export.materials.format.summary(export.details) == "1 layer, unused: aux, norm"
+    assert export.format.summary(export.details) == "1 layer, unused: aux, norm"
 
 
 def test_a_parameter_that_nothing_reads_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """From a validated recipe to its plans, by asking each artifact's format."""
 
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +15,11 @@ from weightsmith.formats.base import Format
 from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats, runs_other_code
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.job import Job
-from weightsmith.schema.model import data_files
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import library_version
 
-_MODEL_CODE = ("weightsmith.models.runner",)
+_MODELS = Path(weightsmith.__file__).with_name("models")
+_MODEL_CODE = tuple(f"weightsmith.models.{module.name}" for module in pkgutil.iter_modules([str(_MODELS)]))
 _CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.run.execute")
 # These have facts of their own, so that a change to them leaves alone what doesn't run them.
 _APART: tuple[str, ...] = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
@@ -37,7 +38,8 @@ def plan_job(job: Job) -> Plan:
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
     compares = spec.model is not None and format_.can_run()
-    data = [file for given in spec.inputs.values() for file in data_files(given.data)]
+    data = spec.data_files
+    labels = spec.label_files if format_.options.check.accuracy_drop is not None else []
     build_files = [
         *format_.input_files(),
         *(spec.deps if uses_model or not compares else ()),
@@ -69,7 +71,9 @@ def plan_job(job: Job) -> Plan:
         or any(runs_other_code(f.job.format) for f in _line(format_)),
         build_files=list(dict.fromkeys(build_files)),
         check_files=[
-            file for file in dict.fromkeys([*spec.deps, *data]) if compares and file not in build_files
+            file
+            for file in dict.fromkeys([*spec.deps, *data, *labels])
+            if compares and file not in build_files
         ],
         build_tools=build_tools,
         check_tools=check_tools,
@@ -94,7 +98,9 @@ def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
 
 def _format_code(format_: Format[Any]) -> str:
     modules = (base.__module__ for base in type(format_).__mro__)
-    own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")), _APART)
+    # An export is traced and chosen on the checks' cases. Other files owe nothing to those.
+    apart = _APART if format_.is_graph() else (*_APART, "weightsmith.checks")
+    own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")), apart)
     name = format_.job.format
     if name in BUILT_IN:
         return own

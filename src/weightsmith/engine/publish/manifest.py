@@ -8,9 +8,11 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import weightsmith
+from weightsmith.checks.warnings import warnings_in
 from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.facts import kind_of, name_of
 from weightsmith.schema.job import Job
+from weightsmith.schema.model import RUN_KEYS
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.storage.secrets import Secrets
@@ -41,7 +43,7 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
     }
     shared = {
         key: json.loads(value)
-        for key in ("model", "call", "inputs", "dims", "outputs", "seed", "threads")
+        for key in dict.fromkeys(("model", *RUN_KEYS))
         if (value := facts.get(f"option:{key}"))
     }
     public = Secrets(job).hide_in
@@ -55,9 +57,10 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
         "model": without_absolute_paths(public(shared), root) or None,
         "tensors_digest": tensors,
         "libraries": dict(sorted((libraries | {"weightsmith": weightsmith.__version__}).items())),
-        "checks": entry.checks,
+        "checks": {name: result for name, result in entry.checks.items() if name != "warnings"},
+        "warnings": public(warnings_in(entry.checks)),
         "dropped": entry.dropped,
-        "details": public(entry.details),
+        "details": public({key: value for key, value in entry.details.items() if key != "warnings"}),
     }
     return (json.dumps(strict_json(manifest), indent=1, ensure_ascii=False) + "\n").encode(
         errors="backslashreplace"

@@ -13,8 +13,10 @@ from weightsmith.engine.facts import Facts
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.manifest import strict_json
 from weightsmith.errors import CheckError
+from weightsmith.formats.base import Format
 from weightsmith.formats.checks import check_artifact
 from weightsmith.formats.materials import Materials
+from weightsmith.formats.writing import summary_of, write_artifact
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 
@@ -60,6 +62,7 @@ class JobOutput(msgspec.Struct, frozen=True):
 
 
 def execute(
+    format_: Format[Any],
     materials: Materials,
     staging: Path,
     details: dict[str, Any] | None = None,
@@ -69,15 +72,14 @@ def execute(
 
     `found` gives what the user's code has been seen to use. It is asked before the checks and after them.
     """
-    format_, job = materials.format, materials.format.job
+    job = format_.job
     path, uses_weights = staging / job.file, format_.uses().weights
     if details is None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        details = _as_stored(format_.write(materials, path))
+        details = _as_stored(write_artifact(format_, materials, path))
         _check_staged(staging, job.file)
     build_found = found(False)
     try:
-        checks = _as_stored(check_artifact(materials, staging, details))
+        checks = _as_stored(check_artifact(format_, materials, staging, details))
     except CheckError as error:
         raise CheckError(f"check failed: {error}") from None
     tensors = None
@@ -85,17 +87,19 @@ def execute(
         tensors = weights_digest(
             materials.selected(), tensor_digests(materials.selected(), materials.threads)
         )
-    dropped = dropped_by(materials) if uses_weights else {}
-    return JobOutput(details, checks, format_.summary(details), dropped, tensors, build_found, found(True))
+    dropped = dropped_by(format_, materials) if uses_weights else {}
+    return JobOutput(
+        details, checks, summary_of(format_, details), dropped, tensors, build_found, found(True)
+    )
 
 
-def dropped_by(materials: Materials) -> dict[str, list[str]]:
+def dropped_by(format_: Format[Any], materials: Materials) -> dict[str, list[str]]:
     """The names of the tensors, and of the checkpoint's other entries, that the artifact leaves out."""
-    job, selected = materials.format.job, materials.selected()
+    job, selected = format_.job, materials.selected()
     entries = []
     if job.parent is None and job.spec.source != "model":
         source = materials.source()
-        copied = materials.format.copied_entries()
+        copied = format_.copied_entries()
         entries = [
             key for key in top_level_keys(source.checkpoint) if key != source.place and key not in copied
         ]

@@ -16,7 +16,7 @@ from weightsmith.engine.failures import failure_log, failure_message
 from weightsmith.engine.run.execute import JobRequest, execute
 from weightsmith.engine.run.found import FoundFacts
 from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send
-from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.schema.job import Job
@@ -55,8 +55,8 @@ class _Worker:
 
         try:
             _follow_plugins(request.plan.job)
-            materials = Materials(
-                format_of(request.plan.job),
+            format_ = format_of(request.plan.job)
+            materials = format_.make_materials(
                 Path(request.root),
                 open_source=lambda: self._open_source(request),
                 open_session=lambda: self._open_session(request),
@@ -66,7 +66,7 @@ class _Worker:
                 source_file=lambda: Path(next(iter(request.locations.values()))),
             )
             writes_model = request.plan.uses_model or request.plan.uses_inputs
-            output = execute(materials, Path(request.staging), request.details, remember)
+            output = execute(format_, materials, Path(request.staging), request.details, remember)
             written, checked = (self._facts(request, events) for events in moments)
             output = replace(output, build_found=written, check_found=checked)
             return Done(output, self._session is None or self._session.is_pristine())

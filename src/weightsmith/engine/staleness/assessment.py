@@ -151,7 +151,7 @@ class Assessment:
         name = self._plan.job.file
         before = json.loads(entry.build.get("option:file") or '""')
         # Files that stand side by side, such as shards and their index, name each other.
-        if not self.dependencies.materials.format.is_renamable or not all(
+        if not self.dependencies.format.is_renamable or not all(
             f"{file.path}/".startswith(f"{before}/") for file in entry.files
         ):
             return entry

@@ -17,9 +17,11 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import dropped_by
 from weightsmith.engine.sources.opening import OpenSource, Sources, missing_file
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import format_of
 from weightsmith.models.saved_arguments import as_json, with_saved_arguments
+from weightsmith.schema.artifact import SIGNATURE_KEYS
+from weightsmith.schema.model import MODEL_KEYS, RUN_KEYS
 from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand, portable_path
@@ -29,9 +31,7 @@ from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
 
 # These reach the facts by other ways: as the job's file, its parent's digest, and its merged inputs.
-_INDIRECT_OPTIONS = ("from", "file", "check", "inputs", "dims")
-_MODEL_KEYS = ("model", "load", "seed", "threads")
-_INPUT_KEYS = ("call", "inputs", "dims", "outputs", "seed", "threads")
+_INDIRECT_OPTIONS = ("from", "file", "check", *SIGNATURE_KEYS)
 
 
 class Dependencies:
@@ -66,8 +66,8 @@ class Dependencies:
         self._parent_entry = parent[1] if parent else None
         self._activity = activity
         self._secrets = Secrets(plan.job)
-        self.materials = Materials(
-            format_of(plan.job),
+        self.format = format_of(plan.job)
+        self.materials = self.format.make_materials(
             root,
             open_source=lambda: self.source().loaded,
             open_session=_no_model,
@@ -99,7 +99,7 @@ class Dependencies:
         facts |= self._file_facts(plan.build_files) | plan.build_tools
         if self._parent_entry and job.parent:
             # A format that makes nothing of its own name makes nothing of its parent's.
-            name = job.parent.file if self.materials.format.is_renamable else ""
+            name = job.parent.file if self.format.is_renamable else ""
             files = [(file.path.removeprefix(name), file.blake3) for file in self._parent_entry.files]
             facts["parent:"] = digest_json([files, self._parent_entry.details])
         if self._streams_source or self._loads_source:
@@ -112,10 +112,10 @@ class Dependencies:
             facts["other:the checkpoint"] = digest_json(
                 [(file.name, self._digest(str(file))) for file in self.source().files]
             )
-        for name, path in self.materials.format.implied_files(self._root).items():
+        for name, path in self.format.implied_files(self._root).items():
             facts[f"file:{name}"] = self._digest(str(path))
             self.ambient |= self.observe({"env:PATH": None})
-        fingerprint = self.materials.format.fingerprint(self.materials)
+        fingerprint = self.format.fingerprint(self.materials)
         return facts | {f"other:{name}": digest for name, digest in fingerprint.items()}
 
     @cached_property
@@ -132,14 +132,16 @@ class Dependencies:
         plan = self.plan
         facts = self._option_facts({"check": plan.job.options["check"]}) | plan.check_tools
         facts |= self._recipe_facts(plan.compares, plan.compares) | self._file_facts(plan.check_files)
+        if plan.job.options["check"].get("accuracy_drop") is not None:
+            facts |= self._option_facts({"labels": plan.job.spec.labels})
         if plan.job.parent:
             # The default tolerance follows from what was done to the weights on their way here.
-            format_ = self.materials.format
+            format_ = self.format
             facts["other:the precision it starts from"] = digest_json(
                 [format_.is_lossy(), sorted(format_.precisions())]
             )
         if self._streams_source:
-            facts["other:what is dropped"] = digest_json(dropped_by(self.materials))
+            facts["other:what is dropped"] = digest_json(dropped_by(self.format, self.materials))
         return facts
 
     @cached_property
@@ -212,9 +214,7 @@ class Dependencies:
 
     def _recipe_facts(self, model: bool, inputs: bool) -> Facts:
         spec = msgspec.to_builtins(self.plan.job.spec)
-        values = {
-            key: spec[key] for key in (*(_MODEL_KEYS if model else ()), *(_INPUT_KEYS if inputs else ()))
-        }
+        values = {key: spec[key] for key in (*(MODEL_KEYS if model else ()), *(RUN_KEYS if inputs else ()))}
         if model:
             saved = with_saved_arguments(spec["model"], lambda: self.materials.source().checkpoint)
             values["model"] = as_json(saved)

@@ -26,6 +26,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     root: str | None
     # Of the artifact's files.
     digest: str
+    warnings: int = 0
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -44,6 +45,8 @@ class Records:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._state = project.state
+        # How many warnings each artifact has that was found fresh, by task.
+        self.warnings: dict[str, int] = {}
         self._observe = Observer(project.root, project.outputs).observe
         self._root = f"{project.root}{os.sep}"
         self._folder = f"records/{digest_json(project.settings.project.artifacts_dir)[:12]}"
@@ -62,6 +65,7 @@ class Records:
         if (
             snapshot is not None
             and snapshot.key == self.key(plan)
+            and not (snapshot.warnings and project.settings.project.strict)
             and snapshot.root in (None, str(project.root))
             and all(stamp(os.path.join(self._root, path)) == was for path, was in snapshot.stamps.items())
             and all(self._observe(key) == was for key, was in snapshot.ambient.items())
@@ -69,6 +73,7 @@ class Records:
                 expand(glob, project.root, project.outputs) == was for glob, was in snapshot.globs.items()
             )
         ):
+            self.warnings[plan.task] = snapshot.warnings
             return snapshot.digest
         return None
 

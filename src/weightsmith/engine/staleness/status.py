@@ -1,9 +1,10 @@
 """What a build would do, without doing it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from weightsmith.checks.warnings import refuse_warnings, warnings_in
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.failures import failure_message
 from weightsmith.engine.project.plan import Plan
@@ -22,6 +23,8 @@ class Status:
     # "wait" is for an artifact whose parent is stale: only that one's new bytes can tell.
     action: Literal["none", "build", "restore", "check", "wait", "fail"]
     reason: str
+    # Those of the artifact that is there, if it is up to date.
+    warnings: list[dict[str, str]] = field(default_factory=list)
 
 
 def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
@@ -43,6 +46,8 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
             except (WeightsmithError, OSError) as error:
                 status = Status(plan.task, True, "fail", failure_message(error))
             status = replace(status, reason=Secrets(plan.job).hide(status.reason))
+        if not status.stale and (record := context.records.load(plan.job.recipe, plan.job.name)):
+            status = replace(status, warnings=warnings_in(record.entry.checks))
         known[plan.task] = status
         yield status
 
@@ -51,6 +56,8 @@ def _assess(context: BuildContext, plan: Plan) -> Status:
     activity = Activity(plan.task)
     seen = Assessment(context, plan, activity)
     for entry, is_checked in seen.reusable():
+        if is_checked and context.project.settings.project.strict:
+            refuse_warnings(entry.checks)
         if not seen.damage(entry):
             if not is_checked:
                 return Status(plan.task, True, "check", seen.reason())

@@ -80,9 +80,6 @@ class M2MFormat(WeightsFormat[M2MOptions]):
         compare_tensors(found, expected.with_tensors({**expected, **plain}), materials.threads)
         return {"read_back": {"tensors": len(stored)}, "convolutions": {"run": len(names)}}
 
-    def can_run(self) -> bool:
-        return True
-
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
         from weightsmith.formats.m2m.layout import from_m2m

@@ -14,80 +14,89 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from weightsmith.checks.compare import Difference
+from weightsmith.checks.measures import measure
+from weightsmith.checks.verdicts import DEFAULT_TOLERANCES
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details
-from weightsmith.formats.checks import DEFAULT_TOLERANCES, DROPPED_HINT
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.divergence import locate_divergence
 from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, Request, export
-from weightsmith.formats.onnx.format import OnnxFormat
 from weightsmith.formats.onnx.readback import check_header
+from weightsmith.formats.onnx.runtime import Runtime
 from weightsmith.formats.onnx.scrub import scrub
+from weightsmith.formats.onnx.settings import Settings
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
-from weightsmith.models.compare import Comparison, check_comparable, compare
-from weightsmith.models.inputs import Case, Tensors
+from weightsmith.formats.runtime.exporting import GOOD_ENOUGH_FOR_LOSSY, exporting
+from weightsmith.formats.runtime.running import running
+from weightsmith.models.graph import Graph
+from weightsmith.models.inputs import Tensors
 
 GOOD = DEFAULT_TOLERANCES["float32"]
-# A lossy artifact's check is too loose to see a wrong export, so its export is held to this.
-GOOD_ENOUGH_FOR_LOSSY = 1e-2
-# Inputs that the trace has not seen, for a model whose code turned tensors into Python values.
-DRAWS_AFTER_FREEZING = 8
 
 
 @dataclass
-class Candidate:
+class SavedExport:
     exporter: str
     model: ir.Model
     path: Path
-    extra_draws: int
-    # None if there was no need to judge it.
-    worst: Comparison | None = None
+    may_freeze: bool
+    # Its largest difference, and the inputs that gave it. None if there was no need to judge it.
+    worst: tuple[Difference, Tensors] | None = None
 
     @property
     def error(self) -> float:
-        return self.worst.error if self.worst else 0.0
+        return self.worst[0].error if self.worst else 0.0
 
 
-def choose_export(format_: OnnxFormat, materials: Materials, target: Path) -> tuple[Candidate, Details]:
+def choose_export(
+    graph: Graph, settings: Settings, materials: Materials, runtime: Runtime, target: Path
+) -> tuple[SavedExport, Details]:
     """The first good export, or else the nearest. Each is saved in a folder beside `target`, by its name."""
-    opset, model = format_.exported("opset"), materials.model()
-    if opset > onnx.defs.onnx_opset_version():
+    if settings.opset > onnx.defs.onnx_opset_version():
         raise WeightsmithError(
             f"opset: onnx {onnx.__version__} has none above {onnx.defs.onnx_opset_version()}"
         )
-    signature = expected_signature(format_, model)
+    model, sizes = materials.model(), materials.trials(settings.dynamic).sizes
+    signature = expected_signature(settings, model)
     request = Request(
-        model, signature, model.cases(format_.dynamic_dims), opset, format_.exported("fold_constants")
+        graph, signature, tuple(sizes[0].inputs.values()), settings.opset, settings.fold_constants
     )
-    exporters = _exporters(format_.exported("exporter"), opset)
-    candidates: list[Candidate] = []
+    exporters = _exporters(settings)
+    exports: list[SavedExport] = []
     failures: dict[str, str] = {}
     for exporter in exporters:
         materials.progress(f"exporting with {exporter}")
         try:
-            candidate = _candidate(format_, materials, request, exporter, target)
-            if len(exporters) > 1 or format_.is_lossy() or narrow_model_hint(model.module):
-                candidate.worst = _judge(format_, materials, request, candidate)
+            with exporting(model):
+                made = export(exporter, request, target.parent / exporter / "raw")
+            declare_outputs(made.model.graph, signature, model, sizes)
+            check_header(made.model, settings.opset, signature)
+            scrub(made.model, settings.metadata)
+            saved = SavedExport(exporter, made.model, target.parent / exporter / target.name, made.may_freeze)
+            files.save(made.model, saved.path)
+            if len(exporters) > 1 or settings.is_lossy or narrow_model_hint(model.module):
+                saved.worst = _judge(saved, settings, materials, runtime)
         except CheckError as error:
             failures[exporter] = str(error)
         else:
-            candidates.append(candidate)
-            if candidate.worst is None or candidate.error <= GOOD:
+            exports.append(saved)
+            if saved.worst is None or saved.error <= GOOD:
                 break
-            failures[exporter] = candidate.worst.describe(GOOD)
-        print(f"{format_.job.task}: {exporter}: {failures[exporter]}", file=sys.stderr)
-    limit = GOOD_ENOUGH_FOR_LOSSY if format_.is_lossy() else math.inf
-    if not (usable := [candidate for candidate in candidates if candidate.error < limit]):
-        raise CheckError(_no_export(format_, materials, candidates, failures))
-    best = min(usable, key=lambda candidate: candidate.error)
-    judged = {candidate.exporter for candidate in candidates}
+            failures[exporter] = saved.worst[0].describe(GOOD)
+        print(f"{materials.job.task}: {exporter}: {failures[exporter]}", file=sys.stderr)
+    limit = GOOD_ENOUGH_FOR_LOSSY if settings.is_lossy else math.inf
+    if not (usable := [each for each in exports if each.error < limit]):
+        raise CheckError(_no_export(settings, materials, exports, failures))
+    best = min(usable, key=lambda each: each.error)
+    judged = {each.exporter for each in exports}
     rejected = {
         name: "wrong outputs" if name in judged else "no valid export"
         for name in failures
         if name != best.exporter
     }
-    return best, {"exporter": best.exporter, "rejected": rejected, "extra_draws": best.extra_draws}
+    return best, {"exporter": best.exporter, "rejected": rejected, "may_freeze": best.may_freeze}
 
 
 def narrow_model_hint(module: torch.nn.Module) -> str:
@@ -101,72 +110,44 @@ def narrow_model_hint(module: torch.nn.Module) -> str:
     return ""
 
 
-def _exporters(choice: str, opset: int) -> list[str]:
-    if choice != "auto":
-        return [choice]
+def _exporters(settings: Settings) -> list[str]:
+    if settings.exporter != "auto":
+        return [settings.exporter]
     # TorchScript comes first because it is several times faster, and has every older opset natively.
-    return ["torchscript", "dynamo"] if opset <= LAST_TORCHSCRIPT_OPSET else ["dynamo"]
+    return ["torchscript", "dynamo"] if settings.opset <= LAST_TORCHSCRIPT_OPSET else ["dynamo"]
 
 
-def _candidate(
-    format_: OnnxFormat, materials: Materials, request: Request, exporter: str, target: Path
-) -> Candidate:
-    folder = target.parent / exporter
-    with materials.module():
-        made = export(exporter, request, folder / "raw")
-    declare_outputs(made.model.graph, request.signature, request.model, request.cases)
-    check_header(made.model, request.opset, request.signature)
-    scrub(made.model, format_.metadata)
-    files.save(made.model, folder / "saved" / target.name)
-    draws = DRAWS_AFTER_FREEZING if made.froze_values else int(len(request.cases) == 1)
-    return Candidate(exporter, made.model, folder / "saved" / target.name, draws)
-
-
-def _judge(format_: OnnxFormat, materials: Materials, request: Request, candidate: Candidate) -> Comparison:
-    materials.progress(f"trying {candidate.exporter}'s export")
-    format_.runtime.check_validity(candidate.path)
-    cases = [*request.cases, *request.model.draws(candidate.extra_draws, request.cases)]
-    expected = _same_weights_outputs(format_, materials, cases)
-    run = format_.runtime.open(candidate.path, list(expected[0]), remember=True)
-    comparisons = [compare(run, case, outputs) for case, outputs in zip(cases, expected, strict=True)]
-    return max(comparisons, key=lambda comparison: comparison.error)
-
-
-def _same_weights_outputs(format_: OnnxFormat, materials: Materials, cases: list[Case]) -> list[Tensors]:
-    model, options = materials.model(), format_.options
-    references = [model.reference(case) for case in cases]
-    for case, outputs in zip(cases, references, strict=True):
-        check_comparable(case, outputs)
-    if not (materials.parent or options.keep or options.drop or options.prune):
-        return references
-    with materials.module():
-        results = [model.run(case.inputs) for case in cases]
-    for result in results:
-        for name, output in result.items():
-            if output.isnan().any():
-                hint = f" {DROPPED_HINT}" if options.keep or options.drop else ""
-                raise WeightsmithError(f"with this artifact's weights, output '{name}' holds NaN.{hint}")
-    return results
+def _judge(
+    saved: SavedExport, settings: Settings, materials: Materials, runtime: Runtime
+) -> tuple[Difference, Tensors]:
+    materials.progress(f"trying {saved.exporter}'s export")
+    runtime.check_validity(saved.path)
+    cases = materials.trials(settings.dynamic).cases(saved.may_freeze, materials.has_source_weights)
+    with running(materials.model(), lambda: runtime.open(saved.path, remember=True)) as run:
+        worst = measure(run, cases).worst()
+    return worst, cases[worst.index][0].inputs
 
 
 def _no_export(
-    format_: OnnxFormat, materials: Materials, candidates: list[Candidate], failures: dict[str, str]
+    settings: Settings, materials: Materials, exports: list[SavedExport], failures: dict[str, str]
 ) -> str:
-    for candidate in candidates:
-        if candidate.worst:
-            with materials.module():
-                where = locate_divergence(
-                    materials.model(), candidate.path, candidate.worst.case.inputs, GOOD
-                )
-            failures[candidate.exporter] += f" {where}"
-    lines = [f"no right export at opset {format_.exported('opset')} could be made."]
+    for saved in exports:
+        if saved.worst:
+            failures[saved.exporter] += (
+                f" {locate_divergence(materials.model(), saved.path, saved.worst[1], GOOD)}"
+            )
+    lines = [f"no right export at opset {settings.opset} could be made."]
     lines += [textwrap.indent(f"{exporter}: {why}".strip(), "  ") for exporter, why in failures.items()]
+    if any(saved.may_freeze for saved in exports) and (
+        blame := materials.trials(settings.dynamic).probes.blame()
+    ):
+        lines.append(f"  {blame}")
     if hint := narrow_model_hint(materials.model().module):
         lines.append(f"  {hint}")
-    elif format_.dynamic_dims:
+    elif settings.dynamic:
         lines.append(
             "  If the model fixes a size, as a branch on a shape does, mend it or set `dynamic: false`."
         )
-    if format_.exported("exporter") != "auto":
+    if settings.exporter != "auto":
         lines.append("  `exporter: auto` would try the other exporter too.")
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """torch's two exporters behind one call."""
 
 import ast
-import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +12,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
-from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import ROOT, restore_names
 from weightsmith.formats.onnx.ports import Signature, name_ports
 from weightsmith.formats.onnx.ties import share_transposed
-from weightsmith.models.inputs import Case
-from weightsmith.models.outputs import name_outputs
-from weightsmith.models.runner import ModelRunner
-from weightsmith.models.targets import UserCodeError, user_code, user_frames
+from weightsmith.models.graph import Graph
 
 # Past it, the TorchScript exporter writes older operators under the newer number.
 LAST_TORCHSCRIPT_OPSET = 20
@@ -29,35 +25,30 @@ LAST_TORCHSCRIPT_OPSET = 20
 
 @dataclass(frozen=True)
 class Request:
-    model: ModelRunner
+    graph: Graph
+    # The graph's ports under their names in the file.
     signature: Signature
-    # The example first.
-    cases: list[Case]
+    # The inputs at the recipe's first sizes.
+    first: tuple[torch.Tensor, ...]
     opset: int
     fold_constants: bool
-
-    def dynamic_axes(self) -> list[dict[int, str]]:
-        return [
-            {index: axis for index, axis in enumerate(port.shape or ()) if isinstance(axis, str)}
-            for port in self.signature.inputs
-        ]
 
 
 @dataclass(frozen=True)
 class Export:
     model: ir.Model
-    # Whether the code turned tensors into Python values, which a trace keeps as they were.
-    froze_values: bool = False
+    # False if it is known that the code turned no tensor or size into a Python value.
+    may_freeze: bool = True
 
 
 class _Traced(torch.nn.Module):
-    """The model as exporters want it: a tuple of tensors in, and a flat one out."""
+    """The graph under a name that can be told from the model's own, and so be taken out of the file."""
 
-    def __init__(self, model: ModelRunner) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.add_module(ROOT, model.module)
+        self.add_module(ROOT, graph.module.model)
         self.training = False
-        self._driver = model
+        self._outputs = graph.module.outputs
 
     def train(self, mode: bool = True) -> "_Traced":
         # Exporters switch modes, and the model is shared with other artifacts.
@@ -65,24 +56,18 @@ class _Traced(torch.nn.Module):
 
     # Not *inputs: torch 2.9's dynamo can't write its guards for those.
     def forward(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        result = self._driver.call(*inputs)
-        return tuple(name_outputs(result, list(self._driver.spec.outputs)).values())
+        return self._outputs(*inputs)
 
 
 def export(exporter: str, request: Request, scratch: Path) -> Export:
-    """Raises CheckError where this exporter can't do it."""
     scratch.mkdir(parents=True)
-    try:
-        with request.model.isolated(), user_code("the export"):
-            made = _EXPORTERS[exporter](request, scratch)
-    except UserCodeError as error:
-        raise CheckError(_brief(error)) from error
+    made = _EXPORTERS[exporter](request, scratch)
     graph = made.model.graph
     passes.InlinePass()(made.model)
     passes.IdentityEliminationPass()(made.model)
     passes.OutputFixPass()(made.model)
     passes.RemoveUnusedNodesPass()(made.model)
-    restore_names(graph, request.model.module.state_dict().keys())
+    restore_names(graph, request.graph.module.model.state_dict().keys())
     share_transposed(graph)
     signature = request.signature
     name_ports(graph, [port.name for port in signature.inputs], [port.name for port in signature.outputs])
@@ -94,23 +79,25 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         raise CheckError(f"it has no opset above {LAST_TORCHSCRIPT_OPSET}")
     # Stand-ins, since the exporter alters a name that it has used itself.
     names = [f"weightsmith_input_{index}" for index in range(len(request.signature.inputs))]
+    # A size of 1 does this exporter no harm, but an empty tensor drops out of its graph.
+    example = request.first if all(tensor.numel() for tensor in request.first) else request.graph.example
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=torch.jit.TracerWarning, module=r"(?!torch\.)")  # type: ignore[attr-defined]
-        traced: Any = _Traced(request.model)
+        traced: Any = _Traced(request.graph)
         if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
             # The exporter's own tracing refuses to call a scripted submodule.
-            traced = torch.jit.trace(traced, _arguments(request.cases[0]), check_trace=False)  # type: ignore[no-untyped-call]
+            traced = torch.jit.trace(traced, _arguments(example), check_trace=False)  # type: ignore[no-untyped-call]
             # Else the exporter inlines in the graphs that instances share, and names differ the next time.
             torch._C._jit_pass_inline(traced.graph)
         torch.onnx.export(
             traced,
-            _arguments(request.cases[0]),
+            _arguments(example),
             str(scratch / "model.onnx"),
             dynamo=False,
             opset_version=request.opset,
             input_names=names,
-            dynamic_axes=dict(zip(names, request.dynamic_axes(), strict=True)),
+            dynamic_axes=dict(zip(names, request.graph.dynamic_axes(), strict=True)),
             do_constant_folding=request.fold_constants,
         )
     model = files.load(scratch / "model.onnx")
@@ -125,12 +112,10 @@ def _torchscript(request: Request, scratch: Path) -> Export:
 
 
 def _dynamo(request: Request, scratch: Path) -> Export:
-    axes = request.dynamic_axes()
-    # It takes a size of 1 for a fixed one.
-    case = min(request.cases, key=lambda case: sum(case.dims[d] == 1 for each in axes for d in each.values()))
+    axes = request.graph.dynamic_axes()
     program: Any = torch.onnx.export(
-        _Traced(request.model),
-        _arguments(case),
+        _Traced(request.graph),
+        _arguments(request.graph.example),
         dynamo=True,
         opset_version=request.opset,
         dynamic_shapes=(tuple(axes),) if any(axes) else None,
@@ -156,18 +141,9 @@ def _dynamo(request: Request, scratch: Path) -> Export:
     return Export(model)
 
 
-def _arguments(case: Case) -> tuple[tuple[torch.Tensor, ...]]:
+def _arguments(inputs: tuple[torch.Tensor, ...]) -> tuple[tuple[torch.Tensor, ...]]:
     """Copies, since the model may write to its inputs."""
-    return (tuple(tensor.clone() for tensor in case.inputs.values()),)
+    return (tuple(tensor.clone() for tensor in inputs),)
 
 
 _EXPORTERS: dict[str, Callable[[Request, Path], Export]] = {"torchscript": _torchscript, "dynamo": _dynamo}
-
-
-def _brief(error: WeightsmithError) -> str:
-    """The cause in a line, and the user's frames. Exporters' own messages run to pages."""
-    cause: BaseException = error.__cause__ or error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    lines = re.sub(r"\x1b\[[\d;]*m", "", str(cause)).strip().splitlines() or [""]
-    return f"{type(cause).__name__}: {lines[0][:400]}{user_frames(cause)}"

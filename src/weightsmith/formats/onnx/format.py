@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from weightsmith.errors import WeightsmithError, listing, suggestion
-from weightsmith.formats.base import Details, Format, Uses
+from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.formats.base import Details, Uses
 from weightsmith.formats.onnx.options import EXPORT_DEFAULTS, OnnxOptions
+from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
+from weightsmith.formats.runtime.format import Loaded, RuntimeFormat
+from weightsmith.schema.artifact import CAST_KEYS
+from weightsmith.schema.dims import example_sizes
 from weightsmith.schema.model import data_files
+from weightsmith.toolchains.toolchain import Toolchain
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.formats.onnx.runtime import Runtime
-    from weightsmith.models.runner import Runner
+    from weightsmith.models.graph import Graph
 
 
-class OnnxFormat(Format[OnnxOptions]):
+class OnnxFormat(RuntimeFormat[OnnxOptions]):
     options_type = OnnxOptions
     suffix = ".onnx"
     is_renamable = True
     viewer = "weightsmith.formats.onnx.viewer:OnnxViewer"
+    honours = frozenset({"dynamic", *CAST_KEYS})
 
     @property
     def base(self) -> OnnxFormat | None:
@@ -45,14 +49,27 @@ class OnnxFormat(Format[OnnxOptions]):
         """The key's value in the nearest artifact that sets it."""
         return next((value for options in reversed(self.lineage) if (value := getattr(options, key))), None)
 
-    @property
-    def dynamic_dims(self) -> list[str]:
-        dynamic = self.exported("dynamic")
-        return [dim for dim in self.job.spec.named_dims if dynamic is True or dim in (dynamic or ())]
+    def dynamic_key(self) -> bool | tuple[str, ...]:
+        dynamic: bool | tuple[str, ...] = self.exported("dynamic")
+        return dynamic
 
-    @property
-    def metadata(self) -> dict[str, str]:
-        return dict(sorted({k: v for options in self.lineage for k, v in options.metadata.items()}.items()))
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(
+            options=self.options,
+            is_variant=self.base is not None,
+            is_lossy=self.is_lossy(),
+            opset=self.exported("opset"),
+            exporter=self.exported("exporter"),
+            fold_constants=self.exported("fold_constants"),
+            dynamic=self.dynamic_dims(),
+            metadata=dict(sorted({k: v for each in self.lineage for k, v in each.metadata.items()}.items())),
+            input_names=self.inherited("input_names") or (),
+            output_names=self.inherited("output_names") or (),
+            dtype=self.inherited("dtype"),
+            quantize=self.inherited("quantize"),
+            simplify=bool(self.inherited("simplify")),
+        )
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -72,7 +89,8 @@ class OnnxFormat(Format[OnnxOptions]):
             return Uses(model=True, inputs=True)
         if self.options.quantize != "static":
             return Uses(weights=False)
-        data = [*self.options.calibration.values(), *(each.data for each in self.job.spec.inputs.values())]
+        inputs = (each for graph in self.job.spec.by_graph().values() for each in graph.tensors.values())
+        data = [*self.options.calibration.values(), *(each.data for each in inputs)]
         # A function that makes samples may live in one of the model's own modules.
         calls_code = any(isinstance(each, dict) and "_target_" in each for each in data)
         return Uses(weights=False, model=calls_code, inputs=True)
@@ -90,46 +108,38 @@ class OnnxFormat(Format[OnnxOptions]):
     def write(self, materials: Materials, path: Path) -> Details:
         from weightsmith.formats.onnx.pipeline import write_onnx
 
-        return write_onnx(self, materials, path)
+        if self.base:
+            return write_onnx(None, self.settings, materials, self.runtime, path)
+        return super().write(materials, path)
+
+    def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
+        from weightsmith.formats.onnx.pipeline import write_onnx
+
+        return write_onnx(graph, self.settings, self.materials, self.runtime, path)
+
+    def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
+        return self.runtime.open(path)
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.onnx.readback import check_file
 
-        return check_file(self, materials, path, details)
+        # A lossy artifact's export was held to the model with the same weights when it was chosen.
+        self.runtime.check_validity(path)
+        return check_file(self.settings, materials, path, details)
 
-    def can_run(self) -> bool:
-        return True
-
-    @contextmanager
-    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        from weightsmith.formats.onnx.batches import in_batches
-
-        model = materials.model()
-        sizes = {
-            name: shape[0] for name, _, shape in _input_types(self) if shape and isinstance(shape[0], int)
-        }
-        try:
-            yield in_batches(
-                self.runtime.open(path, list(model.reference(model.example()))), model.run, sizes
-            )
-        finally:
-            self.runtime.close()
-
-    def checked_dims(self, details: Details) -> list[str]:
-        return self.dynamic_dims
-
-    def extra_draws(self, details: Details) -> int:
-        return int(details["extra_draws"])
+    def may_freeze(self, details: Details) -> bool:
+        return bool(details.get("may_freeze", True))
 
     def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
-        from weightsmith.formats.checks import tolerance_of
+        from weightsmith.checks.verdicts import Standard
         from weightsmith.formats.onnx.choice import narrow_model_hint
         from weightsmith.formats.onnx.divergence import locate_divergence
 
         sentences = [narrow_model_hint(materials.model().module)]
         # Quantizing and pruning move every layer, so the first one says nothing.
         if not self.is_lossy():
-            sentences.append(locate_divergence(materials.model(), path, inputs, tolerance_of(self) or 0.0))
+            tolerance = Standard(self.options.check, precisions=frozenset(self.precisions())).tolerance
+            sentences.append(locate_divergence(materials.model(), path, inputs, tolerance or 0.0))
         if self.inherited("dtype") == "float16":
             sentences.append("keep_dtype keeps a layer in float32.")
         elif not self.is_lossy() and self.exported("exporter") != "auto":
@@ -154,10 +164,10 @@ class OnnxFormat(Format[OnnxOptions]):
                     f"{key} can't be changed here: it is inherited from '{name}'. "
                     "Set it there, or leave out `from` to export again."
                 )
-        if _input_types(self) != _input_types(base):
+        if _signature(self) != _signature(base):
             raise WeightsmithError(
-                f"inputs and dims can't change the shapes and dtypes that '{name}' was exported with. "
-                "Leave out `from` to export again."
+                f"call, inputs, dims and outputs can't change the shapes and dtypes that '{name}' "
+                "was exported with. Leave out `from` to export again."
             )
         narrowed = base.inherited("quantize") or base.inherited("dtype") == "float16"
         if narrowed and (self.options.quantize or self.options.dtype):
@@ -168,7 +178,7 @@ class OnnxFormat(Format[OnnxOptions]):
 
     def _validate_precision(self) -> None:
         options = self.options
-        if options.dtype == "bfloat16" or any(i.dtype == "bfloat16" for i in self.job.spec.inputs.values()):
+        if options.dtype == "bfloat16" or any(i.dtype == "bfloat16" for i in self.job.spec.tensors.values()):
             raise WeightsmithError(
                 "dtype: onnxruntime can't run bfloat16 on a CPU, so it couldn't be checked. Use float16."
             )
@@ -181,7 +191,7 @@ class OnnxFormat(Format[OnnxOptions]):
         if options.quantize != "static":
             self.refuse_keys(("calibration",), "it needs `quantize: static`")
             return
-        inputs = self.job.spec.inputs
+        inputs = self.job.spec.tensors
         for name in options.calibration:
             if name not in inputs:
                 raise WeightsmithError(f"calibration: there is no input '{name}'.{suggestion(name, inputs)}")
@@ -196,45 +206,27 @@ class OnnxFormat(Format[OnnxOptions]):
             )
 
     def _validate_names(self) -> None:
-        spec, dynamic = self.job.spec, self.options.dynamic
-        for dim in dynamic if isinstance(dynamic, tuple) else ():
-            if dim not in spec.named_dims:
-                raise WeightsmithError(
-                    f"dynamic: no input's shape has the name '{dim}'.{suggestion(dim, spec.named_dims)}"
-                )
-        check_count("input", self.options.input_names, list(spec.inputs))
+        spec = self.job.spec
+        check_count("input", self.options.input_names, list(spec.tensors))
         if spec.outputs:
             check_count("output", self.options.output_names, list(spec.outputs))
         check_distinct(
             [
-                *(self.inherited("input_names") or spec.inputs),
+                *(self.inherited("input_names") or spec.tensors),
                 *(self.inherited("output_names") or spec.outputs),
                 *self.options.initializers,
             ]
         )
 
 
-def check_count(kind: str, given: Sequence[str], own: Sequence[str]) -> None:
-    if given and len(given) != len(own):
-        raise WeightsmithError(
-            f"{kind}_names has {len(given)} ({listing(given)}), and the model {len(own)} ({listing(own)}). "
-            f"Name every {kind}, in order."
-        )
-
-
-def check_distinct(names: Sequence[str]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise WeightsmithError(
-            f"'{repeated[0]}' is used twice, and an ONNX graph's inputs, outputs and initializers need "
-            "names of their own. Set input_names or output_names."
-        )
-
-
-def _input_types(format_: OnnxFormat) -> list[tuple[str, str, list[int | str]]]:
-    spec = format_.job.spec
-    first = {dim: size[0] if isinstance(size, tuple) else size for dim, size in spec.dims.items()}
-    fixed: dict[int | str, int] = {dim: first[dim] for dim in first if dim not in format_.dynamic_dims}
-    return [
-        (name, each.dtype, [fixed.get(axis, axis) for axis in each.shape])
-        for name, each in spec.inputs.items()
+def _signature(format_: OnnxFormat) -> object:
+    """What an export fixes: the call, the inputs' types and constants, and where the outputs come from."""
+    spec, dynamic = format_.job.spec, format_.dynamic_dims()
+    fixed: dict[int | str, int] = {
+        dim: n for dim, n in example_sizes(spec.dims).items() if dim not in dynamic
+    }
+    tensors = [
+        (name, s.dtype, [fixed.get(axis, axis) for axis in s.axes]) for name, s in spec.tensors.items()
     ]
+    constants = {name: each.value for name, each in spec.inputs.items()}
+    return spec.call, tensors, constants, [(name, spec.output(name).at) for name in spec.outputs]

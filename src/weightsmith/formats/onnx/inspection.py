@@ -8,8 +8,8 @@ from typing import Any
 
 from weightsmith.errors import listing
 from weightsmith.formats.onnx.contents import OnnxFile, dtype_name
-from weightsmith.formats.onnx.ports import Port
 from weightsmith.formats.viewer import changed_keys
+from weightsmith.models.ports import Port
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 from weightsmith.tensors.statistics import tensor_statistics

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.formats.runtime.format import RuntimeOptions
 from weightsmith.schema.base import UNORDERED, Data, FilePath, doc
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
@@ -14,13 +14,10 @@ Opset = Annotated[int, msgspec.Meta(ge=11)]
 EXPORT_DEFAULTS = {"opset": 18, "exporter": "auto", "dynamic": True, "fold_constants": True}
 
 
-class OnnxOptions(ArtifactOptions, frozen=True, kw_only=True):
+class OnnxOptions(RuntimeOptions, frozen=True, kw_only=True):
     opset: Annotated[Opset | None, doc("The operator set's version. Default: 18.")] = None
     exporter: Annotated[
         Literal["auto", "dynamo", "torchscript"] | None, doc("Which of torch's exporters. Default: auto.")
-    ] = None
-    dynamic: Annotated[
-        bool | tuple[str, ...] | None, doc("The named dimensions that take any size. Default: all.")
     ] = None
     input_names: Annotated[tuple[Name, ...], doc("The inputs' names in the file, in order.")] = ()
     output_names: Annotated[tuple[Name, ...], doc("The outputs' names in the file, in order.")] = ()

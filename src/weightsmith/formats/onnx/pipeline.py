@@ -9,26 +9,33 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
-from weightsmith.formats.onnx.format import OnnxFormat, check_count, check_distinct
 from weightsmith.formats.onnx.ports import name_ports, read_signature
+from weightsmith.formats.onnx.runtime import Runtime
 from weightsmith.formats.onnx.scrub import scrub
+from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
+from weightsmith.models.graph import Graph
 
 
-def write_onnx(format_: OnnxFormat, materials: Materials, path: Path) -> Details:
-    options = format_.options
+def write_onnx(
+    graph: Graph | None, settings: Settings, materials: Materials, runtime: Runtime, path: Path
+) -> Details:
+    """Without a graph, it starts from the parent's file."""
+    options = settings.options
     arrays = trailing.read_arrays(options.initializers, materials.root)
     # On the artifacts' disk, which has room for a model, and where a killed build's debris is cleared.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         scratch = Path(folder)
         finished = None
-        if format_.base and materials.parent:
-            model, details = files.load(materials.parent.path), dict(materials.parent.details)
+        if graph is None:
+            assert materials.parent is not None
+            model = files.load(materials.parent.path)
+            details = {key: value for key, value in materials.parent.details.items() if key != "warnings"}
             inherited = trailing.detach(model.graph, trailing.names_in_order(details["initializers"]))
             # The export's own stay last, where its consumers look for them.
             arrays = {name: arrays[name] for name in arrays if name not in inherited} | (inherited | arrays)
-            _rename_ports(format_, model.graph)
+            _rename_ports(settings, model.graph)
         else:
-            chosen, details = choose_export(format_, materials, scratch / path.name)
+            chosen, details = choose_export(graph, settings, materials, runtime, scratch / path.name)
             model = chosen.model
             if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):
                 finished = chosen.path
@@ -37,13 +44,13 @@ def write_onnx(format_: OnnxFormat, materials: Materials, path: Path) -> Details
         if finished:
             files.move(finished, path)
         else:
-            format_.runtime.close()
-            model = _run_passes(format_, materials, model, details, scratch)
+            runtime.close()
+            model = _run_passes(settings, materials, model, details, scratch)
             # Passes infer shapes anew, and lose the names of the outputs' axes.
             for value, port in zip(model.graph.outputs, signature.outputs, strict=True):
                 value.shape = ir.Shape(port.shape or ())
             trailing.append(model.graph, arrays)
-            scrub(model, format_.metadata)
+            scrub(model, settings.metadata)
             files.save(model, path)
         return details | {
             "opset": model.opset_imports[""],
@@ -55,9 +62,9 @@ def write_onnx(format_: OnnxFormat, materials: Materials, path: Path) -> Details
 
 
 def _run_passes(
-    format_: OnnxFormat, materials: Materials, model: ir.Model, details: Details, scratch: Path
+    settings: Settings, materials: Materials, model: ir.Model, details: Details, scratch: Path
 ) -> ir.Model:
-    options = format_.options
+    options = settings.options
     if options.simplify:
         from weightsmith.formats.onnx.simplify import simplify
 
@@ -73,13 +80,13 @@ def _run_passes(
         from weightsmith.formats.onnx.quantize import quantize
 
         materials.progress("quantizing")
-        model, report = quantize(model, options, materials, scratch / "quantized")
+        model, report = quantize(model, settings, materials, scratch / "quantized")
         details |= report
     return model
 
 
-def _rename_ports(format_: OnnxFormat, graph: ir.Graph) -> None:
-    options, signature = format_.options, read_signature(graph)
+def _rename_ports(settings: Settings, graph: ir.Graph) -> None:
+    options, signature = settings.options, read_signature(graph)
     inputs = options.input_names or [port.name for port in signature.inputs]
     outputs = [port.name for port in signature.outputs]
     check_count("output", options.output_names, outputs)

@@ -1,49 +1,20 @@
 """A graph's inputs and outputs: reading, naming and checking them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx.names import claim
-
-Shape = tuple[int | str, ...]
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    dtype: str
-    # None where the recipe doesn't say.
-    shape: Shape | None
-
-    def as_data(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "dtype": self.dtype,
-            "shape": None if self.shape is None else list(self.shape),
-        }
-
-    def __str__(self) -> str:
-        axes = "" if self.shape is None else f" [{', '.join(map(str, self.shape))}]"
-        return f"{self.name}: {self.dtype}{axes}"
+from weightsmith.models.ports import Port
 
 
 @dataclass(frozen=True)
 class Signature:
     inputs: list[Port]
     outputs: list[Port]
-
-
-def fits(declared: Sequence[int | str | None], actual: Sequence[int], dims: Mapping[str, int]) -> bool:
-    """Whether a shape is as declared. A name that `dims` lacks stands for any size."""
-    return len(declared) == len(actual) and all(
-        (axis if isinstance(axis, int) else dims.get(axis or "", size)) == size
-        for axis, size in zip(declared, actual, strict=True)
-    )
 
 
 def port_of(value: ir.Value) -> Port:

@@ -10,13 +10,14 @@ from onnx_ir.passes import common as passes
 from onnxruntime import quantization
 from onnxruntime.quantization.calibrate import CalibraterBase
 
+from weightsmith.checks.samples import MANY_SAMPLES, sample_cases
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import name_nodes
-from weightsmith.formats.onnx.options import OnnxOptions
 from weightsmith.formats.onnx.runtime import open_session
+from weightsmith.formats.onnx.settings import Settings
 from weightsmith.formats.onnx.ties import unshare_transposed
 from weightsmith.models.inputs import Case
 from weightsmith.transforms.select import matching
@@ -34,20 +35,23 @@ _STATIC_OPERATORS = [
 class _Samples:
     """The quantizer's CalibrationDataReader."""
 
-    def __init__(self, names: list[str], cases: list[Case]) -> None:
+    def __init__(self, names: list[str], cases: Iterator[Case]) -> None:
+        self.batches = 0
         self._feeds: Iterator[dict[str, Any]] = (
             {name: tensor.numpy() for name, tensor in zip(names, case.inputs.values(), strict=True)}
             for case in cases
         )
 
     def get_next(self) -> dict[str, Any] | None:
-        return next(self._feeds, None)
+        feed = next(self._feeds, None)
+        self.batches += feed is not None
+        return feed
 
 
 def quantize(
-    model: ir.Model, options: OnnxOptions, materials: Materials, scratch: Path
+    model: ir.Model, artifact: Settings, materials: Materials, scratch: Path
 ) -> tuple[ir.Model, Details]:
-    graph = model.graph
+    graph, options = model.graph, artifact.options
     if any(tensor.dtype == ir.DataType.FLOAT16 for _, tensor in files.initializers(model)):
         raise WeightsmithError(
             "quantize needs float32, and the model has float16 weights. Make it in float32."
@@ -83,10 +87,10 @@ def quantize(
         if options.quantize == "dynamic":
             quantization.quantize_dynamic(source, target, **settings)
         else:
-            cases = materials.model().samples(options.calibration)
+            cases = sample_cases(materials.model(), MANY_SAMPLES, artifact.dynamic, options.calibration)
             samples = _Samples([value.name or "" for value in graph.inputs], cases)
-            _quantize_static(source, target, samples, materials.format.job.spec.threads, settings)
-            report |= {"per_channel": per_channel, "calibration_batches": len(cases)}
+            _quantize_static(source, target, samples, materials.job.spec.threads, settings)
+            report |= {"per_channel": per_channel, "calibration_batches": samples.batches}
     except (WeightsmithError, OSError):
         raise
     except Exception as error:

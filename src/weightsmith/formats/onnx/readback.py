@@ -9,10 +9,10 @@ from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.format import OnnxFormat
 from weightsmith.formats.onnx.names import all_values
 from weightsmith.formats.onnx.ports import Signature, check_signature
 from weightsmith.formats.onnx.scrub import oldest_ir_version
+from weightsmith.formats.onnx.settings import Settings
 from weightsmith.formats.onnx.signature import expected_signature
 from weightsmith.formats.onnx.trailing import check_trailing
 
@@ -22,18 +22,17 @@ _QUANTIZED = {
 }
 
 
-def check_file(format_: OnnxFormat, materials: Materials, path: Path, details: Details) -> Details:
-    opset = format_.exported("opset")
-    format_.runtime.check_validity(path)
+def check_file(settings: Settings, materials: Materials, path: Path, details: Details) -> Details:
+    opset = settings.opset
     model = files.load(path)
-    check_header(model, opset, expected_signature(format_, materials.model()))
+    check_header(model, opset, expected_signature(settings, materials.model()))
     if model.ir_version != oldest_ir_version(opset):
         raise CheckError(f"its IR version is {model.ir_version}, not {oldest_ir_version(opset)}")
-    if model.metadata_props != format_.metadata:
-        raise CheckError(f"its metadata is {model.metadata_props}, not {format_.metadata}")
+    if model.metadata_props != settings.metadata:
+        raise CheckError(f"its metadata is {model.metadata_props}, not {settings.metadata}")
     _check_no_notes(model)
     check_trailing(model.graph, details["initializers"])
-    _check_precision(format_, model, materials.model().module, details)
+    _check_precision(settings, model, materials.model().module, details)
     return {"onnx": {"checker": "full", "opset": opset, "ir_version": model.ir_version}}
 
 
@@ -53,13 +52,13 @@ def _check_no_notes(model: ir.Model) -> None:
         raise CheckError(f"it holds an exporter's notes, which name local files, on {listing(noted)}")
 
 
-def _check_precision(format_: OnnxFormat, model: ir.Model, module: torch.nn.Module, details: Details) -> None:
-    if mode := format_.inherited("quantize"):
+def _check_precision(settings: Settings, model: ir.Model, module: torch.nn.Module, details: Details) -> None:
+    if mode := settings.quantize:
         if not any(node.op_type in _QUANTIZED[mode] for node in model.graph.all_nodes()):
             raise CheckError(
                 f"quantize: {mode} found nothing to quantize, such as a convolution or a product"
             )
-    elif dtype := format_.inherited("dtype"):
+    elif dtype := settings.dtype:
         wanted = {ir.DataType.FLOAT16 if dtype == "float16" else ir.DataType.FLOAT}
         if all(parameter.dtype != torch.float64 for parameter in module.parameters()):
             # Constants of a step that the model's code takes in float64, such as a position table.
@@ -71,5 +70,5 @@ def _check_precision(format_: OnnxFormat, model: ir.Model, module: torch.nn.Modu
             if tensor.dtype.is_floating_point() and tensor.dtype not in wanted and value.name not in spared
         ]
         # Simplifying makes new constants for the nodes that stay in float32.
-        if others and (format_.options.dtype or not format_.inherited("simplify")):
+        if others and (settings.options.dtype or not settings.simplify):
             raise CheckError(f"dtype is {dtype}, but it holds {listing(others)}. Make the model in float32.")

@@ -1,7 +1,8 @@
 """Runs ONNX files with onnxruntime."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,12 @@ import onnx
 import onnxruntime
 import torch
 
-from weightsmith.errors import CheckError
+from weightsmith.errors import CheckError, RunError
 from weightsmith.formats.onnx.files import data_file
-from weightsmith.formats.onnx.ports import fits
+from weightsmith.formats.runtime.format import Loaded
 from weightsmith.models.bridge import from_torch
-from weightsmith.models.compare import RunError
 from weightsmith.models.inputs import Tensors
-from weightsmith.models.runner import Runner
+from weightsmith.models.ports import fits
 from weightsmith.storage.digests import digest_file
 from weightsmith.tensors.digests import data_digest
 
@@ -57,19 +57,27 @@ class Runtime:
                 raise CheckError(f"onnx's checker rejects it: {_cause(error)}") from error
             self._valid = digests
 
-    def open(self, path: Path, output_names: Sequence[str], remember: bool = False) -> Runner:
+    @contextmanager
+    def open(self, path: Path, remember: bool = False) -> Iterator[Loaded]:
+        """With `remember`, the session and its answers outlast the block."""
         if (digests := _digests(path)) != self._digests:
             self.close()
             self._session, self._digests = open_session(path, self._threads), digests
 
-        def run(inputs: Tensors) -> Tensors:
+        def run(inputs: Tensors) -> list[torch.Tensor]:
+            if not (remember or self._answers):
+                return _run(self._session, list(inputs.values()))
             key = data_digest([from_torch(tensor) for tensor in inputs.values()])
             outputs = self._answers.pop(key, None) or _run(self._session, list(inputs.values()))
             if remember:
                 self._answers[key] = outputs
-            return dict(zip(output_names, outputs, strict=True))
+            return outputs
 
-        return run
+        try:
+            yield run
+        finally:
+            if not remember:
+                self.close()
 
     def close(self) -> None:
         self._session, self._digests, self._answers = None, None, {}

@@ -1,44 +1,40 @@
 """The inputs and outputs that a graph must have, by the recipe and by what the model returns."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats.onnx.format import OnnxFormat, check_count, check_distinct
-from weightsmith.formats.onnx.ports import Port, Signature, fits, port_of
+from weightsmith.errors import CheckError
+from weightsmith.formats.onnx.ports import Signature, port_of
+from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
+from weightsmith.models.graph import ports
 from weightsmith.models.inputs import Case
+from weightsmith.models.outputs import flatten, refuse_crosswise
+from weightsmith.models.ports import Port
 from weightsmith.models.runner import ModelRunner
 
 # Operators whose result can have a size that follows from values, and not from the inputs' sizes.
 _SIZED_BY_VALUE = {"NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If"}
 
 
-def expected_signature(format_: OnnxFormat, model: ModelRunner) -> Signature:
-    spec, example = format_.job.spec, model.example()
-    fixed: dict[int | str, int] = {
-        dim: size for dim, size in example.dims.items() if dim not in format_.dynamic_dims
-    }
-    results = model.reference(example)
-    check_count("output", format_.inherited("output_names") or (), list(results))
-    input_names = format_.inherited("input_names") or spec.inputs
-    output_names = format_.inherited("output_names") or results
-    check_distinct([*input_names, *output_names])
-    inputs = [
-        Port(name, each.dtype, tuple(fixed.get(axis, axis) for axis in each.shape))
-        for name, each in zip(input_names, spec.inputs.values(), strict=True)
-    ]
-    outputs = []
-    for name, (key, result) in zip(output_names, results.items(), strict=True):
-        shape = spec.outputs[key].shape if isinstance(spec.outputs, dict) else None
-        if shape is not None and not fits(shape, result.shape, example.dims):
-            raise WeightsmithError(
-                f"outputs.{key}.shape is {list(shape)}, but the model "
-                f"returns {list(result.shape)}{example.label}"
-            )
-        declared = None if shape is None else tuple(fixed.get(axis, axis) for axis in shape)
-        outputs.append(Port(name, str(result.dtype).removeprefix("torch."), declared))
-    return Signature(inputs, outputs)
+def expected_signature(settings: Settings, model: ModelRunner) -> Signature:
+    inputs, outputs = ports(model, settings.dynamic)
+    if settings.output_names and not any(model.spec.output(name).at for name in model.spec.outputs):
+        keys = model.remembered("keys", lambda: list(dict(flatten(model.result(model.example().inputs)))))
+        if not set(model.spec.outputs or [None]) <= set(keys):
+            refuse_crosswise("output_names", settings.output_names, keys, "a key of the model's result")
+    signature = Signature(
+        _renamed("input", inputs, settings.input_names), _renamed("output", outputs, settings.output_names)
+    )
+    check_distinct([port.name for port in (*signature.inputs, *signature.outputs)])
+    return signature
+
+
+def _renamed(kind: str, own: list[Port], names: Sequence[str]) -> list[Port]:
+    check_count(kind, names, [port.name for port in own])
+    refuse_crosswise(f"{kind}_names", names, [port.name for port in own], f"the name of an {kind}")
+    return [dataclasses.replace(port, name=name) for port, name in zip(own, names, strict=False)] or own
 
 
 def declare_outputs(graph: ir.Graph, signature: Signature, model: ModelRunner, cases: Sequence[Case]) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from weightsmith.checks.compare import relative_error
 from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Layer, encode_index
 from weightsmith.formats.tkdnn.network import Network, as_floats
 from weightsmith.formats.tkdnn.replay import Replay, read_array
-from weightsmith.models.compare import relative_error
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.parallel import parallel_map
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.tkdnn.index import read_index
-from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.units import counted
 
@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from weightsmith.formats.tkdnn.network import Network
     from weightsmith.formats.tkdnn.replay import Replay
     from weightsmith.models.runner import Runner
-
-# Further inputs to try on a model whose path may depend on them.
-_DRAWS = 8
 
 
 class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
@@ -35,6 +32,7 @@ class TkdnnFormat(Format[TkdnnOptions]):
     options_type = TkdnnOptions
     is_renamable = True
     viewer = "weightsmith.formats.tkdnn.viewer:TkdnnViewer"
+    honours = frozenset(CAST_KEYS)
 
     # Each saves the next stage a pass over the model or the files, and is let go once used.
     _traced: Network | None = None
@@ -45,7 +43,7 @@ class TkdnnFormat(Format[TkdnnOptions]):
         self.refuse_keys(("keep_dtype", "on_overflow"), reason)
         if self.options.dtype != "float32":
             self.refuse_keys(("dtype",), f"{reason}, and the engine converts them itself")
-        for name, spec in self.job.spec.inputs.items():
+        for name, spec in self.job.spec.tensors.items():
             if "float" in spec.dtype and spec.dtype != "float32":
                 raise WeightsmithError(f"the input '{name}' is {spec.dtype}, and tkDNN takes float32")
 
@@ -77,9 +75,6 @@ class TkdnnFormat(Format[TkdnnOptions]):
         results, self._checked = check_folder(path, network, self.job.spec.seed, materials.threads)
         return results
 
-    def can_run(self) -> bool:
-        return True
-
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
         from weightsmith.formats.tkdnn.replay import Replay
@@ -90,8 +85,8 @@ class TkdnnFormat(Format[TkdnnOptions]):
     def checked_dims(self, details: Details) -> list[str]:
         return []
 
-    def extra_draws(self, details: Details) -> int:
-        return _DRAWS if details["reads_values"] else 0
+    def may_freeze(self, details: Details) -> bool:
+        return bool(details["reads_values"])
 
     def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
         if not details["reads_values"] or self.is_lossy():

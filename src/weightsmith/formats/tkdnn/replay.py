@@ -11,13 +11,12 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.errors import CheckError, RunError, WeightsmithError
 from weightsmith.formats.tkdnn.arguments import decode_argument
 from weightsmith.formats.tkdnn.index import Index, Layer, Operation
 from weightsmith.formats.tkdnn.trace import OVERLAY, written_arguments
-from weightsmith.models.compare import RunError
 from weightsmith.models.inputs import Tensors
-from weightsmith.models.session import seeded
+from weightsmith.models.seeding import seeded
 
 # TKDNN_BN_MIN_EPSILON in the engine's Layer.h.
 ENGINE_EPS = 1e-5

@@ -90,7 +90,7 @@ def trace_model(model: ModelRunner, inputs: Tensors) -> Trace:
     with model.isolated(), torch.inference_mode():
         with recorder.watching_modules(), user_code("running the model"), recorder:
             result = model.call(*given.values())
-        outputs = name_outputs(result, list(model.spec.outputs))
+        outputs = name_outputs(result, model.spec.outputs)
         trace.outputs = {name: recorder.value_of(tensor) for name, tensor in outputs.items()}
     trace.unused = _unused(model.module, recorder.used)
     return trace

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from weightsmith.release.manifest import CHECKSUMS, MANIFEST, PROVENANCE, REPORT, Release
 from weightsmith.release.overview import ShownArtifact, ShownModel
+from weightsmith.schema.model import ModelSpec
 from weightsmith.text import escape_controls
 from weightsmith.units import counted, format_size
 
@@ -48,12 +51,20 @@ def _section(model: ShownModel) -> Iterator[str]:
         yield f"- Source: {_code(file.path)}, {format_size(file.size)}, SHA-256 `{file.digest}`"
     if len(model.source_files) > _MOST_SOURCES:
         yield f"- And {counted(len(model.source_files) - _MOST_SOURCES, 'more source file')}"
-    for name, spec in (model.artifacts[0].at("model", "inputs") or {}).items():
-        shape = ", ".join(map(str, spec["shape"]))
-        yield f"- Input {_code(name)}: {spec['dtype']} {_code(f'[{shape}]')}"
+    shared = {key: model.artifacts[0].at("model", key) or {} for key in ("inputs", "graphs")}
+    for graph, spec in (
+        msgspec.convert(shared | {"source": "model"}, ModelSpec, strict=False).by_graph().items()
+    ):
+        for name, tensor in spec.tensors.items():
+            shape, of = ", ".join(map(str, tensor.axes)), f" of {_code(graph)}" if graph else ""
+            yield f"- Input {_code(name)}{of}: {tensor.dtype} {_code(f'[{shape}]')}"
     yield from ("", "| File | Format | Size | Checks passed |", "|---|---|--:|---|")
     for artifact in model.artifacts:
         yield _row(model, artifact)
+    warnings = [(artifact.name, warning) for artifact in model.artifacts for warning in artifact.warnings]
+    yield from ("", "What the checks could not vouch for:", "") if warnings else ()
+    for name, warning in warnings:
+        yield f"- {_code(name)}, warning {_code(warning['code'])}: {_text(warning['message'])}"
 
 
 def _row(model: ShownModel, artifact: ShownArtifact) -> str:

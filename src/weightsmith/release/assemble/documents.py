@@ -33,7 +33,13 @@ from weightsmith.schema.job import MANIFEST_SUFFIX
 def listed_artifact(recipe: str, name: str, manifest: Mapping[str, Any]) -> Artifact:
     """An artifact's entry in the release's manifest, from its own."""
     files = [f"{recipe}/{file['path']}" for file in manifest["files"]]
-    return Artifact(manifest["format"], f"{recipe}/{name}{MANIFEST_SUFFIX}", files, manifest["checks"])
+    return Artifact(
+        manifest["format"],
+        f"{recipe}/{name}{MANIFEST_SUFFIX}",
+        files,
+        manifest["checks"],
+        manifest.get("warnings", []),
+    )
 
 
 def documents(release: Release, folder: Path) -> dict[str, bytes]:

@@ -50,6 +50,10 @@ def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: boo
     if lines or (changed and not rounding):
         return RebuiltArtifact(plan.task, "differs", lines + _where(plan, released, rebuilt, changed))
 
+    # Another version of Weightsmith words its manifests otherwise, and may have other checks.
+    is_same_writer = old["libraries"]["weightsmith"] == new["libraries"]["weightsmith"]
+    if not is_same_writer:
+        old, new = ({key: manifest[key] for key in ("files", "tensors_digest")} for manifest in (old, new))
     explained = {"files": None} if rounding else {}
     keys = list(_changed_keys(old | explained, new | explained, ""))
     lines = [rounding] if rounding else []
@@ -58,6 +62,7 @@ def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: boo
     lines += [f"{key}: {_brief(was)} → {_brief(now)}" for key, was, now in (real or keys)[:_MOST_KEYS]]
     if (
         not lines
+        and is_same_writer
         and (released / plan.manifest_file).read_bytes() != (rebuilt / plan.manifest_file).read_bytes()
     ):
         return RebuiltArtifact(plan.task, "differs", ["its files are the same, but its manifest is not"])

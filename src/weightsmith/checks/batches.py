@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
-from weightsmith.models.compare import RunError, compare
-from weightsmith.models.inputs import Case, Tensors
+from weightsmith.checks.compare import output_error
+from weightsmith.errors import RunError
+from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import Runner
 
 # Far above what another batch size does to rounding, also in float16.
@@ -46,8 +47,8 @@ def _run_split(run: Runner, inputs: Tensors, names: tuple[str, ...], size: int) 
 
 def _require_independence(source: Runner, inputs: Tensors, names: tuple[str, ...], size: int) -> None:
     """The first axis may be time, or the model may mix its samples: the score would then be another's."""
-    split = compare(lambda given: _run_split(source, given, names, size), Case({}, inputs), source(inputs))
-    if split.error > _INDEPENDENT:
+    whole, split = source(inputs), _run_split(source, inputs, names, size)
+    if any(output_error(split[name], whole[name]) > _INDEPENDENT for name in whole):
         raise RunError(
             f"the first axis of '{names[0]}' is fixed at {size}, and the model answers otherwise when it is "
             f"cut into batches. Give it {size} at a time, or make the axis dynamic."

@@ -1,0 +1,1 @@
+"""Comparing an artifact with the source model: cases, measures, verdicts and warnings, for every format."""

@@ -1,0 +1,84 @@
+"""Making the recipe's model, and hearing what its constructor says about its weights."""
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import torch
+
+from weightsmith.errors import WeightsmithError, listing
+from weightsmith.models.seeding import seeded
+from weightsmith.models.targets import instantiate
+from weightsmith.schema.model import ModelSpec
+
+# As transformers and diffusers put it, and as timm, mmengine and a printed `load_state_dict` result do.
+_NEW_WEIGHTS = re.compile(r".*(newly initiali[sz]ed|\|\s*(MISSING|MISMATCH)\b).*")
+_MISSING_KEYS = re.compile(r"missing[ _]key(?:(?!unexpected).)*", re.IGNORECASE)
+
+
+def construct(spec: ModelSpec) -> tuple[torch.nn.Module, str]:
+    """A new model, and the constructor's report of weights that it made up, if there is one."""
+    if spec.model is None:
+        raise WeightsmithError("this needs the model: add `model: {_target_: ...}` to the recipe")
+    with seeded(spec.seed), _listening() as heard:
+        module = instantiate(spec.model, "model")
+    if not isinstance(module, torch.nn.Module):
+        raise WeightsmithError(
+            f"model: {spec.model['_target_']} returned a {type(module).__name__}, not a torch.nn.Module"
+        )
+    if hollow := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
+        raise WeightsmithError(
+            f"model: {spec.model['_target_']} leaves {listing(hollow, 3)} on the meta device, where no "
+            "weights can be loaded. Make the model on the CPU."
+        )
+    return module, _new_weights("".join(heard), list(module.state_dict(keep_vars=True)))
+
+
+def _new_weights(text: str, names: list[str]) -> str:
+    """Only names of the model's own are quoted: the report may hold a path of this machine."""
+    plain = re.sub(r"\x1b\[[\d;]*m", "", text)
+    reports = [match[0] for match in _NEW_WEIGHTS.finditer(plain)]
+    words = set(re.findall(r"[\w.]+", " ".join([*reports, *_MISSING_KEYS.findall(plain)])))
+    return listing([name for name in names if name in words], 4) or ("some weights" if reports else "")
+
+
+class _Echo:
+    def __init__(self, stream: Any, heard: list[str]) -> None:
+        self._stream, self._heard = stream, heard
+
+    def write(self, text: str) -> Any:
+        self._heard.append(text)
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _listening() -> Iterator[list[str]]:
+    """What is printed, logged or warned meanwhile. It still goes where it would have gone."""
+    heard: list[str] = []
+    make_record, show_warning = logging.getLogRecordFactory(), warnings.showwarning
+
+    # Libraries' loggers don't pass their records up, so a handler would miss them.
+    def record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        made = make_record(*arguments, **keywords)
+        heard.append(f"{made.msg} {made.args or ''}\n")
+        return made
+
+    def warning(message: Any, *arguments: Any, **keywords: Any) -> None:
+        heard.append(f"{message}\n")
+        show_warning(message, *arguments, **keywords)
+
+    logging.setLogRecordFactory(record)
+    warnings.showwarning = warning
+    try:
+        with redirect_stdout(_Echo(sys.stdout, heard)):
+            yield heard
+    finally:
+        logging.setLogRecordFactory(make_record)
+        warnings.showwarning = show_warning

@@ -1,0 +1,43 @@
+"""Named tensors kept on disk, so that a check's memory doesn't grow with its samples."""
+
+import os
+import tempfile
+import weakref
+
+import torch
+
+from weightsmith.models.inputs import Tensors
+
+_Layout = tuple[int, list[tuple[str, torch.dtype, torch.Size]]]
+
+
+class TensorStore:
+    def __init__(self) -> None:
+        # The file has no name, so it goes with this process however that ends.
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._layouts: dict[str, _Layout] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._layouts
+
+    def __setitem__(self, key: str, tensors: Tensors) -> None:
+        start = self._file.seek(0, os.SEEK_END)
+        for tensor in tensors.values():
+            if tensor.numel():
+                self._file.write(_bytes(tensor.to_dense().resolve_conj().resolve_neg()))
+        self._layouts[key] = start, [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+
+    def __getitem__(self, key: str) -> Tensors:
+        start, layout = self._layouts[key]
+        self._file.seek(start)
+        tensors = {name: torch.empty(shape, dtype=dtype) for name, dtype, shape in layout}
+        for tensor in tensors.values():
+            if tensor.numel():
+                self._file.readinto(_bytes(tensor))
+        return tensors
+
+
+def _bytes(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data

@@ -1,0 +1,1 @@
+"""Running a runtime's own tools."""
