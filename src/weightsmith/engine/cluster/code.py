@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from weightsmith.engine.cluster.messages import place_of
+from weightsmith.engine.cluster.messages import site_path_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.paths import is_loop
 from weightsmith.units import format_size
@@ -34,7 +34,7 @@ def code_files(roots: Sequence[Path], outputs: Sequence[Path]) -> list[Path]:
 
 
 def bundle(files: Sequence[Path]) -> bytes:
-    return msgspec.msgpack.encode([(place_of(file), file.read_bytes()) for file in files])
+    return msgspec.msgpack.encode([(site_path_of(file), file.read_bytes()) for file in files])
 
 
 def unbundle(content: bytes) -> list[tuple[str, bytes]]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.installation import library_difference
-from weightsmith.engine.cluster.messages import PLACE, Built, Corrupt, Failed, Unfit, place_of
+from weightsmith.engine.cluster.messages import SITE, Built, Corrupt, Failed, Unfit, site_path_of
 from weightsmith.engine.cluster.packing import Packer
 from weightsmith.engine.cluster.scheduler import Scheduler
 from weightsmith.engine.cluster.wanted import Wanted
@@ -81,7 +81,7 @@ class Cluster:
                     return output
             else:
                 assert isinstance(result, Corrupt)
-                corrupt = result.place.rpartition("/")[2]
+                corrupt = result.site_path.rpartition("/")[2]
             if overwrite:
                 raise WeightsmithError(
                     f"{corrupt} does not come out of {public_url(self._location)} as it went in. "
@@ -149,7 +149,7 @@ class Cluster:
     def _as_local(self, found: Facts) -> Facts:
         """The facts as a local build has them."""
         anchor = Path(self._project.root.anchor)
-        there = f"{PLACE}/{place_of(anchor)}/" if anchor.drive else f"{PLACE}/"
+        there = f"{SITE}/{site_path_of(anchor)}/" if anchor.drive else f"{SITE}/"
         local = {key.replace(f":{there}", f":{anchor.as_posix()}", 1): value for key, value in found.items()}
         for key in local:
             # The worker has fetched it for itself. It counts from the day that this machine does too.

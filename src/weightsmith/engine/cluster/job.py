@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from weightsmith.background import in_background
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.messages import (
-    PLACE,
     PROGRESS_TOPIC,
+    SITE,
     Built,
     Corrupt,
     Failed,
@@ -59,7 +59,7 @@ def run_parcel(packed: bytes) -> bytes:
 
     jobs = worker.state.nthreads
     with _sites.taken(parcel.site, Path(worker.local_directory), jobs) as site:
-        request = moved(parcel.request, lambda place: str(site.top / place))
+        request = moved(parcel.request, lambda site_path: str(site.top / site_path))
         request = replace(request, log=str(site.log), threads=max(usable_cores() // jobs, 1))
         try:
             with _ended_when_unwanted(worker, site):
@@ -68,7 +68,7 @@ def run_parcel(packed: bytes) -> bytes:
             result = Corrupt(str(error))
         except Exception as error:
             message = _as_at_home(failure_message(error), site)
-            found = _by_place(error.found, request, site) if isinstance(error, JobFailedError) else {}
+            found = _by_site_path(error.found, request, site) if isinstance(error, JobFailedError) else {}
             result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message, found)
         finally:
             remove_path(Path(request.staging))
@@ -105,8 +105,8 @@ def _run(
     output = site.workers.run(request, progress)
     output = replace(
         output,
-        build_found=_by_place(output.build_found, request, site),
-        check_found=_by_place(output.check_found, request, site),
+        build_found=_by_site_path(output.build_found, request, site),
+        check_found=_by_site_path(output.check_found, request, site),
     )
     if request.details is not None:
         return Built(output, [])
@@ -140,7 +140,7 @@ def _send(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
     return files
 
 
-def _by_place(found: Facts, request: JobRequest, site: Site) -> Facts:
+def _by_site_path(found: Facts, request: JobRequest, site: Site) -> Facts:
     """Relative names hold at home too, as long as they stay inside the mirror of its folders."""
 
     def renamed(key: str) -> str:
@@ -149,7 +149,7 @@ def _by_place(found: Facts, request: JobRequest, site: Site) -> Facts:
             first, marker, rest = name.partition(WITHOUT)
             path = Path(os.path.abspath(os.path.join(request.root, first)))
             return key if path.is_relative_to(site.top) else f"{kind}:{path.as_posix()}{marker}{rest}"
-        return key.replace(f":{site.top.as_posix()}/", f":{PLACE}/", 1)
+        return key.replace(f":{site.top.as_posix()}/", f":{SITE}/", 1)
 
     return {renamed(key): value for key, value in found.items()}
 

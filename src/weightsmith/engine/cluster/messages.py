@@ -11,24 +11,24 @@ from weightsmith.engine.run.execute import JobOutput, JobRequest
 
 # The scheduler's topic for (a parcel's id, its stage).
 PROGRESS_TOPIC = "weightsmith"
-PLACE = "$PLACE"
+SITE = "$SITE"
 
 
 class Shipped(msgspec.Struct, frozen=True):
-    # Its path is the file's place: see `place_of`.
+    # Its path is the file's site path: see `site_path_of`.
     file: OutputFile
     # Its name in the shared store.
     name: str
 
 
 class Parcel(msgspec.Struct, frozen=True):
-    """A request whose paths are places, and all that it takes to lay those out on another machine."""
+    """A request whose paths are site paths, and all that it takes to lay those out on another machine."""
 
     id: str
     request: JobRequest
     store: str
     files: list[Shipped]
-    # One file that holds all the model's code, as a list of (place, content).
+    # One file that holds all the model's code, as a list of (site path, content).
     code: Shipped | None
     # Digests of what the job finds on the worker's own disk: files at absolute paths, and programs.
     in_place: dict[str, str]
@@ -43,7 +43,7 @@ class Parcel(msgspec.Struct, frozen=True):
 
 
 class Built(msgspec.Struct, tag=True):
-    # In its facts, an absolute path into the scratch project is named as PLACE/ and its place.
+    # In its facts, an absolute path into the scratch project is named as SITE/ and its site path.
     output: JobOutput
     files: list[OutputFile]
 
@@ -64,7 +64,7 @@ class Lost(msgspec.Struct, tag=True):
 
 
 class Corrupt(msgspec.Struct, tag=True):
-    place: str
+    site_path: str
 
 
 class Reply(msgspec.Struct):
@@ -73,7 +73,7 @@ class Reply(msgspec.Struct):
     log: str = ""
 
 
-def place_of(path: PurePath) -> str:
+def site_path_of(path: PurePath) -> str:
     """An absolute path as a relative one. A worker mirrors the paths, so that `../shared` works there."""
     return "/".join([*(["".join(filter(str.isalnum, path.drive))] if path.drive else []), *path.parts[1:]])
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.code import bundle, code_files
-from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, place_of
+from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, site_path_of
 from weightsmith.engine.cluster.wanted import Extras
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.project.project import Project
@@ -52,7 +52,9 @@ class Packer:
         modules = self._modules(request) if plan.needs_worker else []
         paths |= {path for path in extras.files.difference(modules) if path.is_file()}
         stand_ins = sorted(extras.stand_ins - paths - set(modules))
-        empty = [OutputFile(place_of(path), 0, digest_bytes(b"")) for path in stand_ins if not path.is_dir()]
+        empty = [
+            OutputFile(site_path_of(path), 0, digest_bytes(b"")) for path in stand_ins if not path.is_dir()
+        ]
         code = self._send_code(modules, overwrite) if modules else None
         portable = replace(
             request,
@@ -65,7 +67,7 @@ class Packer:
         )
         parcel = Parcel(
             id=os.urandom(8).hex(),
-            request=moved(portable, lambda path: place_of(self._absolute(path))),
+            request=moved(portable, lambda path: site_path_of(self._absolute(path))),
             store=self._location,
             files=[self._send(path, overwrite) for path in sorted(paths)]
             + [Shipped(file, "") for file in empty],
@@ -73,7 +75,7 @@ class Packer:
             in_place={str(path): self._digest(path) for path in in_place},
             implied={name: self._digest(path) for name, path in implied.items()},
             site=digest_json([self._command, request.worker_key]),
-            folders=[place_of(path) for path in stand_ins if path.is_dir()],
+            folders=[site_path_of(path) for path in stand_ins if path.is_dir()],
             extras=digest_json([sorted(map(str, extras.files)), list(map(str, stand_ins))]),
             overwrite=overwrite,
         )
@@ -114,7 +116,9 @@ class Packer:
 
     def _send(self, path: Path, overwrite: bool) -> Shipped:
         status = path.stat()
-        file = OutputFile(place_of(path), status.st_size, self._digest(path), bool(status.st_mode & 0o100))
+        file = OutputFile(
+            site_path_of(path), status.st_size, self._digest(path), bool(status.st_mode & 0o100)
+        )
         # An artifact is usually among the results already.
         name = blob_name(file) if path.is_relative_to(self._project.artifacts_dir) else _input_name(file)
         with self._locks.setdefault(name, threading.Lock()):

@@ -18,14 +18,14 @@ IDLE_SECONDS = 30
 
 
 class CorruptInputError(Exception):
-    """Its argument is the file's place."""
+    """Its argument is the file's site path."""
 
 
 class Site:
     def __init__(self, key: str, scratch: Path) -> None:
         self.key = key
         self._folder = scratch.resolve() / f"weightsmith-{os.urandom(4).hex()}"
-        # Every place of a parcel is below it.
+        # Every site path of a parcel is below it.
         self.top = self._folder / "top"
         self.log = self._folder / "log"
         self.workers = Workers(1)
@@ -43,15 +43,15 @@ class Site:
             self.workers.retire()
             self._extras = parcel.extras
         wanted = {shipped.file.path: shipped for shipped in parcel.files}
-        for place in self._laid.keys() - wanted.keys() - self._modules:
-            remove_path(self.top / place)
-            del self._laid[place]
-        for place, shipped in wanted.items():
-            if self._laid.get(place) != (shipped, stamp(self.top / place)):
-                self._fetch(shipped, store, self.top / place)
-                self._laid[place] = shipped, stamp(self.top / place)
-        for place in (parcel.request.root, parcel.request.staging, *parcel.folders):
-            (self.top / place).mkdir(parents=True, exist_ok=True)
+        for site_path in self._laid.keys() - wanted.keys() - self._modules:
+            remove_path(self.top / site_path)
+            del self._laid[site_path]
+        for site_path, shipped in wanted.items():
+            if self._laid.get(site_path) != (shipped, stamp(self.top / site_path)):
+                self._fetch(shipped, store, self.top / site_path)
+                self._laid[site_path] = shipped, stamp(self.top / site_path)
+        for site_path in (parcel.request.root, parcel.request.staging, *parcel.folders):
+            (self.top / site_path).mkdir(parents=True, exist_ok=True)
         self.log.write_bytes(b"")
 
     def close(self) -> None:
@@ -60,14 +60,14 @@ class Site:
 
     def _lay_code(self, code: Shipped, store: Store) -> None:
         self.workers.retire()
-        for place in self._modules:
-            remove_path(self.top / place)
+        for site_path in self._modules:
+            remove_path(self.top / site_path)
         with temporary_path(self._folder) as file:
             self._fetch(code, store, file)
             modules = dict(unbundle(file.read_bytes()))
-        for place, content in modules.items():
-            (self.top / place).parent.mkdir(parents=True, exist_ok=True)
-            (self.top / place).write_bytes(content)
+        for site_path, content in modules.items():
+            (self.top / site_path).parent.mkdir(parents=True, exist_ok=True)
+            (self.top / site_path).write_bytes(content)
         self._code, self._modules = code, set(modules)
 
     def _fetch(self, shipped: Shipped, store: Store, target: Path) -> None:
