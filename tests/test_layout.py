@@ -7,9 +7,9 @@ from weightsmith.formats.registry import BUILT_IN
 SOURCE = Path(weightsmith.__file__).parent
 # These are also words for other things: a library, a container of checkpoints, a kind of tensor.
 EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command"}
-# checkpoints/ reads and writes containers, and says what a file is that is none of them. The other two speak
-# of libraries, and of the arguments that users' models take.
-APART = ("formats", "checkpoints", "models", "telemetry.py")
+# checkpoints/ reads and writes containers, and says what a file is that is none of them. The rest speak of
+# libraries, and of the arguments and files that users' own code has.
+APART = ("formats/", "checkpoints/", "models/", "watching/", "engine/run/found.py", "telemetry.py")
 
 
 def lines_that_match(pattern, apart):
@@ -17,7 +17,7 @@ def lines_that_match(pattern, apart):
     return [
         f"{path.relative_to(SOURCE)}: {line.strip()}"
         for path in files
-        if path.relative_to(SOURCE).parts[0] not in apart
+        if not path.relative_to(SOURCE).as_posix().startswith(apart)
         for line in path.read_text(encoding="utf-8").splitlines()
         if re.search(pattern, line, re.IGNORECASE)
     ]
@@ -33,4 +33,4 @@ def test_nothing_outside_formats_imports_one_or_asks_for_it_by_name():
     names = "|".join(BUILT_IN)
     uses = rf"""formats\.({names})\b|format['"\]]* (==|!=|in|not in) [({{]?['"]({names})['"]"""
     assert lines_that_match(uses, ())
-    assert lines_that_match(uses, ("formats",)) == []
+    assert lines_that_match(uses, ("formats/",)) == []
