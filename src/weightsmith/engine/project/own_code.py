@@ -50,7 +50,10 @@ def _imports(module: str) -> frozenset[str]:
     names = set(_names(code))
     # Only an import statement puts a dotted name among the names that code uses.
     imported = {name for name in names if name.startswith("weightsmith.")}
-    packages = (name for name in imported if _file(name).name == "__init__.py")
+    packages = [name for name in imported if _file(name).name == "__init__.py"]
+    # A relative import names a neighbour by its last part alone.
+    if b"from ." in _file(module).read_bytes():
+        packages.append(module if _file(module).name == "__init__.py" else module.rpartition(".")[0])
     members = {
         f"{package}.{file.stem}" for package in packages for file in _file(package).parent.glob("[!_]*")
     }
