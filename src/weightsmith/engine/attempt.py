@@ -10,7 +10,7 @@ from weightsmith.engine.failures import InputChangedError, failure_message
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publication import Publication
-from weightsmith.engine.results import Report
+from weightsmith.engine.results import ShownResult
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_file
@@ -33,7 +33,7 @@ class Attempt:
         self._dispatch = Dispatch(context, assessment.dependencies, guard, executor, activity, log)
         self._publish = Publication(context, assessment, guard, activity).publish
 
-    def run(self) -> Report:
+    def run(self) -> ShownResult:
         try:
             return self._reuse_or_build()
         except Exception as error:
@@ -45,7 +45,7 @@ class Attempt:
                 ) from None
             raise
 
-    def _reuse_or_build(self) -> Report:
+    def _reuse_or_build(self) -> ShownResult:
         for entry, is_checked in () if self._context.afresh else self._assessment.reusable():
             with self._context.folder.staging() as staged:
                 if is_checked and not self._assessment.damage(entry):

@@ -12,7 +12,7 @@ from weightsmith.engine.dispatch import Executor
 from weightsmith.engine.failures import InputChangedError, failure_log, failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.results import Report, Result
+from weightsmith.engine.results import Result, ShownResult
 from weightsmith.engine.run.workers import Workers
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.schema.job import Job
@@ -39,7 +39,7 @@ class Builder:
             self._executor = Cluster(project)
         recovery.note_unfinished(project)
 
-    def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> Report:
+    def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> ShownResult:
         """Never raises for a failure of the job. `siblings` are the recipe's other artifacts."""
         project = self._context.project
         log = project.state.folder / "logs" / plan.job.recipe / f"{plan.job.name}.log"
@@ -56,7 +56,7 @@ class Builder:
             with contextlib.suppress(OSError), open(log, "a", encoding="utf-8", errors="replace") as file:
                 file.write(failure_log(error))
                 message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
-            report = Report(Result(plan.task, "failed", message))
+            report = ShownResult(Result(plan.task, "failed", message))
         finally:
             secrets.hide_in_file(log)
         self._unsettled.discard(plan.task)
@@ -74,7 +74,7 @@ class Builder:
         self._context.cache.close()
         recovery.note_finished(self._context.project, interrupted=bool(self._unsettled))
 
-    def _build_until_settled(self, attempt: Callable[[], Attempt]) -> Report:
+    def _build_until_settled(self, attempt: Callable[[], Attempt]) -> ShownResult:
         for _ in range(ATTEMPTS - 1):
             with contextlib.suppress(InputChangedError):
                 return attempt().run()

@@ -10,7 +10,7 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
-from weightsmith.engine.results import Outcome, Report, Result
+from weightsmith.engine.results import Outcome, Result, ShownResult
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
@@ -29,7 +29,7 @@ class Publication:
         self._dependencies, self._plan = assessment.dependencies, assessment.dependencies.plan
         self._job = self._plan.job
 
-    def publish(self, entry: Entry, staged: Path, work: Work) -> Report:
+    def publish(self, entry: Entry, staged: Path, work: Work) -> ShownResult:
         """`staged` holds the entry's files, or nothing if they are in place already."""
         context, assessment, job = self._context, self._assessment, self._job
         found = (entry.build_found, entry.check_found)
@@ -62,7 +62,7 @@ class Publication:
         else:
             outcome, reason = "fresh", reason if work == "checked" else ""
         files = tuple(assessment.folder / name for name in names)
-        return Report(
+        return ShownResult(
             Result(job.task, outcome, reason, files, assessment.folder / self._plan.manifest_file),
             rechecked=work == "checked" and not needs_files,
             size=sum(file.size for file in entry.files),

@@ -18,7 +18,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Report:
+class ShownResult:
     """A result, with what the terminal says about it."""
 
     result: Result

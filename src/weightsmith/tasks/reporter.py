@@ -16,7 +16,7 @@ from weightsmith.text import escape_controls
 from weightsmith.units import counted, format_size
 
 if TYPE_CHECKING:
-    from weightsmith.engine.results import Report
+    from weightsmith.engine.results import ShownResult
 
 _STYLES = {"built": "green", "restored": "cyan", "checked": "cyan", "failed": "red", "skipped": "yellow"}
 _ORDER = ("built", "restored", "checked", "up to date", "failed", "skipped")
@@ -90,7 +90,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
             f"{self._terminal.styled(word.ljust(8), _STYLES[word])}  {task.ljust(self._width)}  {rest}\n"
         )
 
-    def _show_warnings(self, report: Report | None) -> None:
+    def _show_warnings(self, report: ShownResult | None) -> None:
         for warning in report.warnings if report else ():
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -99,13 +99,13 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
     def _warning(self, text: str) -> None:
         self.write(f"{self._terminal.styled('warning ', 'yellow')}  {text}\n")
 
-    def _up_to_date(self, task: str, report: Report | None) -> None:
+    def _up_to_date(self, task: str, report: ShownResult | None) -> None:
         self._counts["up to date"] += 1
         self._counts["earlier warning"] += (
             len(warnings_in(report.checks)) if report else board.warnings.get(task, 0)
         )
 
-    def _figures(self, report: Report) -> str:
+    def _figures(self, report: ShownResult) -> str:
         share = f"{report.size / report.source_size:.0%} of source" if report.source_size else ""
         parts = (
             f"{format_size(report.size):>7}  {share:>14}",
@@ -116,8 +116,8 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         return "  ".join(parts)
 
 
-def report_of(task: Any) -> Report | None:
-    report: Report | None = task.meta.get("report") if _is_ours(task) else None
+def report_of(task: Any) -> ShownResult | None:
+    report: ShownResult | None = task.meta.get("report") if _is_ours(task) else None
     return report
 
 
