@@ -27,7 +27,7 @@ STATE = network().state_dict()
         (b'{"error": "Repository not found"}', "Repository not found"),
         (b"Entry not found", "is text, not a checkpoint. It starts: 'Entry not found'"),
         (bytes(4096), "starts with zeros"),
-        (gzip.compress(b"x"), "gzip"),
+        (gzip.compress(b"x")[:-4], "compressed, and is truncated"),
         (b"GGUF\x03\x00\x00\x00", "GGUF"),
         (b"\x08\x08\x12\x07pytorch", "an ONNX model, not a checkpoint"),
         (b"\xde\xad\xbe\xef" * 9, "starts with de ad be ef"),
@@ -43,13 +43,13 @@ def test_what_stands_where_weights_should(tmp_path, content, cause):
     assert cause in message
 
 
-def test_archives_around_a_checkpoint(tmp_path):
+def test_archives_that_cannot_be_read(tmp_path):
     path = saved(tmp_path / "a.pt", STATE)
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive, tarfile.open(tmp_path / "a.tar", "w") as tar:
-        archive.write(path, "a.pt")
-        tar.add(path, "a.pt")
-    assert "it holds 'a.pt'. Unpack it" in refusal(tmp_path / "a.zip")
-    assert "a tar archive" in refusal(tmp_path / "a.tar")
+        archive.write(__file__, "a.py")
+        tar.add(__file__, "a.py")
+    assert "without a checkpoint: it holds 'a.py'" in refusal(tmp_path / "a.zip")
+    assert "without a checkpoint: it holds 'a.py'" in refusal(tmp_path / "a.tar")
     assert "other than deflate" in refusal(rezipped(path, tmp_path / "b.pt", compression=zipfile.ZIP_BZIP2))
 
 

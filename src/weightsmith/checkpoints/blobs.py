@@ -33,7 +33,7 @@ class SourceFile:
         self._identity = (status.st_size, status.st_mtime_ns)
 
     @contextmanager
-    def open(self) -> Iterator[io.FileIO]:
+    def open(self) -> Iterator[io.RawIOBase]:
         try:
             with io.FileIO(self._absolute) as stream:
                 status = os.fstat(stream.fileno())
@@ -107,6 +107,40 @@ class FileBlob(Blob):
     def reader(self) -> Iterator[ReadAt]:
         with self.file.open() as stream:
             yield lambda at, length: self.file.read(stream, self.start + at, length)
+
+
+class InnerFile(SourceFile):
+    """A file inside an archive. Its `path` is only for messages."""
+
+    __slots__ = ("_reader",)
+
+    def __init__(self, path: Path, size: int, reader: Callable[[], AbstractContextManager[ReadAt]]) -> None:
+        self.path, self.size, self._reader = path, size, reader
+
+    @contextmanager
+    def open(self) -> Iterator[io.RawIOBase]:
+        with self._reader() as read:
+            yield _InnerStream(read, self.size)
+
+    def read(self, stream: io.RawIOBase, start: int, length: int) -> Array:
+        if isinstance(stream, _InnerStream) and 0 <= start <= self.size - length:
+            return stream.read_at(start, length)
+        return super().read(stream, start, length)
+
+
+class _InnerStream(io.RawIOBase):
+    def __init__(self, read_at: ReadAt, size: int) -> None:
+        self.read_at, self._size, self._position = read_at, size, 0
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1, /) -> bytes:
+        left = max(self._size - self._position, 0)
+        length = left if size < 0 else min(size, left)
+        self._position += length
+        return self.read_at(self._position - length, length).tobytes() if length else b""
 
 
 class Scratch:

@@ -19,3 +19,5 @@ class Checkpoint:
     classes: tuple[str, ...] = ()
     # safetensors' string metadata.
     metadata: Mapping[str, str] = field(default_factory=dict)
+    # The checkpoint's name inside its tar or zip archive.
+    member: str | None = None

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
@@ -10,9 +11,9 @@ from weightsmith.checkpoints.inert import AttributedDict
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.plain import to_plain
 from weightsmith.checkpoints.search.candidates import Candidate, likeliest, tensor_groups
-from weightsmith.checkpoints.search.frameworks import framework_notes, refuse_partial_weights
+from weightsmith.checkpoints.search.frameworks import framework_notes, refuse_partial_weights, swapped_ema
 from weightsmith.checkpoints.search.quantized import dequantized
-from weightsmith.checkpoints.search.roles import role_of
+from weightsmith.checkpoints.search.roles import Role, role_of
 from weightsmith.checkpoints.search.state_dicts import Flattener, belongs_to_weights, inner_ema_variants
 from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor
 from weightsmith.errors import WeightsmithError, listing, suggestion
@@ -75,7 +76,10 @@ def find_weights(
 def candidates(checkpoint: Checkpoint, ignore: Sequence[str] = ()) -> list[Candidate]:
     """The places that `source.weights` has to choose between."""
     with _searching(checkpoint):
-        return likeliest(tensor_groups(checkpoint.tree, [_normal(each) for each in ignore]))
+        found = likeliest(tensor_groups(checkpoint.tree, [_normal(each) for each in ignore]))
+    swap = swapped_ema(checkpoint)
+    roles: dict[str, Role] = {"state_dict": "ema", swap[1]: "weights"} if swap else {}
+    return [replace(each, role=roles.get(each.place, each.role)) for each in found]
 
 
 def entry_at(checkpoint: Checkpoint, place: str) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 from weightsmith.checkpoints import limits
@@ -34,13 +35,34 @@ def is_distributed_folder(folder: Path) -> bool:
 
 
 def distributed_files(folder: Path) -> list[Path]:
-    """The description, then each rank's file."""
-    if not (folder / ".metadata").is_file():
+    """The descriptions, then each rank's file."""
+    described = description_names(folder, os.listdir(folder))
+    return [*(folder / name for name in described), *sorted(folder.glob("*.distcp"))]
+
+
+def description_names(folder: Path, names: list[str]) -> list[str]:
+    """One for all ranks, or one for each where they saved without talking to each other."""
+    if ".metadata" in names:
+        return [".metadata"]
+    ranks = sorted(
+        {name.split("_")[2] for name in names if re.fullmatch(r"__\d+_\d+\.distcp", name)}, key=int
+    )
+    own = [f"__{rank}.metadata" for rank in ranks]
+    missing = [name for name in own if name not in names]
+    if len(missing) == len(own):
+        missing = [".metadata"]
+    if missing:
         raise WeightsmithError(
-            f"{folder} has .distcp files but no .metadata, which is written last: the save didn't finish, "
-            "or the copy left hidden files out."
+            f"{folder} has .distcp files but no {listing(missing)}, which is written last: the save didn't "
+            "finish, or the copy left hidden files out."
         )
-    return [folder / ".metadata", *sorted(folder.glob("*.distcp"))]
+    return sorted(
+        {*own, *(name for name in names if re.fullmatch(r"__\d+\.metadata", name))}, key=natural_order
+    )
+
+
+def is_training_state(name: str) -> bool:
+    return _TRAINING_STATE.fullmatch(name) is not None
 
 
 def entry_file(folder: Path) -> Path:
@@ -63,7 +85,7 @@ def entry_file(folder: Path) -> Path:
     found = [name for name in files if name.endswith(".index.json")]
     found = found or [name for name in files if name.endswith(_SUFFIXES)]
     if len(found) > 1 or inner_checkpoints_hint(folder):
-        found = [name for name in found if not _TRAINING_STATE.fullmatch(name)]
+        found = [name for name in found if not is_training_state(name)]
     if found and set(found) <= set(ADAPTER_WEIGHTS):
         return folder / max(found)
     if any("-of-0" in name and not name.endswith(".json") for name in found):
@@ -97,9 +119,13 @@ def inner_checkpoints_hint(folder: Path) -> str:
 
 def shard_names(index: Path) -> dict[str, str]:
     """The index's `weight_map`: the file that holds each tensor."""
-    if index.stat().st_size > limits.DESCRIPTION_BYTES:
+    return listed_shards(index, index.stat().st_size, index.read_bytes)
+
+
+def listed_shards(index: Path, size: int, read: Callable[[], bytes]) -> dict[str, str]:
+    if size > limits.DESCRIPTION_BYTES:
         raise PastLimit(limits.DESCRIPTION_BYTES, "bytes for an index of shards")
-    text = index.read_bytes()
+    text = read()
     parsed = parse_json(text, "its text")
     shards = parsed.get("weight_map")
     if not isinstance(shards, dict):

@@ -18,6 +18,11 @@ NAME_LENGTH = 4_000
 UNSTORED_ELEMENTS = 2**34
 # Of one entry as plain data, where what is shared counts each time that it appears.
 PLAIN_VALUES = 1_000_000
+# Of an archive: the files in it, and how many of them are opened to find the one with weights.
+MEMBERS = 100_000
+SEARCHED_MEMBERS = 100
+# Unpacked bytes for each packed one. Deflate can't exceed this, and other methods do only for long runs.
+INFLATION = 1032
 
 
 class Malformed(Exception):

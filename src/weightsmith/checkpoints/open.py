@@ -1,31 +1,35 @@
 """Opens any checkpoint, by its content. The rarer readers are imported when they are needed."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from weightsmith.checkpoints.blobs import InnerFile, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.folders import distributed_files, entry_file, is_distributed_folder, shard_names
 from weightsmith.checkpoints.limits import Malformed, refusal
-from weightsmith.checkpoints.sniff import sniff
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.checkpoints.sniff import HEAD_BYTES, kind_of, not_a_checkpoint, sniff
+from weightsmith.errors import WeightsmithError
+
+if TYPE_CHECKING:
+    from weightsmith.checkpoints.members import Members
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """A file, an index of shards, or a folder. Nothing that it names is imported, and no tensor is read."""
+def open_checkpoint(path: Path, member: str | None = None) -> Checkpoint:
+    """A file, an index of shards, or a folder. Nothing that it names is imported, and no tensor is read.
+
+    `member` chooses the checkpoint in a tar or zip archive.
+    """
     with _reading(path):
-        if not path.is_dir():
-            return _open_entry(path)
-        if is_distributed_folder(path):
-            from weightsmith.checkpoints.readers.distributed import read_distributed
-
-            return read_distributed(path)
-        if _is_bins(path):
-            from weightsmith.checkpoints.bins import open_bins
-
-            return open_bins(path)
-        return open_checkpoint(entry_file(path))
+        checkpoint = _open_folder(path) if path.is_dir() else _open_entry(path, member)
+    if member is not None and checkpoint.member is None:
+        raise WeightsmithError(
+            f"source.member: {path} is a checkpoint itself, not an archive with one inside"
+        )
+    return checkpoint
 
 
 def checkpoint_files(path: Path) -> list[Path]:
@@ -67,28 +71,51 @@ def _reading(path: Path) -> Iterator[None]:
             gc.enable()
 
 
-def _open_entry(path: Path) -> Checkpoint:
-    if sniff(path) != "json":
-        return _open_file(path)
-    from weightsmith.checkpoints.readers.shards import read_shards
+def _open_folder(folder: Path) -> Checkpoint:
+    if is_distributed_folder(folder):
+        from weightsmith.checkpoints.readers.distributed import read_distributed
 
-    return read_shards(path, _open_file)
+        files = [SourceFile(path) for path in distributed_files(folder)]
+        ranks = [file for file in files if file.path.suffix == ".distcp"]
+        return read_distributed(folder, files[: -len(ranks)], ranks)
+    if _is_bins(folder):
+        from weightsmith.checkpoints.bins import open_bins
+
+        return open_bins(folder)
+    return open_checkpoint(entry_file(folder))
 
 
-def _open_file(path: Path) -> Checkpoint:
-    from weightsmith.checkpoints.blobs import SourceFile
+def _open_entry(path: Path, member: str | None) -> Checkpoint:
+    if path.name.endswith((".distcp", ".metadata")) and is_distributed_folder(path.parent):
+        raise WeightsmithError(f"{path} is one part of a distributed checkpoint. Give its folder.")
+    kind = sniff(path)
+    if kind == "json":
+        from weightsmith.checkpoints.readers.shards import read_shards
 
+        return read_shards(path, shard_names(path), lambda name: _open_shard(path.parent / name))
+    file = SourceFile(path)
+    if kind == "compressed":
+        from weightsmith.checkpoints.readers.tar_archive import decompressed
+
+        file = decompressed(file)
+    return _open_file(file, lambda members: members.open(member))
+
+
+def _open_shard(path: Path) -> Checkpoint | None:
+    return _open_file(SourceFile(path)) if path.is_file() else None
+
+
+def _open_file(file: SourceFile, choose: Callable[["Members"], Checkpoint] | None = None) -> Checkpoint:
+    """`choose` gives the checkpoint in an archive. Without it, an archive is refused."""
+    path = file.path
     with _reading(path):
-        if (path.suffix == ".distcp" or path.name == ".metadata") and is_distributed_folder(path.parent):
-            raise WeightsmithError(f"{path} is one part of a distributed checkpoint. Give its folder.")
-        kind = sniff(path)
-        file = SourceFile(path)
+        kind = kind_of(head := _head(file))
         if kind == "safetensors":
             from weightsmith.checkpoints.readers.safetensors import read_safetensors
 
             return read_safetensors(file)
         if kind == "zip":
-            return _open_zip(path)
+            return _open_zip(file, choose)
         if kind in ("legacy", "pickle"):
             from weightsmith.checkpoints.readers.legacy import read_legacy, read_pickle
 
@@ -97,28 +124,60 @@ def _open_file(path: Path) -> Checkpoint:
             from weightsmith.checkpoints.readers.numpy import read_npy
 
             return read_npy(file)
+        if kind in ("tar", "compressed"):
+            from weightsmith.checkpoints.members import Members, NestedArchive, Packed
+            from weightsmith.checkpoints.readers.tar_archive import tar_members
+
+            if choose is None or kind == "compressed":
+                raise NestedArchive(path)
+            packed = {name: Packed(inner, partial(_head, inner)) for name, inner in tar_members(file).items()}
+            return choose(Members(path, packed, _open_file))
     if kind == "onnx":
         raise WeightsmithError(
             f"{path} is an ONNX model, not a checkpoint. Use the one it was exported from."
         )
-    raise WeightsmithError(f"{path} is JSON, where a shard should be. Download it again.")
+    if kind == "json":
+        raise WeightsmithError(f"{path} is JSON, where a shard should be. Download it again.")
+    raise not_a_checkpoint(path, head)
 
 
-def _open_zip(path: Path) -> Checkpoint:
-    from weightsmith.checkpoints.blobs import SourceFile
+def _head(file: SourceFile) -> bytes:
+    return file.read_bytes(0, min(file.size, HEAD_BYTES))
+
+
+def _open_zip(file: SourceFile, choose: Callable[["Members"], Checkpoint] | None) -> Checkpoint:
     from weightsmith.checkpoints.readers.torch import read_torch_zip, torch_folder
     from weightsmith.checkpoints.readers.zip_archive import Archive
 
-    archive = Archive(SourceFile(path))
+    archive = Archive(file)
     if (folder := torch_folder(archive)) is not None:
         return read_torch_zip(archive, folder)
     if all(name.endswith(".npy") for name in archive.members):
         from weightsmith.checkpoints.readers.numpy import read_npz
 
         return read_npz(archive)
-    if any(name.endswith(("/archive_format", "serialized_state_dict.pt")) for name in archive.members):
-        raise WeightsmithError(f"{path} is a torch.export archive. Save the module's state dict instead.")
-    raise WeightsmithError(
-        f"{path} is a zip archive, but not one of torch.save or numpy.savez: it holds "
-        f"{listing(map(repr, archive.members))}. Unpack it, and use the checkpoint inside."
-    )
+    from weightsmith.checkpoints.members import Members, NestedArchive, Packed
+    from weightsmith.checkpoints.readers.exported import is_exported, read_exported
+
+    packed = {
+        name: Packed(
+            InnerFile(Path(f"{file.path}/{name}"), blob.size, blob.reader), partial(blob.head, HEAD_BYTES)
+        )
+        for name, blob in archive.members.items()
+    }
+    if is_exported(archive):
+        # The file inside must be torch.save's own, or archives could nest without end.
+        return read_exported(archive, lambda name: _open_torch_zip(packed[name].file))
+    if choose is None:
+        raise NestedArchive(file.path)
+    return choose(Members(file.path, packed, _open_file))
+
+
+def _open_torch_zip(file: SourceFile) -> Checkpoint:
+    from weightsmith.checkpoints.readers.torch import read_torch_zip, torch_folder
+    from weightsmith.checkpoints.readers.zip_archive import Archive
+
+    archive = Archive(file)
+    if (folder := torch_folder(archive)) is None:
+        raise Malformed("its state dict is not a file of torch.save")
+    return read_torch_zip(archive, folder)

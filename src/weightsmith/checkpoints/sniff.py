@@ -8,7 +8,11 @@ from typing import Literal
 
 from weightsmith.errors import WeightsmithError
 
-Kind = Literal["zip", "legacy", "pickle", "safetensors", "npy", "json", "onnx"]
+Kind = Literal["zip", "legacy", "pickle", "safetensors", "npy", "json", "onnx", "tar", "compressed"]
+
+HEAD_BYTES = 512
+# The module of the standard library for each signature.
+COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # ir_version, then one of ModelProto's other fields.
@@ -20,9 +24,6 @@ _UNPACK = "Unpack it, and use the checkpoint inside."
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file that it points to. Run: git lfs pull",
     b"/annex/objects/": "a git-annex pointer, not the file that it points to. Run: git annex get",
-    b"\x1f\x8b": f"compressed with gzip. {_UNPACK}",
-    b"BZh": f"compressed with bzip2. {_UNPACK}",
-    b"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
     b"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
     b"7z\xbc\xaf": f"a 7-Zip archive. {_UNPACK}",
     b"Rar!": f"a RAR archive. {_UNPACK}",
@@ -34,7 +35,21 @@ _OTHER_FILES = {
 def sniff(path: Path) -> Kind:
     """Raises an error that says what the file is instead, if it is none of these."""
     head = _head(path)
-    # First, because a header's length can look like any other signature.
+    if kind := kind_of(head):
+        return kind
+    raise not_a_checkpoint(path, head)
+
+
+def not_a_checkpoint(path: Path, head: bytes) -> WeightsmithError:
+    return WeightsmithError(f"{path} is {_what_else(head)}")
+
+
+def kind_of(head: bytes) -> Kind | None:
+    """`head` is a file's first HEAD_BYTES."""
+    # A tar starts with its first member's name, which can be anything.
+    if head[257:265] in (b"ustar\x0000", b"ustar  \0") and re.fullmatch(rb" *[0-7]+[\0 ]+", head[148:156]):
+        return "tar"
+    # Early, because a header's length can look like any other signature.
     if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(b"PK\x03\x04"):
         return "safetensors"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -49,7 +64,7 @@ def sniff(path: Path) -> Kind:
         return "onnx"
     if _JSON.match(head):
         return "json"
-    raise WeightsmithError(f"{path} is {_what_else(head)}")
+    return "compressed" if head.startswith(tuple(COMPRESSIONS)) else None
 
 
 def is_onnx(path: Path) -> bool:
@@ -61,7 +76,7 @@ def _head(path: Path) -> bytes:
         if not stat.S_ISREG(path.stat().st_mode):
             raise WeightsmithError(f"{path} is not a regular file. Save the checkpoint to one first.")
         with path.open("rb") as stream:
-            return stream.read(512)
+            return stream.read(HEAD_BYTES)
     except FileNotFoundError:
         link = f": it is a link to {path.readlink()}, which is missing" if path.is_symlink() else ""
         raise WeightsmithError(f"{path} does not exist{link}") from None
@@ -79,8 +94,6 @@ def _what_else(head: bytes) -> str:
     if _MARKUP.match(head):
         page = "an XML document" if text.startswith("<?xml") and "<html" not in text else "an HTML page"
         return f"{page}, not a checkpoint. The download probably gave a web page: use the file's direct link."
-    if head[257:262] == b"ustar":
-        return f"a tar archive. {_UNPACK} If it is from torch 0.1, load and save it with a later torch."
     if not any(head):
         return "damaged: it starts with zeros, as an unfinished download does. Download or copy it again."
     first_line = text.partition("\n")[0].strip()[:60]

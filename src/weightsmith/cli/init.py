@@ -3,11 +3,14 @@
 import argparse
 from pathlib import Path
 
+from weightsmith.checkpoints.adapters import is_adapter_folder
+from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.adapters import AdapterLayout
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.pins import checkpoint_digests
 from weightsmith.recipes.catalog import recipe_files
-from weightsmith.recipes.fitting import fit_recipe, recipe_name
+from weightsmith.recipes.fitting import fit_adapter_recipe, fit_recipe, recipe_name
 from weightsmith.recipes.scaffold import make_project
 from weightsmith.schema.source import is_url
 from weightsmith.storage.atomic import write_atomically
@@ -43,6 +46,8 @@ def _recipe(root: Path, given: str) -> tuple[str, str]:
     path, local, pin = given, Path(given), None
     if is_url(given):
         local = Downloads(root).locate(given, None, Activity())
+        if any((local / name).is_file() for name in ADAPTER_WEIGHTS):
+            local = Downloads(root).locate(given, None, Activity(), AdapterLayout())
         pin = pin_of(checkpoint_digests(local)) if local.is_file() else None
     elif local.is_absolute():
         path = portable_path(local, root)
@@ -50,7 +55,10 @@ def _recipe(root: Path, given: str) -> tuple[str, str]:
         path = local.as_posix()
     files = recipe_files(root)
     name = recipe_name(path, ())
-    text = fit_recipe(name, path, local, pin)
+    if is_adapter_folder(local):
+        text = fit_adapter_recipe(name, path, local, root)
+    else:
+        text = fit_recipe(name, path, local, pin)
     if name in files and (root / files[name]).read_bytes() == text.encode():
         return files[name], text
     free = recipe_name(path, files)

@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--stats", action="store_true", help="read the tensors: zeros, NaNs, infinities, CRCs"
     )
     parser.add_argument("--weights", metavar="PLACE", help="describe the weights there, not every candidate")
+    parser.add_argument("--member", metavar="NAME", help="the checkpoint inside a tar or zip archive")
     parser.add_argument("--all", action="store_true", help="list every tensor")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
@@ -25,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with progress("inspect") as activity, located(arguments.file, activity) as (path, name):
         activity.set("reading")
-        report = inspect(path, arguments.stats, arguments.weights) | {"path": name}
+        report = inspect(path, arguments.stats, arguments.weights, arguments.member) | {"path": name}
     if name != str(path) and "files" in report:
         report["files"] = [os.path.basename(file) for file in report["files"]]
     print(json.dumps(report, indent=2) if arguments.json else render_inspection(report, arguments.all))

@@ -7,6 +7,7 @@ from typing import Any
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.search.oddities import oddity_notes, option_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
 from weightsmith.checkpoints.search.roles import Role, role_of
 from weightsmith.checkpoints.search.state_dicts import is_extra
@@ -22,8 +23,12 @@ from weightsmith.tensors.weights import Weights
 SCHEMA_VERSION = 1
 
 
-def inspect(path: Path, stats: bool = False, place: str | None = None) -> dict[str, Any]:
+def inspect(
+    path: Path, stats: bool = False, place: str | None = None, member: str | None = None
+) -> dict[str, Any]:
     """The report on a checkpoint or an artifact. Its `kind` says which."""
+    if member is not None:
+        return inspect_checkpoint(open_checkpoint(path, member), stats, place)
     if place is not None or not (name := format_among(BUILT_IN, path)):
         try:
             checkpoint = open_checkpoint(path)
@@ -62,6 +67,7 @@ def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -
         "kind": "checkpoint",
         "path": str(checkpoint.path),
         "container": checkpoint.container,
+        **({"member": checkpoint.member} if checkpoint.member else {}),
         "size": sum(file.stat().st_size for file in checkpoint.files),
         "files": [str(file) for file in checkpoint.files],
         "bytes": {role: sizes[role] for role in ("weights", "ema", "optimizer", "mask", "other")},
@@ -145,7 +151,13 @@ def _describe(
         "dtypes": dict(dtypes.most_common()),
         "ties": [tied for tied in names.values() if len(tied) > 1],
         "extras": list(weights.extras),
-        "notes": [*notes_on(checkpoint, place), *passed_over_notes(checkpoint, place, weights, masked=False)],
+        "notes": [
+            *notes_on(checkpoint, place),
+            *passed_over_notes(checkpoint, place, weights, masked=False),
+            *stray_tensor_notes(checkpoint, weights),
+            *oddity_notes(weights),
+            *option_notes(weights),
+        ],
         "tensors": [
             {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
             | measured.get(tensor, {})

@@ -33,7 +33,8 @@ def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
 
 def _heading(report: dict[str, Any]) -> list[str]:
     files = f" in {counted(len(report['files']), 'file')}" if len(report["files"]) > 1 else ""
-    heading = f"{report['path']}: {report['container']}, {format_size(report['size'])}{files}"
+    member = f", its member {report['member']}" if "member" in report else ""
+    heading = f"{report['path']}{member}: {report['container']}, {format_size(report['size'])}{files}"
     if report["container"] == "sparse" and (dense := sum(report["bytes"].values())):
         heading += f", {report['size'] / dense:.1%} of the dense {format_size(dense)}"
     return [heading]

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from weightsmith.checkpoints.find import candidates, notes_on
+from weightsmith.checkpoints.find import candidates
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.search.oddities import possible_folds
 from weightsmith.recipes.interpolation import literal
 from weightsmith.recipes.names import RESERVED, plain_name
 from weightsmith.recipes.scaffold import RECIPE_MODELINE
+from weightsmith.recipes.source_fitting import base_of_adapter, fit_source
 from weightsmith.schema.scalars import plain_scalar
 from weightsmith.schema.source import Source
 from weightsmith.storage.urls import public_url
@@ -20,7 +22,6 @@ from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.values import values
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import escape_controls
-from weightsmith.transforms.source import load_source
 
 _FLOAT16_OVERFLOW = 65520
 _MODEL_HINT = """
@@ -47,32 +48,56 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
     checkpoint = open_checkpoint(local)
     found = [each.place or "/" for each in candidates(checkpoint) if each.role in ("weights", "ema")]
     places: Sequence[str | None] = found if len(found) > 1 else [None]
-    sources = [load_source(Source(path, weights=place), lambda _: local) for place in places]
+    specs, sources = zip(
+        *(fit_source(Source(path, weights=place), checkpoint, local) for place in places), strict=True
+    )
     tensors = [tensor for source in sources for tensor in source.weights.names_by_tensor()]
     wide = [tensor for tensor in tensors if tensor.dtype.is_floating and tensor.dtype.itemsize > 2]
+    folds = possible_folds(sources[0].weights)
+    # Scaled float8 weights would grow, and mean nothing to a loader without their scales.
+    wide = [] if "scales" in folds else wide
     presets = ["stripped", *(["half"] if wide else [])]
     if all(tensor.dtype.safetensors for tensor in tensors) and not any(s.weights.extras for s in sources):
         presets.append("safetensors")
 
     lines = [f"# doit {name}", "defaults:", f"  - artifacts: [{', '.join(presets)}]", "  - _self_", ""]
+    has_prefix = any(spec.strip_prefix for spec in specs)
+    prefixes = [_quoted(spec.strip_prefix) if spec.strip_prefix else "null" for spec in specs]
     if len(places) > 1:
+        choices = [_quoted(place) for place in found]
+        if has_prefix:
+            choices = [
+                f"{{name: {each}, prefix: {prefix}}}" for each, prefix in zip(choices, prefixes, strict=True)
+            ]
         lines += [
             "# The checkpoint holds several sets of weights, and none is a safe default, so each is built.",
             "# To ship one, remove foreach and name it under source.weights.",
             "foreach:",
-            f"  weights: [{', '.join(_quoted(place) for place in found)}]",
+            f"  weights: [{', '.join(choices)}]",
             "",
         ]
-    lines += [
-        f"# {escape_controls(note)}" for source in sources for note in notes_on(checkpoint, source.place)
-    ]
+    notes = dict.fromkeys(note for source in sources for note in source.notes())
+    lines += [f"# {escape_controls(note)}" for note in notes]
     lines += ["source:", f"  path: {_quoted(path)}", *([f"  sha256: {_quoted(sha256)}"] if sha256 else [])]
     if len(places) > 1:
-        lines.append("  weights: ${each.weights}")
+        lines.append("  weights: ${each.weights.name}" if has_prefix else "  weights: ${each.weights}")
     elif sources[0].place:
         lines.append(f"  weights: {_quoted(sources[0].place)}")
-    if prefix := _shared_prefix(sources[0].weights):
+    if has_prefix:
+        value = "${each.weights.prefix}" if len(places) > 1 else prefixes[0]
+        lines.append(f"  strip_prefix: {value}   # torch's AveragedModel adds this, and a counter")
+    elif prefix := _shared_prefix(sources[0].weights):
         lines.append(f"  # strip_prefix: {_quoted(prefix)}   # every name starts with this")
+    if specs[0].fold:
+        lines.append("  fold: [scales]   # the quantized weights become the values that they stand for")
+    elif folds:
+        lines.append(
+            f"  # fold: [{', '.join(folds)}]   # makes plain weights of those that are stored in parts"
+        )
+    if masks := [spec.mask.key for spec in specs if spec.mask and spec.mask.key]:
+        # Masks that fit only some of the sets of weights are for the user to place.
+        start = "  " if masks == masks[:1] * len(specs) else "  # "
+        lines.append(f"{start}mask: {{key: {_quoted(masks[0])}}}   # the checkpoint's pruning masks")
     if wide and any(parallel_map(_overflows, tensors)):
         lines += [
             "",
@@ -80,6 +105,17 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
             "  half:",
             "    on_overflow: keep   # some values are too large for float16",
         ]
+    return RECIPE_MODELINE + "\n".join(lines) + "\n" + _MODEL_HINT
+
+
+def fit_adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
+    """The text of a recipe that merges an adapter into the base model that it names."""
+    base, called = base_of_adapter(local, public_url(path), root)
+    unknown = "???   # the base model's path or URL" + (
+        f"; the adapter calls it {_quoted(called)}" if called else ""
+    )
+    lines = [f"# doit {name}", "defaults:", "  - artifacts: [safetensors]", "  - _self_", "", "source:"]
+    lines += [f"  path: {_quoted(base) if base else unknown}", f"  lora: {_quoted(path)}"]
     return RECIPE_MODELINE + "\n".join(lines) + "\n" + _MODEL_HINT
 
 

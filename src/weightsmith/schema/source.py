@@ -78,6 +78,7 @@ class Source(Options, frozen=True):
     average: Annotated[
         tuple[FilePath | Averaged, ...], doc("Checkpoints to average, instead of `path`.")
     ] = ()
+    member: Annotated[str | None, doc("The checkpoint inside a tar or zip archive.")] = None
     lora: Annotated[tuple[FilePath | Adapter, ...], doc("PEFT adapters to merge, in order.")] = ()
     fold: Annotated[tuple[Fold, ...], doc("What to turn into plain weights.")] = ()
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.find import find_weights, notes_on
+from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.search.oddities import oddity_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
 from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
@@ -80,7 +81,9 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     if mask and mask.soft is not None and mask.initial_value is not None:
         weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
     elif mask:
-        masks = _hard_masks(open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask.key)
+        masks = _hard_masks(
+            open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask.key, weights
+        )
         weights = apply_hard_masks(weights, masks, mask_targets(masks, _namings(found, source, weights)))
 
     @cache
@@ -89,6 +92,8 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
             *remarks,
             *notes_on(checkpoint, place),
             *passed_over_notes(checkpoint, place, found, masked=mask is not None),
+            *stray_tensor_notes(checkpoint, found),
+            *oddity_notes(weights),
             *soft_mask_notes(weights),
             *idle_rule_notes([*found, *found.extras], source),
         ]
@@ -111,7 +116,7 @@ def _average_notes(source: Source) -> list[str]:
 
 
 def _open(path: Path, source: Source) -> _Opened:
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_checkpoint(path, source.member)
     embedded = source.mask.key if source.mask and source.mask.path is None else None
     folds = "scales" in source.fold
     place, found = find_weights(checkpoint, source.weights, [embedded] if embedded else [], dequantize=folds)
@@ -130,13 +135,25 @@ def _open(path: Path, source: Source) -> _Opened:
     return _Opened(checkpoint, place, found, weights, had_scales)
 
 
-def _hard_masks(checkpoint: Checkpoint, key: str | None) -> Weights:
+def _hard_masks(checkpoint: Checkpoint, key: str | None, weights: Weights) -> Weights:
     if key is None:
         # A whole checkpoint may serve as the masks' file, and then its weights are not what is wanted.
         entries = children(checkpoint.tree).items()
         keys = [name for name, entry in entries if isinstance(entry, dict) and role_of(name, entry) == "mask"]
-        key = keys[0] if len(keys) == 1 else None
+        key = keys[0] if len(keys) == 1 else TOP if _are_nested_by_layer(checkpoint, weights) else None
     return find_weights(checkpoint, key, option="source.mask.key")[1]
+
+
+def _are_nested_by_layer(masks: Checkpoint, weights: Weights) -> bool:
+    """As NNI saves them: {layer: {weight: mask}}."""
+    groups = candidates(masks)
+    has_layers = all(
+        group.place and not any("." in name or "-" in name for name in group.tensors) for group in groups
+    )
+    # A single group may as well be all the masks of a model that has no layers.
+    return has_layers and not any(
+        name.removesuffix("_mask") in weights for group in groups for name in group.tensors
+    )
 
 
 def _namings(found: Weights, source: Source, weights: Weights) -> list[dict[str, str | None]]:

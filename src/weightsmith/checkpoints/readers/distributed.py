@@ -1,7 +1,8 @@
 """torch.distributed.checkpoint folders.
 
 `.metadata` is a pickle that cuts each tensor into chunks. Each chunk is a whole torch.save archive, at some
-offset in a rank's .distcp file, and is opened only when its tensor is read.
+offset in a rank's .distcp file, and is opened only when its tensor is read. Ranks that saved without
+collectives each have a description of their own, `__RANK.metadata`.
 """
 
 import math
@@ -15,7 +16,6 @@ import numpy as np
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.folders import distributed_files
 from weightsmith.checkpoints.inert import Unreadable
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
 from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
@@ -56,19 +56,38 @@ class _Chunk:
     record: _Record
 
 
-def read_distributed(folder: Path) -> Checkpoint:
-    paths = distributed_files(folder)
-    description, *ranks = map(SourceFile, paths)
-    if description.size > limits.DESCRIPTION_BYTES:
+def read_distributed(folder: Path, descriptions: list[SourceFile], ranks: list[SourceFile]) -> Checkpoint:
+    if sum(file.size for file in descriptions) > limits.DESCRIPTION_BYTES:
         raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of pickle")
-    unpickler = TorchUnpickler(None)
-    metadata, _ = unpickler.load(description.read_bytes(0, description.size))
-    classes = set(unpickler.classes)
+    classes: set[str] = set()
+    described = []
+    for file in descriptions:
+        unpickler = TorchUnpickler(None)
+        described.append(unpickler.load(file.read_bytes(0, file.size))[0])
+        classes.update(unpickler.classes)
     try:
-        tree = _tree(metadata.attributes, {file.path.name: file for file in ranks}, classes)
+        metadata = _joined([each.attributes for each in described])
+        tree = _tree(metadata, {file.path.name: file for file in ranks}, classes)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise Malformed("its .metadata is not what torch.distributed.checkpoint writes") from None
-    return Checkpoint(folder, "distributed", tuple(paths), tree, tuple(sorted(classes)))
+    paths = tuple(file.path for file in (*descriptions, *ranks))
+    return Checkpoint(folder, "distributed", paths, tree, tuple(sorted(classes)))
+
+
+def _joined(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each rank describes its own chunks. Of what several ranks saved, the first one's is read."""
+    entries: dict[str, Any] = {}
+    joined: dict[str, Any] = {"state_dict_metadata": entries, "storage_data": {}, "planner_data": {}}
+    for rank in ranks:
+        joined["storage_data"] = rank["storage_data"] | joined["storage_data"]
+        joined["planner_data"] |= rank.get("planner_data") or {}
+        for name, entry in rank["state_dict_metadata"].items():
+            first = entries.setdefault(name, entry).attributes
+            if first.get("size") != entry.attributes.get("size"):
+                raise Malformed(f"its ranks disagree about the shape of {name!r}")
+            if "chunks" in first and entries[name] is not entry:
+                first["chunks"] = [*entry.attributes["chunks"], *first["chunks"]]
+    return joined
 
 
 def _tree(metadata: dict[str, Any], files: dict[str, SourceFile], classes: set[str]) -> Any:

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.folders import shard_names
 from weightsmith.checkpoints.tree import children, is_tensor
 from weightsmith.errors import WeightsmithError, listing
 
 
-def read_shards(index: Path, open_shard: Callable[[Path], Checkpoint]) -> Checkpoint:
-    """The tensors come in the index's order."""
-    file_names = shard_names(index)
+def read_shards(
+    index: Path, file_names: dict[str, str], open_shard: Callable[[str], Checkpoint | None]
+) -> Checkpoint:
+    """The tensors come in the order of `file_names`, the index's. A shard that is missing opens as None."""
     paths = {name: index.parent / name for name in dict.fromkeys(file_names.values())}
-    if missing := [name for name, path in paths.items() if not path.is_file()]:
+    shards = {name: shard for name in paths if (shard := open_shard(name))}
+    if missing := [name for name in paths if name not in shards]:
         raise WeightsmithError(
             f"{index} names shards that are missing: {listing(missing)}. Download or copy them too."
         )
-    shards = {name: open_shard(path) for name, path in paths.items()}
     contents = {name: children(shard.tree) for name, shard in shards.items()}
     remedy = "The index and the shards are not from the same save: download or copy them again."
     tree = {}

@@ -22,8 +22,6 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LONGEST_END_RECORD = 22 + 0xFFFF
 _STEP = 1 << 20
 _LONGEST_NPY_HEADER = 256
-# No deflate stream expands more than this.
-_MOST_INFLATION = 1032
 
 
 class Archive:
@@ -65,7 +63,7 @@ class Archive:
 class _Window(io.RawIOBase):
     """What zipfile sees: a part of the file, of which it can't ask for too much."""
 
-    def __init__(self, stream: io.FileIO, start: int, size: int) -> None:
+    def __init__(self, stream: io.RawIOBase, start: int, size: int) -> None:
         self._stream, self._start, self._size, self._position = stream, start, size, 0
 
     def declared_members(self) -> int:
@@ -87,7 +85,7 @@ class _Window(io.RawIOBase):
         if size > limits.DESCRIPTION_BYTES:
             raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of zip directory")
         self._stream.seek(self._start + self._position)
-        data = self._stream.read(size)
+        data = self._stream.read(size) or b""
         # Counted here, before zipfile makes an object for each.
         if data.count(b"PK\x01\x02") > limits.TENSORS + 100:
             raise PastLimit(limits.TENSORS, "tensors")
@@ -123,7 +121,7 @@ class Member(Blob):
         if not 0 <= self._header <= shared.file.size - self._packed_size:
             raise Malformed(f"its member {self._name!r} lies outside the file")
         stored = entry.compress_type == zipfile.ZIP_STORED
-        if self.size != self._packed_size if stored else self.size > self._packed_size * _MOST_INFLATION:
+        if self.size != self._packed_size if stored else self.size > self._packed_size * limits.INFLATION:
             raise Malformed(f"its member {self._name!r} has an impossible size")
 
     def head(self, length: int) -> bytes:
@@ -146,7 +144,7 @@ class Member(Blob):
     @abstractmethod
     def _whole(self, step: int) -> Iterator[Array]: ...
 
-    def _data_start(self, stream: io.FileIO) -> int:
+    def _data_start(self, stream: io.RawIOBase) -> int:
         name = self._name.encode("utf-8" if self._utf8 else "cp437")
         header = self.file.read(stream, self._header, _LOCAL_HEADER.size + len(name)).tobytes()
         signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)

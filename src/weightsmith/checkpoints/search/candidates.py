@@ -66,7 +66,7 @@ def tensor_groups(tree: Any, ignore: Collection[str] = ()) -> list[Candidate]:
 
 def likeliest(groups: list[Candidate]) -> list[Candidate]:
     """The groups that the user has to choose between. Masks, metrics and the like count only if alone."""
-    likely = [group for group in groups if group.role in ("weights", "ema") and _looks_trained(group)]
+    likely = [group for group in groups if holds_weights(group)]
     if any(not _is_numpy(group) for group in likely):
         likely = [group for group in likely if not _is_numpy(group) or _has_customary_key(group)]
     names = {frozenset(group.tensors) for group in likely}
@@ -87,6 +87,10 @@ def likeliest(groups: list[Candidate]) -> list[Candidate]:
     for group in likely:
         distinct.setdefault(tuple(group.tensors.items()), group)
     return list(distinct.values())
+
+
+def holds_weights(group: Candidate) -> bool:
+    return group.role in ("weights", "ema") and _looks_trained(group)
 
 
 def _groups(place: str, role: Role, entries: dict[str, Any]) -> list[Candidate]:

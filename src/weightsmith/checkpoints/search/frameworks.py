@@ -40,6 +40,16 @@ def _is_zero_partition(top: Mapping[str, Any], entries: Mapping[str, Any]) -> bo
     return placeholders > 1 and 2 * placeholders >= sum(name.endswith(".weight") for name in tensors)
 
 
+def swapped_ema(checkpoint: Checkpoint) -> tuple[str, str] | None:
+    """Who has put the average under `state_dict`, and where the raw weights went."""
+    top = children(checkpoint.tree)
+    if "state_dict" in top and "ema_state_dict" in top and ("meta" in top or "message_hub" in top):
+        return "mmengine's EMA hook", "ema_state_dict"
+    if all(key in top for key in ("state_dict", "current_model_state", "averaging_state")):
+        return "Lightning's WeightAveraging", "current_model_state"
+    return None
+
+
 def framework_notes(checkpoint: Checkpoint, node: Any) -> list[str]:
     """What someone should know who takes the weights from `node`."""
     top = children(checkpoint.tree)
@@ -50,10 +60,10 @@ def framework_notes(checkpoint: Checkpoint, node: Any) -> list[str]:
             "A loader that wants the module back, as YOLOv5's and YOLOv8's do, can't read that: "
             "build the model and call load_state_dict."
         )
-    if "ema_state_dict" in top and "state_dict" in top and ("meta" in top or "message_hub" in top):
+    if swap := swapped_ema(checkpoint):
         notes.append(
-            "mmengine's EMA hook swaps the two when it saves: "
-            "state_dict holds the EMA weights, and ema_state_dict the raw ones."
+            f"{swap[0]} swaps the two when it saves: "
+            f"state_dict holds the EMA weights, and {swap[1]} the raw ones."
         )
     if all(key in top for key in ("weight", "config", "sr", "f0")):
         keys = ", ".join(key for key in ("config", "sr", "f0", "version") if key in top)

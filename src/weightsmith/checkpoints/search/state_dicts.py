@@ -14,7 +14,7 @@ _EMA_PREFIX = "model_ema."
 
 def is_extra(key: str) -> bool:
     """Whether a module would have put an entry that is not a tensor under this key."""
-    return key.endswith("_extra_state") or "_packed_params" in key
+    return key.endswith("_extra_state") or "_packed_params" in key or "_all_weight_values." in key
 
 
 def belongs_to_weights(key: str, value: Any) -> bool:
