@@ -9,36 +9,52 @@ if TYPE_CHECKING:
     from weightsmith.errors import CheckError, WeightsmithError
     from weightsmith.formats.base import Details, Format, Uses
     from weightsmith.formats.materials import Materials
-    from weightsmith.formats.runtime.format import RuntimeFormat, RuntimeOptions
-    from weightsmith.formats.viewer import Contents, Viewer
+    from weightsmith.formats.runtime.capture import exported, traced
+    from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+    from weightsmith.formats.runtime.signature_file import SIGNATURE_FILE, read_signature, write_signature
+    from weightsmith.formats.viewer import Contents, Viewer, zip_folder
     from weightsmith.formats.weights_format import WeightsFormat
+    from weightsmith.models.call_source import CallSource, call_source
     from weightsmith.models.graph import Graph
     from weightsmith.models.ports import Port
     from weightsmith.schema.artifact import ArtifactOptions
     from weightsmith.schema.base import doc
+    from weightsmith.tensors.dtypes import DTYPES
+    from weightsmith.tensors.tensor import StreamTensor
     from weightsmith.tensors.weights import Weights
     from weightsmith.toolchains.toolchain import Toolchain
 
 __all__ = [
+    "DTYPES",
+    "SIGNATURE_FILE",
     "ArtifactOptions",
+    "CallSource",
     "CheckError",
     "Contents",
     "Details",
     "Format",
     "Graph",
+    "Loaded",
     "Materials",
     "Port",
     "RuntimeFormat",
     "RuntimeOptions",
+    "StreamTensor",
     "Toolchain",
     "Uses",
     "Viewer",
     "Weights",
     "WeightsFormat",
     "WeightsmithError",
+    "call_source",
     "doc",
+    "exported",
     "find_weights",
     "open_checkpoint",
+    "read_signature",
+    "traced",
+    "write_signature",
+    "zip_folder",
 ]
 
 # The lightest first, so that planning a recipe imports neither NumPy nor torch.
@@ -51,10 +67,14 @@ _HOMES = (
     "formats.runtime.format",
     "formats.weights_format",
     "models.ports",
+    "formats.runtime.signature_file",
+    "tensors.tensor",
     "formats.materials",
     "checkpoints.open",
     "checkpoints.find",
     "models.graph",
+    "models.call_source",
+    "formats.runtime.capture",
 )
 
 

@@ -130,7 +130,11 @@ def _hints(part: Part, details: Details, error: OutputsDifferError, cases: Cases
         )
     if "has the shape" in difference.problem and (format_.is_lossy() or format_.precisions()):
         hints.append(f"For detections, set `outputs: {{{difference.output}: {{compare: rows}}}}`.")
-    if format_.is_graph() and format_.may_freeze(details) and not format_.is_lossy():
+    if (
+        format_.is_graph()
+        and format_.may_freeze(details)
+        and not (format_.is_lossy() or format_.keeps_control_flow())
+    ):
         hints.append(part.materials.trials(format_.checked_dims(details)).probes.blame())
     hints.append(format_.explain_mismatch(part.materials, part.path, details, case.inputs))
     tensors = model.tensors.items()

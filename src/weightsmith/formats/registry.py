@@ -17,6 +17,8 @@ BUILT_IN = {
     "sparse": "weightsmith.formats.sparse:SparseFormat",
     "m2m": "weightsmith.formats.m2m.format:M2MFormat",
     "onnx": "weightsmith.formats.onnx.format:OnnxFormat",
+    "pt2": "weightsmith.formats.pt2.format:Pt2Format",
+    "torchscript": "weightsmith.formats.torchscript.format:TorchScriptFormat",
     "bins": "weightsmith.formats.bins:BinsFormat",
     "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",
     "command": "weightsmith.formats.command:CommandFormat",

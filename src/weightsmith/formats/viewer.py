@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import json
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -148,6 +149,17 @@ class Viewer:
         if missing := [file.name for file in contents.beside if not file.is_file()]:
             raise WeightsmithError(f"{path} needs {listing(missing)} beside it. Build or copy it again.")
         return contents
+
+
+def zip_folder(path: Path, *members: str) -> str | None:
+    """For `recognizes`: the top folder of a zip archive, with its slash, if it holds these members."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
+        return None
+    folder = names[0].partition("/")[0] + "/" if names else ""
+    return folder if {folder + member for member in members} <= set(names) else None
 
 
 def changed_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -22,14 +22,14 @@ class FlatModule(torch.nn.Module):
         super().__init__()
         self.model = model
         self.training = False
-        self._call = call
+        self.call = call
 
     def train(self, mode: bool = True) -> "FlatModule":
         # Exporters switch modes, and the model is shared with other artifacts.
         return self
 
     def outputs(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self._call(self.model, inputs)
+        return self.call(self.model, inputs)
 
     def _forward(self, *inputs: torch.Tensor) -> Any:
         outputs = self.outputs(*inputs)
@@ -65,7 +65,7 @@ def flat_module(model: ModelRunner) -> FlatModule:
         return tuple(name_outputs(model.call(*inputs, module=module), outputs).values())
 
     # Tools read the inputs' names from the parameters of `forward`, so it has to have real ones.
-    parameters = ", ".join(_identifiers(list(model.tensors)))
+    parameters = ", ".join(identifiers(list(model.tensors)))
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(f"def forward(self, {parameters}): return self._forward({parameters})", namespace)
     made: FlatModule = type("Graph", (FlatModule,), {"forward": namespace["forward"]})(model.module, call)
@@ -99,7 +99,7 @@ def _check_shapes(model: ModelRunner, example: Case, results: Mapping[str, torch
             )
 
 
-def _identifiers(names: Sequence[str]) -> list[str]:
+def identifiers(names: Sequence[str]) -> list[str]:
     taken = ["self"]
     for name in names:
         word = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)

@@ -59,6 +59,9 @@ def script_state_dict(root: Any, archive: Archive, folder: str) -> dict[str, Any
     if not isinstance(root, Inert) or root.kind not in classes:
         raise Malformed("its code doesn't define its module's class")
     add(root, "", 0)
+    if f"{folder}extra/signature.json" in archive.members:
+        # `format: torchscript` empties the tensors that its graph doesn't use.
+        found = {name: tensor for name, tensor in found.items() if getattr(tensor, "size", None) != 0}
     if not found and any(name.startswith(f"{folder}constants/") for name in archive.members):
         raise WeightsmithError(
             f"{archive.file.path} is frozen TorchScript: its weights became constants without names. "

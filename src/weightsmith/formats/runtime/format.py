@@ -56,6 +56,15 @@ class RuntimeFormat(Format[OptionsT]):
     def tools(self) -> Toolchain:
         return ThisPython()
 
+    def cast(self, graph: Graph) -> tuple[Graph, Details]:
+        """For a runtime that computes as torch does: the graph under dtype, keep_dtype and on_overflow,
+        and details for the manifest. It holds a copy of the model, and its ports keep their types."""
+        if self.options.dtype is None:
+            return graph, {}
+        from weightsmith.formats.runtime.casting import cast_graph
+
+        return cast_graph(graph, self.options, self.materials.threads)
+
     def dynamic_key(self) -> bool | tuple[str, ...]:
         given: bool | tuple[str, ...] | None = getattr(self.options, "dynamic", None)
         return "dynamic" in self.honours and (given is None or given)
@@ -79,6 +88,10 @@ class RuntimeFormat(Format[OptionsT]):
                 raise WeightsmithError(
                     f"dynamic: no input's shape has the name '{dim}'.{suggestion(dim, known)}"
                 )
+
+    def validate(self) -> None:
+        if self.options.dtype is None:
+            self.refuse_keys(("keep_dtype", "on_overflow"), "nothing is cast without dtype")
 
     def uses(self) -> Uses:
         return Uses(model=True, inputs=True)
@@ -113,3 +126,8 @@ class RuntimeFormat(Format[OptionsT]):
 
     def checked_dims(self, details: Details) -> list[str]:
         return self.dynamic_dims()
+
+    def summary(self, details: Details) -> str:
+        from weightsmith.transforms.cast import describe_cast
+
+        return describe_cast(details["cast"]) if "cast" in details else ""

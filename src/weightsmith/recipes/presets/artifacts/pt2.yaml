@@ -1,0 +1,1 @@
+pt2: {format: pt2}

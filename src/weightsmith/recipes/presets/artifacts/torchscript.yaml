@@ -1,0 +1,1 @@
+torchscript: {format: torchscript}
