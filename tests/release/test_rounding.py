@@ -59,3 +59,19 @@ def test_a_file_that_is_no_onnx_model_is_a_real_difference(tmp_path):
     (tmp_path / "a.onnx").write_bytes(b"\xff" * 9)
     manifest = {"format": "onnx", "details": {}, "options": {"file": "a.onnx", "quantize": "static"}}
     assert rounding_only(manifest, ["a.onnx"], tmp_path, tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("operator", "factor", "is_rounding"),
+    [("Conv", 1 + 2e-7, True), ("Conv", 1.001, False), ("MatMul", 1 + 2e-7, False)],
+)
+def test_only_a_convolutions_weights_may_differ_in_their_last_bits(tmp_path, operator, factor, is_rounding):
+    for name, scale in (("old", 1), ("new", factor)):
+        weight = onnx.numpy_helper.from_array(np.full((1, 1, 2), scale, np.float32), "w")
+        graph = onnx.helper.make_graph(
+            [onnx.helper.make_node(operator, ["x", "w"], ["y"])], "g", [], [], [weight]
+        )
+        (tmp_path / name).mkdir()
+        onnx.save(onnx.helper.make_model(graph), tmp_path / name / "m.onnx")
+    manifest = {"format": "onnx", "options": {"file": "m.onnx"}}
+    assert bool(rounding_only(manifest, ["m.onnx"], tmp_path / "old", tmp_path / "new")) == is_rounding

@@ -1,4 +1,4 @@
-"""How far apart two statically quantized models are, which different CPUs calibrated."""
+"""How far apart two models are that different CPUs built: what was computed may differ in its last bits."""
 
 from pathlib import Path
 
@@ -10,14 +10,20 @@ from onnx.numpy_helper import to_array
 from weightsmith.tensors.differences import relative_distance
 
 
-def calibration_error(old: Path, new: Path) -> float:
-    """The graph and the quantized weights must be the same. Scales move, and what is rounded by them."""
+def rounding_error(old: Path, new: Path, is_calibrated: bool) -> float:
+    """The graph and all other weights must be the same.
+
+    Calibrated scales move, and what is rounded by them. So do convolutions' weights: the exporter folds
+    BatchNorm into them with MKL's square root, whose last bit follows the instruction set.
+    """
     try:
         first, second = onnx.load(old), onnx.load(new)
     except DecodeError:
         return np.inf
     nodes = [node for node in first.graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
-    parameters = {name for node in nodes for name in node.input[1:]}
+    nodes = nodes if is_calibrated else []
+    convolutions = [node for node in first.graph.node if node.op_type in ("Conv", "ConvTranspose")]
+    parameters = {name for node in (*nodes, *convolutions) for name in node.input[1:]}
     worst = 0.0
     for a, b in zip(first.graph.initializer, second.graph.initializer, strict=False):
         is_bias = a.data_type == onnx.TensorProto.INT32 and any(a.name == node.input[0] for node in nodes)

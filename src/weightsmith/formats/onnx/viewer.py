@@ -22,12 +22,13 @@ class OnnxViewer(Viewer):
     def rounding(
         self, manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path
     ) -> tuple[str, float] | None:
-        if manifest["options"].get("quantize") != "static":
+        main, is_calibrated = manifest["options"]["file"], manifest["options"].get("quantize") == "static"
+        if not all((folder / main).is_file() for folder in (old, new)):
             return None
-        from weightsmith.formats.onnx.rounding import calibration_error
+        from weightsmith.formats.onnx.rounding import rounding_error
 
-        main = manifest["options"]["file"]
-        return "scales calibrated on activations", calibration_error(old / main, new / main)
+        what = "scales calibrated on activations" if is_calibrated else "weights with BatchNorm folded in"
+        return what, rounding_error(old / main, new / main, is_calibrated)
 
     def inspect(self, path: Path, stats: bool) -> dict[str, Any]:
         from weightsmith.formats.onnx.inspection import inspect_onnx
