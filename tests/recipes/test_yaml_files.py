@@ -19,6 +19,9 @@ DATA = {"source": {"path": "模型 v2.ckpt"}, "artifacts": {"half": {"drop": ["a
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
+        "# café\n".encode("cp1252") + CLEAN.encode(),
         CLEAN.replace("  ", "\t").encode(),
         CLEAN.replace(": ", ":\t").replace("\n", "\t\n").encode(),
         f"# a comment\n---\n{CLEAN}...\n".encode(),
@@ -48,9 +51,7 @@ def test_untyped_values_read_as_yaml_but_keep_what_a_number_would_lose():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("a: 1\n# café\n".encode("cp1252"), "line 2: .*Save it as UTF-8"),
-        (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
-        (CLEAN.encode("utf-32"), "Save it as UTF-8"),
+        ("path: café.ckpt".encode("cp1252"), "line 1: the file is not UTF-8"),
         (b"a:\n  b: 1\nc:\n\td: 2\n", "line 4: the indentation mixes tabs and spaces"),
         (b"a: 1\nb: 2\na: 3\n", "line 3: the key 'a' appears twice"),
         (b"a: 1\n---\nb: 2\n", "2 YAML documents"),

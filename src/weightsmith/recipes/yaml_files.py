@@ -1,5 +1,6 @@
 """Reading YAML as people save it, into plain data, within limits."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -35,17 +36,13 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(content: bytes, name: str) -> YamlFile:
     if len(content) > MOST_BYTES:
         raise WeightsmithError(f"{name} is larger than {MOST_BYTES:,} bytes, the limit for a YAML file")
+    # Bytes of another encoding do no harm in a comment. In a value, _Builder refuses them.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = re.sub(r"\r+\n?", "\n", text.strip("\ufeff\x1a\0"))
     try:
-        # The parser's own reader decodes the file. The text is needed too, for the header and for tabs.
-        text = re.sub(r"\r+\n?", "\n", yaml.reader.Reader(content).buffer.strip("\ufeff\0"))
         document = _parse(text, name)
     except yaml.reader.ReaderError as error:
-        line = content.count(b"\n", 0, error.position) + 1
-        # Only an error of decoding gives its position in bytes.
-        where = f"{name}, line {line}" if error.encoding == "utf-8" else name
-        raise WeightsmithError(
-            f"{where}: not a text file in UTF-8 ({error.reason}). Save it as UTF-8."
-        ) from None
+        raise WeightsmithError(f"{name} is not a text file: {error.reason}") from None
     except RecursionError:
         raise WeightsmithError(f"{name} is nested more than {MOST_LEVELS} levels deep") from None
     data = _Builder(name).value(document, ()) if document else None
@@ -150,6 +147,8 @@ class _Builder:
 
     def _text(self, node: yaml.Node) -> str:
         text: str = node.value
+        if "\ufffd" in text:
+            raise self._error(node, "the file is not UTF-8. Save it as UTF-8.")
         if node.tag == "plain" and re.search("^\u00a0|\u00a0$|:\u00a0", text):
             raise self._error(node, "a no-break space, as in text copied from a web page. Retype it.")
         if node.tag == "plain" and re.fullmatch("[“‘„].*[”’“]", text):
