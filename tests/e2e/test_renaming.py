@@ -1,6 +1,8 @@
 """A new name for the same content is no reason to build."""
 
-from tests.checkpoint_files import MODEL_KEYS
+import sys
+
+from tests.checkpoint_files import MODEL_KEYS, save_checkpoint
 
 FORMATS = ("torch", "safetensors", "sparse", "bins", "onnx", "tkdnn")
 
@@ -22,3 +24,29 @@ def test_a_renamed_file_is_restored_with_the_bytes_of_a_build(model_project):
     assert {name.split("/")[1] for name in files if "manifest" not in name} == {"new", "child.safetensors"}
     project.doit("-a", no_cache, *names)
     assert project.artifacts() == files
+
+
+COPY = """
+import pathlib, sys
+source, output, *suffixes = map(pathlib.Path, sys.argv[1:])
+output.write_bytes(b"".join(source.with_suffix(str(each)).read_bytes() for each in suffixes))
+"""
+
+
+def test_a_command_runs_again_only_if_a_new_name_leads_to_other_files(project):
+    def command(suffix, **keys):
+        run = [sys.executable, "copy_file.py", "{input}", "{output}", suffix]
+        return {"format": "command", "file": f"out{suffix}", "run": run, **keys}
+
+    project.write("copy_file.py", COPY)
+    for stem in ("loss=0.25", "best"):
+        project.write(f"{stem}.json", stem)
+    artifacts = {"plain": command(".ckpt"), "beside": command(".json"), "full": {"format": "torch"}}
+    artifacts["child"] = command(".pt", **{"from": "full"})
+    project.recipe("net", {"source": {"path": "loss=0.25.ckpt"}, "artifacts": artifacts})
+    checkpoint = save_checkpoint(project / "loss=0.25.ckpt")
+    project.doit()
+    checkpoint.rename(project / "best.ckpt")
+    run = project.doit("net.source.path=best.ckpt", "net.artifacts.full.file=whole.pt")
+    assert run.outcomes == {"net:beside": "built", "net:full": "restored"}
+    assert project.artifacts()["net/out.json"] == b"best"

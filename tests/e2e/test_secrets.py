@@ -12,6 +12,7 @@ from net import Net
 
 def make(url, token):
     print("fetching", url, "with", token)
+    assert token.startswith("hunter")
     return Net()
 """
 CHATTY_TOOL = """
@@ -63,6 +64,8 @@ def test_no_route_leads_into_a_release(model_project, web):
     runs += [project.weightsmith("status", *variables, "project.vars.a=hunter-new", ok=None)]
     assert "a URL in model changed" in runs[-1].output
     assert leaks(project, runs) == []
+    project.write("conf/config.yaml", "project: {vars: {a: hunter-va, b: hunter-vb, c: hunter-vc}}")
+    assert "hunter" not in project.weightsmith("reproduce", "releases/1").output
     assert "fetching" in (project / ".weightsmith/logs/net/half.log").read_text()
     assert f'"{web.net}?versionId=v1"' in (project / "releases/1/manifest.json").read_text()
 

@@ -102,6 +102,10 @@ class Format(ABC, Generic[OptionsT]):
         """The file that a consumer opens, given the `file` key or its default."""
         return file
 
+    def input_name(self, name: str) -> str:
+        """As much of the name of the file that it is made from as can change the bytes."""
+        return "" if self.is_renamable else name
+
     def uses(self) -> Uses:
         return Uses()
 

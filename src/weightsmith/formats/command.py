@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details, Format, Uses
-from weightsmith.formats.command_files import CommandFiles, command_files, files_of
+from weightsmith.formats.command_files import CommandFiles, command_files, files_of, neutral_name
 from weightsmith.processes import GuardedProcess, describe_exit, with_users_threads
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import FilePath, doc
@@ -48,6 +48,9 @@ class CommandFormat(Format[CommandOptions]):
             raise WeightsmithError("run needs '{output}', the path that the program must write")
         if self.options.file is None:
             raise WeightsmithError("a command needs `file`, the name of what it writes")
+
+    def input_name(self, name: str) -> str:
+        return neutral_name(name)
 
     def uses(self) -> Uses:
         return Uses(weights=False, source_file=self.parent is None and self._mentions("{input}"))

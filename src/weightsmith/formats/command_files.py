@@ -6,6 +6,7 @@ So a tool that records its arguments gives the same bytes, and what it writes be
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +38,7 @@ class CommandFiles:
     def artifact_input(self, path: Path, files: list[Path]) -> str:
         """`path` is an artifact's main file or its folder, and `files` are all of its files."""
         if files == [path]:
-            return self._relative(self._put(path, _neutral(path.name)))
+            return self._relative(self._put(path, neutral_name(path.name)))
         top = Path(os.path.commonpath([path.parent, *files]))
         for file in files:
             self._put(file, file.relative_to(top).as_posix())
@@ -46,14 +47,14 @@ class CommandFiles:
     def source_input(self, path: Path) -> str:
         """What stands beside a checkpoint, such as its shards or a config, stands beside {input} too."""
         self._source = path = Path(os.path.abspath(path))
-        name = _STEM if path.is_dir() else _neutral(path.name)
+        name = _STEM if path.is_dir() else neutral_name(path.name)
         if path.is_dir():
             (self.folder / "input" / name).mkdir(parents=True)
             for file in walk_with_links(path):
                 self._put(file, f"{name}/{file.relative_to(path).as_posix()}")
         else:
             self._put(path, name)
-        stem = path.name.removesuffix("".join(path.suffixes))
+        stem = path.name.removesuffix(_suffixes(path.name))
         with contextlib.suppress(OSError):
             others = [each for each in path.parent.iterdir() if not self.folder.is_relative_to(each)]
             twins = {_STEM + each.name.removeprefix(stem): each for each in others if _has_stem(each, stem)}
@@ -71,7 +72,7 @@ class CommandFiles:
         if first == _STEM and self._source.is_dir():
             first = self._source.name
         elif _has_stem(Path(first), _STEM):
-            stem = self._source.name.removesuffix("".join(self._source.suffixes))
+            stem = self._source.name.removesuffix(_suffixes(self._source.name))
             first = stem + first.removeprefix(_STEM)
         return f"{self._source.parent / first}{separator}{rest}"
 
@@ -121,9 +122,15 @@ def files_of(artifact: Job, path: Path) -> list[Path]:
     return [folder / file["path"] for file in manifest["files"]]
 
 
-def _neutral(name: str) -> str:
+def neutral_name(name: str) -> str:
     """A name that stays the same when the file is renamed."""
-    return _STEM + "".join(Path(name).suffixes)
+    return _STEM + _suffixes(Path(name).name)
+
+
+def _suffixes(name: str) -> str:
+    """`.tar.gz` says what a file is, and the `.25` of `loss=0.25.ckpt` does not."""
+    found = re.search(r"(?<=.)(\.7z|\.[A-Za-z][A-Za-z0-9]*)+$", name)
+    return found[0] if found else ""
 
 
 def _has_stem(path: Path, stem: str) -> bool:

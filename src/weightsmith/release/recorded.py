@@ -18,6 +18,7 @@ from weightsmith.recipes.recipe import Recipe, used_dims
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import settle
 from weightsmith.schema.settings import Settings
+from weightsmith.storage.secrets import HIDDEN
 from weightsmith.storage.urls import public_url, redact
 
 # What stands for the folders of a path outside the project.
@@ -70,7 +71,12 @@ def with_private_parts(recorded: Any, own: Any, root: Path) -> Any:
         return {key: with_private_parts(value, own.get(key), root) for key, value in recorded.items()}
     if isinstance(recorded, list) and isinstance(own, list | tuple) and len(own) == len(recorded):
         return [with_private_parts(*pair, root) for pair in zip(recorded, own, strict=True)]
-    return own if isinstance(own, str) and public(own, root) == recorded else recorded
+    if not (isinstance(own, str) and isinstance(recorded, str)):
+        return recorded
+    pattern = ".+".join(map(re.escape, recorded.split(HIDDEN)))
+    # A release may have been recorded without the URL's versionId.
+    pattern += r"(\?.*)?" if "://" in recorded else ""
+    return own if re.fullmatch(pattern, public(own, root), re.DOTALL) else recorded
 
 
 def record_overrides(project: Project, recipes: Collection[str]) -> list[str]:

@@ -1,11 +1,8 @@
 """Comparing one artifact with what it should be, by content: what must be done, and why."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.cache.cache import Cache
@@ -19,6 +16,7 @@ from weightsmith.engine.sources.opening import Sources
 from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.engine.staleness.reasons import differences, in_brief, tensor_changes
 from weightsmith.engine.staleness.records import Record, Records
+from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME, with_checkpoint_name, with_file_name
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Parent
 from weightsmith.storage.paths import portable_path
@@ -72,7 +70,7 @@ class Assessment:
         dependencies, cache = self.dependencies, self._context.cache
         if self._context.records.is_forgotten(self._plan):
             return
-        own = [self._under_present_name(self.record.entry)] if self.record else []
+        own = [self._under_present_names(self.record.entry)] if self.record else []
         own = [
             e
             for e in own
@@ -146,17 +144,15 @@ class Assessment:
             )
         return in_brief(reasons)
 
-    def _under_present_name(self, entry: Entry) -> Entry:
-        """The result that a build would give after a change of `file`, where only the name differs."""
-        name = self._plan.job.file
-        before = json.loads(entry.build.get("option:file") or '""')
-        # Files that stand side by side, such as shards and their index, name each other.
-        if not self.dependencies.format.is_renamable or not all(
-            f"{file.path}/".startswith(f"{before}/") for file in entry.files
-        ):
-            return entry
-        files = [replace(file, path=name + file.path.removeprefix(before)) for file in entry.files]
-        return replace(entry, files=files, build=entry.build | {"option:file": json.dumps(name)})
+    def _under_present_names(self, entry: Entry) -> Entry:
+        dependencies, job, root = self.dependencies, self._plan.job, self._context.project.root
+        if dependencies.format.is_renamable:
+            entry = with_file_name(entry, job.file)
+        if CHECKPOINT_NAME in dependencies.declared:
+            snapshot = self._context.records.snapshot(job.recipe, job.name)
+            checkpoint = portable_path(dependencies.source().main, root)
+            entry = with_checkpoint_name(entry, checkpoint, snapshot.stamps if snapshot else ())
+        return entry
 
     def _trusted(self, name: str) -> dict[Path, Stamp]:
         snapshot = self._context.records.snapshot(self._plan.job.recipe, name)

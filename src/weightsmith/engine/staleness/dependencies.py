@@ -16,6 +16,7 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import dropped_by
 from weightsmith.engine.sources.opening import OpenSource, Sources, missing_file
+from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import format_of
@@ -98,9 +99,10 @@ class Dependencies:
         facts |= self._recipe_facts(plan.uses_model, plan.uses_inputs)
         facts |= self._file_facts(plan.build_files) | plan.build_tools
         if self._parent_entry and job.parent:
-            # A format that makes nothing of its own name makes nothing of its parent's.
-            name = job.parent.file if self.format.is_renamable else ""
-            files = [(file.path.removeprefix(name), file.blake3) for file in self._parent_entry.files]
+            files = [(file.path, file.blake3) for file in self._parent_entry.files]
+            if len(files) == 1 or self.format.is_renamable:
+                seen = self.format.input_name(job.parent.file)
+                files = [(path.replace(job.parent.file, seen, 1), digest) for path, digest in files]
             facts["parent:"] = digest_json([files, self._parent_entry.details])
         if self._streams_source or self._loads_source:
             # Opened now, so that a mistake in the source is reported before any worker starts.
@@ -109,8 +111,13 @@ class Dependencies:
             # Also where it changes no tensor, since details then report sparsity.
             facts["other:source.mask"] = "set"
         if plan.uses_source_file:
+            main = self.source().main
+            names = {file: file.name for file in self.source().files}
+            if main in names:
+                names[main] = self.format.input_name(main.name)
+                facts[CHECKPOINT_NAME] = main.name
             facts["other:the checkpoint"] = digest_json(
-                [(file.name, self._digest(str(file))) for file in self.source().files]
+                [(name, self._digest(str(file))) for file, name in names.items()]
             )
         for name, path in self.format.implied_files(self._root).items():
             facts[f"file:{name}"] = self._digest(str(path))
