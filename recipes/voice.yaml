@@ -1,18 +1,37 @@
 # scripts/build voice
 # A VITS-shaped model, released as Bert-VITS2's loader wants it: no posterior encoder, a fresh optimizer.
+# It is also exported whole, and as two graphs.
 default: false
 
 source:
   path: examples/voice/G_8000.pth
   weights: model
 
-model: {_target_: examples.voice.Synthesizer}
+model:
+  _target_: examples.voice.Synthesizer
+  _kwargs_: ${file:examples/voice/config.json,model}
 call: infer
 inputs:
   phonemes: {shape: [batch, length], dtype: int64, range: [0, 8]}
   speaker: {shape: [batch], dtype: int64, range: [0, 2]}
-dims: {batch: 1, length: 12}
-outputs: [audio]
+  noise_scale:
+    value: ${file:examples/voice/config.json,infer.noise_scale}
+dims: {batch: 1, length: 12, frames: 24}
+outputs:
+  audio: {at: 0}
+
+graphs:
+  encoder:
+    call: enc_p
+    inputs:
+      phonemes: ${inputs.phonemes}
+    outputs: [mean, log_deviation]
+  decoder:
+    call: dec
+    inputs:
+      latent: {shape: [batch, 16, frames]}
+      voice: {shape: [batch, 16, 1]}
+    outputs: [audio]
 
 artifacts:
   release:
@@ -29,3 +48,10 @@ artifacts:
     file: G_8000_release_half.pth
     dtype: float16
     envelope: ${artifacts.release.envelope}
+  whole:
+    format: onnx
+    graphs: []
+    # onnxruntime would draw other noise than torch, and the two couldn't be compared.
+    inputs:
+      noise_scale: {value: 0.0}
+  parts: {format: onnx}

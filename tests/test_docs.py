@@ -1,5 +1,6 @@
 """The docs' examples run, their YAML is valid, their links lead somewhere, and the reference is true."""
 
+import os
 import re
 import shlex
 import tomllib
@@ -25,15 +26,18 @@ def blocks(page):
 
 def follow(page, project, env=None):
     """Do as the page says. Each line shown after a command must start a line of its output."""
+    outputs = []
     for language, file, text in blocks(REPOSITORY / page):
         if file:
             project.write(file, text)
         for step in text.split("$ ")[1:] if language == "console" else ():
             command, *shown = step.splitlines()
-            output = project.run(*shlex.split(command), env=env).output
+            fails = any(line.startswith("failed") for line in shown)
+            outputs.append(output := project.run(*shlex.split(command), env=env, ok=not fails).output)
             lines = [" ".join(line.split()) for line in output.splitlines()]
             for expected in shown:
                 assert any(line.startswith(" ".join(expected.split())) for line in lines), output
+    return outputs
 
 
 def test_the_tutorial(project):
@@ -42,21 +46,44 @@ def test_the_tutorial(project):
     assert (project / "releases/1.0.0/SHA256SUMS").is_file()
 
 
+def test_signatures(project):
+    page = REPOSITORY / "docs/signatures.md"
+    for _, file, text in blocks(page):
+        if file:
+            project.write(file, text)
+    # The last example belongs to the first recipe.
+    own = yaml.safe_load(blocks(page)[-1][2])
+    project.recipe("own", yaml.safe_load((project / "recipes/speak.yaml").read_text()) | own)
+    # One run builds them all, since each would start torch anew.
+    run = project.doit()
+    assert "warning" not in run.output
+    shown = re.findall(r"^built +(\S+)", page.read_text(), re.MULTILINE)
+    assert run.outcomes == dict.fromkeys([*shown, "own:adjustable", "own:encoder"], "built")
+    for step in re.findall(r"^\$ (weightsmith .*\n(?:[^$`].*\n)*)", page.read_text(), re.MULTILINE):
+        command, *lines = step.splitlines()
+        output = " ".join(project.run(*shlex.split(command)).output.split())
+        assert all(" ".join(line.split()) in output for line in lines), output
+
+
 def test_writing_a_format(project):
     page = "docs/writing-a-format.md"
-    (package,) = (
-        tomllib.loads(text)["project"]
-        for language, _, text in blocks(REPOSITORY / page)
-        if language == "toml"
-    )
-    # What installing the package would leave.
-    ((group, points),) = package["entry-points"].items()
-    installed = "npz_format/npz_format-1.0.dist-info"
-    project.write(f"{installed}/METADATA", f"Name: {package['name']}\nVersion: {package['version']}\n")
-    project.write(f"{installed}/entry_points.txt", f"[{group}]\nnpz = {points['npz']}\n")
+    packages = [
+        (file, tomllib.loads(text)) for kind, file, text in blocks(REPOSITORY / page) if kind == "toml"
+    ]
+    folders = [project / file.rpartition("/")[0] for file, _ in packages]
+    for folder, (_, settings) in zip(folders, packages, strict=True):
+        package = settings["project"]
+        project.install(folder, package["name"], package["entry-points"]["weightsmith.formats"])
     save_checkpoint(project / "net.ckpt")
-    env = {"PYTHONPATH": str(project / "npz_format")}
-    follow(page, project, env)
+    env = {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    outputs = follow(page, project, env)
+    assert re.search(r"Tracing freezes what gate.py:6 \(`if x.abs", " ".join(outputs[-1].split()))
+    assert sorted(project.artifacts()) == [
+        "gate/plain.manifest.json",
+        "gate/plain.ort",
+        "net/arrays.manifest.json",
+        "net/arrays.npz",
+    ]
     loaded = weightsmith.load(project / "artifacts/net/arrays.npz")
     assert torch.equal(loaded["head.bias"], state_dict()["head.bias"].half())
     assert (
@@ -65,7 +92,7 @@ def test_writing_a_format(project):
 
     module = project / "npz_format/npz_format.py"
     module.write_text(module.read_text().replace("tensor.array()", "-tensor.array()"))
-    assert "check failed" in project.doit(env=env, ok=False).output
+    assert "check failed" in project.doit("net", env=env, ok=False).output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -67,7 +67,7 @@ class Generator(nn.Module):
 
 
 class Synthesizer(nn.Module):
-    def __init__(self, phonemes: int = 8, speakers: int = 2, width: int = 16) -> None:
+    def __init__(self, phonemes: int, speakers: int, width: int) -> None:
         super().__init__()
         self.enc_p = TextEncoder(phonemes, width)
         self.dec = Generator(width)
@@ -84,8 +84,11 @@ class Synthesizer(nn.Module):
         distance = (self.flow(latent, voice) - mean_p) / logs_p.exp()
         return self.dec(latent, voice), (logs_p - logs_q - 0.5 + 0.5 * distance**2).mean()
 
-    def infer(self, phonemes: Tensor, speaker: Tensor, noise_scale: float = 0.667) -> Tensor:
+    def infer(
+        self, phonemes: Tensor, speaker: Tensor, noise_scale: float = 0.667
+    ) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """The audio, and then the steps on the way to it."""
         voice = self.emb_g(speaker)[..., None]
         mean, logs = self.enc_p(phonemes)
         latent = mean + torch.randn_like(mean) * logs.exp() * noise_scale
-        return self.dec(self.flow(latent, voice, reverse=True), voice)
+        return self.dec(self.flow(latent, voice, reverse=True), voice), (latent, mean, logs)

@@ -3,6 +3,7 @@
 Run: python -m examples.voice.train
 """
 
+import json
 from pathlib import Path
 
 import torch
@@ -11,8 +12,7 @@ from torch.nn import functional
 from examples.voice import FRAMES_PER_PHONEME, SAMPLES_PER_FRAME, Synthesizer
 
 CHECKPOINT = Path(__file__).parent / "G_8000.pth"
-STEPS = 8000
-LEARNING_RATE = 2e-4
+CONFIG = json.loads((Path(__file__).parent / "config.json").read_bytes())
 
 
 def tones(phonemes: torch.Tensor, speaker: torch.Tensor) -> torch.Tensor:
@@ -25,19 +25,19 @@ def tones(phonemes: torch.Tensor, speaker: torch.Tensor) -> torch.Tensor:
 def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    model = Synthesizer()
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.8, 0.99), eps=1e-9)
-    for _ in range(STEPS):
+    model, train = Synthesizer(**CONFIG["model"]), CONFIG["train"]
+    optimizer = torch.optim.AdamW(model.parameters(), train["learning_rate"], train["betas"], train["eps"])
+    for _ in range(train["steps"]):
         phonemes, speaker = torch.randint(8, (4, 6)), torch.randint(2, (4,))
         audio = tones(phonemes, speaker)
         heard, divergence = model(phonemes, speaker, audio)
         optimizer.zero_grad()
         (45 * functional.l1_loss(heard, audio) + divergence).backward()
         optimizer.step()
-    error = functional.l1_loss(model.infer(phonemes, speaker), audio)
+    error = functional.l1_loss(model.infer(phonemes, speaker)[0], audio)
     print(f"mean absolute error of synthesized audio: {error:.3f}")
-    state = {"model": model.state_dict(), "iteration": STEPS, "optimizer": optimizer.state_dict()}
-    torch.save(state | {"learning_rate": LEARNING_RATE}, CHECKPOINT)
+    state = {"model": model.state_dict(), "iteration": train["steps"], "optimizer": optimizer.state_dict()}
+    torch.save(state | {"learning_rate": train["learning_rate"]}, CHECKPOINT)
 
 
 if __name__ == "__main__":

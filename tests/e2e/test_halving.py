@@ -1,5 +1,8 @@
 """Stripped and halved checkpoints, through real doit and weightsmith processes."""
 
+import json
+
+import onnxruntime
 import torch
 
 from examples.voice import Synthesizer
@@ -34,8 +37,10 @@ def test_convert_gives_doits_bytes_without_a_heavy_import(project):
 
 def test_the_voice_example_is_what_bert_vits2_loads(project):
     project.copy_examples("voice")
-    assert project.doit("voice").outcomes == {"voice:release": "built", "voice:half": "built"}
-    model = Synthesizer()
+    run = project.doit("voice")
+    assert run.outcomes == {f"voice:{name}": "built" for name in ("release", "half", "whole", "parts")}
+    assert "warning" not in run.output
+    model = Synthesizer(**json.loads((project / "examples/voice/config.json").read_bytes())["model"])
     source = torch.load(project / "examples/voice/G_8000.pth")["model"]
     optimizer = torch.optim.AdamW(model.parameters(), 2e-4, betas=(0.8, 0.99), eps=1e-9)
     for file, dtype in (("G_8000_release.pth", torch.float32), ("G_8000_release_half.pth", torch.float16)):
@@ -45,3 +50,17 @@ def test_the_voice_example_is_what_bert_vits2_loads(project):
         torch.testing.assert_close(release.pop("model"), expected, rtol=0, atol=0)
         assert release == {"iteration": 0, "learning_rate": 0.0001, "optimizer": optimizer.state_dict()}
     assert 0 < project.manifest("voice:half")["checks"]["outputs"]["error"] < 0.01
+
+    def run_graph(file, **inputs):
+        session = onnxruntime.InferenceSession(project / "artifacts/voice" / file)
+        return [
+            torch.from_numpy(each) for each in session.run(None, {n: x.numpy() for n, x in inputs.items()})
+        ]
+
+    model.load_state_dict(source)
+    phonemes, speaker = torch.tensor([[1, 5, 2]]), torch.tensor([1])
+    with torch.no_grad():
+        audio, voice = model.infer(phonemes, speaker, noise_scale=0)[0], model.emb_g(speaker)[..., None]
+        latent = model.flow(run_graph("parts/encoder.onnx", phonemes=phonemes)[0], voice, reverse=True)
+    torch.testing.assert_close(run_graph("whole.onnx", phonemes=phonemes, speaker=speaker), [audio])
+    torch.testing.assert_close(run_graph("parts/decoder.onnx", latent=latent, voice=voice), [audio])

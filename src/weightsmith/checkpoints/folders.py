@@ -27,7 +27,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TRAINING_STATE = re.compile(
     r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
 )
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
+CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 
 
 def is_distributed_folder(folder: Path) -> bool:
@@ -83,7 +83,7 @@ def entry_file(folder: Path) -> Path:
         )
     files = [name for name in names if not (folder / name).is_dir()]
     found = [name for name in files if name.endswith(".index.json")]
-    found = found or [name for name in files if name.endswith(_SUFFIXES)]
+    found = found or [name for name in files if name.endswith(CHECKPOINT_SUFFIXES)]
     if len(found) > 1 or inner_checkpoints_hint(folder):
         found = [name for name in found if not is_training_state(name)]
     if found and set(found) <= set(ADAPTER_WEIGHTS):

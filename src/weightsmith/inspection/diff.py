@@ -9,6 +9,7 @@ from weightsmith.checkpoints.find import TOP, candidates, find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
+from weightsmith.inspection import graph_folders
 from weightsmith.inspection.recognition import format_among
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
@@ -35,6 +36,8 @@ def diff(
             first, second = _open(a, b), _open(b, a)
         except WeightsmithError:
             if not (name := format_among(format_names(), a, b)):
+                if places == (None, None) and (graphs := graph_folders.diff_graphs(a, b, tolerance)):
+                    return {"schema_version": SCHEMA_VERSION, **graphs}
                 raise
         else:
             place_a, weights_a = _weights(first, places[0], "--weights-a", unwrap)
@@ -54,6 +57,8 @@ def diff(
 
 def render_diff(report: dict[str, Any], everything: bool = False) -> str:
     """Only the largest differences are listed, unless `everything` is asked for."""
+    if report["kind"] == graph_folders.KIND:
+        return graph_folders.render_graphs_diff(report, everything)
     if "format" in report:
         return viewer_of(report["format"]).render_diff(report, everything)
     sides = [

@@ -14,6 +14,7 @@ from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
+from weightsmith.inspection.graph_folders import graphs_in, inspect_graphs
 from weightsmith.inspection.recognition import format_among
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.statistics import tensor_statistics
@@ -34,6 +35,8 @@ def inspect(
             checkpoint = open_checkpoint(path)
         except WeightsmithError:
             if not (name := format_among(format_names(), path)):
+                if place is None and (graphs := graphs_in(path)):
+                    return {"schema_version": SCHEMA_VERSION, **inspect_graphs(path, graphs, stats)}
                 raise
         else:
             return inspect_checkpoint(checkpoint, stats, place)

@@ -4,6 +4,7 @@ from typing import Any
 
 from weightsmith.errors import listing
 from weightsmith.formats.registry import viewer_of
+from weightsmith.inspection import graph_folders
 from weightsmith.tensors.statistics import tensor_row
 from weightsmith.text import escape_controls, left_out, table
 from weightsmith.units import counted, format_size
@@ -17,6 +18,8 @@ _HALF_OVERFLOW = 65520
 
 def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
     """Long lists are cut short, unless `everything` is asked for."""
+    if report["kind"] == graph_folders.KIND:
+        return graph_folders.render_graphs(report, everything)
     if report["kind"] != "checkpoint":
         return viewer_of(report["kind"]).render(report, everything)
     sections = [

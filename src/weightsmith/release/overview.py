@@ -49,11 +49,21 @@ class ShownArtifact:
             steps.append(f"pruned {prune['pattern'] or percent(prune['sparsity'])}")
         if options.get("dtype"):
             steps.append(options["dtype"])
+        if graphs := self.graphs:
+            steps.append(" + ".join(graphs))
         return steps + viewer_of(self.format).steps(options, self.at("details") or {})
+
+    @property
+    def graphs(self) -> Mapping[str, Any]:
+        """For a folder of graphs, the details of each."""
+        return graph_details(self.manifest or {})
 
     def at(self, *keys: str) -> Any:
         """A value of the manifest, or None. Other packages' formats put there what they like."""
         value: Any = self.manifest
+        if keys[0] == "details" and self.graphs:
+            # All the graphs are made with the same options, from the same weights.
+            value = {"details": next(iter(self.graphs.values()))}
         for key in keys:
             value = value.get(key) if isinstance(value, Mapping) else None
         return value
@@ -90,6 +100,13 @@ class ShownModel:
     @property
     def artifacts(self) -> list[ShownArtifact]:
         return [artifact for artifact in self.lineage if artifact.manifest is not None]
+
+
+def graph_details(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each graph's details by its name, or none for an artifact that is no folder of graphs."""
+    details = manifest.get("details") or {}
+    graphs = details.get("graphs") if list(details) == ["graphs"] else None
+    return graphs if isinstance(graphs, Mapping) else {}
 
 
 def finite(value: Any) -> float | None:
