@@ -3,10 +3,16 @@
 from functools import cache
 from pathlib import Path
 
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.kind_files import find_kind_files
+from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.formats.checks import check_artifact
 from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import format_of
 from weightsmith.formats.writing import write_artifact
+from weightsmith.models.kinds.base import KindSource
+from weightsmith.models.kinds.registry import kind_of
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.transforms.source import load_source
@@ -24,6 +30,7 @@ class Staged:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._source = cache(lambda: load_source(self.job.spec.source, self.root.joinpath))
         self._session = cache(self._open_session)
+        self._kind = cache(self._open_kind)
         self._parent = None
         if self.job.parent:
             parent = Staged(root, recipe, self.job.parent.name)
@@ -44,11 +51,22 @@ class Staged:
     def _prepare(self):
         format_ = format_of(self.job)
         return format_, format_.make_materials(
-            self.root, open_source=self._source, open_session=self._session, parent=self._parent
+            self.root,
+            open_source=self._source,
+            open_session=self._session,
+            parent=self._parent,
+            kind=self._kind,
         )
+
+    def _open_kind(self):
+        spec, downloads, files = self.job.spec, Downloads(self.root), {}
+        if spec.kind:
+            source = OpenSource(spec.source, self.root, downloads, Activity())
+            files = find_kind_files(spec, source, self.root, downloads, Activity()).files
+        return kind_of(spec, KindSource(self.root, files, self._source))
 
     def _open_session(self):
         from weightsmith.models.session import ModelSession
 
         spec = spec_with_saved_arguments(self.job.spec, self._source)
-        return ModelSession(spec, None if spec.source == "model" else self._source().weights)
+        return ModelSession(spec, None if spec.source == "model" else self._source().weights, self._kind())

@@ -20,6 +20,10 @@ FOR_WORK = """
 """
 
 
+FOR_PLANNING += " ModelKind KindOptions Recognized Opened NoSignatureError Batches GraphSpec Input Output"
+FOR_PLANNING += " FROM_KIND"
+
+
 def test_the_public_names():
     assert sorted(plugin.__all__) == sorted((FOR_PLANNING + FOR_WORK).split())
     assert all(getattr(plugin, name) is not None for name in plugin.__all__)

@@ -1,4 +1,4 @@
-"""The public names for formats of other packages. Each is imported on first use."""
+"""The public names for formats and kinds of other packages. Each is imported on first use."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from weightsmith.formats.runtime.signature_file import SIGNATURE_FILE, read_signature, write_signature
     from weightsmith.formats.viewer import Contents, Viewer, zip_folder
     from weightsmith.formats.weights_format import WeightsFormat
+    from weightsmith.models.batches import Batches
     from weightsmith.models.call_source import CallSource, call_source
     from weightsmith.models.graph import Graph
+    from weightsmith.models.kinds.base import ModelKind, NoSignatureError, Opened, Recognized
     from weightsmith.models.ports import Port
     from weightsmith.schema.artifact import ArtifactOptions
     from weightsmith.schema.base import doc
+    from weightsmith.schema.kind import FROM_KIND, KindOptions
+    from weightsmith.schema.model import GraphSpec, Input, Output
     from weightsmith.tensors.dtypes import DTYPES
     from weightsmith.tensors.tensor import StreamTensor
     from weightsmith.tensors.weights import Weights
@@ -26,17 +30,27 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DTYPES",
+    "FROM_KIND",
     "SIGNATURE_FILE",
     "ArtifactOptions",
+    "Batches",
     "CallSource",
     "CheckError",
     "Contents",
     "Details",
     "Format",
     "Graph",
+    "GraphSpec",
+    "Input",
+    "KindOptions",
     "Loaded",
     "Materials",
+    "ModelKind",
+    "NoSignatureError",
+    "Opened",
+    "Output",
     "Port",
+    "Recognized",
     "RuntimeFormat",
     "RuntimeOptions",
     "StreamTensor",
@@ -62,6 +76,10 @@ _HOMES = (
     "errors",
     "schema.base",
     "schema.artifact",
+    "schema.kind",
+    "schema.model",
+    "models.batches",
+    "models.kinds.base",
     "formats.base",
     "formats.viewer",
     "formats.runtime.format",

@@ -89,12 +89,24 @@ class Cases:
                     f"and the input '{fed}' takes {spec.dtype} {list(spec.axes)}"
                 )
             dims |= {axis: n for axis, n in zip(spec.axes, state.shape, strict=True) if isinstance(axis, str)}
+        chosen = model.batches.following(case.inputs, outputs) if model.batches else {}
+        fed_inputs = set(model.spec.feeds.values())
+        chosen = {
+            name: chosen[name].to(case.inputs[name].dtype)
+            for name in model.tensors
+            if name in chosen and name not in fed_inputs
+        }
+        for name, tensor in chosen.items():
+            sizes = zip(model.tensors[name].axes, tensor.shape, strict=True)
+            dims |= {axis: n for axis, n in sizes if isinstance(axis, str)}
         dims = derive(model.spec.dims, dims)
         if self._varied is not None and any(
             dims[d] != n for d, n in case.dims.items() if d not in self._varied
         ):
             return None
-        rows = [row + len(case.rows) for row in case.rows]
-        made = model.case(dims, len(self) + 1, rows)
-        state_inputs = {fed: outputs[name] for name, fed in model.spec.feeds.items()}
-        return dataclasses.replace(made, inputs=made.inputs | state_inputs, step=case.step + 1)
+        chosen |= {fed: outputs[name] for name, fed in model.spec.feeds.items()}
+        if len(chosen) == len(model.tensors):
+            made = dataclasses.replace(case, dims=dims)
+        else:
+            made = model.case(dims, len(self) + 1, [row + len(case.rows) for row in case.rows])
+        return dataclasses.replace(made, inputs=made.inputs | chosen, step=case.step + 1)

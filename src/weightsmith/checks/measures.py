@@ -121,12 +121,14 @@ class _CaseMeasure:
     def __init__(self, found: Measurements, cases: Cases, index: int, case: Case) -> None:
         self._found, self._spec, self._index, self._case = found, cases.model.spec, index, case
         self._is_pooled = not case.probe and (bool(case.rows) or not found.real)
-        data = cases.model.data
+        data, self._batches = cases.model.data, cases.model.batches
         sampled = (batch_size(data[name], tuple(case.inputs[name].shape)) for name in data)
         self._batch = next(sampled, None) or next((len(x) for x in case.inputs.values() if x.ndim), 1)
 
     def add(self, actual: Tensors, expected: Tensors, any_shape: bool) -> None:
         found, case = self._found, self._case
+        if self._batches:
+            actual, expected = (self._batches.compared(case.inputs, each) for each in (actual, expected))
         if self._is_pooled and not case.step:
             found.samples += len(case.rows) or self._batch
         as_rows = [name for name in expected if self._spec.output(name).compare == "rows"]

@@ -11,6 +11,7 @@ from weightsmith.checks.sizes import Varied, free_dims, runnable_case
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.data import Samples, open_data, samples_of
 from weightsmith.models.inputs import Case, batch_size, shape_at
+from weightsmith.models.kinds.samples import read_labels
 from weightsmith.models.runner import ModelRunner
 from weightsmith.schema.base import Data
 
@@ -23,13 +24,14 @@ def sample_cases(
 ) -> Iterator[Case]:
     """Up to `most` of the inputs' samples, or of the data given `instead`. Without any, a few of noise."""
     data = model.open_data(instead) if instead else {}
-    data |= {name: model.data[name] for name, spec in model.tensors.items() if spec.data and name not in data}
+    if any(spec.data and name not in data for name, spec in model.tensors.items()):
+        data = model.data | data
     dims = model.example().dims
     if not data:
         batch = next((shape[0] for spec in model.tensors.values() if (shape := shape_at(spec, dims))), 1)
         yield from (model.case(dims, draw) for draw in range(-(-FEW_SAMPLES // max(batch, 1))))
         return
-    own = _own_sizes(model, data)
+    own = _own_sizes(model, {name: samples for name, samples in data.items() if samples.read})
     as_they_are = dims | {dim: own[dim] for dim in free_dims(model, varied) if dim in own}
     if as_they_are != dims and (found := runnable_case(model, as_they_are)):
         dims = found.dims
@@ -38,7 +40,10 @@ def sample_cases(
     batch = max(1, min(batch_size(data[name], shape_at(model.tensors[name], dims)) for name in data))
     rows = spread(total, most)
     for draw, start in enumerate(range(0, len(rows), batch)):
-        case = model.case(dims, draw, rows[start : start + batch], data)
+        taken = rows[start : start + batch]
+        sizes = model.own_sizes([taken[n % len(taken)] for n in range(batch)])
+        free = {dim: sizes[dim] for dim in free_dims(model, varied) if dim in sizes}
+        case = model.case(dims | free, draw, taken, data)
         yield dataclasses.replace(case, rows=()) if is_stretched else case
 
 
@@ -72,6 +77,9 @@ def open_labels(model: ModelRunner) -> Samples:
         raise WeightsmithError("check.accuracy_drop needs the recipe to have `labels`, and inputs with data")
     if given == "folders":
         labels = _folder_labels(next((samples for samples in data if samples.files), None))
+    elif (files := model.spec.samples) and files.text and not model.spec.label_files:
+        classes = model.session.kind.class_names(model.module)
+        labels = samples_of(read_labels(files, given, classes, model.root), "labels")
     else:
         labels = open_data(given, "labels", model.root)
     total = max(samples.shape[0] for samples in data)

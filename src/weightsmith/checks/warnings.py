@@ -18,6 +18,7 @@ CODES = (
     "left-out-output",
     "new-weights",
     "noise-samples",
+    "not-run",
     "outlier",
     "stateful-model",
     "unchecked-output",

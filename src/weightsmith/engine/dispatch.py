@@ -11,11 +11,12 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.publish.manifest import describe_files
-from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
+from weightsmith.engine.run.execute import KIND_FILE, JobOutput, JobRequest, execute
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.schema.model import MODEL_KEYS
 from weightsmith.storage.digests import digest_json
+from weightsmith.storage.stamps import stamp
 
 
 class Executor(Protocol):
@@ -81,6 +82,10 @@ class Dispatch:
         project, dependencies, spec = self._context.project, self._dependencies, self._job.spec
         parent, source = dependencies.materials.parent, dependencies.opened
         shared = msgspec.to_builtins([getattr(spec, key) for key in ("source", *MODEL_KEYS)])
+        locations = dict(source.locations) if source else {}
+        locations |= {KIND_FILE + name: file for name, file in dependencies.kind_files.items()}
+        # A kind answers for one recipe, and for its files as they were.
+        kind = [msgspec.to_builtins(spec), [(n, stamp(file)) for n, file in dependencies.kind_files.items()]]
         deps = [
             dependencies.stamps.get(file)
             for pattern in spec.deps
@@ -93,7 +98,7 @@ class Dispatch:
             staging=str(staged),
             log=str(self._log),
             threads=self._context.threads,
-            locations={path: str(local) for path, local in source.locations.items()} if source else {},
+            locations={path: str(local) for path, local in locations.items()},
             reads=[
                 path
                 for path, found in dependencies.stamps.items()
@@ -105,5 +110,5 @@ class Dispatch:
             expected=dependencies.expected,
             # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
             hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
-            worker_key=digest_json([shared, source.stamps if source else None, deps]),
+            worker_key=digest_json([shared, source.stamps if source else None, deps, spec.kind and kind]),
         )

@@ -44,6 +44,8 @@ class Uses:
     inputs: bool = False
     # The checkpoint as a file, optimizer state and all.
     source_file: bool = False
+    # The kind's options and files, through `materials.kind()`. The model and the inputs bring them too.
+    kind: bool = False
 
 
 class Format(ABC, Generic[OptionsT]):
@@ -70,6 +72,8 @@ class Format(ABC, Generic[OptionsT]):
         self.job = job
         self.parent = parent
         self.options: OptionsT = msgspec.convert(job.options, self.options_type)  # type: ignore[assignment]
+        # With a kind, `job.spec` has only what the recipe wrote until formats/settling.py has finished it.
+        self.is_settled = job.spec.kind is None
 
     @cached_property
     def by_graph(self) -> dict[str, Format[Any]]:
@@ -97,6 +101,9 @@ class Format(ABC, Generic[OptionsT]):
             unset = field.default_factory() if callable(field.default_factory) else field.default
             if field.encode_name in keys and getattr(self.options, field.name) != unset:
                 raise WeightsmithError(f"{field.encode_name} can't be used here: {reason}")
+
+    def default_file(self) -> str:
+        return self.job.name + self.suffix
 
     def main_file(self, file: str) -> str:
         """The file that a consumer opens, given the `file` key or its default."""

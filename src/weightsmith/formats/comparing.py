@@ -67,6 +67,8 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
     counts_classes = check.top1 is not None or check.accuracy_drop is not None or is_unbounded
     if counts_classes or (model.data and not format_.copies_the_source(materials)):
         most = check.samples or (MANY_SAMPLES if counts_classes or standard.is_lossy else FEW_SAMPLES)
+        if model.batches and model.batches.most and not check.samples:
+            most = min(most, model.batches.most)
         cases.add(sample_cases(model, most, trials.varied))
     labels = open_labels(model) if check.accuracy_drop is not None else None
     metric = Metric(model, check.metric) if check.metric else None
@@ -110,9 +112,10 @@ def _judged_on_noise(model: ModelRunner) -> str:
             "its samples had to be repeated to fill the inputs' sizes, so the error says little about real "
             "ones. Give it longer samples, or make the axis dynamic."
         )
+    key = "samples" if model.spec.kind else f"inputs.{next(iter(model.tensors))}.data"
     return (
         "it is lossy, and was compared on noise, which says little about its error on real inputs. "
-        f"Give `inputs.{next(iter(model.tensors))}.data` some real samples."
+        f"Give `{key}` some real samples."
     )
 
 

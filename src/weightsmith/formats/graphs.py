@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from weightsmith.formats.base import Details, Format
+from weightsmith.models.kinds.registry import kind_class
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -29,12 +30,18 @@ class Part:
 
 def is_folder(format_: Format[Any]) -> bool:
     """Whether the artifact is a folder with a file for each graph."""
-    return bool(format_.job.spec.graphs) and format_.is_graph()
+    return format_.is_graph() and (bool(format_.job.spec.graphs) or has_side_files(format_))
+
+
+def has_side_files(format_: Format[Any]) -> bool:
+    """Whether the folder also holds what the recipe's kind puts beside the graphs."""
+    name = format_.job.spec.kind_name
+    return bool(name) and not format_.graph and format_.is_graph() and kind_class(name).has_side_files
 
 
 def graph_formats(format_: Format[Any]) -> dict[str, Format[Any]]:
     """The format for each graph's file. The same ones write and check."""
-    if not is_folder(format_):
+    if not (is_folder(format_) and format_.job.spec.graphs):
         return {"": format_}
     if not format_.by_graph:
         parents = graph_formats(format_.parent) if format_.parent else {}
@@ -46,6 +53,7 @@ def graph_formats(format_: Format[Any]) -> dict[str, Format[Any]]:
             )
             format_.by_graph[name] = type(format_)(job, parents.get(name, format_.parent))
             format_.by_graph[name].graph = name
+            format_.by_graph[name].is_settled = format_.is_settled
     return format_.by_graph
 
 

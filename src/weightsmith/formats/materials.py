@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from weightsmith.checks.trials import Trials
+    from weightsmith.models.kinds.base import ModelKind
     from weightsmith.models.runner import ModelRunner
     from weightsmith.models.session import ModelSession
 
@@ -30,6 +31,10 @@ class Parent:
 
     path: Path
     details: dict[str, Any]
+
+
+def _no_kind() -> ModelKind[Any]:
+    raise WeightsmithError("this needs the recipe to have `kind`")
 
 
 @dataclass
@@ -61,6 +66,8 @@ class Materials:
     progress: Callable[[str], None] = lambda stage: None
     # The checkpoint's file or folder, unopened, for a format that uses it as a file.
     source_file: Callable[[], Path] = Path
+    # The recipe's kind, with its files. Asking for it imports neither torch nor the kind's library.
+    kind: Callable[[], ModelKind[Any]] = _no_kind
     # Where other programs' output goes, if not to our own stderr.
     log: Path | None = None
     # Which of the recipe's `graphs` is meant by `model()`.
@@ -71,7 +78,13 @@ class Materials:
 
     def warn(self, code: str, message: str) -> None:
         """Say what can't be vouched for, with the cause and the remedy. A code keeps its first message."""
-        self.warnings.setdefault(code, f"in graph '{self.graph}', {message}" if self.graph else message)
+        self.warnings.setdefault(
+            code, f"in graph '{self.graph}', {message}" if self._is_one_of_several else message
+        )
+
+    @property
+    def _is_one_of_several(self) -> bool:
+        return bool(self.graph) and (self.job.spec.kind is None or len(self.job.spec.graphs) > 1)
 
     def source(self) -> LoadedSource:
         """The recipe's checkpoint, and its weights after renaming and masks."""
@@ -145,6 +158,6 @@ class Materials:
         try:
             yield
         except WeightsmithError as error:
-            if self.graph:
+            if self._is_one_of_several:
                 error.args = (f"graph '{self.graph}': {error}",)
             raise

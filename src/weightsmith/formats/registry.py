@@ -14,6 +14,7 @@ ENTRY_POINT_GROUP = "weightsmith.formats"
 BUILT_IN = {
     "torch": "weightsmith.formats.torch.format:TorchFormat",
     "safetensors": "weightsmith.formats.safetensors:SafetensorsFormat",
+    "native": "weightsmith.formats.native:NativeFormat",
     "sparse": "weightsmith.formats.sparse:SparseFormat",
     "m2m": "weightsmith.formats.m2m.format:M2MFormat",
     "onnx": "weightsmith.formats.onnx.format:OnnxFormat",

@@ -44,6 +44,10 @@ class WeightsFormat(Format[OptionsT]):
     def libraries(self) -> tuple[str, ...]:
         return ("numpy", "numkong")
 
+    def held(self, materials: Materials) -> Weights:
+        """The weights to cast and write."""
+        return materials.weights()
+
     def expected(self, materials: Materials) -> Weights:
         """The weights that the artifact should hold. Streaming them notes checksums for `check`."""
         return self._cast_once(materials)[0]
@@ -93,6 +97,6 @@ class WeightsFormat(Format[OptionsT]):
 
         if self._cast is None:
             options = replace(self.options, dtype=self.target_dtype())
-            weights, report = cast(materials.weights(), options, materials.threads)
+            weights, report = cast(self.held(materials), options, materials.threads)
             self._cast = with_checksums(weights), report
         return self._cast

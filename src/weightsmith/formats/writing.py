@@ -11,20 +11,28 @@ import msgspec
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details, Format
-from weightsmith.formats.graphs import graph_formats, is_folder, parts
+from weightsmith.formats.graphs import graph_formats, has_side_files, is_folder, parts
 from weightsmith.formats.materials import Materials
+from weightsmith.formats.settling import settle
+from weightsmith.models.kinds.base import copy_files
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS
+from weightsmith.storage.paths import files_under
 
 
 def write_artifact(format_: Format[Any], materials: Materials, path: Path) -> Details:
     path.parent.mkdir(parents=True, exist_ok=True)
+    if format_.is_graph() or format_.uses().inputs:
+        settle(format_, materials)
     if is_folder(format_):
         path.mkdir()
+        beside = (
+            {"side_files": _write_side_files(format_, materials, path)} if has_side_files(format_) else {}
+        )
         graphs = {}
         for part in parts(format_, materials, path):
             with part.materials.naming_the_graph():
                 graphs[part.materials.graph] = _write(part.format, part.materials, part.path)
-        details: Details = {"graphs": graphs}
+        details: Details = {"graphs": graphs} | beside
     else:
         details = _write(format_, materials, path)
     # They stay with the details, since a later build may run only the checks.
@@ -35,7 +43,16 @@ def summary_of(format_: Format[Any], details: Details) -> str:
     if not is_folder(format_):
         return format_.summary(details)
     each = {own.summary(details["graphs"][name]) for name, own in graph_formats(format_).items()}
-    return ", ".join([" + ".join(details["graphs"]), *filter(None, each if len(each) == 1 else ())])
+    names = " + ".join(details["graphs"]) if len(details["graphs"]) > 1 or "side_files" not in details else ""
+    return ", ".join(filter(None, [names, *(each if len(each) == 1 else ())]))
+
+
+def _write_side_files(format_: Format[Any], materials: Materials, folder: Path) -> list[str]:
+    if (parent := materials.parent) and format_.parent and is_folder(format_.parent):
+        copy_files({name: parent.path / name for name in parent.details["side_files"]}, folder)
+    else:
+        materials.kind().write_side_files(folder)
+    return files_under(folder)
 
 
 def _write(format_: Format[Any], materials: Materials, path: Path) -> Details:

@@ -11,28 +11,25 @@ from typing import Any
 import torch
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.seeding import seeded
-from weightsmith.models.targets import instantiate
-from weightsmith.schema.model import ModelSpec
 
 # As transformers and diffusers put it, and as timm, mmengine and a printed `load_state_dict` result do.
 _NEW_WEIGHTS = re.compile(r".*(newly initiali[sz]ed|\|\s*(MISSING|MISMATCH)\b).*")
 _MISSING_KEYS = re.compile(r"missing[ _]key(?:(?!unexpected).)*", re.IGNORECASE)
 
 
-def construct(spec: ModelSpec) -> tuple[torch.nn.Module, str]:
+def construct(kind: ModelKind[Any]) -> tuple[torch.nn.Module, str]:
     """A new model, and the constructor's report of weights that it made up, if there is one."""
-    if spec.model is None:
-        raise WeightsmithError("this needs the model: add `model: {_target_: ...}` to the recipe")
+    spec = kind.spec
+    maker = spec.model["_target_"] if spec.model else f"kind {spec.kind_name}"
     with seeded(spec.seed), _listening() as heard:
-        module = instantiate(spec.model, "model")
+        module = kind.build() if kind.makes_model else ModelKind.build(kind)
     if not isinstance(module, torch.nn.Module):
-        raise WeightsmithError(
-            f"model: {spec.model['_target_']} returned a {type(module).__name__}, not a torch.nn.Module"
-        )
+        raise WeightsmithError(f"model: {maker} returned a {type(module).__name__}, not a torch.nn.Module")
     if hollow := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
         raise WeightsmithError(
-            f"model: {spec.model['_target_']} leaves {listing(hollow, 3)} on the meta device, where no "
+            f"model: {maker} leaves {listing(hollow, 3)} on the meta device, where no "
             "weights can be loaded. Make the model on the CPU."
         )
     return module, _new_weights("".join(heard), list(module.state_dict(keep_vars=True)))

@@ -29,11 +29,13 @@ class Samples:
 
     name: str
     shape: tuple[int, ...]
-    read: Callable[[Sequence[int]], Array]
+    # None for a kind's samples, which its `Batches` make.
+    read: Callable[[Sequence[int]], Array] | None
     # For images, each one's file.
     files: Sequence[str] = ()
 
     def take(self, rows: Sequence[int]) -> Array:
+        assert self.read is not None
         batch = self.read(rows) if rows else self.read([0])[:0]
         if batch.dtype.kind == "f" and np.isnan(batch).any():
             raise WeightsmithError(f"the data of '{self.name}' holds NaN")

@@ -35,6 +35,19 @@ def load_strictly(module: torch.nn.Module, weights: Weights, allowed: Load) -> N
     raise WeightsmithError("\n  ".join(lines))
 
 
+def refuse_misfits(missing: list[str], unexpected: list[str], allowed: Load) -> None:
+    """For a model that its own library has loaded, and that has made up what it missed."""
+    lines = []
+    if missing := not_allowed(missing, allowed.allow_missing):
+        lines.append(f"missing from the checkpoint ({counted(len(missing), 'tensor')}): {listing(missing)}")
+        lines.append("They would be random. Use a checkpoint that was trained for this task and class.")
+    if unexpected := not_allowed(unexpected, allowed.allow_unexpected):
+        lines.append(f"unexpected by the model ({counted(len(unexpected), 'tensor')}): {listing(unexpected)}")
+        lines.append("If the model needs none of them, list them under load.allow_unexpected.")
+    if lines:
+        raise WeightsmithError("\n  ".join(["the weights don't fit the model.", *lines]))
+
+
 def load_leniently(module: torch.nn.Module, weights: Weights) -> tuple[list[str], list[str]]:
     """Load what fits, and return the missing and the unexpected names. A tie needs only one of its names.
 

@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.models.batches import Batches
 from weightsmith.models.binding import Binding
 from weightsmith.models.bridge import from_torch
 from weightsmith.models.data import Samples, open_data
@@ -29,6 +30,7 @@ from weightsmith.models.session import ModelSession
 from weightsmith.models.targets import UserCodeError, user_code
 from weightsmith.schema.base import Data
 from weightsmith.schema.dims import derive, example_sizes
+from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import ModelSpec
 from weightsmith.tensors.digests import data_digest
 from weightsmith.tensors.weights import Weights
@@ -59,7 +61,33 @@ class ModelRunner:
     @cached_property
     def data(self) -> dict[str, Samples]:
         """The real samples, for the inputs that have any."""
-        return self.open_data({name: spec.data for name, spec in self.tensors.items() if spec.data})
+        data = {name: spec.data for name, spec in self.tensors.items() if spec.data}
+        own = self.open_data({name: each for name, each in data.items() if each != FROM_KIND})
+        if (batches := self.batches) is None or not batches.is_real:
+            return own
+        # These only count: `case` has the kind make them.
+        shapes = {name: (batches.count, *[0] * (len(self.tensors[name].axes) - 1)) for name in data}
+        return {name: Samples(name, shapes[name], None, batches.files) for name in data} | own
+
+    @cached_property
+    def batches(self) -> Batches | None:
+        """What makes the inputs that come from the recipe's kind."""
+        if all(spec.data != FROM_KIND for spec in self.tensors.values()):
+            return None
+        with self._of_source():
+            return self.session.kind.batches(lambda: self.module, self.spec)
+
+    def own_sizes(self, rows: Sequence[int]) -> dict[str, int]:
+        """The sizes that the kind's samples at `rows` have along named axes."""
+        with self._of_source():
+            shapes = self.batches.shapes(rows) if self.batches else {}
+        known = (zip(self.tensors[n].axes, shapes[n], strict=False) for n in shapes if n in self.tensors)
+        return {axis: size for axes in known for axis, size in axes if isinstance(axis, str)}
+
+    @contextmanager
+    def _of_source(self) -> Iterator[None]:
+        with self.session.as_source(), self.isolated():
+            yield
 
     def open_data(self, data: Mapping[str, Data]) -> dict[str, Samples]:
         def opened(name: str) -> Samples:
@@ -148,10 +176,12 @@ class ModelRunner:
         sizes = derive(self.spec.dims, dims)
         sizes = {name: sizes[name] for name in self.spec.named_dims}
         data = self.data if data is None else data
-        inputs = {}
+        inputs, made = {}, self._made_by_kind(sizes, draw, rows)
         for name, spec in self.tensors.items():
             shape = shape_at(spec, sizes)
-            if name in data:
+            if name in made and not (name in data and data[name].read):
+                inputs[name] = made[name]
+            elif name in data:
                 count = batch_size(data[name], shape)
                 taken = [rows[n % len(rows)] if rows else draw * count + n for n in range(count)]
                 inputs[name] = fit_samples(data[name], spec, shape, name, taken)
@@ -161,7 +191,28 @@ class ModelRunner:
                 inputs[name] = random_input(spec, shape, name, self.spec.seed, draw)
         return Case(sizes, inputs, tuple(rows))
 
+    def _made_by_kind(self, sizes: Mapping[str, int], draw: int, rows: Sequence[int]) -> Tensors:
+        if self.batches is None:
+            return {}
+        shapes = {name: shape_at(spec, sizes) for name, spec in self.tensors.items()}
+        wanted = {name: spec for name, spec in self.tensors.items() if spec.data == FROM_KIND}
+        count = shapes[next(iter(wanted))][0]
+        taken = [
+            (rows[n % len(rows)] if rows else draw * count + n) % self.batches.count for n in range(count)
+        ]
+        with self._of_source():
+            made = self.batches.make(taken, shapes)
+        for name in wanted:
+            if name not in made or made[name].shape != shapes[name]:
+                raise WeightsmithError(
+                    f"the samples don't fit the input '{name}', which is {list(shapes[name])}. "
+                    "Leave it to the kind, or give it `data`, `range` or `fill`."
+                )
+        return {name: made[name].to(getattr(torch, spec.dtype)).contiguous() for name, spec in wanted.items()}
+
     def _callee(self, module: torch.nn.Module) -> Any:
+        if self.spec.call and (own := self.session.kind.callee(module, self.spec.call)):
+            return own
         try:
             return attrgetter(self.spec.call)(module) if self.spec.call else module
         except AttributeError:

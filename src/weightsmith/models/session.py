@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,7 +12,10 @@ from weightsmith.errors import CheckError, listing
 from weightsmith.models.attributes import SavedState, same_values
 from weightsmith.models.bridge import from_state_dict, to_torch
 from weightsmith.models.construction import construct
-from weightsmith.models.loading import load_leniently, load_strictly, not_allowed
+from weightsmith.models.kinds.base import ModelKind, Opened
+from weightsmith.models.kinds.supplying import Signature
+from weightsmith.models.loading import load_leniently, load_strictly, not_allowed, refuse_misfits
+from weightsmith.models.seeding import seeded
 from weightsmith.models.store import TensorStore
 from weightsmith.models.targets import user_code
 from weightsmith.models.wrappers import bare
@@ -39,11 +42,16 @@ class _Loaded:
 
 
 class ModelSession:
-    def __init__(self, spec: ModelSpec, source: Weights | None) -> None:
+    def __init__(self, spec: ModelSpec, source: Weights | None, kind: ModelKind[Any] | None = None) -> None:
         """Make the model, and load `source` into it. Without one it keeps its constructor's weights."""
         # Sums change in their last bits with the number of threads, so the recipe fixes it.
         torch.set_num_threads(spec.threads)
         self.spec = spec
+        self.kind = kind or ModelKind(spec)
+        # The spec has the arguments from the checkpoint by now.
+        self.kind.spec = spec
+        self.kind.require_libraries()
+        self._signature: Signature | None = None
         self._source = source
         self._held: _Loaded | None = None
         self._own_weights: Weights | None = None
@@ -63,6 +71,13 @@ class ModelSession:
         """Undo at the end of a block what calls have left on the model."""
         return self._current().state.restoring()
 
+    def signature(self) -> Signature:
+        """How the kind says that the model is called."""
+        if self._signature is None:
+            with self.as_source(), self.restoring(), seeded(self.spec.seed), torch.no_grad():
+                self._signature = self.kind.signature(self.module)
+        return self._signature
+
     def weights(self) -> Weights:
         """The constructor's weights, for `source: model`."""
         with self.as_source():
@@ -77,21 +92,35 @@ class ModelSession:
         if self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER:
             self._loaded = None
 
-    @contextmanager
-    def holding(self, weights: Weights) -> Iterator[None]:
+    def holding(self, weights: Weights) -> AbstractContextManager[None]:
         """A new model with these weights stands in for the source model, of which nothing lingers in it."""
+        return self.holding_opened(lambda: self._open(weights))
+
+    @contextmanager
+    def holding_opened(self, open_: Callable[[], Opened]) -> Iterator[None]:
+        """As `holding`, for a model that comes with its weights."""
         self.release()
-        module, _ = self._construct()
-        # Through the model's own loading, so that its hooks see the names that they expect.
-        missing, unexpected = load_leniently(module, weights)
-        known = module.state_dict(keep_vars=True) if self._source is None else self._source
-        if strangers := [name for name in unexpected if name in weights and name not in known]:
+        with seeded(self.spec.seed):
+            opened = open_()
+        self._spoil(opened.module, not_allowed(opened.missing, self.spec.load.allow_missing))
+        with self._switched(_Loaded(opened.module)):
+            yield
+
+    def _open(self, weights: Weights) -> Opened:
+        if (opened := self._load_by_kind(weights)) is None:
+            module, _ = self._construct()
+            # Through the model's own loading, so that its hooks see the names that they expect.
+            opened = Opened(module, *load_leniently(module, weights))
+        known = opened.module.state_dict(keep_vars=True) if self._source is None else self._source
+        if strangers := [name for name in opened.unexpected if name in weights and name not in known]:
             raise CheckError(
                 f"it holds tensors that neither the source nor the model has: {listing(strangers)}"
             )
-        self._spoil(module, not_allowed(missing, self.spec.load.allow_missing))
-        with self._switched(_Loaded(module)):
-            yield
+        return opened
+
+    def _load_by_kind(self, weights: Weights) -> Opened | None:
+        with seeded(self.spec.seed):
+            return self.kind.load(weights) if self.kind.makes_model else None
 
     def as_source(self) -> AbstractContextManager[None]:
         """Run the source model, also inside `holding`."""
@@ -113,7 +142,7 @@ class ModelSession:
         return current
 
     def _construct(self) -> tuple[torch.nn.Module, str]:
-        module, new_weights = construct(self.spec)
+        module, new_weights = construct(self.kind)
         # A factory may hand out the same module, or the same backbone, every time.
         if any(id(parameter) in self._made for parameter in module.parameters()):
             with user_code("copying the model"):
@@ -122,6 +151,9 @@ class ModelSession:
         return module, new_weights
 
     def _load_source(self) -> _Loaded:
+        if self._source is not None and (opened := self._load_by_kind(self._source)):
+            refuse_misfits(opened.missing, opened.unexpected, self.spec.load)
+            return _Loaded(opened.module)
         module, new_weights = self._construct()
         if self._source is not None:
             load_strictly(module, self._source, self.spec.load)

@@ -62,9 +62,9 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
 
     lines = [f"# doit {name}", "defaults:", f"  - artifacts: [{', '.join(presets)}]", "  - _self_", ""]
     has_prefix = any(spec.strip_prefix for spec in specs)
-    prefixes = [_quoted(spec.strip_prefix) if spec.strip_prefix else "null" for spec in specs]
+    prefixes = [quoted(spec.strip_prefix) if spec.strip_prefix else "null" for spec in specs]
     if len(places) > 1:
-        choices = [_quoted(place) for place in found]
+        choices = [quoted(place) for place in found]
         if has_prefix:
             choices = [
                 f"{{name: {each}, prefix: {prefix}}}" for each, prefix in zip(choices, prefixes, strict=True)
@@ -78,16 +78,16 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
         ]
     notes = dict.fromkeys(note for source in sources for note in source.notes())
     lines += [f"# {escape_controls(note)}" for note in notes]
-    lines += ["source:", f"  path: {_quoted(path)}", *([f"  sha256: {_quoted(sha256)}"] if sha256 else [])]
+    lines += ["source:", f"  path: {quoted(path)}", *([f"  sha256: {quoted(sha256)}"] if sha256 else [])]
     if len(places) > 1:
         lines.append("  weights: ${each.weights.name}" if has_prefix else "  weights: ${each.weights}")
     elif sources[0].place:
-        lines.append(f"  weights: {_quoted(sources[0].place)}")
+        lines.append(f"  weights: {quoted(sources[0].place)}")
     if has_prefix:
         value = "${each.weights.prefix}" if len(places) > 1 else prefixes[0]
         lines.append(f"  strip_prefix: {value}   # torch's AveragedModel adds this, and a counter")
     elif prefix := _shared_prefix(sources[0].weights):
-        lines.append(f"  # strip_prefix: {_quoted(prefix)}   # every name starts with this")
+        lines.append(f"  # strip_prefix: {quoted(prefix)}   # every name starts with this")
     if specs[0].fold:
         lines.append("  fold: [scales]   # the quantized weights become the values that they stand for")
     elif folds:
@@ -97,8 +97,8 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
     if masks := [spec.mask.key for spec in specs if spec.mask and spec.mask.key]:
         # Masks that fit only some of the sets of weights are for the user to place.
         start = "  " if masks == masks[:1] * len(specs) else "  # "
-        lines.append(f"{start}mask: {{key: {_quoted(masks[0])}}}   # the checkpoint's pruning masks")
-    if wide and any(parallel_map(_overflows, tensors)):
+        lines.append(f"{start}mask: {{key: {quoted(masks[0])}}}   # the checkpoint's pruning masks")
+    if wide and any(overflows_float16(source.weights) for source in sources):
         lines += [
             "",
             "artifacts:",
@@ -112,14 +112,14 @@ def fit_adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
     """The text of a recipe that merges an adapter into the base model that it names."""
     base, called = base_of_adapter(local, public_url(path), root)
     unknown = "???   # the base model's path or URL" + (
-        f"; the adapter calls it {_quoted(called)}" if called else ""
+        f"; the adapter calls it {quoted(called)}" if called else ""
     )
     lines = [f"# doit {name}", "defaults:", "  - artifacts: [safetensors]", "  - _self_", "", "source:"]
-    lines += [f"  path: {_quoted(base) if base else unknown}", f"  lora: {_quoted(path)}"]
+    lines += [f"  path: {quoted(base) if base else unknown}", f"  lora: {quoted(path)}"]
     return RECIPE_MODELINE + "\n".join(lines) + "\n" + _MODEL_HINT
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     if re.fullmatch(r"[\w/][\w./@=-]*", text) and plain_scalar(text) == text:
         return text
     # Names come from the checkpoint, and YAML knows more line breaks than JSON does: one would add keys.
@@ -129,6 +129,10 @@ def _quoted(text: str) -> str:
 def _shared_prefix(weights: Weights) -> str | None:
     leading = {name.partition(".")[0] for name in weights}
     return f"{leading.pop()}." if len(leading) == 1 and all(name.count(".") > 1 for name in weights) else None
+
+
+def overflows_float16(weights: Weights) -> bool:
+    return any(parallel_map(_overflows, list(weights.names_by_tensor())))
 
 
 def _overflows(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from weightsmith.errors import WeightsmithError, nearest, suggestion
 from weightsmith.formats.base import Format
 from weightsmith.formats.graphs import graph_formats, is_folder
 from weightsmith.formats.registry import format_class, format_of
+from weightsmith.recipes.kind_keys import with_kind_options
 from weightsmith.recipes.merging import merged
 from weightsmith.recipes.names import check_name
 from weightsmith.schema.artifact import ArtifactOptions
@@ -82,6 +83,7 @@ class _Reader:
             )
         self._keys = conform(data, RecipeKeys, root)
         self._spec = ModelSpec(**{field: getattr(self._keys, field) for field in ModelSpec.__struct_fields__})
+        self._spec = with_kind_options(self._spec, root)
         self._declared = {as_text(str(key)): body for key, body in (data.get("artifacts") or {}).items()}
         # Setting an artifact to null takes out one that a shared default brought in.
         self._declared = {key: body for key, body in self._declared.items() if body is not None}
@@ -95,7 +97,7 @@ class _Reader:
         if self._spec.source == "model" and self._spec.model is None:
             raise SchemaError("source", "`source: model` needs the key `model`")
         for key in (
-            ("inputs", "call", "outputs", "graphs", "labels", "load") if self._spec.model is None else ()
+            ("inputs", "call", "outputs", "graphs", "labels", "load") if not self._spec.has_model else ()
         ):
             if getattr(self._spec, key) != getattr(ModelSpec(self._spec.source), key):
                 raise SchemaError(key, "it needs the recipe to have `model: {_target_: ...}`")
@@ -109,7 +111,8 @@ class _Reader:
             self._job(name, ())
         self._check_files()
         self._check_source_is_used()
-        self._check_dims_are_used()
+        if self._spec.kind is None:
+            self._check_dims_are_used()
         resolved = msgspec.to_builtins(self._spec) | {"default": self._keys.default}
         resolved["artifacts"] = {name: job.options for name, job in self._jobs.items()}
         return Recipe(self._name, self._keys.default, self._jobs, as_lists(resolved))
@@ -137,10 +140,10 @@ class _Reader:
             parent = self._job(options.from_, (*children, name))
         plain = as_lists(msgspec.to_builtins(options))
         job = Job(self._name, name, options.format, name, plain, self._spec, parent)
-        job = msgspec.structs.replace(job, spec=self._artifact_spec(job, options, key))
-        file = options.file or name + (
-            "" if is_folder(format_of(job)) else format_class(options.format).suffix
-        )
+        # With a kind, this waits for the worker: see formats/settling.py.
+        if self._spec.kind is None:
+            job = msgspec.structs.replace(job, spec=self._artifact_spec(job, options, key))
+        file = options.file or (name if is_folder(format_of(job)) else format_of(job).default_file())
         if not stays_inside(file) or file.startswith(".") or file.lower().endswith(MANIFEST_SUFFIX):
             raise SchemaError(
                 f"{key}.file",
@@ -278,9 +281,9 @@ def _check_expressions(spec: ModelSpec) -> None:
 
 def _check_needs(format_: Format[Any]) -> None:
     job, uses = format_.job, format_.uses()
-    if uses.model and job.spec.model is None:
+    if uses.model and not job.spec.has_model:
         raise WeightsmithError("it needs the recipe to have `model: {_target_: ...}`")
-    if uses.inputs and not (job.spec.inputs or job.spec.graphs):
+    if uses.inputs and not (job.spec.inputs or job.spec.graphs or job.spec.kind):
         raise WeightsmithError(
             "it needs the recipe to have `inputs`, such as {image: {shape: [1, 3, 224, 224]}}"
         )
@@ -295,12 +298,12 @@ def _check_needs(format_: Format[Any]) -> None:
         raise WeightsmithError(f"'{format_.parent.job.name}' has no graphs to start from")
     if format_.options.check.accuracy_drop is not None and job.spec.labels is None:
         raise WeightsmithError(
-            "check.accuracy_drop needs the recipe to have `labels`: a .npy file, or `folders`"
+            "check.accuracy_drop needs the recipe to have `labels`: a .npy file, `folders` or a column"
         )
     if format_.options.check.bounds_outputs:
         if not format_.can_run():
             raise WeightsmithError(f"format {job.format} can't be run, so check takes only max_size")
-        if not job.spec.runnable:
+        if not (job.spec.runnable or job.spec.kind):
             raise WeightsmithError(
                 "check compares outputs, which needs the recipe to have `model` and `inputs`"
             )

@@ -11,6 +11,7 @@ from weightsmith.engine.places import locate, shown
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.engine.staleness.records import Records
 from weightsmith.formats.registry import format_of
@@ -40,7 +41,11 @@ def source_files(project: Project, plans: Sequence[Plan]) -> list[tuple[str, Pat
             if file.is_relative_to(base):
                 below = file.relative_to(base).as_posix()
                 named.setdefault(file, f"{prefix.rstrip('/')}/{below}" if prefix else below)
-    return [(named.get(file, ELSEWHERE + file.name), file) for file in dict.fromkeys(source.files)]
+    beside = []
+    if plans[0].job.spec.kind and any(plan.uses_kind or plan.compares for plan in plans):
+        found = find_kind_files(plans[0].job.spec, source, root, Downloads(root), Activity())
+        beside = [(public(found.origins[name], root), file) for name, file in found.files.items()]
+    return [(named.get(file, ELSEWHERE + file.name), file) for file in dict.fromkeys(source.files)] + beside
 
 
 class InputFinder:

@@ -45,7 +45,9 @@ def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:
     """Keys that only an artifact outside the release uses are left out: they would be refused as mistakes."""
     shared = {key: recipe.resolved[key] for key in ("inputs", "dims", "graphs")}
     used = used_dims(msgspec.convert(shared | {"source": "model"}, ModelSpec), recipe.jobs.values())
-    dims = {dim: size for dim, size in recipe.resolved["dims"].items() if dim in used}
+    dims = {
+        dim: size for dim, size in recipe.resolved["dims"].items() if dim in used or recipe.resolved["kind"]
+    }
     source, uses = recipe.resolved["source"], [format_of(job).uses() for job in recipe.jobs.values()]
     if source != "model" and not any(each.weights or each.model for each in uses):
         source = {key: source[key] for key in ("path", "sha256")}

@@ -7,6 +7,7 @@ import msgspec
 
 from weightsmith.schema.base import DTYPE, UNORDERED, Data, FilePath, Options, Target, doc
 from weightsmith.schema.dims import with_operands
+from weightsmith.schema.kind import SampleFiles
 from weightsmith.schema.source import Source
 
 Axis = Annotated[int, doc("A fixed size.", ge=0)] | str
@@ -112,6 +113,9 @@ class ModelSpec(Options, frozen=True):
     source: Annotated[
         Source | Literal["model"], doc("The checkpoint, or `model` for the constructor's weights.")
     ]
+    kind: Annotated[
+        str | dict[str, Any] | None, doc("The library that supplies the model, its inputs and its outputs.")
+    ] = None
     model: Annotated[Target | None, doc("A class or function that returns the module.")] = None
     call: Annotated[str | None, doc("The method or submodule to run.")] = None
     load: Annotated[Load, doc("Exceptions to strict loading.")] = Load()
@@ -119,15 +123,24 @@ class ModelSpec(Options, frozen=True):
     dims: Annotated[Dims, doc("The sizes of named dimensions.")] = {}  # noqa: RUF012
     outputs: Annotated[Outputs, doc("The outputs' names, in order.")] = ()
     graphs: Annotated[dict[str, GraphSpec], doc("Several graphs of the model, by name.")] = {}  # noqa: RUF012
-    labels: Annotated[FilePath | None, doc("Each sample's class: a .npy file, or `folders`.")] = None
+    samples: Annotated[SampleFiles | None, doc("Real samples, for the kind's own preprocessing.")] = None
+    labels: Annotated[FilePath | None, doc("Each sample's class: a .npy file, `folders` or a column.")] = None
     seed: Annotated[int, doc("Set before the model is made and before each call.", ge=0, lt=2**32)] = 0
     threads: Annotated[int, doc("Threads that run the model; results depend on the number.", ge=1)] = 1
     deps: Annotated[tuple[FilePath, ...], doc("Globs of other files that the model's code reads.")] = ()
 
     @property
+    def kind_name(self) -> str:
+        return self.kind["name"] if isinstance(self.kind, dict) else self.kind or ""
+
+    @property
+    def has_model(self) -> bool:
+        return self.model is not None or self.kind is not None
+
+    @property
     def runnable(self) -> bool:
         """Whether outputs can be computed, and so compared."""
-        return self.model is not None and bool(self.inputs or self.graphs)
+        return self.has_model and bool(self.inputs or self.graphs)
 
     @property
     def tensors(self) -> dict[str, Input]:
@@ -149,7 +162,8 @@ class ModelSpec(Options, frozen=True):
     def data_files(self) -> list[str]:
         """The paths and globs of all samples."""
         inputs = (spec for graph in self.by_graph().values() for spec in graph.tensors.values())
-        return [file for spec in inputs for file in data_files(spec.data)]
+        own = [file for spec in inputs for file in data_files(spec.data)]
+        return [*own, self.samples.path] if self.samples else own
 
     @property
     def label_files(self) -> list[str]:

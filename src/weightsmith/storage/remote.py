@@ -41,8 +41,9 @@ _CHOOSING = "choosing"
 class Layout(Protocol):
     """Which files belong together."""
 
-    # Downloads of one URL are kept apart by this.
-    name: str
+    @property
+    def name(self) -> str:
+        """Downloads of one URL are kept apart by this."""
 
     def choose(self, folder: Path, names: list[str]) -> list[str]:
         """Which of a remote folder's files to download. `folder` is empty, and stands for it in messages."""

@@ -26,6 +26,8 @@ class Plan(msgspec.Struct, frozen=True):
     # Versions of libraries, and digests of Weightsmith's own code, by fact name.
     build_tools: dict[str, str | None]
     check_tools: dict[str, str | None]
+    # Whether writing reads the kind's options and files.
+    uses_kind: bool = False
 
     @property
     def task(self) -> str:

@@ -13,6 +13,7 @@ from weightsmith.engine.project.own_code import code_digest
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.formats.base import Format
 from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats, runs_other_code
+from weightsmith.models.kinds import registry as kinds
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
@@ -37,7 +38,7 @@ def plan_job(job: Job) -> Plan:
     format_, spec = format_of(job), job.spec
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
-    compares = spec.model is not None and format_.can_run()
+    compares = spec.has_model and format_.can_run()
     data = spec.data_files
     labels = spec.label_files if format_.options.check.accuracy_drop is not None else []
     build_files = [
@@ -45,7 +46,9 @@ def plan_job(job: Job) -> Plan:
         *(spec.deps if uses_model or not compares else ()),
         *(data if uses.inputs else ()),
     ]
-    model_libraries = ("python", "numpy", "torch")
+    kind = kinds.kind_class(spec.kind_name) if spec.kind else None
+    uses_kind = kind is not None and (uses.kind or uses_model or uses.inputs)
+    model_libraries = ("python", "numpy", "torch", *(kind.libraries if kind else ()))
     build_tools = _versions([*format_.libraries(), *(model_libraries if uses_model else ())])
     build_tools["weightsmith:format"] = _format_code(format_)
     check_tools = _versions(model_libraries if compares else ())
@@ -57,6 +60,10 @@ def plan_job(job: Job) -> Plan:
         build_tools["weightsmith:model"] = code_digest(_MODEL_CODE)
     if compares:
         check_tools["weightsmith:model"] = code_digest(_MODEL_CODE)
+    if kind and uses_kind:
+        build_tools["weightsmith:kind"] = _kind_code(spec.kind_name)
+    if kind and compares:
+        check_tools["weightsmith:kind"] = _kind_code(spec.kind_name)
     plan = Plan(
         job=job,
         digest=weightsmith.__version__,
@@ -68,6 +75,7 @@ def plan_job(job: Job) -> Plan:
         needs_worker=uses_model
         or uses.inputs
         or compares
+        or (uses_kind and spec.kind_name not in kinds.BUILT_IN)
         or any(runs_other_code(f.job.format) for f in _line(format_)),
         build_files=list(dict.fromkeys(build_files)),
         check_files=[
@@ -77,14 +85,17 @@ def plan_job(job: Job) -> Plan:
         ],
         build_tools=build_tools,
         check_tools=check_tools,
+        uses_kind=uses_kind,
     )
     return msgspec.structs.replace(plan, digest=digest_bytes(msgspec.msgpack.encode(plan)))
 
 
 def plugin_files(recipe: Recipe) -> list[str]:
-    """The modules that define this recipe's formats from other packages."""
+    """The modules that define this recipe's formats and kind from other packages."""
     formats = (format_of(job) for job in recipe.jobs.values() if job.format not in BUILT_IN)
-    return [file for format_ in formats for file in _class_files(type(format_))]
+    names = {job.spec.kind_name for job in recipe.jobs.values()} - {"", *kinds.BUILT_IN}
+    classes: list[type] = [*map(type, formats), *map(kinds.kind_class, names)]
+    return [file for each in classes for file in _class_files(each)]
 
 
 def _line(format_: Format[Any]) -> list[Format[Any]]:
@@ -106,6 +117,16 @@ def _format_code(format_: Format[Any]) -> str:
         return own
     plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
     return digest_json([own, library_version(installed_formats()[name][1]), plugin])
+
+
+def _kind_code(name: str) -> str:
+    kind = kinds.kind_class(name)
+    modules = (base.__module__ for base in kind.__mro__)
+    own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")))
+    if name in kinds.BUILT_IN:
+        return own
+    plugin = [digest_file(Path(file)) for file in _class_files(kind)]
+    return digest_json([own, library_version(kinds.installed_kinds()[name][1]), plugin])
 
 
 def _class_files(kind: type) -> list[str]:

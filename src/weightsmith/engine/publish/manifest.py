@@ -43,7 +43,7 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
     }
     shared = {
         key: json.loads(value)
-        for key in dict.fromkeys(("model", *RUN_KEYS))
+        for key in dict.fromkeys(("kind", "model", "samples", *RUN_KEYS))
         if (value := facts.get(f"option:{key}"))
     }
     public = Secrets(job).hide_in

@@ -20,6 +20,9 @@ from weightsmith.formats.writing import summary_of, write_artifact
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 
+# Among a request's locations, this precedes the name of each file of the kind.
+KIND_FILE = "<kind>/"
+
 
 class JobRequest(msgspec.Struct, frozen=True):
     """A job, and where its files are on the machine that runs it. Paths are absolute."""

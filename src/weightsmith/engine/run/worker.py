@@ -7,17 +7,19 @@ import queue
 import sys
 import threading
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_log, failure_message
-from weightsmith.engine.run.execute import JobRequest, execute
+from weightsmith.engine.run.execute import KIND_FILE, JobRequest, execute
 from weightsmith.engine.run.found import FoundFacts
 from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send
 from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
+from weightsmith.models.kinds import registry as kinds
+from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.schema.job import Job
 from weightsmith.schema.source import Source
@@ -34,6 +36,7 @@ class _Worker:
         self._replies = replies
         self._session: ModelSession | None = None
         self._source: LoadedSource | None = None
+        self._kind: ModelKind[Any] | None = None
         # The user's code may set variables; what counts is what it was started with.
         self._environment = dict(os.environ)
         self._temporary: str | None = None
@@ -64,6 +67,7 @@ class _Worker:
                 threads=request.threads,
                 progress=self._progress,
                 source_file=lambda: Path(next(iter(request.locations.values()))),
+                kind=lambda: self._open_kind(request),
             )
             writes_model = request.plan.uses_model or request.plan.uses_inputs
             output = execute(format_, materials, Path(request.staging), request.details, remember)
@@ -94,6 +98,14 @@ class _Worker:
             )
         return self._source
 
+    def _open_kind(self, request: JobRequest) -> ModelKind[Any]:
+        if self._kind is None:
+            places = request.locations.items()
+            files = {key.removeprefix(KIND_FILE): Path(at) for key, at in places if key.startswith(KIND_FILE)}
+            source = KindSource(Path(request.root), files, lambda: self._open_source(request))
+            self._kind = kinds.kind_of(request.plan.job.spec, source)
+        return self._kind
+
     def _open_session(self, request: JobRequest) -> "ModelSession":
         if self._session is None:
             self._progress("loading the model")
@@ -104,15 +116,14 @@ class _Worker:
             gc.freeze()
             gc.enable()
             spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
-            self._session = ModelSession(
-                spec, None if spec.source == "model" else self._open_source(request).weights
-            )
+            weights = None if spec.source == "model" else self._open_source(request).weights
+            self._session = ModelSession(spec, weights, self._open_kind(request))
             self._progress("writing" if request.details is None else "checking")
         return self._session
 
 
 def _follow_plugins(job: Job) -> None:
-    """Other packages' formats count as the user's code, with all the modules that they come with."""
+    """Other packages' formats and kinds count as the user's code, with all their modules."""
     for name in {each.format for each in (job, job.parent) if each} - BUILT_IN.keys():
         # An unknown one gets its message when it is asked for.
         if name in installed_formats():
@@ -121,6 +132,12 @@ def _follow_plugins(job: Job) -> None:
             with watch.separately():
                 format_class(name)
                 watch.note_import(location)
+    if (name := job.spec.kind_name) and name not in kinds.BUILT_IN and name in kinds.installed_kinds():
+        location, distribution = kinds.installed_kinds()[name]
+        watch.follow_plugin(location, distribution)
+        with watch.separately():
+            kinds.kind_class(name)
+            watch.note_import(location)
 
 
 def _send_output_to(log: str) -> None:

@@ -118,7 +118,7 @@ class OpenSource:
 class Sources:
     def __init__(self, root: Path, refresh: bool, download: bool = True, outputs: Sequence[str] = ()) -> None:
         self._root, self._outputs = root, outputs
-        self._downloads = Downloads(root, refresh, download)
+        self.downloads = Downloads(root, refresh, download)
         self._open: dict[Source, OpenSource] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._lock = threading.Lock()
@@ -129,7 +129,7 @@ class Sources:
         with lock:
             source = self._open.get(spec)
             if source is None or not source.is_unchanged():
-                source = OpenSource(spec, self._root, self._downloads, activity, self._outputs)
+                source = OpenSource(spec, self._root, self.downloads, activity, self._outputs)
                 source.check_pin(activity)
         with self._lock:
             self._open.pop(spec, None)

@@ -15,11 +15,14 @@ from weightsmith.engine.places import anchor_of, is_utf8, shown
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import dropped_by
+from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource, Sources, missing_file
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Parent
 from weightsmith.formats.registry import format_of
+from weightsmith.models.kinds import registry as kinds
+from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.models.saved_arguments import as_json, with_saved_arguments
 from weightsmith.schema.artifact import SIGNATURE_KEYS
 from weightsmith.schema.model import MODEL_KEYS, RUN_KEYS
@@ -52,6 +55,7 @@ class Dependencies:
         self.ambient: Facts = {}
         self.tensor_digests: dict[str, str] = {}
         self.opened: OpenSource | None = None
+        self.kind_files: dict[str, Path] = {}
         # The keys of what its last build was seen to use.
         self.expected: tuple[str, ...] = ()
         # False if a file has a name that no snapshot can hold, so that its content is looked at every time.
@@ -75,6 +79,7 @@ class Dependencies:
             parent=parent[0] if parent else None,
             threads=threads,
             source_file=lambda: self.source().main,
+            kind=lambda: self.kind,
         )
         has_checkpoint = plan.job.spec.source != "model"
         self._streams_source = has_checkpoint and plan.uses_weights and not parent
@@ -89,6 +94,14 @@ class Dependencies:
         return self.opened
 
     @cached_property
+    def kind(self) -> ModelKind[Any]:
+        spec = self.plan.job.spec
+        found = find_kind_files(spec, self.source(), self._root, self._sources.downloads, self._activity)
+        self.globs |= found.globs
+        self.kind_files = found.files
+        return kinds.kind_of(spec, KindSource(self._root, found.files, self.materials.source))
+
+    @cached_property
     def declared(self) -> Facts:
         """The facts that decide the bytes, short of the tensors' content."""
         plan, job = self.plan, self.plan.job
@@ -97,6 +110,7 @@ class Dependencies:
             {key: value for key, value in job.options.items() if key not in _INDIRECT_OPTIONS}
         )
         facts |= self._recipe_facts(plan.uses_model, plan.uses_inputs)
+        facts |= self._kind_facts(plan.uses_inputs) if plan.uses_kind else {}
         facts |= self._file_facts(plan.build_files) | plan.build_tools
         if self._parent_entry and job.parent:
             files = [(file.path, file.blake3) for file in self._parent_entry.files]
@@ -139,6 +153,7 @@ class Dependencies:
         plan = self.plan
         facts = self._option_facts({"check": plan.job.options["check"]}) | plan.check_tools
         facts |= self._recipe_facts(plan.compares, plan.compares) | self._file_facts(plan.check_files)
+        facts |= self._kind_facts(inputs=True) if plan.compares and plan.job.spec.kind else {}
         if plan.job.options["check"].get("accuracy_drop") is not None:
             facts |= self._option_facts({"labels": plan.job.spec.labels})
         if plan.job.parent:
@@ -230,6 +245,18 @@ class Dependencies:
         if model and spec["source"] == "model":
             values["source"] = "model"
         return self._option_facts(values)
+
+    def _kind_facts(self, inputs: bool) -> Facts:
+        """Its files count by their content, wherever they come from."""
+        job, options = self.plan.job, msgspec.to_builtins(self.kind.options)
+        values = {"kind": {key: value for key, value in options.items() if key != "files"}}
+        if inputs:
+            values["samples"] = msgspec.to_builtins(job.spec.samples)
+            # The artifact's own are merged in only once the model is loaded.
+            values["its own"] = {key: job.options[key] for key in SIGNATURE_KEYS}
+        facts: Facts = {f"other:{name}": digest_json(value) for name, value in self.kind.facts().items()}
+        facts |= {f"other:{name}": self._digest(str(file)) for name, file in self.kind_files.items()}
+        return self._option_facts(values) | facts
 
     def _option_facts(self, options: dict[str, Any]) -> Facts:
         """Facts reach the shared cache and the reasons, so a URL's secret counts only by a digest."""

@@ -69,7 +69,7 @@ def _shown_model(project: Project, plans: Sequence[Plan]) -> ShownModel:
         lineage.append(ShownArtifact(plan.job.name, manifest["options"], manifest, files))
     return ShownModel(
         name,
-        spec.model["_target_"] if spec.model else None,
+        spec.model["_target_"] if spec.model else spec.kind_name or None,
         next((public(part.path, project.root) for part in parts_of(spec.source)), None),
         [ShownFile(shown, path.stat().st_size, None) for shown, path in source_files(project, plans)],
         lineage,

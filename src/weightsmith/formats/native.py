@@ -1,0 +1,81 @@
+"""`format: native`: what the loader of the recipe's kind opens."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.formats.base import Details, Uses
+from weightsmith.formats.weights_format import WeightsFormat
+from weightsmith.models.kinds.base import ModelKind, Opened
+from weightsmith.models.kinds.registry import kind_names, kind_of
+from weightsmith.schema.artifact import ArtifactOptions
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+    from weightsmith.models.runner import Runner
+    from weightsmith.tensors.weights import Weights
+
+
+class NativeFormat(WeightsFormat[ArtifactOptions]):
+    is_renamable = True
+
+    @cached_property
+    def kind(self) -> ModelKind[Any]:
+        """As planning knows it. `materials.kind()` also has the source."""
+        return kind_of(self.job.spec)
+
+    def default_file(self) -> str:
+        return self.job.name + (self.kind.native_suffix or "")
+
+    def validate(self) -> None:
+        super().validate()
+        if self.job.spec.kind is None:
+            raise WeightsmithError(
+                f"format native needs the recipe to have `kind`: {', '.join(kind_names())}"
+            )
+        if self.kind.native_suffix is None:
+            raise WeightsmithError(f"kind {self.job.spec.kind_name} has no native format")
+
+    def uses(self) -> Uses:
+        return Uses(model=self.kind.native_needs_library, kind=True)
+
+    def copied_entries(self) -> Collection[str]:
+        return self.kind.copied_entries()
+
+    def held(self, materials: Materials) -> Weights:
+        return materials.kind().native_weights(materials.weights())
+
+    def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
+        if self.kind.native_needs_library:
+            self.kind.require_libraries()
+        materials.kind().write_native(weights, path, materials.threads)
+        return {"kind": self.job.spec.kind_name}
+
+    def read(self, path: Path) -> Weights:
+        return self.kind.read_native(path)
+
+    def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        results = super().check(materials, path, details)
+        if not self.job.spec.runnable:
+            self._reopen(materials, path)
+        return results | {"reopened": {"kind": self.job.spec.kind_name}}
+
+    @contextmanager
+    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        model = materials.model()
+        with model.session.holding_opened(lambda: self._reopen(materials, path)):
+            yield model.run
+
+    def _reopen(self, materials: Materials, path: Path) -> Opened:
+        try:
+            return materials.kind().reopen(path)
+        except (WeightsmithError, MemoryError):
+            raise
+        except Exception as error:
+            name = self.job.spec.kind_name
+            raise CheckError(f"{name} can't open it: {type(error).__name__}: {str(error)[:600]}") from error

@@ -1,0 +1,206 @@
+"""The interface of a kind, for the built-in ones and for other packages'.
+
+Planning imports a kind's module, so keep NumPy, torch and its library inside the methods that do work.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.schema.kind import KindOptions
+from weightsmith.schema.model import GraphSpec, ModelSpec
+from weightsmith.storage.libraries import library_version
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from weightsmith.checkpoints.checkpoint import Checkpoint
+    from weightsmith.models.batches import Batches
+    from weightsmith.tensors.weights import Weights
+    from weightsmith.transforms.source import LoadedSource
+
+KindOptionsT = TypeVar("KindOptionsT", bound=KindOptions, covariant=True)
+
+
+class NoSignatureError(WeightsmithError):
+    """The kind can't tell how the model is called. The message says what to write by hand."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A model that its library has loaded, and the names of the tensors that didn't fit."""
+
+    module: nn.Module
+    # Keys of the module's state dict that got no weights.
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class KindSource:
+    """Where a kind's model is, on the machine that runs the job."""
+
+    # The folder that the recipe's paths are relative to.
+    root: Path
+    # The files that `file_patterns` matched, by their names in the model's folder.
+    files: Mapping[str, Path]
+    open: Callable[[], LoadedSource]
+
+
+@dataclass(frozen=True)
+class Recognized:
+    """What `weightsmith init` writes for a source."""
+
+    # The kind's options, besides its name.
+    options: dict[str, Any] = field(default_factory=dict)
+    # Keys of `source`, besides the path.
+    source: dict[str, Any] = field(default_factory=dict)
+    # Each artifact's keys.
+    artifacts: dict[str, dict[str, Any]] = field(
+        default_factory=lambda: {"half": {"format": "native", "dtype": "float16"}, "onnx": {"format": "onnx"}}
+    )
+    # Lines to end the recipe with, such as a comment on what the user has to add.
+    lines: tuple[str, ...] = ()
+
+
+class ModelKind(Generic[KindOptionsT]):
+    """One recipe's model. This class itself is the default kind, where the recipe says everything."""
+
+    options_type: ClassVar[type[KindOptions]] = KindOptions
+    # The distributions that it needs. Their versions make artifacts stale.
+    libraries: ClassVar[tuple[str, ...]] = ()
+    # Whether the recipe names the class under `model`. Otherwise a written `model` replaces `build`.
+    needs_model: ClassVar[bool] = False
+    # Whether a runtime's artifact is a folder that holds model.SUFFIX and the side files.
+    has_side_files: ClassVar[bool] = False
+    # The ending of `format: native`: empty for a folder, and None if the kind has no such format.
+    native_suffix: ClassVar[str | None] = None
+    # Whether `write_native` imports the library. Otherwise its version doesn't make that artifact stale.
+    native_needs_library: ClassVar[bool] = False
+
+    # Set for a job. Planning has only the spec and the options.
+    source: KindSource
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.options: KindOptionsT = msgspec.convert(spec.kind or {"name": ""}, self.options_type)  # type: ignore[assignment]
+
+    # These run in doit's own process, so they import neither torch nor the library.
+
+    @classmethod
+    def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
+        """For `weightsmith init`. `folder` has the files beside the checkpoint, if any could be found."""
+        return None
+
+    def validate(self) -> None:
+        """Refuse, before any work, a recipe that can't be built."""
+
+    def file_patterns(self) -> tuple[str, ...]:
+        """Globs of the files beside the weights that it reads. They are fetched, followed and released."""
+        return ()
+
+    def facts(self) -> dict[str, Any]:
+        """JSON data from the checkpoint that decides the model, by a name that "changed" can follow."""
+        return {}
+
+    def copied_entries(self) -> Collection[str]:
+        """The checkpoint's entries, besides the weights, that `write_native` keeps."""
+        return ()
+
+    # Making the model. A kind gives `build`, or else `load`.
+
+    def build(self) -> nn.Module:
+        """A new model, without its weights. They are then loaded strictly."""
+        from weightsmith.models.targets import instantiate
+
+        if self.spec.model is None:
+            raise WeightsmithError("this needs the model: add `model: {_target_: ...}` to the recipe")
+        module: nn.Module = instantiate(self.spec.model, "model")
+        return module
+
+    def load(self, weights: Weights) -> Opened | None:
+        """A new model with these weights, for a library that renames or merges tensors as it loads."""
+        return None
+
+    # Running it.
+
+    def signature(self, module: nn.Module) -> GraphSpec | dict[str, GraphSpec]:
+        """The model's call, or its graphs by name. Inputs that `batches` makes have `data=FROM_KIND`."""
+        raise NoSignatureError(
+            "the recipe needs `inputs`, such as {image: {shape: [batch, 3, 224, 224]}}, to run this model"
+        )
+
+    def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
+        """For a `call` of the signature that is no method of the model: the function that it stands for."""
+        return None
+
+    def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
+        """The samples for one graph. Don't keep what `module()` gives: a large model is let go at times."""
+        raise WeightsmithError(f"kind {self.options.name} has no preprocessing for `samples`")
+
+    def class_names(self, module: nn.Module) -> Mapping[str, int]:
+        """Each class's index, for a column of `labels` that holds names."""
+        return {}
+
+    # Writing what the ecosystem opens.
+
+    def write_side_files(self, folder: Path) -> None:
+        """Put what a consumer needs beside a runtime's files."""
+        copy_files(self.source.files, folder)
+
+    def native_weights(self, weights: Weights) -> Weights:
+        """The tensors that `write_native` gets, and that `read_native` has to give back."""
+        return weights
+
+    def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
+        """Write the file or folder for the ecosystem's own loader. The weights are already cast."""
+        raise NotImplementedError
+
+    def read_native(self, path: Path) -> Weights:
+        """The weights in it, without running its code."""
+        from weightsmith.checkpoints.find import find_weights
+        from weightsmith.checkpoints.open import open_checkpoint
+
+        return find_weights(open_checkpoint(path), None)[1]
+
+    def reopen(self, path: Path) -> Opened:
+        """Open it with the ecosystem's own loader, as a float32 model that takes the signature's call."""
+        raise NotImplementedError
+
+    # For the methods above.
+
+    @property
+    def makes_model(self) -> bool:
+        return self.needs_model or self.spec.model is None
+
+    @cached_property
+    def folder(self) -> Path:
+        """A folder with the kind's files and no others, so that its library reads nothing unfollowed."""
+        scratch = tempfile.mkdtemp(prefix="weightsmith-")
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        copy_files(self.source.files, Path(scratch, "model"))
+        return Path(scratch, "model")
+
+    def require_libraries(self) -> None:
+        if absent := [name for name in self.libraries if library_version(name) is None]:
+            raise WeightsmithError(
+                f"kind {self.options.name} needs {' and '.join(absent)}, which this Python doesn't have. "
+                f"Run: pip install {' '.join(absent)}"
+            )
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)

@@ -1,0 +1,1 @@
+"""`kind: transformers`. It declares tasks, and asks the library about each architecture."""

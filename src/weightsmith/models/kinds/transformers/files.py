@@ -1,0 +1,72 @@
+"""The files of a model's folder besides its weights. Nothing here imports the library."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from weightsmith.errors import WeightsmithError
+
+if TYPE_CHECKING:
+    from weightsmith.tensors.weights import Weights
+
+CONFIG = "config.json"
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm",
+    "*.tiktoken", "tekken.json", "bpe.codes",
+)  # fmt: skip
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+OTHER_FILES = (
+    "generation_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json",
+    "chat_template.*", "additional_chat_templates",
+    # sentence-transformers keeps its pooling and dense layers in numbered folders.
+    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_[A-Z]*/*",
+)  # fmt: skip
+
+
+def has_any(names: Iterable[str], patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise WeightsmithError(f"the model's {CONFIG} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise WeightsmithError(f"the model's {CONFIG} must hold an object")
+    return config
+
+
+def config_bytes(config: dict[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def main_dtype(weights: Weights) -> str | None:
+    """The floating type that most of the values have."""
+    sizes: Counter[str] = Counter()
+    for tensor in weights.values():
+        if tensor.dtype.is_floating and tensor.dtype.itemsize > 1:
+            sizes[tensor.dtype.name] += tensor.size
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def with_dtype(config: dict[str, Any], dtype: str, is_top: bool = True) -> dict[str, Any]:
+    """The loader casts the weights to what the configuration says, and each part of a model may say it."""
+    patched = {
+        key: with_dtype(value, dtype, is_top=False) if _is_part(key, value) else value
+        for key, value in config.items()
+    }
+    # Before version 4.56 the key was torch_dtype.
+    return patched | {
+        key: dtype for key in ("dtype", "torch_dtype") if key in config or (is_top and key == "dtype")
+    }
+
+
+def _is_part(key: str, value: Any) -> bool:
+    is_named = key.endswith("_config") and key != "quantization_config"
+    return isinstance(value, dict) and (is_named or "model_type" in value)

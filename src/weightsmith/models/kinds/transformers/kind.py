@@ -1,0 +1,162 @@
+"""`kind: transformers`: its options, its files and its folder. The library is imported only to do work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
+from weightsmith.models.kinds.transformers import files
+from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
+from weightsmith.schema.base import doc
+from weightsmith.schema.kind import KindOptions
+from weightsmith.schema.model import GraphSpec, ModelSpec
+from weightsmith.schema.source import Source
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from weightsmith.checkpoints.checkpoint import Checkpoint
+    from weightsmith.models.batches import Batches
+    from weightsmith.models.kinds.transformers.loading import Loader
+    from weightsmith.models.kinds.transformers.preprocessing import Encoded
+    from weightsmith.tensors.weights import Weights
+
+
+class TransformersOptions(KindOptions, frozen=True, kw_only=True):
+    task: Annotated[str | None, doc("What the model is for. Default: what its architecture says.")] = None
+    cache: Annotated[bool, doc("Whether a decoder takes and returns its keys and values.")] = True
+    merged: Annotated[bool, doc("For seq2seq: one decoder for the first step and the later ones.")] = True
+    trust_remote_code: Annotated[bool, doc("Run the Python files that come with the model.")] = False
+
+    def __post_init__(self) -> None:
+        if self.task is not None and self.task not in TASKS | ALIASES:
+            raise ValueError(
+                f"unknown task '{self.task}'.{suggestion(self.task, TASKS)} "
+                "For another one, leave task out, and write `inputs` and `outputs` in the recipe."
+            )
+
+
+class TransformersKind(ModelKind[TransformersOptions]):
+    options_type = TransformersOptions
+    libraries = ("transformers", "tokenizers")
+    has_side_files = True
+    native_suffix = ""
+
+    @classmethod
+    def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
+        if folder is None or not (folder / files.CONFIG).is_file():
+            return None
+        config = files.read_config(folder / files.CONFIG)
+        if "model_type" not in config or "pretrained_cfg" in config:
+            return None
+        names, lines = [file.name for file in folder.iterdir()], []
+        if not files.has_any(names, (*files.TOKENIZER_FILES, *files.PROCESSOR_FILES)):
+            lines.append(
+                "# No tokenizer or processor came with it. Add kind.files: a folder or URL with one."
+            )
+        if "auto_map" in config:
+            lines.append(
+                "# It comes with code. To run that, write kind: {name: ..., trust_remote_code: true}."
+            )
+        return Recognized(lines=tuple(lines))
+
+    def file_patterns(self) -> tuple[str, ...]:
+        code = ("*.py",) if self.options.trust_remote_code else ()
+        return (files.CONFIG, *files.TOKENIZER_FILES, *files.PROCESSOR_FILES, *files.OTHER_FILES, *code)
+
+    def facts(self) -> dict[str, Any]:
+        return {"source.fold": True} if self._is_dequantized else {}
+
+    def config(self) -> dict[str, Any]:
+        """The model's config.json, as it holds for the weights that the recipe's source gives."""
+        if files.CONFIG not in self.source.files:
+            raise WeightsmithError(
+                f"kind transformers needs a {files.CONFIG}, and the checkpoint has none beside it. "
+                "Name a folder or URL that has it: `kind: {name: transformers, files: FOLDER}`."
+            )
+        outdated = {"transformers_weights", *(["quantization_config"] if self._is_dequantized else ())}
+        config = files.read_config(self.source.files[files.CONFIG])
+        return {key: value for key, value in config.items() if key not in outdated}
+
+    def load(self, weights: Weights) -> Opened:
+        return self._loader.load(weights)
+
+    def signature(self, module: nn.Module) -> GraphSpec | dict[str, GraphSpec]:
+        from weightsmith.models.kinds.transformers.signatures import signature
+
+        task = self._loader.task_of(module)
+        return signature(module, task, self._encoded(module), self.options.cache, self.options.merged)
+
+    def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
+        from weightsmith.models.kinds.transformers.generation import callee
+
+        return callee(module, call)
+
+    def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
+        from weightsmith.models.kinds.transformers.prompts import batches_for
+
+        return batches_for(graph.call, module, self._encoded(module()))
+
+    def class_names(self, module: nn.Module) -> Mapping[str, int]:
+        names = getattr(module.config, "id2label", None) or {}
+        return {str(name): int(index) for index, name in names.items()}
+
+    def write_side_files(self, folder: Path) -> None:
+        super().write_side_files(folder)
+        (folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))
+        # Outside Python, only this form of a tokenizer is read.
+        if "tokenizer.json" not in self.source.files and (text := self._loader.tokenizer_json()):
+            (folder / "tokenizer.json").write_bytes(text.encode())
+
+    def native_weights(self, weights: Weights) -> Weights:
+        # The loader ties them again, by the configuration.
+        if self.config().get("tie_word_embeddings") is False:
+            return weights
+        heads = [
+            name
+            for names in weights.names_by_tensor().values()
+            for name in names[1:]
+            if "embed" in names[0] or names[0].endswith(("shared.weight", "wte.weight"))
+        ]
+        return weights.with_tensors({name: tensor for name, tensor in weights.items() if name not in heads})
+
+    def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
+        from weightsmith.checkpoints.writers.safetensors import write_safetensors
+
+        config, dtype = self.config(), files.main_dtype(weights)
+        super().write_side_files(path)
+        (path / files.CONFIG).write_bytes(
+            files.config_bytes(files.with_dtype(config, dtype) if dtype else config)
+        )
+        write_safetensors(path / "model.safetensors", weights, {"format": "pt"}, threads)
+
+    def read_native(self, path: Path) -> Weights:
+        from weightsmith.checkpoints.find import find_weights
+        from weightsmith.checkpoints.open import open_checkpoint
+
+        return find_weights(open_checkpoint(path / "model.safetensors"), "")[1]
+
+    def reopen(self, path: Path) -> Opened:
+        return self._loader.reopen(path, files.main_dtype(self.read_native(path)))
+
+    @property
+    def _is_dequantized(self) -> bool:
+        return isinstance(self.spec.source, Source) and "scales" in self.spec.source.fold
+
+    @cached_property
+    def _loader(self) -> Loader:
+        self.require_libraries()
+        from weightsmith.models.kinds.transformers.loading import Loader
+
+        (self.folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))
+        task = self.options.task and ALIASES.get(self.options.task, self.options.task)
+        return Loader(self.folder, task, self.options.trust_remote_code)
+
+    def _encoded(self, module: nn.Module) -> Encoded:
+        from weightsmith.models.kinds.transformers.preprocessing import encoded_samples
+
+        return encoded_samples(module, self._loader, self.spec.samples, self.source.root)
