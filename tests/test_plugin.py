@@ -13,15 +13,12 @@ from weightsmith import plugin
 FOR_PLANNING = """
     ArtifactOptions CheckError Contents Details Format Loaded Port RuntimeFormat RuntimeOptions SIGNATURE_FILE
     Toolchain Uses Viewer WeightsFormat WeightsmithError doc read_signature write_signature zip_folder
+    Batches FROM_KIND GraphSpec Input KindOptions ModelKind NoSignatureError Opened Output Recognized
 """
 FOR_WORK = """
     CallSource DTYPES Graph Materials StreamTensor Weights call_source exported find_weights open_checkpoint
     traced
 """
-
-
-FOR_PLANNING += " ModelKind KindOptions Recognized Opened NoSignatureError Batches GraphSpec Input Output"
-FOR_PLANNING += " FROM_KIND"
 
 
 def test_the_public_names():
