@@ -1,9 +1,10 @@
 """Random histories of edits, overrides, deletions and kills, each step held to a clean build.
 
-A long run: python -m tests.e2e.histories --steps 1000 --kills 200
+A long run: python -m tests.e2e.histories --steps 2000 --kills 300
 """
 
 import argparse
+import json
 import os
 import random
 import shutil
@@ -13,6 +14,9 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
 
 from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_checkpoint
 from tests.e2e.faults import KILL_SWITCH, assert_manifests_are_true, debris, part
@@ -32,6 +36,11 @@ CHOICES = {
     "script": (0, 1),
     "code": ("relu", "tanh"),
     "tolerance": (0.1, 0.2),
+    "config": (1, 2),
+    # What the files of the data folder hold.
+    "data": ((1,), (2,), (1, 2)),
+    "table": (0, 1),
+    "unread": (0, 1),
 }
 OVERRIDES = {
     "dtype": "net.artifacts.half.dtype",
@@ -46,8 +55,26 @@ DECIDED_BY = {
     "net:sparse": ("body", "head", "sparsity"),
     "net:body": ("body", "shard_size", "label"),
     "model:half": (),
+    "reader:weights": ("config", "data"),
+    "reader:tool": ("config", "data", "table"),
 }
 MODEL_STATE = ("code", "tolerance")
+READER_STATE = ("config", "data", "table")
+# No recipe names the files that these two read.
+READER = """
+import glob, json, safetensors.torch, torch
+
+def make():
+    print("made", file=open("reader.log", "a"))
+    parts = [safetensors.torch.load_file(file)["part"] for file in sorted(glob.glob("data/*"))]
+    module = torch.nn.Module()
+    module.register_buffer("table", torch.cat(parts) + 10 * json.load(open("config.json"))["tens"])
+    return module
+"""
+READING_SCRIPT = """
+import sys
+open(sys.argv[2], "wb").write(open(sys.argv[1], "rb").read() + open("table.txt", "rb").read())
+"""
 SCRIPT = """
 import pathlib, sys
 pathlib.Path(sys.argv[2]).write_bytes(pathlib.Path(sys.argv[1]).read_bytes() + b'%d')
@@ -81,6 +108,23 @@ def write_inputs(project, state, changed):
         project.write("layers.py", LAYERS_CODE.replace("relu", state["code"]))
         half = {"format": "torch", "dtype": "float16", "check": {"tolerance": state["tolerance"]}}
         project.recipe("model", {"source": {"path": "model.ckpt"}, **MODEL_KEYS, "artifacts": {"half": half}})
+    if "config" in changed:
+        project.write("config.json", json.dumps({"tens": state["config"]}))
+        project.write("reader.py", READER)
+        project.write("packer/__main__.py", READING_SCRIPT)
+        run = ["sh", "-c", f"{sys.executable} -m packer {{input}} {{output}}"]
+        tool = {"format": "command", "from": "weights", "file": "tool.out", "run": run}
+        artifacts = {"weights": {"format": "safetensors"}, "tool": tool}
+        project.recipe(
+            "reader", {"source": "model", "model": {"_target_": "reader.make"}, "artifacts": artifacts}
+        )
+    if "data" in changed:
+        shutil.rmtree(project / "data", ignore_errors=True)
+        (project / "data").mkdir()
+        for index, value in enumerate(state["data"]):
+            safetensors.numpy.save_file({"part": np.full(2, value, np.float32)}, project / f"data/{index}")
+    for name in changed & {"table", "unread"}:
+        project.write(f"{name}.txt", str(state[name]))
 
 
 class History:
@@ -88,6 +132,8 @@ class History:
         self.folder, self.random = Path(folder), random.Random(seed)
         self.project = Project(self.folder / "project")
         self.project.append("dodo.py", KILL_SWITCH)
+        self.temporary = self.folder / "tmp"
+        self.temporary.mkdir()
         self.state = {key: values[0] for key, values in CHOICES.items()}
         write_inputs(self.project, self.state, set(CHOICES))
         self.counts = Counter()
@@ -143,7 +189,16 @@ class History:
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def touch(self):
-        for name in ("net.ckpt", "tool.py", "layers.py", "recipes/net.yaml", "artifacts/net/half.pt"):
+        for name in (
+            "net.ckpt",
+            "tool.py",
+            "layers.py",
+            "recipes/net.yaml",
+            "artifacts/net/half.pt",
+            "config.json",
+            "data",
+            "data/0",
+        ):
             if self.random.random() < 0.5:
                 (self.project / name).touch()
 
@@ -163,10 +218,10 @@ class History:
     def kill(self):
         """Edit, and kill the build that follows. Says whether the kill arrived in time."""
         project, old = self.project, self.project.artifacts()
-        self.edit(("body", "head", "dtype", "shard_size", "code"))
+        self.edit(("body", "head", "dtype", "shard_size", "code", "config", "data", "table"))
         overridden = self.override() if self.random.random() < 0.3 else {}
         how = self.random.choice(["SIGKILL", "SIGKILL", "SIGINT", "SIGTERM"])
-        env = {"LABEL": self.state["label"]}
+        env = {"LABEL": self.state["label"], "TMPDIR": str(self.temporary)}
         if at_a_step := self.random.random() < 0.6:
             env |= {"KILL_AT": str(self.random.randint(1, 60)), "KILL_WITH": how}
         process = project.start("doit", *self._arguments(overridden), env=env)
@@ -180,7 +235,15 @@ class History:
 
         assert_manifests_are_true(project)
         now, new = project.artifacts(), self._clean_build(self.state | overridden)
-        for prefix in ("net/half", "net/bins", "net/tool", "net/sparse", "model/half"):
+        for prefix in (
+            "net/half",
+            "net/bins",
+            "net/tool",
+            "net/sparse",
+            "model/half",
+            "reader/weights",
+            "reader/tool",
+        ):
             assert part(now, prefix) in (part(old, prefix), part(new, prefix)), prefix
         self.counts[how if process.returncode else "kill came too late"] += 1
         self.build({})
@@ -189,10 +252,11 @@ class History:
     def build(self, overridden):
         project, state = self.project, self.state | overridden
         before, written = project.artifacts(), project.written()
-        run = project.doit(*self._arguments(overridden), env={"LABEL": state["label"]})
+        env = {"LABEL": state["label"], "TMPDIR": str(self.temporary)}
+        run = project.doit(*self._arguments(overridden), env=env)
         after, rewritten = project.artifacts(), project.written()
         assert after == self._clean_build(state), run.output
-        assert not debris(project), run.output
+        assert not debris(project) and not any(self.temporary.iterdir()), run.output
         for task, keys in DECIDED_BY.items():
             result = (task, *(state[key] for key in keys))
             assert run.outcomes.get(task) != "built" or result not in self._built, (
@@ -212,7 +276,8 @@ class History:
     def _clean_build(self, state):
         """What a new project with these inputs builds. Each recipe's result is made once per state."""
         result = {}
-        for recipe, keys in (("model", MODEL_STATE), ("net", CHOICES.keys() - {*MODEL_STATE, "comment"})):
+        others = CHOICES.keys() - {*MODEL_STATE, *READER_STATE, "comment", "unread"}
+        for recipe, keys in (("model", MODEL_STATE), ("reader", READER_STATE), ("net", others)):
             inputs = (recipe, *(state[key] for key in sorted(keys)))
             if inputs not in self._clean_builds:
                 project = Project(self.folder / "clean")
@@ -226,8 +291,8 @@ class History:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     # Kept if a step fails, to be looked at.
