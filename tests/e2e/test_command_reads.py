@@ -50,7 +50,8 @@ def test_python_is_followed_however_it_is_started(project):
     project.write("lib/helper.py", "open('table.txt').read()")
     project.write("table.txt", "a")
     project.write("shebang", f"#!{sys.executable} -E\n{code}").chmod(0o755)
-    project.write("wrap.sh", '#!/bin/sh\nPYTHONPATH=lib python3 -I tool.py "$1"').chmod(0o755)
+    project.write("wrap.sh", '#!/bin/sh\ncat words.txt\nPYTHONPATH=lib python3 -I tool.py "$1"').chmod(0o755)
+    project.write("words.txt", "a")
     runs = {
         "module": ["python", "-m", "pack", "{output}"],
         "bare": ["python", "-S", "-Wignore", "-Bm", "pack", "{output}"],
@@ -64,27 +65,28 @@ def test_python_is_followed_however_it_is_started(project):
     project.append("lib/helper.py", "\n")
     project.append("table.txt", "\n")
     assert reasons(project) == {f"net:{name}": "lib/helper.py changed; table.txt changed" for name in runs}
-    project.append("wrap.sh", "\n")
-    assert "wrap.sh changed" in reasons(project)["net:shell"]
+    project.append("words.txt", "\n")
+    assert "words.txt changed" in reasons(project)["net:shell"]
 
 
 def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(project, tmp_path):
     code = """
-    import importlib.util, os, pathlib, time
-    os.path.exists("local.cfg"), pathlib.Path("flag").is_file(), os.path.getsize("sized")
+    import importlib.util, os, pathlib, sys, time
+    os.path.exists("out/local.cfg"), pathlib.Path("flag").is_file(), os.path.getsize("sized")
     open(os.path.realpath("current")).read()
     try:
-        open("override.json")
+        open("out/override.json")
     except OSError:
         pass
-    importlib.util.find_spec("fused")
-    list(os.walk("."))
+    sys.path.insert(0, "out")
+    importlib.util.find_spec("fused"), importlib.util.find_spec("fast")
+    [folders.remove("out") for _, folders, _ in os.walk(".") if "out" in folders]
     [open(entry.path).read() for entry in os.scandir("data") if entry.name.endswith(".txt")]
     open(f"data/run-{time.time_ns()}.log", "w")
     if not os.path.exists("data/index"):
         open("data/index", "w")
     """
-    for name in ("flag", "sized", "v1", "v2", "data/a.txt", os.fsdecode(b"data/caf\xe9.txt")):
+    for name in ("out/x", "flag", "sized", "v1", "v2", "data/a.txt", os.fsdecode(b"data/caf\xe9.txt")):
         project.write(name, name[:2])
     (project / "current").symlink_to("v1")
     script(project, code)
@@ -94,17 +96,21 @@ def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(proje
     project.write("data/run-1.log", "")
     assert project.doit(env=env).outcomes == {}
 
-    def reason_after(name):
-        before = (project / name).read_text() if (project / name).exists() else None
-        project.write(name, "new")
+    def reason_after(*names):
+        before = {name: (project / name).read_text() for name in names if (project / name).exists()}
+        for name in names:
+            project.write(name, "new")
         reason = reasons(project, env=env)["net:out"]
-        project.write(name, before) if before else (project / name).unlink()
+        for name in names:
+            project.write(name, before[name]) if name in before else (project / name).unlink()
         return reason
 
-    for name in ("local.cfg", "override.json", "data/b.txt", "fused.py"):
-        assert f"{name} appeared" in reason_after(name)
-    assert reason_after("sized") == "sized changed"
-    assert reason_after(os.fsdecode(b"data/caf\xe9.txt")) == "data/caf\\xe9.txt changed"
+    assert reason_after("out/local.cfg") == "out/local.cfg appeared"
+    reason = reason_after("data/b.txt", "sized", os.fsdecode(b"data/caf\xe9.txt"))
+    assert reason == "data/b.txt appeared; data/caf\\xe9.txt changed; sized changed"
+    assert (
+        reason_after("out/override.json", "out/fast.py") == "out/fast.py appeared; out/override.json appeared"
+    )
     (project / "current").unlink()
     (project / "current").symlink_to("v2")
     install(tmp_path / "site", "fused", "1.0")

@@ -63,6 +63,7 @@ def samples():
     return numpy.loadtxt("in/samples.txt", "float32")
 
 def score(predict):
+    predict(torch.ones(1, 4))
     return float(open("in/score.txt").read())
 """
 
@@ -172,6 +173,7 @@ open("at_import.txt").read()
 
 def plain(predict, file):
     import helper
+    predict([[1.0] * 4])
     return float(open(file).read())
 """
 CACHING = """
@@ -182,6 +184,7 @@ def table():
     return float(open("cached.txt").read())
 
 def score(predict, file):
+    predict([[1.0] * 4])
     return table() + float(open(file).read())
 """
 
@@ -230,6 +233,7 @@ class Text(Format):
     def write(self, materials, path):
         import text_helper
         from .lazy import WORD
+        materials.weights()
         path.write_text(eager.WORD + WORD + text_helper.WORD + open("table.txt").read())
         return {}
 
@@ -253,10 +257,13 @@ def test_a_plugins_helpers_and_files_are_followed(weights_project, tmp_path, cod
     project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
     env = {"PYTHONPATH": f"{tmp_path / 'site-packages'}:{tmp_path / 'editable'}"}
     project.doit(env=env)
-    for name in (*helpers, "table.txt"):
-        project.write(name, "WORD = 'b'")
-        assert [Path(name).name in reason for reason in reasons(project, env=env).values()] == [True, True]
-        project.write(name, "WORD = 'a'")
+    for names in (helpers, ["table.txt"]):
+        for name in names:
+            project.write(name, "WORD = 'b'")
+        stale = reasons(project, env=env)
+        assert all(Path(name).name in stale[f"net:{task}"] for name in names for task in artifacts)
+        for name in names:
+            project.write(name, "WORD = 'a'")
     project.write(helpers[1], "WORD = 'b'")
     project.doit("net:two", env=env)
     assert project.artifacts()["net/two.txt"].startswith(b"aba")

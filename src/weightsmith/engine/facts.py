@@ -35,8 +35,7 @@ class Observer:
 
     def observe(self, key: str) -> str | None:
         look = kind_of(key).observe
-        assert look is not None, key
-        return look(self, name_of(key))
+        return look(self, name_of(key)) if look else "of a kind that only another Weightsmith knows"
 
     def path(self, name: str) -> Path:
         return locate(name.partition(WITHOUT)[0], self.root, self.environment)

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -106,13 +107,16 @@ class CommandFiles:
 @contextlib.contextmanager
 def command_files(root: Path, recipe: str, artifact: str) -> Iterator[CommandFiles]:
     folder = root / COMMAND_STAGING / recipe / artifact
-    # `weightsmith reproduce` may run the same command beside a build.
-    with locked(root / f"{COMMAND_STAGING}-locks" / recipe / artifact):
-        remove_path(folder)
+    with contextlib.ExitStack() as stack:
         try:
-            yield CommandFiles(root, folder)
-        finally:
-            remove_path(folder)
+            # `weightsmith reproduce` may run the same command beside a build.
+            stack.enter_context(locked(root / f"{COMMAND_STAGING}-locks" / recipe / artifact))
+        except OSError:
+            # It may also run in a project that can't be written to.
+            folder = Path(tempfile.gettempdir(), "staging", recipe, artifact)
+        remove_path(folder)
+        stack.callback(remove_path, folder)
+        yield CommandFiles(root, folder)
 
 
 def files_of(artifact: Job, path: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from weightsmith.watching.hooks import origins
 from weightsmith.watching.hooks.callers import Caller, frames_from, module_of, origin_of_frame
-from weightsmith.watching.hooks.files import FileHooks, command_words, files_named
+from weightsmith.watching.hooks.files import FileHooks, files_of_command
 from weightsmith.watching.hooks.imports import ImportHooks
 from weightsmith.watching.hooks.journal import JOURNAL, USUAL_PATH, Journal
 from weightsmith.watching.hooks.origins import busy
@@ -126,8 +126,7 @@ class Watch:
         """Count the files that a command line names, unless the command changes them."""
         if self._journal:
             with busy:
-                files = files_named(command_words(list(words)), None)
-                for path in (path for path in files if origins.is_user_code(path)):
+                for path in files_of_command(list(words), None):
                     self._report("either", path, self._files.settled_stamp(path), None)
 
     def events(self, with_model: bool) -> list[Event]:

@@ -22,6 +22,7 @@ _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 # Two writes within one tick of the file system's clock leave the same stamp.
 _TICK_NANOSECONDS = 10_000_000
+_LONGEST_SCRIPT = 100_000
 # Whoever calls these wants a file's size or time, which change with its content.
 _MEASURING = {"getsize", "getmtime"}
 
@@ -100,6 +101,9 @@ class FileHooks:
                 return
             if kind == "probe" and caller and _is_measured(caller):
                 kind = "read"
+            elif kind == "probe" and caller and caller.libraries and not caller.is_framework:
+                # A library that finds a file may go on to open it in native code.
+                kind = "either" if os.path.isfile(path) else kind
             if kind == "write":
                 self._written.add(path)
                 self._report(kind, path, how, None)
@@ -107,10 +111,10 @@ class FileHooks:
                 with contextlib.suppress(OSError):
                     self._look(kind, path, caller)
 
-    def note_words(self, words: list[Any], folder: object = None) -> None:
+    def note_words(self, words: list[Any]) -> None:
         """Words given to code that can't be watched: those that name a file are taken to be read."""
         with busy:
-            files = files_named(words, folder)
+            files = files_named(words, None)
         for path in files:
             self.note("either", path)
 
@@ -147,8 +151,10 @@ class FileHooks:
 
     def _launched(self, program: object, arguments: Any, folder: object, environment: object) -> None:
         with busy:
-            words = command_words(list(arguments) if isinstance(arguments, (list, tuple)) else [arguments])
-        self.note_words(words, folder)
+            words = list(arguments) if isinstance(arguments, (list, tuple)) else [arguments]
+            files = files_of_command(words, folder) if find_caller() else []
+        for path in files:
+            self.note("either", path)
 
     def _wrap(self, module: Any, name: str, kind: str) -> None:
         stock = getattr(module, name)
@@ -167,7 +173,7 @@ class FileHooks:
                 able.add(getattr(module, name))
 
 
-def command_words(arguments: list[Any]) -> list[str]:
+def _command_words(arguments: list[Any]) -> list[str]:
     """All that may be a path in a command: also after `--option=`, and in a line for a shell."""
     import shlex
 
@@ -183,6 +189,26 @@ def command_words(arguments: list[Any]) -> list[str]:
 def files_named(words: list[Any], folder: object) -> list[str]:
     paths = [as_path(os.path.join(as_path(folder) or "", word)) for word in _texts(words)]
     return [path for path in paths if path and os.path.isfile(path)]
+
+
+def files_of_command(arguments: list[Any], folder: object) -> list[str]:
+    """The user's files that a command names, also in the shell scripts that it runs."""
+    found: dict[str, None] = {}
+    waiting = [arguments]
+    while waiting:
+        for path in files_named(_command_words(waiting.pop()), folder):
+            if path not in found and origin_of(path) == USER:
+                found[path] = None
+                waiting.append(_script_lines(path))
+    return list(found)
+
+
+def _script_lines(path: str) -> list[str]:
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        first = file.readline(200)
+        if path.endswith(".sh") or (first.startswith("#!") and "sh" in first.rpartition("/")[2]):
+            return [f" {line}" for line in (first + file.read(_LONGEST_SCRIPT)).splitlines()]
+    return []
 
 
 def _texts(words: list[Any]) -> list[str]:

@@ -37,7 +37,6 @@ NATIVE = {
     "pyarrow.csv": {"read": "read_csv"},
     "pyarrow": {"mode": "memory_map"},
     "lxml.etree": {"read": "parse"},
-    "lmdb": {"either": "open"},
 }
 _PATH_KEYWORDS = ("f", "file", "filename", "name", "path", "source", "uri", "where")
 
