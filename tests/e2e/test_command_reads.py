@@ -224,6 +224,12 @@ def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project):
     assert not any(map(os.path.isabs, paths)) and (config, threads) == ("a config", "3")
     assert not list(project.root.rglob("*.litter"))
     assert "identical" in project.weightsmith("reproduce", "releases/1", env={"OMP_NUM_THREADS": "3"}).output
+    project.write("other/net.json", "another")
+    shutil.copy(project / "net.ckpt", project / "other")
+    assert (
+        "the checkpoint's folder changed"
+        in project.weightsmith("status", "net.source.path=other/net.ckpt").output
+    )
     project.write("net.json", "another")
     assert reasons(project) == {"net:out": "net.json changed"}
     assert "data net.json changed" in project.weightsmith("reproduce", "releases/1", ok=False).output

@@ -145,6 +145,8 @@ KINDS = {
         _version_change, lambda seen, name: version_in_folder(seen.path(name)), True, listed_as="libraries"
     ),
     "env": Kind(lambda name, *_: f"${name} changed", Observer.variable, listed_as="environment"),
+    # The `folder` or `name` of a command's checkpoint, if the command has read what stands beside it.
+    "checkpoint": Kind(lambda name, *_: f"the checkpoint's {name} changed"),
     # Only in snapshots: where an anchor of places.py led when the files below it were stamped.
     "anchor": Kind(observe=lambda seen, name: anchor_path(name, seen.environment)),
 }

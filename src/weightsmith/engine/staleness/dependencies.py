@@ -178,11 +178,23 @@ class Dependencies:
 
     def observe(self, found: Facts) -> Facts:
         """The present state of things that an earlier run was found to use."""
-        return {key: self._observer.observe(key) for key in found}
+        return {key: self._observe(key) for key in found}
 
     def as_seen_here(self, found: Facts) -> Facts:
-        """A worker has a search path of its own, but it is ours that later builds will ask about modules."""
-        return found | self.observe({key: None for key in found if key.startswith("module:")})
+        """A worker's facts, with those that only this process can tell.
+
+        A worker has a search path of its own, but it is ours that later builds will ask about modules.
+        """
+        keys = [key for key in found if key.startswith("module:")]
+        if self.plan.uses_source_file:
+            checkpoint = Path(os.path.abspath(self.source().main))
+            data = (key for key in found if kind_of(key).is_path and kind_of(key).listed_as != "code")
+            paths = (self._observer.path(name_of(key)) for key in data)
+            beside = [path.name for path in paths if path.is_relative_to(checkpoint.parent)]
+            stem = checkpoint.name.partition(".")[0]
+            keys += ["checkpoint:folder"] if beside else []
+            keys += ["checkpoint:name"] if any(name.startswith(f"{stem}.") for name in beside) else []
+        return found | self.observe(dict.fromkeys(keys))
 
     def adopt(self, found: Facts) -> list[str]:
         """Watch what a result was found to use. Gives the names of the things that are no longer so."""
@@ -190,7 +202,8 @@ class Dependencies:
         for key, value in found.items():
             name = name_of(key)
             if not kind_of(key).is_path:
-                self.ambient[key] = value
+                # The plan's own digest covers the checkpoint's path.
+                self.ambient |= {key: value} if kind_of(key).observe else {}
             elif is_utf8(name):
                 path = self._observer.path(name)
                 # An installer changes the folder of packages, and perhaps not the package's own.
@@ -201,7 +214,7 @@ class Dependencies:
                     self.ambient |= self.observe({f"anchor:{anchor}": None})
             else:
                 self.is_stamped = False
-            if self._observer.observe(key) != value:
+            if self._observe(key) != value:
                 changed.append(shown(name.partition(WITHOUT)[0]))
         return changed
 
@@ -227,6 +240,14 @@ class Dependencies:
             self._activity.follow(stage, lambda: source.bytes_read, self.materials.selected().nbytes)
         else:
             self._activity.set(stage)
+
+    def _observe(self, key: str) -> str | None:
+        if not key.startswith("checkpoint:"):
+            return self._observer.observe(key)
+        if not self.plan.uses_source_file:
+            return None
+        checkpoint = self.source().main
+        return checkpoint.name if name_of(key) == "name" else portable_path(checkpoint.parent, self._root)
 
     def _weights_digest(self, weights: Weights) -> str:
         self.follow_reading("hashing")
