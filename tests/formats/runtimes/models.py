@@ -48,6 +48,12 @@ class Speaker(nn.Module):
         y = self.front(x + torch.arange(4.0)) @ torch.eye(4)
         return self.lstm(y[None])[0][0]
 
+    def noisy(self, x: Tensor):
+        return self.front(x + torch.randn_like(x))
+
+    def single(self, x: Tensor):
+        return x if x.size(0) == 1 else self.front(x)
+
     def even(self, x: Tensor):
         return self.front(x) if x.size(0) % 2 == 0 else x
 
@@ -58,3 +64,13 @@ def loud():
         model.front[0].weight[0, 0] = 1e5
         model.front[1].weight[0] = 1e-4
     return model
+
+
+class Listener(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shorten = nn.Conv1d(4, 8, 4, 2, 1)
+        self.attend = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.attend(self.shorten(x).transpose(1, 2))

@@ -154,6 +154,17 @@ def test_a_static_pt2_refuses_other_sizes_and_fails_a_dynamic_check(tmp_path):
         dynamic.check(alone=True)
 
 
+def test_a_pt2_takes_sizes_of_one_unless_the_model_branches_on_them(tmp_path):
+    signature = {"inputs": {"x": {"shape": ["batch", 4, "time"]}}, "dims": {"time": 12}}
+    artifact = staged(tmp_path, PT2, signature, "Listener")
+    assert artifact.warnings() == {}
+    run = load(artifact.path)
+    for x in torch.randn(1, 4, 4), torch.randn(3, 4, 5), torch.randn(1, 4, 31):
+        torch.testing.assert_close(run(x), source(artifact)(x))
+    with pytest.raises(CheckError, match="batch=1"):
+        staged(tmp_path, PT2, FRONT | {"call": "single", "dims": {"batch": 4}}).check()
+
+
 def test_a_pt2_refuses_a_size_that_takes_another_branch(tmp_path):
     artifact = staged(tmp_path, PT2, FRONT | {"call": "even", "dims": {"batch": [2, 4]}})
     artifact.check()
@@ -328,3 +339,11 @@ def test_both_formats_use_only_public_names():
         used = {each.name for node in imports if f".{name}." not in node.module for each in node.names}
         assert "RuntimeFormat" in used
         assert used - set(plugin.__all__) == set()
+
+
+@each_format
+def test_a_model_that_draws_noise_is_compared_on_the_same_noise(tmp_path, way):
+    artifact = staged(tmp_path, way, FRONT | {"call": "noisy"})
+    assert artifact.check()["outputs"]["error"] == 0
+    run = load(artifact.path)
+    assert not torch.equal(run(torch.ones(2, 4)), run(torch.ones(2, 4)))

@@ -1,5 +1,6 @@
 """A graph as torch records it, which is where most runtimes start."""
 
+import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -35,10 +36,7 @@ def exported(graph: Graph, bounds: Mapping[str, int] | None = None) -> ExportedP
         )
     _refuse_fixed_axes(graph, program)
     _remove_unused_weights(program)
-    for size, span in program.range_constraints.items():
-        if not size.is_Symbol:
-            # torch reckons with sizes of 2 or more, and so would refuse a `past + new` under 4.
-            program.range_constraints[size] = type(span)(0, span.upper)
+    _allow_sizes_under_two(program)
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)
@@ -58,6 +56,35 @@ def _refuse_fixed_axes(graph: Graph, program: ExportedProgram) -> None:
                     f"torch.export fixed '{name}' of the input '{port.name}' at {size}, since the model uses "
                     "that size as a Python number, as a loop over the axis does. Leave it out of `dynamic`."
                 )
+
+
+def _allow_sizes_under_two(program: ExportedProgram) -> None:
+    """torch traces as if each size were 2 or more, and means the program to take 0 and 1 as well. But what
+    it has concluded from that stays behind as conditions, which refuse a batch of one in attention, or a
+    `past + new` under 4. Whether the program is right at those sizes is for the checks to find."""
+    for size, span in program.range_constraints.items():
+        if not size.is_Symbol:
+            program.range_constraints[size] = type(span)(0, span.upper)
+    program._guards_code[:] = [guard for guard in program._guards_code if not _rules_out_one(guard)]
+
+
+def _rules_out_one(guard: str) -> bool:
+    """Whether it has the form `a != 1` or `a % (a * b) != 0`."""
+    match ast.parse(guard, mode="eval").body:
+        case ast.Compare(ast.BinOp(part, ast.Mod(), whole), [ast.NotEq()], [ast.Constant(0)]):
+            return _factors(part) < _factors(whole)
+        case ast.Compare(ast.BinOp(op=ast.Mod())):
+            return False
+        case ast.Compare(_, [ast.NotEq()], [ast.Constant(1)]):
+            return True
+    return False
+
+
+def _factors(node: ast.expr) -> set[str]:
+    """Those of a product that are sizes."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        return _factors(node.left) | _factors(node.right)
+    return set() if isinstance(node, ast.Constant) else {ast.dump(node)}
 
 
 def _remove_unused_weights(program: ExportedProgram) -> None:

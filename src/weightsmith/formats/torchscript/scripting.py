@@ -12,7 +12,7 @@ from weightsmith.models.graph import Graph
 def script(graph: Graph, call: CallSource, dtype: str | None) -> Any:
     try:
         return _script(graph, call, dtype)
-    except (RuntimeError, torch.jit.frontend.FrontendError) as error:
+    except (RuntimeError, AttributeError, OSError, torch.jit.frontend.FrontendError) as error:
         # It gives the cause, then the code up to a marked line, and then every caller.
         found, marker, _ = str(error).strip().partition("<--- HERE")
         lines = found.splitlines()
