@@ -14,6 +14,7 @@ CODES = (
     "empty-output",
     "frozen-branch",
     "frozen-size",
+    "half-overflow",
     "hyperparameters",
     "left-out-output",
     "new-weights",

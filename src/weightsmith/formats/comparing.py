@@ -11,6 +11,8 @@ from weightsmith.checks.compare import DROPPED_HINT
 from weightsmith.checks.evidence import warn_of_weak_outputs, warn_of_what_a_graph_loses
 from weightsmith.checks.measures import measure
 from weightsmith.checks.metric import Metric
+from weightsmith.checks.noise import check_noise, noise_of
+from weightsmith.checks.overflow import OverflowWatch
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, open_labels, sample_cases
 from weightsmith.checks.trials import Trials
 from weightsmith.checks.verdicts import OutputsDifferError, Standard, judge
@@ -81,11 +83,20 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
     if standard.is_lossy and not (cases.has_samples or metric):
         materials.warn("noise-samples", _judged_on_noise(model))
 
+    is_noisy = format_.is_graph() and bool(noise_of(model).operators)
+    is_half = format_.holds_weights and (format_.options.dtype or "") in ("float16", "")
+    is_half = is_half and "float16" in format_.precisions()
+
     try:
         with format_.runner(materials, part.path, details) as run:
             any_shape = standard.tolerance is None and check.has_score
-            found = measure(run, cases, counts_classes, labels, any_shape)
+            watch = OverflowWatch(model, run)
+            found = measure(watch.run if is_half else run, cases, counts_classes, labels, any_shape)
             results = judge(found, standard, materials.warn)
+            watch.warn(materials.warn)
+            if is_noisy:
+                tolerance = None if standard.is_lossy else standard.tolerance
+                results["noise"] = check_noise(model, trials.usual[0], run, tolerance)
             if metric:
                 batched = in_batches(run, model.run, _fixed_batches(trials) if format_.is_graph() else {})
                 results["metric"] = metric.judge(batched, is_needed=standard.tolerance is None)

@@ -47,6 +47,8 @@ class ModelRunner:
         self.spec = spec
         self.root = root
         self.tensors = spec.tensors
+        # Every call starts from this seed.
+        self.seed = spec.seed
         # What decides the outputs for given tensors, besides the model.
         outputs = {name: spec.output(name).at for name in spec.outputs}
         self._identity = data_digest(
@@ -108,10 +110,19 @@ class ModelRunner:
         fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with self.session.restoring(), seeded(self.spec.seed), torch.no_grad():
+            with self.session.restoring(), seeded(self.seed), torch.no_grad():
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
+
+    @contextmanager
+    def reseeded(self, salt: int) -> Iterator[None]:
+        """Calls in the block draw other noise. Don't ask for a `reference` in it, which would be kept."""
+        self.seed = (self.spec.seed + salt) % 2**32
+        try:
+            yield
+        finally:
+            self.seed = self.spec.seed
 
     def call(self, *inputs: torch.Tensor, module: torch.nn.Module | None = None) -> Any:
         """The callee's own result, with nothing around the call. `module` stands in for the model."""

@@ -7,6 +7,7 @@ by `check`: that key must not change the bytes.
 import math
 import sys
 import textwrap
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 
 from weightsmith.checks.compare import Difference
 from weightsmith.checks.measures import measure
+from weightsmith.checks.noise import noise_of
 from weightsmith.checks.verdicts import DEFAULT_TOLERANCES
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details
@@ -23,6 +25,7 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.divergence import locate_divergence
 from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, Request, export
+from weightsmith.formats.onnx.plain_draws import plain_draws
 from weightsmith.formats.onnx.readback import check_header
 from weightsmith.formats.onnx.runtime import Runtime
 from weightsmith.formats.onnx.scrub import scrub
@@ -63,13 +66,13 @@ def choose_export(
     request = Request(
         graph, signature, tuple(sizes[0].inputs.values()), settings.opset, settings.fold_constants
     )
-    exporters = _exporters(settings)
+    exporters, is_noisy = _exporters(settings), bool(noise_of(model).operators)
     exports: list[SavedExport] = []
     failures: dict[str, str] = {}
     for exporter in exporters:
         materials.progress(f"exporting with {exporter}")
         try:
-            with exporting(model):
+            with exporting(model), plain_draws() if is_noisy else nullcontext():
                 made = export(exporter, request, target.parent / exporter / "raw")
             declare_outputs(made.model.graph, signature, model, sizes)
             check_header(made.model, settings.opset, signature)
@@ -123,7 +126,9 @@ def _judge(
     materials.progress(f"trying {saved.exporter}'s export")
     runtime.check_validity(saved.path)
     cases = materials.trials(settings.dynamic).cases(saved.may_freeze, materials.has_source_weights)
-    with running(materials.model(), lambda: runtime.open(saved.path, remember=True)) as run:
+    with running(
+        materials.model(), lambda: runtime.open(saved.path, materials.model(), remember=True)
+    ) as run:
         worst = measure(run, cases).worst()
     return worst, cases[worst.index][0].inputs
 

@@ -4,7 +4,6 @@ Names don't survive every exporter and pass, so values are matched instead: a mo
 value of the graph equals its output.
 """
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
+from weightsmith.checks.noise import noise_of
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.runtime import feed, open_session
+from weightsmith.formats.onnx.noise import take_noise_as_input
+from weightsmith.formats.onnx.runtime import feed, open_copy, with_noise
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import flatten
 from weightsmith.models.runner import ModelRunner
@@ -60,8 +61,10 @@ class _Call:
 
 def locate_divergence(model: ModelRunner, path: Path, inputs: Tensors, tolerance: float) -> str:
     """A sentence that names the place, or nothing if the graph can't be run."""
+    values = defaultdict(list)
     try:
-        values = _graph_values(path, inputs, model.spec.threads)
+        for array in graph_values(path, model, inputs).values():
+            values[array.size].append(_Sample.of(array))
     except (WeightsmithError, OSError):
         return ""
     tolerance = max(tolerance, _LEAST_TOLERANCE)
@@ -96,24 +99,29 @@ def _is_fused(call: _Call, siblings: list[_Call], in_graph: Callable[[_Sample | 
     return False
 
 
-def _graph_values(path: Path, inputs: Tensors, threads: int) -> dict[int, list[_Sample]]:
-    model = files.load(path)
-    graph = model.graph
-    for node in graph:
-        graph.outputs.extend(value for value in node.outputs if value.name and not value.is_graph_output())
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        files.save(model, Path(folder, "exposed.onnx"))
-        session = open_session(Path(folder, "exposed.onnx"), threads, optimize=False)
-        given = feed(session, list(inputs.values()))
-        try:
-            arrays = [*given.values(), *session.run(None, given)]
-        except Exception as error:
-            raise WeightsmithError(str(error)) from error
-    values = defaultdict(list)
-    for array in arrays:
-        if isinstance(array, np.ndarray) and array.dtype.kind == "f":
-            values[array.size].append(_Sample.of(array))
-    return values
+def graph_values(path: Path, model: ModelRunner, inputs: Tensors) -> dict[str, Array]:
+    """Every floating value of the main graph, by its name."""
+    copy, given = onnx.load(path, "protobuf", load_external_data=False), list(inputs.values())
+    graph = copy.graph
+    exposed = {name for node in graph.node for name in node.output} - {
+        "",
+        *(each.name for each in graph.output),
+    }
+    if noise_of(model).is_drawn:
+        take_noise_as_input(copy)
+        given = with_noise(model, inputs)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(exposed))
+    session = open_copy(copy, path.parent, model.spec.threads)
+    arrays = feed(session, given)
+    try:
+        arrays |= dict(
+            zip((port.name for port in session.get_outputs()), session.run(None, arrays), strict=True)
+        )
+    except Exception as error:
+        raise WeightsmithError(str(error)) from error
+    return {
+        name: each for name, each in arrays.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"
+    }
 
 
 def _record_calls(model: ModelRunner, inputs: Tensors) -> _Call:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.formats.base import Details, Uses
 from weightsmith.formats.onnx.options import EXPORT_DEFAULTS, OnnxOptions
 from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
@@ -87,6 +87,9 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
     def uses(self) -> Uses:
         if not self.base:
             return Uses(model=True, inputs=True)
+        if self.options.dtype == "float16":
+            # The activations' ranges, and the model's own casts, decide which nodes stay in float32.
+            return Uses(weights=False, model=True, inputs=True)
         if self.options.quantize != "static":
             return Uses(weights=False)
         inputs = (each for graph in self.job.spec.by_graph().values() for each in graph.tensors.values())
@@ -109,7 +112,14 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         from weightsmith.formats.onnx.pipeline import write_onnx
 
         if self.base:
-            return write_onnx(None, self.settings, materials, self.runtime, path)
+            export = self.base
+            while export.base:
+                export = export.base
+            # A pruned export computes other values than the source model.
+            exported = export.make_materials(
+                materials.root, open_source=materials.open_source, open_session=materials.open_session
+            )
+            return write_onnx(None, self.settings, materials, self.runtime, path, exported.module)
         return super().write(materials, path)
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
@@ -118,7 +128,12 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         return write_onnx(graph, self.settings, self.materials, self.runtime, path)
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return self.runtime.open(path)
+        return self.runtime.open(path, self.materials.model())
+
+    def keeps_noise(self, operator: str) -> bool:
+        from weightsmith.formats.onnx.noise import REPLAYED
+
+        return operator.removesuffix("_like") in REPLAYED
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.onnx.readback import check_file
@@ -153,7 +168,7 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
 
     def summary(self, details: Details) -> str:
         made = f"{self.options.quantize} int8" if self.options.quantize else details["exporter"]
-        return f"opset {details['opset']}, {made}"
+        return ", ".join([f"opset {details['opset']}", made, *_kept_in_float32(details)])
 
     def _validate_variant(self, base: OnnxFormat) -> None:
         name = base.job.name
@@ -217,6 +232,14 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
                 *self.options.initializers,
             ]
         )
+
+
+def _kept_in_float32(details: Details) -> list[str]:
+    reasons = {"overflow": "would overflow", "cast_up": "the model casts up"}
+    return [
+        f"float32 for what {reasons[reason]} ({listing(names, 2)})"
+        for reason, names in details.get("float32_nodes", {}).items()
+    ]
 
 
 def _signature(format_: OnnxFormat) -> object:

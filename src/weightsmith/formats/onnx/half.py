@@ -3,7 +3,10 @@
 It sees stand-ins for the weights, which are cast here: it would clamp them without a word.
 """
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
@@ -12,7 +15,10 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import name_nodes
+from weightsmith.formats.onnx.noise import is_random
 from weightsmith.formats.onnx.options import OnnxOptions
+from weightsmith.formats.onnx.rewriting import all_nodes
+from weightsmith.formats.onnx.widening import Widener
 from weightsmith.tensors.tensor import Array
 from weightsmith.transforms.select import matching
 
@@ -21,9 +27,17 @@ _LARGEST = 65504.0
 _OVERFLOWS = 65520.0
 # Code writes -1e9 or finfo.min where it means minus infinity, and any huge number serves as well.
 _AS_GOOD_AS_INFINITE = 1e9
+# A node in float32 reads tensors up to this size unrounded. Larger weights are still stored in float16.
+_LARGEST_CONSTANT = 4096
+_FLOAT32_IN_SUBGRAPHS = {*DEFAULT_OP_BLOCK_LIST, "Resize"} - {"Min", "Max", "TopK"}
+# These compute nothing, so a report of what stays in float32 leaves them out.
+_SILENT = {"Cast", "Identity", "Shape", "Constant"}
 
 
-def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
+def halve(
+    model: ir.Model, options: OnnxOptions, needing_float32: Callable[[ir.Model], dict[str, set[ir.Node]]]
+) -> tuple[ir.Model, Details]:
+    """`needing_float32` gives further nodes to keep as they are, by the reason."""
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.NameFixPass()(model)
     name_nodes(model.graph)
@@ -36,16 +50,22 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
     kept = matching(floats, options.keep_dtype, "keep_dtype")
     if options.on_overflow == "keep":
         kept |= too_large
-    blocked = _size_arithmetic(model.graph) | {node for name in kept for node in floats[name].consumers()}
-    # By name, and only here: in a subgraph, the converter puts their casts where they can't be reached.
+    spared = _size_arithmetic(model.graph) | {node for name in kept for node in floats[name].consumers()}
+    # The converter is told only of these: in a subgraph, it puts their casts where they can't be reached.
+    blocked = {node for node in spared if node.graph is model.graph}
     blocked |= {node for node in model.graph if node.op_type in DEFAULT_OP_BLOCK_LIST}
     blocked |= {node for node in model.graph if _moves_batch_before_product(node)}
+    needed = {reason: nodes - blocked for reason, nodes in needing_float32(model).items()}
+    opset = model.opset_imports[""]
+    spared |= {node for node in model.graph.all_nodes() if _has_no_half_form(node, opset, model.graph)}
+    wide = {node.name: node for node in spared.union(*needed.values()) - blocked if _can_be_widened(node)}
+    own = {node.name for node in model.graph.all_nodes()}
 
     # Scalars are left to the converter, which keeps an epsilon from becoming zero.
     stand_ins = {name for name, tensor in originals.items() if tensor.size > 1}
     for name in stand_ins:
         floats[name].const_value = ir.tensor(np.zeros(1, np.float32), name=name)
-    converted = _convert(model, sorted(node.name or "" for node in blocked))
+    converted = _convert(model, sorted(node.name or "" for node in blocked), wide)
 
     narrowed = set()
     for value, tensor in files.initializers(converted):
@@ -63,23 +83,57 @@ def halve(model: ir.Model, options: OnnxOptions) -> tuple[ir.Model, Details]:
             f"float16 can't hold the values of {listing(clamped)}: its largest is {_LARGEST:g}. "
             "Set on_overflow to keep (their nodes stay in float32) or to clamp."
         )
-    return converted, {"float32": sorted(originals.keys() - narrowed), "clamped": clamped}
+    exact = {name: originals[name] for name in narrowed if originals[name].size <= _LARGEST_CONSTANT}
+    # A mask must still be finite when it is cast down.
+    exact = {name: each for name, each in exact.items() if not (np.abs(each.numpy()) >= _OVERFLOWS).any()}
+    widener = Widener(converted.graph, exact | {name: originals[name] for name in kept})
+    for node in [node for node in converted.graph.all_nodes() if node.name in wide]:
+        widener.widen(node, wide[node.name])
+    widener.drop_unread()
+    _remove_round_trips(converted, own)
+    left = {v.name or "" for v, tensor in files.initializers(converted) if tensor.dtype == ir.DataType.FLOAT}
+    report: Details = {"float32": sorted(originals.keys() - narrowed | left), "clamped": clamped}
+    needed["overflow"] -= needed["cast_up"]
+    names = {
+        reason: [
+            n.name
+            for n in model.graph.all_nodes()
+            if n in nodes and n.name in wide and n.op_type not in _SILENT
+        ]
+        for reason, nodes in needed.items()
+    }
+    if any(names.values()):
+        report["float32_nodes"] = {reason: each for reason, each in names.items() if each}
+    return converted, report
 
 
-def _convert(model: ir.Model, blocked: list[str]) -> ir.Model:
-    own = {node.name for node in model.graph.all_nodes()}
+def _convert(model: ir.Model, blocked: list[str], wide: Mapping[str | None, ir.Node]) -> ir.Model:
+    proto = ir.to_proto(model)
+    for each in all_nodes(proto.graph):
+        # Not knowing the operator, the converter adds no casts of its own for it.
+        each.op_type = "Unknown" if each.name in wide else each.op_type
     proto = convert_float_to_float16(
-        ir.to_proto(model),
+        proto,
         keep_io_types=True,
         disable_shape_infer=True,
         op_block_list=[],
         node_block_list=blocked,
     )
     converted = ir.serde.deserialize_model(proto)
+    for node in converted.graph.all_nodes():
+        if original := wide.get(node.name):
+            node.op_type = original.op_type
+            tensors = (each for each in original.attributes.values() if each.type == ir.AttributeType.TENSOR)
+            node.attributes.update({each.name: each for each in tensors})
     # It leaves its casts at the end of the graph.
     converted.graph.sort()
-    # Between two nodes in float32 it casts down and up again, which loses what they were kept for.
-    added = [node for node in converted.graph if node.name not in own]
+    return converted
+
+
+def _remove_round_trips(converted: ir.Model, own: set[str | None]) -> None:
+    """Between two nodes in float32, a cast down and up again would lose what they were kept for."""
+    converted.graph.sort()
+    added = [node for node in converted.graph.all_nodes() if node.name not in own]
     downcasts = {node.outputs[0]: node.inputs[0] for node in added if _casts_to(node, ir.DataType.FLOAT16)}
     for node in added:
         if _casts_to(node, ir.DataType.FLOAT) and node.inputs[0] in downcasts:
@@ -88,7 +142,29 @@ def _convert(model: ir.Model, blocked: list[str]) -> ir.Model:
             node.replace_input_with(0, downcasts[node.inputs[0]])
     passes.RemoveUnusedNodesPass()(converted)
     passes.IdentityEliminationPass()(converted)
-    return converted
+
+
+def _has_no_half_form(node: ir.Node, opset: int, main: ir.Graph) -> bool:
+    if is_random(node) or (node.graph is not main and node.op_type in _FLOAT32_IN_SUBGRAPHS):
+        return True
+    if node.op_type in ("Resize", "Upsample") or not onnx.defs.has(node.op_type, opset, node.domain):
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    pairs = [*zip(node.inputs, schema.inputs, strict=False), *zip(node.outputs, schema.outputs, strict=False)]
+    return any(
+        value is not None
+        and value.type == ir.TensorType(ir.DataType.FLOAT)
+        and "tensor(float16)" not in formal.types
+        for value, formal in pairs
+    )
+
+
+def _can_be_widened(node: ir.Node) -> bool:
+    """A sequence of tensors can't be cast."""
+    return not any(
+        value is not None and isinstance(value.type, ir.SequenceType)
+        for value in (*node.inputs, *node.outputs)
+    )
 
 
 def _casts_to(node: ir.Node, dtype: ir.DataType) -> bool:
@@ -98,7 +174,7 @@ def _casts_to(node: ir.Node, dtype: ir.DataType) -> bool:
 def _size_arithmetic(graph: ir.Graph) -> set[ir.Node]:
     """The nodes that compute with sizes and positions alone: float16 can't count past 2048."""
     nodes: set[ir.Node] = set()
-    for node in graph:
+    for node in graph.all_nodes():
         given = [value for value in node.inputs if value is not None]
         derived = [value for value in given if value.producer() in nodes]
         constant = [v for v in given if v.const_value is not None and v.const_value.size <= 8]

@@ -1,6 +1,8 @@
 """The order of the steps: export or load, simplify, halve or quantize, append, scrub, save."""
 
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,17 +11,25 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
+from weightsmith.formats.onnx.noise import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.ports import name_ports, read_signature
 from weightsmith.formats.onnx.runtime import Runtime
 from weightsmith.formats.onnx.scrub import scrub
 from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
 from weightsmith.models.graph import Graph
 
+Holding = Callable[[], AbstractContextManager[object]]
+
 
 def write_onnx(
-    graph: Graph | None, settings: Settings, materials: Materials, runtime: Runtime, path: Path
+    graph: Graph | None,
+    settings: Settings,
+    materials: Materials,
+    runtime: Runtime,
+    path: Path,
+    holding: Holding = nullcontext,
 ) -> Details:
-    """Without a graph, it starts from the parent's file."""
+    """Without a graph, it starts from the parent's file, whose weights the model has inside `holding`."""
     options = settings.options
     arrays = trailing.read_arrays(options.initializers, materials.root)
     # On the artifacts' disk, which has room for a model, and where a killed build's debris is cleared.
@@ -45,7 +55,9 @@ def write_onnx(
             files.move(finished, path)
         else:
             runtime.close()
-            model = _run_passes(settings, materials, model, details, scratch)
+            seed_nodes(model)
+            model = _run_passes(settings, materials, model, details, scratch, holding)
+            unseed_nodes(model)
             # Passes infer shapes anew, and lose the names of the outputs' axes.
             for value, port in zip(model.graph.outputs, signature.outputs, strict=True):
                 value.shape = ir.Shape(port.shape or ())
@@ -62,7 +74,12 @@ def write_onnx(
 
 
 def _run_passes(
-    settings: Settings, materials: Materials, model: ir.Model, details: Details, scratch: Path
+    settings: Settings,
+    materials: Materials,
+    model: ir.Model,
+    details: Details,
+    scratch: Path,
+    holding: Holding,
 ) -> ir.Model:
     options = settings.options
     if options.simplify:
@@ -72,9 +89,13 @@ def _run_passes(
         model = simplify(model)
     if options.dtype == "float16":
         from weightsmith.formats.onnx.half import halve
+        from weightsmith.formats.onnx.precision import needing_float32
 
         materials.progress("converting to float16")
-        model, report = halve(model, options)
+        trials = materials.trials(settings.dynamic)
+        model, report = halve(
+            model, options, lambda named: needing_float32(named, trials, holding, scratch / "float32.onnx")
+        )
         details |= report
     if options.quantize:
         from weightsmith.formats.onnx.quantize import quantize

@@ -10,6 +10,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import all_values
+from weightsmith.formats.onnx.noise import is_random
 from weightsmith.formats.onnx.ports import Signature, check_signature
 from weightsmith.formats.onnx.scrub import oldest_ir_version
 from weightsmith.formats.onnx.settings import Settings
@@ -33,6 +34,15 @@ def check_file(settings: Settings, materials: Materials, path: Path, details: De
     _check_no_notes(model)
     check_trailing(model.graph, details["initializers"])
     _check_precision(settings, model, materials.model().module, details)
+    for node in filter(is_random, model.graph.all_nodes()):
+        if "seed" in node.attributes:
+            raise CheckError(
+                f"its random node '{node.name}' has a seed, so every session draws the same noise"
+            )
+    if settings.dtype == "float16":
+        from weightsmith.formats.onnx.precision import check_ranges
+
+        check_ranges(path, materials.trials(settings.dynamic), settings.options.check.samples or 0)
     return {"onnx": {"checker": "full", "opset": opset, "ir_version": model.ir_version}}
 
 

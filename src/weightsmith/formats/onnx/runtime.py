@@ -11,18 +11,34 @@ import onnx
 import onnxruntime
 import torch
 
+from weightsmith.checks.noise import noise_of
 from weightsmith.errors import CheckError, RunError
 from weightsmith.formats.onnx.files import data_file
+from weightsmith.formats.onnx.noise import streams, take_noise_as_input
 from weightsmith.formats.runtime.format import Loaded
 from weightsmith.models.bridge import from_torch
+from weightsmith.models.draws import record_draws
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.ports import fits
+from weightsmith.models.runner import ModelRunner
 from weightsmith.storage.digests import digest_file
 from weightsmith.tensors.digests import data_digest
 
 
 def open_session(path: Path | str, threads: int, optimize: bool = True) -> Any:
+    return _open(str(path), onnxruntime.SessionOptions(), threads, optimize)
+
+
+def open_copy(model: onnx.ModelProto, folder: Path, threads: int, optimize: bool = False) -> Any:
+    """A changed copy of a file in `folder`, whose data file it shares."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    # In the file's order, a value that is only looked at is let go at once.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    return _open(model.SerializeToString(), options, threads, optimize)
+
+
+def _open(source: str | bytes, options: Any, threads: int, optimize: bool) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     if not optimize:
@@ -30,11 +46,10 @@ def open_session(path: Path | str, threads: int, optimize: bool = True) -> Any:
     # Otherwise the name's suffix decides.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     try:
-        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise CheckError(
-            f"onnxruntime can't load it: {_cause(error).replace(f' from {path}', '')}"
-        ) from error
+        cause = _cause(error).replace(f" from {source}", "") if isinstance(source, str) else _cause(error)
+        raise CheckError(f"onnxruntime can't load it: {cause}") from error
 
 
 class Runtime:
@@ -58,8 +73,11 @@ class Runtime:
             self._valid = digests
 
     @contextmanager
-    def open(self, path: Path, remember: bool = False) -> Iterator[Loaded]:
+    def open(self, path: Path, model: ModelRunner, remember: bool = False) -> Iterator[Loaded]:
         """With `remember`, the session and its answers outlast the block."""
+        if noise_of(model).is_drawn:
+            yield self._with_the_models_noise(path, model)
+            return
         if (digests := _digests(path)) != self._digests:
             self.close()
             self._session, self._digests = open_session(path, self._threads), digests
@@ -79,8 +97,21 @@ class Runtime:
             if not remember:
                 self.close()
 
+    def _with_the_models_noise(self, path: Path, model: ModelRunner) -> Loaded:
+        # The file must also run as it is, with its own noise.
+        _run(open_session(path, self._threads), list(model.example().inputs.values()))
+        copy = onnx.load(path, "protobuf", load_external_data=False)
+        take_noise_as_input(copy)
+        session = open_copy(copy, path.parent, self._threads, optimize=True)
+        return lambda inputs: _run(session, with_noise(model, inputs))[:-1]
+
     def close(self) -> None:
         self._session, self._digests, self._answers = None, None, {}
+
+
+def with_noise(model: ModelRunner, inputs: Tensors) -> list[torch.Tensor]:
+    """The inputs of a graph that takes its noise as input: these, and what the model draws for them."""
+    return [*inputs.values(), *streams(record_draws(model, inputs)[0])]
 
 
 def feed(session: Any, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:

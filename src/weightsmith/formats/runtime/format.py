@@ -52,6 +52,13 @@ class RuntimeFormat(Format[OptionsT]):
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         """Open the file with the consumer's own runtime."""
 
+    def keeps_noise(self, operator: str) -> bool:
+        """Whether the file draws as torch's `operator` does, and from torch's generator while it is checked.
+
+        A model whose outputs depend on any other random operator is refused before the export.
+        """
+        return False
+
     @property
     def tools(self) -> Toolchain:
         return ThisPython()
@@ -100,9 +107,11 @@ class RuntimeFormat(Format[OptionsT]):
         return True
 
     def write(self, materials: Materials, path: Path) -> Details:
+        from weightsmith.checks.noise import refuse_lost_noise
         from weightsmith.formats.runtime.exporting import exporting, graph_of
 
         self.materials = materials
+        refuse_lost_noise(materials.model(), self.job.format, self.keeps_noise)
         materials.progress("exporting")
         with graph_of(materials, self.dynamic_dims()) as graph, exporting(materials.model()):
             details = self.export(graph, path, self.tools) or {}

@@ -35,7 +35,7 @@ def running(
             }
             try:
                 # A runtime that draws with torch then gets the noise that the source model got.
-                with seeded(model.spec.seed), torch.no_grad():
+                with seeded(model.seed), torch.no_grad():
                     return _named(loaded(given), names)
             except (WeightsmithError, MemoryError):
                 raise

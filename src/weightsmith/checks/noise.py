@@ -1,0 +1,213 @@
+"""Models that draw random numbers: whether a graph can hold them, and whether a file really does."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from weightsmith.checks.compare import output_error
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.models.attributes import same_values
+from weightsmith.models.draws import Draw, record_draws
+from weightsmith.models.inputs import Case, Tensors
+from weightsmith.models.outputs import name_outputs
+from weightsmith.models.runner import ModelRunner, Runner
+from weightsmith.models.running_module import running_module
+from weightsmith.models.targets import user_code
+
+# Noise may be a coin that falls the same way several times.
+_TRIES = 12
+_OTHER_SEEDS = 3
+# Less than this is rounding, in a file in float32.
+_NO_EFFECT = 1e-6
+# Rounding can swallow noise that moves an output by less.
+_ABOVE_ROUNDING = 5e-3
+_Pair = tuple[torch.Tensor, torch.Tensor]
+_REMEDY = "Make the noise an input, or switch it off."
+
+
+@dataclass
+class Noise:
+    """What the source model draws."""
+
+    # Whether torch draws anything that reaches the outputs, were it multiplied by zero.
+    is_drawn: bool = False
+    # The operators that change the outputs, each with the first place where it does.
+    operators: dict[str, str] = field(default_factory=dict)
+    # Why no graph can hold it.
+    problem: str = ""
+
+
+def noise_of(model: ModelRunner) -> Noise:
+    example = model.example()
+    return model.remembered(["noise", model.key(example)], lambda: _find(model, example))
+
+
+def refuse_lost_noise(model: ModelRunner, format_name: str, keeps: Callable[[str], bool]) -> None:
+    noise = noise_of(model)
+    if noise.problem:
+        raise WeightsmithError(noise.problem)
+    for operator, place in noise.operators.items():
+        if not keeps(operator):
+            raise WeightsmithError(
+                f"{place} draws random numbers with torch's `{operator}`, which a file of format "
+                f"{format_name} can't do in a way that can be checked. {_REMEDY}"
+            )
+
+
+def check_noise(model: ModelRunner, case: Case, run: Runner, tolerance: float | None) -> dict[str, Any]:
+    """Compare under other seeds. The usual one is the export's too, so frozen noise passes with it.
+
+    `tolerance` is None for a lossy file, which only has to follow the noise as the model does.
+    """
+    operators = noise_of(model).operators
+    expected, actual = model.reference(case), run(case.inputs)
+    varied = 0
+    for salt in range(1, _TRIES + 1):
+        with model.reseeded(salt):
+            with model.session.as_source():
+                other_expected = model.run(case.inputs)
+            other_actual = run(case.inputs)
+        for name in expected:
+            pairs = (actual[name], other_actual[name]), (expected[name], other_expected[name])
+            if not _follows(*pairs, tolerance):
+                operator, place = next(iter(operators.items()))
+                in_file, in_model = (output_error(second, first) for first, second in pairs)
+                raise CheckError(
+                    f"its noise is frozen, missing or scaled wrongly: other random numbers move output "
+                    f"'{name}' by {in_file:.2g} in the file and by {in_model:.2g} in the model. "
+                    f"They come from `{operator}` in {place}."
+                )
+        varied += _differ(other_expected, expected)
+        if varied == _OTHER_SEEDS:
+            break
+    return {"operators": sorted(operators), "seeds": salt + 1}
+
+
+def _follows(actual: _Pair, expected: _Pair, tolerance: float | None) -> bool:
+    """Whether an output of the file changes between two seeds as the model's does."""
+    moves, stays = output_error(expected[1], expected[0]), same_values(*actual)
+    if tolerance is not None:
+        allowed = 3 * max(tolerance, output_error(actual[0], expected[0]))
+        is_label = not expected[0].is_floating_point()
+        if output_error(actual[1], expected[1]) > allowed and (stays or not is_label):
+            return False
+    if len({each.shape for each in (*actual, *expected)}) > 1:
+        return expected[0].shape == expected[1].shape or not stays or tolerance is None
+    if not moves > _ABOVE_ROUNDING or expected[0].numel() < 4 or not expected[0].is_floating_point():
+        return True
+    in_file, in_model = ((second - first).double().flatten() for first, second in (actual, expected))
+    slope = float(in_file @ in_model / (in_model @ in_model))
+    # A lossy file's own error points anywhere, whereas wrong noise points along the model's.
+    is_aligned = (in_file - slope * in_model).norm() < in_model.norm() * max(slope, 1) / 4
+    return not (is_aligned and abs(slope - 1) > 1 / 3)
+
+
+def _find(model: ModelRunner, example: Case) -> Noise:
+    expected = model.reference(example)
+    outputs, uses_torch, others = _call(model, example)
+    is_repeatable = not _differ(outputs, expected)
+    if others and (
+        not is_repeatable or any(_differ(_call(model, example, n)[0], expected) for n in range(1, _TRIES))
+    ):
+        source, place = next(iter(others.items()))
+        return Noise(
+            problem=f"{place} draws random numbers with {source}, and an export would freeze them into "
+            "constants. Draw them with torch (randn, rand and the like), or make the noise an input."
+        )
+    if is_repeatable and not uses_torch:
+        return Noise()
+    draws, outputs = record_draws(model, example.inputs)
+
+    def first_that_matters(chosen: Callable[[Draw], bool]) -> Draw | None:
+        indices = [index for index, draw in enumerate(draws) if chosen(draw)]
+        for salt in range(_TRIES if indices else 0):
+            if _differ(record_draws(model, example.inputs, indices, salt)[1], outputs):
+                return min((draws[index] for index in indices), key=lambda draw: not draw.is_live)
+        return None
+
+    def refused(draw: Draw, why: str) -> Noise:
+        return Noise(problem=f"{draw.place} draws random numbers with torch's `{draw.operator}`, {why}")
+
+    if draw := first_that_matters(lambda each: each.arguments.get("generator") is not None):
+        return refused(draw, "from a generator of its own, which a file doesn't have. Leave `generator` out.")
+    if draw := first_that_matters(lambda each: not each.is_live):
+        return refused(
+            draw,
+            "and turns them into a Python value, which an export would freeze. Use tensor operations such "
+            "as torch.where, or make the noise an input.",
+        )
+    found = {
+        operator: first_that_matters(lambda each: each.operator == operator)  # noqa: B023
+        for operator in dict.fromkeys(draw.operator for draw in draws if draw.is_live)
+    }
+    live = [draw for draw in found.values() if draw]
+    if live and not any(_with_other_seeds(model, example)):
+        return refused(live[0], f"but seeds them itself, and a file would draw others each time. {_REMEDY}")
+    return Noise(any(draw.is_live for draw in draws), {draw.operator: draw.place for draw in live})
+
+
+def _with_other_seeds(model: ModelRunner, case: Case) -> Iterator[bool]:
+    for salt in range(1, 4 * _TRIES):
+        with model.reseeded(salt):
+            outputs = model.run(case.inputs)
+        yield _differ(outputs, model.reference(case))
+
+
+def _call(model: ModelRunner, case: Case, salt: int = 0) -> tuple[Tensors, bool, dict[str, str]]:
+    """The outputs, whether torch drew, and where others did. `salt` seeds only those."""
+    kinds = np.random.Generator | np.random.RandomState | random.Random
+    held = [v for module in model.module.modules() for v in vars(module).values() if isinstance(v, kinds)]
+    others: dict[str, str] = {}
+    last: dict[str, object] = {}
+
+    def look(place: str) -> None:
+        _, key, position, *_ = np.random.get_state()
+        now = {
+            "Python's `random`": random.getstate(),
+            "NumPy's `numpy.random`": (key.tobytes(), position, made.call_count),  # type: ignore[attr-defined]
+            "a NumPy or Python generator": [pickle.dumps(each) for each in held],
+        }
+        for source in (source for source in now if last.get(source, now[source]) != now[source]):
+            others.setdefault(source, place)
+        last.update(now)
+
+    with (
+        model.isolated(),
+        user_code("running the model"),
+        mock.patch.object(np.random, "default_rng", wraps=np.random.default_rng) as made,
+    ):
+        if salt:
+            random.seed(model.spec.seed + salt)
+            np.random.seed((model.spec.seed + salt) % 2**32)
+        before = torch.get_rng_state()
+        look("")
+        with running_module(model.module, look), _Generators() as generators:
+            result = model.call(*(tensor.clone() for tensor in case.inputs.values()))
+        outputs = {name: each.clone() for name, each in name_outputs(result, model.spec.outputs).items()}
+        return outputs, generators.seen or not torch.equal(before, torch.get_rng_state()), others
+
+
+class _Generators(TorchFunctionMode):
+    """Notices draws from a generator of the model's own, which leave torch's default one as it was."""
+
+    seen = False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.seen |= (kwargs or {}).get("generator") is not None
+        return function(*args, **(kwargs or {}))
+
+
+def _differ(first: Tensors, second: Tensors) -> bool:
+    return first.keys() != second.keys() or any(
+        not same_values(first[name], second[name]) and output_error(first[name], second[name]) > _NO_EFFECT
+        for name in first
+    )

@@ -1,0 +1,181 @@
+"""float16 as it really runs. The oracles are onnx's ReferenceEvaluator, and torch in half."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from torch import nn
+from torch.nn import functional
+
+from tests.staging import Staged
+from weightsmith.errors import CheckError
+
+
+def rms(h):
+    return h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def attends(h, fill=None):
+    scores = h[:, :, None] * h[:, None] / 1e3
+    hidden = torch.ones(16, 16, dtype=torch.bool).triu(1)
+    return (scores + torch.zeros_like(scores).masked_fill(hidden, fill or torch.finfo(h.dtype).min)).softmax(
+        -1
+    )[:, 9]
+
+
+@torch.jit.script_if_tracing
+def in_a_branch(h: torch.Tensor) -> torch.Tensor:
+    if bool(h.max() > -1e3):
+        h = h * torch.rsqrt((h * h).mean(-1, keepdim=True))
+    return h
+
+
+@torch.jit.script_if_tracing
+def in_a_loop(h: torch.Tensor) -> torch.Tensor:
+    total = h * 0
+    for _ in range(h.size(0)):
+        total = total + h * h
+    return h / total.max().sqrt()
+
+
+@torch.jit.script_if_tracing
+def resizes(h: torch.Tensor) -> torch.Tensor:
+    if bool(h.max() > -1e3):
+        h = functional.interpolate(h[:, None], scale_factor=2.0)[:, 0, :16].cumsum(1)
+    return h
+
+
+MIDDLES = {
+    "plain": lambda h: h.relu(),
+    "squares": rms,
+    "casts_up": lambda h: rms(h.float()).to(h.dtype),
+    "casts_softmax": lambda h: h.softmax(-1, dtype=torch.float32).type_as(h) * 3,
+    "casts_nothing": lambda h: h.to(h.dtype).tanh(),
+    "normalises": lambda h: functional.layer_norm(h, [16]),
+    "attends": attends,
+    "fills": lambda h: attends(h, -1e9),
+    "saturates": lambda h: 1 / (1 + h.exp()),
+    "in_a_branch": in_a_branch,
+    "in_a_loop": in_a_loop,
+    "resizes": resizes,
+}
+
+
+class Middle(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, h):
+        return MIDDLES[self.name](h)
+
+
+def net(middle, bias):
+    model = nn.Sequential(nn.Linear(8, 16), Middle(middle), nn.Linear(16, 4))
+    model[0].bias.data[3] = bias
+    return model
+
+
+def staged(root, middle, bias=800.0, x=None, **artifacts):
+    recipe = {
+        "source": "model",
+        "model": {"_target_": f"{__name__}.net", "middle": middle, "bias": bias},
+        "inputs": {"x": {"shape": ["batch", 8], **(x or {})}},
+        "dims": {"batch": 4},
+        "artifacts": artifacts,
+    }
+    return Staged(root, recipe, list(artifacts)[-1])
+
+
+HALF = {"format": "onnx", "dtype": "float16"}
+X = torch.linspace(-2, 2, 32).reshape(4, 8)
+
+
+def true_error(artifact, x=X):
+    with np.errstate(all="ignore"), torch.no_grad():
+        found = ReferenceEvaluator(onnx.load(artifact.path)).run(None, {"x": x.numpy()})[0]
+        expected = artifact.materials.model().module(x).numpy()
+    return np.nan_to_num(np.linalg.norm(found - expected) / np.linalg.norm(expected), nan=1.0)
+
+
+def kept(artifact):
+    types = {node.name: node.op_type for node in onnx.load(artifact.path).graph.node}
+    nodes = artifact.details.get("float32_nodes", {})
+    return {reason: {types.get(name, "inner") for name in names} for reason, names in nodes.items()}
+
+
+@pytest.mark.parametrize("middle", ["squares", "normalises", "in_a_branch", "in_a_loop"])
+def test_what_would_overflow_stays_in_float32(tmp_path, middle):
+    artifact = staged(tmp_path, middle, half=HALF)
+    artifact.check()
+    assert true_error(artifact) < 5e-3 and "Gemm" not in kept(artifact)["overflow"]
+    assert "float32 for what would overflow (" in artifact.format.summary(artifact.details)
+
+
+@pytest.mark.parametrize("middle", ["squares", "in_a_branch", "in_a_loop"])
+def test_a_file_that_overflows_is_refused(tmp_path, monkeypatch, middle):
+    monkeypatch.setattr("weightsmith.formats.onnx.precision._overflowing", lambda *_: set())
+    artifact = staged(tmp_path, middle, half=HALF)
+    assert true_error(artifact) > 0.05
+    with pytest.raises(CheckError, match=r"overflows where it really runs in float16.* reaches \d"):
+        artifact.check()
+
+
+def test_one_large_sample_among_many_is_found(tmp_path):
+    samples = np.random.RandomState(0).randn(300, 8).astype(np.float32) * 25
+    samples[201] *= 40
+    np.save(tmp_path / "x.npy", samples)
+    artifact = staged(tmp_path, "squares", 0.0, {"data": "x.npy"}, half=HALF)
+    assert true_error(artifact, torch.from_numpy(samples[201:202])) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("middle", "export", "operators"),
+    [
+        ("casts_up", {"exporter": "torchscript"}, {"Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"}),
+        ("casts_up", {"exporter": "dynamo"}, {"Pow", "ReduceMean", "Add", "Sqrt", "Reciprocal", "Mul"}),
+        ("casts_softmax", {"simplify": True}, {"Softmax"}),
+        ("casts_softmax", {"prune": {"sparsity": 0.3}, "check": {"tolerance": 1}}, {"Softmax"}),
+    ],
+)
+def test_what_the_model_casts_up_stays_in_float32(tmp_path, middle, export, operators):
+    variant = HALF | {"from": "full", "check": export.get("check", {})}
+    artifact = staged(tmp_path, middle, 1.0, full={"format": "onnx"} | export, half=variant)
+    artifact.check()
+    assert kept(artifact) == {"cast_up": operators}
+    assert artifact.format.uses().model and artifact.format.uses().inputs
+
+
+@pytest.mark.parametrize("middle", ["plain", "casts_nothing", "attends", "fills", "resizes"])
+def test_a_model_that_fits_keeps_nothing(tmp_path, middle):
+    artifact = staged(tmp_path, middle, 20.0, half=HALF)
+    artifact.check()
+    assert kept(artifact) == {}
+
+
+@pytest.mark.parametrize(
+    ("middle", "words"),
+    [
+        ("squares", "`pow` in module '1' (Middle) gives 6.4"),
+        ("fills", "`masked_fill` in module '1'"),
+        *((middle, "") for middle in ("plain", "casts_up", "normalises", "attends")),
+        ("saturates", ""),
+    ],
+)
+def test_a_weights_file_warns_if_torch_in_half_goes_wrong(tmp_path, middle, words):
+    bias = 30.0 if middle == "saturates" else 800.0
+    artifact = staged(tmp_path, middle, bias, half={"format": "safetensors", "dtype": "float16"})
+    model = artifact.materials.model().module
+    try:
+        works = torch.allclose(copy.deepcopy(model).half()(X.half()).float(), model(X), rtol=0.02, atol=0.02)
+    except RuntimeError:
+        works = False
+    warning = artifact.warnings().get("half-overflow", "")
+    assert words in warning and works == (not warning) == (not words)
+
+
+def test_bfloat16_has_the_range_of_float32(tmp_path):
+    assert staged(tmp_path, "squares", half={"format": "safetensors", "dtype": "bfloat16"}).warnings() == {}
