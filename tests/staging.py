@@ -3,6 +3,8 @@
 from functools import cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
@@ -21,10 +23,11 @@ from weightsmith.transforms.source import load_source
 class Staged:
     """`recipe` is a dict shaped like a recipe file; a `_target_` may name anything importable."""
 
-    def __init__(self, root, recipe, name=None):
+    def __init__(self, root, recipe, name=None, toolchain=None):
         self.root = Path(root)
         jobs = read_recipe("test", recipe, "recipes/test.yaml", self.root).jobs
         self.job = jobs[name or next(iter(jobs))]
+        self.job = replace(self.job, toolchain=toolchain)
         self.folder = self.root / "staged" / self.job.name
         self.path = self.folder / self.job.file
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -82,6 +82,7 @@ _HOMES = (
     "models.kinds.base",
     "formats.base",
     "formats.viewer",
+    "toolchains.toolchain",
     "formats.runtime.format",
     "formats.weights_format",
     "models.ports",

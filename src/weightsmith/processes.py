@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 # Waits for our end of its pipe to close, as it does however we die, and then kills the child's group.
 # A thread in the child could not: it needs the GIL, and the child may be any program.
@@ -71,6 +71,12 @@ class GuardedProcess:
         if self._guard and self._guard.stdin:
             self._guard.stdin.close()
             self._guard.wait()
+
+
+def last_lines(output: IO[bytes], count: int = 8) -> list[str]:
+    """The end of what a program has written to a file."""
+    output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
+    return output.read().decode(errors="replace").strip().splitlines()[-count:]
 
 
 def describe_exit(code: int) -> str:

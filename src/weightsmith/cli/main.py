@@ -16,6 +16,7 @@ COMMANDS = {
     "inspect": "show what a checkpoint or artifact holds",
     "diff": "compare two files tensor by tensor",
     "convert": "make one artifact, without a project",
+    "formats": "list the formats and kinds, and how to install those that are missing",
     "status": "show what is stale, and why",
     "config": "show a composed recipe",
     "verify": "check a release against its manifest",

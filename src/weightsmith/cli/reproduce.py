@@ -14,7 +14,12 @@ import msgspec
 from weightsmith.engine.project.project import Project, find_root
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.manifest import json_bytes, release_around
-from weightsmith.release.reproduce.rebuild import Rebuilt, Reproduction, another_hash_seed
+from weightsmith.release.reproduce.rebuild import (
+    Rebuilt,
+    Reproduction,
+    another_hash_seed,
+    is_about_toolchains,
+)
 from weightsmith.release.verify.folder import verify_files
 from weightsmith.tasks.embedded import open_project
 from weightsmith.text import escape_controls
@@ -50,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"{arguments.folder} is damaged, so there is nothing to compare with:{problems}"
         )
     folder, keep = arguments.folder.resolve(), arguments.keep and arguments.keep.resolve()
-    project = _project(arguments.project, folder)
+    project = _project(arguments.project, folder, list(filter(is_about_toolchains, arguments.overrides)))
     # So that the scratch folder goes, as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = []
@@ -78,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(not is_good)
 
 
-def _project(given: Path | None, release: Path) -> Project:
+def _project(given: Path | None, release: Path, overrides: list[str]) -> Project:
     for start in [given] if given else [Path.cwd(), release]:
         with contextlib.suppress(WeightsmithError):
             if start.is_dir():
@@ -89,7 +94,7 @@ def _project(given: Path | None, release: Path) -> Project:
             f"reproducing needs the sources and the model's code, and there is no dodo.py in or above "
             f"{given or 'this folder or the release'}. Name the project with --project."
         )
-    return open_project([])
+    return open_project(overrides)
 
 
 @contextlib.contextmanager

@@ -65,6 +65,12 @@ class Format(ABC, Generic[OptionsT]):
     is_renamable: ClassVar[bool] = False
     # Which of dtype, keep_dtype and on_overflow it applies. With None, one that `write` ignores is refused.
     honours: ClassVar[frozenset[str] | None] = None
+    # Its own keys that only the checks read, so that a change to one rebuilds nothing.
+    check_keys: ClassVar[tuple[str, ...]] = ()
+    # Whether the user's program writes it, from files: once for all `graphs`, and without the model.
+    runs_a_program: ClassVar[bool] = False
+    # The distributions that it needs and Weightsmith doesn't. A built-in format's extra installs them.
+    requires: ClassVar[tuple[str, ...]] = ()
     # Where the artifact is a folder of graphs: the one that this instance writes.
     graph = ""
 
@@ -118,7 +124,7 @@ class Format(ABC, Generic[OptionsT]):
 
     def libraries(self) -> tuple[str, ...]:
         """The distributions, besides torch for a model, whose version can change the files."""
-        return ("numpy",)
+        return ("numpy", *self.requires)
 
     def input_files(self) -> list[str]:
         """Paths and globs, relative to the project, of other files that `write` reads."""

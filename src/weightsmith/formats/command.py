@@ -7,21 +7,25 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.command_files import CommandFiles, command_files, files_of, neutral_name
-from weightsmith.processes import GuardedProcess, describe_exit, with_users_threads
+from weightsmith.formats.runtime.dynamic import Dynamic, dynamic_dims, refuse_unknown_dims
+from weightsmith.formats.runtime.format import RuntimeFormat
+from weightsmith.processes import GuardedProcess, describe_exit, last_lines, with_users_threads
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
-from weightsmith.schema.base import FilePath, doc
+from weightsmith.schema.base import FilePath, Target, doc
 from weightsmith.storage.paths import files_under
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
+    from weightsmith.models.runner import Runner
 
-_SHOWN_LINES = 8
 _SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".pl", ".rb", ".lua", ".R", ".ps1")
 
 
@@ -30,16 +34,29 @@ class CommandOptions(ArtifactOptions, frozen=True, kw_only=True):
         tuple[str, ...], doc("The program and its arguments, with {input} and {output}.", min_length=1)
     ]
     deps: Annotated[tuple[FilePath, ...], doc("Globs of files that the program reads unseen.")] = ()
+    load: Annotated[
+        Target | str | None, doc("A function that opens the artifact, so that its outputs are checked.")
+    ] = None
+    dynamic: Annotated[
+        Dynamic | None, doc("With load, the named dimensions that it takes at any size. Default: as `from`.")
+    ] = None
 
 
 class CommandFormat(Format[CommandOptions]):
     options_type = CommandOptions
+    check_keys = ("load", "dynamic")
+    runs_a_program = True
 
     def validate(self) -> None:
-        weights_keys = (*SELECTION_KEYS, *CAST_KEYS, *SIGNATURE_KEYS)
         self.refuse_keys(
-            weights_keys, "a command takes a file. Set it on another artifact, and name that in `from`."
+            (*SELECTION_KEYS, *CAST_KEYS),
+            "a command takes a file. Set it on another artifact, and name that in `from`.",
         )
+        if self.options.load is None:
+            self.refuse_keys((*SIGNATURE_KEYS, "dynamic"), "without `load`, a command's file is never run")
+        elif not (self.job.spec.kind or (self.job.spec.has_model and self.job.spec.runnable)):
+            raise WeightsmithError("load needs the recipe to have `model` and `inputs`, to compare with")
+        refuse_unknown_dims(self.options.dynamic or False, self.job.spec)
         if len(self.options.run) == 1:
             raise WeightsmithError(
                 "run must be a list, never a shell string: [program, '{input}', '{output}']"
@@ -88,6 +105,34 @@ class CommandFormat(Format[CommandOptions]):
             raise CheckError(f"{self.options.run[0]} succeeded, but left {self.job.file} empty")
         return {"not_empty": {"files": len(files)}}
 
+    def can_run(self) -> bool:
+        return self.options.load is not None
+
+    def is_graph(self) -> bool:
+        return self.can_run()
+
+    @contextmanager
+    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.formats.command_loading import loaded
+        from weightsmith.formats.runtime.running import running
+
+        target = self.options.load
+        assert target is not None
+        with running(materials.model(), lambda: loaded(target, path, materials)) as run:
+            yield run
+
+    def dynamic_key(self) -> Dynamic:
+        if self.options.dynamic is not None:
+            return self.options.dynamic
+        return self.parent.dynamic_key() if isinstance(self.parent, CommandFormat | RuntimeFormat) else True
+
+    def checked_dims(self, details: Details) -> list[str]:
+        specs = self.job.spec.by_graph().values()
+        return [dim for spec in specs for dim in dynamic_dims(self.dynamic_key(), spec)]
+
+    def summary(self, details: Details) -> str:
+        return "" if self.can_run() else "not run, since it has no `load`"
+
     def _stage_input(self, materials: Materials, files: CommandFiles) -> str:
         if materials.parent is None or self.job.parent is None:
             return files.source_input(materials.source_file())
@@ -107,8 +152,7 @@ class CommandFormat(Format[CommandOptions]):
             ).wait()
             output.seek(0)
             shutil.copyfileobj(output, sys.stderr.buffer)
-            output.seek(max(output.tell() - 2000, 0))
-            tail = output.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
+            tail = last_lines(output)
         if code:
             raise WeightsmithError("\n  ".join([f"{self.options.run[0]} {describe_exit(code)}", *tail]))
 

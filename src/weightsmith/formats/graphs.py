@@ -30,7 +30,8 @@ class Part:
 
 def is_folder(format_: Format[Any]) -> bool:
     """Whether the artifact is a folder with a file for each graph."""
-    return format_.is_graph() and (bool(format_.job.spec.graphs) or has_side_files(format_))
+    is_exported = format_.is_graph() and not format_.runs_a_program
+    return is_exported and (bool(format_.job.spec.graphs) or has_side_files(format_))
 
 
 def has_side_files(format_: Format[Any]) -> bool:

@@ -20,6 +20,10 @@ BUILT_IN = {
     "onnx": "weightsmith.formats.onnx.format:OnnxFormat",
     "pt2": "weightsmith.formats.pt2.format:Pt2Format",
     "torchscript": "weightsmith.formats.torchscript.format:TorchScriptFormat",
+    "openvino": "weightsmith.formats.openvino.format:OpenvinoFormat",
+    "executorch": "weightsmith.formats.executorch.format:ExecutorchFormat",
+    "ncnn": "weightsmith.formats.ncnn.format:NcnnFormat",
+    "litert": "weightsmith.formats.litert.format:LitertFormat",
     "bins": "weightsmith.formats.bins:BinsFormat",
     "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",
     "command": "weightsmith.formats.command:CommandFormat",
@@ -54,7 +58,14 @@ def format_class(name: str) -> type[Format[Any]]:
 
 def runs_other_code(name: str) -> bool:
     """Whether writing this format runs code that is not ours, which only a worker can watch."""
-    return name not in BUILT_IN or name == "command"
+    return name not in BUILT_IN or name == "command" or takes_toolchain(name)
+
+
+def takes_toolchain(name: str) -> bool:
+    """Whether its tools run in a process of their own, so that `project.toolchains` can say where."""
+    from weightsmith.formats.runtime.format import RuntimeFormat
+
+    return issubclass(found := format_class(name), RuntimeFormat) and bool(found.requires)
 
 
 def format_of(job: Job) -> Format[Any]:

@@ -52,6 +52,14 @@ class Binding:
         positional = [values.pop(name) for name in self._positional]
         return positional, {self._targets[name] or name: value for name, value in values.items()}
 
+    def call(self, callee: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        """By position wherever that is the same: an exported module shows names that it doesn't take."""
+        positional, keywords = self.arguments(tensors)
+        if self._signature is None:
+            return callee(*positional, **keywords)
+        bound = self._signature.bind(*positional, **keywords)
+        return callee(*bound.args, **bound.kwargs)
+
     def describe(self, call: str, tensors: Sequence[torch.Tensor]) -> str:
         """The signature beside what was passed, for a call that failed."""
         remaining = iter(tensors)

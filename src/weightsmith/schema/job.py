@@ -9,6 +9,14 @@ from weightsmith.schema.model import ModelSpec
 MANIFEST_SUFFIX = ".manifest.json"
 
 
+class OtherPython(msgspec.Struct, frozen=True):
+    """One of `project.toolchains`."""
+
+    path: str
+    # Of `python`, and of distributions by their canonical names.
+    versions: dict[str, str | None]
+
+
 class Job(msgspec.Struct, frozen=True):
     recipe: str
     name: str
@@ -21,6 +29,8 @@ class Job(msgspec.Struct, frozen=True):
     spec: ModelSpec
     # The artifact that `from` names.
     parent: "Job | None" = None
+    # Where its format's tools are, if not in our own Python.
+    toolchain: OtherPython | None = None
 
     @property
     def task(self) -> str:

@@ -22,6 +22,9 @@ class ProjectSettings(Options, frozen=True):
     code: Annotated[tuple[FilePath, ...], doc("Import roots for model code.")] = (".",)
     vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
     strict: Annotated[bool, doc("Whether a warning fails the build.")] = False
+    toolchains: Annotated[
+        dict[str, FilePath | None], doc("For a format, another Python that holds its tools.")
+    ] = {}  # noqa: RUF012
     cache: Annotated[CacheSettings, doc("The caches.")] = CacheSettings()
     cluster: Annotated[ClusterSettings, doc("Building elsewhere.")] = ClusterSettings()
 

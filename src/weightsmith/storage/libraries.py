@@ -6,7 +6,7 @@ importlib.metadata parses a file for each answer; a build with nothing to do can
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 
@@ -16,9 +16,13 @@ def canonical(name: str) -> str:
 
 @cache
 def installed_versions() -> dict[str, str | None]:
+    return versions_in(sys.path)
+
+
+def versions_in(folders: Iterable[str]) -> dict[str, str | None]:
     """Each distribution's version as its folder's name gives it. An egg's folder gives none."""
     versions: dict[str, str | None] = {}
-    for folder in sys.path:
+    for folder in folders:
         try:
             names = sorted(os.listdir(folder or "."))
         except OSError:

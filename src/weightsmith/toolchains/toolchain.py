@@ -1,23 +1,125 @@
-"""The Python that holds a runtime's tools."""
+"""Running a runtime's tools in a process of their own, in this Python or in another.
 
+A new process gives the same bytes whatever was exported before, and a crash in it ends only one artifact.
+"""
+
+import contextlib
+import os
+import pickle
 import pkgutil
-from collections.abc import Sequence
-from typing import Any, Protocol
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import IO, Any
 
-from weightsmith.storage.libraries import library_version
+from weightsmith.errors import WeightsmithError
+from weightsmith.processes import GuardedProcess, describe_exit, last_lines
+from weightsmith.storage.libraries import canonical
+from weightsmith.telemetry import OPT_OUTS
+from weightsmith.toolchains import server
+from weightsmith.toolchains.installation import Installation
+
+# A function at the top of its module, or its `module:function`.
+Function = Callable[..., Any] | str
 
 
-class Toolchain(Protocol):
+class ToolError(Exception):
+    """An exception in the other process. Its text begins with that one's type."""
+
+
+class UnsupportedOperatorsError(ToolError):
+    """The function raised `NotImplementedError(*operators)`."""
+
+    def __str__(self) -> str:
+        return f"it doesn't support {', '.join(self.args)}"
+
+
+class Toolchain:
+    """A function's module is loaded there by its path, so it can import only what that Python has.
+
+    Arguments and results are plain data and arrays. Tensors arrive as arrays, and paths as text.
+    """
+
+    def __init__(self, python: str | None = None, title: str = "the toolchain") -> None:
+        self._python, self.title = python, title
+
     def versions(self, names: Sequence[str]) -> dict[str, str | None]:
         """Each distribution's version there, or None if it is not installed."""
+        found = self.installation().versions()
+        return {name: found.get(canonical(name)) for name in names}
 
-    def call(self, function: str, **data: Any) -> Any:
-        """Call `module:function` there."""
+    def installation(self) -> Installation:
+        return Installation(*self.call(server.describe))
+
+    def call(self, function: Function, /, **data: Any) -> Any:
+        with self._process() as ask:
+            return ask(*_located(function), data)
+
+    @contextlib.contextmanager
+    def serve(self, function: Function, /, **data: Any) -> Iterator[Callable[..., Any]]:
+        """For a function that returns a function, such as a loaded model: gives a way to call that."""
+        with self._process() as ask:
+            ask(*_located(function), data)
+            yield ask
+
+    @contextlib.contextmanager
+    def _process(self) -> Iterator[Callable[..., Any]]:
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as scratch:
+            try:
+                child = GuardedProcess(
+                    [self._python or sys.executable, "-u", server.__file__],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=output,
+                    # Some tools leave files in the folder that they run in.
+                    cwd=scratch,
+                    env=self._environment(),
+                )
+            except OSError as error:
+                raise WeightsmithError(f"{self.title} can't be started: {error.strerror}") from None
+            try:
+                yield partial(self._ask, child, output)
+            finally:
+                child.kill()
+                for pipe in filter(None, (child.process.stdin, child.process.stdout)):
+                    with contextlib.suppress(OSError):
+                        pipe.close()
+                output.seek(0)
+                shutil.copyfileobj(output, sys.stderr.buffer)
+
+    def _ask(self, child: GuardedProcess, output: IO[bytes], *arguments: Any) -> Any:
+        assert child.process.stdin and child.process.stdout
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                server.send(child.process.stdin, arguments)
+            failure, result = pickle.load(child.process.stdout)
+        except EOFError:
+            ending = f"{self.title} {describe_exit(child.wait())}"
+            raise WeightsmithError("\n  ".join([ending, *last_lines(output)])) from None
+        except (pickle.UnpicklingError, ValueError):
+            raise WeightsmithError(f"{self.title} prints at its start, or is not a Python") from None
+        match failure:
+            case None:
+                return result
+            case ("NotImplementedError", words) if words and not any(" " in word for word in words):
+                raise UnsupportedOperatorsError(*words)
+            case ("ModuleNotFoundError" | "ImportError", words):
+                raise WeightsmithError(f"{self.title} is incomplete: {words[0]}")
+        lines = filter(None, map(str.strip, "\n".join(failure[1]).splitlines()))
+        raise ToolError(f"{failure[0]}: {' '.join(lines)}")
+
+    def _environment(self) -> dict[str, str]:
+        # What the tools read is covered by their versions, so the worker's watch must not follow them.
+        left_out = ("WEIGHTSMITH_", "PYTHONPATH", "PYTHONHOME") if self._python else ("WEIGHTSMITH_",)
+        kept = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
+        return OPT_OUTS | kept | {"PYTHONHASHSEED": "0"}
 
 
-class ThisPython:
-    def versions(self, names: Sequence[str]) -> dict[str, str | None]:
-        return {name: library_version(name) for name in names}
-
-    def call(self, function: str, **data: Any) -> Any:
-        return pkgutil.resolve_name(function)(**data)
+def _located(function: Function) -> tuple[str, str]:
+    if isinstance(function, str):
+        module, _, name = function.partition(":")
+        return os.path.abspath(pkgutil.resolve_name(module).__file__), name
+    return os.path.abspath(function.__code__.co_filename), function.__name__

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import weightsmith
-from weightsmith.engine.project.plan import Plan
+from weightsmith.engine.project.plan import MODEL_LIBRARIES, Plan
 from weightsmith.storage.digests import digest_bytes, digest_json
 from weightsmith.storage.libraries import canonical, installed_versions, library_version
 
@@ -34,7 +34,10 @@ def installation() -> Installation:
 
 def libraries_of(plan: Plan) -> list[str]:
     tools = plan.build_tools | plan.check_tools
-    return [key.removeprefix("library:") for key in tools if key.startswith("library:")]
+    names = [key.removeprefix("library:") for key in tools if key.startswith("library:")]
+    # The job itself compares the versions in another Python.
+    elsewhere = plan.job.toolchain.versions if plan.job.toolchain else {}
+    return [name for name in names if name not in elsewhere or name in MODEL_LIBRARIES]
 
 
 def difference(theirs: Mapping[str, str | None], ours: Mapping[str, str | None], libraries: list[str]) -> str:

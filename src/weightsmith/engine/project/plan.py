@@ -6,6 +6,9 @@ from msgspec.structs import replace
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.schema.source import Source, is_url, parts_of
 
+# What loads and runs the model is always our own, also where a toolchain has its own copy.
+MODEL_LIBRARIES = ("python", "numpy", "torch")
+
 
 class Plan(msgspec.Struct, frozen=True):
     job: Job

@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,14 @@ import msgspec
 
 import weightsmith
 from weightsmith.engine.project.own_code import code_digest
-from weightsmith.engine.project.plan import Plan, RecipePlan
+from weightsmith.engine.project.plan import MODEL_LIBRARIES, Plan, RecipePlan
 from weightsmith.formats.base import Format
 from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats, runs_other_code
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.recipes.recipe import Recipe
-from weightsmith.schema.job import Job
+from weightsmith.schema.job import Job, OtherPython
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
-from weightsmith.storage.libraries import library_version
+from weightsmith.storage.libraries import canonical, library_version
 
 _MODELS = Path(weightsmith.__file__).with_name("models")
 _MODEL_CODE = tuple(f"weightsmith.models.{module.name}" for module in pkgutil.iter_modules([str(_MODELS)]))
@@ -28,13 +28,16 @@ _APART: tuple[str, ...] = ("weightsmith.models", "weightsmith.formats.checks", "
 _APART += ("weightsmith.formats.viewer",)
 
 
-def plan_recipe(recipe: Recipe, stem: str) -> RecipePlan:
-    return RecipePlan(
-        recipe.name, stem, recipe.default, {name: plan_job(job) for name, job in recipe.jobs.items()}
-    )
+def plan_recipe(recipe: Recipe, stem: str, toolchains: Mapping[str, OtherPython]) -> RecipePlan:
+    plans = {name: plan_job(job, toolchains.get(job.format)) for name, job in recipe.jobs.items()}
+    return RecipePlan(recipe.name, stem, recipe.default, plans)
 
 
-def plan_job(job: Job) -> Plan:
+def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
+    if toolchain:
+        names = ("python", *format_of(job).libraries())
+        versions = {name: toolchain.versions.get(canonical(name)) for name in names}
+        job = msgspec.structs.replace(job, toolchain=OtherPython(toolchain.path, versions))
     format_, spec = format_of(job), job.spec
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
@@ -43,13 +46,13 @@ def plan_job(job: Job) -> Plan:
     labels = spec.label_files if format_.options.check.accuracy_drop is not None else []
     build_files = [
         *format_.input_files(),
-        *(spec.deps if uses_model or not compares else ()),
+        *(spec.deps if uses_model or format_.runs_a_program or not compares else ()),
         *(data if uses.inputs else ()),
     ]
     kind = kinds.kind_class(spec.kind_name) if spec.kind else None
     uses_kind = kind is not None and (uses.kind or uses_model or uses.inputs)
-    model_libraries = ("python", "numpy", "torch", *(kind.libraries if kind else ()))
-    build_tools = _versions([*format_.libraries(), *(model_libraries if uses_model else ())])
+    model_libraries = (*MODEL_LIBRARIES, *(kind.libraries if kind else ()))
+    build_tools = _tool_versions(format_) | _versions(model_libraries if uses_model else ())
     build_tools["weightsmith:format"] = _format_code(format_)
     check_tools = _versions(model_libraries if compares else ())
     check_tools["weightsmith:checks"] = code_digest(_CHECK_CODE, _APART)
@@ -107,10 +110,24 @@ def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
     return {f"library:{name}": library_version(name) for name in sorted(set(libraries))}
 
 
+def _tool_versions(format_: Format[Any]) -> dict[str, str | None]:
+    """The same versions give the same facts, whichever Python holds them."""
+    if (toolchain := format_.job.toolchain) is None:
+        return _versions(format_.libraries())
+    facts = {}
+    for name, version in toolchain.versions.items():
+        if name in MODEL_LIBRARIES and version != library_version(name):
+            facts[f"library:{name} ({format_.job.format} toolchain)"] = version
+        elif name != "python":
+            facts[f"library:{name}"] = version
+    return facts
+
+
 def _format_code(format_: Format[Any]) -> str:
     modules = (base.__module__ for base in type(format_).__mro__)
     # An export is traced and chosen on the checks' cases. Other files owe nothing to those.
-    apart = _APART if format_.is_graph() else (*_APART, "weightsmith.checks")
+    is_export = format_.is_graph() and not format_.runs_a_program
+    apart = _APART if is_export else (*_APART, "weightsmith.checks")
     own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")), apart)
     name = format_.job.format
     if name in BUILT_IN:

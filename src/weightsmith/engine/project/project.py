@@ -13,10 +13,12 @@ import msgspec
 import weightsmith
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.engine.project.state import STATE_FOLDER, State
+from weightsmith.engine.project.toolchains import other_pythons
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.recipes.overrides import Override, parse_override
 from weightsmith.recipes.reads import Reads, Surroundings
+from weightsmith.schema.job import OtherPython
 from weightsmith.schema.settings import Settings
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.libraries import installed_versions, library_version
@@ -88,11 +90,20 @@ class Project:
             )
         return folder
 
+    @cached_property
+    def toolchains(self) -> dict[str, OtherPython]:
+        return other_pythons(self.settings.project.toolchains, self.root, self.state)
+
+    @cached_property
+    def _toolchains_digest(self) -> str:
+        return digest_json(msgspec.to_builtins(self.toolchains))
+
     def recipes(self, stem: str) -> list[RecipePlan]:
         """The recipe in one file, or the members of its family."""
         if stem not in self._planned:
             overrides = self._overrides_of(stem)
             name, key = _slot(f"plans/{stem}", overrides)
+            key += self._toolchains_digest
             kept = self.state.load(name, _Kept)
             if kept and kept.key == key and self._surroundings.still_hold(kept.reads):
                 self._planned[stem] = msgspec.msgpack.decode(kept.result, type=list[RecipePlan])
@@ -186,7 +197,7 @@ class Project:
             )
         for file in {file for recipe in recipes for file in plugin_files(recipe)}:
             self._surroundings.observe(f"file:{file}", reads)
-        planned = [plan_recipe(recipe, stem) for recipe in recipes]
+        planned = [plan_recipe(recipe, stem, self.toolchains) for recipe in recipes]
         self.state.save(name, _Kept(key, reads, msgspec.Raw(msgspec.msgpack.encode(planned))))
         return planned
 

@@ -106,9 +106,8 @@ class Dependencies:
         """The facts that decide the bytes, short of the tensors' content."""
         plan, job = self.plan, self.plan.job
         facts: Facts = {"option:file": json.dumps(job.file)}
-        facts |= self._option_facts(
-            {key: value for key, value in job.options.items() if key not in _INDIRECT_OPTIONS}
-        )
+        indirect = (*_INDIRECT_OPTIONS, *self.format.check_keys)
+        facts |= self._option_facts({key: value for key, value in job.options.items() if key not in indirect})
         facts |= self._recipe_facts(plan.uses_model, plan.uses_inputs)
         facts |= self._kind_facts(plan.uses_inputs) if plan.uses_kind else {}
         facts |= self._file_facts(plan.build_files) | plan.build_tools
@@ -152,6 +151,7 @@ class Dependencies:
     def declared_check(self) -> Facts:
         plan = self.plan
         facts = self._option_facts({"check": plan.job.options["check"]}) | plan.check_tools
+        facts |= self._option_facts({f"its {key}": plan.job.options[key] for key in self.format.check_keys})
         facts |= self._recipe_facts(plan.compares, plan.compares) | self._file_facts(plan.check_files)
         facts |= self._kind_facts(inputs=True) if plan.compares and plan.job.spec.kind else {}
         if plan.job.options["check"].get("accuracy_drop") is not None:

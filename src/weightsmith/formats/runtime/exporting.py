@@ -11,6 +11,7 @@ from weightsmith.formats.materials import Materials
 from weightsmith.models.graph import Graph, flat_module, ports
 from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.targets import user_frames
+from weightsmith.toolchains.toolchain import ToolError
 
 # A lossy artifact's check is too loose to see a wrong export, so its export is held to this.
 GOOD_ENOUGH_FOR_LOSSY = 1e-2
@@ -47,7 +48,8 @@ def brief(error: BaseException) -> str:
     lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
     # An interpreter's own traceback comes first, and its cause last.
     line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
-    return f"{type(error).__name__}: {line[:400]}{user_frames(error)}"
+    kind = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
+    return f"{kind}{line[:400]}{user_frames(error)}"
 
 
 def hold_to_own_weights(

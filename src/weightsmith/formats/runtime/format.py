@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details, Format, OptionsT, Uses
+from weightsmith.formats.runtime.dynamic import dynamic_dims, refuse_unknown_dims
+from weightsmith.formats.runtime.toolchains import require_toolchain, toolchain_of
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
-from weightsmith.schema.dims import with_operands
 from weightsmith.schema.model import ModelSpec
-from weightsmith.toolchains.toolchain import ThisPython, Toolchain
+from weightsmith.toolchains.toolchain import Toolchain
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -40,9 +41,13 @@ class RuntimeFormat(Format[OptionsT]):
     # Which of dynamic, dtype, keep_dtype and on_overflow `export` applies. The others are refused.
     # Without `dynamic`, every axis has the example's size.
     honours: ClassVar[frozenset[str]] = frozenset()
+    # The values that `dtype` may have, if not all.
+    dtypes: ClassVar[tuple[str, ...]] = ()
 
     # For `export` and `load`: its `progress`, `warn`, `root` and `parent`.
     materials: Materials
+    # For `load`: what `export` returned, with the graph's `inputs` and `outputs`.
+    details: Details
 
     @abstractmethod
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details | None:
@@ -61,7 +66,11 @@ class RuntimeFormat(Format[OptionsT]):
 
     @property
     def tools(self) -> Toolchain:
-        return ThisPython()
+        return toolchain_of(self.job)
+
+    @property
+    def is_half(self) -> bool:
+        return self.options.dtype == "float16"
 
     def cast(self, graph: Graph) -> tuple[Graph, Details]:
         """For a runtime that computes as torch does: the graph under dtype, keep_dtype and on_overflow,
@@ -77,24 +86,15 @@ class RuntimeFormat(Format[OptionsT]):
         return "dynamic" in self.honours and (given is None or given)
 
     def dynamic_dims(self, spec: ModelSpec | None = None) -> list[str]:
-        """An expression and the dimensions that it follows are dynamic together."""
-        spec, dynamic = spec or self.job.spec, self.dynamic_key()
-        if isinstance(dynamic, bool):
-            return spec.named_dims if dynamic else []
-        free = set(with_operands(dynamic, spec.dims))
-        return [dim for dim in spec.named_dims if free.intersection(with_operands([dim], spec.dims))]
+        return dynamic_dims(self.dynamic_key(), spec or self.job.spec)
 
     def validate_artifact(self) -> None:
         super().validate_artifact()
         if "dynamic" not in self.honours:
             self.refuse_keys(("dynamic",), f"every size is fixed in a file of format {self.job.format}")
-        known = [dim for graph in self.job.spec.by_graph().values() for dim in graph.named_dims]
-        dynamic = self.dynamic_key()
-        for dim in dynamic if known and isinstance(dynamic, tuple) else ():
-            if dim not in known:
-                raise WeightsmithError(
-                    f"dynamic: no input's shape has the name '{dim}'.{suggestion(dim, known)}"
-                )
+        refuse_unknown_dims(self.dynamic_key(), self.job.spec)
+        if self.dtypes and self.options.dtype not in (None, *self.dtypes):
+            raise WeightsmithError(f"dtype: format {self.job.format} takes {' or '.join(self.dtypes)}")
 
     def validate(self) -> None:
         if self.options.dtype is None:
@@ -109,11 +109,17 @@ class RuntimeFormat(Format[OptionsT]):
     def write(self, materials: Materials, path: Path) -> Details:
         from weightsmith.checks.noise import refuse_lost_noise
         from weightsmith.formats.runtime.exporting import exporting, graph_of
+        from weightsmith.formats.runtime.operators import naming_operators
 
         self.materials = materials
+        require_toolchain(self)
         refuse_lost_noise(materials.model(), self.job.format, self.keeps_noise)
         materials.progress("exporting")
-        with graph_of(materials, self.dynamic_dims()) as graph, exporting(materials.model()):
+        with (
+            graph_of(materials, self.dynamic_dims()) as graph,
+            exporting(materials.model()),
+            naming_operators(self.job.format, graph),
+        ):
             details = self.export(graph, path, self.tools) or {}
         signature = {"inputs": graph.inputs, "outputs": graph.outputs}
         return {side: [port.as_data() for port in ports] for side, ports in signature.items()} | details
@@ -129,7 +135,7 @@ class RuntimeFormat(Format[OptionsT]):
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
         from weightsmith.formats.runtime.running import running
 
-        self.materials = materials
+        self.materials, self.details = materials, details
         with running(materials.model(), lambda: self.load(path, self.tools)) as run:
             yield run
 

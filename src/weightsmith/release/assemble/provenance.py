@@ -42,4 +42,6 @@ def _resource(file: File) -> dict[str, Any]:
 
 
 def _package(name: str, version: str) -> dict[str, Any]:
-    return {"name": name, "uri": f"pkg:{'generic' if name == 'python' else 'pypi'}/{name}@{quote(version)}"}
+    # After a space, the name says where it is installed.
+    bare = name.partition(" ")[0]
+    return {"name": name, "uri": f"pkg:{'generic' if bare == 'python' else 'pypi'}/{bare}@{quote(version)}"}

@@ -111,7 +111,10 @@ class _Assembly:
             if planned.stem not in composed:
                 composed[planned.stem] = {each.name: each for each in self._project.compose(planned.stem)}
             recipe = composed[planned.stem].get(name)
-            jobs = {each: plan.job for each, plan in planned.plans.items()}
+            jobs = {
+                each: msgspec.structs.replace(plan.job, toolchain=None)
+                for each, plan in planned.plans.items()
+            }
             if recipe is None or msgspec.msgpack.encode(recipe.jobs) != msgspec.msgpack.encode(jobs):
                 raise WeightsmithError(
                     f"the recipe {name} resolves differently each time, so it could not be reproduced. "

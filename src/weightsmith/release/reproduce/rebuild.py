@@ -85,14 +85,15 @@ class Reproduction:
         self._release, self._folder, self._project = release, folder, project
         _require_nothing_else(release, folder)
         self._chains = Chains(release)
-        self._overrides = [parse_override(text) for text in overrides]
+        # Like a program on PATH, a toolchain is this machine's: `project` has those settings.
+        self._overrides = [parse_override(text) for text in overrides if not is_about_toolchains(text)]
         for override in self._overrides:
             is_recipes = override.keys[0] in release.models and len(override.keys) > 1
             if not is_recipes and override.keys != ("project", "code"):
                 hint = suggestion(override.keys[0], release.models)
                 raise WeightsmithError(
-                    f"override {override.text}: only project.code and the keys of the release's recipes "
-                    f"can be set here.{hint}"
+                    f"override {override.text}: only project.code, project.toolchains and the keys of the "
+                    f"release's recipes can be set here.{hint}"
                 )
         self._scratch = _ScratchProject(project.root, scratch, self._import_roots())
         # A glob such as **/*.json must not find the project's artifacts, the release or its rebuilt twin.
@@ -151,7 +152,8 @@ class Reproduction:
         )
         recipe = read_recipe(name, data, origin, root).only(model.artifacts)
         # All in workers, since a process can't change its own hash seed.
-        return [msgspec.structs.replace(plan_job(job), needs_worker=True) for job in recipe.jobs.values()]
+        plans = (plan_job(job, self._project.toolchains.get(job.format)) for job in recipe.jobs.values())
+        return [msgspec.structs.replace(plan, needs_worker=True) for plan in plans]
 
     def _follow_chains(self, name: str, source: Any) -> None:
         """Point a part of the source that is another released artifact at that one's rebuilt twin."""
@@ -258,6 +260,10 @@ def _require_nothing_else(release: Release, folder: Path) -> None:
     if strays or not artifacts:
         fault = f"no recipe makes {listing(strays, 3)}" if strays else "it has no artifact"
         raise WeightsmithError(f"{folder / MANIFEST} was edited: {fault}")
+
+
+def is_about_toolchains(override: str) -> bool:
+    return parse_override(override).keys[:2] == ("project", "toolchains")
 
 
 def another_hash_seed() -> int:

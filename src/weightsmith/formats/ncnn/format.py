@@ -1,0 +1,68 @@
+"""`format: ncnn`: a .param and a .bin, converted by pnnx."""
+
+from __future__ import annotations
+
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.base import Details
+from weightsmith.formats.ncnn.tools import convert, load
+from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+from weightsmith.formats.runtime.pairs import graph_file
+
+if TYPE_CHECKING:
+    from weightsmith.models.graph import Graph
+    from weightsmith.toolchains.toolchain import Toolchain
+
+_SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
+
+
+class NcnnFormat(RuntimeFormat[RuntimeOptions]):
+    is_renamable = True
+    viewer = "weightsmith.formats.ncnn.viewer:NcnnViewer"
+    honours = frozenset({"dtype"})
+    dtypes = ("float32", "float16")
+    requires = ("ncnn", "pnnx")
+
+    def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
+        from weightsmith.formats.runtime.handing import trace_file
+
+        names = {f"in{index}": port.name for index, port in enumerate(graph.inputs)}
+        names |= {f"out{index}": port.name for index, port in enumerate(graph.outputs)}
+        for name in names.values():
+            # Spaces part the words of a .param, and pnnx numbers the values between the layers.
+            if not re.fullmatch(r"(?!\d+$)\S{1,255}", name) or list(names.values()).count(name) > 1:
+                raise WeightsmithError(
+                    f"ncnn can't keep the name '{name}'. Each input and output needs a name of its own, "
+                    "which has no spaces and is not a number."
+                )
+        shapes = ",".join(
+            f"[{','.join(map(str, port.shape or ()))}]"
+            + re.sub(r"^[a-z]+", lambda kind: _SHORT_KINDS.get(kind[0], kind[0]), port.dtype)
+            for port in graph.inputs
+        )
+        self._param(path).parent.mkdir(exist_ok=True)
+        with trace_file(graph) as source:
+            axes = tools.call(
+                convert, source=source, path=self._param(path), half=self.is_half, shapes=shapes, names=names
+            )
+        return {"batch_axes": axes}
+
+    def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
+        return tools.serve(
+            load,
+            path=self._param(path),
+            half=self.is_half,
+            threads=self.job.spec.threads,
+            batch_axes=self.details["batch_axes"],
+            outputs=self.details["outputs"],
+        )
+
+    def summary(self, details: Details) -> str:
+        return "float16 weights" if self.is_half else ""
+
+    def _param(self, path: Path) -> Path:
+        return graph_file(path, self.graph, ".param")

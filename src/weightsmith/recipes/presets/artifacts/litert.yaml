@@ -1,0 +1,1 @@
+litert: {format: litert}

@@ -1,0 +1,25 @@
+"""Where a Python keeps its packages. With that, its versions can be read without starting it."""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+from weightsmith.storage.libraries import versions_in
+
+
+class Installation(NamedTuple):
+    python_version: str
+    executable: str
+    prefix: str
+    path: list[str]
+
+    def versions(self) -> dict[str, str | None]:
+        return versions_in(self.path) | {"python": self.python_version}
+
+    def deciding_files(self) -> list[str]:
+        """While these stay the same, so does all that the Python has said."""
+        files = [self.executable, os.path.join(self.prefix, "pyvenv.cfg")]
+        for folder in self.path:
+            with contextlib.suppress(OSError):
+                files += [os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".pth")]
+        return files

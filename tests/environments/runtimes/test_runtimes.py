@@ -1,0 +1,164 @@
+"""Each runtime through its real toolchain. Exports are slow, so one file serves several tests."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.environments.runtimes import consumers, nets
+from tests.staging import Staged
+from weightsmith.cli.main import main
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.schema.job import OtherPython
+from weightsmith.toolchains.toolchain import Toolchain
+
+RUNTIMES = ["openvino", "executorch", "ncnn", "litert"]
+PYTHONS = dict.fromkeys(RUNTIMES, sys.executable) | {"litert": os.environ["TOOLCHAIN_PYTHON"]}
+IMAGE = {"image": {"shape": ["batch", 3, 8, 8]}}
+STATE = {"shape": [1, "batch", 6]}
+STREAM = {
+    "inputs": {
+        "ids": {"shape": ["batch", 4], "dtype": "int64", "range": [0, 9]},
+        "state": {"tuple": [STATE, STATE]},
+        "gain": {"value": 2.0},
+    },
+    "dims": {"batch": 2},
+    "outputs": {
+        "steps": {"at": 0},
+        "h": {"at": "1/0", "feeds": "state.0"},
+        "c": {"at": "1/1", "feeds": "state.1"},
+    },
+}
+
+
+def stage(root, name, model="Classifier", signature=None, **keys):
+    recipe = {"source": "model", "model": {"_target_": f"{nets.__name__}.{model}"}}
+    recipe |= signature or {"inputs": IMAGE, "outputs": ["logits"]}
+    recipe["artifacts"] = {"net": {"format": name, **keys}}
+    return Staged(root, recipe, toolchain=OtherPython(PYTHONS[name], {}) if name == "litert" else None)
+
+
+def weights_file(staged):
+    return staged.path / "model.bin" if staged.path.is_dir() else staged.path
+
+
+def inspected(path, capsys):
+    capsys.readouterr()
+    assert main(["inspect", str(path)]) == 0
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_a_signature_with_state_and_then_wrong_files(tmp_path, name, capsys):
+    staged = stage(tmp_path, name, "Stream", STREAM)
+    outputs = staged.check(alone=True)["outputs"]
+    assert outputs["error"] < 1e-5
+    assert len(outputs["dims"]) == (2 if name in ("openvino", "executorch") else 1)
+
+    inputs = staged.materials.model().example().inputs
+    tools = Toolchain(PYTHONS[name])
+    found = tools.call(getattr(consumers, name), path=staged.path, inputs=inputs, details=staged.details)
+    with torch.no_grad():
+        steps, (h, c) = staged.materials.model().module(
+            inputs["ids"], (inputs["state.0"], inputs["state.1"]), 2.0
+        )
+    for key, expected in {"steps": steps, "h": h, "c": c}.items():
+        np.testing.assert_allclose(found[key], expected, atol=1e-5)
+    shown = inspected(staged.path, capsys)
+    assert all(word in shown for word in ("ids", "state.1", "steps")), shown
+
+    # The weights are there in float32, and one of them is changed.
+    file, table = weights_file(staged), staged.materials.model().module.words.weight.detach().numpy()
+    content = file.read_bytes()
+    assert table.tobytes() in content
+    file.write_bytes(content.replace(table.tobytes(), (table * 1.01).tobytes()))
+    with pytest.raises(CheckError, match="tolerance"):
+        staged.check()
+    file.write_bytes(content[:300])
+    with pytest.raises(WeightsmithError, match=r"can't load it|was killed"):
+        staged.check()
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_float16(tmp_path, name):
+    staged = stage(tmp_path, name, dtype="float16")
+    assert 1e-5 < staged.check()["outputs"]["error"] < 5e-3
+    head = staged.materials.model().module.head.weight.detach().numpy()
+    content = weights_file(staged).read_bytes()
+    assert head.astype("f2").tobytes() in content and head.tobytes() not in content
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_an_unsupported_operator_is_named_with_its_module(tmp_path, name):
+    with pytest.raises(
+        WeightsmithError, match=rf"{name} doesn't support \S*bessel_j0\S*, used by 'last' \(Special\)"
+    ):
+        stage(tmp_path, name, "Odd")
+
+
+@pytest.mark.parametrize("name", ["openvino", "ncnn"])
+def test_a_frozen_branch_is_caught(tmp_path, name):
+    with pytest.raises(CheckError, match=r"nets\.py"):
+        stage(tmp_path, name, "Branching").check()
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("openvino", ".xml"), ("ncnn", ".param")])
+def test_graphs_are_pairs_of_files(tmp_path, name, suffix, capsys):
+    graphs = {"whole": {"inputs": IMAGE}, "body": {"call": "embed", "inputs": IMAGE, "outputs": ["vector"]}}
+    staged = stage(tmp_path, name, signature={"graphs": graphs})
+    assert list(staged.check()["graphs"]) == ["whole", "body"]
+    assert {*os.listdir(staged.path)} == {graph + end for graph in graphs for end in (suffix, ".bin")}
+    assert "vector" in inspected(staged.path, capsys)
+    assert "vector" in inspected(staged.path / f"body{suffix}", capsys)
+    assert main(["diff", str(staged.path / f"body{suffix}"), str(staged.path / f"whole{suffix}")]) == 1
+    (staged.path / "body.bin").unlink()
+    assert main(["inspect", str(staged.path)]) == 2
+
+
+def test_openvino_keeps_the_axes_that_are_not_dynamic(tmp_path):
+    import openvino
+
+    signature = {"inputs": {"image": {"shape": ["batch", 3, "height", 8]}}, "dims": {"height": 8}}
+    staged = stage(tmp_path, "openvino", signature=signature, dynamic=["height"])
+    assert (
+        str(openvino.Core().read_model(staged.path / "model.xml").input("image").partial_shape) == "[1,3,?,8]"
+    )
+
+
+def test_openvino_from_onnx_in_int8(tmp_path, capsys):
+    np.save(tmp_path / "images.npy", np.random.RandomState(0).randn(16, 3, 8, 8).astype("f4"))
+    check = {"tolerance": 0.05}
+    recipe = {
+        "source": "model",
+        "model": {"_target_": f"{nets.__name__}.Classifier"},
+        "inputs": {"image": IMAGE["image"] | {"data": "images.npy"}},
+        "artifacts": {
+            "int8": {"format": "onnx", "quantize": "static", "output_names": ["scores"], "check": check},
+            "intel": {"format": "openvino", "from": "int8", "check": check},
+        },
+    }
+    staged = Staged(tmp_path, recipe, "intel")
+    assert 1e-4 < staged.check()["outputs"]["error"] < 0.05
+    shown = inspected(staged.path, capsys)
+    assert all(words in shown for words in ("image: float32 [?, 3, 8, 8]", "scores", "FakeQuantize")), shown
+    assert str(tmp_path) not in (staged.path / "model.xml").read_text()
+
+
+def test_executorch_takes_sizes_up_to_the_largest_listed(tmp_path, capsys):
+    staged = stage(tmp_path, "executorch", backend="portable", dims={"batch": [1, 5]})
+    assert staged.details["bounds"] == {"batch": 5}
+    shown = inspected(staged.path, capsys)
+    assert (
+        "image: float32 up to [5, 3, 8, 8]" in shown and "aten::convolution" in shown and "Xnn" not in shown
+    )
+    with staged.format.runner(staged.materials, staged.path, staged.details) as run:
+        assert run({"image": torch.ones(5, 3, 8, 8)})["logits"].shape == (5, 64)
+        with pytest.raises(WeightsmithError, match=r"at most \[5, 3, 8, 8\]"):
+            run({"image": torch.ones(6, 3, 8, 8)})
+
+
+def test_ncnn_refuses_a_name_that_it_cannot_keep(tmp_path):
+    with pytest.raises(WeightsmithError, match="can't keep the name 'class scores'"):
+        stage(tmp_path, "ncnn", outputs=["class scores"])
