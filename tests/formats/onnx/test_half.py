@@ -4,6 +4,8 @@ import copy
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
@@ -12,6 +14,8 @@ from torch.nn import functional
 
 from tests.staging import Staged
 from weightsmith.errors import CheckError
+from weightsmith.formats.onnx.half import halve
+from weightsmith.formats.onnx.options import OnnxOptions
 
 
 def rms(h):
@@ -179,3 +183,49 @@ def test_a_weights_file_warns_if_torch_in_half_goes_wrong(tmp_path, middle, word
 
 def test_bfloat16_has_the_range_of_float32(tmp_path):
     assert staged(tmp_path, "squares", half={"format": "safetensors", "dtype": "bfloat16"}).warnings() == {}
+
+
+DETECTS = """
+<ir_version: 8, opset_import: ["": 18]>
+main (float[1, 2, 4] boxes, float[1, 1, 2] scores, float[1, 1, 4, 4] image, bool go)
+=> (float[?, 1, 4, 4] crops) {
+    crops = If (go) <
+        then_branch = yes () => (float[?, 1, 4, 4] resized) {
+            most = Constant <value = int64[1] {9}> ()
+            overlap = Constant <value = float[1] {0.5}> ()
+            chosen = NonMaxSuppression (boxes, scores, most, overlap)
+            zero = Constant <value = int64 {0}> ()
+            two = Constant <value = int64 {2}> ()
+            images = Gather <axis = 1> (chosen, zero)
+            rows = Gather <axis = 1> (chosen, two)
+            all = Gather (boxes, zero)
+            regions = Gather (all, rows)
+            pooled = RoiAlign <output_height = 2, output_width = 2> (image, regions, images)
+            squares = Constant <value = float[4] {1, 1, 4, 4}> ()
+            scales = Sqrt (squares)
+            resized = Resize (pooled, "", scales)
+        },
+        else_branch = no () => (float[?, 1, 4, 4] same) { same = Relu (image) }
+    >
+}
+"""
+
+
+def test_operators_without_a_float16_form_stay_valid_in_a_branch():
+    full = onnx.parser.parse_model(DETECTS)
+    half = ir.to_proto(
+        halve(
+            ir.from_proto(full), OnnxOptions(format="onnx"), lambda _: {"overflow": set(), "cast_up": set()}
+        )[0]
+    )
+    onnx.checker.check_model(half, full_check=True)
+    given = {
+        "boxes": np.array([[[0, 0, 2, 2], [2, 2, 4, 4]]], np.float32),
+        "scores": np.array([[[0.2, 0.9]]], np.float32),
+        "image": np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4),
+        "go": np.array(True),
+    }
+    found, expected = (
+        onnxruntime.InferenceSession(m.SerializeToString()).run(None, given) for m in (half, full)
+    )
+    assert found[0].shape == (2, 1, 4, 4) and np.allclose(found, expected, rtol=2e-3)

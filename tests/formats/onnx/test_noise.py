@@ -180,6 +180,20 @@ def test_noise_that_no_file_can_hold_is_refused_before_the_export(tmp_path, monk
         staged(tmp_path, draw)
 
 
+def test_another_runtime_has_to_say_that_it_keeps_noise(tmp_path, monkeypatch):
+    recipe = {
+        "source": "model",
+        "model": {"_target_": f"{__name__}.noisy", "draw": "poisson"},
+        "inputs": {"x": {"shape": [3, 8]}},
+        "artifacts": {"it": {"format": "torchscript"}},
+    }
+    artifact = Staged(tmp_path, recipe)
+    assert artifact.check()["noise"]["operators"] == ["poisson"]
+    monkeypatch.delattr(type(artifact.format), "keeps_noise")
+    with pytest.raises(WeightsmithError, match="`poisson`, which a file of format torchscript"):
+        Staged(tmp_path, recipe)
+
+
 @pytest.mark.parametrize("draw", ["unused", "times_zero", "own_seed"])
 def test_noise_without_an_effect_needs_nothing(tmp_path, draw):
     assert "noise" not in staged(tmp_path, draw).check()
