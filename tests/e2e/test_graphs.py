@@ -107,10 +107,15 @@ def test_inspect_and_diff_take_a_folder_of_graphs(tmp_path, name):
     copy = shutil.copytree(first, tmp_path / "copy")
     assert diff(first, copy)["equal"]
     assert render_diff(json.loads(json.dumps(diff(first, other)))).endswith("\nDifferent.")
-    shutil.move(min(copy.iterdir()), tmp_path / "away")
+    for folder in first, copy:
+        (folder / "config.json").write_text(json.dumps(folder.name))
+    assert render_diff(diff(first, copy)).endswith("\nDifferent.")
+    assert diff(first, copy)["changed"] == ["config.json"]
+    shutil.copy(first / "config.json", copy)
+    shutil.move(copy / min(graphs), tmp_path / "away")
     report = diff(first, copy)
     assert not report["equal"]
-    assert f"{min(graphs)}: only in A" in render_diff(report)
+    assert report["only_in_a"][0].startswith("first")
 
 
 def test_rounding_is_told_from_a_difference_in_each_graph(tmp_path):

@@ -1,11 +1,13 @@
 """An artifact with several graphs in `inspect` and `diff`: a folder, whose files are taken one by one."""
 
+import filecmp
 from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.folders import CHECKPOINT_SUFFIXES
 from weightsmith.formats.registry import format_names, viewer_of
 from weightsmith.inspection.recognition import format_among
+from weightsmith.storage.paths import files_under
 from weightsmith.text import escape_controls
 
 KIND = "graphs"
@@ -44,14 +46,23 @@ def diff_graphs(a: Path, b: Path, tolerance: float | None) -> dict[str, Any] | N
         for name, kind in first.items()
         if second.get(name) == kind
     }
-    only_in_a, only_in_b = ([name for name in side if name not in reports] for side in (first, second))
+    # A graph's viewer has compared its own files, such as the weights in GRAPH.onnx.data.
+    own = tuple(f"{name}{mark}" for name in reports for mark in "./")
+    ours, theirs = (
+        {name for name in files_under(side) if name not in reports and not name.startswith(own)}
+        for side in (a, b)
+    )
+    changed = sorted(name for name in ours & theirs if not filecmp.cmp(a / name, b / name, shallow=False))
+    only_in_a, only_in_b = sorted(ours - theirs), sorted(theirs - ours)
     return {
         "kind": KIND,
         "a": str(a),
         "b": str(b),
-        "equal": not (only_in_a or only_in_b) and all(report["equal"] for report in reports.values()),
+        "equal": not (only_in_a or only_in_b or changed)
+        and all(report["equal"] for report in reports.values()),
         "only_in_a": only_in_a,
         "only_in_b": only_in_b,
+        "changed": changed,
         "graphs": reports,
     }
 
@@ -59,6 +70,7 @@ def diff_graphs(a: Path, b: Path, tolerance: float | None) -> dict[str, Any] | N
 def render_graphs_diff(report: dict[str, Any], everything: bool) -> str:
     lines = [f"A: {report['a']}", f"B: {report['b']}"]
     lines += [f"{name}: only in {side.upper()}" for side in "ab" for name in report[f"only_in_{side}"]]
+    lines += [f"{name}: their bytes differ" for name in report["changed"]]
     for name, each in report["graphs"].items():
         lines.append(f"{name}:")
         text = viewer_of(each["format"]).render_diff(each, everything)

@@ -49,7 +49,7 @@ class ShownArtifact:
             steps.append(f"pruned {prune['pattern'] or percent(prune['sparsity'])}")
         if options.get("dtype"):
             steps.append(options["dtype"])
-        if graphs := self.graphs:
+        if len(graphs := self.graphs) > 1:
             steps.append(" + ".join(graphs))
         return steps + viewer_of(self.format).steps(options, self.at("details") or {})
 
@@ -105,7 +105,7 @@ class ShownModel:
 def graph_details(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
     """Each graph's details by its name, or none for an artifact that is no folder of graphs."""
     details = manifest.get("details") or {}
-    graphs = details.get("graphs") if list(details) == ["graphs"] else None
+    graphs = details.get("graphs") if details.keys() <= {"graphs", "side_files"} else None
     return graphs if isinstance(graphs, Mapping) else {}
 
 
