@@ -74,3 +74,5 @@ def test_its_release_is_reproduced(old):
     verdicts = {each["task"]: each["verdict"] for each in report["models"][0]["artifacts"]}
     for name in ("half", "safe", "sparse", "m2m", "bins", "copy", "arrays", "onnx"):
         assert verdicts[f"net:{name}"] == "identical", report
+    # Its activations are signed, as they then were by default. Another CPU may round their scales otherwise.
+    assert verdicts["net:int8"] in ("identical", "equivalent"), report

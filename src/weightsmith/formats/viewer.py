@@ -51,6 +51,13 @@ class Viewer:
         """What this format did, in a few words each, for the report and the model card: `static int8`."""
         return []
 
+    def former_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys that `reproduce` must add to get the file of a version with other defaults.
+
+        `options` are from that version's manifest, which lists every key that it had.
+        """
+        return {}
+
     def rounding(
         self, manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path
     ) -> tuple[str, float] | None:

@@ -82,6 +82,9 @@ def test_static_int8_loads_at_every_opset(tmp_path, calibrated, opset):
     assert arrays(staged)["body.3.weight_quantized"].dtype == np.int8
     assert staged.details["quantization"] == {
         "mode": "static",
+        "share": 1,
+        "activations": "uint8",
+        "calibration_method": "minmax",
         "per_channel": opset == 18,
         "calibration_batches": 16,
     }

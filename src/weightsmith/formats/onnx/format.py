@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.formats.base import Details, Uses
-from weightsmith.formats.onnx.options import EXPORT_DEFAULTS, OnnxOptions
+from weightsmith.formats.onnx.options import (
+    EXPORT_DEFAULTS,
+    INT4_OPSET,
+    QUANTIZE_KEYS,
+    OnnxOptions,
+    quantization_name,
+)
 from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat
 from weightsmith.schema.artifact import CAST_KEYS
@@ -100,7 +106,7 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
 
     def libraries(self) -> tuple[str, ...]:
         libraries = ["numpy", "onnx", "onnx-ir", "onnxruntime"]
-        if not self.base and self.exported("exporter") != "torchscript":
+        if self.options.quantize == "int4" or (not self.base and self.exported("exporter") != "torchscript"):
             libraries.append("onnxscript")
         return (*libraries, "onnxslim") if self.options.simplify else tuple(libraries)
 
@@ -167,8 +173,17 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         return self.options.quantize is not None or super().is_lossy()
 
     def summary(self, details: Details) -> str:
-        made = f"{self.options.quantize} int8" if self.options.quantize else details["exporter"]
+        made = quantization_name(self.options.quantize) if self.options.quantize else details["exporter"]
+        if (share := details.get("quantization", {}).get("share")) is not None:
+            # Rounded down, so that 100% means all.
+            made += f", {int(share * 100 + 1e-6)}% of weights quantized"
         return ", ".join([f"opset {details['opset']}", made, *_kept_in_float32(details)])
+
+    def allows_int4(self) -> bool:
+        """Whether the recipe has not asked for an opset that lacks 4-bit types."""
+        return bool(
+            self.exported("opset") == EXPORT_DEFAULTS["opset"] or self.exported("opset") >= INT4_OPSET
+        )
 
     def _validate_variant(self, base: OnnxFormat) -> None:
         name = base.job.name
@@ -203,8 +218,14 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
             self.refuse_keys(("on_overflow",), "it needs `dtype: float16`")
             if not options.quantize:
                 self.refuse_keys(("keep_dtype",), "it needs `dtype: float16` or quantize")
+        for mode, keys in QUANTIZE_KEYS.items():
+            if options.quantize != mode:
+                self.refuse_keys(keys, f"it needs `quantize: {mode}`")
+        if options.quantize == "int4" and not self.base and not self.allows_int4():
+            raise WeightsmithError(
+                f"quantize: int4 makes a file of opset {INT4_OPSET} or more. Leave out opset."
+            )
         if options.quantize != "static":
-            self.refuse_keys(("calibration",), "it needs `quantize: static`")
             return
         inputs = self.job.spec.tensors
         for name in options.calibration:

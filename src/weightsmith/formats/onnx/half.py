@@ -20,7 +20,6 @@ from weightsmith.formats.onnx.options import OnnxOptions
 from weightsmith.formats.onnx.rewriting import all_nodes
 from weightsmith.formats.onnx.widening import Widener
 from weightsmith.tensors.tensor import Array
-from weightsmith.transforms.select import matching
 
 _LARGEST = 65504.0
 # The least that rounds to infinity.
@@ -35,9 +34,12 @@ _SILENT = {"Cast", "Identity", "Shape", "Constant"}
 
 
 def halve(
-    model: ir.Model, options: OnnxOptions, needing_float32: Callable[[ir.Model], dict[str, set[ir.Node]]]
+    model: ir.Model,
+    options: OnnxOptions,
+    kept_by_name: Callable[[ir.Model], set[ir.Node]],
+    needing_float32: Callable[[ir.Model], dict[str, set[ir.Node]]],
 ) -> tuple[ir.Model, Details]:
-    """`needing_float32` gives further nodes to keep as they are, by the reason."""
+    """`kept_by_name` gives the nodes of keep_dtype, and `needing_float32` further ones, by the reason."""
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.NameFixPass()(model)
     name_nodes(model.graph)
@@ -47,10 +49,12 @@ def halve(
     }
     originals = {name: tensor for name, value in floats.items() if (tensor := value.const_value) is not None}
     too_large = {name for name, tensor in originals.items() if _overflows(tensor.numpy())}
-    kept = matching(floats, options.keep_dtype, "keep_dtype")
+    named = kept_by_name(model)
+    kept = {name for name, value in floats.items() if value.uses() and named.issuperset(value.consumers())}
     if options.on_overflow == "keep":
         kept |= too_large
-    spared = _size_arithmetic(model.graph) | {node for name in kept for node in floats[name].consumers()}
+    spared = _size_arithmetic(model.graph) | {node for node in named if node.op_type != "Constant"}
+    spared |= {node for name in kept for node in floats[name].consumers()}
     # The converter is told only of these: in a subgraph, it puts their casts where they can't be reached.
     blocked = {node for node in spared if node.graph is model.graph}
     blocked |= {node for node in model.graph if node.op_type in DEFAULT_OP_BLOCK_LIST}

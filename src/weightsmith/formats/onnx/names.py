@@ -58,14 +58,14 @@ def restore_names(graph: ir.Graph, tensor_names: Collection[str]) -> None:
             continue
         for node, position in value.uses():
             if node.op_type in ("Conv", "ConvTranspose", "MatMul", "Gemm") and position:
-                owner = _module_path(node.name or "")
+                owner = module_path(node.name or "")
                 name = f"{owner}.{'weight' if position == 1 else 'bias'}".lstrip(".")
                 if f"{owner}.weight".lstrip(".") in tensor_names and name not in taken:
                     value.name = unused_name(name, taken)
                     break
 
 
-def _module_path(node_name: str) -> str:
+def module_path(node_name: str) -> str:
     """`layer1.0.conv1` for `/layer1/layer1.0/conv1/Conv`, where a container's children repeat its name."""
     scopes = node_name.split("/")[1:-1]
     pairs = zip_longest(scopes, scopes[1:], fillvalue="")

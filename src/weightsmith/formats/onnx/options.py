@@ -12,6 +12,19 @@ Opset = Annotated[int, msgspec.Meta(ge=11)]
 
 # The keys that an export settles for every artifact made from it.
 EXPORT_DEFAULTS = {"opset": 18, "exporter": "auto", "dynamic": True, "fold_constants": True}
+# The keys that each kind of quantization takes, besides keep_dtype.
+QUANTIZE_KEYS = {
+    "dynamic": ("quantizer",),
+    "static": ("calibration", "calibration_method", "activations"),
+    "int4": ("block_size",),
+}
+DEFAULT_BLOCK_SIZE = 32
+# The first with 4-bit types.
+INT4_OPSET = 21
+
+
+def quantization_name(mode: str) -> str:
+    return mode if mode == "int4" else f"{mode} int8"
 
 
 class OnnxOptions(RuntimeOptions, frozen=True, kw_only=True):
@@ -23,7 +36,22 @@ class OnnxOptions(RuntimeOptions, frozen=True, kw_only=True):
     output_names: Annotated[tuple[Name, ...], doc("The outputs' names in the file, in order.")] = ()
     fold_constants: Annotated[bool | None, doc("Compute constants while exporting. Default: true.")] = None
     simplify: Annotated[bool, doc("Simplify the graph with onnxslim.")] = False
-    quantize: Annotated[Literal["dynamic", "static"] | None, doc("Quantize to 8 bits.")] = None
+    quantize: Annotated[
+        Literal["dynamic", "static", "int4"] | None, doc("Quantize to 8 bits, or the weights to 4.")
+    ] = None
+    quantizer: Annotated[
+        Literal["weightsmith", "onnxruntime"] | None, doc("Who writes dynamic int8. Default: weightsmith.")
+    ] = None
+    activations: Annotated[
+        Literal["uint8", "int8"] | None, doc("Their type under static quantization. Default: uint8.")
+    ] = None
+    block_size: Annotated[
+        Literal[16, 32, 64, 128, 256] | None, doc("How many int4 weights share a scale. Default: 32.")
+    ] = None
+    calibration_method: Annotated[
+        Literal["minmax", "percentile", "entropy"] | None,
+        doc("How static quantization chooses the activations' ranges. Default: minmax."),
+    ] = None
     calibration: Annotated[
         dict[str, Data], UNORDERED, doc("Each input's data for static quantization. Default: its own.")
     ] = {}  # noqa: RUF012

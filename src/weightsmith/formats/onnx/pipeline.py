@@ -11,8 +11,10 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
+from weightsmith.formats.onnx.layers import kept_nodes, own_names
 from weightsmith.formats.onnx.noise import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.ports import name_ports, read_signature
+from weightsmith.formats.onnx.quantize import quantize, warn_of_own_operators
 from weightsmith.formats.onnx.runtime import Runtime
 from weightsmith.formats.onnx.scrub import scrub
 from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
@@ -47,6 +49,8 @@ def write_onnx(
         else:
             chosen, details = choose_export(graph, settings, materials, runtime, scratch / path.name)
             model = chosen.model
+            if renamed := own_names(model, graph.module.model.state_dict()):
+                details["own_names"] = renamed
             if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):
                 finished = chosen.path
         signature = read_signature(model.graph)
@@ -64,6 +68,7 @@ def write_onnx(
             trailing.append(model.graph, arrays)
             scrub(model, settings.metadata)
             files.save(model, path)
+        warn_of_own_operators(model, materials)
         return details | {
             "opset": model.opset_imports[""],
             "inputs": [port.as_data() for port in signature.inputs],
@@ -81,7 +86,7 @@ def _run_passes(
     scratch: Path,
     holding: Holding,
 ) -> ir.Model:
-    options = settings.options
+    options, renamed = settings.options, details.get("own_names", {})
     if options.simplify:
         from weightsmith.formats.onnx.simplify import simplify
 
@@ -94,14 +99,15 @@ def _run_passes(
         materials.progress("converting to float16")
         trials = materials.trials(settings.dynamic)
         model, report = halve(
-            model, options, lambda named: needing_float32(named, trials, holding, scratch / "float32.onnx")
+            model,
+            options,
+            lambda named: kept_nodes(named, materials, renamed),
+            lambda named: needing_float32(named, trials, holding, scratch / "float32.onnx"),
         )
         details |= report
     if options.quantize:
-        from weightsmith.formats.onnx.quantize import quantize
-
         materials.progress("quantizing")
-        model, report = quantize(model, settings, materials, scratch / "quantized")
+        model, report = quantize(model, settings, materials, renamed, scratch / "quantized")
         details |= report
     return model
 

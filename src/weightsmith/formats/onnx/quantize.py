@@ -1,125 +1,114 @@
-"""`quantize`, through onnxruntime's quantizer."""
+"""`quantize`: chooses the quantizer, and says how much of the model it reached."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxruntime import quantization
-from onnxruntime.quantization.calibrate import CalibraterBase
 
 from weightsmith.checks.samples import MANY_SAMPLES, sample_cases
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.layers import is_weight, kept_nodes, weights_of
 from weightsmith.formats.onnx.names import name_nodes
-from weightsmith.formats.onnx.runtime import open_session
+from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE
+from weightsmith.formats.onnx.quantizers.dynamic import ONNXRUNTIME_DOMAIN, quantize_dynamic
+from weightsmith.formats.onnx.quantizers.int4 import quantize_int4, raise_opset
 from weightsmith.formats.onnx.settings import Settings
 from weightsmith.formats.onnx.ties import unshare_transposed
-from weightsmith.models.inputs import Case
-from weightsmith.transforms.select import matching
 
-# Before it, DequantizeLinear has no axis.
-_FIRST_PER_CHANNEL_OPSET = 13
-# Operators with weights, and those that pass their results on. The quantizer's own list has sums and
-# softmax too, where one attention mask stretches the range until nothing is left.
-_STATIC_OPERATORS = [
-    "Conv", "ConvTranspose", "Gemm", "MatMul", "Gather", "Relu", "Clip", "MaxPool", "AveragePool",
-    "GlobalAveragePool",
-]  # fmt: skip
-
-
-class _Samples:
-    """The quantizer's CalibrationDataReader."""
-
-    def __init__(self, names: list[str], cases: Iterator[Case]) -> None:
-        self.batches = 0
-        self._feeds: Iterator[dict[str, Any]] = (
-            {name: tensor.numpy() for name, tensor in zip(names, case.inputs.values(), strict=True)}
-            for case in cases
-        )
-
-    def get_next(self) -> dict[str, Any] | None:
-        feed = next(self._feeds, None)
-        self.batches += feed is not None
-        return feed
+# With this share of its weights in float32, an int8 file is a third larger than it could be, or more.
+_LARGE_PART = 0.15
 
 
 def quantize(
-    model: ir.Model, artifact: Settings, materials: Materials, scratch: Path
+    model: ir.Model, artifact: Settings, materials: Materials, renamed: Mapping[str, str], scratch: Path
 ) -> tuple[ir.Model, Details]:
-    graph, options = model.graph, artifact.options
+    """`renamed` is the export's `own_names`."""
+    options = artifact.options
     if any(tensor.dtype == ir.DataType.FLOAT16 for _, tensor in files.initializers(model)):
         raise WeightsmithError(
             "quantize needs float32, and the model has float16 weights. Make it in float32."
         )
+    if options.quantize == "int4":
+        raise_opset(model)
     passes.LiftConstantsToInitializersPass()(model)
-    unshare_transposed(graph)
-    name_nodes(graph)
-    kept = matching(graph.initializers, options.keep_dtype, "keep_dtype")
-    spared = {node for name in kept for node in graph.initializers[name].consumers()}
-    if options.quantize == "dynamic":
-        # The quantizer stops at a weight that the graph computes, as under weight norm.
-        spared |= {node for node in graph if node.op_type == "Conv" and _has_computed_weight(node)}
-    for value in graph.initializers.values():
-        # Older quantizers transpose a Gemm's weight, and then trip over the shape declared for it.
-        if not value.is_graph_output():
-            value.shape = value.type = None
-    source, target = scratch / "float.onnx", scratch / "int8.onnx"
-    files.save(model, source)
-    per_channel = options.quantize == "dynamic" or model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
-    # Many runtimes have ConvInteger for unsigned weights only.
-    unsigned = options.quantize == "dynamic" and any(node.op_type == "Conv" for node in graph.all_nodes())
-    settings = {
-        "weight_type": quantization.QuantType.QUInt8 if unsigned else quantization.QuantType.QInt8,
-        # x86 without VNNI adds pairs of signed products in 16 bits, which weights past 64 can overflow.
-        # The file would pass its check on one CPU and be wrong on another.
-        "reduce_range": not unsigned,
-        "per_channel": per_channel,
-        "nodes_to_exclude": sorted(node.name or "" for node in spared),
-        "use_external_data_format": files.data_file(source).exists(),
-    }
-    report: Details = {"mode": options.quantize}
-    try:
-        if options.quantize == "dynamic":
-            quantization.quantize_dynamic(source, target, **settings)
-        else:
-            cases = sample_cases(materials.model(), MANY_SAMPLES, artifact.dynamic, options.calibration)
-            samples = _Samples([value.name or "" for value in graph.inputs], cases)
-            _quantize_static(source, target, samples, materials.job.spec.threads, settings)
-            report |= {"per_channel": per_channel, "calibration_batches": samples.batches}
-    except (WeightsmithError, OSError):
-        raise
-    except Exception as error:
-        raise WeightsmithError(
-            f"quantize: onnxruntime's quantizer fails on this graph ({str(error)[:400] or repr(error)}). "
-            "Try `simplify: true`, or spare the layer with keep_dtype."
-        ) from error
-    quantized = files.load(target)
-    quantized.graph.sort()
-    return quantized, {"quantization": report}
+    unshare_transposed(model.graph)
+    name_nodes(model.graph)
+    spared = kept_nodes(model, materials, renamed)
+    weights = weights_of(model)
+    sizes = {value.name or "": size for value, size in weights.items()}
+    readers = {value.name or "": _reader(value) for value in weights if spared.isdisjoint(value.consumers())}
+    model, report = _quantized(model, spared, artifact, materials, scratch)
+    # onnxruntime's quantizer renames the weight of a Gemm that it leaves alone.
+    left = {(value.name or "").removesuffix("_Transposed") for value in weights_of(model)} & sizes.keys()
+    total = sum(sizes.values())
+    share = 1 - sum(sizes[name] for name in left) / total if total else 0.0
+    missed = {name: sizes[name] for name in sorted(left & readers.keys(), key=lambda n: (-sizes[n], n))}
+    if sum(missed.values()) > _LARGE_PART * total:
+        materials.warn("left-in-float", _left_in_float(missed, total, readers, renamed, options.quantize))
+    return model, {"quantization": {"mode": options.quantize, "share": round(share, 4), **report}}
 
 
-def _has_computed_weight(node: ir.Node) -> bool:
-    return not all(value is None or value.is_initializer() for value in node.inputs[1:])
-
-
-def _quantize_static(
-    source: Path, target: Path, samples: _Samples, threads: int, settings: dict[str, Any]
-) -> None:
-    def create_session(calibrater: Any) -> None:
-        calibrater.infer_session = open_session(calibrater.augmented_model_path, threads, optimize=False)
-
-    # The calibrater would take every core, and the scales' last bits would follow their number.
-    with mock.patch.object(CalibraterBase, "create_inference_session", create_session):
-        quantization.quantize_static(
-            source,
-            target,
-            samples,
-            op_types_to_quantize=_STATIC_OPERATORS,
-            extra_options={"MatMulConstBOnly": True},
-            **settings,
+def warn_of_own_operators(model: ir.Model, materials: Materials) -> None:
+    if own := sorted({node.op_type for node in model.graph.all_nodes() if node.domain == ONNXRUNTIME_DOMAIN}):
+        materials.warn(
+            "onnxruntime-only",
+            f"it uses {listing(own)}, which only onnxruntime has. If that is what will run it, add "
+            "`check: {accept: [onnxruntime-only]}`. For another runtime, name those layers in keep_dtype.",
         )
+
+
+def _quantized(
+    model: ir.Model, spared: set[ir.Node], artifact: Settings, materials: Materials, scratch: Path
+) -> tuple[ir.Model, Details]:
+    options = artifact.options
+    if options.quantize == "int4":
+        block_size = options.block_size or DEFAULT_BLOCK_SIZE
+        quantize_int4(model, spared, block_size)
+        return model, {"block_size": block_size}
+    if options.quantize == "dynamic" and options.quantizer != "onnxruntime":
+        quantize_dynamic(model, spared)
+        return model, {}
+    from weightsmith.formats.onnx.quantizers import library
+
+    if options.quantize == "dynamic":
+        return library.quantize_dynamic(model, spared, scratch), {}
+    names = [value.name or "" for value in model.graph.inputs]
+
+    def feeds() -> Iterator[dict[str, Any]]:
+        for case in sample_cases(materials.model(), MANY_SAMPLES, artifact.dynamic, options.calibration):
+            yield {name: tensor.numpy() for name, tensor in zip(names, case.inputs.values(), strict=True)}
+
+    return library.quantize_static(model, spared, options, feeds, materials.job.spec.threads, scratch)
+
+
+def _reader(weight: ir.Value) -> str:
+    operator = weight.consumers()[0].op_type
+    return operator if is_weight(weight) else f"constants of {operator}"
+
+
+def _left_in_float(
+    missed: dict[str, int],
+    total: int,
+    readers: Mapping[str, str],
+    renamed: Mapping[str, str],
+    mode: str | None,
+) -> str:
+    operators = list(dict.fromkeys(readers[name] for name in missed))
+    names = listing(dict.fromkeys(renamed.get(name, name) for name in missed), 3)
+    if mode != "static" and {"Conv", "ConvTranspose"}.intersection(operators):
+        remedy = "`quantize: static` takes convolutions"
+    elif mode != "dynamic" and "LSTM" in operators:
+        remedy = "`quantize: dynamic` takes an LSTM"
+    elif any(each.startswith("constants") for each in operators):
+        remedy = "`simplify: true` may fold them into weights that it takes"
+    else:
+        remedy = "`dtype: float16` would halve them"
+    return (
+        f"{sum(missed.values()) / total:.0%} of the weights stay in float32, because `quantize: {mode}` "
+        f"doesn't take {listing(operators, 3)} ({names}). {remedy}. To leave them, name them in keep_dtype."
+    )

@@ -20,11 +20,12 @@ from weightsmith.formats.onnx.trailing import check_trailing
 _QUANTIZED = {
     "dynamic": {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "DequantizeLinear"},
     "static": {"DequantizeLinear"},
+    "int4": {"DequantizeLinear"},
 }
 
 
 def check_file(settings: Settings, materials: Materials, path: Path, details: Details) -> Details:
-    opset = settings.opset
+    opset = settings.final_opset
     model = files.load(path)
     check_header(model, opset, expected_signature(settings, materials.model()))
     if model.ir_version != oldest_ir_version(opset):
@@ -64,7 +65,8 @@ def _check_no_notes(model: ir.Model) -> None:
 
 def _check_precision(settings: Settings, model: ir.Model, module: torch.nn.Module, details: Details) -> None:
     if mode := settings.quantize:
-        if not any(node.op_type in _QUANTIZED[mode] for node in model.graph.all_nodes()):
+        has_table = any(name.endswith("_quantized") for name in model.graph.initializers)
+        if not has_table and not any(node.op_type in _QUANTIZED[mode] for node in model.graph.all_nodes()):
             raise CheckError(
                 f"quantize: {mode} found nothing to quantize, such as a convolution or a product"
             )

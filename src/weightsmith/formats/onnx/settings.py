@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.formats.onnx.options import OnnxOptions
+from weightsmith.formats.onnx.options import INT4_OPSET, OnnxOptions
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Settings:
     dtype: str | None
     quantize: str | None
     simplify: bool
+
+    @property
+    def final_opset(self) -> int:
+        """The finished file's. `opset` is the export's."""
+        return max(self.opset, INT4_OPSET) if self.quantize == "int4" else self.opset
 
 
 def check_count(kind: str, given: Sequence[str], own: Sequence[str]) -> None:

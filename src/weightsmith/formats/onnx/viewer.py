@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.sniff import is_onnx
+from weightsmith.formats.onnx.options import quantization_name
 from weightsmith.formats.viewer import Viewer
 
 
@@ -16,8 +17,14 @@ class OnnxViewer(Viewer):
 
     def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
         if options.get("quantize"):
-            return [f"{options['quantize']} int8"]
+            return [quantization_name(options["quantize"])]
         return [f"opset {details['opset']}"] if details.get("opset") and not options.get("from") else []
+
+    def former_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        # Version 0.1 had neither key.
+        former = {"static": {"activations": "int8"}, "dynamic": {"quantizer": "onnxruntime"}}
+        keys = former.get(options.get("quantize") or "", {})
+        return {key: value for key, value in keys.items() if key not in options}
 
     def rounding(
         self, manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path

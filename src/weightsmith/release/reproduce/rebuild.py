@@ -20,6 +20,7 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.project.state import State
 from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError, listing, suggestion
+from weightsmith.formats.registry import viewer_of
 from weightsmith.recipes.interpolation import strings_in
 from weightsmith.recipes.names import check_name
 from weightsmith.recipes.overrides import Override, apply_override, parse_override
@@ -136,6 +137,9 @@ class Reproduction:
         if any(ELSEWHERE in text or is_url(text) for _, text in strings_in(data)):
             data = with_private_parts(data, self._own_recipe(name), root)
         self._follow_chains(name, data.get("source"))
+        for each, artifact in model.artifacts.items():
+            manifest = read_manifest(self._folder / artifact.manifest) or {}
+            data["artifacts"][each] |= viewer_of(manifest["format"]).former_defaults(manifest["options"])
         for override in self._overrides_of(name):
             apply_override(data, override, override.keys[1:])
         for key, text in strings_in(data):

@@ -1,0 +1,1 @@
+"""The ways to quantize a graph. ../quantize.py chooses among them."""

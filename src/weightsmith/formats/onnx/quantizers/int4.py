@@ -1,0 +1,121 @@
+"""`quantize: int4`: weights in four bits, with a scale for each block of inputs. Activations stay float.
+
+Only standard operators are written. onnxruntime makes its own MatMulNBits of them when it loads the file.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.onnx.options import INT4_OPSET
+from weightsmith.formats.onnx.quantizers.editing import Editor, Weight, weight_at
+from weightsmith.tensors.tensor import Array
+
+
+def quantize_int4(model: ir.Model, spared: set[ir.Node], block_size: int) -> None:
+    steps = _Steps(model, block_size)
+    steps.edit.replace_each(spared, steps.replace)
+
+
+def raise_opset(model: ir.Model) -> None:
+    if (opset := model.opset_imports[""]) >= INT4_OPSET:
+        return
+    from onnxscript.version_converter import convert_version
+
+    convert_version(model, INT4_OPSET, fallback=True)
+    if model.opset_imports[""] != INT4_OPSET:
+        raise WeightsmithError(
+            f"quantize: int4 needs opset {INT4_OPSET}, and this graph can't be converted from {opset}. "
+            f"Export it with `opset: {INT4_OPSET}`."
+        )
+
+
+class _Steps:
+    def __init__(self, model: ir.Model, block_size: int) -> None:
+        self.edit = Editor(model)
+        self._size = block_size
+        self._products: set[ir.Value | None] = set()
+
+    def replace(self, node: ir.Node) -> list[ir.Value] | None:
+        if node.op_type in ("MatMul", "Gemm"):
+            made = self.edit.product(self._multiply)
+            self._products.update(made or ())
+            return made
+        if node.op_type == "Add" and self._products.intersection(node.inputs):
+            self._products.add(node.outputs[0])
+        if node.op_type == "Relu" and node.inputs[0] in self._products:
+            # Before a Relu, onnxruntime would unpack the whole weight on every run.
+            return [self.edit("Max", node.inputs[0], self.edit.number(0))]
+        if node.op_type == "Gather" and not node.attributes.get_int("axis", 0):
+            table = weight_at(node, 0, (2,))
+            return None if table is None else [self._look_up(Weight(table), node.inputs[1])]
+        return None
+
+    def _multiply(self, given: ir.Value, weight: Weight) -> ir.Value:
+        edit = self.edit
+
+        def store() -> tuple[ir.Value, ir.Value]:
+            with weight.read() as array:
+                scales = _scales(_blocks(array.T, self._size), weight)
+
+            def round_(array: Array) -> Array:
+                steps = _steps(_blocks(array.T, self._size), scales)
+                return steps.reshape(len(steps), -1)[:, : len(array)].T
+
+            values = edit.rounded(weight, ir.DataType.INT4, weight.shape, round_)
+            return values, edit.constant(f"{weight.name}_scale", np.ascontiguousarray(scales[..., 0].T))
+
+        stored = edit.once((weight.value, weight.axes), store)
+        return edit("MatMul", given, edit("DequantizeLinear", *stored, axis=0, block_size=self._size))
+
+    def _look_up(self, table: Weight, indices: ir.Value | None) -> ir.Value:
+        """Gather takes no 4-bit type, so a byte holds a value from each half of a block.
+
+        Only the rows that are looked up are unpacked.
+        """
+        edit, (rows, width) = self.edit, table.shape
+        size = min(self._size, width + width % 2)
+        count = -(-width // size)
+
+        def store() -> tuple[ir.Value, ir.Value]:
+            with table.read() as array:
+                scales = _scales(_blocks(array, size), table)
+
+            def round_(array: Array) -> Array:
+                low, high = np.split((_steps(_blocks(array, size), scales) + 8).view(np.uint8), 2, axis=-1)
+                packed: Array = low | high << 4
+                return packed
+
+            values = edit.rounded(table, ir.DataType.UINT8, (rows, count, size // 2), round_)
+            return values, edit.constant(f"{table.name}_scale", scales)
+
+        values, scales = edit.once((table.value, "table"), store)
+        pairs = edit("Cast", edit("Gather", values, indices), to=ir.DataType.FLOAT)
+        high = edit("Floor", edit("Div", pairs, edit.number(16)))
+        low = edit("Sub", pairs, edit("Mul", high, edit.number(16)))
+        steps = edit("Sub", edit("Concat", low, high, axis=-1), edit.number(8))
+        shape = edit("Concat", edit("Shape", indices), edit.number([count * size], np.int64), axis=0)
+        found = edit("Reshape", edit("Mul", steps, edit("Gather", scales, indices)), shape)
+        if count * size == width:
+            return found
+        return edit("Slice", found, *(edit.number([each], np.int64) for each in (0, width, -1)))
+
+
+def _blocks(rows: Array, size: int) -> Array:
+    """Of shape (rows, blocks, size). Zeros fill each row's last block."""
+    missing = -rows.shape[1] % size
+    return (np.pad(rows, ((0, 0), (0, missing))) if missing else rows).reshape(len(rows), -1, size)
+
+
+def _scales(blocks: Array, weight: Weight) -> Array:
+    """A block's largest value becomes -8, whatever its sign, so that all 16 steps are used."""
+    low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
+    weight.require_finite(low, high)
+    scales = np.where(-low > high, low, high) / np.float32(-8)
+    return np.where(np.abs(scales) < np.finfo(np.float32).tiny, np.float32(1), scales)
+
+
+def _steps(blocks: Array, scales: Array) -> Array:
+    steps = blocks / scales
+    rounded: Array = np.rint(steps, out=steps).clip(-8, 7, out=steps).astype(np.int8)
+    return rounded
