@@ -55,9 +55,10 @@ def _bernoulli(input: Tensor, p: Any = None) -> Tensor:
 
 
 def _randint_like(input: Tensor, *bounds: int, dtype: Any = None, **options: Any) -> Tensor:
-    *lows, high = [*bounds, *(options[name] for name in ("low", "high") if name in options)]
-    low = lows[0] if lows else 0
-    return ((_uniform(input) * (high - low)).floor() + low).to(dtype or input.dtype)
+    given = [0, *bounds, *(options[name] for name in ("low", "high") if name in options)]
+    low, high = given[-2:]
+    noise: Tensor = (_uniform(input) * (high - low)).floor() + low
+    return noise.to(dtype or input.dtype)
 
 
 def _randint(*given: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
