@@ -39,7 +39,7 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         "percent": percent,
         "figure": figure,
         "counted": counted,
-        "colour": lambda format_: f"hue{formats.index(format_) % _HUES}",
+        "colour": lambda name: name if name == "source" else f"hue{formats.index(name) % _HUES}",
     }
     script = (_HERE / "page.js").read_text(encoding="utf-8")
     page = environment.get_template("page.html").render(
