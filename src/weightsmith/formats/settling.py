@@ -59,7 +59,7 @@ def _settle_line(format_: Format[Any], base: ModelSpec, supplied: Signature) -> 
     if needs_folder and not spec.graphs:
         graph = GraphSpec(spec.inputs, spec.call, spec.dims, spec.outputs)
         spec = replace(spec, call=None, inputs={}, dims={}, outputs=(), graphs={ONLY_GRAPH: graph})
-    if spec.graphs and format_.is_graph() and not needs_folder:
+    if spec.graphs and format_.is_graph() and not (needs_folder or format_.runs_a_program):
         raise WeightsmithError(f"kind {spec.kind_name} gives several graphs, so it must set has_side_files")
     format_.job = replace(format_.job, spec=spec, parent=parent.job if parent else None)
     format_.by_graph.clear()

@@ -12,22 +12,25 @@ def convert(
 ) -> None:
     import litert_torch
     import torch
+    from litert_torch._convert.signature import Signature
 
     class Named(torch.nn.Module):
-        """The signature takes its names from keyword arguments, and from the keys of the result."""
+        """The signature takes the outputs' names from the keys of the result."""
 
         def __init__(self) -> None:
             super().__init__()
             self.inner = torch.export.load(source).module()
             self.training = False
 
-        def forward(self, **inputs: Any) -> dict[str, Any]:
-            result = self.inner(*(inputs[name] for name in example))
+        def forward(self, *inputs: Any) -> dict[str, Any]:
+            result = self.inner(*inputs)
             return dict(zip(outputs, result if len(outputs) > 1 else [result], strict=True))
 
-    tensors = {name: torch.from_numpy(array) for name, array in example.items()}
+    # Its own way to name the inputs is by keyword arguments, and `state.0` can't be one.
+    Signature.flat_arg_names = list(example)
+    tensors = tuple(map(torch.from_numpy, example.values()))
     try:
-        litert_torch.convert(Named(), sample_kwargs=tensors, enable_x64=x64).export(path)
+        litert_torch.convert(Named(), tensors, enable_x64=x64).export(path)
     except Exception as error:
         if operators := re.findall(r"Lowering not found: ([\w.]+)", str(error)):
             raise NotImplementedError(*operators) from error

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from weightsmith.models.graph import Graph
     from weightsmith.toolchains.toolchain import Toolchain
 
-_SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
-
 
 class NcnnFormat(RuntimeFormat[RuntimeOptions]):
     is_renamable = True
@@ -30,26 +28,25 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.handing import trace_file
 
-        names = {f"in{index}": port.name for index, port in enumerate(graph.inputs)}
-        names |= {f"out{index}": port.name for index, port in enumerate(graph.outputs)}
-        for name in names.values():
+        names = [port.name for port in (*graph.inputs, *graph.outputs)]
+        for name in names:
             # Spaces part the words of a .param, and pnnx numbers the values between the layers.
-            if not re.fullmatch(r"(?!\d+$)\S{1,255}", name) or list(names.values()).count(name) > 1:
+            if not re.fullmatch(r"(?!\d+$)\S{1,255}", name) or names.count(name) > 1:
                 raise WeightsmithError(
                     f"ncnn can't keep the name '{name}'. Each input and output needs a name of its own, "
                     "which has no spaces and is not a number."
                 )
-        shapes = ",".join(
-            f"[{','.join(map(str, port.shape or ()))}]"
-            + re.sub(r"^[a-z]+", lambda kind: _SHORT_KINDS.get(kind[0], kind[0]), port.dtype)
-            for port in graph.inputs
-        )
-        self._param(path).parent.mkdir(exist_ok=True)
+        inputs = {port.name: x for port, x in zip(graph.inputs, graph.example, strict=True)}
+        results = graph.module.outputs(*(x.clone() for x in graph.example))
+        outputs = {port.name: y.detach() for port, y in zip(graph.outputs, results, strict=True)}
+        param = self._param(path)
+        param.parent.mkdir(exist_ok=True)
         with trace_file(graph) as source:
             axes = tools.call(
-                convert, source=source, path=self._param(path), half=self.is_half, shapes=shapes, names=names
+                convert, source=source, path=param, half=self.is_half, inputs=inputs, outputs=outputs
             )
-        return {"batch_axes": axes}
+        shaped = [port.as_data() | {"shape": list(outputs[port.name].shape)} for port in graph.outputs]
+        return {"outputs": shaped, "batch_axes": axes}
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return tools.serve(

@@ -18,7 +18,10 @@ def from_torch(
         example_input=tuple(map(torch.from_numpy, example)),
         input=[_shape(axes) for axes in inputs.values()],
     )
-    # The conversion loses the outputs' names, and makes identifiers of the inputs'.
+    # The conversion names every value after the trace's variable, which may be one of our names.
+    for node in model.get_ops():
+        for value in node.outputs():
+            value.get_tensor().set_names(set())
     for name, value in zip(inputs, model.inputs, strict=True):
         value.get_node().set_friendly_name(name)
         value.get_tensor().set_names({name})
