@@ -13,10 +13,12 @@ from msgspec import inspect as types
 
 from weightsmith.cli.main import COMMANDS
 from weightsmith.formats.registry import BUILT_IN, format_class
+from weightsmith.models.kinds import registry as kinds
 from weightsmith.recipes.recipe import RecipeKeys
 from weightsmith.recipes.scaffold import schema_files
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.conform import describe
+from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import Images
 from weightsmith.schema.settings import Settings
 
@@ -89,6 +91,13 @@ def format_tables() -> str:
     return "\n\n".join(f"### {name}\n\n{text or 'No keys of its own.'}" for name, text in tables.items())
 
 
+def kind_tables() -> str:
+    common = KindOptions.__struct_encode_fields__
+    tables = {name: table(kinds.kind_class(name).options_type, common) for name in kinds.BUILT_IN}
+    own = (f"### kind: {name}\n\n{text or 'No keys of its own.'}" for name, text in tables.items())
+    return "\n\n".join([table(KindOptions), *own])
+
+
 def command_table() -> str:
     lines = ["| Command | What it does | Options |", "|---|---|---|"]
     for name, purpose in COMMANDS.items():
@@ -114,6 +123,7 @@ def generated_files() -> dict[str, str]:
         "images": table(Images),
         "artifact": table(ArtifactOptions),
         "formats": format_tables(),
+        "kinds": kind_tables(),
         "settings": table(Settings),
     }
     reference = (REPOSITORY / "docs/reference.md").read_text(encoding="utf-8")

@@ -56,12 +56,12 @@ class Project:
         for name in recipes:
             self.recipe(name, (REPOSITORY / "recipes" / f"{name}.yaml").read_text())
 
-    def install(self, folder, name, formats):
+    def install(self, folder, name, formats, group="weightsmith.formats"):
         """Leave in a folder what installing a package of formats would. Put it on PYTHONPATH to use them."""
         info = self.root / folder / f"{name.replace('-', '_')}-1.0.dist-info"
         points = "".join(f"{key} = {location}\n" for key, location in formats.items())
         self.write(info / "METADATA", f"Name: {name}\nVersion: 1.0\n")
-        self.write(info / "entry_points.txt", f"[weightsmith.formats]\n{points}")
+        self.write(info / "entry_points.txt", f"[{group}]\n{points}")
 
     def doit(self, *arguments, **options):
         return self.run("doit", *arguments, **options)

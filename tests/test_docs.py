@@ -95,6 +95,19 @@ def test_writing_a_format(project):
     assert "check failed" in project.doit("net", env=env, ok=False).output
 
 
+def test_writing_a_kind(project):
+    project.install("tagger_kind", "tagger-kind", {"tagger": "tagger_kind:TaggerKind"}, "weightsmith.kinds")
+    project.write("small/tagger.json", '{"in_features": 4, "out_features": 3}')
+    torch.save(torch.nn.Linear(4, 3).state_dict(), project / "small/weights.pt")
+    env = {"PYTHONPATH": str(project / "tagger_kind")}
+    follow("docs/writing-a-kind.md", project, env)
+    assert {"small/half/weights.pt", "small/onnx/model.onnx", "small/onnx/tagger.json"} < {
+        *project.artifacts()
+    }
+    project.append("tagger_kind/tagger_kind.py", "# Changed.\n")
+    assert project.weightsmith("status", "--exit-code", env=env, ok=False).code == 1
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_yaml_is_valid_and_links_lead_somewhere(page):
     recipes, settings = (

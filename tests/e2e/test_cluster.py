@@ -7,6 +7,7 @@ import pytest
 import weightsmith
 from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_checkpoint
 from tests.e2e.test_arguments import answer, write_project
+from tests.kinds.tiny import save, tokenizer
 from tests.servers.dask_cluster import DaskCluster
 from tests.servers.ports import closed_port, wait_until
 from tests.servers.web import Web, serving
@@ -58,6 +59,17 @@ def copying(project, *arguments, **keys):
     run = ["python", "copy_it.py", "{input}", "{output}", *map(str, arguments)]
     artifact = {"format": "command", "file": "copy.bin", "run": run, **keys}
     project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": {"copy": artifact}})
+
+
+def test_a_kinds_files_and_samples_go_along(project, cluster):
+    save(project / "hf", "BertModel")
+    tokenizer().save_pretrained(project / "words")
+    project.write("texts.txt", "One.\nAnd two.\n")
+    keys = {"kind": {"name": "transformers", "files": "words"}, "samples": {"text": "texts.txt"}}
+    project.recipe("net", {"source": {"path": "hf"}, **keys, "artifacts": {"own": {"format": "native"}}})
+    assert "2 real samples" in project.doit(*cluster.using("a", "b")).output
+    assert project.artifacts()["net/own/tokenizer.json"] == (project / "words/tokenizer.json").read_bytes()
+    assert not project.doit().outcomes
 
 
 def test_bytes_manifests_and_facts_equal_a_local_builds(project, cluster, tmp_path):

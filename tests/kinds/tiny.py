@@ -69,7 +69,7 @@ def save(folder, name, *companions, seed=0, **changes):
     return model
 
 
-def staged(root, artifact, options=None, **keys):
+def staged(root, artifact, options=None, name=None, **keys):
     """One artifact of the model in `root/hf`."""
     kind = {"name": "transformers"} | (options or {})
-    return Staged(root, {"source": {"path": "hf"}, "kind": kind, "artifacts": {"out": artifact}} | keys)
+    return Staged(root, {"source": {"path": "hf"}, "kind": kind, "artifacts": {"out": artifact}} | keys, name)

@@ -16,6 +16,9 @@ from weightsmith.schema.dims import derive
 STEPS = 4
 # Each of these begins several steps. Further cases would only repeat what they show about the state.
 _MOST_STARTS = 16
+# A speech decoder's state takes tens of megabytes. Past this much, for samples or for the other cases,
+# no further one begins steps.
+_MOST_STATE = 30_000_000
 
 
 class Cases:
@@ -29,6 +32,7 @@ class Cases:
         self._expected = model.session.references if of_source else TensorStore()
         self._of_source = of_source
         self._starts = 0
+        self._state_bytes = {True: 0, False: 0}
         self.has_samples = False
         # Each case without its inputs, and the key of its tensors.
         self._cases: list[tuple[Case, str]] = []
@@ -47,8 +51,10 @@ class Cases:
         for case in cases:
             outputs = self._record(case)
             self.has_samples |= bool(case.rows) and not case.probe
-            if self.model.spec.feeds and not case.probe and self._starts < _MOST_STARTS:
+            has_room = self._starts < _MOST_STARTS and self._state_bytes[bool(case.rows)] < _MOST_STATE
+            if self.model.spec.feeds and not case.probe and has_room:
                 self._starts += 1
+                self._state_bytes[bool(case.rows)] += sum(outputs[n].nbytes for n in self.model.spec.feeds)
                 self._add_steps(case, outputs)
 
     def _record(self, case: Case) -> Tensors:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from weightsmith.checkpoints.adapters import is_adapter_folder
 from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS
-from weightsmith.cli.recognizing import kind_recipe
+from weightsmith.cli.recognizing import adapter_recipe, kind_recipe
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.adapters import AdapterLayout
 from weightsmith.engine.sources.downloads import Downloads
@@ -57,7 +57,7 @@ def _recipe(root: Path, given: str) -> tuple[str, str]:
     files = recipe_files(root)
     name = recipe_name(path, ())
     if is_adapter_folder(local):
-        text = fit_adapter_recipe(name, path, local, root)
+        text = adapter_recipe(name, path, local, root) or fit_adapter_recipe(name, path, local, root)
     else:
         text = kind_recipe(name, path, local, pin, root) or fit_recipe(name, path, local, pin)
     if name in files and (root / files[name]).read_bytes() == text.encode():

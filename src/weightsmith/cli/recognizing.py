@@ -1,9 +1,13 @@
 """For `init`: asking each kind whether a source is one of its models, and the recipe that follows."""
 
+import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
+from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
@@ -11,10 +15,14 @@ from weightsmith.engine.sources.kind_files import fetch_matching, folder_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import Recognized
 from weightsmith.models.kinds.registry import kind_names, kind_of
+from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.recipes.fitting import overflows_float16, quoted
 from weightsmith.recipes.scaffold import RECIPE_MODELINE
+from weightsmith.recipes.source_fitting import base_of_adapter
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source, is_url
+from weightsmith.storage.paths import portable_path
+from weightsmith.storage.urls import public_url
 from weightsmith.transforms.source import load_source
 
 
@@ -33,25 +41,46 @@ def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Pat
             continue
         if found := kind.recognize(folder, checkpoint):
             source = {"path": path} | ({"sha256": sha256} if sha256 else {}) | found.source
-            return _text(name, kind_name, source, found, local)
+            return _text(name, kind_name, source, _without_overflow(found, source, local), root)
     return None
 
 
-def _text(name: str, kind: str, source: dict[str, Any], found: Recognized, local: Path) -> str:
-    artifacts = dict(found.artifacts)
-    if artifacts.get("half", {}).get("dtype") == "float16":
-        weights = load_source(Source(source["path"], weights=source.get("weights")), lambda _: local).weights
-        if overflows_float16(weights):
-            artifacts["half"] = artifacts["half"] | {"dtype": "bfloat16"}
+def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str | None:
+    """For an adapter that names its task, and so was trained on a model from transformers."""
+    base, _ = base_of_adapter(local, public_url(path), root)
+    config, weights = adapter_files(local)
+    task = ADAPTER_TASKS.get(str(read_adapter_config(config).get("task_type")))
+    if not (base and task and (is_url(base) or (root / base / "config.json").is_file())):
+        return None
+    # A generating model's own class says more than the adapter does: Whisper's says SEQ_2_SEQ_LM.
+    options: dict[str, Any] = {} if TASKS[task].generates else {"task": task}
+    tensors = find_weights(open_checkpoint(weights), "")[1].items()
+    heads = [each.shape[0] for key, each in tensors if re.search(r"\b(classifier|score)\.", key)]
+    if heads and task.endswith("classification"):
+        options["config"] = {"num_labels": min(heads)}
+    return _text(name, "transformers", {"path": base, "lora": path}, Recognized(options), root)
+
+
+def _text(name: str, kind: str, source: dict[str, Any], found: Recognized, root: Path) -> str:
+    options = json.loads(json.dumps(found.options, default=lambda path: portable_path(path, root)))
     lines = [
         f"# doit {name}",
         f"source: {_flow(source)}",
-        f"kind: {_flow({'name': kind} | found.options if found.options else kind)}",
+        f"kind: {_flow({'name': kind} | options if options else kind)}",
         "artifacts:",
-        *(f"  {key}: {_flow(keys)}" for key, keys in artifacts.items()),
+        *(f"  {key}: {_flow(keys)}" for key, keys in found.artifacts.items()),
         *found.lines,
     ]
     return RECIPE_MODELINE + "\n".join(lines) + "\n"
+
+
+def _without_overflow(found: Recognized, source: dict[str, Any], local: Path) -> Recognized:
+    half = found.artifacts.get("half", {})
+    if half.get("dtype") != "float16":
+        return found
+    weights = load_source(Source(source["path"], weights=source.get("weights")), lambda _: local).weights
+    wider = half | {"dtype": "bfloat16"} if overflows_float16(weights) else half
+    return dataclasses.replace(found, artifacts=found.artifacts | {"half": wider})
 
 
 def _flow(value: Any) -> str:

@@ -53,7 +53,7 @@ def _check_graphs(format_: Format[Any], materials: Materials, path: Path, detail
             own = part.details(details)
             results = dict(part.format.check(part.materials, part.path, own)) if part.format.graph else {}
             by_graph[part.materials.graph] = results | compare_outputs(part, own, is_first=not index)
-    if list(by_graph) == [""]:
-        return by_graph[""]
+    if list(by_graph) == [""] or (len(by_graph) == 1 and format_.job.spec.kind):
+        return next(iter(by_graph.values()))
     worst = max((results["outputs"] for results in by_graph.values()), key=lambda outputs: outputs["error"])
     return next(iter(by_graph.values())) | {"outputs": worst, "graphs": by_graph}

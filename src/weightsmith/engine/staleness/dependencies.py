@@ -274,7 +274,7 @@ class Dependencies:
         if inputs:
             values["samples"] = msgspec.to_builtins(job.spec.samples)
             # The artifact's own are merged in only once the model is loaded.
-            values["its own"] = {key: job.options[key] for key in SIGNATURE_KEYS}
+            values["artifact"] = {key: job.options[key] for key in SIGNATURE_KEYS}
         facts: Facts = {f"other:{name}": digest_json(value) for name, value in self.kind.facts().items()}
         facts |= {f"other:{name}": self._digest(str(file)) for name, file in self.kind_files.items()}
         return self._option_facts(values) | facts

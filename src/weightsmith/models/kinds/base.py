@@ -61,7 +61,7 @@ class KindSource:
 class Recognized:
     """What `weightsmith init` writes for a source."""
 
-    # The kind's options, besides its name.
+    # The kind's options, besides its name. A Path is written relative to the project.
     options: dict[str, Any] = field(default_factory=dict)
     # Keys of `source`, besides the path.
     source: dict[str, Any] = field(default_factory=dict)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import filecmp
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.errors import CheckError, WeightsmithError, suggestion
 from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
@@ -30,6 +32,7 @@ class TransformersOptions(KindOptions, frozen=True, kw_only=True):
     task: Annotated[str | None, doc("What the model is for. Default: what its architecture says.")] = None
     cache: Annotated[bool, doc("Whether a decoder takes and returns its keys and values.")] = True
     merged: Annotated[bool, doc("For seq2seq: one decoder for the first step and the later ones.")] = True
+    config: Annotated[dict[str, Any], doc("Values that replace those in config.json.")] = {}  # noqa: RUF012
     trust_remote_code: Annotated[bool, doc("Run the Python files that come with the model.")] = False
 
     def __post_init__(self) -> None:
@@ -53,16 +56,21 @@ class TransformersKind(ModelKind[TransformersOptions]):
         config = files.read_config(folder / files.CONFIG)
         if "model_type" not in config or "pretrained_cfg" in config:
             return None
-        names, lines = [file.name for file in folder.iterdir()], []
-        if not files.has_any(names, (*files.TOKENIZER_FILES, *files.PROCESSOR_FILES)):
+        options, lines = {}, []
+        # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
+        if (
+            folder.name.startswith("checkpoint-")
+            and not _has_processor(folder)
+            and _has_processor(folder.parent)
+        ):
+            options["files"] = [folder.parent]
+        elif not _has_processor(folder):
             lines.append(
-                "# No tokenizer or processor came with it. Add kind.files: a folder or URL with one."
+                "# It has no tokenizer or processor. Name a folder or URL with one under kind.files."
             )
         if "auto_map" in config:
-            lines.append(
-                "# It comes with code. To run that, write kind: {name: ..., trust_remote_code: true}."
-            )
-        return Recognized(lines=tuple(lines))
+            lines.append("# It comes with Python files. To run them, set kind.trust_remote_code.")
+        return Recognized(options, lines=tuple(lines))
 
     def file_patterns(self) -> tuple[str, ...]:
         code = ("*.py",) if self.options.trust_remote_code else ()
@@ -80,16 +88,21 @@ class TransformersKind(ModelKind[TransformersOptions]):
             )
         outdated = {"transformers_weights", *(["quantization_config"] if self._is_dequantized else ())}
         config = files.read_config(self.source.files[files.CONFIG])
-        return {key: value for key, value in config.items() if key not in outdated}
+        if (count := self.options.config.get("num_labels")) and count != len(config.get("id2label") or ()):
+            outdated |= {"id2label", "label2id"}
+        elif "id2label" in self.options.config:
+            outdated |= {"num_labels", "label2id"}
+        return {key: value for key, value in config.items() if key not in outdated} | self.options.config
 
     def load(self, weights: Weights) -> Opened:
         return self._loader.load(weights)
 
     def signature(self, module: nn.Module) -> GraphSpec | dict[str, GraphSpec]:
-        from weightsmith.models.kinds.transformers.signatures import signature
+        from weightsmith.models.kinds.transformers.signatures import signature, trying
 
         task = self._loader.task_of(module)
-        return signature(module, task, self._encoded(module), self.options.cache, self.options.merged)
+        with trying(module, task):
+            return signature(module, task, self._encoded(module), self.options.cache, self.options.merged)
 
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
         from weightsmith.models.kinds.transformers.generation import callee
@@ -141,6 +154,11 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return find_weights(open_checkpoint(path / "model.safetensors"), "")[1]
 
     def reopen(self, path: Path) -> Opened:
+        for name, file in self.source.files.items():
+            if name != files.CONFIG and not (
+                (path / name).is_file() and filecmp.cmp(file, path / name, False)
+            ):
+                raise CheckError(f"its {name} is not the source's")
         return self._loader.reopen(path, files.main_dtype(self.read_native(path)))
 
     @property
@@ -160,3 +178,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
         from weightsmith.models.kinds.transformers.preprocessing import encoded_samples
 
         return encoded_samples(module, self._loader, self.spec.samples, self.source.root)
+
+
+def _has_processor(folder: Path) -> bool:
+    return files.has_any(os.listdir(folder), (*files.TOKENIZER_FILES, *files.PROCESSOR_FILES))

@@ -44,12 +44,9 @@ class Loader:
 
     def reopen(self, path: Path, dtype: str | None) -> Opened:
         opened = self._open(self._model_class(self._config(path), path), path)
-        sizes: dict[str, int] = {}
-        for each in opened.module.parameters():
-            name = str(each.dtype).removeprefix("torch.")
-            sizes[name] = sizes.get(name, 0) + each.numel()
-        if dtype and dtype not in sizes:
-            raise CheckError(f"its weights are {dtype}, and transformers loads them as {listing(sizes)}")
+        found = sorted({str(each.dtype).removeprefix("torch.") for each in opened.module.parameters()})
+        if dtype and dtype not in found:
+            raise CheckError(f"its weights are {dtype}, and transformers loads them as {listing(found)}")
         opened.module.float()
         return opened
 
@@ -168,7 +165,8 @@ class Loader:
                 f"{n} is {list(a)} in the checkpoint and {list(b)} in the model" for n, a, b in misshapen
             )
             raise WeightsmithError(
-                f"the weights don't fit the model: {listing(shapes, 3)}. Check its {files.CONFIG}."
+                f"the weights don't fit the model: {listing(shapes, 3)}. Check its {files.CONFIG}, "
+                "whose values kind.config can replace."
             )
         module.config.return_dict, module.config.use_cache = True, False
         missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])

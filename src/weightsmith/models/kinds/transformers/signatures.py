@@ -29,22 +29,19 @@ def signature(
 ) -> GraphSpec | dict[str, GraphSpec]:
     """The model is run once, so that sizes such as its cache's need no knowledge of its architecture."""
     if TASKS[task].generates and model.config.is_encoder_decoder:
-        with _trying(model, task):
-            return _seq2seq(model, encoded, cache, merged)
+        return _seq2seq(model, encoded, cache, merged)
     if TASKS[task].generates and model.can_generate() and isinstance(encoded, Texts):
         if cache and not generation.has_plain_cache(model):
             raise NoSignatureError(
                 f"{type(model).__name__} keeps other state than keys and values between its steps. "
                 "Write `kind: {name: transformers, cache: false}` for a graph that takes the whole text."
             )
-        with _trying(model, task):
-            return _decoder(model, encoded, cache)
-    with _trying(model, task):
-        return _one_call(model, TASKS[task], encoded)
+        return _decoder(model, encoded, cache)
+    return _one_call(model, TASKS[task], encoded)
 
 
 @contextmanager
-def _trying(model: Any, task: str) -> Iterator[None]:
+def trying(model: Any, task: str) -> Iterator[None]:
     try:
         yield
     except (WeightsmithError, MemoryError):
@@ -65,8 +62,8 @@ def _example(encoded: Encoded, rows: int = 1) -> Tensors:
 
 def _one_call(model: Any, task: Task, encoded: Encoded) -> GraphSpec:
     inputs, result = encoded.inputs(), model(**_example(encoded))
-    for name in task.outputs:
-        result[name]
+    if absent := [name for name in task.outputs if name not in result]:
+        raise ValueError(f"it returns no {absent[0]}")
     if isinstance(encoded, Texts) and getattr(model.config.get_text_config(), "pad_token_id", None) is None:
         try:
             model(**_example(encoded, rows=2))

@@ -40,6 +40,16 @@ TASKS = {
     ),
 }
 
+# By the `task_type` of a PEFT adapter.
+ADAPTER_TASKS = {
+    "CAUSAL_LM": "text-generation",
+    "FEATURE_EXTRACTION": "feature-extraction",
+    "QUESTION_ANS": "question-answering",
+    "SEQ_2_SEQ_LM": "text2text-generation",
+    "SEQ_CLS": "text-classification",
+    "TOKEN_CLS": "token-classification",
+}
+
 # Other usual names.
 ALIASES = {
     "embeddings": "feature-extraction",

@@ -1,0 +1,54 @@
+"""From a Trainer's checkpoint to a release, with no Python."""
+
+import json
+import shutil
+
+import yaml
+
+from tests.kinds.tiny import save, tokenizer
+
+
+def test_init_build_and_release(project):
+    (project / "dodo.py").unlink()
+    folder = project / "run/checkpoint-500"
+    save(folder, "BertForSequenceClassification")
+    tokenizer().save_pretrained(project / "run")
+    for name in ("optimizer.pt", "training_args.bin", "trainer_state.json"):
+        (folder / name).write_text("first")
+    project.weightsmith("init", "run/checkpoint-500")
+    text = (project / "recipes/checkpoint-500.yaml").read_text()
+    assert len(text.splitlines()) <= 10
+    assert yaml.safe_load(text)["kind"] == {"name": "transformers", "files": ["run"]}
+    project.write("texts.txt", "One.\nAnd two.\nAnd then three.\n")
+    project.append("recipes/checkpoint-500.yaml", "samples: {text: texts.txt}\ndims: {sequence_length: 9}\n")
+
+    run = project.doit(env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert run.outcomes == {"checkpoint-500:half": "built", "checkpoint-500:onnx": "built"}
+    assert run.output.count("3 real samples") == 2
+    assert "\nwarning" not in run.output
+    # Workers write to their logs, so these are the imports of doit's own process.
+    assert not {"torch", "transformers"} & {
+        line.rpartition("|")[2].strip() for line in run.output.splitlines()
+    }
+
+    def stale(*overrides):
+        rows = json.loads(project.weightsmith("status", "--json", *overrides).output)
+        return {row["task"].partition(":")[2]: (row["action"], row["reason"]) for row in rows if row["stale"]}
+
+    (folder / "trainer_state.json").write_text("second")
+    assert stale() == {}
+    added = project.write("run/checkpoint-500/generation_config.json", "{}")
+    assert [reason for _, reason in stale().values()] == ["generation_config.json changed"] * 2
+    added.unlink()
+    assert stale("checkpoint-500.artifacts.onnx.inputs={token_type_ids: null}").keys() == {"onnx"}
+    project.append("texts.txt", "Four.\n")
+    assert stale() == {"half": ("check", "texts.txt changed"), "onnx": ("build", "texts.txt changed")}
+    project.write("texts.txt", "One.\nAnd two.\nAnd then three.\n")
+
+    assert not project.doit("release", "release.version=1.0.0").outcomes
+    release = json.loads((project / "releases/1.0.0/manifest.json").read_text())
+    inputs = release["models"]["checkpoint-500"]["inputs"]
+    assert {"run/tokenizer.json", "run/checkpoint-500/config.json"} < {f["path"] for f in inputs["sources"]}
+    assert [file["path"] for file in inputs["data"]] == ["texts.txt"]
+    copy = shutil.copytree(project.root, project.root.with_name("elsewhere"))
+    project.weightsmith("reproduce", "releases/1.0.0", cwd=copy)
