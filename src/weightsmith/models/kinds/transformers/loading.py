@@ -169,6 +169,8 @@ class Loader:
                 "whose values kind.config can replace."
             )
         module.config.return_dict, module.config.use_cache = True, False
+        if getattr(module, "_can_set_experts_implementation", bool)():
+            module.register_forward_pre_hook(_choose_experts)
         missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
         saved = self._config(self._folder).architectures if self._task else None
         if saved and kind.__name__ not in saved:
@@ -199,6 +201,12 @@ class Loader:
             raise WeightsmithError(
                 f"transformers failed {doing}: {type(error).__name__}: {text[:600]}"
             ) from error
+
+
+def _choose_experts(module: Any, arguments: Any) -> None:
+    """A loop over the experts that tokens chose can't be traced. A gather can, but takes far more memory."""
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined, no-untyped-call]
+    module.config._experts_implementation = "batched_mm" if is_traced else "eager"
 
 
 def _architectures(table: str, model_type: str | None = None) -> list[str]:
