@@ -17,6 +17,7 @@ FOR_PLANNING = """
 """
 FOR_WORK = """
     CallSource DTYPES Graph Materials StreamTensor Weights call_source exported find_weights open_checkpoint
+    SearchSpace
     traced
 """
 

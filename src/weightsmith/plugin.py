@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from weightsmith.formats.runtime.capture import exported, traced
     from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
     from weightsmith.formats.runtime.signature_file import SIGNATURE_FILE, read_signature, write_signature
+    from weightsmith.formats.search import SearchSpace
     from weightsmith.formats.viewer import Contents, Viewer, zip_folder
     from weightsmith.formats.weights_format import WeightsFormat
     from weightsmith.models.batches import Batches
@@ -53,6 +54,7 @@ __all__ = [
     "Recognized",
     "RuntimeFormat",
     "RuntimeOptions",
+    "SearchSpace",
     "StreamTensor",
     "Toolchain",
     "Uses",
@@ -82,6 +84,7 @@ _HOMES = (
     "models.kinds.base",
     "formats.base",
     "formats.viewer",
+    "formats.search",
     "toolchains.toolchain",
     "formats.runtime.format",
     "formats.weights_format",

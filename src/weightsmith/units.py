@@ -24,6 +24,17 @@ def format_size(size: float) -> str:
     return f"{size:.3g} TB"
 
 
+def format_milliseconds(time: float) -> str:
+    """In three figures: `12.3 µs`, `31.2 ms`, `1.5 s`."""
+    return (
+        f"{time * 1000:.3g} µs"
+        if time < 0.9995
+        else f"{time:.3g} ms"
+        if time < 999.5
+        else f"{time / 1000:.3g} s"
+    )
+
+
 def counted(number: int, noun: str) -> str:
     """`1 tensor`, `3 tensors`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -156,7 +156,7 @@ def test_without_a_model_a_pruned_artifact_is_not_plotted_as_exact():
     manifest = {"details": {"cast": {"error": 0.0}}}
     lineage = [ShownArtifact(name, {"format": "torch", **keys}, manifest, []) for name, keys in kinds.items()]
     (chart,) = scatters(ShownModel("net", None, None, [], lineage))
-    assert [dot.label for dot in chart.dots] == ["half"]
+    assert [point.name for point in chart.points] == ["half"]
 
 
 def test_figures_never_round_to_nothing_or_to_all():

@@ -20,7 +20,11 @@ MANY_SAMPLES = 1024
 
 
 def sample_cases(
-    model: ModelRunner, most: int, varied: Varied = None, instead: Mapping[str, Data] | None = None
+    model: ModelRunner,
+    most: int,
+    varied: Varied = None,
+    instead: Mapping[str, Data] | None = None,
+    half: int | None = None,
 ) -> Iterator[Case]:
     """Up to `most` of the inputs' samples, or of the data given `instead`. Without any, a few of noise."""
     data = model.open_data(instead) if instead else {}
@@ -38,7 +42,7 @@ def sample_cases(
     is_stretched = any(dims[dim] > size for dim, size in own.items())
     total = max(samples.shape[0] for samples in data.values())
     batch = max(1, min(batch_size(data[name], shape_at(model.tensors[name], dims)) for name in data))
-    rows = spread(total, most)
+    rows = spread(total, most) if half is None else half_of(spread(total, most), half)
     for draw, start in enumerate(range(0, len(rows), batch)):
         taken = rows[start : start + batch]
         sizes = model.own_sizes([taken[n % len(taken)] for n in range(batch)])
@@ -56,6 +60,12 @@ def spread(total: int, most: int) -> list[int]:
         return list(range(total))
     edges = np.arange(most + 1) * total // most
     return [int(row) for row in np.random.RandomState(0).randint(edges[:-1], edges[1:], dtype=np.int64)]
+
+
+def half_of(rows: list[int], half: int) -> list[int]:
+    """One of each two neighbours. Which one varies, or data that takes two classes in turn would be split."""
+    coins = np.random.RandomState(0).randint(2, size=len(rows))
+    return [row for place, row in enumerate(rows) if (place + coins[place // 2]) % 2 == half]
 
 
 def _own_sizes(model: ModelRunner, data: Mapping[str, Samples]) -> dict[str, int]:

@@ -19,6 +19,8 @@ COMMANDS = {
     "formats": "list the formats and kinds, and how to install those that are missing",
     "status": "show what is stale, and why",
     "config": "show a composed recipe",
+    "bench": "time the artifacts beside the source model",
+    "tune": "find an artifact's smallest or fastest options that pass its check",
     "verify": "check a release against its manifest",
     "reproduce": "build a release afresh, and compare the bytes",
     "cache": "show, prune or push the cache of earlier results",

@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         for name in documents or ():
             print(f"{'differs':10}  {name}  it is not what the artifacts and their inputs give")
         if documents is None:
-            print("the report, card and provenance were not compared: another Weightsmith wrote them")
+            print("the report, card and provenance were not compared: Weightsmith or Matplotlib has changed")
         tally = ", ".join(f"{count} {_TALLIED.get(verdict, verdict)}" for verdict, count in counts.items())
         print(f"{'reproduced' if is_good else 'NOT reproduced'}: {tally}")
     return int(not is_good)

@@ -53,7 +53,9 @@ class Dispatch:
         # Every declared file is stamped before the job reads it.
         _ = dependencies.declared, dependencies.declared_check
         self._guard.protect_own_recipe([self._job.file])
-        request = self._request(staged, written.details if written else None)
+        request = job_request(
+            self._context, dependencies, staged, self._log, written.details if written else None
+        )
         if self._plan.needs_worker or self._context.project.settings.project.cluster.address:
             self._activity.set("starting a worker")
             output = self._executor.run(request, self._activity.set)
@@ -78,37 +80,40 @@ class Dispatch:
             summary=output.summary,
         )
 
-    def _request(self, staged: Path, details: dict[str, Any] | None) -> JobRequest:
-        project, dependencies, spec = self._context.project, self._dependencies, self._job.spec
-        parent, source = dependencies.materials.parent, dependencies.opened
-        shared = msgspec.to_builtins([getattr(spec, key) for key in ("source", *MODEL_KEYS)])
-        locations = dict(source.locations) if source else {}
-        locations |= {KIND_FILE + name: file for name, file in dependencies.kind_files.items()}
-        # A kind answers for one recipe, and for its files as they were.
-        kind = [msgspec.to_builtins(spec), [(n, stamp(file)) for n, file in dependencies.kind_files.items()]]
-        deps = [
-            dependencies.stamps.get(file)
-            for pattern in spec.deps
-            for file in dependencies.globs.get(pattern, [pattern])
-        ]
-        return JobRequest(
-            plan=self._plan.with_source(source.spec) if source else self._plan,
-            root=str(project.root),
-            import_roots=project.settings.project.code,
-            staging=str(staged),
-            log=str(self._log),
-            threads=self._context.threads,
-            locations={path: str(local) for path, local in locations.items()},
-            reads=[
-                path
-                for path, found in dependencies.stamps.items()
-                if found and not (project.root / path).is_dir()
-            ],
-            parent=(str(parent.path), parent.details) if parent else None,
-            details=details,
-            outputs=project.outputs,
-            expected=dependencies.expected,
-            # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
-            hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
-            worker_key=digest_json([shared, source.stamps if source else None, deps, spec.kind and kind]),
-        )
+
+def job_request(
+    context: BuildContext, dependencies: Dependencies, staged: Path, log: Path, details: dict[str, Any] | None
+) -> JobRequest:
+    project, plan, spec = context.project, dependencies.plan, dependencies.plan.job.spec
+    parent, source = dependencies.materials.parent, dependencies.opened
+    shared = msgspec.to_builtins([getattr(spec, key) for key in ("source", *MODEL_KEYS)])
+    locations = dict(source.locations) if source else {}
+    locations |= {KIND_FILE + name: file for name, file in dependencies.kind_files.items()}
+    # A kind answers for one recipe, and for its files as they were.
+    kind = [msgspec.to_builtins(spec), [(n, stamp(file)) for n, file in dependencies.kind_files.items()]]
+    deps = [
+        dependencies.stamps.get(file)
+        for pattern in spec.deps
+        for file in dependencies.globs.get(pattern, [pattern])
+    ]
+    return JobRequest(
+        plan=plan.with_source(source.spec) if source else plan,
+        root=str(project.root),
+        import_roots=project.settings.project.code,
+        staging=str(staged),
+        log=str(log),
+        threads=context.threads,
+        locations={path: str(local) for path, local in locations.items()},
+        reads=[
+            path
+            for path, found in dependencies.stamps.items()
+            if found and not (project.root / path).is_dir()
+        ],
+        parent=(str(parent.path), parent.details) if parent else None,
+        details=details,
+        outputs=project.outputs,
+        expected=dependencies.expected,
+        # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
+        hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
+        worker_key=digest_json([shared, source.stamps if source else None, deps, spec.kind and kind]),
+    )

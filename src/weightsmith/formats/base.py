@@ -6,8 +6,8 @@ Planning imports a format's module, so keep NumPy, torch and onnx inside the met
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,8 @@ from weightsmith.schema.job import Job
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
+    from weightsmith.formats.search import SearchSpace
+    from weightsmith.models.inputs import Tensors
     from weightsmith.models.runner import Runner
     from weightsmith.tensors.weights import Weights
 
@@ -177,6 +179,16 @@ class Format(ABC, Generic[OptionsT]):
         model = materials.model()
         with model.holding(self.read(path)):
             yield model.run
+
+    def timed(
+        self, materials: Materials, path: Path, details: Details
+    ) -> AbstractContextManager[Callable[[Tensors], Any]]:
+        """What `weightsmith bench` times: `runner`, without any work that only a check needs."""
+        return self.runner(materials, path, details)
+
+    def search_space(self) -> SearchSpace | None:
+        """What `weightsmith tune` may try."""
+        return None
 
     def checked_dims(self, details: Details) -> list[str] | None:
         """The named dimensions that the artifact claims to accept at any size.

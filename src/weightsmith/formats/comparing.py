@@ -71,7 +71,7 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
         most = check.samples or (MANY_SAMPLES if counts_classes or standard.is_lossy else FEW_SAMPLES)
         if model.batches and model.batches.most and not check.samples:
             most = min(most, model.batches.most)
-        cases.add(sample_cases(model, most, trials.varied))
+        cases.add(sample_cases(model, most, trials.varied, half=materials.half))
     labels = open_labels(model) if check.accuracy_drop is not None else None
     metric = Metric(model, check.metric) if check.metric else None
     if not format_.copies_the_source(materials):
@@ -92,6 +92,7 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
             any_shape = standard.tolerance is None and check.has_score
             watch = OverflowWatch(model, run)
             found = measure(watch.run if is_half else run, cases, counts_classes, labels, any_shape)
+            materials.measured.append(found)
             results = judge(found, standard, materials.warn)
             watch.warn(materials.warn)
             if is_noisy:

@@ -19,6 +19,7 @@ from weightsmith.transforms.source import LoadedSource
 if TYPE_CHECKING:
     import torch
 
+    from weightsmith.checks.measures import Measurements
     from weightsmith.checks.trials import Trials
     from weightsmith.models.kinds.base import ModelKind
     from weightsmith.models.runner import ModelRunner
@@ -74,6 +75,9 @@ class Materials:
     graph: str = ""
     # Each warning's message, by its code.
     warnings: dict[str, str] = field(default_factory=dict)
+    # For `tune`: 0 or 1 to check on that half of the samples, and what was measured, also if that fails.
+    half: int | None = None
+    measured: list[Measurements] = field(default_factory=list)
     _loaded: _Loaded = field(default_factory=_Loaded)
 
     def warn(self, code: str, message: str) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from weightsmith.errors import listing
 from weightsmith.formats.base import Details
+from weightsmith.formats.search import SearchSpace, Step
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
@@ -21,6 +22,14 @@ class SparseOptions(ArtifactOptions, frozen=True, kw_only=True):
         Literal["auto", "bitmask", "csr", "coo"],
         doc("How tensors are stored; auto takes the smallest for each."),
     ] = "auto"
+
+
+class _Sparsities(SearchSpace):
+    # Its weights are dense again when they are loaded.
+    goals = ("size",)
+
+    def label(self, step: Step) -> str:
+        return f"{step['prune']['sparsity']:.0%} pruned" if step else "not pruned"
 
 
 class SparseFormat(WeightsFormat[SparseOptions]):
@@ -63,6 +72,13 @@ class SparseFormat(WeightsFormat[SparseOptions]):
         from weightsmith.checkpoints.open import open_checkpoint
 
         return find_weights(open_checkpoint(path), "")[1]
+
+    def search_space(self) -> SearchSpace:
+        given = self.job.options["prune"]
+        rest = given | {"pattern": None} if given else {}
+        return _Sparsities(
+            {"prune": None}, [{"prune": rest | {"sparsity": n / 100}} for n in range(99, 0, -1)]
+        )
 
     def summary(self, details: Details) -> str:
         omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""

@@ -90,7 +90,11 @@ class ModelSession:
     def release(self) -> None:
         """Free a large source model before something else of its size is loaded."""
         if self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER:
-            self._loaded = None
+            self.unload()
+
+    def unload(self) -> None:
+        """Free the source model. It is loaded again when it is needed."""
+        self._loaded = None
 
     def holding(self, weights: Weights) -> AbstractContextManager[None]:
         """A new model with these weights stands in for the source model, of which nothing lingers in it."""

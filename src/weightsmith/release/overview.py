@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from weightsmith.formats.registry import viewer_of
+from weightsmith.speed.timings import Timing
 from weightsmith.units import counted, format_size
 
 # Results that read better after their number.
@@ -92,6 +93,8 @@ class ShownModel:
     source_files: list[ShownFile]
     # Parents come before the artifacts made from them.
     lineage: list[ShownArtifact]
+    # By artifact. A release has none, since they hold for one machine.
+    timings: Mapping[str, Timing] = field(default_factory=dict)
 
     @property
     def source_size(self) -> int:

@@ -1,5 +1,7 @@
 """What doit's process and a worker say to each other, over a pipe."""
 
+import faulthandler
+import os
 from typing import IO, Any
 
 import msgspec
@@ -26,6 +28,15 @@ class Failed(msgspec.Struct, tag=True):
 
 
 Reply = Progress | Done | Failed
+
+
+def take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """A worker's ends. They move aside, so that model code can print and read its stdin without harm."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    return requests, replies
 
 
 def send(pipe: IO[bytes], message: object) -> None:

@@ -1,42 +1,31 @@
 """A worker process: it runs the jobs of one model, which it loads once."""
 
-import faulthandler
-import gc
 import os
 import queue
 import sys
 import threading
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO
 
 from msgspec.structs import replace
 
 from weightsmith.engine.facts import Facts
 from weightsmith.engine.failures import failure_log, failure_message
-from weightsmith.engine.run.execute import KIND_FILE, JobRequest, execute
+from weightsmith.engine.run.execute import JobRequest, execute
 from weightsmith.engine.run.found import FoundFacts
-from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send
-from weightsmith.formats.materials import Parent
+from weightsmith.engine.run.loader import Loader
+from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send, take_pipes
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
 from weightsmith.models.kinds import registry as kinds
-from weightsmith.models.kinds.base import KindSource, ModelKind
-from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.schema.job import Job
-from weightsmith.schema.source import Source
-from weightsmith.transforms.source import LoadedSource, load_source
 from weightsmith.watching.hooks.origins import busy
 from weightsmith.watching.watch import Event, watch
-
-if TYPE_CHECKING:
-    from weightsmith.models.session import ModelSession
 
 
 class _Worker:
     def __init__(self, replies: IO[bytes]) -> None:
         self._replies = replies
-        self._session: ModelSession | None = None
-        self._source: LoadedSource | None = None
-        self._kind: ModelKind[Any] | None = None
+        self._loader = Loader()
         # The user's code may set variables; what counts is what it was started with.
         self._environment = dict(os.environ)
         self._temporary: str | None = None
@@ -59,21 +48,12 @@ class _Worker:
         try:
             _follow_plugins(request.plan.job)
             format_ = format_of(request.plan.job)
-            materials = format_.make_materials(
-                Path(request.root),
-                open_source=lambda: self._open_source(request),
-                open_session=lambda: self._open_session(request),
-                parent=Parent(Path(request.parent[0]), request.parent[1]) if request.parent else None,
-                threads=request.threads,
-                progress=self._progress,
-                source_file=lambda: Path(next(iter(request.locations.values()))),
-                kind=lambda: self._open_kind(request),
-            )
+            materials = self._loader.materials(request, format_, self._progress)
             writes_model = request.plan.uses_model or request.plan.uses_inputs
             output = execute(format_, materials, Path(request.staging), request.details, remember)
             written, checked = (self._facts(request, events) for events in moments)
             output = replace(output, build_found=written, check_found=checked)
-            return Done(output, self._session is None or self._session.is_pristine())
+            return Done(output, self._loader.session is None or self._loader.session.is_pristine())
         except (Exception, SystemExit) as error:
             print(failure_log(error), end="", file=sys.stderr)
             return Failed(failure_message(error), self._facts(request, watch.events(True), has_failed=True))
@@ -89,37 +69,6 @@ class _Worker:
 
     def _progress(self, stage: str) -> None:
         send(self._replies, Progress(stage))
-
-    def _open_source(self, request: JobRequest) -> LoadedSource:
-        if self._source is None:
-            assert isinstance(request.plan.job.spec.source, Source)
-            self._source = load_source(
-                request.plan.job.spec.source, lambda path: Path(request.locations[path])
-            )
-        return self._source
-
-    def _open_kind(self, request: JobRequest) -> ModelKind[Any]:
-        if self._kind is None:
-            places = request.locations.items()
-            files = {key.removeprefix(KIND_FILE): Path(at) for key, at in places if key.startswith(KIND_FILE)}
-            source = KindSource(Path(request.root), files, lambda: self._open_source(request))
-            self._kind = kinds.kind_of(request.plan.job.spec, source)
-        return self._kind
-
-    def _open_session(self, request: JobRequest) -> "ModelSession":
-        if self._session is None:
-            self._progress("loading the model")
-            # Importing torch makes very many objects that never die, and collecting among them is slow.
-            gc.disable()
-            from weightsmith.models.session import ModelSession
-
-            gc.freeze()
-            gc.enable()
-            spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
-            weights = None if spec.source == "model" else self._open_source(request).weights
-            self._session = ModelSession(spec, weights, self._open_kind(request))
-            self._progress("writing" if request.details is None else "checking")
-        return self._session
 
 
 def _follow_plugins(job: Job) -> None:
@@ -147,11 +96,7 @@ def _send_output_to(log: str) -> None:
 
 
 def main() -> None:
-    # The pipes move aside, so that model code can print and read its stdin without harm.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    faulthandler.enable()
+    requests, replies = take_pipes()
     waiting: queue.SimpleQueue[JobRequest] = queue.SimpleQueue()
 
     def listen() -> None:

@@ -31,14 +31,19 @@ class JobFailedError(WeightsmithError):
         self.found = found
 
 
+def worker_environment(request: JobRequest, temporary: Path, threads: int) -> dict[str, str]:
+    environment = with_threads(os.environ, threads) | request.caches
+    environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    environment["PYTHONHASHSEED"] = request.hash_seed
+    environment |= dict.fromkeys(_TEMPORARY_VARIABLES, str(temporary))
+    return environment
+
+
 class _Process:
     def __init__(self, request: JobRequest, notes: Path | None) -> None:
         self.worker_key = request.worker_key
         self._notes, self._temporary = notes, make_temporary(notes)
-        environment = with_threads(os.environ, request.plan.job.spec.threads) | request.caches
-        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-        environment["PYTHONHASHSEED"] = request.hash_seed
-        environment |= dict.fromkeys(_TEMPORARY_VARIABLES, str(self._temporary))
+        environment = worker_environment(request, self._temporary, request.plan.job.spec.threads)
         with open(request.log, "ab") as log:
             self.child = GuardedProcess(
                 [sys.executable, "-P", "-m", "weightsmith.engine.run.worker"],

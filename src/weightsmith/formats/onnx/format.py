@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from weightsmith.formats.onnx.options import (
     OnnxOptions,
     quantization_name,
 )
+from weightsmith.formats.onnx.search import OnnxSpace
 from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat
 from weightsmith.schema.artifact import CAST_KEYS
@@ -135,6 +137,19 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return self.runtime.open(path, self.materials.model())
+
+    @contextmanager
+    def timed(self, materials: Materials, path: Path, details: Details) -> Iterator[Loaded]:
+        from weightsmith.formats.onnx.runtime import open_session
+
+        session = open_session(path, self.job.spec.threads)
+        names = [port.name for port in session.get_inputs()]
+        yield lambda inputs: session.run(
+            None, {n: x.numpy() for n, x in zip(names, inputs.values(), strict=True)}
+        )
+
+    def search_space(self) -> OnnxSpace:
+        return OnnxSpace(self.options, self.allows_int4())
 
     def keeps_noise(self, operator: str) -> bool:
         from weightsmith.formats.onnx.noise import REPLAYED

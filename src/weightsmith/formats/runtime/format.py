@@ -139,6 +139,10 @@ class RuntimeFormat(Format[OptionsT]):
         with running(materials.model(), lambda: self.load(path, self.tools)) as run:
             yield run
 
+    def timed(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Loaded]:
+        self.materials = materials
+        return self.load(path, self.tools)
+
     def checked_dims(self, details: Details) -> list[str]:
         return self.dynamic_dims()
 

@@ -10,8 +10,10 @@ import jinja2
 
 import weightsmith
 from weightsmith.release.overview import ShownModel, figure, percent
-from weightsmith.release.report import scatter
+from weightsmith.release.report.drawing import draw
 from weightsmith.release.report.layers import LayerCharts
+from weightsmith.release.report.scatter import scatters
+from weightsmith.storage.libraries import library_version
 from weightsmith.units import counted, format_size
 
 _HERE = Path(__file__).parent
@@ -34,12 +36,17 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         keep_trailing_newline=True,
     )
     formats = list(dict.fromkeys(artifact.format for model in models for artifact in model.lineage))
+
+    def colour(format_: str) -> str:
+        return f"hue{formats.index(format_) % _HUES}" if format_ in formats else "source"
+
     environment.filters |= {
         "size": format_size,
         "percent": percent,
         "figure": figure,
         "counted": counted,
-        "colour": lambda name: name if name == "source" else f"hue{formats.index(name) % _HUES}",
+        "colour": colour,
+        "draw": lambda chart: draw(chart, colour),
     }
     script = (_HERE / "page.js").read_text(encoding="utf-8")
     page = environment.get_template("page.html").render(
@@ -54,7 +61,8 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         weightsmith=weightsmith.__version__,
         unfolded=len(models) <= _MOST_UNFOLDED,
         most_files=_MOST_FILES,
-        plot=scatter,
+        scatters=scatters,
+        charts_mark=_charts_mark(),
         layer_charts=LayerCharts,
     )
     return page.encode(errors="backslashreplace")
@@ -63,6 +71,17 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
 def _in_natural_order(model: ShownModel) -> list[str]:
     """run-2 comes before run-10."""
     return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), model.name.casefold()), model.name]
+
+
+def _charts_mark() -> str:
+    return f'<meta name="charts" content="Matplotlib {library_version("matplotlib")}">'
+
+
+def is_drawn_otherwise(path: Path) -> bool:
+    """Whether another version of Matplotlib drew the page's charts, which may have moved their ticks."""
+    with open(path, "rb") as file:
+        head = file.read(400)
+    return b'<meta name="charts"' in head and _charts_mark().encode() not in head
 
 
 def is_our_page(path: Path) -> bool:

@@ -17,6 +17,7 @@ from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
 from weightsmith.release.recorded import public
 from weightsmith.release.report.page import is_our_page, render_page
 from weightsmith.schema.source import parts_of
+from weightsmith.speed.timings import load_timings
 from weightsmith.storage.atomic import write_atomically
 from weightsmith.storage.paths import portable_path
 from weightsmith.units import counted
@@ -73,4 +74,5 @@ def _shown_model(project: Project, plans: Sequence[Plan]) -> ShownModel:
         next((public(part.path, project.root) for part in parts_of(spec.source)), None),
         [ShownFile(shown, path.stat().st_size, None) for shown, path in source_files(project, plans)],
         lineage,
+        load_timings(project, {plan.job.name: plan for plan in plans}),
     )

@@ -38,6 +38,7 @@ from weightsmith.release.manifest import (
     Release,
 )
 from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
+from weightsmith.release.report.page import is_drawn_otherwise
 from weightsmith.release.reproduce.chains import Chains
 from weightsmith.release.reproduce.comparison import (
     RebuiltArtifact,
@@ -110,7 +111,10 @@ class Reproduction:
 
     def changed_documents(self) -> list[str] | None:
         """The card, report and so on that don't follow from the artifacts; None if that can't be told."""
-        if self._release.weightsmith != weightsmith.__version__:
+        page = self._folder / REPORT
+        if self._release.weightsmith != weightsmith.__version__ or (
+            page.is_file() and is_drawn_otherwise(page)
+        ):
             return None
         contents = documents(self._release, self._folder)
         stored = {name: self._folder / name for name in contents}

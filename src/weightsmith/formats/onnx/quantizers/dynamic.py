@@ -64,7 +64,8 @@ class _Steps:
 
     def _recur(self, node: ir.Node) -> Sequence[ir.Value] | None:
         first, second = (weight_at(node, position, (3,)) for position in (1, 2))
-        if first is None or second is None or node.attributes.get_int("layout", 0):
+        is_batch_first = node.attributes.get_int("layout", 0) != 0
+        if first is None or second is None or is_batch_first:
             return None
         w, r = (self._stored(Weight(each, (0, 2, 1)), 1, True) for each in (first, second))
         others = [*node.inputs[3:], *[None] * (8 - len(node.inputs))]
@@ -91,27 +92,41 @@ class _Steps:
 
     def _store(self, weight: Weight, over: int | None, signed: bool) -> Sequence[ir.Value]:
         with weight.read() as array:
-            low = np.minimum(array.min(over, keepdims=True), 0)
-            high = np.maximum(array.max(over, keepdims=True), 0)
-        weight.require_finite(low, high)
-        least, most = (-_LARGEST_SIGNED, _LARGEST_SIGNED) if signed else (0, 255)
+            grid = _Grid(array, over, signed)
+        weight.require_finite(grid.scale)
+        return (
+            self.edit.rounded(weight, grid.dtype, weight.shape, grid.round),
+            self.edit.constant(f"{weight.name}_scale", grid.scale.squeeze(over)),
+            self.edit.constant(f"{weight.name}_zero_point", grid.zero.squeeze(over)),
+        )
+
+
+class _Grid:
+    def __init__(self, array: Array, over: int | None, signed: bool) -> None:
+        low, high = (
+            np.minimum(array.min(over, keepdims=True), 0),
+            np.maximum(array.max(over, keepdims=True), 0),
+        )
         if signed:
             low, high = np.minimum(low, -high), np.maximum(-low, high)
-        step = (high.astype(np.float64) - low) / (most - least)
+        self._ends = (-_LARGEST_SIGNED, _LARGEST_SIGNED) if signed else (0, 255)
+        step = (high.astype(np.float64) - low) / (self._ends[1] - self._ends[0])
         step[step < np.finfo(np.float32).tiny] = 1
-        dtype = ir.DataType.INT8 if signed else ir.DataType.UINT8
-        scale = step.astype(np.float32)
-        zero = (np.zeros_like(step) if signed else np.round(-low / step)).astype(dtype.numpy())
+        self.dtype = ir.DataType.INT8 if signed else ir.DataType.UINT8
+        self.scale = step.astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            self.zero = (np.zeros_like(step) if signed else np.round(-low / step)).astype(self.dtype.numpy())
 
-        def round_(array: Array) -> Array:
-            steps = array / scale
-            np.rint(steps, out=steps)
-            steps += zero
-            rounded: Array = steps.clip(least, most, out=steps).astype(dtype.numpy())
-            return rounded
+    def round(self, array: Array) -> Array:
+        steps = array / self.scale
+        np.rint(steps, out=steps)
+        steps += self.zero
+        rounded: Array = steps.clip(*self._ends, out=steps).astype(self.dtype.numpy())
+        return rounded
 
-        return (
-            self.edit.rounded(weight, dtype, weight.shape, round_),
-            self.edit.constant(f"{weight.name}_scale", scale.squeeze(over)),
-            self.edit.constant(f"{weight.name}_zero_point", zero.squeeze(over)),
-        )
+
+def as_int8(array: Array, over: int | None, signed: bool) -> Array:
+    """The values that the integers would stand for."""
+    grid = _Grid(array, over, signed)
+    values: Array = (grid.round(array).astype(np.float32) - grid.zero) * grid.scale
+    return values

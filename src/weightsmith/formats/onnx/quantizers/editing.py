@@ -40,8 +40,8 @@ class Weight:
             )
             self.value.const_value = self._tensor
 
-    def require_finite(self, *extremes: Array) -> None:
-        if not all(np.isfinite(each).all() for each in extremes):
+    def require_finite(self, scales: Array) -> None:
+        if not np.isfinite(scales).all():
             raise WeightsmithError(
                 f"quantize: '{self.name}' holds an infinity or a NaN. Spare it with keep_dtype."
             )

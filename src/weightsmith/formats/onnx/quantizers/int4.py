@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.onnx.options import INT4_OPSET
+from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE, INT4_OPSET
 from weightsmith.formats.onnx.quantizers.editing import Editor, Weight, weight_at
 from weightsmith.tensors.tensor import Array
 
@@ -56,7 +56,8 @@ class _Steps:
 
         def store() -> tuple[ir.Value, ir.Value]:
             with weight.read() as array:
-                scales = _scales(_blocks(array.T, self._size), weight)
+                scales = _scales(_blocks(array.T, self._size))
+            weight.require_finite(scales)
 
             def round_(array: Array) -> Array:
                 steps = _steps(_blocks(array.T, self._size), scales)
@@ -79,7 +80,8 @@ class _Steps:
 
         def store() -> tuple[ir.Value, ir.Value]:
             with table.read() as array:
-                scales = _scales(_blocks(array, size), table)
+                scales = _scales(_blocks(array, size))
+            table.require_finite(scales)
 
             def round_(array: Array) -> Array:
                 low, high = np.split((_steps(_blocks(array, size), scales) + 8).view(np.uint8), 2, axis=-1)
@@ -101,16 +103,23 @@ class _Steps:
         return edit("Slice", found, *(edit.number([each], np.int64) for each in (0, width, -1)))
 
 
+def as_int4(rows: Array) -> Array:
+    """The values that the integers would stand for."""
+    blocks = _blocks(rows, DEFAULT_BLOCK_SIZE)
+    scales = _scales(blocks)
+    values: Array = (_steps(blocks, scales) * scales).reshape(len(rows), -1)[:, : rows.shape[1]]
+    return values
+
+
 def _blocks(rows: Array, size: int) -> Array:
     """Of shape (rows, blocks, size). Zeros fill each row's last block."""
     missing = -rows.shape[1] % size
     return (np.pad(rows, ((0, 0), (0, missing))) if missing else rows).reshape(len(rows), -1, size)
 
 
-def _scales(blocks: Array, weight: Weight) -> Array:
+def _scales(blocks: Array) -> Array:
     """A block's largest value becomes -8, whatever its sign, so that all 16 steps are used."""
     low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
-    weight.require_finite(low, high)
     scales = np.where(-low > high, low, high) / np.float32(-8)
     return np.where(np.abs(scales) < np.finfo(np.float32).tiny, np.float32(1), scales)
 

@@ -1,0 +1,1 @@
+"""`weightsmith bench` and `weightsmith tune`. Nothing that is measured here enters a manifest or a key."""

@@ -1,0 +1,33 @@
+"""The process that runs models for `bench` and `tune`. It serves one request."""
+
+import os
+import sys
+
+from weightsmith.engine.failures import failure_log, failure_message
+from weightsmith.engine.run.messages import Failed, receive, send, take_pipes
+from weightsmith.speed.messages import BenchRequest, Finished, Request
+
+
+def main() -> None:
+    requests, replies = take_pipes()
+    request: Request = receive(requests, Request)
+    first = request.artifacts[0] if isinstance(request, BenchRequest) else request.plain
+    os.chdir(first.root)
+    sys.path[:0] = [os.path.abspath(folder) for folder in first.import_roots]
+    try:
+        if isinstance(request, BenchRequest):
+            from weightsmith.speed.bench import bench
+
+            bench(request, lambda reply: send(replies, reply))
+        else:
+            from weightsmith.speed.search import Searcher
+
+            Searcher(request, lambda reply: send(replies, reply)).run()
+        send(replies, Finished())
+    except (Exception, SystemExit) as error:
+        print(failure_log(error), end="", file=sys.stderr)
+        send(replies, Failed(failure_message(error), {}))
+
+
+if __name__ == "__main__":
+    main()
