@@ -57,10 +57,10 @@ class OutputMeasure:
             return Difference(self.name, share, index, measure=self.counted)
         return Difference(self.name, error, index)
 
-    def worst_piece(self, is_pooled: bool) -> Difference | None:
+    def worst_piece(self, is_pooled: bool, floored: bool = True) -> Difference | None:
         """Near zero a relative error means little, so each is held to the usual size at least."""
         sizes = [p.squared_norm / p.count for p in self.pieces if p.is_pooled and p.count and p.squared_norm]
-        usual = statistics.median(sizes) if sizes else 0.0
+        usual = statistics.median(sizes) if sizes and floored else 0.0
         found = []
         for piece in (piece for piece in self.pieces if piece.is_pooled == is_pooled):
             error = math.sqrt(piece.squared_error / (max(piece.squared_norm, usual * piece.count) or 1.0))

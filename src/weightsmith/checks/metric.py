@@ -23,7 +23,11 @@ class Metric:
         self._name, self._max_drop = spec["_target_"], spec["max_drop"]
         self._calls = 0
         self._is_bare = model.remembered("returns one tensor", self._returns_one_tensor)
-        self._source = model.remembered(["score", self._function], lambda: self._score(model.run))
+        self._source, calls = model.remembered(
+            ["score", self._function], lambda: (self._score(model.run), self._calls)
+        )
+        # A function that never calls the model can't take a tolerance's place.
+        self.runs_the_model = calls > 0
 
     def judge(self, run: Runner, is_needed: bool) -> dict[str, float]:
         """It `is_needed` where no tolerance holds the artifact."""

@@ -87,7 +87,7 @@ def _hold_to_tolerance(found: Measurements, standard: Standard, tolerance: float
                 output.pooled(), where=f" over {counted(found.samples, 'sample')}"
             )
             # Noise is tried at several sizes, and the size that is worst may be the cause.
-            worst = output.worst_piece(is_pooled=True)
+            worst = output.worst_piece(is_pooled=True, floored=False)
             if not found.real and worst and worst.error >= difference.error:
                 difference = worst
             raise OutputsDifferError(difference, difference.describe(tolerance))

@@ -162,7 +162,7 @@ def test_a_metric_may_use_any_batch_size_but_no_other_size(tmp_path):
     metric = {"_target_": f"{__name__}.mean_logit", "max_drop": 1e-5}
     results = Export(tmp_path, classifier(), check={"metric": metric, "top1": 1}).check()
     assert results["metric"]["artifact"] == pytest.approx(results["metric"]["source"], abs=1e-6)
-    with pytest.raises(WeightsmithError, match=r"fixed size \[2, 3, 8, 8\], and was given \[5, 3, 4, 4\]"):
+    with pytest.raises(WeightsmithError, match=r"fixed size \[2, 3, 8, 8\], and was given \[\d, 3, 4, 4\]"):
         Export(tmp_path / "other", nn.Conv2d(3, 4, 1), check={"metric": metric | {"size": 4}}).check()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from weightsmith.errors import CheckError, RunError, WeightsmithError
+from weightsmith.errors import CheckError, RunError
 from weightsmith.formats.tkdnn.arguments import decode_argument
 from weightsmith.formats.tkdnn.index import Index, Layer, Operation
 from weightsmith.formats.tkdnn.trace import OVERLAY, written_arguments
@@ -62,7 +62,7 @@ def _run_layer(layer: Layer, arrays: Tensors, source: torch.Tensor) -> torch.Ten
 
 
 class Replay:
-    """A Runner. A tkDNN network has fixed sizes, so another batch size is run in parts."""
+    """A Runner, at the network's fixed sizes."""
 
     def __init__(self, folder: Path, index: Index, seed: int) -> None:
         self._index, self._seed = index, seed
@@ -85,23 +85,13 @@ class Replay:
         return result
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        shapes = {port.name: port.shape for port in self._index.inputs}
-        resized = [name for name, shape in shapes.items() if inputs[name].shape != shape]
-        if not resized:
-            return self._run(inputs)
-        batch, given = shapes[resized[0]][:1], inputs[resized[0]].shape[:1]
-        batched = batch and given and all(port.shape[:1] == batch for port in self._index.outputs)
-        for name in resized:
-            if not batched or shapes[name][:1] != batch or inputs[name].shape != given + shapes[name][1:]:
-                raise WeightsmithError(
-                    f"the tkDNN network takes '{name}' at the fixed size {list(shapes[name])}, and was given "
-                    f"{list(inputs[name].shape)}. Give check.metric's samples that size."
+        for port in self._index.inputs:
+            if (given := inputs[port.name].shape) != port.shape:
+                raise RunError(
+                    f"the tkDNN network takes '{port.name}' at the fixed size {list(port.shape)}, and was "
+                    f"given {list(given)}. Give check.metric's samples that size."
                 )
-        parts = []
-        for start in range(0, given[0], batch[0]):
-            rows = torch.arange(start, start + batch[0]) % given[0]
-            parts.append(self._run(inputs | {name: inputs[name][rows] for name in resized}))
-        return {name: torch.cat([part[name] for part in parts])[: given[0]] for name in parts[0]}
+        return self._run(inputs)
 
     def _run(self, inputs: Tensors) -> Tensors:
         values = self.constants | {port.value: inputs[port.name] for port in self._index.inputs}

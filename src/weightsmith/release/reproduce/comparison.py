@@ -51,7 +51,7 @@ def compare_artifact(plan: Plan, released: Path, rebuilt: Path, same_inputs: boo
         return RebuiltArtifact(plan.task, "differs", lines + _where(plan, released, rebuilt, changed))
 
     # Another version of Weightsmith words its manifests otherwise, and may have other checks.
-    is_same_writer = old["libraries"]["weightsmith"] == new["libraries"]["weightsmith"]
+    is_same_writer = new["libraries"].get("weightsmith") in (old["libraries"].get("weightsmith"), None)
     if not is_same_writer:
         old, new = ({key: manifest[key] for key in ("files", "tensors_digest")} for manifest in (old, new))
     explained = {"files": None} if rounding else {}
