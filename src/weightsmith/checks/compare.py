@@ -10,7 +10,8 @@ from weightsmith.models.inputs import Case, Tensors
 
 DROPPED_HINT = (
     "Dropped tensors are set to NaN in this check, or changed if they hold integers: "
-    "the model needs one that keep or drop removes. If its constructor makes that tensor right, name it in load.allow_missing."
+    "the model needs one that keep or drop removes. If its constructor makes that tensor right, "
+    "name it in load.allow_missing."
 )
 # The least that stands for infinity in a mask, and what float16 makes of it.
 _MASK = 1e9

@@ -1,5 +1,6 @@
 """Runs an artifact and the source model on the same cases, and holds the difference to `check`."""
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -74,6 +75,8 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
         cases.add(sample_cases(model, most, trials.varied, half=materials.half))
     labels = open_labels(model) if check.accuracy_drop is not None else None
     metric = Metric(model, check.metric) if check.metric else None
+    if metric and not (metric.runs_the_model or standard.is_lossy):
+        standard = dataclasses.replace(standard, check=msgspec.structs.replace(check, metric=None))
     if not format_.copies_the_source(materials):
         warn_of_weak_outputs(cases, metric is not None, materials.warn)
     if format_.is_graph():
