@@ -6,10 +6,12 @@ from weightsmith.formats.registry import BUILT_IN
 
 SOURCE = Path(weightsmith.__file__).parent
 # These are also words for other things: a library, a container of checkpoints, a kind of tensor.
-EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command"}
+EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command", "native", "bundle"}
 # checkpoints/ reads and writes containers, and says what a file is that is none of them. The rest speak of
 # libraries, and of the arguments and files that users' own code has.
 APART = ("formats/", "checkpoints/", "models/", "watching/", "engine/run/found.py", "telemetry.py")
+# It lists the codes of all warnings.
+APART += ("checks/warnings.py",)
 
 
 def lines_that_match(pattern, apart):

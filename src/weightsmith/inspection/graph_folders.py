@@ -46,7 +46,7 @@ def diff_graphs(a: Path, b: Path, tolerance: float | None) -> dict[str, Any] | N
         for name, kind in first.items()
         if second.get(name) == kind
     }
-    # A graph's viewer has compared its own files, such as the weights in GRAPH.onnx.data.
+    # A graph's viewer has compared its own files, such as a data file beside the graph.
     own = tuple(f"{name}{mark}" for name in reports for mark in "./")
     ours, theirs = (
         {name for name in files_under(side) if name not in reports and not name.startswith(own)}
