@@ -21,7 +21,9 @@ def convert(source: str, path: str, backend: str, names: dict[str, str]) -> None
         )
         program = edge.to_executorch()
     except Exception as error:
-        if operators := re.findall(r"Operator (\S+) is not (?:in Core ATen|Aten Canonical)", str(error)):
+        if operators := re.findall(
+            r"Operator torch\._ops\.(\S+) is not (?:in Core ATen|Aten Canonical)", str(error)
+        ):
             raise NotImplementedError(*operators) from error
         if missing := re.search(r"Missing out variants: \{(.*)\}", str(error)):
             raise NotImplementedError(*re.findall(r"'(.*?)'", missing[1])) from error
