@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.environments.runtimes import consumers, nets
+from tests.kinds import tiny
 from tests.staging import Staged
 from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
@@ -162,3 +163,10 @@ def test_executorch_takes_sizes_up_to_the_largest_listed(tmp_path, capsys):
 def test_ncnn_refuses_a_name_that_it_cannot_keep(tmp_path):
     with pytest.raises(WeightsmithError, match="can't keep the name 'class scores'"):
         stage(tmp_path, "ncnn", outputs=["class scores"])
+
+
+def test_a_kind_gives_the_signature_and_the_side_files(tmp_path):
+    tiny.save(tmp_path / "hf", "BertForSequenceClassification", tiny.tokenizer())
+    staged = tiny.staged(tmp_path, {"format": "openvino"})
+    assert staged.check()["outputs"]["error"] < 1e-4
+    assert {"model.xml", "model.bin", "config.json", "tokenizer.json"} <= {*os.listdir(staged.path)}
