@@ -124,5 +124,5 @@ def _lines(result: Rebuilt, has_logs: bool) -> Iterator[str]:
         ):
             yield (
                 f"{'perhaps':10}  {result.name}: the recorded inputs and libraries are the same, so look for "
-                "code that loops over a set, or reads the clock or a file that `deps` doesn't name"
+                "code that loops over a set, or reads the clock or a file that can't be seen"
             )

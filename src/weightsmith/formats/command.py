@@ -94,7 +94,7 @@ class CommandFormat(Format[CommandOptions]):
                 places["{input}"] = self._stage_input(materials, files)
             materials.progress(f"running {self.options.run[0]}")
             with watch.separately(files.original):
-                watch.note_command(self.options.run[1:])
+                watch.note_command(self.options.run)
                 self._run([_filled(argument, places) for argument in self.options.run[1:]], materials, files)
             files.move_output(path.parents[len(Path(self.job.file).parts) - 1])
         return {}

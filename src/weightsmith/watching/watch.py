@@ -56,6 +56,7 @@ class Watch:
         # Inside `separately()`, how many calls from our code into the user's were under way at its start.
         self._depth: int | None = None
         self._plugins: set[str] = set()
+        self._plugin_makes_model = False
         # Earlier jobs: their modules, their events, and whether the modules kept something from the call.
         self._earlier: list[tuple[set[str], dict[Event, None], bool]] = []
         self._states: dict[str, int] = {}
@@ -74,11 +75,12 @@ class Watch:
         self._imports.install()
         VariableHooks(self._report, self._imports, without_user=False).install()
 
-    def follow_plugin(self, location: str, distribution: str) -> None:
+    def follow_plugin(self, location: str, distribution: str, makes_model: bool = False) -> None:
         """Take a plugin's modules for the user's code, wherever they are. Call it before their import.
 
-        `location` is its entry point's `module:Class`.
+        `location` is its entry point's `module:Class`. If it makes the model, its reads count for the model.
         """
+        self._plugin_makes_model |= makes_model
         top = location.partition(":")[0].partition(".")[0]
         if top not in self._plugins:
             with busy:
@@ -153,7 +155,10 @@ class Watch:
             self.written.add(name)
         else:
             owner = self._imports.compiling or self._owner(caller)
-            self._events[owner][Event(kind, name, seen, caller is None or caller.is_direct)] = None
+            event = Event(kind, name, seen, caller is None or caller.is_direct)
+            self._events[owner][event] = None
+            if owner == _JOB and self._depth is None and self._plugin_makes_model:
+                self._events[_MODEL][event] = None
             if owner == _JOB and kind in ("read", "either", "list", "probe", "env"):
                 self._remember_states()
 

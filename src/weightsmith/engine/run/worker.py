@@ -83,7 +83,7 @@ def _follow_plugins(job: Job) -> None:
                 watch.note_import(location)
     if (name := job.spec.kind_name) and name not in kinds.BUILT_IN and name in kinds.installed_kinds():
         location, distribution = kinds.installed_kinds()[name]
-        watch.follow_plugin(location, distribution)
+        watch.follow_plugin(location, distribution, makes_model=True)
         with watch.separately():
             kinds.kind_class(name)
             watch.note_import(location)
