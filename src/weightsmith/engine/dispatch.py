@@ -56,7 +56,9 @@ class Dispatch:
         request = job_request(
             self._context, dependencies, staged, self._log, written.details if written else None
         )
-        if self._plan.needs_worker or self._context.project.settings.project.cluster.address:
+        is_remote = self._plan.needs_worker or self._context.project.settings.project.cluster.address
+        # Other artifacts' files are copied where they lie.
+        if is_remote and not self._job.members:
             self._activity.set("starting a worker")
             output = self._executor.run(request, self._activity.set)
             self._activity.warnings += self._executor.notes()

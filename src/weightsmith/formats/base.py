@@ -128,6 +128,10 @@ class Format(ABC, Generic[OptionsT]):
         """The distributions, besides torch for a model, whose version can change the files."""
         return ("numpy", *self.requires)
 
+    def member_names(self) -> list[str]:
+        """Other artifacts of the recipe whose files it takes. It then runs in doit's own process."""
+        return []
+
     def input_files(self) -> list[str]:
         """Paths and globs, relative to the project, of other files that `write` reads."""
         return []

@@ -38,6 +38,16 @@ def _no_kind() -> ModelKind[Any]:
     raise WeightsmithError("this needs the recipe to have `kind`")
 
 
+@dataclass(frozen=True)
+class Member:
+    """A published artifact that `Format.member_names` names."""
+
+    path: Path
+    # Each file's BLAKE3 digest.
+    files: dict[Path, str]
+    warnings: list[dict[str, str]]
+
+
 @dataclass
 class _Loaded:
     """What all the graphs of one artifact share."""
@@ -73,6 +83,7 @@ class Materials:
     log: Path | None = None
     # Which of the recipe's `graphs` is meant by `model()`.
     graph: str = ""
+    members: dict[str, Member] = field(default_factory=dict)
     # Each warning's message, by its code.
     warnings: dict[str, str] = field(default_factory=dict)
     # For `tune`: 0 or 1 to check on that half of the samples, and what was measured, also if that fails.

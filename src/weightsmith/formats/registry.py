@@ -26,6 +26,7 @@ BUILT_IN = {
     "litert": "weightsmith.formats.litert.format:LitertFormat",
     "bins": "weightsmith.formats.bins:BinsFormat",
     "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",
+    "bundle": "weightsmith.formats.bundle:BundleFormat",
     "command": "weightsmith.formats.command:CommandFormat",
 }
 

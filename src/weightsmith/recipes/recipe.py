@@ -53,8 +53,8 @@ class Recipe:
             )
         wanted = set(names)
         for name, job in reversed(self.jobs.items()):
-            if name in wanted and job.parent:
-                wanted.add(job.parent.name)
+            if name in wanted:
+                wanted.update(other.name for other in job.needs)
         jobs = {name: job for name, job in self.jobs.items() if name in wanted}
         artifacts = {name: job.options for name, job in jobs.items()}
         return Recipe(self.name, self.default, jobs, self.resolved | {"artifacts": artifacts})
@@ -140,6 +140,8 @@ class _Reader:
             parent = self._job(options.from_, (*children, name))
         plain = as_lists(msgspec.to_builtins(options))
         job = Job(self._name, name, options.format, name, plain, self._spec, parent)
+        members = (self._member(other, (*children, name)) for other in format_of(job).member_names())
+        job = msgspec.structs.replace(job, members=tuple(members))
         # With a kind, this waits for the worker: see formats/settling.py.
         if self._spec.kind is None:
             job = msgspec.structs.replace(job, spec=self._artifact_spec(job, options, key))
@@ -163,6 +165,14 @@ class _Reader:
             job, file=format_.main_file(PurePosixPath(file).as_posix())
         )
         return self._jobs[name]
+
+    def _member(self, name: str, children: tuple[str, ...]) -> Job:
+        if name not in self._declared:
+            hint = suggestion(name, (other for other in self._declared if other != children[-1]))
+            raise SchemaError(
+                f"artifacts.{children[-1]}", f"no artifact '{name}'.{hint} A project's file is written ./{name}"
+            )
+        return self._job(name, children)
 
     def _options(self, name: str, key: str) -> ArtifactOptions:
         body = self._declared[name]

@@ -31,6 +31,13 @@ class Job(msgspec.Struct, frozen=True):
     parent: "Job | None" = None
     # Where its format's tools are, if not in our own Python.
     toolchain: OtherPython | None = None
+    # Further artifacts of the recipe whose files it takes.
+    members: "tuple[Job, ...]" = ()
+
+    @property
+    def needs(self) -> "tuple[Job, ...]":
+        """The artifacts that must be built first."""
+        return (*([self.parent] if self.parent else ()), *self.members)
 
     @property
     def task(self) -> str:

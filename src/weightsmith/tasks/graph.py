@@ -196,7 +196,7 @@ class Graph:
                     if isinstance(word, str) and word.strip("./")
                 ]
                 targets = [f"{folder}/{plan.job.file}", f"{folder}/{plan.manifest_file}"]
-                parents = [f"{folder}/{plan.job.parent.file}"] if plan.job.parent else []
+                parents = [f"{folder}/{other.file}" for other in plan.job.needs]
                 yield self._actions.artifact_task(recipe, plan, is_clean) | {
                     # An input that is its own target is refused with a better message than doit's cycle.
                     "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],

@@ -18,7 +18,9 @@ from weightsmith.engine.staleness.reasons import differences, in_brief, tensor_c
 from weightsmith.engine.staleness.records import Record, Records
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME, with_checkpoint_name, with_file_name
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.materials import Parent
+from weightsmith.formats.materials import Member, Parent
+from weightsmith.schema.job import Job
+from weightsmith.checks.warnings import warnings_in
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import Stamp
 
@@ -46,24 +48,24 @@ class Assessment:
         self.folder = project.artifacts_dir / job.recipe
         self.record = context.records.load(job.recipe, job.name)
         self._damage: dict[object, dict[str, str]] = {}
-        self._parent: Record | None = None
+        needed = {other.name: self._record_of(other) for other in job.needs}
+        self._parent = needed[job.parent.name] if job.parent else None
         parent = None
-        if job.parent:
-            self._parent = context.records.load(job.recipe, job.parent.name)
-            if self._parent is None:
-                raise WeightsmithError(f"it is made from {job.parent.task}, which has not been built")
+        if job.parent and self._parent:
             parent = Parent(self.folder / job.parent.file, self._parent.entry.details), self._parent.entry
         self.dependencies = Dependencies(plan, project, context.sources, parent, context.threads, activity)
         if self.record:
             self.dependencies.expected = tuple(self.record.entry.found)
-        if job.parent and self._parent:
-            for path in context.folder.stamps(job.parent, self._parent.entry.files):
+        for other in job.needs:
+            entry = needed[other.name].entry
+            for path in context.folder.stamps(other, entry.files):
                 self.dependencies.watch(path)
-            trusted = self._trusted(job.parent.name)
-            if damage := context.folder.damage(job.parent, self._parent.entry.files, trusted):
-                raise WeightsmithError(
-                    f"it is made from {job.parent.task}, whose {next(iter(damage))} has changed"
-                )
+            if damage := context.folder.damage(other, entry.files, self._trusted(other.name)):
+                raise WeightsmithError(f"it is made from {other.task}, whose {next(iter(damage))} has changed")
+            if other in job.members:
+                files = {self.folder / file.path: file.blake3 for file in entry.files}
+                member = Member(self.folder / other.file, files, warnings_in(entry.checks))
+                self.dependencies.materials.members[other.name] = member
 
     def reusable(self) -> Iterator[tuple[Entry, bool]]:
         """Earlier results with the right bytes, the best first, each with whether its checks still hold."""
@@ -153,6 +155,11 @@ class Assessment:
             checkpoint = portable_path(dependencies.source().main, root)
             entry = with_checkpoint_name(entry, checkpoint, snapshot.stamps if snapshot else ())
         return entry
+
+    def _record_of(self, other: Job) -> Record:
+        if (record := self._context.records.load(other.recipe, other.name)) is None:
+            raise WeightsmithError(f"it is made from {other.task}, which has not been built")
+        return record
 
     def _trusted(self, name: str) -> dict[Path, Stamp]:
         snapshot = self._context.records.snapshot(self._plan.job.recipe, name)

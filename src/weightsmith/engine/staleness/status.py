@@ -32,8 +32,8 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
     context = BuildContext(project, usable_cores(), download=False)
     known: dict[str, Status] = {}
     for plan in plans:
-        parent = known.get(plan.job.parent.task) if plan.job.parent else None
-        if parent and parent.action not in ("none", "check"):
+        needed = (known[job.task] for job in plan.job.needs if job.task in known)
+        if parent := next((each for each in needed if each.action not in ("none", "check")), None):
             is_new = context.records.load(plan.job.recipe, plan.job.name) is None
             status = Status(plan.task, True, "wait", "first build" if is_new else f"{parent.task} is stale")
         elif context.records.is_fresh(plan):
