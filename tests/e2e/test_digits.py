@@ -52,12 +52,15 @@ def test_a_plain_build_makes_working_artifacts_and_then_has_nothing_to_do(projec
     assert other.artifacts() == project.artifacts()
 
 
-@pytest.mark.parametrize("command", ["list --all", "info digits:half", "clean --dry-run"])
-def test_overrides_work_under_doits_other_commands(project, command):
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [("list --all", "h.pth"), ("info digits:half", "h.pth"), ("clean --dry-run", "remove its files")],
+)
+def test_overrides_work_under_doits_other_commands(project, command, shown):
     project.copy_examples("digits", "resnet18")
     output = project.doit(*command.split(), "digits.artifacts.half.file=h.pth", ok=None).output
     assert "digits:half" in output and "Traceback" not in output
-    assert "h.pth" in output or command.startswith("clean")
+    assert shown in output
     assert (
         "Did you mean 'file'"
         in project.doit(*command.split(), "digits.artifacts.half.fiel=x", ok=False).output

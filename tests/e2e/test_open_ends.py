@@ -129,11 +129,15 @@ def test_mistakes_on_the_command_line(weights_project, words, message):
 
 
 @pytest.mark.parametrize(
-    "options", [["-n", "2", "-P", "process"], ["--reporter", "console"], ["--backend=dbm", "--db-file=db"]]
+    ("options", "shown"),
+    [
+        (["-n", "2", "-P", "process"], "3 built"),
+        (["--reporter", "console"], ".  net:half"),
+        (["--backend=dbm", "--db-file=db"], "3 built"),
+    ],
 )
-def test_doits_own_options_still_work(weights_project, options):
-    output = weights_project.doit(*options).output
-    assert "3 built" in output or "console" in options
+def test_doits_own_options_still_work(weights_project, options, shown):
+    assert shown in weights_project.doit(*options).output
     assert weights_project.weightsmith("status", "--exit-code").output.endswith("0 of 3 stale\n")
 
 

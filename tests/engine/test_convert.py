@@ -226,7 +226,7 @@ def test_what_was_passed_over_is_said(tree, note, remedy, capsys):
     assert note in said
     assert run("in.pt", "a.pt", *remedy).notes == []
     main(["inspect", "in.pt", "--json"])
-    assert tree is SOFT or json.loads(capsys.readouterr().out)["weights"][0]["notes"] == [said]
+    assert json.loads(capsys.readouterr().out)["weights"][0]["notes"] == [said]
 
 
 def test_a_rule_that_renames_nothing_is_said():

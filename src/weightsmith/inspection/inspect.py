@@ -20,6 +20,7 @@ from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.statistics import tensor_statistics
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
+from weightsmith.transforms.masks import soft_mask_notes
 
 SCHEMA_VERSION = 1
 
@@ -158,6 +159,7 @@ def _describe(
             *notes_on(checkpoint, place),
             *passed_over_notes(checkpoint, place, weights, masked=False),
             *stray_tensor_notes(checkpoint, weights),
+            *soft_mask_notes(weights),
             *oddity_notes(weights),
             *option_notes(weights),
         ],
