@@ -42,7 +42,9 @@ class BundleFormat(Format[BundleOptions]):
             if target.rstrip("/") != "." and not stays_inside(target.removeprefix(_PROJECT).rstrip("/")):
                 raise WeightsmithError(f"files: '{target}' must be a path inside the bundle, with no '..'")
             if not source.startswith(_PROJECT) and ".." in PurePosixPath(source).parts:
-                raise WeightsmithError(f"files: '{source}' leaves its artifact. Write a project's file as ./PATH")
+                raise WeightsmithError(
+                    f"files: '{source}' leaves its artifact. Write a project's file as ./PATH"
+                )
 
     def member_names(self) -> list[str]:
         sources = (source for source in self.options.files.values() if not source.startswith(_PROJECT))
@@ -61,7 +63,9 @@ class BundleFormat(Format[BundleOptions]):
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         """Only the files that it takes count. The project's own are facts already."""
         digests = _digests(materials)
-        taken = {f"its {name}": digests[file] for name, file in self._layout(materials).items() if file in digests}
+        taken = {
+            f"its {name}": digests[file] for name, file in self._layout(materials).items() if file in digests
+        }
         return taken | {"a warning": digest_json([each.warnings for each in materials.members.values()])}
 
     def write(self, materials: Materials, path: Path) -> Details:
@@ -114,7 +118,9 @@ def _of_member(target: str, member: Member, name: str, pattern: str) -> dict[str
     folder = member.path if is_folder else member.path.parent
     found = _placed(target, folder, pattern or ("." if is_folder else member.path.name), member)
     if not found:
-        there = listing((file.relative_to(folder).as_posix() for file in member.files if folder in file.parents), 12)
+        there = listing(
+            (file.relative_to(folder).as_posix() for file in member.files if folder in file.parents), 12
+        )
         raise WeightsmithError(f"files: '{name}/{pattern}' matches no file of '{name}', which has: {there}")
     # A data file or a shard is found by its name, which the file that it belongs to holds.
     for placed, file in list(found.items()):
@@ -133,5 +139,10 @@ def _placed(target: str, folder: Path, pattern: str, member: Member | None) -> d
         path = PurePosixPath(target, PurePosixPath(pattern).name if into else "")
         return {path.as_posix(): folder / name for name in names}
     is_fixed = (folder / pattern).is_dir()
-    fixed = PurePosixPath(*takewhile(lambda part: is_fixed or not glob.has_magic(part), PurePosixPath(pattern).parts))
-    return {PurePosixPath(target, PurePosixPath(name).relative_to(fixed)).as_posix(): folder / name for name in names}
+    fixed = PurePosixPath(
+        *takewhile(lambda part: is_fixed or not glob.has_magic(part), PurePosixPath(pattern).parts)
+    )
+    return {
+        PurePosixPath(target, PurePosixPath(name).relative_to(fixed)).as_posix(): folder / name
+        for name in names
+    }

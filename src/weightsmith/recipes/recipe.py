@@ -170,7 +170,8 @@ class _Reader:
         if name not in self._declared:
             hint = suggestion(name, (other for other in self._declared if other != children[-1]))
             raise SchemaError(
-                f"artifacts.{children[-1]}", f"no artifact '{name}'.{hint} A project's file is written ./{name}"
+                f"artifacts.{children[-1]}",
+                f"no artifact '{name}'.{hint} A project's file is written ./{name}",
             )
         return self._job(name, children)
 

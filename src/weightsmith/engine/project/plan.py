@@ -61,5 +61,5 @@ class RecipePlan(msgspec.Struct, frozen=True):
     plans: dict[str, Plan]
 
     def with_parents(self, name: str) -> list[Plan]:
-        parent = self.plans[name].job.parent
-        return [*(self.with_parents(parent.name) if parent else ()), self.plans[name]]
+        needed = (plan for other in self.plans[name].job.needs for plan in self.with_parents(other.name))
+        return list({plan.task: plan for plan in (*needed, self.plans[name])}.values())

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+from weightsmith.checks.warnings import warnings_in
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.cache.cache import Cache
 from weightsmith.engine.entry import Entry, OutputFile
@@ -20,7 +21,6 @@ from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME, with_checkpoi
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Member, Parent
 from weightsmith.schema.job import Job
-from weightsmith.checks.warnings import warnings_in
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import Stamp
 
@@ -61,7 +61,9 @@ class Assessment:
             for path in context.folder.stamps(other, entry.files):
                 self.dependencies.watch(path)
             if damage := context.folder.damage(other, entry.files, self._trusted(other.name)):
-                raise WeightsmithError(f"it is made from {other.task}, whose {next(iter(damage))} has changed")
+                raise WeightsmithError(
+                    f"it is made from {other.task}, whose {next(iter(damage))} has changed"
+                )
             if other in job.members:
                 files = {self.folder / file.path: file.blake3 for file in entry.files}
                 member = Member(self.folder / other.file, files, warnings_in(entry.checks))

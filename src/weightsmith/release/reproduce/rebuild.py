@@ -192,8 +192,8 @@ class Reproduction:
         plans, failures = self._plans[name], dict[str, str]()
         for plan in plans:
             job = plan.job
-            if job.parent and job.parent.name in failures:
-                failures[job.name] = f"{job.parent.task} failed: {failures[job.parent.name]}"
+            if failed := next((other for other in job.needs if other.name in failures), None):
+                failures[job.name] = f"{failed.task} failed: {failures[failed.name]}"
                 continue
             result = builder.build(plan, Activity(plan.task), [each.job for each in plans]).result
             if result.outcome == "failed":
