@@ -11,7 +11,7 @@ from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
-from weightsmith.engine.sources.kind_files import fetch_matching, folder_of
+from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, folder_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import Recognized
 from weightsmith.models.kinds.registry import kind_names, kind_of
@@ -34,7 +34,8 @@ def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Pat
             kind = kind_of(ModelSpec(Source(path), {"name": kind_name}))
             folder = root / beside if beside and not is_url(beside) else None
             if beside and is_url(beside) and (patterns := kind.file_patterns()):
-                folder = fetch_matching(beside, patterns, Downloads(root), Activity())
+                url = at_commit_of(beside, local, Downloads(root))
+                folder = fetch_matching(url, patterns, Downloads(root), Activity())
         except WeightsmithError as error:
             # A broken plugin, or a bucket that can't be listed, shouldn't keep a plain recipe from anyone.
             print(f"could not ask kind {kind_name}: {error}")

@@ -40,7 +40,9 @@ class Plan(msgspec.Struct, frozen=True):
     def local_inputs(self) -> list[str]:
         """The paths and globs that the recipe names."""
         parts = parts_of(self.job.spec.source)
-        paths = (*(part.path for part in parts), *self.build_files, *self.check_files)
+        kind = self.job.spec.kind
+        folders = [each for each in kind["files"] if each != "."] if isinstance(kind, dict) else []
+        paths = (*(part.path for part in parts), *folders, *self.build_files, *self.check_files)
         return [path for path in paths if not is_url(path)]
 
     @property

@@ -13,6 +13,7 @@ from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.engine.sources.pins import PINS
 from weightsmith.errors import DamagedError, WeightsmithError
 from weightsmith.storage.pins import Pin
+from weightsmith.storage.receipts import valid_receipt
 from weightsmith.storage.remote import Download, Layout
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.tensor import Tensor
@@ -55,6 +56,12 @@ class Downloads:
             if pin:
                 pin.accept(receipt.sha256, activity.warnings.append)
             return path
+
+    def version_of(self, local: Path) -> str | None:
+        """The commit that a download from the Hub was made at."""
+        downloads = self._root / DOWNLOADS
+        receipt = valid_receipt(downloads / local.relative_to(downloads).parts[0])
+        return receipt.version if receipt else None
 
     def names_in(self, url: str, activity: Activity) -> tuple[list[str], str | None]:
         """Ask the server for a folder's files, without fetching any. The Hub also tells the commit."""

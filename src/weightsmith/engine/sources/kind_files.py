@@ -1,6 +1,7 @@
 """The files that a kind reads beside the weights, such as a configuration and a tokenizer."""
 
 import glob
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -38,7 +39,8 @@ def find_kind_files(
     beside = folder_of(source.spec.parts()[0].path, source.main)
     for folder in filter(None, [beside, *kind.options.files]):
         if is_url(folder):
-            local = fetch_matching(folder, patterns, downloads, activity)
+            url = at_commit_of(folder, source.main, downloads) if folder == beside else folder
+            local = fetch_matching(url, patterns, downloads, activity)
             files = {name: local / name for name in files_under(local)}
         elif (root / folder).is_dir():
             files = _local_files(folder, patterns, root, found.globs)
@@ -59,6 +61,14 @@ def folder_of(path: str, local: Path) -> str | None:
     if scheme_of(path) in HTTP_SCHEMES:
         return None
     return path if local.is_dir() else path.partition("?")[0].rpartition("/")[0]
+
+
+def at_commit_of(url: str, checkpoint: Path, downloads: Downloads) -> str:
+    """A branch of the Hub may have moved since the weights were downloaded, and their files must fit them."""
+    # After `@a/b`, only the Hub knows where the branch's name ends.
+    match = re.fullmatch(r"(hf://(?:(?:dataset|space|model)s/)?[^/@]+/[^/@]+)(?:@[^/]+/?|(/.*))?", url)
+    commit = downloads.version_of(checkpoint) if match else None
+    return f"{match[1]}@{commit}{match[2] or ''}" if match and commit else url
 
 
 def fetch_matching(url: str, patterns: Sequence[str], downloads: Downloads, activity: Activity) -> Path:

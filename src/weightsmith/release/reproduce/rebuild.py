@@ -153,6 +153,8 @@ class Reproduction:
         named = [public(part["path"], root) for part in recorded_parts(source)]
         for part in recorded_parts(source):
             can_be_pinned = part is source or part in (source.get("average") or ())
+            # Among the recorded files, a kind's can't be told from an index's shards.
+            can_be_pinned &= not (data.get("kind") and str(part["path"]).endswith(".index.json"))
             if can_be_pinned and is_url(str(part["path"])) and not part.get("sha256"):
                 part["sha256"] = _recorded_pin(public(part["path"], root), named, digests)
         origin = (

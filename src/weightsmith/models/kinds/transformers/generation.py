@@ -9,6 +9,8 @@ import torch
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
+from weightsmith.errors import CheckError
+
 DECODE, ENCODE, DECODE_WITH_ENCODER = "<decoder>", "<encoder>", "<seq2seq decoder>"
 caches: Any = cache_utils
 # For each layer, its `key` and `value`; in seq2seq, those of its `decoder` and of its `encoder`.
@@ -58,6 +60,8 @@ def decode_with_encoder(
     cross_past = [layer["encoder"] for layer in past_key_values or ()]
     if use_cache_branch is None:
         cache = caches.EncoderDecoderCache(_filled(own_past), _filled(cross_past))
+    elif torch.compiler.is_exporting():
+        raise CheckError("torch.export can't follow a merged decoder: set `merged: false` under kind")
     else:
         flag, length = use_cache_branch.long()[0], encoder_hidden_states.shape[1]
         own_past = [_cut(layer, flag * layer["key"].shape[2]) for layer in own_past]

@@ -1,0 +1,31 @@
+"""The files that a kind reads beside weights on the Hub."""
+
+import pytest
+
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.kind_files import find_kind_files
+from weightsmith.engine.sources.opening import OpenSource
+from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Source
+
+
+def files_beside(root, url, refresh=False):
+    spec, downloads = ModelSpec(Source(url), {"name": "transformers"}), Downloads(root, refresh)
+    source = OpenSource(spec.source, root, downloads, Activity())
+    found = find_kind_files(spec, source, root, downloads, Activity())
+    return {name: file.read_bytes() for name, file in found.files.items()}
+
+
+@pytest.mark.parametrize("tail", ["", "/", "@main", "/model.safetensors"])
+def test_they_are_of_the_commit_that_the_weights_came_from(hub, get, tmp_path, tail):
+    wanted = {"config.json": b"{}", "vocab.txt": b"a", "1_Pooling/config.json": b"[]"}
+    hub.push("main", wanted | {"onnx/config.json": b"other", "modeling.py": b"code"})
+    get(url := f"hf://org/net{tail}")
+    hub.push("main", {"vocab.txt": b"b"})
+    assert files_beside(tmp_path, url) == wanted
+    assert files_beside(tmp_path, url, refresh=True) == wanted | {"vocab.txt": b"b"}
+
+
+def test_a_checkpoint_with_nothing_beside_it(hub, tmp_path):
+    assert files_beside(tmp_path, "hf://org/net") == {}
