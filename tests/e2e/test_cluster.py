@@ -66,7 +66,8 @@ def test_a_kinds_files_and_samples_go_along(project, cluster):
     tokenizer().save_pretrained(project / "words")
     project.write("texts.txt", "One.\nAnd two.\n")
     keys = {"kind": {"name": "transformers", "files": "words"}, "samples": {"text": "texts.txt"}}
-    project.recipe("net", {"source": {"path": "hf"}, **keys, "artifacts": {"own": {"format": "native"}}})
+    half = {"format": "native", "dtype": "float16"}
+    project.recipe("net", {"source": {"path": "hf"}, **keys, "artifacts": {"own": half}})
     assert "2 real samples" in project.doit(*cluster.using("a", "b")).output
     assert project.artifacts()["net/own/tokenizer.json"] == (project / "words/tokenizer.json").read_bytes()
     assert not project.doit().outcomes

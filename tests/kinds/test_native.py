@@ -123,6 +123,12 @@ def test_a_tied_head_is_stored_once(tmp_path):
     torch.testing.assert_close(type(model).from_pretrained(built.path)(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
+def test_a_half_model_that_generates_gets_no_warning(tmp_path, name):
+    save(tmp_path / "hf", name, tokenizer())
+    assert not staged(tmp_path, HALF).warnings()
+
+
 def test_other_weights_formats_load_through_the_library_too(tmp_path):
     save(tmp_path / "hf", "ViTModel")
     assert staged(tmp_path, {"format": "safetensors", "dtype": "float16"}).check()["outputs"]["error"] > 0

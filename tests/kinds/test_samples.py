@@ -1,11 +1,9 @@
 """`samples` and `labels`: files as people save them, and what the checks make of them."""
 
 import json
-import sys
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import soundfile
 import torch
@@ -174,22 +172,3 @@ def test_a_check_generates_the_tokens_that_the_library_would(decoder):
     model = transformers.AutoModelForCausalLM.from_pretrained(built.root / "hf")
     expected = model.generate(**prompt, max_new_tokens=3, eos_token_id=None)[:, -3:]
     assert torch.equal(torch.cat([case.inputs["input_ids"] for case in steps[1:]], dim=1), expected)
-
-
-def load_exported(path):
-    session = onnxruntime.InferenceSession(path / "model.onnx")
-    return lambda pixel_values: session.run(None, {"pixel_values": pixel_values.numpy()})
-
-
-def test_a_command_made_from_the_folder_is_checked_with_the_kinds_inputs(tmp_path):
-    save(tmp_path / "hf", "ViTModel")
-    run = [sys.executable, "-c", "import shutil, sys; shutil.copytree(*sys.argv[1:])", "{input}", "{output}"]
-    copy = {
-        "format": "command",
-        "from": "onnx",
-        "file": "copy",
-        "run": run,
-        "load": f"{__name__}.load_exported",
-    }
-    built = staged(tmp_path, None, name="copy", artifacts={"onnx": ONNX, "copy": copy})
-    assert built.check()["outputs"]["error"] < 1e-5

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine.downloads.helpers import weights
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
@@ -20,9 +21,10 @@ def files_beside(root, url, refresh=False):
 @pytest.mark.parametrize("tail", ["", "/", "@main", "/model.safetensors"])
 def test_they_are_of_the_commit_that_the_weights_came_from(hub, get, tmp_path, tail):
     wanted = {"config.json": b"{}", "vocab.txt": b"a", "1_Pooling/config.json": b"[]"}
-    hub.push("main", wanted | {"onnx/config.json": b"other", "modeling.py": b"code"})
+    others = {"model.safetensors": weights(), "onnx/config.json": b"other", "modeling.py": b"code"}
+    hub.push("main", wanted | others)
     get(url := f"hf://org/net{tail}")
-    hub.push("main", {"vocab.txt": b"b"})
+    hub.push("main", wanted | others | {"vocab.txt": b"b"})
     assert files_beside(tmp_path, url) == wanted
     assert files_beside(tmp_path, url, refresh=True) == wanted | {"vocab.txt": b"b"}
 

@@ -62,8 +62,10 @@ def _allow_sizes_under_two(program: ExportedProgram) -> None:
     """torch traces as if each size were 2 or more, and means the program to take 0 and 1 as well. But what
     it has concluded from that stays behind as conditions, which refuse a batch of one in attention, or a
     `past + new` under 4. Whether the program is right at those sizes is for the checks to find."""
+    has_sum = any(" + " in guard for guard in program._guards_code)
     for size, span in program.range_constraints.items():
-        if not size.is_Symbol:
+        # A mask as long as such a sum has a symbol of its own. The guard with the sum still holds it.
+        if not size.is_Symbol or (has_sum and span.lower == 4):
             program.range_constraints[size] = type(span)(0, span.upper)
     program._guards_code[:] = [guard for guard in program._guards_code if not _rules_out_one(guard)]
 
