@@ -140,7 +140,7 @@ class RuntimeFormat(Format[OptionsT]):
             yield run
 
     def timed(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Loaded]:
-        self.materials = materials
+        self.materials, self.details = materials, details
         return self.load(path, self.tools)
 
     def checked_dims(self, details: Details) -> list[str]:
