@@ -28,7 +28,7 @@ STATE = network().state_dict()
         (b"Entry not found", "is text, not a checkpoint. It starts: 'Entry not found'"),
         (bytes(4096), "starts with zeros"),
         (gzip.compress(b"x")[:-4], "compressed, and is truncated"),
-        (b"GGUF\x03\x00\x00\x00", "GGUF"),
+        (b"GGUF\x03\x00\x00\x00", "ends inside its GGUF header"),
         (b"\x08\x08\x12\x07pytorch", "an ONNX model, not a checkpoint"),
         (b"\xde\xad\xbe\xef" * 9, "starts with de ad be ef"),
         (b"\xff" * 5 + bytes(3) + b"{}", "limit of 128,000,000 bytes"),

@@ -124,6 +124,10 @@ def _open_file(file: SourceFile, choose: Callable[["Members"], Checkpoint] | Non
             from weightsmith.checkpoints.readers.numpy import read_npy
 
             return read_npy(file)
+        if kind == "gguf":
+            from weightsmith.checkpoints.readers.gguf import read_gguf
+
+            return read_gguf(file)
         if kind in ("tar", "compressed"):
             from weightsmith.checkpoints.members import Members, NestedArchive, Packed
             from weightsmith.checkpoints.readers.tar_archive import tar_members

@@ -8,7 +8,7 @@ from typing import Literal
 
 from weightsmith.errors import WeightsmithError
 
-Kind = Literal["zip", "legacy", "pickle", "safetensors", "npy", "json", "onnx", "tar", "compressed"]
+Kind = Literal["zip", "legacy", "pickle", "safetensors", "npy", "gguf", "json", "onnx", "tar", "compressed"]
 
 HEAD_BYTES = 512
 # The module of the standard library for each signature.
@@ -28,7 +28,6 @@ _OTHER_FILES = {
     b"7z\xbc\xaf": f"a 7-Zip archive. {_UNPACK}",
     b"Rar!": f"a RAR archive. {_UNPACK}",
     b"\x89HDF": "an HDF5 file, as Keras writes. Save its weights as .npz or safetensors.",
-    b"GGUF": "a GGUF file. Use the checkpoint that it was made from.",
 }
 
 
@@ -60,6 +59,8 @@ def kind_of(head: bytes) -> Kind | None:
         return "pickle"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
+    if head.startswith(b"GGUF"):
+        return "gguf"
     if _ONNX.match(head):
         return "onnx"
     if _JSON.match(head):

@@ -71,6 +71,9 @@ class Format(ABC, Generic[OptionsT]):
     check_keys: ClassVar[tuple[str, ...]] = ()
     # Whether the user's program writes it, from files: once for all `graphs`, and without the model.
     runs_a_program: ClassVar[bool] = False
+    # Whether `check` compares it with the source model, because its runtime doesn't take the model's inputs.
+    # Then `runner` is never asked for, and it isn't timed.
+    compares_by_itself: ClassVar[bool] = False
     # The distributions that it needs and Weightsmith doesn't. A built-in format's extra installs them.
     requires: ClassVar[tuple[str, ...]] = ()
     # Where the artifact is a folder of graphs: the one that this instance writes.
@@ -138,6 +141,10 @@ class Format(ABC, Generic[OptionsT]):
 
     def implied_files(self, root: Path) -> dict[str, Path]:
         """Files that `write` reads and that only a look at this machine finds, by a name for messages."""
+        return {}
+
+    def implied_check_files(self, root: Path) -> dict[str, Path | None]:
+        """As `implied_files`, for the programs that only `check` runs. None stands for one that is absent."""
         return {}
 
     def copied_entries(self) -> Collection[str]:

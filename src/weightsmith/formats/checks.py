@@ -18,12 +18,13 @@ def check_artifact(format_: Format[Any], materials: Materials, staging: Path, de
     path, check = staging / format_.job.file, format_.options.check
     materials.progress("checking")
     materials.warnings |= details.get("warnings", {})
-    if format_.can_run():
+    is_run = format_.can_run() and not format_.compares_by_itself
+    if is_run:
         settle(format_, materials)
     results = {} if is_folder(format_) else dict(format_.check(materials, path, details) or {})
     if check.max_size is not None:
         results["max_size"] = _check_size(staging, check.max_size)
-    if format_.job.spec.has_model and format_.can_run():
+    if format_.job.spec.has_model and is_run:
         results |= _check_graphs(format_, materials, path, details)
     warnings = [{"code": code, "message": text} for code, text in materials.warnings.items()]
     if accepted := [warning["code"] for warning in warnings if warning["code"] in check.accept]:

@@ -24,6 +24,7 @@ BUILT_IN = {
     "executorch": "weightsmith.formats.executorch.format:ExecutorchFormat",
     "ncnn": "weightsmith.formats.ncnn.format:NcnnFormat",
     "litert": "weightsmith.formats.litert.format:LitertFormat",
+    "gguf": "weightsmith.formats.gguf.format:GgufFormat",
     "bins": "weightsmith.formats.bins:BinsFormat",
     "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",
     "bundle": "weightsmith.formats.bundle:BundleFormat",

@@ -42,6 +42,9 @@ def bench(request: BenchRequest, tell: Callable[[Reply], None]) -> None:
             given = replace(given, plan=replace(given.plan, job=job))
             tell(Progress(f"loading {job.task}"))
             format_ = format_of(job)
+            if format_.compares_by_itself:
+                tell(Note(f"{job.task} is not timed: its runtime doesn't take the model's inputs"))
+                continue
             # A weights file is loaded into a model, so it needs a session that holds no other.
             materials = (for_graphs if format_.is_graph() else Loader()).materials(given, format_)
             settle(format_, materials)

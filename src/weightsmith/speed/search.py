@@ -159,7 +159,9 @@ class Searcher:
             return _figures(materials), str(error)
         return strict_json(checks), ""
 
-    def _time(self, format_: Format[Any], materials: Materials, path: Path, details: Details) -> float:
+    def _time(self, format_: Format[Any], materials: Materials, path: Path, details: Details) -> float | None:
+        if format_.compares_by_itself:
+            return None
         materials.progress("timing")
         with artifact_call(format_, materials, path, details) as call:
             calls = [call]

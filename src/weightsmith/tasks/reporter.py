@@ -131,6 +131,8 @@ def _check_figures(checks: dict[str, Any]) -> list[str]:
         figures.append(f"error {outputs['error']:.2g}")
         if "samples" in outputs:
             figures.append(counted(outputs["samples"], "real sample" if outputs["real"] else "noise sample"))
+    if logits := checks.get("logits"):
+        figures.append(f"KL {logits['kl_divergence']:.2g} in {logits['runtime']}")
     if top1 := checks.get("top1"):
         figures.append(f"top-1 {top1['agreement']:.1%}")
     if accuracy := checks.get("accuracy"):

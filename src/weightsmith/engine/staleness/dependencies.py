@@ -154,6 +154,12 @@ class Dependencies:
         facts |= self._option_facts({f"its {key}": plan.job.options[key] for key in self.format.check_keys})
         facts |= self._recipe_facts(plan.compares, plan.compares) | self._file_facts(plan.check_files)
         facts |= self._kind_facts(inputs=True) if plan.compares and plan.job.spec.kind else {}
+        for name, path in self.format.implied_check_files(self._root).items():
+            facts[f"other:{name}"] = self._digest(str(path)) if path else "absent"
+            self.ambient |= self.observe({"env:PATH": None})
+            # Installing a program changes a folder of PATH.
+            for folder in () if path else filter(os.path.isabs, os.get_exec_path()):
+                self._found_stamps.setdefault(folder, settled_stamp(Path(folder)))
         if plan.job.options["check"].get("accuracy_drop") is not None:
             facts |= self._option_facts({"labels": plan.job.spec.labels})
         if plan.job.parent:

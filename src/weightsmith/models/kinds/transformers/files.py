@@ -32,13 +32,13 @@ def has_any(names: Iterable[str], patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
-def read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path, name: str = CONFIG) -> dict[str, Any]:
     try:
         config = json.loads(file.read_bytes())
     except ValueError as error:
-        raise WeightsmithError(f"the model's {CONFIG} is not valid JSON: {error}") from None
+        raise WeightsmithError(f"the model's {name} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
-        raise WeightsmithError(f"the model's {CONFIG} must hold an object")
+        raise WeightsmithError(f"the model's {name} must hold an object")
     return config
 
 

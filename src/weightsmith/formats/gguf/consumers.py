@@ -1,0 +1,66 @@
+"""Running a GGUF file as its users do: in llama.cpp, or with transformers' reader."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from weightsmith.errors import CheckError
+from weightsmith.formats.gguf import llama_cpp
+from weightsmith.formats.gguf.files import open_gguf
+
+# A float32 cache and plain attention on the CPU leave only the error that is in the file.
+_EXACT = ("-ngl", 0, "--device", "none", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--fit", "off")
+
+
+def llama_cpp_ids(path: Path, text: str) -> list[int]:
+    with tempfile.TemporaryDirectory() as folder:
+        (prompt := Path(folder, "prompt")).write_bytes(text.encode())
+        printed = llama_cpp.run(
+            llama_cpp.TOKENIZE, ["-m", path, "-f", prompt, "--ids", "--no-escape"], CheckError
+        )
+    return list(json.loads(printed.splitlines()[-1]))
+
+
+def llama_cpp_logits(path: Path, text: str, room: int, threads: int) -> tuple[list[int], torch.Tensor]:
+    """The ids that it makes of a text of at most `room` tokens, and the logits after each."""
+    with tempfile.TemporaryDirectory() as folder:
+        prompt, output = Path(folder, "prompt"), Path(folder, "results.gguf")
+        prompt.write_bytes(text.encode())
+        arguments = ["-m", path, "-bf", prompt, "-o", output, "-c", room, "-b", room, "-t", threads]
+        llama_cpp.run(llama_cpp.RESULTS, [*arguments, "--no-escape", *_EXACT], CheckError)
+        results = open_gguf(output).tensors
+        ids = results["tokens"].array().tolist()
+        return ids, torch.from_numpy(results["logits"].array().reshape(len(ids), -1))
+
+
+def transformers_model(path: Path, config: Any) -> torch.nn.Module:
+    """Its reader knows no rope scaling, so it gets the source's configuration."""
+    library: Any = transformers
+    if config.model_type == "mistral":
+        # GGUF knows it only as a Llama, which it is within its sliding window.
+        shared = library.LlamaConfig().to_dict().keys() - {"model_type", "architectures"}
+        config = library.LlamaConfig(
+            **{key: value for key, value in config.to_dict().items() if key in shared}
+        )
+    try:
+        module, report = library.AutoModelForCausalLM.from_pretrained(
+            path.parent,
+            gguf_file=path.name,
+            config=copy.deepcopy(config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise CheckError(f"transformers can't open it: {type(error).__name__}: {str(error)[:600]}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise CheckError(f"transformers finds no {missing[0]} in it")
+    opened: torch.nn.Module = module.eval()
+    return opened

@@ -1,0 +1,246 @@
+"""Writing GGUF files, as the gguf package and transformers read them. llama.cpp has tests of its own."""
+
+import hashlib
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from tests.formats.gguf.models import BYTE_LEVEL, ROWS, TEMPLATE, edit, save, staged
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.formats.gguf import architecture, llama_cpp, tensors, tokenizer
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FEW = {"samples": 4}
+
+
+@pytest.fixture(autouse=True)
+def _without_llama_cpp(monkeypatch):
+    monkeypatch.setattr(llama_cpp, "can_check", lambda: False)
+
+
+def field(made, key):
+    found = gguf.GGUFReader(made.path).get_field(key)
+    return found and found.contents()
+
+
+def stored(made):
+    return {each.name: each for each in gguf.GGUFReader(made.path).tensors}
+
+
+def confidence(model):
+    ids = torch.arange(3, 23)[None]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": ids - 3}
+    return float(model(**inputs).softmax(-1).amax(-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("family", "style", "config"),
+    [
+        (
+            "Llama",
+            "llama-bpe",
+            {"tie_word_embeddings": True, "rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
+        ),
+        ("Mistral", "metaspace", {"head_dim": 16}),
+        ("Qwen2", "qwen2", {}),
+        ("Qwen3", "qwen2", {"head_dim": 16}),
+    ],
+)
+def test_without_llama_cpp_transformers_reads_it_and_the_build_says_so(tmp_path, family, style, config):
+    save(tmp_path, family, style, **config)
+    results = staged(tmp_path, check=FEW).check()
+    assert results["logits"]["runtime"] == "transformers"
+    assert results["outputs"]["error"] < 1e-6
+    assert [each["code"] for each in results["warnings"]] == ["no-llama-cpp"]
+
+
+def test_a_file_without_the_permutation_fails(tmp_path, monkeypatch):
+    save(tmp_path)
+    monkeypatch.setattr(tensors, "interleaved", lambda tensor, head_size: tensor)
+    with pytest.raises(CheckError, match="its logits are over the tolerance"):
+        staged(tmp_path, dtype="float16", check=FEW).check()
+
+
+def test_a_changed_file_fails(tmp_path):
+    save(tmp_path)
+    made = staged(tmp_path)
+    data = made.path.read_bytes()
+    made.path.write_bytes(data.replace(b"smollm", b"falcon"))
+    with pytest.raises(CheckError, match=r"tokenizer\.ggml\.pre is not what the source says"):
+        made.check()
+    made.path.write_bytes(data[:-4] + bytes(4))
+    with pytest.raises(CheckError, match=r"the values of token_embd\.weight"):
+        made.check(alone=True)
+
+
+def test_a_quantized_file_needs_a_check_and_reports_the_divergence(tmp_path):
+    save(tmp_path, intermediate_size=48)
+    with pytest.raises(CheckError, match=r"(?s)KL divergence 0\.\d+.*check: \{tolerance: 0\.\d+\}"):
+        staged(tmp_path, quantize="q4_0").check()
+    with pytest.raises(CheckError, match="top-1 agreement is under"):
+        staged(tmp_path, quantize="q4_0", check={"top1": 0.999}).check()
+    (tmp_path / "texts.txt").write_text("One sample.\n" + "A very long one. " * 400)
+    recipe = {"samples": {"text": "texts.txt"}}
+    made = staged(tmp_path, recipe, quantize="q4_0", keep_dtype=["*.0.*v_proj*"], check={"tolerance": 0.5})
+    results = made.check()
+    assert results["logits"]["kl_divergence"] > 1e-4
+    assert results["outputs"]["samples"] == 2
+    types = {name: each.tensor_type.name for name, each in stored(made).items()}
+    names = ("blk.1.attn_v", "output", "blk.0.attn_v", "blk.0.ffn_down", "output_norm")
+    assert [types[f"{name}.weight"] for name in names] == ["Q4_0", "Q8_0", "F32", "F32", "F32"]
+
+
+def test_a_metric_scores_the_files_weights(tmp_path):
+    save(tmp_path)
+    metric = {"_target_": "tests.formats.gguf.test_gguf.confidence", "max_drop": 0.5}
+    recipe = {"options": {"cache": False}}
+    scores = staged(tmp_path, recipe, quantize="q4_0", check={"metric": metric} | FEW).check()["metric"]
+    assert scores["source"] != scores["artifact"]
+
+
+def test_matrices_keep_the_sources_type_and_vectors_are_float32(tmp_path):
+    save(tmp_path, tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "hf")
+    for dtype, name in ((None, "BF16"), ("float16", "F16")):
+        found = stored(made := staged(tmp_path, dtype=dtype))
+        assert {(len(each.shape), each.tensor_type.name) for each in found.values()} == {
+            (1, "F32"),
+            (2, name),
+        }
+        assert "output.weight" not in found
+        assert field(made, "general.file_type") == gguf.LlamaFileType[f"MOSTLY_{name}"]
+
+
+def test_an_adapter_is_merged(tmp_path):
+    import peft
+
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj", "q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(save(tmp_path), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    made = staged(tmp_path, {"source": {"path": "hf", "lora": "adapter"}}, check=FEW)
+    expected = adapted.merge_and_unload().model.layers[1].self_attn.v_proj.weight.detach()
+    np.testing.assert_allclose(stored(made)["blk.1.attn_v.weight"].data, expected, atol=1e-6)
+    assert made.check()["outputs"]["error"] < 1e-5
+
+
+def test_the_bytes_follow_from_the_model_alone(tmp_path):
+    state = save(tmp_path, style="prepend").state_dict()
+    for index, tensor in enumerate(state.values()):
+        tensor.copy_((torch.arange(tensor.numel()) * (7 + index) % 101 - 50).reshape(tensor.shape) / 64)
+    safetensors.torch.save_file(state, tmp_path / "hf/model.safetensors")
+    spec = json.loads((tmp_path / "hf/tokenizer.json").read_bytes())
+    spec["model"] |= {
+        "vocab": {"<unk>": 0, "<s>": 1, "</s>": 2, "<0x0A>": 3, "a": 4, "aa": 5},
+        "merges": ["a a"],
+    }
+    edit(tmp_path, "tokenizer.json", model=spec["model"])
+    shutil.copytree(tmp_path / "hf", tmp_path / "b c/hf", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(dict(reversed(state.items())), tmp_path / "b c/hf/pytorch_model.bin")
+    for root in (tmp_path, tmp_path / "b c"):
+        files = (
+            staged(root, **keys).path.read_bytes() for keys in ({"dtype": "float16"}, {"quantize": "q4_0"})
+        )
+        assert [hashlib.sha256(data).hexdigest()[:16] for data in files] == [
+            "bb375a61e1725508",
+            "e0b8dd61157dc092",
+        ]
+
+
+@pytest.mark.parametrize("rope", [{"type": "linear", "factor": 2}, YARN | {"type": "yarn"}, LLAMA3])
+def test_old_and_new_spellings_of_rope_scaling_agree(rope):
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 64)
+    config = sizes | {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2}
+    renamed = {
+        key.replace("type", "rope_type") if key == "type" else key: value for key, value in rope.items()
+    }
+    old = architecture.architecture_of(config | {"rope_theta": 500, "rope_scaling": rope})
+    assert old == architecture.architecture_of(config | {"rope_parameters": renamed | {"rope_theta": 500.0}})
+    assert old != architecture.architecture_of(config | {"rope_theta": 500})
+    assert old.metadata["llama.rope.freq_base"] == 500
+
+
+def test_a_sliding_window_bounds_the_context(tmp_path):
+    save(tmp_path, "Mistral", sliding_window=48)
+    assert field(staged(tmp_path), "llama.context_length") == 48
+
+
+@pytest.mark.parametrize("style", BYTE_LEVEL)
+def test_a_pre_tokenizer_is_recognised(style):
+    from tests.formats.gguf.models import tokenizer as made
+
+    assert tokenizer.byte_level_name(json.loads(made(style).backend_tokenizer.to_str())) == style
+
+
+def test_tokens_and_templates(tmp_path):
+    save(tmp_path, style="llama-bpe")
+    edit(tmp_path, "generation_config.json", eos_token_id=[2, 0])
+    (tmp_path / "hf/additional_chat_templates").mkdir()
+    (tmp_path / "hf/additional_chat_templates/tool_use.jinja").write_text("tools")
+    fields = {key: each.contents() for key, each in gguf.GGUFReader(staged(tmp_path).path).fields.items()}
+    types = dict(zip(fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"], strict=True))
+    assert len(types) == ROWS
+    kinds = [gguf.TokenType(types[each]).name for each in ("a", "<s>", "<think>", f"[PAD{ROWS - 1}]")]
+    assert kinds == ["NORMAL", "CONTROL", "USER_DEFINED", "UNUSED"]
+    assert [fields[f"tokenizer.ggml.{role}_token_id"] for role in ("bos", "eos", "eot")] == [1, 2, 0]
+    assert fields["tokenizer.ggml.add_bos_token"] is True
+    assert fields["tokenizer.chat_template"] == TEMPLATE
+    assert fields["tokenizer.chat_template.tool_use"] == "tools"
+    shutil.rmtree(tmp_path / "hf/additional_chat_templates")
+    (tmp_path / "hf/chat_template.jinja").unlink()
+    edit(tmp_path, "tokenizer_config.json", chat_template=[{"name": "default", "template": "older"}])
+    assert field(staged(tmp_path), "tokenizer.chat_template") == "older"
+
+
+def test_older_tokenizer_files_are_converted(tmp_path):
+    save(tmp_path, "Qwen2", "qwen2")
+    model = json.loads((tmp_path / "hf/tokenizer.json").read_bytes())["model"]
+    (tmp_path / "hf/tokenizer.json").unlink()
+    (tmp_path / "hf/vocab.json").write_text(json.dumps(model["vocab"]))
+    lines = ["#version: 0.2", *map(" ".join, model["merges"])]
+    (tmp_path / "hf/merges.txt").write_text("\n".join(lines), encoding="utf-8")
+    edit(tmp_path, "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    assert field(staged(tmp_path), "tokenizer.ggml.pre") == "qwen2"
+
+
+@pytest.mark.parametrize(
+    ("style", "config", "keys", "cause"),
+    [
+        ("unknown", {}, {}, "doesn't know this pre-tokenizer"),
+        ("gpt-2", {"model_type": "gemma"}, {}, "doesn't know the architecture 'gemma'"),
+        ("gpt-2", {"hidden_act": "gelu"}, {}, "with silu"),
+        ("gpt-2", {"hidden_size": None}, {}, r"config\.json.*hidden_size"),
+        ("gpt-2", {"rope_scaling": {"type": "longrope"}}, {}, "rope scaling 'longrope'"),
+        ("gpt-2", {"rope_scaling": YARN | {"type": "yarn", "beta_fast": 8}}, {}, "beta_fast 32"),
+        ("gpt-2", {"vocab_size": 100}, {}, "only 100 embeddings"),
+        ("gpt-2", {"num_hidden_layers": 1}, {}, r"no place for model\.layers\.1"),
+        ("gpt-2", {}, {"drop": ["lm_head.*"]}, "have no lm_head"),
+        ("gpt-2", {}, {"quantize": "q8_0", "dtype": "float16"}, "dtype can't be used here"),
+        ("gpt-2", {}, {"quantize": "q4_k_m"}, "needs llama-quantize"),
+    ],
+)
+def test_what_is_refused(tmp_path, monkeypatch, style, config, keys, cause):
+    save(tmp_path, style=style)
+    edit(tmp_path, "config.json", **config)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(WeightsmithError, match=cause):
+        staged(tmp_path, **keys)
+
+
+def test_a_build_follows_the_template_and_llama_cpp(project):
+    save(project.root)
+    project.recipe("lm", "defaults: [{artifacts: [gguf]}, _self_]\nsource: {path: hf}\nkind: transformers")
+    (project / "bin").mkdir()
+    env = {"PATH": str(project / "bin")}
+    run = project.doit(env=env)
+    assert run.outcomes == {"lm:gguf": "built"}
+    assert "no-llama-cpp" in run.output
+    assert project.doit(env=env).outcomes == {}
+    project.write("bin/llama-results", "#!/bin/sh\n").chmod(0o755)
+    assert "llama-results" in project.weightsmith("status", env=env, ok=None).output
+    project.write("hf/chat_template.jinja", "another")
+    assert "chat_template.jinja" in project.weightsmith("status", env=env, ok=None).output
