@@ -1,10 +1,11 @@
 """What quantizing gains, and what `weightsmith tune` finds. It downloads the pretrained models once.
 
-python -m benchmarks.tuning [resnet18] [sst2] [--samples 512] [--keep DIR]
+python -m benchmarks.tuning [resnet18] [sst2] [--samples 512] [--minutes 10] [--keep DIR]
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -44,7 +45,7 @@ def resnet18(root: Path) -> None:
         print(f"{each['task']:16} {each['median_ms']:6.1f} ms ±{each['noise']:.0%}  {ratio:.2f}× float32")
 
 
-def text_model(root: Path, name: str, samples: int) -> None:
+def text_model(root: Path, name: str, samples: int, minutes: float) -> None:
     (root / "reviews.txt").write_text("\n".join(reviews(samples, 0)))
     variant = {"format": "onnx", "from": "fp32", "quantize": "dynamic"}
     recipe = {
@@ -58,10 +59,10 @@ def text_model(root: Path, name: str, samples: int) -> None:
         },
     }
     (root / f"recipes/{name}.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-    start = time.monotonic()
-    found = weightsmith(root, "tune", f"{name}:tuned", "--for", "size")
-    minutes = (time.monotonic() - start) / 60
-    print(f"{name}: {len(found['candidates'])} candidates in {minutes:.1f} minutes, export included")
+    start, used = time.monotonic(), sum(os.times()[2:4])
+    found = weightsmith(root, "tune", f"{name}:tuned", "--for", "size", f"--minutes={minutes}")
+    took, used = time.monotonic() - start, sum(os.times()[2:4]) - used
+    print(f"{name}: {len(found['candidates'])} candidates in {took:.0f} s, {used:.0f} s of CPU time")
     print("  best:", *found["best"]["overrides"])
     subprocess.run([program("doit"), name, *found["best"]["overrides"]], cwd=root, check=True)
     files = {each: root / f"artifacts/{name}/{each}/model.onnx" for each in recipe["artifacts"]}
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument(
         "--samples", type=int, default=512, help="for the search and its confirmation together"
     )
+    parser.add_argument("--minutes", type=float, default=10, help="for each search")
     parser.add_argument("--keep", type=Path, help="make the project in this folder, and leave it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +106,7 @@ def main() -> None:
             if part == "resnet18":
                 resnet18(root)
             else:
-                text_model(root, part, options.samples)
+                text_model(root, part, options.samples, options.minutes)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def scatters(model: ShownModel) -> Iterator[Scatter]:
     for threads in sorted({each.threads for each in model.timings.values()}):
         timings = {name: each for name, each in model.timings.items() if each.threads == threads}
         medians = {name: each.median_ms for name, each in timings.items()}
-        caption = f"median on this machine, {counted(threads, 'thread')}"
+        caption = f"median, {counted(threads, 'thread')}"
         baselines = {each.source_ms for each in timings.values()}
         time = baselines.pop() if len(baselines) == 1 else 0
         source = (model.source_size, time) if time else None
