@@ -1,6 +1,6 @@
 """What quantizing gains, and what `weightsmith tune` finds. It downloads the pretrained models once.
 
-python -m benchmarks.tuning [resnet18] [sst2] [--samples 512] [--minutes 10] [--keep DIR]
+python -m benchmarks.tuning [resnet18] [sst2] [sst2-hard] [--samples 512] [--minutes 10] [--keep DIR]
 """
 
 import argparse
@@ -20,7 +20,9 @@ import yaml
 from benchmarks.measure import REPOSITORY, new_project, program
 from benchmarks.reviews import reviews
 
-TEXT_MODELS = {"sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+# The share of reviews that both praise and blame. Those are the ones on which rounding changes the answer.
+DIVIDED = {"sst2": 0.2, "sst2-hard": 1.0}
 AGREEMENT = 0.99
 
 
@@ -46,15 +48,15 @@ def resnet18(root: Path) -> None:
 
 
 def text_model(root: Path, name: str, samples: int, minutes: float) -> None:
-    (root / "reviews.txt").write_text("\n".join(reviews(samples, 0)))
+    (root / "reviews.txt").write_text("\n".join(reviews(samples, 0, DIVIDED[name])))
     variant = {"format": "onnx", "from": "fp32", "quantize": "dynamic"}
     recipe = {
-        "source": {"path": f"hf://{TEXT_MODELS[name]}"},
+        "source": {"path": f"hf://{SST2}"},
         "kind": "transformers",
         "samples": {"text": "reviews.txt"},
         "artifacts": {
             "fp32": {"format": "onnx"},
-            "int8": variant | {"check": {"top1": 0}},
+            "int8": variant | {"check": {"top1": 0, "samples": 8}},
             "tuned": variant | {"check": {"top1": AGREEMENT}},
         },
     }
@@ -65,9 +67,10 @@ def text_model(root: Path, name: str, samples: int, minutes: float) -> None:
     print(f"{name}: {len(found['candidates'])} candidates in {took:.0f} s, {used:.0f} s of CPU time")
     print("  best:", *found["best"]["overrides"])
     subprocess.run([program("doit"), name, *found["best"]["overrides"]], cwd=root, check=True)
-    files = {each: root / f"artifacts/{name}/{each}/model.onnx" for each in recipe["artifacts"]}
-    for each, agreement in agreements(TEXT_MODELS[name], files, reviews(2 * samples, 1)).items():
-        size, whole = (files[key].stat().st_size for key in (each, "fp32"))
+    files = {each: root / f"artifacts/{name}/{each}/model.onnx" for each in ("int8", "tuned")}
+    whole = (root / f"artifacts/{name}/fp32/model.onnx").stat().st_size
+    for each, agreement in agreements(SST2, files, reviews(2 * samples, 1, DIVIDED[name])).items():
+        size = files[each].stat().st_size
         print(f"  {each:6} {size / 1e6:6.1f} MB  {whole / size:.2f}× smaller  {agreement:.2%} on new reviews")
 
 
@@ -93,7 +96,7 @@ def agreements(repository: str, files: dict[str, Path], texts: list[str]) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["resnet18", *TEXT_MODELS])
+    parser.add_argument("parts", nargs="*", default=["resnet18", *DIVIDED])
     parser.add_argument(
         "--samples", type=int, default=512, help="for the search and its confirmation together"
     )

@@ -43,6 +43,9 @@ def test_it_builds_from_the_record_alone_and_leaves_the_project_alone(project):
     assert rebuilt(project, folder) == ({"half": "identical", "bins": "identical"}, "")
     assert contents(project.root) == before
     assert reproduction(project, folder).changed_documents() == []
+    page = folder / "report.html"
+    page.write_bytes(page.read_bytes().replace(b'"Matplotlib ', b'"Matplotlib 0.'))
+    assert reproduction(project, folder).changed_documents() is None
 
 
 def test_it_names_the_input_the_library_and_the_tensor(project):

@@ -10,14 +10,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from weightsmith.cli.progress import progress
-from weightsmith.engine.project.lock import exclusive
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.staleness.records import Records
 from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.speed.messages import BenchRequest, Note
-from weightsmith.speed.process import alone, built_request, replies
+from weightsmith.speed.process import alone, built_request, holding, replies
 from weightsmith.speed.timings import Timing, save_timing
 from weightsmith.tasks.embedded import open_project
 from weightsmith.text import escape_controls, table
@@ -45,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     project = open_project(overrides)
     plans = _runnable(project, [word for word in arguments.words if "=" not in word])
     timings: list[Timing] = []
-    with exclusive(project.root):
+    with holding(project):
         built = _built(project, plans, overrides)
         has_failed = len(built) < len(plans)
         with alone():

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightsmith.cli.progress import progress
-from weightsmith.engine.project.lock import exclusive
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError, listing
@@ -20,6 +19,7 @@ from weightsmith.formats.search import Goal
 from weightsmith.release.overview import figure, percent
 from weightsmith.speed.candidates import best_of, overrides, recipe_lines, unbeaten
 from weightsmith.speed.messages import Candidate, Note
+from weightsmith.speed.process import holding
 from weightsmith.speed.tune import tune
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
@@ -74,7 +74,7 @@ def _search(project: Project, plan: Plan, goal: Goal, deadline: float) -> tuple[
     found: dict[str, Candidate] = {}
     try:
         with (
-            exclusive(project.root),
+            holding(project),
             progress(plan.task) as activity,
             contextlib.closing(tune(project, plan, goal, deadline, activity)) as replies,
         ):

@@ -42,9 +42,17 @@ def write_artifact(format_: Format[Any], materials: Materials, path: Path) -> De
 def summary_of(format_: Format[Any], details: Details) -> str:
     if not is_folder(format_):
         return format_.summary(details)
-    each = {own.summary(details["graphs"][name]) for name, own in graph_formats(format_).items()}
+    graphs: dict[str, list[str]] = {}
+    for name, own in graph_formats(format_).items():
+        for words in dict.fromkeys(filter(None, own.summary(details["graphs"][name]).split(", "))):
+            graphs.setdefault(words, []).append(name)
+    # What doesn't hold for every graph says where it does.
+    each = [
+        words if len(where) == len(details["graphs"]) else f"{words} in {' + '.join(where)}"
+        for words, where in graphs.items()
+    ]
     names = " + ".join(details["graphs"]) if len(details["graphs"]) > 1 or "side_files" not in details else ""
-    return ", ".join(filter(None, [names, *(each if len(each) == 1 else ())]))
+    return ", ".join(filter(None, [names, *each]))
 
 
 def _write_side_files(format_: Format[Any], materials: Materials, folder: Path) -> list[str]:

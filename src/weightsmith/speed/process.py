@@ -8,11 +8,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from weightsmith.engine import recovery
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.dispatch import job_request
+from weightsmith.engine.project.lock import exclusive
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobRequest
@@ -28,6 +30,15 @@ from weightsmith.storage.locks import locked
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import usable_cores
+
+
+@contextlib.contextmanager
+def holding(project: Project) -> Iterator[None]:
+    """Nothing else builds in the project meanwhile."""
+    with exclusive(project.root) as is_outermost:
+        if is_outermost:
+            recovery.recover(project)
+        yield
 
 
 def alone() -> contextlib.AbstractContextManager[None]:

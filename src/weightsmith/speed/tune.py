@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from weightsmith.engine import recovery
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
 from weightsmith.engine.project.plan import Plan
@@ -50,7 +49,6 @@ def tune(
     scratch = _ScratchProject(
         project.root, [*(each.text for each in project.overrides), *overrides(job, unlimited)]
     )
-    recovery.recover(project)
     remove_path(scratch.artifacts_dir)
     try:
         plans = scratch.select([plan.task])

@@ -14,7 +14,9 @@ from tests.formats.onnx import models
 from tests.formats.onnx.models import IMAGE, TOKENS, Classifier, arrays, session
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.quantizers.calibration import least_divergence
+from weightsmith.formats.writing import summary_of
 
 PIXELS = {"image": {"shape": ["batch", 3, 8, 8], "range": [0, 1]}}
 STEPS = {"x": {"shape": ["batch", 3, 16]}}
@@ -115,14 +117,15 @@ def test_dynamic_int8_has_the_numbers_and_the_kernels_of_onnxruntimes_quantizer(
     feed = {name: tensor.numpy() for name, tensor in ours.materials.model().example().inputs.items()}
     np.testing.assert_array_equal(session(ours).run(None, feed), session(theirs).run(None, feed))
     assert as_onnxruntime_runs_it(ours) == as_onnxruntime_runs_it(theirs)
-    assert ours.details["quantization"] == theirs.details["quantization"] == {"mode": "dynamic", "share": 1}
+    assert ours.details["quantization"] == theirs.details["quantization"]
+    assert ours.details["quantization"]["share"] == 1
 
 
 @pytest.mark.parametrize(("width", "block_size", "opset"), [(64, None, 18), (41, 16, 13), (7, 128, 18)])
 def test_int4_takes_products_and_embeddings_with_standard_operators(tmp_path, width, block_size, opset):
     options = {"quantize": "int4", "block_size": block_size}
     staged = stage(tmp_path, Text, IDS, options, {"opset": opset}, width=width)
-    assert staged.details["quantization"] == {"mode": "int4", "share": 1, "block_size": block_size or 32}
+    assert staged.details["quantization"].items() >= {"share": 1, "block_size": block_size or 32}.items()
     assert 0.01 < staged.check()["outputs"]["error"] < 0.2
     assert (staged.details["opset"], float_matrices(staged)) == (21, [])
     assert set(staged.warnings()) <= {"noise-samples"}
@@ -190,6 +193,34 @@ def test_keep_dtype_takes_the_models_own_names(tmp_path, exporter):
             staged.format.write(staged.materials, staged.path)
             left = float_matrices(staged)
             assert left == [layer] * count if count else len(left) == 1 and left[0] in head, (options, name)
+
+
+def test_a_folder_gives_each_share_and_one_of_its_graphs_may_stay_in_float(tmp_path):
+    graphs = {"whole": {"inputs": IDS}, "part": {"call": "encoder.encode", "inputs": STEPS}}
+    options = {
+        "format": "onnx",
+        "quantize": "dynamic",
+        "keep_dtype": ["encoder", "head"],
+        "check": {"tolerance": 0.1},
+    }
+    model = {"_target_": f"{__name__}.Text", "width": 16}
+    staged = Staged(
+        tmp_path, {"source": "model", "model": model, "graphs": graphs, "artifacts": {"it": options}}
+    )
+    assert set(staged.warnings()) == {"noise-samples"}
+    # The embedding's 1,024, beside three matrices of 256.
+    shares = "int8, 57% of weights quantized in whole, 0% of weights quantized in part"
+    assert summary_of(staged.format, staged.details).endswith(shares)
+
+
+def test_int4_reads_its_weights_from_a_data_file(tmp_path, monkeypatch):
+    expected = arrays(stage(tmp_path, Text, IDS, {"quantize": "int4"}))
+    monkeypatch.setattr(files, "LARGEST_FILE", 1000)
+    staged = stage(tmp_path, Text, IDS, {"quantize": "int4"})
+    assert files.data_file(staged.path).exists() and staged.check()
+    assert {n: a.tobytes() for n, a in arrays(staged).items()} == {
+        n: a.tobytes() for n, a in expected.items()
+    }
 
 
 def test_keep_dtype_suggests_a_module(tmp_path):

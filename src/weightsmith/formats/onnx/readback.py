@@ -34,7 +34,9 @@ def check_file(settings: Settings, materials: Materials, path: Path, details: De
         raise CheckError(f"its metadata is {model.metadata_props}, not {settings.metadata}")
     _check_no_notes(model)
     check_trailing(model.graph, details["initializers"])
-    _check_precision(settings, model, materials.model().module, details)
+    # One of several graphs may have nothing to quantize. If it has weights, they were named or warned of.
+    if len(materials.job.spec.graphs) <= 1 or details.get("quantization", {}).get("share") != 0:
+        _check_precision(settings, model, materials.model().module, details)
     for node in filter(is_random, model.graph.all_nodes()):
         if "seed" in node.attributes:
             raise CheckError(

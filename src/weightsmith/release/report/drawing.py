@@ -58,7 +58,9 @@ def _scale(axes: Any, name: str, axis: Axis, values: Sequence[float]) -> None:
         margin = max((high / low) ** 0.1, 1.3)
         set_limits(low / margin, high * margin)
         steps = (1, 2, 5) if high / low < 20 else (1, 3) if high / low < 300 else (1,)
-        drawn.set_major_locator(ticker.MaxNLocator(4) if high / low < 3 else ticker.LogLocator(subs=steps, numticks=7))
+        drawn.set_major_locator(
+            ticker.MaxNLocator(4) if high / low < 3 else ticker.LogLocator(subs=steps, numticks=7)
+        )
     else:
         # A logarithmic axis has no place for an exact result, so this one is linear near zero.
         least = 10.0 ** math.floor(math.log10(min((each for each in values if each > 0), default=1e-4)))
