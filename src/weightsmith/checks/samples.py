@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from itertools import cycle
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -17,6 +18,7 @@ from weightsmith.schema.base import Data
 
 FEW_SAMPLES = 64
 MANY_SAMPLES = 1024
+_SEVERAL = 4
 
 
 def sample_cases(
@@ -25,8 +27,12 @@ def sample_cases(
     varied: Varied = None,
     instead: Mapping[str, Data] | None = None,
     half: int | None = None,
+    together: bool = False,
 ) -> Iterator[Case]:
-    """Up to `most` of the inputs' samples, or of the data given `instead`. Without any, a few of noise."""
+    """Up to `most` of the inputs' samples, or of the data given `instead`. Without any, a few of noise.
+
+    With `together`, every other batch has several samples, even if the example has one.
+    """
     data = model.open_data(instead) if instead else {}
     if any(spec.data and name not in data for name, spec in model.tensors.items()):
         data = model.data | data
@@ -43,12 +49,32 @@ def sample_cases(
     total = max(samples.shape[0] for samples in data.values())
     batch = max(1, min(batch_size(data[name], shape_at(model.tensors[name], dims)) for name in data))
     rows = spread(total, most) if half is None else half_of(spread(total, most), half)
-    for draw, start in enumerate(range(0, len(rows), batch)):
-        taken = rows[start : start + batch]
-        sizes = model.own_sizes([taken[n % len(taken)] for n in range(batch)])
+    batches = [(batch, dims)]
+    if together and batch == 1 and (larger := _with_several(model, data, dims, varied)):
+        batches.append((_SEVERAL, larger))
+    start = 0
+    for draw, (count, its_dims) in enumerate(cycle(batches)):
+        if not (taken := rows[start : start + count]):
+            return
+        start += count
+        sizes = model.own_sizes([taken[n % len(taken)] for n in range(count)])
         free = {dim: sizes[dim] for dim in free_dims(model, varied) if dim in sizes}
-        case = model.case(dims | free, draw, taken, data)
+        case = model.case(its_dims | free, draw, taken, data)
         yield dataclasses.replace(case, rows=()) if is_stretched else case
+
+
+def _with_several(
+    model: ModelRunner, data: Mapping[str, Samples], dims: dict[str, int], varied: Varied
+) -> dict[str, int] | None:
+    """The sizes of a batch of several samples, if the file and the model take one."""
+    axis = next(iter(model.tensors[next(iter(data))].axes), None)
+    if model.batches or not isinstance(axis, str) or axis not in free_dims(model, varied):
+        return None
+    larger = dims | {axis: _SEVERAL}
+    if any(batch_size(data[name], shape_at(model.tensors[name], larger)) != _SEVERAL for name in data):
+        return None
+    found = runnable_case(model, larger)
+    return found.dims if found and found.dims[axis] == _SEVERAL else None
 
 
 def spread(total: int, most: int) -> list[int]:

@@ -72,7 +72,9 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
         most = check.samples or (MANY_SAMPLES if counts_classes or standard.is_lossy else FEW_SAMPLES)
         if model.batches and model.batches.most and not check.samples:
             most = min(most, model.batches.most)
-        cases.add(sample_cases(model, most, trials.varied, half=materials.half))
+        # Only real samples judge a lossy graph, so they must show whether it mixes the samples of a batch.
+        together = standard.is_lossy and format_.is_graph()
+        cases.add(sample_cases(model, most, trials.varied, half=materials.half, together=together))
     labels = open_labels(model) if check.accuracy_drop is not None else None
     metric = Metric(model, check.metric) if check.metric else None
     if metric and not (metric.runs_the_model or standard.is_lossy):

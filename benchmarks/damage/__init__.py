@@ -1,0 +1,1 @@
+"""Measures the checks: damages artifacts, and compares each verdict with the harm done."""
