@@ -1,5 +1,6 @@
 """GGUF files in the real llama.cpp."""
 
+import json
 import os
 import shutil
 
@@ -103,6 +104,17 @@ def test_another_llama_quantize_rebuilds(project):
     assert project.doit(env=env).outcomes == {}
     project.write("bin/llama-quantize", script + "# Another version.\n")
     assert "llama-quantize" in project.weightsmith("status", env=env, ok=None).output
+
+
+def test_tune_finds_a_type_within_the_check(project):
+    save(project.root)
+    artifact = {"format": "gguf", "dtype": "float16", "check": {"tolerance": 0.08} | FEW}
+    project.recipe("lm", {"source": {"path": "hf"}, "kind": "transformers", "artifacts": {"q": artifact}})
+    printed = project.weightsmith("tune", "lm:q", "--for", "size", "--json").output
+    found, _ = json.JSONDecoder().raw_decode(printed[printed.index("{\n") :])
+    assert any("quantize=q" in each for each in found["best"]["overrides"])
+    assert found["best"]["checks"]["outputs"]["error"] <= 0.08
+    assert not all(each["passes"] for each in found["candidates"])
 
 
 @pytest.mark.network

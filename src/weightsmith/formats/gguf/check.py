@@ -94,10 +94,11 @@ def check_outputs(format_: Format[Any], materials: Materials, path: Path, detail
             "transformers' reader, and its tokenizer and hyperparameters were only read back. "
             + llama_cpp.INSTALL,
         )
+    session = materials.open_session()
     materials.progress("comparing logits")
     sums, length = _Sums(), min(_PROMPT_TOKENS, details["context_length"])
     for ids, logits in _runs(materials, path, encoder, list(encoder.prompts(texts, length))):
-        sums.add(logits, _logits(materials.open_session().module, ids))
+        sums.add(logits, _logits(session.module, ids))
     piece = Piece(0, "", True, sums.tokens, sums.squared_error, sums.squared_norm)
     measures = {"logits": OutputMeasure("logits", pieces=[piece])}
     materials.measured.append(Measurements(measures, samples=len(texts), real=True))
