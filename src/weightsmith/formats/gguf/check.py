@@ -67,7 +67,7 @@ class _Sums:
             raise WeightsmithError("the source model's logits hold NaN or infinities. Check its weights.")
         if actual.shape != expected.shape or not actual.isfinite().all():
             raise CheckError("its logits hold NaN or infinities, or are not one for each token")
-        for ours, theirs in zip(actual.split(16), expected.split(16), strict=True):
+        for ours, theirs in zip(torch.split(actual, 16), torch.split(expected, 16), strict=True):
             ours, theirs = ours.double(), theirs.double()
             self.squared_error += float((ours - theirs).square().sum())
             self.squared_norm += float(theirs.square().sum())

@@ -92,7 +92,7 @@ class GgufFormat(Format[GgufOptions]):
 
     def search_space(self) -> SearchSpace:
         types = get_args(Quantize) if llama_cpp.program_files(llama_cpp.QUANTIZE) else _STREAMED
-        plain = {"quantize": None, "dtype": None, "keep_dtype": [], "on_overflow": "error"}
+        plain: dict[str, Any] = {"quantize": None, "dtype": None, "keep_dtype": [], "on_overflow": "error"}
         space = SearchSpace(plain, [{"quantize": each} for each in types])
         space.goals = ("size",)
         return space

@@ -67,4 +67,5 @@ class Encoder:
         token = self._settings.get(f"{role}_token")
         if not (token and self._settings.get(f"add_{role}_token")):
             return []
-        return [self._tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)]
+        id_ = self._tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return [] if id_ is None else [id_]
