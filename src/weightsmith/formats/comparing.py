@@ -32,7 +32,7 @@ def warn_of_the_model(materials: Materials) -> None:
     session = materials.model().session
     if session.spec.source != "model" and session.spec.model is not None:
         defaults = _defaults(locate(session.spec.model["_target_"], "model"))
-        if found := contradictions(session.spec.model, materials.source().checkpoint, defaults):
+        if found := contradictions(session.kind.arguments(), materials.source().checkpoint, defaults):
             materials.warn("hyperparameters", " ".join(map(str, found[:3])))
     if names := session.new_weights:
         materials.warn(

@@ -180,7 +180,9 @@ class Dependencies:
 
     def notes(self) -> list[str]:
         """What the user should know about this family of checkpoint."""
-        return self.materials.source().notes() if self._streams_source else []
+        # The notes are for weights that leave their module, and such a kind writes the module back.
+        keeps_module = self.plan.job.spec.kind is not None and self.kind.native_needs_library
+        return self.materials.source().notes() if self._streams_source and not keeps_module else []
 
     def observe(self, found: Facts) -> Facts:
         """The present state of things that an earlier run was found to use."""

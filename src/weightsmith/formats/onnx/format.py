@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,6 +80,13 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
             simplify=bool(self.inherited("simplify")),
         )
 
+    def settings_for(self, materials: Materials) -> Settings:
+        """With the metadata that the recipe's kind gives, which planning can't know."""
+        if self.job.spec.kind is None:
+            return self.settings
+        given = materials.kind().metadata(lambda: materials.open_session().module, self.job.spec)
+        return replace(self.settings, metadata=dict(sorted((given | self.settings.metadata).items())))
+
     @cached_property
     def runtime(self) -> Runtime:
         from weightsmith.formats.onnx.runtime import Runtime
@@ -127,13 +135,15 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
             exported = export.make_materials(
                 materials.root, open_source=materials.open_source, open_session=materials.open_session
             )
-            return write_onnx(None, self.settings, materials, self.runtime, path, exported.module)
+            return write_onnx(
+                None, self.settings_for(materials), materials, self.runtime, path, exported.module
+            )
         return super().write(materials, path)
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.onnx.pipeline import write_onnx
 
-        return write_onnx(graph, self.settings, self.materials, self.runtime, path)
+        return write_onnx(graph, self.settings_for(self.materials), self.materials, self.runtime, path)
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return self.runtime.open(path, self.materials.model())
@@ -161,7 +171,7 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
 
         # A lossy artifact's export was held to the model with the same weights when it was chosen.
         self.runtime.check_validity(path)
-        return check_file(self.settings, materials, path, details)
+        return check_file(self.settings_for(materials), materials, path, details)
 
     def may_freeze(self, details: Details) -> bool:
         return bool(details.get("may_freeze", True))

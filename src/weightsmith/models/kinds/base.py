@@ -119,6 +119,10 @@ class ModelKind(Generic[KindOptionsT]):
 
     # Making the model. A kind gives `build`, or else `load`.
 
+    def arguments(self) -> dict[str, Any]:
+        """The recipe's `model`, with any arguments that the kind adds from the checkpoint."""
+        return dict(self.spec.model or {})
+
     def build(self) -> nn.Module:
         """A new model, without its weights. They are then loaded strictly."""
         from weightsmith.models.targets import instantiate
@@ -153,6 +157,10 @@ class ModelKind(Generic[KindOptionsT]):
         return {}
 
     # Writing what the ecosystem opens.
+
+    def metadata(self, module: Callable[[], nn.Module], graph: ModelSpec) -> dict[str, str]:
+        """What a consumer reads from an ONNX file's metadata. The recipe's own entries win."""
+        return {}
 
     def write_side_files(self, folder: Path) -> None:
         """Put what a consumer needs beside a runtime's files."""

@@ -12,6 +12,9 @@ ENTRY_POINT_GROUP = "weightsmith.kinds"
 
 BUILT_IN = {
     "transformers": "weightsmith.models.kinds.transformers.kind:TransformersKind",
+    "timm": "weightsmith.models.kinds.timm:TimmKind",
+    "lightning": "weightsmith.models.kinds.lightning:LightningKind",
+    "ultralytics": "weightsmith.models.kinds.ultralytics.kind:UltralyticsKind",
 }
 
 

@@ -1,0 +1,1 @@
+"""Models from Ultralytics, which is called as the user's own library."""

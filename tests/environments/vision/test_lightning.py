@@ -1,0 +1,130 @@
+"""`kind: lightning`, with `load_from_checkpoint` as the oracle."""
+
+from argparse import Namespace
+
+import lightning
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from tests.environments.vision import lit
+from tests.project import REPOSITORY, Project
+from tests.staging import Staged
+from weightsmith.errors import CheckError, WeightsmithError
+
+X = torch.linspace(-3, 3, 12).reshape(3, 4)
+
+
+def save(root, module, **more_hyperparameters):
+    trainer = lightning.Trainer(logger=False, accelerator="cpu", default_root_dir=root)
+    trainer.strategy.connect(module)
+    trainer.save_checkpoint(root / "last.ckpt")
+    if more_hyperparameters:
+        edit(root / "last.ckpt", lambda saved: saved["hyper_parameters"].update(more_hyperparameters))
+    return module
+
+
+def edit(path, change):
+    saved = torch.load(path, weights_only=False)
+    change(saved)
+    torch.save(saved, path)
+
+
+def staged(root, name, artifact=None, **arguments):
+    recipe = {
+        "source": {"path": "last.ckpt", "weights": "state_dict"},
+        "kind": "lightning",
+        "model": {"_target_": f"{lit.__name__}.{name}", **arguments},
+        "inputs": {"x": {"shape": [3, 4]}},
+        "artifacts": {"slim": artifact or {"format": "native"}},
+    }
+    return Staged(root, recipe)
+
+
+def test_a_slim_checkpoint_has_the_saved_arguments_and_no_training_state(tmp_path):
+    module = save(tmp_path, lit.Plain(5, 0.5), not_an_argument=1)
+    built = staged(tmp_path, "Plain")
+    assert not built.warnings()
+    assert not {"optimizer_states", "loops", "callbacks"} & torch.load(built.path).keys()
+    assert torch.equal(lit.Plain.load_from_checkpoint(built.path)(X), module(X))
+
+
+def test_written_arguments_win_and_are_saved(tmp_path):
+    save(tmp_path, lit.Plain(5, 0.5))
+    built = staged(tmp_path, "Plain", slope=0.25)
+    assert list(built.warnings()) == ["hyperparameters"]
+    assert lit.Plain.load_from_checkpoint(built.path).net[1].negative_slope == 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("Configured", Namespace(width=5)),
+        ("Configured", OmegaConf.create({"base": 5, "width": "${base}"})),
+        ("Whole", {"width": 5}),
+        ("Whole", OmegaConf.create({"width": 5})),
+    ],
+)
+def test_a_config_keeps_its_type(tmp_path, name, config):
+    module = save(tmp_path, getattr(lit, name)(config))
+    built = staged(tmp_path, name)
+    assert not built.warnings()
+    assert torch.equal(type(module).load_from_checkpoint(built.path, weights_only=False)(X), module(X))
+    first = built.path.read_bytes()
+    assert staged(tmp_path, name).path.read_bytes() == first
+
+
+def test_objects_are_written_in_the_recipe_and_hooks_run(tmp_path):
+    module = lit.Hooked(torch.nn.Tanh())
+    module.configure_model()
+    module.scale = 3.0
+    save(tmp_path, module)
+    with pytest.raises(WeightsmithError, match=r"activation \(torch.*Tanh\). Write each"):
+        staged(tmp_path, "Hooked").check()
+    built = staged(tmp_path, "Hooked", activation={"_target_": "torch.nn.Tanh"})
+    assert not built.warnings()
+    assert torch.equal(lit.Hooked.load_from_checkpoint(built.path, activation=torch.nn.Tanh())(X), module(X))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda saved: saved["hyper_parameters"].update(slope=0.0), "output"),
+        (lambda saved: saved.pop("hyper_parameters"), "lightning can't open it"),
+        (lambda saved: saved["state_dict"]["net.0.bias"].add_(1), "net.0.bias"),
+    ],
+)
+def test_a_wrong_file_fails(tmp_path, change, message):
+    save(tmp_path, lit.Plain(5, 0.5))
+    built = staged(tmp_path, "Plain")
+    edit(built.path, change)
+    with pytest.raises(CheckError, match=message):
+        built.check()
+
+
+def test_loading_is_strict(tmp_path):
+    save(tmp_path, lit.Plain())
+    edit(tmp_path / "last.ckpt", lambda saved: saved["state_dict"].pop("net.2.bias"))
+    with pytest.raises(WeightsmithError, match=r"net\.2\.bias"):
+        staged(tmp_path, "Plain").check()
+
+
+def test_a_changed_hyperparameter_changes_the_facts(tmp_path):
+    facts = []
+    for slope in (0.5, 0.5, 0.25):
+        save(tmp_path, lit.Plain(5, slope))
+        facts.append(staged(tmp_path, "Plain").materials.kind().facts())
+    assert facts[0] == facts[1] != facts[2]
+
+
+def test_init_and_doit(tmp_path):
+    project = Project(tmp_path)
+    project.write("lit.py", (REPOSITORY / "tests/environments/vision/lit.py").read_text())
+    save(tmp_path, lit.Plain(5, 0.5))
+    project.weightsmith("init", "last.ckpt")
+    (recipe,) = (tmp_path / "recipes").glob("*.yaml")
+    added = "model: {_target_: lit.Plain}\ninputs: {x: {shape: [batch, 4]}}\ndims: {batch: 2}\n"
+    recipe.write_text(recipe.read_text() + added)
+    assert list(project.doit().outcomes.values()) == ["built", "built"]
+    (slim,) = tmp_path.glob("artifacts/**/half.ckpt")
+    assert lit.Plain.load_from_checkpoint(slim).hparams.slope == 0.5

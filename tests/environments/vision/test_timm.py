@@ -1,0 +1,82 @@
+"""`kind: timm`, with timm's own loader and preprocessing as the oracle."""
+
+import json
+
+import onnxruntime
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from tests.environments.vision.images import save_images
+from tests.staging import Staged
+from weightsmith.cli.recognizing import kind_recipe
+from weightsmith.errors import CheckError, WeightsmithError
+
+DATA = {"input_size": [3, 32, 32], "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.4, 0.3], "crop_pct": 0.8}
+
+
+def save(root, architecture="test_resnet", classes=4, **arguments):
+    torch.manual_seed(0)
+    model = timm.create_model(architecture, num_classes=classes, **arguments).eval()
+    (root / "model").mkdir()
+    save_file(model.state_dict(), root / "model/model.safetensors")
+    config = {"architecture": architecture, "num_classes": classes, "model_args": arguments}
+    (root / "model/config.json").write_text(json.dumps(config | {"pretrained_cfg": DATA}))
+    save_images(root / "images")
+    return model
+
+
+def staged(root, artifact, kind="timm"):
+    recipe = {"source": {"path": "model"}, "kind": kind, "samples": {"images": "images/*.png"}}
+    return Staged(root, recipe | {"artifacts": {"made": artifact}})
+
+
+def test_init_knows_the_folder(tmp_path):
+    save(tmp_path)
+    assert "kind: timm\n" in kind_recipe("model", "model", tmp_path / "model", None, tmp_path)
+
+
+@pytest.mark.parametrize(("architecture", "arguments"), [("test_resnet", {}), ("test_vit", {"img_size": 32})])
+def test_timm_reopens_the_folder_and_onnx_agrees(tmp_path, architecture, arguments):
+    model = save(tmp_path, architecture, **arguments)
+    half, onnx = (
+        staged(tmp_path, {"format": "native", "dtype": "float16"}),
+        staged(tmp_path, {"format": "onnx"}),
+    )
+    assert not half.warnings()
+    assert not onnx.warnings()
+    reopened = timm.create_model(f"local-dir:{half.path}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(reopened))
+    x = transform(Image.open(tmp_path / "images/1.png"))[None]
+    torch.testing.assert_close(reopened(x), model(x), atol=5e-3, rtol=5e-3)
+    (logits,) = onnxruntime.InferenceSession(onnx.path).run(["logits"], {"pixel_values": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), model(x), atol=1e-4, rtol=1e-4)
+    samples = onnx.materials.kind().batches(lambda: reopened, onnx.job.spec)
+    assert torch.equal(samples.make([1], {"pixel_values": (1, 3, 32, 32)})["pixel_values"], x)
+
+
+def test_a_wrong_folder_fails(tmp_path):
+    save(tmp_path)
+    built = staged(tmp_path, {"format": "native"})
+    config = built.path / "config.json"
+    config.write_text(config.read_text().replace("0.8", "0.9"))
+    with pytest.raises(CheckError, match=r"config\.json"):
+        built.check()
+    with pytest.raises(CheckError, match="timm can't open it"):
+        staged(tmp_path, {"format": "native", "drop": ["fc.bias"]}).check()
+
+
+def test_loading_is_strict_and_the_config_can_be_corrected(tmp_path):
+    save(tmp_path)
+    weights = load_file(tmp_path / "model/model.safetensors")
+    weights |= {name: weights[name][:2].clone() for name in ("fc.weight", "fc.bias")}
+    save_file(weights, tmp_path / "model/model.safetensors")
+    with pytest.raises(WeightsmithError, match=r"fc\.weight"):
+        staged(tmp_path, {"format": "native"}).check()
+    built = staged(tmp_path, {"format": "native"}, {"name": "timm", "config": {"num_classes": 2}})
+    built.check()
+    assert timm.create_model(f"local-dir:{built.path}", pretrained=True).num_classes == 2
+    with pytest.raises(WeightsmithError, match="no architecture 'resnot'"):
+        staged(tmp_path, {"format": "onnx"}, {"name": "timm", "config": {"architecture": "resnot"}})
