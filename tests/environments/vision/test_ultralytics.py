@@ -102,7 +102,7 @@ def test_a_dynamic_export_takes_other_sizes(tmp_path):
     image = save(tmp_path)
     built = staged(tmp_path, {"format": "onnx"}, dynamic=True)
     assert not built.warnings()
-    assert_predicts_as_the_source(built.path, tmp_path, image, imgsz=96, rect=True)
+    assert_predicts_as_the_source(built.path, tmp_path, image, imgsz=[96, 128])
 
 
 def test_layers_that_were_changed_after_building_are_kept(tmp_path):

@@ -89,7 +89,7 @@ def _class_name(model: Any) -> str:
 
 def _layers(model: Any, prefix: str = "") -> dict[str, Any]:
     """Finding the weights has already held this tree to the limits on depth and size."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, layer in model.attributes["_modules"].items():
         if is_module(layer):
             found |= {f"{prefix}{name}": layer} | _layers(layer, f"{prefix}{name}.")
