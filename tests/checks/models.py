@@ -211,6 +211,23 @@ class Habits(Plain):
         return {"logits": self(x), "cache": Cache(x)}
 
 
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(8, 4, batch_first=True)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+    def packed(self, x, lengths, total_length=False):
+        y, _ = self.gru(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))
+        total = x.size(1) if total_length else None
+        return nn.utils.rnn.pad_packed_sequence(y, batch_first=True, total_length=total)[0]
+
+    def pooled(self, x, lengths, masked=False):
+        padding = torch.arange(x.shape[1]) >= lengths[:, None]
+        y = self.encoder(x, src_key_padding_mask=padding)
+        return (y * ~padding[..., None] if masked else y).mean(1)
+
+
 class Cache:
     def __init__(self, keys):
         self.layers = [{"keys": keys * 2}]

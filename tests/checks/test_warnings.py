@@ -111,3 +111,21 @@ def test_saved_hyperparameters_that_contradict_the_arguments(tmp_path):
     source = {"path": "last.ckpt"}
     assert "slope" in staged(tmp_path, "Sloped", source=source).warnings()["hyperparameters"]
     assert staged(tmp_path, "Sloped", arguments={"slope": 0.3}, source=source).warnings() == {}
+
+
+def padded(root, call, **constants):
+    inputs = TIME["inputs"] | {"lengths": {"shape": ["batch"], "dtype": "int64", "fill": "time"}}
+    inputs |= {name: {"value": value} for name, value in constants.items()}
+    options = ONNX | {"dynamic": False}
+    return staged(root, "Padded", options, call=call, inputs=inputs, dims={"batch": 2, "time": 4})
+
+
+def test_lengths_are_also_tried_below_the_size_that_fills_them(tmp_path):
+    with pytest.raises(CheckError, match=r"with shorter 'lengths'.* has the shape"):
+        padded(tmp_path, "packed").check()
+    assert padded(tmp_path, "packed", total_length=True).warnings() == {}
+
+
+def test_outputs_that_differ_under_fused_attention(tmp_path):
+    assert list(padded(tmp_path, "pooled").warnings()) == ["fused-attention"]
+    assert padded(tmp_path, "pooled", masked=True).warnings() == {}

@@ -1,5 +1,7 @@
 """Notices when agreeing with the source model on the cases would prove little."""
 
+from contextlib import suppress
+
 import torch
 
 from weightsmith.checks.cases import Cases
@@ -65,6 +67,30 @@ def warn_of_what_a_graph_loses(model: ModelRunner, first: Case, second: Case, wa
             "stateful-model",
             f"a call leaves state on the model ({carried}) that changes the next call, and the file starts "
             "afresh each time. Pass the state in and out, with `outputs.NAME.feeds`.",
+        )
+
+
+def warn_of_fused_attention(model: ModelRunner, cases: list[Case], warn: Warn) -> None:
+    """The checks and the exporters turn torch's fused attention off, and a consumer of the model doesn't."""
+
+    def differs(case: Case) -> bool:
+        expected = model.reference(case)
+        with suppress(UserCodeError), model.isolated(), user_code("running the model"):
+            torch.backends.mha.set_fastpath_enabled(True)
+            result = model.call(*(each.clone() for each in case.inputs.values()))
+            found = name_outputs(result, model.spec.outputs)
+            return any(output_error(found[name], expected[name]) > 1e-2 for name in found)
+        return False
+
+    def any_differs() -> bool:
+        is_fused = any(isinstance(each, torch.nn.TransformerEncoder) for each in model.module.modules())
+        return is_fused and any(map(differs, cases))
+
+    if model.remembered(["fused", [model.key(case) for case in cases]], any_differs):
+        warn(
+            "fused-attention",
+            "at inference, torch's TransformerEncoder leaves padded positions at zero and an export doesn't, "
+            "so their outputs differ. Mask the padded positions before they reach an output.",
         )
 
 

@@ -165,7 +165,8 @@ def _moved(model: ModelRunner, name: str, tensor: torch.Tensor, scale: float, sh
     """The input changed, but still within the range that the recipe gives it."""
     spec, is_float = model.tensors[name], tensor.is_floating_point()
     if spec.fill is not None or not tensor.numel():
-        return tensor
+        is_lengths = not is_float and tensor.numel() and 0 < scale < 1 and int(tensor.min()) > 1
+        return tensor // 2 if is_lengths else tensor
     moved = tensor.double() * scale + shift
     if spec.range:
         moved = moved.clamp(spec.range[0], max(spec.range[0], spec.range[1] - (not is_float)))

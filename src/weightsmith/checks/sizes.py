@@ -1,8 +1,11 @@
 """The sizes at which a graph is run."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
-from weightsmith.errors import WeightsmithError
+import torch
+
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError
@@ -47,6 +50,22 @@ def draws(model: ModelRunner, count: int, cases: Sequence[Case], varied: Varied 
             seen.append(dims)
             drawn += filter(None, [runnable_case(model, dims, len(drawn) + 1)])
     return drawn + [model.case(example, draw) for draw in range(len(drawn) + 1, count + 1)]
+
+
+def shorter_lengths(model: ModelRunner, example: Case) -> list[Case]:
+    """An integer input that a dimension fills holds lengths, and in a real batch most are shorter."""
+    shorter = {}
+    for name, tensor in example.inputs.items():
+        is_lengths = isinstance(model.tensors[name].fill, str) and not tensor.is_floating_point()
+        if is_lengths and tensor.numel() and (full := int(tensor.max())) > 1:
+            # The longest first, as packed sequences want them.
+            lengths = torch.linspace(full - 1, full // 2, tensor.numel())
+            shorter[name] = lengths.reshape(tensor.shape).to(tensor.dtype)
+    case = Case(example.dims, example.inputs | shorter, probe=f"(with shorter '{listing(shorter)}')")
+    with suppress(UserCodeError):
+        if shorter and not any(output.isnan().any() for output in model.reference(case).values()):
+            return [case]
+    return []
 
 
 def tracing_case(model: ModelRunner, cases: Sequence[Case], varied: Varied) -> Case:

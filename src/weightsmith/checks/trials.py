@@ -4,7 +4,7 @@ from functools import cached_property
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.frozen import Probes, find_probes
-from weightsmith.checks.sizes import Varied, draws, size_cases
+from weightsmith.checks.sizes import Varied, draws, shorter_lengths, size_cases
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 
@@ -25,11 +25,16 @@ class Trials:
         return self.sizes + draws(self.model, int(len(self.sizes) == 1), self.sizes, self.varied)
 
     @cached_property
+    def padded(self) -> list[Case]:
+        """A weights file leaves lengths to the model."""
+        return [] if self.varied is None else shorter_lengths(self.model, self.sizes[0])
+
+    @cached_property
     def probes(self) -> Probes:
         varied = self.model.spec.named_dims if self.varied is None else self.varied
         return find_probes(self.model, self.sizes, varied)
 
     def cases(self, with_probes: bool, of_source: bool = True) -> Cases:
         cases = Cases(self.model, self.varied, of_source)
-        cases.add([*self.usual, *(self.probes.cases if with_probes else ())])
+        cases.add([*self.usual, *self.padded, *(self.probes.cases if with_probes else ())])
         return cases

@@ -9,7 +9,11 @@ import msgspec
 from weightsmith.checks.batches import in_batches
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import DROPPED_HINT
-from weightsmith.checks.evidence import warn_of_weak_outputs, warn_of_what_a_graph_loses
+from weightsmith.checks.evidence import (
+    warn_of_fused_attention,
+    warn_of_weak_outputs,
+    warn_of_what_a_graph_loses,
+)
 from weightsmith.checks.measures import measure
 from weightsmith.checks.metric import Metric
 from weightsmith.checks.noise import check_noise, noise_of
@@ -83,6 +87,7 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
         warn_of_weak_outputs(cases, metric is not None, materials.warn)
     if format_.is_graph():
         warn_of_what_a_graph_loses(model, trials.usual[0], trials.usual[1], materials.warn)
+        warn_of_fused_attention(model, [*trials.usual, *trials.padded], materials.warn)
     if may_freeze and not format_.keeps_control_flow():
         trials.probes.warn(materials.warn)
     if standard.is_lossy and not (cases.has_samples or metric):

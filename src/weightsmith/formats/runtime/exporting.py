@@ -49,7 +49,7 @@ def brief(error: BaseException) -> str:
     # An interpreter's own traceback comes first, and its cause last.
     line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     kind = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
-    return f"{kind}{line[:400]}{user_frames(error)}"
+    return f"{kind}{line.removeprefix(kind)[:400]}{user_frames(error)}"
 
 
 def hold_to_own_weights(

@@ -18,7 +18,7 @@ from typing import Any
 from .callers import Caller, Report, find_caller
 from .origins import USER, busy, origin_of
 
-_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
+_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 # Two writes within one tick of the file system's clock leave the same stamp.
 _TICK_NANOSECONDS = 10_000_000
