@@ -37,15 +37,15 @@ def training_checkpoint(path: Path, parameters: int = GPT2_PARAMETERS, optimizer
         shapes |= {f"h.{block}.{name}.weight": shape, f"h.{block}.{name}.bias": shape[:1]}
     seeds = itertools.count()
     tree = {
-        "model": Weights({name: _normal(shape, next(seeds)) for name, shape in shapes.items()}),
+        "model": Weights({name: normal(shape, next(seeds)) for name, shape in shapes.items()}),
         "epoch": 3,
     }
     if optimizer:
         state = {
             index: {
                 "step": ArrayTensor(np.array(1000, np.float32)),
-                "exp_avg": _normal(shape, next(seeds)),
-                "exp_avg_sq": _normal(shape, next(seeds)),
+                "exp_avg": normal(shape, next(seeds)),
+                "exp_avg_sq": normal(shape, next(seeds)),
             }
             for index, shape in enumerate(shapes.values())
         }
@@ -58,11 +58,11 @@ def training_checkpoint(path: Path, parameters: int = GPT2_PARAMETERS, optimizer
 def flat_checkpoint(path: Path, tensors: int, elements: int) -> Path:
     """A bare state dict of equally long fp32 vectors."""
     names = (f"layers.{index}.weight" for index in range(tensors))
-    write_torch(path, Weights({name: _normal((elements,), seed) for seed, name in enumerate(names)}))
+    write_torch(path, Weights({name: normal((elements,), seed) for seed, name in enumerate(names)}))
     return path
 
 
-def _normal(shape: tuple[int, ...], seed: int) -> Tensor:
+def normal(shape: tuple[int, ...], seed: int) -> Tensor:
     def pieces():
         generator, size = np.random.default_rng(seed), math.prod(shape)
         for start in range(0, size, CHUNK):

@@ -160,3 +160,15 @@ def test_entries_that_are_not_tensors_are_named(tmp_path):
 def test_golden_bytes(tmp_path):
     staged = stage(tmp_path, darknet_state(), prune={"sparsity": 0.6}, **{"except": ["m.11.*"]})
     assert hashlib.sha256(staged.path.read_bytes()).hexdigest()[:16] == "62e4cc9921c90667"
+
+
+def test_only_masked_leaves_the_other_convolutions_dense(tmp_path):
+    state = {f"{index}.Conv2d.weight": torch.ones(2, 2, 1, 1) for index in range(3)}
+    masks = {"0-Conv2d-weight": torch.eye(2).reshape(2, 2, 1, 1), "2-Conv2d-weight": torch.ones(2, 2, 1, 1)}
+    torch.save({"model": state, "mask": masks}, tmp_path / "in.pt")
+    artifacts = {"m2m": {"format": "m2m", "only_masked": True}}
+    staged = Staged(tmp_path, {"source": {"path": "in.pt", "mask": {"key": "mask"}}, "artifacts": artifacts})
+    staged.check()
+    assert [name for name in torch.load(staged.path) if "Conv2d" in name] == ["1.Conv2d.weight"]
+    with pytest.raises(WeightsmithError, match="none has a mask"):
+        Staged(tmp_path, {"source": {"path": "in.pt"}, "artifacts": artifacts})

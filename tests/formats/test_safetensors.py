@@ -3,8 +3,11 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from tests.staging import Staged
+from weightsmith.engine.convert import convert
 from weightsmith.errors import CheckError, WeightsmithError
 
 
@@ -104,3 +107,12 @@ def test_the_check_catches_a_wrong_file(tmp_path, source, file, old, new, messag
 def test_options_that_cannot_be_honoured_are_refused(tmp_path, source, options, message):
     with pytest.raises(WeightsmithError, match=message):
         stage(tmp_path, **options)
+
+
+def test_the_sources_metadata_is_kept_on_request_and_else_named(tmp_path):
+    source, output = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    save_file({"w": torch.ones(2)}, source, {"format": "pt", "rank": "4"})
+    [note] = convert(str(source), output, ["dtype=float16"]).notes
+    assert "left out: rank." in note
+    assert not convert(str(source), output, ["metadata=keep"]).notes
+    assert safe_open(output, "pt").metadata() == {"format": "pt", "rank": "4"}

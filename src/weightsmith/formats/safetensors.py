@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import UNORDERED, Size, doc
+from weightsmith.storage.digests import digest_json
 from weightsmith.units import counted
 
 if TYPE_CHECKING:
@@ -22,7 +23,10 @@ INDEX_SUFFIX = ".index.json"
 
 
 class SafetensorsOptions(ArtifactOptions, frozen=True, kw_only=True):
-    metadata: Annotated[dict[str, str], UNORDERED, doc("Text to store in the header.")] = {}  # noqa: RUF012
+    metadata: Annotated[
+        Annotated[dict[str, str], UNORDERED] | Literal["keep"],
+        doc("Text to store in the header, or `keep` for the source's."),
+    ] = {}  # noqa: RUF012
     shard_size: Annotated[Size | None, doc("Write shards of at most this size, and an index.")] = None
 
 
@@ -39,6 +43,14 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         if self.options.shard_size is None and self.job.file.endswith(INDEX_SUFFIX):
             raise WeightsmithError(f"'{self.job.file}' is the name of an index of shards: set shard_size")
 
+        if self.options.metadata == "keep" and self.job.spec.source == "model":
+            raise WeightsmithError("metadata: keep needs a checkpoint, and the recipe has `source: model`")
+
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        if self.options.metadata != "keep":
+            return {}
+        return {"the source's metadata": digest_json(self._metadata(materials))}
+
     def main_file(self, file: str) -> str:
         return file.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX if self.options.shard_size else file
 
@@ -48,7 +60,7 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         details: Details = {"omitted": list(weights.extras)} if weights.extras else {}
         shards = self._shards(weights, path)
         for name, tensors in shards.items():
-            write_safetensors(path.with_name(name), tensors, self._metadata(), materials.threads)
+            write_safetensors(path.with_name(name), tensors, self._metadata(materials), materials.threads)
         if self.options.shard_size:
             path.write_bytes(json.dumps(_index(shards), indent=2).encode() + b"\n")
             details["shards"] = len(shards)
@@ -67,9 +79,10 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         shards = self._shards(self.expected(materials), path)
         if self.options.shard_size and json.loads(path.read_bytes()) != _index(shards):
             raise CheckError("read back, its index does not describe the shards")
+        wanted = self._metadata(materials)
         for name in shards:
-            if (found := dict(open_checkpoint(path.with_name(name)).metadata)) != self._metadata():
-                raise CheckError(f"read back, the metadata of {name} is {found} and not {self._metadata()}")
+            if (found := dict(open_checkpoint(path.with_name(name)).metadata)) != wanted:
+                raise CheckError(f"read back, the metadata of {name} is {found} and not {wanted}")
         return results
 
     def summary(self, details: Details) -> str:
@@ -80,9 +93,10 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         ]
         return ", ".join(filter(None, notes))
 
-    def _metadata(self) -> dict[str, str]:
+    def _metadata(self, materials: Materials) -> dict[str, str]:
+        given = self.options.metadata
         # Loaders such as transformers look for this key.
-        return {"format": "pt"} | self.options.metadata
+        return {"format": "pt"} | (materials.source().metadata if given == "keep" else given)
 
     def _shards(self, weights: Weights, path: Path) -> dict[str, dict[str, Tensor]]:
         """Each file's tensors, filled in order. A tensor larger than `shard_size` has a shard to itself."""

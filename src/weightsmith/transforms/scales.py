@@ -7,11 +7,12 @@ import numpy as np
 
 from weightsmith.checkpoints.search.quantized import packed_weights, scaled_weights
 from weightsmith.checkpoints.views import Box
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.tensors.dtypes import FLOAT32
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.arithmetic import blockwise, spread, whole
+from weightsmith.units import counted
 
 # Beside a quantized layer's weight, and of no use without its quantized kernel.
 _KERNEL_INPUTS = (
@@ -44,6 +45,20 @@ def fold_scales(weights: Weights) -> Weights:
         name: plain.get(name, weights[name]) for name in weights if name not in gone
     }
     return weights.with_tensors(tensors)
+
+
+def cast_without_scales(before: Weights, after: Weights) -> str | None:
+    """The cause and the remedy, if a cast has left weights that look plain but still need their scales."""
+    names = [
+        name for name in scaled_weights(before) if name in after and after[name].dtype != before[name].dtype
+    ]
+    if not names:
+        return None
+    return (
+        f"{counted(len(names), 'scaled float8 tensor')} went to {after[names[0]].dtype} without the scales "
+        f"({listing(names, 2)}), and so the values are not the model's weights. Set source.fold: [scales], "
+        "or name them in keep_dtype."
+    )
 
 
 def _unscaled(name: str, weight: Tensor, scale: Tensor, zero: Tensor | None, divisor: int) -> Tensor:

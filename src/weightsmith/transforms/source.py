@@ -20,6 +20,7 @@ from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.mask_names import mask_targets
+from weightsmith.transforms.masked_tensors import HardMasked, Multiplied, SoftMasked
 from weightsmith.transforms.masks import (
     apply_hard_masks,
     apply_soft_masks,
@@ -28,6 +29,8 @@ from weightsmith.transforms.masks import (
 )
 from weightsmith.transforms.rename import idle_rule_notes, rename, renaming_for
 from weightsmith.units import counted
+
+_MASKED = (HardMasked, SoftMasked, Multiplied)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class LoadedSource:
     weights: Weights
     # Sentences for the user on what may not be as they expect. They are searched for once, on demand.
     notes: Callable[[], list[str]] = list
+    # The names of the tensors that a mask has pruned.
+    masked: frozenset[str] = frozenset()
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The text in a safetensors header. The sparse container's describes only its own layout."""
+        return {} if self.checkpoint.container == "sparse" else dict(sorted(self.checkpoint.metadata.items()))
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,8 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
         )
         weights = apply_hard_masks(weights, masks, mask_targets(masks, _namings(found, source, weights)))
 
+    masked = frozenset(name for name, tensor in weights.items() if isinstance(tensor, _MASKED))
+
     @cache
     def notes() -> list[str]:
         return [
@@ -98,7 +110,7 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
             *idle_rule_notes([*found, *found.extras], source),
         ]
 
-    return LoadedSource(locate(listed[-1].path), checkpoint, place, weights, notes)
+    return LoadedSource(locate(listed[-1].path), checkpoint, place, weights, notes, masked)
 
 
 def _fold_norm(weights: Weights, kind: Fold) -> Weights:

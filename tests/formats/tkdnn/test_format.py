@@ -194,3 +194,20 @@ def test_planning_imports_nothing_heavy():
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "traced", "codes"), [("batch", 1, []), (1, 1, []), (4, 4, ["tkdnn-batch"])]
+)
+def test_a_named_batch_is_traced_at_1_and_a_fixed_one_is_a_warning(tmp_path, first, traced, codes):
+    recipe = {
+        "source": "model",
+        "model": {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2},
+        "inputs": {"x": {"shape": [first, 3]}},
+        "dims": {"batch": 8} if first == "batch" else {},
+        "artifacts": {"tkdnn": {"format": "tkdnn"}},
+    }
+    staged = Staged(tmp_path, recipe)
+    assert [warning["code"] for warning in staged.check().get("warnings", [])] == codes
+    assert json.loads((staged.path / "index.json").read_text())["steps"][0]["input_dims"][0] == traced
+    assert (staged.path / "debug/input.bin").stat().st_size == traced * 3 * 4

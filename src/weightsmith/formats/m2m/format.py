@@ -14,6 +14,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
+from weightsmith.storage.digests import digest_json
 from weightsmith.units import counted
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class M2MOptions(ArtifactOptions, frozen=True, kw_only=True):
     except_: Annotated[tuple[str, ...], doc("Globs of the convolutions' tensors that stay dense.")] = (
         msgspec.field(name="except", default=())
     )
+    only_masked: Annotated[bool, doc("Leave dense the convolutions that the source has no mask for.")] = False
 
 
 class M2MFormat(WeightsFormat[M2MOptions]):
@@ -35,12 +37,18 @@ class M2MFormat(WeightsFormat[M2MOptions]):
     # The file has no shapes, so the model's weights can't be had from it alone.
     holds_weights = False
 
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        # A mask of ones changes no tensor, and still decides where its convolution goes.
+        if not self.options.only_masked:
+            return {}
+        return {"the set of masked tensors": digest_json(sorted(materials.source().masked))}
+
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.writers.torch import write_torch
-        from weightsmith.formats.m2m.layout import convolutions, matrix_names, to_m2m
+        from weightsmith.formats.m2m.layout import matrix_names, to_m2m
         from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
 
-        names = convolutions(weights, self.options.except_)
+        names = self._convolutions(weights, materials)
         zeros = count_all_zeros(weights, materials.threads)
         stored = to_m2m(weights, {name: weights[name].size - zeros[weights[name]].total for name in names})
         write_torch(path, stored, materials.threads)
@@ -63,11 +71,11 @@ class M2MFormat(WeightsFormat[M2MOptions]):
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.m2m.check import check_convolutions
-        from weightsmith.formats.m2m.layout import convolutions, from_m2m, without_negative_zeros
+        from weightsmith.formats.m2m.layout import from_m2m, without_negative_zeros
         from weightsmith.formats.read_back import compare_tensors, reading_back
 
         expected = self.expected(materials)
-        names = convolutions(expected, self.options.except_)
+        names = self._convolutions(expected, materials)
         if details["shapes"] != {name: list(expected[name].shape) for name in names}:
             raise CheckError("the shapes for its manifest are not those of the convolutions")
         with reading_back():
@@ -93,3 +101,9 @@ class M2MFormat(WeightsFormat[M2MOptions]):
     def summary(self, details: Details) -> str:
         omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""
         return f"{counted(len(details['shapes']), 'convolution')}, {super().summary(details)}{omitted}"
+
+    def _convolutions(self, weights: Weights, materials: Materials) -> list[str]:
+        from weightsmith.formats.m2m.layout import convolutions
+
+        masked = materials.source().masked if self.options.only_masked else None
+        return convolutions(weights, self.options.except_, masked)

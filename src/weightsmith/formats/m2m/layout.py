@@ -18,14 +18,21 @@ from weightsmith.transforms.select import matching
 _WEIGHT = "Conv2d.weight"
 
 
-def convolutions(weights: Weights, except_: Collection[str]) -> list[str]:
-    """The names of the weights that become matrices."""
+def convolutions(
+    weights: Weights, except_: Collection[str], masked: Collection[str] | None = None
+) -> list[str]:
+    """The names of the weights that become matrices. With `masked`, no others do."""
     names = [name for name in weights if f".{name}".endswith(f".{_WEIGHT}")]
     if not names:
         kernels = listing((name for name, tensor in weights.items() if len(tensor.shape) == 4), 3)
         raise WeightsmithError(
             f"m2m converts the convolutions named like module_list.0.{_WEIGHT}, and there is none"
             f"{f': these are named {kernels}' if kernels else ''}. For other models, use format sparse."
+        )
+    names = [name for name in names if masked is None or name in masked]
+    if not names:
+        raise WeightsmithError(
+            "only_masked leaves no convolution to convert: none has a mask. Set source.mask."
         )
     spared = matching(weights, except_, "except")
     names = [name for name in names if spared.isdisjoint((name, bias_names(name)[0]))]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from msgspec.structs import replace
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.tkdnn.index import read_index
 from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
+from weightsmith.schema.model import ModelSpec
 from weightsmith.units import counted
 
 if TYPE_CHECKING:
@@ -50,6 +54,10 @@ class TkdnnFormat(Format[TkdnnOptions]):
     def uses(self) -> Uses:
         return Uses(model=True, inputs=True)
 
+    def make_materials(self, root: Path, **rest: Any) -> Materials:
+        job = replace(self.job, spec=_at_batch_1(self.job.spec))
+        return dataclasses.replace(super().make_materials(root, **rest), job=job)
+
     def write(self, materials: Materials, path: Path) -> Details:
         import torch
 
@@ -73,6 +81,12 @@ class TkdnnFormat(Format[TkdnnOptions]):
 
         network, self._traced = self._traced or self._describe(materials), None
         results, self._checked = check_folder(path, network, self.job.spec.seed, materials.threads)
+        if batch := next((each.input_dims[0] for each in network.index.layers if each.input_dims[0] > 1), 0):
+            materials.warn(
+                "tkdnn-batch",
+                f"the index and debug/ are for a batch of {batch}, and tkDNN's Dense aborts above 1. "
+                "Make the first axis of the inputs 1, or give it a name such as `batch`.",
+            )
         return results
 
     @contextmanager
@@ -113,3 +127,13 @@ class TkdnnFormat(Format[TkdnnOptions]):
             return describe_network(
                 trace, module, self.options.conv_bias == "separate", self.options.activations
             )
+
+
+def _at_batch_1(spec: ModelSpec) -> ModelSpec:
+    """tkDNN's Dense counts its inputs with the batch included. A name on another axis too is no batch."""
+    shapes = [tensor.shape or () for tensor in spec.tensors.values()]
+    batches = {shape[0] for shape in shapes if len(shape) > 1} - {
+        axis for shape in shapes for axis in shape[1:]
+    }
+    is_batch = (name for name, size in spec.dims.items() if name in batches and not isinstance(size, str))
+    return replace(spec, dims=spec.dims | dict.fromkeys(is_batch, 1))

@@ -73,7 +73,7 @@ def find_layers(trace: Trace, model: torch.nn.Module, separate_bias: bool) -> di
 
 
 class _Inexpressible(Exception):
-    """A module's name, and why tkDNN has no layer for it."""
+    """A module's name, and why it can't be written as one of tkDNN's layers."""
 
 
 def _refuse(call: Call, reason: str) -> NoReturn:
@@ -246,4 +246,10 @@ def _describe(problems: dict[str, str], model: torch.nn.Module) -> str:
     if len(problems) > len(lines):
         lines.append(f"  and {len(problems) - len(lines)} more")
     remedy = "Change them, export a part of the model with `call`, or use format bins for the raw tensors."
-    return "\n".join(["tkDNN can't express these layers:", *lines, f"  {remedy}"])
+    return "\n".join(
+        [
+            "only tkDNN's Conv2d, DeConv2d and Dense are written, and they can't express these layers:",
+            *lines,
+            f"  {remedy}",
+        ]
+    )
