@@ -7,6 +7,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize
 
+from tests.staging import Staged
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
 
@@ -176,3 +177,17 @@ def test_quantized_models_load_into_their_float_models(fold):
             quantization.quantize_dynamic(nn.Sequential(nn.LSTM(2, 2), nn.Linear(2, 2))).state_dict(),
             "scales",
         )
+
+
+@pytest.mark.parametrize(
+    ("fold", "keys", "codes"),
+    [([], {}, ["unfolded-scales"]), (["scales"], {}, []), ([], {"keep_dtype": ["fc.weight"]}, [])],
+)
+def test_casting_scaled_weights_without_folding_is_a_warning(tmp_path, fold, keys, codes):
+    torch.save({"fc.weight": torch.ones(2, 2).to(FP8), "fc.weight_scale": torch.ones(())}, tmp_path / "in.pt")
+    half = {"format": "torch", "dtype": "float16"} | keys
+    staged = Staged(tmp_path, {"source": {"path": "in.pt", "fold": fold}, "artifacts": {"half": half}})
+    assert [warning["code"] for warning in staged.check().get("warnings", [])] == codes
+    settings = [f"source.fold={fold}", *(f"{key}={value}" for key, value in half.items())]
+    warnings = convert(str(tmp_path / "in.pt"), tmp_path / "out.pt", settings).warnings
+    assert [warning.partition(":")[0] for warning in warnings] == codes

@@ -26,7 +26,9 @@ CODES = (
     "other-tokens",
     "outlier",
     "stateful-model",
+    "tkdnn-batch",
     "unchecked-output",
+    "unfolded-scales",
     "weights-unused",
 )
 

@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
         f"{time.perf_counter() - start:.1f} s",
     ]
     print(escape_controls(f"wrote {done.path}: {', '.join(filter(None, figures))}"))
+    for warning in done.warnings:
+        print(escape_controls(f"warning: {warning}"))
     for note in done.notes:
         print(escape_controls(f"note: {note}"))
     return 0

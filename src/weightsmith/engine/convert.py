@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from weightsmith.checkpoints.shard_files import own_shards, rival_notes
+from weightsmith.checks.warnings import describe, warnings_in
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_job import conversion_job
 from weightsmith.engine.entry import Entry
@@ -36,6 +37,8 @@ class Conversion:
     summary: str
     # What someone should know about weights from this kind of checkpoint.
     notes: list[str]
+    # Each with its code.
+    warnings: list[str]
 
 
 def convert(
@@ -97,13 +100,14 @@ def convert(
                 raise WeightsmithError(
                     "the source changed while it was read. Try again once nothing writes there."
                 )
-            notes = materials.source().notes() if format_.uses().weights else []
+            notes = materials.source().notes_for(job) if format_.uses().weights else []
             activity.set("flushing to disk")
             _publish(staged, folder, job.file, manifest_name, opened.files)
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
     notes = [*notes, *rival_notes(folder / job.file)]
-    return Conversion(folder / job.file, size, opened.size, output.details, output.summary, notes)
+    warnings = [describe(warning) for warning in warnings_in(output.checks)]
+    return Conversion(folder / job.file, size, opened.size, output.details, output.summary, notes, warnings)
 
 
 def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list[Path]) -> None:

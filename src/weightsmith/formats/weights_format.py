@@ -94,9 +94,12 @@ class WeightsFormat(Format[OptionsT]):
 
         from weightsmith.formats.read_back import with_checksums
         from weightsmith.transforms.cast import cast
+        from weightsmith.transforms.scales import cast_without_scales
 
         if self._cast is None:
             options = replace(self.options, dtype=self.target_dtype())
             weights, report = cast(self.held(materials), options, materials.threads)
             self._cast = with_checksums(weights), report
+            if options.dtype and (problem := cast_without_scales(materials.origin(), weights)):
+                materials.warn("unfolded-scales", problem)
         return self._cast

@@ -239,7 +239,7 @@ class _Reader:
     def _check_source_is_used(self) -> None:
         source, uses = self._spec.source, [format_of(job).uses() for job in self._jobs.values()]
         reads_weights = any(each.weights or each.model for each in uses)
-        if isinstance(source, Source) and not reads_weights and source != Source(source.path, source.sha256):
+        if isinstance(source, Source) and not reads_weights and source != source.bare():
             raise SchemaError(
                 "source", "only path and sha256 apply: every artifact takes the checkpoint as a file"
             )
@@ -300,6 +300,8 @@ def _check_needs(format_: Format[Any]) -> None:
         )
     if uses.source_file and job.spec.source == "model":
         raise WeightsmithError("it needs a checkpoint or `from`, and the recipe has `source: model`")
+    if uses.source_file and isinstance(job.spec.source, Source) and job.spec.source.average:
+        raise WeightsmithError("it takes a file, and an average is none. Make it `from` another artifact.")
     if uses.weights and format_.parent and not format_.parent.holds_weights:
         raise WeightsmithError(
             f"format {job.format} needs weights, and '{format_.parent.job.name}' "

@@ -50,7 +50,7 @@ def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:
     }
     source, uses = recipe.resolved["source"], [format_of(job).uses() for job in recipe.jobs.values()]
     if source != "model" and not any(each.weights or each.model for each in uses):
-        source = {key: source[key] for key in ("path", "sha256")}
+        source = {key: source[key] for key in ("path", "sha256", "average")}
     recorded: dict[str, Any] = _to_json(public(recipe.resolved | {"source": source, "dims": dims}, root))
     return recorded
 

@@ -16,6 +16,7 @@ from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.schema.job import Job
 from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.weights import Weights
@@ -50,6 +51,17 @@ class LoadedSource:
     def metadata(self) -> dict[str, str]:
         """The text in a safetensors header. The sparse container's describes only its own layout."""
         return {} if self.checkpoint.container == "sparse" else dict(sorted(self.checkpoint.metadata.items()))
+
+    def notes_for(self, job: Job) -> list[str]:
+        """The notes, and what this artifact leaves out of the header."""
+        kept = job.options.get("metadata") or ()
+        # Every header says which framework wrote it.
+        lost = [key for key in self.metadata if key != "format" and kept != "keep" and key not in kept]
+        note = (
+            f"The source's header metadata is left out: {listing(lost)}. "
+            "If a loader needs it, use format safetensors with `metadata: keep`."
+        )
+        return [*self.notes(), *([note] if lost else [])]
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,11 @@ class Dependencies:
         """What the user should know about this family of checkpoint."""
         # The notes are for weights that leave their module, and such a kind writes the module back.
         keeps_module = self.plan.job.spec.kind is not None and self.kind.native_needs_library
-        return self.materials.source().notes() if self._streams_source and not keeps_module else []
+        return (
+            self.materials.source().notes_for(self.plan.job)
+            if self._streams_source and not keeps_module
+            else []
+        )
 
     def observe(self, found: Facts) -> Facts:
         """The present state of things that an earlier run was found to use."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from weightsmith.tensors.digests import tensor_digest
 from weightsmith.tensors.dtypes import DType
@@ -16,6 +17,8 @@ from weightsmith.transforms.lora.targets import Targets, is_head
 
 
 def merge_adapter(base: Weights, adapter: LoraAdapter) -> Weights:
+    # Tensors already stream on several threads, and BLAS's own would only spin between the small products.
+    threadpool_limits(1, user_api="blas")
     in_base = Targets(base, adapter)
     weights = _with_saved_tensors(base, adapter, in_base)
     targets, tensors, ties = Targets(weights, adapter), dict(weights), weights.names_by_tensor()
