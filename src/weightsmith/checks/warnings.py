@@ -14,6 +14,7 @@ CODES = (
     "empty-output",
     "frozen-branch",
     "frozen-size",
+    "fused-attention",
     "half-overflow",
     "hyperparameters",
     "left-in-float",
