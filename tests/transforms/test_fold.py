@@ -131,6 +131,19 @@ def test_int8_with_a_zero_point_and_what_scales_cannot_undo(fold):
         fold(state | {"b.qweight": torch.ones(2, dtype=torch.int32)}, "scales")
 
 
+def test_no_zero_point_or_scale_is_passed_over(fold):
+    state = {"a.weight": torch.tensor([[3, 5]], dtype=torch.int8), "a.scale": torch.tensor(0.5)}
+    found = fold(state | {"a.zero_point": torch.tensor(1)}, "scales")
+    assert {name: tensor.tolist() for name, tensor in found.items()} == {"a.weight": [[1, 2]]}
+    with pytest.raises(WeightsmithError, match=r"'b\.scales' is not a name for a scale"):
+        fold(state | {"b.weight": state["a.weight"], "b.scales": torch.ones(1)}, "scales")
+    with pytest.raises(WeightsmithError, match="stored as exponents"):
+        fold(
+            {"a.weight": torch.ones(1, 2).to(FP8), "a.weight_scale": torch.ones(1, dtype=torch.uint8)},
+            "scales",
+        )
+
+
 def test_scaled_checkpoints_are_averaged_by_their_values_or_not_at_all(fold, tmp_path):
     one = torch.ones(2, 2)
     save_file({"w": (4 * one).to(FP8), "w_scale": torch.tensor(1.0)}, tmp_path / "other.safetensors")

@@ -36,7 +36,9 @@ def fold_scales(weights: Weights) -> Weights:
     shared: dict[tuple[Tensor | None, ...], Tensor] = {}
     gone = {name for name in weights if name.rpartition(".")[2] == "scaled_fp8"}
     for name, scale in scaled.items():
-        zero, module = f"{name}_zero_point", name[: name.rfind(".") + 1]
+        module = name[: name.rfind(".") + 1]
+        zero = f"{module}zero_point" if scale == f"{module}scale" else f"{name}_zero_point"
+        zero = zero if zero in weights else f"{name}_zero_point"
         parts = weights[name], weights[scale], weights.get(zero)
         # bitsandbytes keeps each row's largest magnitude, which 127 stands for.
         plain[name] = shared.setdefault(parts, _unscaled(name, *parts, 127 if scale.endswith("SCB") else 1))
@@ -44,7 +46,19 @@ def fold_scales(weights: Weights) -> Weights:
     tensors: Mapping[str, Tensor] = {
         name: plain.get(name, weights[name]) for name in weights if name not in gone
     }
+    _refuse_unknown_scales(tensors)
     return weights.with_tensors(tensors)
+
+
+def _refuse_unknown_scales(tensors: Mapping[str, Tensor]) -> None:
+    """Half a model in its real values and half in quantized ones would load, and answer wrongly."""
+    for name in (name for name in tensors if "scale" in name.rpartition(".")[2].lower()):
+        weight = f"{name[: name.rfind('.') + 1]}weight"
+        if weight in tensors and tensors[weight].dtype.storage.itemsize == 1:
+            raise WeightsmithError(
+                f"source.fold: {weight!r} is {tensors[weight].dtype}, and {name!r} is not a name for a scale "
+                "that `scales` knows. If it is one, call it weight_scale with source.rename."
+            )
 
 
 def cast_without_scales(before: Weights, after: Weights) -> str | None:
@@ -66,7 +80,12 @@ def _unscaled(name: str, weight: Tensor, scale: Tensor, zero: Tensor | None, div
     # One scale for all, or one for each row, is often saved without the other axes.
     shape = (1,) * rank if scale.size == 1 else scale.shape + (1,) * (rank - len(scale.shape))
     steps = [_block_length(size, count) for size, count in zip(weight.shape, shape, strict=False)]
-    fits = len(shape) == rank and all(steps) and scale.dtype.is_floating
+    if not scale.dtype.is_floating:
+        raise WeightsmithError(
+            f"source.fold: the scale of {name!r} is {scale.dtype}. Scales that are stored as exponents, "
+            "as in MXFP8, can't be folded."
+        )
+    fits = len(shape) == rank and all(steps)
     if not fits or (zero is not None and zero.size != scale.size):
         raise WeightsmithError(
             f"source.fold: {name!r} is {weight!r}, and its scale of {scale!r} doesn't fit it"
