@@ -18,7 +18,7 @@ from weightsmith.tensors.parallel import parallel_map
 TOLERANCE = 1e-4
 
 
-def check_folder(folder: Path, network: Network, seed: int, threads: int | None) -> tuple[Details, Replay]:
+def check_folder(folder: Path, network: Network, threads: int | None) -> tuple[Details, Replay]:
     """The results, and the network as its files give it."""
     index = network.index
     found = set(files_under(folder))
@@ -28,7 +28,7 @@ def check_folder(folder: Path, network: Network, seed: int, threads: int | None)
         raise CheckError(f"it holds files that belong to no layer: {listing(extra)}")
     if (folder / INDEX_FILE).read_bytes() != encode_index(index):
         raise CheckError(f"{INDEX_FILE} does not describe the network that the model runs")
-    replay = Replay(folder, index, seed)
+    replay = Replay(folder, index)
     errors = parallel_map(lambda layer: _check_layer(layer, replay, network), index.layers, threads)
     for constant in index.constants:
         _compare(constant.file, replay.constants[constant.value], network.values[constant.value])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -80,7 +80,7 @@ class TkdnnFormat(Format[TkdnnOptions]):
         from weightsmith.formats.tkdnn.check import check_folder
 
         network, self._traced = self._traced or self._describe(materials), None
-        results, self._checked = check_folder(path, network, self.job.spec.seed, materials.threads)
+        results, self._checked = check_folder(path, network, materials.threads)
         if batch := next((each.input_dims[0] for each in network.index.layers if each.input_dims[0] > 1), 0):
             materials.warn(
                 "tkdnn-batch",
@@ -91,10 +91,12 @@ class TkdnnFormat(Format[TkdnnOptions]):
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.formats.runtime.running import running
         from weightsmith.formats.tkdnn.replay import Replay
 
-        replay, self._checked = self._checked or Replay(path, read_index(path), self.job.spec.seed), None
-        yield replay
+        replay, self._checked = self._checked or Replay(path, read_index(path)), None
+        with running(materials.model(), lambda: nullcontext(replay)) as run:
+            yield run
 
     def checked_dims(self, details: Details) -> list[str]:
         return []

@@ -16,7 +16,6 @@ from weightsmith.formats.tkdnn.arguments import decode_argument
 from weightsmith.formats.tkdnn.index import Index, Layer, Operation
 from weightsmith.formats.tkdnn.trace import OVERLAY, written_arguments
 from weightsmith.models.inputs import Tensors
-from weightsmith.models.seeding import seeded
 
 # TKDNN_BN_MIN_EPSILON in the engine's Layer.h.
 ENGINE_EPS = 1e-5
@@ -64,8 +63,8 @@ def _run_layer(layer: Layer, arrays: Tensors, source: torch.Tensor) -> torch.Ten
 class Replay:
     """A Runner, at the network's fixed sizes."""
 
-    def __init__(self, folder: Path, index: Index, seed: int) -> None:
-        self._index, self._seed = index, seed
+    def __init__(self, folder: Path, index: Index) -> None:
+        self._index = index
         self.arrays = {layer.output: read_layer(folder, layer) for layer in index.layers}
         self.constants = {
             entry.value: read_array(folder, entry.file, entry.shape, entry.dtype) for entry in index.constants
@@ -95,7 +94,7 @@ class Replay:
 
     def _run(self, inputs: Tensors) -> Tensors:
         values = self.constants | {port.value: inputs[port.name] for port in self._index.inputs}
-        with seeded(self._seed), torch.no_grad():
+        with torch.no_grad():
             for step in self._index.steps:
                 values.update(self._run_step(step, values))
                 for name in {*step.inputs, *step.outputs}:
