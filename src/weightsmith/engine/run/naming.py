@@ -20,7 +20,7 @@ _MOST_TEXT = 1 << 20
 
 
 class Naming:
-    """Code gets to /work/lib from /work/project in one of two ways: by its own location, or by that text.
+    """Code gets to /srv/lib from /srv/project in one of two ways: by its own location, or by that text.
 
     In a copy of both folders, the first way leads to the copy and the second to the original. So a path is
     named absolutely if something that the job read spells it out, and else relative to the project. Where
