@@ -215,7 +215,10 @@ def test_operators_without_a_float16_form_stay_valid_in_a_branch():
     full = onnx.parser.parse_model(DETECTS)
     half = ir.to_proto(
         halve(
-            ir.from_proto(full), OnnxOptions(format="onnx"), lambda _: {"overflow": set(), "cast_up": set()}
+            ir.from_proto(full),
+            OnnxOptions(format="onnx"),
+            lambda _: set(),
+            lambda _: {"overflow": set(), "cast_up": set()},
         )[0]
     )
     onnx.checker.check_model(half, full_check=True)
