@@ -66,7 +66,10 @@ def _format_by_suffix(destination: Path) -> str:
             formats.setdefault(suffix, name)
     if fitting := [suffix for suffix in formats if destination.name.lower().endswith(suffix)]:
         return formats[max(fitting, key=len)]
-    names = [name for name in BUILT_IN if issubclass(format_class(name), WeightsFormat)]
+    classes = {name: format_class(name) for name in BUILT_IN}
+    names = [
+        name for name, each in classes.items() if issubclass(each, WeightsFormat) and not each.needs_kind
+    ]
     usual = dict.fromkeys(filter(None, (format_class(name).suffix for name in names)))
     raise WeightsmithError(
         f"the name {destination} does not tell the format. End it in one of {', '.join(usual)}, "

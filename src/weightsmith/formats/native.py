@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 class NativeFormat(WeightsFormat[ArtifactOptions]):
+    needs_kind = True
     is_renamable = True
 
     @cached_property

@@ -23,6 +23,8 @@ class WeightsFormat(Format[OptionsT]):
     honours = frozenset(CAST_KEYS)
     # Whether `read` also gives back the order, the ties, `_metadata` and the entries that aren't tensors.
     keeps_state_dict: ClassVar[bool] = False
+    # Whether only a recipe with a `kind` can have it, so that `weightsmith convert` doesn't offer it.
+    needs_kind: ClassVar[bool] = False
 
     _cast: tuple[Weights, CastReport] | None = None
 
