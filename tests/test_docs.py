@@ -40,12 +40,14 @@ def follow(page, project, env=None):
     return outputs
 
 
+@pytest.mark.slow
 def test_the_tutorial(project):
     (project / "dodo.py").unlink()
     follow("docs/tutorial.md", project)
     assert (project / "releases/1.0.0/SHA256SUMS").is_file()
 
 
+@pytest.mark.slow
 def test_signatures(project):
     page = REPOSITORY / "docs/signatures.md"
     for _, file, text in blocks(page):
@@ -95,6 +97,7 @@ def test_writing_a_format(project):
     assert "check failed" in project.doit("net", env=env, ok=False).output
 
 
+@pytest.mark.slow
 def test_writing_a_kind(project):
     project.install("tagger_kind", "tagger-kind", {"tagger": "tagger_kind:TaggerKind"}, "weightsmith.kinds")
     project.write("small/tagger.json", '{"in_features": 4, "out_features": 3}')

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 
 MODEL = """
@@ -42,6 +43,7 @@ def answer(project):
     return session.run(None, {"x": np.array([[-4, 100]], np.float32)})[0].tolist()
 
 
+@pytest.mark.slow
 def test_the_values_used_decide_the_artifact_and_nothing_else_does(project):
     write_project(project)
     project.doit()

@@ -12,6 +12,8 @@ from tests.servers.dask_cluster import DaskCluster
 from tests.servers.ports import closed_port, wait_until
 from tests.servers.web import Web, serving
 
+pytestmark = pytest.mark.slow
+
 # Says where it runs, and waits to be killed the first time.
 WAITING_COPY = """
 import os, pathlib, shutil, sys, time

@@ -215,6 +215,7 @@ json.dump([sys.argv[1:], config, os.environ.get("OMP_NUM_THREADS")], open(sys.ar
 """
 
 
+@pytest.mark.slow
 def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project):
     project.write("tool.py", RECORDING)
     project.write("net.json", "a config")

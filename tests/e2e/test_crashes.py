@@ -13,6 +13,7 @@ SHARDED = "net.artifacts.body.shard_size=50"
 
 
 @pytest.mark.parametrize(("task", "override"), [("bins", "net.artifacts.bins.from=null"), ("body", SHARDED)])
+@pytest.mark.slow
 def test_a_kill_at_every_step_of_publishing(weights_project, task, override):
     project, command = weights_project, (f"net:{task}", override)
     project.append("dodo.py", KILL_SWITCH)
@@ -110,6 +111,7 @@ def test_an_output_never_replaces_a_source_or_leaves_the_folder(weights_project,
     assert list((tmp_path / "outside").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_clean_removes_only_what_we_built(weights_project):
     project = weights_project
     project.recipe("gone", "source: {path: net.ckpt}\nartifacts: {a: {format: torch}}\ndefault: false")

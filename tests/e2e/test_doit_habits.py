@@ -13,6 +13,7 @@ from tests.project import Run
 ALL_BUILT = dict.fromkeys(["net:half", "net:body", "net:bins"], "built")
 
 
+@pytest.mark.slow
 def test_a_forgotten_task_is_built_once_more(weights_project):
     project = weights_project
     project.doit()

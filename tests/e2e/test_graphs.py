@@ -17,6 +17,7 @@ from weightsmith.inspection.inspect import inspect
 from weightsmith.release.reproduce.rounding import rounding_only
 
 
+@pytest.mark.slow
 def test_the_streaming_example_hears_in_pieces_what_it_hears_at_once(project):
     project.copy_examples("streaming")
     run = project.doit("streaming")
@@ -74,6 +75,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.slow
 def test_a_folder_of_graphs_is_cached_reported_released_and_reproduced(project):
     project.recipe("net", GRAPHS | {"artifacts": {"parts": {"format": "torchscript", "dtype": "float16"}}})
     project.doit()

@@ -3,6 +3,7 @@
 import json
 
 import onnxruntime
+import pytest
 import torch
 
 from examples.voice import Synthesizer
@@ -35,6 +36,7 @@ def test_convert_gives_doits_bytes_without_a_heavy_import(project):
     assert "Did you mean" in project.weightsmith("convert", "last.ckpt", "a.pt", "dtyp=a", ok=False).output
 
 
+@pytest.mark.slow
 def test_the_voice_example_is_what_bert_vits2_loads(project):
     project.copy_examples("voice")
     run = project.doit("voice")

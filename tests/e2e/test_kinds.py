@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import pytest
 import yaml
 
 from tests.kinds.tiny import save, tokenizer
 
 
+@pytest.mark.slow
 def test_init_build_and_release(project):
     (project / "dodo.py").unlink()
     folder = project / "run/checkpoint-500"

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 
 import weightsmith
@@ -7,6 +8,7 @@ import weightsmith
 CHECKPOINTS = {"lottery": "ticket.pt", "lottery-embedded": "embedded.pt", "lottery-soft": "soft.pt"}
 
 
+@pytest.mark.slow
 def test_the_tickets_build_small_keep_their_accuracy_and_convert_back(project):
     project.copy_examples(*CHECKPOINTS)
     run = project.doit(*CHECKPOINTS)

@@ -74,6 +74,7 @@ def test_artifacts_share_the_model_and_depend_on_what_it_reads(model_project):
     assert status().count("config/new.json appeared") == 2
 
 
+@pytest.mark.slow
 def test_code_that_changes_during_the_build_is_not_recorded_as_built(model_project):
     edit = f"import pathlib\npathlib.Path('layers.py').write_text({LAYERS_CODE!r})\nactivation = abs\n"
     model_project.write("layers.py", edit)
@@ -91,6 +92,7 @@ def test_the_constructors_weights_follow_the_seed(model_project):
     assert model_project.manifest("net:a")["tensors_digest"] != first["tensors_digest"]
 
 
+@pytest.mark.slow
 def test_each_mistake_gets_one_message_and_leaves_nothing(model_project):
     project = model_project
     save_checkpoint(project / "wrapped.ckpt", prefix="model.")
@@ -121,6 +123,7 @@ def test_each_mistake_gets_one_message_and_leaves_nothing(model_project):
     assert list((project / "artifacts").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_worker_that_ends_fails_only_its_task(model_project):
     project = model_project
     endings = {

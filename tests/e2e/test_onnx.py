@@ -33,6 +33,7 @@ def test_pose_is_what_npu_toolchains_ask_for(project):
     np.testing.assert_allclose(session.run(None, {"preact.conv1": image.numpy()})[0], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_style_keeps_emap_last_and_gives_the_same_bytes_anywhere(project, tmp_path):
     project.copy_examples("style")
     recipe = project / "recipes/style.yaml"
@@ -75,6 +76,7 @@ def test_style_keeps_emap_last_and_gives_the_same_bytes_anywhere(project, tmp_pa
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_minilm_takes_any_batch_and_sequence(project):
     from transformers import AutoModel
 
@@ -91,6 +93,7 @@ def test_minilm_takes_any_batch_and_sequence(project):
         np.testing.assert_allclose(hidden, expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_new_calibration_code_rebuilds_the_variant_without_changing_the_export(project):
     code = """
         import torch

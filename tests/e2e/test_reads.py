@@ -104,6 +104,7 @@ def reasons(project, **options):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.slow
 def test_the_files_followed_are_those_that_strace_saw_opened(project, tmp_path):
     write_inputs(project / "in")
     project.write("net.py", READING_MODEL)
@@ -144,6 +145,7 @@ def test_the_files_followed_are_those_that_strace_saw_opened(project, tmp_path):
     assert "in/h.h5 changed" in reason and "in/many/1.npy is gone" in reason
 
 
+@pytest.mark.slow
 def test_a_librarys_loader_is_followed_in_the_download_cache_and_no_further(project, tmp_path):
     config = {"model_type": "bert", "vocab_size": 8, "hidden_size": 4, "intermediate_size": 4}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1}
@@ -189,6 +191,7 @@ def score(predict, file):
 """
 
 
+@pytest.mark.slow
 def test_a_metrics_module_is_imported_once_and_counts_for_the_jobs_that_use_it(model_project):
     project = model_project
     project.write("scores/__init__.py", "")

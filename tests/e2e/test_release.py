@@ -43,6 +43,7 @@ def digits(tmp_path_factory):
     return project
 
 
+@pytest.mark.slow
 def test_a_release_is_the_same_whoever_builds_it_wherever_and_whenever(digits, tmp_path):
     other = Project(tmp_path / "some where/else")
     other.copy_examples("digits")
@@ -76,6 +77,7 @@ def test_a_release_is_the_same_whoever_builds_it_wherever_and_whenever(digits, t
     assert "signed with the key that you gave" in run.output
 
 
+@pytest.mark.slow
 def test_the_manifest_has_the_digests_of_code_and_data(digits):
     inputs = manifest_of(digits / "releases/1.10")["models"]["digits"]["inputs"]
     recorded = {file["path"]: file["sha256"] for file in inputs["code"] + inputs["data"]}
@@ -84,6 +86,7 @@ def test_the_manifest_has_the_digests_of_code_and_data(digits):
     assert {"torch", "onnx", "onnxruntime"} <= inputs["libraries"].keys()
 
 
+@pytest.mark.slow
 def test_on_another_cpu_only_what_is_not_promised_differs(digits, tmp_path):
     options = ("--project", digits.root, "--keep", "kept", "--json")
     run = digits.weightsmith("reproduce", digits / "releases/1.10", *options, cwd=tmp_path, env=OLDER_CPU)
@@ -103,6 +106,7 @@ def test_on_another_cpu_only_what_is_not_promised_differs(digits, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_changed_code_is_named_with_the_node_that_it_changes(project):
     project.write("net.py", MODEL_CODE + "\nimport os\nos.environ.get('NET_MODE')\n")
     project.write("layers.py", LAYERS_CODE)

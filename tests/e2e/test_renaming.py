@@ -2,11 +2,14 @@
 
 import sys
 
+import pytest
+
 from tests.checkpoint_files import MODEL_KEYS, save_checkpoint
 
 FORMATS = ("torch", "safetensors", "sparse", "bins", "onnx", "tkdnn")
 
 
+@pytest.mark.slow
 def test_a_renamed_file_is_restored_with_the_bytes_of_a_build(model_project):
     project = model_project
     artifacts = {name: {"format": name} for name in FORMATS} | {

@@ -39,6 +39,7 @@ def leaks(project, runs):
     return found + [run.output for run in runs if "hunter" in run.output]
 
 
+@pytest.mark.slow
 def test_no_route_leads_into_a_release(model_project, web):
     project, half = model_project, {"half": {"format": "torch", "dtype": "float16"}}
     project.write("chatty.py", CHATTY_MODEL)

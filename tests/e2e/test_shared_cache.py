@@ -84,6 +84,7 @@ def test_corrupt_files_are_a_warning_and_the_next_push_mends_them(
         assert files_in(shared) == afterwards
 
 
+@pytest.mark.slow
 def test_cache_push_and_doit_a_fill_and_mend_the_cache(weights_project, shared):
     weights_project.doit("project.cache.remote=null")
     weights_project.doit()
@@ -143,6 +144,7 @@ def test_a_web_server_that_lists_folders_is_a_read_only_cache(weights_project, s
     assert "shared cache" not in run.output
 
 
+@pytest.mark.slow
 def test_s3_holds_sources_and_results(weights_project, colleague, s3):
     bucket, setting = RemoteStore("s3://private"), "project.cache.remote=s3://private/cache"
     bucket.upload("runs/net.ckpt", weights_project / "net.ckpt")

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -9,6 +10,7 @@ from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_che
 from tests.project import Project
 
 
+@pytest.mark.slow
 def test_every_part_of_a_source_is_followed_and_released(tmp_path):
     project, built = Project(tmp_path), {"net:merged": "built"}
     project.write("net.py", MODEL_CODE)

@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 
+import pytest
+
 from tests.checkpoint_files import LAYERS_CODE, MODEL_KEYS, save_checkpoint
 from tests.project import Project
 
@@ -35,6 +37,7 @@ def test_a_copy_of_the_project_watches_its_own_neighbours(model_project, tmp_pat
     assert "../src/layers.py changed" in output and "2 of 4 tensors changed" in output
 
 
+@pytest.mark.slow
 def test_calibration_code_beside_the_model_decides_the_bytes(model_project):
     project = model_project
     project.append("net.py", "\ndef samples():\n    return torch.randn(8, 4) * 1\n")

@@ -127,6 +127,7 @@ def test_mistakes(tmp_path, keys, message):
         check(tmp_path, recipe(**keys))
 
 
+@pytest.mark.slow
 def test_a_change_to_load_runs_only_the_checks(project):
     project.write("loading.py", "import torch\n\ndef load(path):\n    return torch.jit.load(path)\n")
     data = recipe() | {"inputs": {"x": {"shape": ["batch", 3]}}, "outputs": ["y"]}

@@ -100,6 +100,7 @@ def whisper_extractor():
 
 
 @pytest.mark.parametrize("family", ["T5", "Bart", "Whisper"])
+@pytest.mark.slow
 def test_seq2seq_generates_with_one_merged_decoder(tmp_path, family):
     is_speech = family == "Whisper"
     model = save(
@@ -137,6 +138,7 @@ def test_seq2seq_generates_with_one_merged_decoder(tmp_path, family):
         ({"cache": False}, ["decoder_model"]),
     ],
 )
+@pytest.mark.slow
 def test_seq2seq_with_separate_decoders(tmp_path, options, decoders):
     save(tmp_path / "hf", "BartForConditionalGeneration", tokenizer())
     built = staged(tmp_path, ONNX | {"check": {"samples": 2}}, options)

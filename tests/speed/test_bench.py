@@ -3,11 +3,13 @@ import json
 import time
 
 import numpy as np
+import pytest
 
 from tests.speed.speed_project import fill
 from weightsmith.speed.clock import in_turns, watching_memory
 
 
+@pytest.mark.slow
 def test_it_builds_and_times_files_and_folders_and_the_report_plots_them(project):
     inputs = {"x": {"shape": ["batch", 64], "data": "x.npy"}}
     graphs = {"whole": {"inputs": inputs}, "start": {"call": "features", "inputs": inputs}}

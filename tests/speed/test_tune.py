@@ -30,6 +30,7 @@ def own_files(project):
     return {path: path.read_bytes() for path in paths if not {".weightsmith", "__pycache__"} & {*path.parts}}
 
 
+@pytest.mark.slow
 def test_it_keeps_the_one_bad_layer_in_float_and_the_winner_builds(project):
     fill(
         project, {"small": {"format": "onnx", "quantize": "static", "calibration": {"x": "x.npy"}, **BUDGET}}
@@ -49,6 +50,7 @@ def test_it_keeps_the_one_bad_layer_in_float_and_the_winner_builds(project):
     assert (project / "artifacts/net/small.onnx").stat().st_size == best["size"]
 
 
+@pytest.mark.slow
 def test_it_finds_the_sparsity_and_prints_lines_to_paste(project):
     artifact = {
         "format": "sparse",
@@ -64,6 +66,7 @@ def test_it_finds_the_sparsity_and_prints_lines_to_paste(project):
     assert 0.15 < project.manifest("net:thin")["checks"]["outputs"]["error"] <= 0.2
 
 
+@pytest.mark.slow
 def test_ctrl_c_gives_the_best_so_far(project):
     fill(project, {"it": {"format": "onnx", "check": {"tolerance": 0.9}}})
     process = project.start("weightsmith", "tune", "net:it", "--for", "latency", "--json")

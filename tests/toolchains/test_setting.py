@@ -73,6 +73,7 @@ def install(folder, version, code=""):
         (site_packages(folder) / "tiny.py").write_text(code)
 
 
+@pytest.mark.slow
 def test_its_versions_count_and_its_path_does_not(project, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     environment(first), environment(second)

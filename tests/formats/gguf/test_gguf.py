@@ -231,6 +231,7 @@ def test_what_is_refused(tmp_path, monkeypatch, style, config, keys, cause):
         staged(tmp_path, **keys)
 
 
+@pytest.mark.slow
 def test_a_build_follows_the_template_and_llama_cpp(project):
     save(project.root)
     project.recipe("lm", "defaults: [{artifacts: [gguf]}, _self_]\nsource: {path: hf}\nkind: transformers")

@@ -189,6 +189,7 @@ def test_torchs_own_transformer_takes_any_length_also_in_float16(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.slow
 def test_subgraphs_hold_no_local_path(tmp_path, dtype):
     if torch.__version__ < "2.13":
         pytest.importorskip("setuptools", reason="torch.cond imports it there")

@@ -270,6 +270,7 @@ def built(tmp_path_factory):
     return {name: Staged(root, recipe(WAYS, INFER), name) for name in WAYS}
 
 
+@pytest.mark.slow
 def test_the_same_bytes_in_another_folder_process_order_and_hash_seed(tmp_path, built):
     renamed = {name: way | {"file": f"{name}.other"} for name, way in WAYS.items()}
     command = [sys.executable, "-c", _BUILD, tmp_path, json.dumps(recipe(renamed, INFER))]
@@ -278,6 +279,7 @@ def test_the_same_bytes_in_another_folder_process_order_and_hash_seed(tmp_path, 
         assert (tmp_path / "staged" / name / f"{name}.other").read_bytes() == artifact.path.read_bytes(), name
 
 
+@pytest.mark.slow
 def test_a_consumer_needs_only_torch(tmp_path, built):
     command = [sys.executable, "-I", "-c", _CONSUME, *(artifact.path for artifact in built.values())]
     sums = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.split()
