@@ -1,4 +1,4 @@
-"""Rewrites what follows from the code: the editors' schemas, and the tables of docs/reference.md.
+"""Rewrites what follows from the code: the editors' schemas, and the tables of docs/reference/keys.md.
 
 Run `python -m scripts.refresh_generated` after changing a key or a command. A test fails until you do.
 """
@@ -126,12 +126,12 @@ def generated_files() -> dict[str, str]:
         "kinds": kind_tables(),
         "settings": table(Settings),
     }
-    reference = (REPOSITORY / "docs/reference.md").read_text(encoding="utf-8")
+    reference = (REPOSITORY / "docs/reference/keys.md").read_text(encoding="utf-8")
     for name, text in blocks.items():
         start = f"<!-- generated: {name} -->\n"
         before, after = reference.split(start)
         reference = f"{before}{start}{text}\n{after[re.search('<!-- end -->', after).start() :]}"
-    return schema_files() | {"docs/reference.md": reference}
+    return schema_files() | {"docs/reference/keys.md": reference}
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_the_tutorial(project):
 
 @pytest.mark.slow
 def test_signatures(project):
-    page = REPOSITORY / "docs/signatures.md"
+    page = REPOSITORY / "docs/how-to/signatures.md"
     for _, file, text in blocks(page):
         if file:
             project.write(file, text)
@@ -68,7 +68,7 @@ def test_signatures(project):
 
 
 def test_writing_a_format(project):
-    page = "docs/writing-a-format.md"
+    page = "docs/how-to/write-a-format.md"
     packages = [
         (file, tomllib.loads(text)) for kind, file, text in blocks(REPOSITORY / page) if kind == "toml"
     ]
@@ -103,7 +103,7 @@ def test_writing_a_kind(project):
     project.write("small/tagger.json", '{"in_features": 4, "out_features": 3}')
     torch.save(torch.nn.Linear(4, 3).state_dict(), project / "small/weights.pt")
     env = {"PYTHONPATH": str(project / "tagger_kind")}
-    follow("docs/writing-a-kind.md", project, env)
+    follow("docs/how-to/write-a-kind.md", project, env)
     assert {"small/half/weights.pt", "small/onnx/model.onnx", "small/onnx/tagger.json"} < {
         *project.artifacts()
     }

@@ -31,5 +31,5 @@ def test_the_hubs_client_knows_that_it_is_off_in_a_program_that_uses_the_api(uns
 
 
 def test_the_tests_have_every_opt_out_and_the_docs_name_it():
-    page = (REPOSITORY / "docs/trust.md").read_text()
+    page = (REPOSITORY / "docs/reference/trust.md").read_text()
     assert [name for name in OPT_OUTS if name not in os.environ or f"`{name}`" not in page] == []

@@ -1,7 +1,7 @@
 """Third parties' telemetry, which is off unless the user has set its variable.
 
 Importing Weightsmith sets these, so they hold before any of the libraries is imported, and every
-process that we start inherits them. A new toolchain adds its line here and in docs/trust.md.
+process that we start inherits them. A new toolchain adds its line here and in docs/reference/trust.md.
 """
 
 import os

@@ -11,7 +11,7 @@ LINE = re.compile(r"^warning +rough:pruned +noise-samples: .*real samples", re.M
 
 
 def test_a_warning_persists_can_be_accepted_and_fails_a_strict_build(project):
-    follow("docs/checks.md", project)
+    follow("docs/reference/checks.md", project)
     manifest = json.loads((project / "artifacts/net/pruned.manifest.json").read_text())
     assert manifest["warnings"] == [] and manifest["checks"]["accuracy"]["source"] == 1
     assert (manifest["checks"]["outputs"]["samples"], manifest["checks"]["outputs"]["real"]) == (500, True)
@@ -39,7 +39,7 @@ def test_a_warning_persists_can_be_accepted_and_fails_a_strict_build(project):
 
 
 def test_every_code_is_listed_and_explained():
-    page = (REPOSITORY / "docs/checks.md").read_text()
+    page = (REPOSITORY / "docs/reference/checks.md").read_text()
     source = "".join(file.read_text() for file in (REPOSITORY / "src").rglob("*.py"))
     assert set(re.findall(r"warn\(\s*\"([a-z-]+)\",", source)) <= set(CODES)
     assert [code for code in CODES if f"| `{code}` |" not in page] == []

@@ -1,4 +1,4 @@
-"""How much a checkpoint may ask of us. Each is far above real use; docs/checkpoints.md lists them."""
+"""The most that a checkpoint may ask for, far above real use. See docs/reference/checkpoints.md."""
 
 from weightsmith.errors import DamagedError, WeightsmithError
 

@@ -8,7 +8,7 @@ from weightsmith.errors import CheckError, WeightsmithError, nearest
 # Takes a stable code, and a line with the cause and the remedy.
 Warn = Callable[[str, str], None]
 
-# docs/checks.md explains each. Other packages' formats may have codes of their own.
+# docs/reference/checks.md explains each. Other packages' formats may have codes of their own.
 CODES = (
     "constant-output",
     "empty-output",

@@ -17,7 +17,7 @@ from weightsmith.release.reproduce.rounding import TOLERANCE, rounding_only
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines
 
-# "equivalent" differs only where nothing is promised: see docs/releases.md.
+# "equivalent" differs only where nothing is promised: see docs/reference/releases.md.
 Likeness = Literal["identical", "equivalent", "differs", "failed"]
 
 # Parts of a manifest that tell of the machine and not of the artifact.
