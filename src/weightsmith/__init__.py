@@ -14,7 +14,7 @@ turn_off_telemetry()
 
 
 def __getattr__(name: str) -> object:
-    # Every command imports this package, and most never call these.
+    # Imported lazily: every command imports this package, and most never call these functions.
     if name in __all__:
         import importlib
 

@@ -21,8 +21,8 @@ from weightsmith.storage.urls import public_url, redact
 def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, Any]:
     """The state dict in any checkpoint or weights artifact, read without running the file's code.
 
-    `path` may be a URL, whose download is deleted afterwards.
-    `weights` chooses among several in one file, as `source.weights` does. Wrappers' prefixes are removed.
+    `path` may be a URL, whose download is deleted afterwards. `weights` chooses among several state dicts in
+    one file, as `source.weights` does. Wrappers' prefixes are removed.
     """
     from weightsmith.engine.sources.opening import local_checkpoint
     from weightsmith.models.bridge import to_state_dict

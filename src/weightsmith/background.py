@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    """`work` gets an event that is set when the block ends, and is then waited for."""
+    """Run `work` in a thread. When the block ends, set the event that `work` was given and wait for it."""
     finished = threading.Event()
     thread = threading.Thread(target=work, args=(finished,), daemon=True)
     thread.start()

@@ -12,7 +12,7 @@ class CheckError(WeightsmithError):
 
 
 class DamagedError(WeightsmithError):
-    """A file is truncated or corrupt, so another copy of it may be sound."""
+    """A file is truncated or corrupt. Another copy of it may still be good."""
 
 
 class RunError(CheckError):

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-# Waits for our end of its pipe to close, as it does however we die, and then kills the child's group.
-# A thread in the child could not: it needs the GIL, and the child may be any program.
+# The guard is a small process that waits for our end of its pipe to close, which happens however we die. It
+# then kills the child's process group. A thread in the child could not do this: it would need the GIL, and
+# the child may be any program.
 _GUARD = """
 import os, signal, sys
 group = int(sys.stdin.readline() or sys.exit())
@@ -23,7 +24,7 @@ _USERS = "WEIGHTSMITH_USERS_"
 
 
 def with_threads(environment: Mapping[str, str], threads: int) -> dict[str, str]:
-    """For a process whose sums must not depend on the machine's number of cores."""
+    """Fix the number of threads, so that a process's sums don't depend on the number of cores."""
     saved = {f"{_USERS}{name}": environment.get(name, "") for name in THREAD_VARIABLES}
     return {**environment, **saved, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
 
@@ -80,7 +81,7 @@ def last_lines(output: IO[bytes], count: int = 8) -> list[str]:
 
 
 def describe_exit(code: int) -> str:
-    """`exited with status 1`, `was killed by SIGKILL`."""
+    """How a process ended, such as `exited with status 1` or `was killed by SIGKILL`."""
     if code >= 0:
         return f"exited with status {code}"
     try:

@@ -1,4 +1,4 @@
-"""Text for the terminal, in which a file's names can't act as control codes."""
+"""Text for the terminal, escaped so that names read from a file can't act as control codes."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,7 +11,7 @@ def escape_controls(text: str, keep: str = "") -> str:
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:
-    """Lines with aligned columns. `right` numbers those that align to the right."""
+    """Lines with aligned columns. `right` holds the indexes of the columns that align to the right."""
     cells = [[escape_controls(cell) for cell in row] for row in rows]
     # One very long name should not widen every line.
     widths = [min(max(map(len, column)), 80) for column in zip(*cells, strict=True)]
@@ -26,7 +26,7 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: st
 
 
 def left_out(count: int, shown: int | None, what: str = "more") -> list[str]:
-    """The line below a list that was cut short, if it was. `shown` is None for all."""
+    """The "and N more" line for a list that was cut short. `shown` is None if all items are shown."""
     if shown is None or count <= shown:
         return []
     return [f"  and {count - shown:,} {what} (--all lists them)"]

@@ -82,7 +82,10 @@ def _runnable(project: Project, tasks: Sequence[str]) -> list[Plan]:
 
 
 def _built(project: Project, plans: list[Plan], overrides: Sequence[str]) -> list[Plan]:
-    """Through doit itself, since one of the project's own tasks may make a source."""
+    """Build the stale plans, and return those that are then up to date.
+
+    It runs doit itself, because one of the project's own tasks may make a source.
+    """
 
     def stale() -> list[str]:
         tasks = [plan.task for plan in plans]

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _secrets_of_recipes(project: Project) -> Secrets:
-    """A recipe that can't be composed must not keep the settings from being shown."""
+    """The secrets of the settings and of all recipes. A broken recipe is skipped, so that `config` works."""
     recipes = []
     for stem in project.files:
         with contextlib.suppress(WeightsmithError):
@@ -60,7 +60,7 @@ def _as_yaml(data: Any) -> str:
 
 
 def _without_unset(data: Any) -> Any:
-    """In free-form data, such as a target's arguments, null and empty are values."""
+    """Leave out null and empty keys, except in free-form data such as a target's arguments."""
     if not isinstance(data, dict) or "_target_" in data:
         return data
     kept = {key: value if key in ("set", "value") else _without_unset(value) for key, value in data.items()}
@@ -68,6 +68,6 @@ def _without_unset(data: Any) -> Any:
 
 
 def _is_set(key: str, data: dict[str, Any]) -> bool:
-    """A constant may be null, an empty list may select no graph, and an output needs no key at all."""
+    """Whether an empty value means something: a null constant, a list of no graphs or axes, or an output."""
     is_output = isinstance(data[key], dict) and "feeds" in data[key]
     return key == "value" or is_output or (key in ("graphs", "shape") and data[key] == [])

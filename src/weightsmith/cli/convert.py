@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     from weightsmith.engine.convert import convert
     from weightsmith.text import escape_controls
 
-    # Unwinding removes the staged files; with no project, no later run would.
+    # Exit through an exception, so that the staged files are removed. No later run would remove them.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with progress("convert") as activity:

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     root = Path.cwd()
-    # First, so that a checkpoint that can't be read leaves the folder as it was.
+    # Read the checkpoint first, so that a bad one leaves the folder as it was.
     recipe = _recipe(root, arguments.checkpoint) if arguments.checkpoint else None
     for name in make_project(root):
         print(f"wrote {name}")

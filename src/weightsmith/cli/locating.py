@@ -10,12 +10,12 @@ from weightsmith.storage.urls import public_url
 
 @contextmanager
 def located(argument: str, activity: Activity) -> Iterator[tuple[Path, str]]:
-    """The local file or folder, and what a report calls it. A download lasts for the block."""
-    # Not is_url: importing the schema would add a third to the time of `inspect`.
+    """Yield the local path and its name for reports. A download is deleted when the block ends."""
+    # `is_url` is not used, because importing the schema would make `inspect` a third slower.
     if "://" not in argument:
         yield Path(argument), str(Path(argument))
         return
-    # Only here, because the engine takes as long to import as a file takes to list.
+    # Imported only for URLs, because importing the engine takes as long as listing a file.
     from weightsmith.engine.sources.opening import local_checkpoint
 
     with local_checkpoint(argument, activity) as path:

@@ -25,7 +25,7 @@ COMMANDS = {
     "reproduce": "build a release afresh, and compare the bytes",
     "cache": "show, prune or push the cache of earlier results",
 }
-# 1 is for an answer of "no": files differ, or a release is wrong.
+# The exit status for a user's mistake. Status 1 means "no": files differ, or a release is wrong.
 MISTAKE = 2
 
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # As under `| head`. Python would try to flush once more at exit.
+        # The reader has gone, as with `| head`. Redirect stdout, because Python flushes it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (WeightsmithError, OSError, MemoryError) as error:
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         from weightsmith.engine.failures import failure_log
 
-        # As Python would show it, but without the secrets of any URL that it quotes.
+        # Print the traceback as Python would, but hide the secrets of any URL in it.
         print(failure_log(error), end="", file=sys.stderr)
         return 1
 

@@ -1,4 +1,4 @@
-"""For `init`: asking each kind whether a source is one of its models, and the recipe that follows."""
+"""For `init`: asks each kind whether it recognizes a source, and writes the recipe for it."""
 
 import dataclasses
 import json
@@ -27,7 +27,7 @@ from weightsmith.transforms.source import load_source
 
 
 def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Path) -> str | None:
-    """The text of a recipe, if a kind knows the checkpoint that `path` names and `local` holds."""
+    """The text of a recipe, if a kind recognizes the checkpoint. `local` is the local copy of `path`."""
     checkpoint, beside = open_checkpoint(local), folder_of(path, local)
     for kind_name in kind_names():
         try:
@@ -37,7 +37,7 @@ def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Pat
                 url = at_commit_of(beside, local, Downloads(root))
                 folder = fetch_matching(url, patterns, Downloads(root), Activity())
         except WeightsmithError as error:
-            # A broken plugin, or a bucket that can't be listed, shouldn't keep a plain recipe from anyone.
+            # A broken plugin, or a bucket that can't be listed, shouldn't stop `init` writing a plain recipe.
             print(f"could not ask kind {kind_name}: {error}")
             continue
         if found := kind.recognize(folder, checkpoint):
@@ -47,13 +47,13 @@ def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Pat
 
 
 def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str | None:
-    """For an adapter that names its task, and so was trained on a model from transformers."""
+    """The text of a recipe for an adapter that names its task, which means a model from transformers."""
     base, _ = base_of_adapter(local, public_url(path), root)
     config, weights = adapter_files(local)
     task = ADAPTER_TASKS.get(str(read_adapter_config(config).get("task_type")))
     if not (base and task and (is_url(base) or (root / base / "config.json").is_file())):
         return None
-    # A generating model's own class says more than the adapter does: Whisper's says SEQ_2_SEQ_LM.
+    # For generation, let the model's class decide the task. Whisper's adapters say only SEQ_2_SEQ_LM.
     options: dict[str, Any] = {} if TASKS[task].generates else {"task": task}
     tensors = find_weights(open_checkpoint(weights), "")[1].items()
     heads = [each.shape[0] for key, each in tensors if re.search(r"\b(classifier|score)\.", key)]

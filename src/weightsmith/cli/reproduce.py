@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     folder, keep = arguments.folder.resolve(), arguments.keep and arguments.keep.resolve()
     project = _project(arguments.project, folder, list(filter(is_about_toolchains, arguments.overrides)))
-    # So that the scratch folder goes, as it does after Ctrl-C.
+    # Treat SIGTERM like Ctrl-C, so that the scratch folder is removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = []
     with _scratch(keep, project) as scratch:

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + 60 * arguments.minutes
     project = open_project(arguments.overrides)
     plan = _plan(project, arguments.task)
-    # So that the best so far is given, as it is after Ctrl-C.
+    # Treat SIGTERM like Ctrl-C, so that the best candidate so far is printed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     candidates, stopped = _search(project, plan, arguments.goal, deadline)
     best = best_of(candidates, arguments.goal)

@@ -82,7 +82,7 @@ def _open(path: Path, other: Path) -> Checkpoint:
 def _weights(checkpoint: Checkpoint, place: str | None, option: str, unwrap: bool) -> tuple[str, Weights]:
     if place is None:
         parents = [each.place.rpartition("/") for each in candidates(checkpoint)]
-        # A dict with its EMA inside is compared whole.
+        # A dict that has its EMA weights nested inside is compared as a whole.
         if [name for _, _, name in parents] == ["no_ema", "model_ema"]:
             place = parents[0][0]
     place, weights = find_weights(checkpoint, place, option=f"--weights or {option}")

@@ -1,4 +1,4 @@
-"""An artifact with several graphs in `inspect` and `diff`: a folder, whose files are taken one by one."""
+"""`inspect` and `diff` for a folder with several graphs, whose files are handled one by one."""
 
 import filecmp
 from pathlib import Path
@@ -14,7 +14,7 @@ KIND = "graphs"
 
 
 def graphs_in(folder: Path) -> dict[str, str]:
-    """The format of each entry that has one. There are none in a folder that is meant as a checkpoint."""
+    """Maps each entry that a format recognizes to that format. It is empty for a checkpoint's folder."""
     try:
         entries = sorted(folder.iterdir())
     except OSError:

@@ -60,7 +60,7 @@ def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -
         sizes[role] += tensor.nbytes
 
     if place is not None or len(found) < 2:
-        # Raises what a build would: there are no tensors, or they are placeholders.
+        # This raises the same errors as a build if there are no tensors, or only placeholders.
         chosen, weights = find_weights(checkpoint, place, option="--weights")
         role = next((each.role for each in found if each.place == chosen), "weights")
         described = [_describe(checkpoint, chosen, role, weights, stats)]
@@ -84,7 +84,7 @@ def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -
 
 
 def _add_other_roles(roles: dict[Tensor, Role], tree: Any) -> None:
-    """A tensor outside the candidates has the role of the nearest key above it that suggests one."""
+    """Give each tensor outside the candidates the role that the nearest key above it suggests."""
     seen: set[int] = set()
     todo: list[tuple[Any, Role, str]] = [(tree, "other", "")]
     while todo:
@@ -103,7 +103,7 @@ def _add_other_roles(roles: dict[Tensor, Role], tree: Any) -> None:
 
 
 def _entries(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """The top level of a file that is more than a state dict. A shared tensor counts where it is first."""
+    """The top-level entries of a file that holds more than a state dict. A shared tensor counts once."""
     top = children(checkpoint.tree)
     seen = {id(checkpoint.tree)}
     entries = []

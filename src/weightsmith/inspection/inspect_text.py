@@ -45,7 +45,7 @@ def _heading(report: dict[str, Any]) -> list[str]:
 
 def _where_bytes_go(report: dict[str, Any]) -> list[str]:
     sizes = {_ROLES[role]: size for role, size in report["bytes"].items() if size}
-    # Compressed files and views make the tensors larger than the file.
+    # There may be no rest: compression and views can make the tensors larger than the file.
     if (rest := report["size"] - sum(sizes.values())) > 0:
         sizes["not tensors"] = rest
     total = sum(sizes.values())
@@ -112,7 +112,7 @@ def _choice(places: list[str]) -> list[str]:
 
 
 def _classes(names: list[str], everything: bool) -> list[str]:
-    """The ones that every torch file names come last."""
+    """The section on classes. Those that every torch file names come last."""
     names = sorted(
         names, key=lambda name: name.startswith(("torch._utils.", "collections.")) or "Storage" in name
     )

@@ -1,6 +1,6 @@
 """Finding the format whose viewer takes a file, or a pair of files.
 
-Other packages' formats are asked only about what is no checkpoint, because importing them can take long.
+Plugins can be slow to import, so their formats are asked only about files that aren't checkpoints.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ def format_among(names: Iterable[str], path: Path, other: Path | None = None) ->
     if all(each.is_file() or each.is_dir() for each in (path, other or path)):
         for name in names:
             viewer = viewer_of(name)
-            # The reader of checkpoints will say what is wrong with a file that nobody knows.
+            # If no viewer knows the file, the checkpoint reader will say what is wrong with it.
             with contextlib.suppress(WeightsmithError, OSError):
                 if viewer.compares(path, other) if other else viewer.recognizes(path):
                     return name

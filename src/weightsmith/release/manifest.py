@@ -17,10 +17,10 @@ CARD = "README.md"
 REPORT = "report.html"
 SIGNATURE = "model.sig"
 PUBLIC_KEY = "model.pub"
-# Signing adds these and changes nothing else, so no list of a release's files holds them.
+# Signing adds these files and changes nothing else, so the manifest and the checksums don't list them.
 SIGNATURE_FILES = (SIGNATURE, PUBLIC_KEY)
 ARCHIVE_SUFFIXES = (".tar.gz", ".zip")
-# For the manifest and for the checksums: room for about a million files.
+# The size limit of the manifest and of the checksums. It leaves room for about a million files.
 MOST_BYTES = 256_000_000
 
 
@@ -38,7 +38,8 @@ class RecipeInputs(msgspec.Struct, frozen=True):
     # Samples, initializers and `deps`.
     data: list[File]
     libraries: dict[str, str | None]
-    # Names only: a value may be a secret, or differ between users, and so would its digest.
+    # Only the variables' names are kept. A value may be a secret or differ between users, and so may its
+    # digest.
     environment: list[str]
 
 
@@ -52,7 +53,7 @@ class Artifact(msgspec.Struct, frozen=True):
 
 
 class Model(msgspec.Struct, frozen=True):
-    # Resolved. It also has the artifacts that the released ones are made from.
+    # The resolved recipe. It includes the artifacts that the released ones are made from.
     recipe: dict[str, Any]
     inputs: RecipeInputs
     artifacts: dict[str, Artifact]
@@ -73,11 +74,11 @@ class Release(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class DamagedManifestError(WeightsmithError):
-    """Not what Weightsmith wrote, as opposed to what a later Weightsmith did."""
+    """The manifest is corrupt or was edited. One from a newer Weightsmith raises another error."""
 
 
 def release_around(path: Path) -> Path | None:
-    """The release that a resolved path is, or is in."""
+    """The folder of the release that contains this resolved path, which may be the path itself."""
     marks = (CHECKSUMS, MANIFEST, PROVENANCE)
     return next((each for each in (path, *path.parents) if all((each / n).is_file() for n in marks)), None)
 

@@ -11,7 +11,7 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Tolerance = Annotated[float, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 FloatDType = Annotated[Literal["float32", "float16", "bfloat16"], DTYPE]
-# These reach a job through its spec.
+# These keys are merged into a job's spec.
 SIGNATURE_KEYS = ("call", "inputs", "dims", "outputs", "graphs")
 SELECTION_KEYS = ("keep", "drop", "prune")
 CAST_KEYS = ("dtype", "keep_dtype", "on_overflow")
@@ -51,7 +51,7 @@ class Check(Options, frozen=True):
 
     @property
     def has_score(self) -> bool:
-        """Whether the artifact is held to the model's task, and not only to the source's numbers."""
+        """Whether the artifact is checked on a score of the model's task, such as accuracy."""
         return self.metric is not None or self.accuracy_drop is not None
 
 

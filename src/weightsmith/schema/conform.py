@@ -1,6 +1,7 @@
-"""Holds composed YAML to the schema: accepts the usual spellings, and names the key that is wrong.
+"""Converts composed YAML to the schema's types. It accepts the usual spellings, and names a wrong key.
 
-msgspec's own conversion would do for clean input, but it can't suggest a key or read `fp16` and `50MB`.
+msgspec's own conversion would be enough for clean input, but it can't suggest a key or read `fp16` and
+`50MB`.
 """
 
 import math
@@ -81,7 +82,7 @@ def _is_optional(node: types.Type) -> bool:
 
 
 def _takes_null(field: types.Field) -> bool:
-    """Whether its default is UNSET, which tells a missing key from a null."""
+    """Whether null is a value for this field. Such a field defaults to UNSET, to tell null from missing."""
     return not field.required and field.default is field.default_factory is msgspec.NODEFAULT
 
 
@@ -161,7 +162,7 @@ class _Conformer:
         elif isinstance(value, list | tuple):
             fitting = [member for member in members if _is_list(member)]
         else:
-            # One item may stand for a list of one, where nothing else takes it.
+            # A single item may stand for a list of one, but the other types are tried first.
             fitting = sorted((member for member in members if not _is_mapping(member)), key=_is_list)
         errors = []
         for member in fitting or members:
@@ -180,7 +181,7 @@ class _Conformer:
         for name, item in given.items():
             if name not in fields:
                 raise SchemaError(_child(key, name), f"unknown key.{suggestion(name, fields)}")
-            # A key left empty, or set to null by an override, has its default, unless null is a value there.
+            # An empty or null key gets its default, unless null is a value for that key.
             if item is not None or _takes_null(fields[name]):
                 arguments[fields[name].name] = self.any(item, fields[name].type, _child(key, name))
         for name, field in fields.items():
@@ -196,7 +197,7 @@ class _Conformer:
         result: dict[str, Any] = {}
         for name, item in _keys(value, key).items():
             if isinstance(item, dict) and isinstance(inner, types.StrType):
-                # An override can't tell a key with a dot in it from two levels.
+                # An override splits a key with a dot in it into two levels, so join them again.
                 result |= self._mapping({f"{name}.{sub}": part for sub, part in item.items()}, node, key)
             elif (
                 item is not None or isinstance(inner, types.AnyType | types.StructType) or _is_optional(inner)
@@ -250,7 +251,7 @@ def _target(value: Any, key: str) -> dict[str, Any]:
 
 
 def _arguments(value: Any, key: str) -> Any:
-    """Spread each `_kwargs_` now, so that a value which a written one hides decides nothing."""
+    """Merge each `_kwargs_` into its arguments now, so that a shadowed value can't cause a rebuild."""
     if isinstance(value, list):
         return [_arguments(item, f"{key}[{index}]") for index, item in enumerate(value)]
     if not isinstance(value, dict):

@@ -25,7 +25,7 @@ class SizeError(WeightsmithError):
 
 @cache
 def _parse(expression: str) -> ast.expr:
-    """Python only parses it. `_evaluate` does the arithmetic."""
+    """Parse an expression without running it. `_evaluate` does the arithmetic."""
     try:
         tree = ast.parse(expression.strip() if len(expression) <= _LONGEST else "", mode="eval").body
     except (SyntaxError, ValueError):
@@ -43,14 +43,14 @@ def _parse(expression: str) -> ast.expr:
 
 
 def operands(size: DimSpec | None) -> list[str]:
-    """The dimensions that an expression names. Raises ValueError if it is none."""
+    """The dimensions that an expression names. Raises ValueError if the expression is not valid."""
     if not isinstance(size, str):
         return []
     return list(dict.fromkeys(node.id for node in ast.walk(_parse(size)) if isinstance(node, ast.Name)))
 
 
 def with_operands(names: Iterable[str], dims: Mapping[str, DimSpec]) -> list[str]:
-    """The names, and then all that their expressions lead to."""
+    """The names, followed by all the dimensions that their expressions depend on."""
     found = list(dict.fromkeys(names))
     for name in found:
         found += [other for other in operands(dims.get(name)) if other not in found]

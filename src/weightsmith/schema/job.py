@@ -13,7 +13,7 @@ class OtherPython(msgspec.Struct, frozen=True):
     """One of `project.toolchains`."""
 
     path: str
-    # Of `python`, and of distributions by their canonical names.
+    # The versions of `python` and of its distributions, by canonical name.
     versions: dict[str, str | None]
 
 
@@ -31,7 +31,7 @@ class Job(msgspec.Struct, frozen=True):
     parent: "Job | None" = None
     # Where its format's tools are, if not in our own Python.
     toolchain: OtherPython | None = None
-    # Further artifacts of the recipe whose files it takes.
+    # Other artifacts of the recipe whose files this one includes.
     members: "tuple[Job, ...]" = ()
 
     @property

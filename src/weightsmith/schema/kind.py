@@ -4,7 +4,8 @@ from typing import Annotated
 
 from weightsmith.schema.base import FilePath, Options, doc
 
-# As an input's `data`: the kind makes it from the recipe's `samples`. No recipe writes this.
+# As an input's `data`, this says that the kind makes the data from `samples`. It is internal: recipes don't
+# write it.
 FROM_KIND = "<samples>"
 
 

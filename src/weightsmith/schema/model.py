@@ -173,7 +173,7 @@ class ModelSpec(Options, frozen=True):
         return self.outputs.get(name, Output()) if isinstance(self.outputs, dict) else Output()
 
     def by_graph(self) -> "dict[str, ModelSpec]":
-        """A spec for each graph, as if it were the only one. The recipe's own `inputs` have the name ''."""
+        """A spec for each graph, as if it were the only one. The recipe's own `inputs` make the graph ''."""
         own = {"": msgspec.structs.replace(self, graphs={})} if self.inputs or not self.graphs else {}
         return own | {
             name: msgspec.structs.replace(self, graphs={}, **msgspec.structs.asdict(graph))

@@ -42,7 +42,7 @@ def as_number(text: str) -> int | float | None:
 
 
 def settle(value: Any) -> Any:
-    """Decide every value where no type is declared, as YAML would, but `0123456` and `2:4` stay text."""
+    """Give a type to each undecided value as YAML would, except that `0123456` and `2:4` stay text."""
     if isinstance(value, dict):
         return {as_text(key) if isinstance(key, str) else key: settle(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -58,7 +58,7 @@ def settle(value: Any) -> Any:
 
 
 def plain_scalar(text: str) -> Any:
-    """An unquoted value: decided now only if it can be written back as it was typed."""
+    """Read an unquoted value. It stays undecided unless converting it keeps the way it was typed."""
     if text.lower() in ("", "~", "null"):
         return None
     if text in ("true", "false"):

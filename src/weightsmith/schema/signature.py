@@ -1,4 +1,4 @@
-"""How one artifact runs the model: the recipe's call, inputs, dims, outputs and graphs under its own."""
+"""Merges an artifact's call, inputs, dims, outputs and graphs over the recipe's."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -13,7 +13,11 @@ from weightsmith.schema.model import GraphSpec, Input, ModelSpec
 
 
 def artifact_spec(base: ModelSpec, options: ArtifactOptions, per_graph: bool, key: str) -> ModelSpec:
-    """A format that writes a file `per_graph` gets either the graphs or the recipe's own call."""
+    """The spec for one artifact.
+
+    A format that writes a file for each graph (`per_graph`) gets either the named graphs or the recipe's own
+    call, never both.
+    """
     specs = _selected(base, options, per_graph, key)
     if len(specs) > 1 and (options.call is not None or options.outputs is not None):
         raise SchemaError(key, "call and outputs describe one graph: select it with `graphs: [NAME]`")

@@ -92,7 +92,7 @@ class Source(Options, frozen=True):
             raise ValueError("with average, pin each checkpoint on its own: {path: FILE, sha256: DIGEST}")
 
     def checkpoints(self) -> list[Averaged]:
-        """What is averaged. A single checkpoint is the average of itself."""
+        """The checkpoints to average. A source with `path` has just one."""
         if self.path:
             return [Averaged(self.path, sha256=self.sha256)]
         return [Averaged(each) if isinstance(each, str) else each for each in self.average]
@@ -110,7 +110,7 @@ class Source(Options, frozen=True):
         return parts
 
     def bare(self) -> "Source":
-        """The checkpoints alone, for those who take them as files."""
+        """This source with only its checkpoints, for code that uses them as files."""
         return Source(self.path, self.sha256, average=self.average)
 
     def with_paths(self, change: Callable[[str], str]) -> "Source":
@@ -126,7 +126,7 @@ class Source(Options, frozen=True):
 
 
 def parts_of(source: Source | Literal["model"]) -> list[Part]:
-    """The constructor's weights have no parts."""
+    """The parts of a source. `source: model` reads no files, so it has none."""
     return source.parts() if isinstance(source, Source) else []
 
 

@@ -17,7 +17,7 @@ class Installation(NamedTuple):
         return versions_in(self.path) | {"python": self.python_version}
 
     def deciding_files(self) -> list[str]:
-        """While these stay the same, so does all that the Python has said."""
+        """The files that decide this installation. It need not be queried again until one of them changes."""
         files = [self.executable, os.path.join(self.prefix, "pyvenv.cfg")]
         for folder in self.path:
             with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
-"""The program that runs in a toolchain's Python. It may import nothing of Weightsmith's, and must suit 3.10.
+"""The program that runs in a toolchain's Python. It must run on 3.10, and can't import Weightsmith.
 
-It is sent a function and its arguments, and answers with the result. If the result is a function too,
-it goes on to call that with each further message.
+It is sent a function and its arguments, and answers with the result. If the result is itself a function, each
+later message calls that one.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import IO, Any
 
 
 class _Pickler(pickle.Pickler):
-    """The two sides may have other versions of Python and NumPy, so their own pickles won't do."""
+    """Pickles paths and arrays in a form that other versions of Python and NumPy can read."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
@@ -35,7 +35,7 @@ def send(pipe: IO[bytes], message: object) -> None:
 
 
 def describe() -> tuple[str, str, str, list[str]]:
-    # Python leaves the user's own folder off its path until something is installed there.
+    # Python leaves the user's site-packages off its path until something is installed there.
     own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     return "{}.{}".format(*sys.version_info), sys.executable, sys.prefix, [*own, *sys.path]
 
@@ -57,7 +57,7 @@ def _failure(error: BaseException) -> tuple[str, list[str]]:
 
 
 def main() -> None:
-    # The pipes move aside, so that the tools can print.
+    # Move the pipes to other descriptors, so that what the tools print can't corrupt the replies.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -22,12 +22,12 @@ from weightsmith.telemetry import OPT_OUTS
 from weightsmith.toolchains import server
 from weightsmith.toolchains.installation import Installation
 
-# A function at the top of its module, or its `module:function`.
+# A top-level function, or its name as `module:function`.
 Function = Callable[..., Any] | str
 
 
 class ToolError(Exception):
-    """An exception in the other process. Its text begins with that one's type."""
+    """An exception in the other process. The message begins with the name of its type."""
 
 
 class UnsupportedOperatorsError(ToolError):
@@ -38,7 +38,9 @@ class UnsupportedOperatorsError(ToolError):
 
 
 class Toolchain:
-    """A function's module is loaded there by its path, so it can import only what that Python has.
+    """Calls functions in another process.
+
+    A function's module is loaded there by its path, so it can import only what that Python has.
 
     Arguments and results are plain data and arrays. Tensors arrive as arrays, and paths as text.
     """
@@ -60,7 +62,7 @@ class Toolchain:
 
     @contextlib.contextmanager
     def serve(self, function: Function, /, **data: Any) -> Iterator[Callable[..., Any]]:
-        """For a function that returns a function, such as a loaded model: gives a way to call that."""
+        """Call a function that returns a callable, such as a loaded model, and yield a proxy for it."""
         with self._process() as ask:
             ask(*_located(function), data)
             yield ask
@@ -112,7 +114,8 @@ class Toolchain:
         raise ToolError(f"{failure[0]}: {' '.join(lines)}")
 
     def _environment(self) -> dict[str, str]:
-        # What the tools read is covered by their versions, so the worker's watch must not follow them.
+        # Our variables are left out so that the worker doesn't watch what the tools read: their versions
+        # already cover that.
         left_out = ("WEIGHTSMITH_", "PYTHONPATH", "PYTHONHOME") if self._python else ("WEIGHTSMITH_",)
         kept = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         return OPT_OUTS | kept | {"PYTHONHASHSEED": "0"}

@@ -1,4 +1,4 @@
-"""A release in one file whose bytes hold no time, owner, umask or order of the file system."""
+"""Packs a release into one file. Its bytes don't depend on times, owners, the umask or listing order."""
 
 import shutil
 import stat
@@ -54,7 +54,7 @@ def _write_tar(members: list[tuple[str, Path, int]], target: Path) -> None:
 
 
 def _write_zip(members: list[tuple[str, Path, int]], target: Path) -> None:
-    # Stored, since zipfile compresses with the system's zlib, and those differ in their output.
+    # Not compressed: zipfile uses the system's zlib, whose output differs from one system to another.
     with zipfile.ZipFile(target, "w", zipfile.ZIP_STORED) as archive:
         for name, path, mode in members:
             member = zipfile.ZipInfo(name, _DATE)

@@ -31,7 +31,7 @@ from weightsmith.schema.job import MANIFEST_SUFFIX
 
 
 def listed_artifact(recipe: str, name: str, manifest: Mapping[str, Any]) -> Artifact:
-    """An artifact's entry in the release's manifest, from its own."""
+    """An artifact's entry in the release's manifest, made from the artifact's own manifest."""
     files = [f"{recipe}/{file['path']}" for file in manifest["files"]]
     return Artifact(
         manifest["format"],
@@ -43,7 +43,7 @@ def listed_artifact(recipe: str, name: str, manifest: Mapping[str, Any]) -> Arti
 
 
 def documents(release: Release, folder: Path) -> dict[str, bytes]:
-    """Each one's content by its name. `folder` has the artifacts' manifests."""
+    """The content of each top-level file, by name. The artifacts' manifests are read from `folder`."""
     files = {file.path: file for file in release.files_of_artifacts()}
     models = [_shown(name, model, files, folder) for name, model in release.models.items()]
     contents = {

@@ -18,7 +18,8 @@ from weightsmith.storage.secrets import Secrets
 
 _SHOWN = re.compile(rb"[^\x00-\x1f\"'\x7f-\xff]{0,120}")
 _LONGEST_NAME = 255
-# What makes a longer name of one, unless it is the opcode that follows a string in a pickle.
+# Matches text that continues a folder's name. `q` and `r` can instead be the opcodes that follow a string in
+# a pickle.
 _MORE_OF_A_NAME = re.compile(rb"(?!q|r...\x00)[._-]*[A-Za-z0-9]", re.DOTALL)
 _A_PARENT = re.compile(rb"/[\w.-]+\Z")
 
@@ -36,8 +37,9 @@ class MachinePaths:
             for form in (os.path.abspath, os.path.realpath)
         }
         deep = {path for path in forms if len(path.parts) > 2}
-        # Each text, with what must follow it. /root or /app alone turns up in a graph's node names, and by
-        # chance in a few gigabytes of weights, so it counts only before the name of something in it.
+        # Maps each path to the texts that may follow it in a match. A short path such as /root or /app also
+        # occurs in node names, and by chance in a few gigabytes of weights. So it counts only when the name
+        # of one of its entries follows.
         self._texts: dict[bytes, tuple[bytes, ...]] = {}
         for path in sorted(forms):
             if path in deep and not deep.intersection(path.parents):
@@ -46,11 +48,11 @@ class MachinePaths:
                 with contextlib.suppress(OSError):
                     names = tuple(os.fsencode(name) for name in os.listdir(path) if len(name) > 2)
                     self._texts |= dict.fromkeys(_spellings(f"{path}{os.sep}"), names)
-        # How far from its start a find is decided.
+        # How many bytes after the start of a match are needed to decide on it.
         self._reach = max(map(len, self._texts), default=0) + 2 * _LONGEST_NAME
 
     def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        """Pass on the blocks of a release's file, and refuse it if it holds such a path or a secret."""
+        """Yield the blocks of a release's file, and raise if it holds a path of this machine or a secret."""
         seen, start = b"", 0
         for block in self._secrets.screen(name, blocks):
             seen += block
@@ -62,7 +64,10 @@ class MachinePaths:
         self._refuse(name, self.find(seen, start))
 
     def screen_archive(self, name: str, path: Path) -> None:
-        """Many formats are zip archives, and compression hides a path from `screen`."""
+        """Screen a zip's compressed members.
+
+        Many formats are zips, and compression hides paths from `screen`.
+        """
         with (
             contextlib.suppress(zipfile.BadZipFile, zlib.error, RuntimeError),
             zipfile.ZipFile(path) as archive,
@@ -74,7 +79,7 @@ class MachinePaths:
                             pass
 
     def find(self, data: bytes, start: int = 0, end: int | None = None) -> str | None:
-        """Such a path that begins in `data[start:end]`, for a message."""
+        """A path of this machine that begins in `data[start:end]`, as text for a message."""
         for text, followers in self._texts.items():
             at, stop = start - 1, None if end is None else end + len(text) - 1
             while (at := data.find(text, at + 1, stop)) >= 0:
@@ -96,12 +101,15 @@ class MachinePaths:
 
 
 def _is_whole(data: bytes, start: int, end: int) -> bool:
-    """/home/al is not in /home/alice. In a binary file a letter may follow, but the length comes first."""
+    """Whether the match is a whole name, unlike /home/al in /home/alice.
+
+    In a binary file any byte may follow a string, so a match that comes after its own length is whole too.
+    """
     lengths = (((end - start) % 256).to_bytes(1), (end - start).to_bytes(4, "little"))
     return data.endswith(lengths, 0, start) or not _MORE_OF_A_NAME.match(data, end)
 
 
 def _spellings(path: str) -> list[bytes]:
-    """As it is, with forward slashes, and as JSON escapes it."""
+    """The path as it is, with forward slashes, and with JSON's escapes."""
     quoted = (json.dumps(path, ensure_ascii=escapes)[1:-1] for escapes in (True, False))
     return [os.fsencode(text) for text in (path, path.replace(os.sep, "/"), *quoted)]

@@ -42,6 +42,6 @@ def _resource(file: File) -> dict[str, Any]:
 
 
 def _package(name: str, version: str) -> dict[str, Any]:
-    # After a space, the name says where it is installed.
+    # A library's name may be followed by a space and the place where it is installed.
     bare = name.partition(" ")[0]
     return {"name": name, "uri": f"pkg:{'generic' if bare == 'python' else 'pypi'}/{bare}@{quote(version)}"}

@@ -22,7 +22,7 @@ _AS_FOUND = {"missing": "it lacks {}", "extra": "it also has {}"}
 @contextlib.contextmanager
 def staging(root: Path, target: Path) -> Iterator[Path]:
     """An empty folder with the name of `target`, on its file system."""
-    # One area per project, which that project's lock guards: anything there is a crash's debris.
+    # Each project has its own staging area, guarded by its lock. Anything found there was left by a crash.
     area = target.parent / f".staging-{digest_json(str(root))[:12]}"
     had_parent = target.parent.exists()
     remove_path(area)
@@ -46,7 +46,7 @@ def publish(
 ) -> bool:
     """Move in the staged folder and archive, and say whether the release is new.
 
-    A release that is there with the same content can still gain an archive or a signature.
+    An existing release with the same content can still gain an archive or a signature.
     """
     shown = portable_path(target, root)
     exists = os.path.lexists(target) and (target.is_symlink() or not target.is_dir() or any(target.iterdir()))
@@ -57,7 +57,7 @@ def publish(
         if archive and old == packed:
             is_same = old.is_file() and filecmp.cmp(archive, old, shallow=False)
         else:
-            # An archive may be all that is left of a release.
+            # The release's folder may have been deleted, so compare with the checksums in the archive.
             is_same = exists or has_member(
                 old, f"{target.name}/{CHECKSUMS}", (folder / CHECKSUMS).read_bytes()
             )
@@ -74,7 +74,8 @@ def publish(
         sync_tree(folder)
         with contextlib.suppress(FileNotFoundError):
             target.rmdir()
-        # If another project has just put one there, this fails: a rename never replaces a full folder.
+        # This fails if another project has just published the same version, because a rename never replaces a
+        # folder that has files.
         os.rename(folder, target)
     elif key and not is_signed:
         for name in (PUBLIC_KEY, SIGNATURE):
@@ -92,7 +93,7 @@ def _require_same(target: Path, digests: Mapping[str, str], shown: str) -> None:
     if not target.is_dir():
         raise WeightsmithError(f"{shown} exists, and is not a folder. {_REMEDY}")
     if problems := compare_folder(target, digests):
-        # An artifact says more than the lists that change with it.
+        # Name the artifacts first. The top-level files differ only because they do.
         problems.sort(key=lambda problem: "/" not in problem.path)
         found = listing((_AS_FOUND.get(each.kind, "{} differs").format(each.path) for each in problems), 3)
         raise WeightsmithError(f"{shown} exists with other content: {found}. {_REMEDY}")

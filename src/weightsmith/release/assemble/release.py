@@ -1,4 +1,4 @@
-"""Putting a release together out of sight, from artifacts that are up to date."""
+"""Assembles a release in a staging folder, from artifacts that are up to date."""
 
 import hashlib
 import json
@@ -77,7 +77,7 @@ class _Assembly:
             }
             recorded = Secrets(recipe.resolved).hide_in(record_recipe(recipe, project.root))
             models[recipe.name] = Model(recorded, inputs[recipe.name], artifacts)
-        # Only now is it known that what was hashed is what the artifacts were made from.
+        # Checked after hashing, to be sure that the hashed inputs are the ones that the artifacts came from.
         if stale := [p.task for _, _, plans in recipes for p in plans if not self._records.is_fresh(p)]:
             raise _changed(f"an input or output of {listing(stale)}")
         overrides = record_overrides(project, {*models, *(stem for _, stem, _ in recipes)})
@@ -95,13 +95,14 @@ class _Assembly:
 
     def _secrets(self, recipes: list[Recipe]) -> Secrets:
         project = self._project
-        # An override of a variable is recorded even if only a recipe outside the release reads it.
+        # The release records overrides of variables even if only other recipes read them, so look for secrets
+        # in those recipes too.
         sets_variables = any(each.keys[0] == "project" and "vars" in each.text for each in project.overrides)
         others = project.all_recipes() if sets_variables else []
         return Secrets([recipe.resolved for recipe in recipes], project.settings, others)
 
     def _recipes(self) -> Iterator[tuple[Recipe, str, list[Plan]]]:
-        """Each recipe by name, cut down to what the release needs, with its file's stem and its plans."""
+        """Yield each recipe with only the artifacts that are needed, its file's stem and its plans."""
         wanted: dict[str, list[str]] = {}
         for task in self._tasks:
             wanted.setdefault(task.partition(":")[0], []).append(task.partition(":")[2])
@@ -140,7 +141,7 @@ class _Assembly:
         self._files.append(File(name, len(content), hashlib.sha256(content).hexdigest()))
 
     def _copy(self, recipe: str, file: OutputFile) -> File:
-        """A copy and not a link, so that nothing done to the artifact later can reach the release."""
+        """Copy one file in. A hard link would let later changes to the artifact reach the release."""
         name = f"{recipe}/{file.path}"
         if not stays_inside(file.path):
             raise WeightsmithError(

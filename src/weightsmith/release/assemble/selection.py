@@ -1,4 +1,4 @@
-"""Which artifacts a release or the report covers, and what can be refused before any is built."""
+"""Selects the artifacts of a release or the report, and finds mistakes before any of them is built."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _VERSION = re.compile(r"\w([\w.+-]{0,98}\w)?")
 
 
 def included(project: Project, task: str) -> list[Plan]:
-    """For the task `release` or `report`. An artifact's parent is built, but not included for that."""
+    """The plans for the task `release` or `report`. A parent is included only if it is selected itself."""
     if task == "report":
         return project.default_plans()
     release_folder(project)

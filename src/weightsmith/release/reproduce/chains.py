@@ -8,13 +8,13 @@ from weightsmith.schema.source import is_url
 
 
 class Chains:
-    """A source is a released file if it has that file's content, and its path below some folder."""
+    """Finds the sources that are files of the release, by their digest and the end of their path."""
 
     def __init__(self, release: Release) -> None:
         released: dict[str, list[str]] = {}
         for file in release.files_of_artifacts():
             released.setdefault(file.sha256, []).append(file.path)
-        # For each recipe: the paths in the release, by the recorded paths of its sources.
+        # For each recipe, maps a source's recorded path to that file's path in the release.
         self.links = {
             name: {
                 source.path: path
@@ -28,7 +28,7 @@ class Chains:
         }
 
     def in_release(self, name: str, recorded: str) -> str | None:
-        """Where the release has a file or folder that this recipe reads."""
+        """The path in the release of a file or folder that recipe `name` reads, if it is there."""
         wanted = PurePosixPath(recorded)
         for source, path in self.links[name].items():
             if PurePosixPath(source).is_relative_to(wanted):

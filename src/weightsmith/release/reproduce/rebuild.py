@@ -87,7 +87,7 @@ class Reproduction:
         self._release, self._folder, self._project = release, folder, project
         _require_nothing_else(release, folder)
         self._chains = Chains(release)
-        # Like a program on PATH, a toolchain is this machine's: `project` has those settings.
+        # Toolchains belong to this machine, like programs on PATH, so their overrides apply to `project`.
         self._overrides = [parse_override(text) for text in overrides if not is_about_toolchains(text)]
         for override in self._overrides:
             is_recipes = override.keys[0] in release.models and len(override.keys) > 1
@@ -98,7 +98,7 @@ class Reproduction:
                     f"release's recipes can be set here.{hint}"
                 )
         self._scratch = _ScratchProject(project.root, scratch, self._import_roots())
-        # A glob such as **/*.json must not find the project's artifacts, the release or its rebuilt twin.
+        # Keep globs such as **/*.json from matching the project's artifacts, the release or the rebuild.
         ours = (portable_path(each, project.root) for each in (folder, scratch))
         self._scratch.outputs = (*project.outputs, *ours)
         self._plans = {name: self._plan(name, model) for name, model in release.models.items()}
@@ -110,7 +110,10 @@ class Reproduction:
                 yield self._rebuild(name, self._release.models[name], builder)
 
     def changed_documents(self) -> list[str] | None:
-        """The card, report and so on that don't follow from the artifacts; None if that can't be told."""
+        """The names of the top-level files that come out differently when they are generated again.
+
+        Returns None if another version wrote or drew them, so that they can't be compared.
+        """
         page = self._folder / REPORT
         if self._release.weightsmith != weightsmith.__version__ or (
             page.is_file() and is_drawn_otherwise(page)
@@ -153,7 +156,7 @@ class Reproduction:
         named = [public(part["path"], root) for part in recorded_parts(source)]
         for part in recorded_parts(source):
             can_be_pinned = part is source or part in (source.get("average") or ())
-            # Among the recorded files, a kind's can't be told from an index's shards.
+            # The release doesn't record which files are an index's shards and which the kind read.
             can_be_pinned &= not (data.get("kind") and str(part["path"]).endswith(".index.json"))
             if can_be_pinned and is_url(str(part["path"])) and not part.get("sha256"):
                 part["sha256"] = _recorded_pin(public(part["path"], root), named, digests)
@@ -161,12 +164,12 @@ class Reproduction:
             f"{name}, as overridden" if self._overrides_of(name) else f"{self._folder / MANIFEST}: {name}"
         )
         recipe = read_recipe(name, data, origin, root).only(model.artifacts)
-        # All in workers, since a process can't change its own hash seed.
+        # Every job runs in a worker, because a running process can't change its hash seed.
         plans = (plan_job(job, self._project.toolchains.get(job.format)) for job in recipe.jobs.values())
         return [msgspec.structs.replace(plan, needs_worker=True) for plan in plans]
 
     def _follow_chains(self, name: str, source: Any) -> None:
-        """Point a part of the source that is another released artifact at that one's rebuilt twin."""
+        """Where the source reads another artifact of the release, make it read the rebuilt copy."""
         for part in recorded_parts(source):
             if path := self._chains.in_release(name, str(part["path"])):
                 part["path"] = str(self._scratch.artifacts_dir / path)
@@ -246,12 +249,17 @@ class Reproduction:
 
 
 def _recorded_pin(url: str, named: list[str], digests: dict[str, str]) -> str | None:
-    """`named` are the source's paths. The shards of an index are the files beside it that none of them is."""
+    """The `sha256` pin for a URL, from the recorded digests.
+
+    `named` lists the paths of all the source's parts. An index's shards are taken to be the files in its
+    folder that belong to no other part.
+    """
     if not url.endswith(".index.json") or url not in digests:
         return digests.get(url)
     folder, others = f"{url.rpartition('/')[0]}/", [path.rstrip("/") for path in named if path != url]
     if any(folder == f"{path}/" or (path.startswith(folder) and path.endswith(".json")) for path in others):
-        # Whose shards are whose is not recorded. The comparison of inputs still shows a change.
+        # Two parts share the folder, and the release doesn't say which owns each shard. A change still shows
+        # when the inputs are compared.
         return None
     return pin_of(
         {
@@ -263,7 +271,7 @@ def _recorded_pin(url: str, named: list[str], digests: dict[str, str]) -> str | 
 
 
 def _require_nothing_else(release: Release, folder: Path) -> None:
-    """A file that no recipe makes would pass without ever being compared."""
+    """Refuse a file that no recipe makes, because it would pass without ever being compared."""
     artifacts = [artifact for model in release.models.values() for artifact in model.artifacts.values()]
     made = {CARD, PROVENANCE, REPORT, *(path for each in artifacts for path in (each.manifest, *each.files))}
     strays = [ascii(file.path) for file in release.files if file.path not in made]
@@ -277,7 +285,7 @@ def is_about_toolchains(override: str) -> bool:
 
 
 def another_hash_seed() -> int:
-    """Builds use 0, or what the environment says."""
+    """A random hash seed other than that of normal builds, which use 0 or the environment's."""
     while str(seed := random.SystemRandom().randrange(1, 2**32)) == os.environ.get("PYTHONHASHSEED"):
         pass
     return seed

@@ -12,7 +12,7 @@ TOLERANCE = 1e-4
 
 
 def rounding_only(manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path) -> str | None:
-    """Words on how the `changed` files differ, if that is no more than what a CPU's rounding explains.
+    """Describe how the `changed` files differ, or return None if a CPU's rounding can't explain it.
 
     `manifest` is the artifact's, and the files are relative to the folders `old` and `new`.
     """
@@ -29,7 +29,7 @@ def rounding_only(manifest: Mapping[str, Any], changed: Sequence[str], old: Path
 def _by_graph(
     manifest: Mapping[str, Any], changed: Sequence[str]
 ) -> list[tuple[Mapping[str, Any], Sequence[str]]]:
-    """A viewer knows one graph, so each gets a manifest as if it were the whole artifact."""
+    """Split the manifest and the changed files by graph, because a viewer handles one graph at a time."""
     if not graph_details(manifest):
         return [(manifest, changed)]
     options, parts = manifest["options"], []
@@ -37,5 +37,5 @@ def _by_graph(
         file = f"{options['file']}/{name}{format_class(manifest['format']).suffix}"
         if own := [each for each in changed if each == file or each.startswith((f"{file}/", f"{file}."))]:
             parts.append(({**manifest, "options": {**options, "file": file}, "details": details}, own))
-    # Nothing explains a change in a file that belongs to no graph.
+    # Rounding can't explain a change in a file that belongs to no graph.
     return [*parts] if sum(len(own) for _, own in parts) == len(changed) else []

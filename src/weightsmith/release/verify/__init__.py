@@ -1,1 +1,1 @@
-"""Checksums and signatures, and holding a release to them."""
+"""Checksums and signatures, and verifying a release against them."""

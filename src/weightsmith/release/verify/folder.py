@@ -1,4 +1,4 @@
-"""Holding a folder to its own manifest, checksums and signature. It needs no project and no torch."""
+"""Verifies a folder against its own manifest, checksums and signature. It needs no project and no torch."""
 
 import hashlib
 import os
@@ -33,7 +33,7 @@ class Problem:
     detail: str = ""
 
     def __str__(self) -> str:
-        # A name from a stranger's folder must not be able to draw on the terminal.
+        # The folder may come from a stranger, so escape any control codes in its names.
         text = self.path + (f": {self.detail}" if self.detail else "")
         return f"{self.kind:8}  {escape_controls(text)}"
 
@@ -44,13 +44,13 @@ class Verification:
     release: Release | None
     files: int
     problems: list[Problem] = field(default_factory=list)
-    # "trusted" is by the key that the caller gave, and "valid" by the one in the release.
+    # "trusted" means signed with the caller's key. "valid" means signed with the key in the release.
     signature: Literal["absent", "unchecked", "bad", "valid", "trusted"] = "absent"
     fingerprint: str | None = None
 
 
 def verify_release(folder: Path, key: Path | None = None, signature: Path | None = None) -> Verification:
-    """With `key`, the release must be signed with it. `signature` is one that is kept outside."""
+    """With `key`, the release must be signed with it. `signature` names a signature file kept elsewhere."""
     for given in (key, signature):
         if given and not given.is_file():
             raise WeightsmithError(f"there is no file {given}")
@@ -83,7 +83,7 @@ def verify_files(folder: Path) -> Verification:
         expected = {file.path: file.sha256 for file in release.files} | {MANIFEST: digest}
         expected[CHECKSUMS] = hashlib.sha256(checksums_bytes(expected)).hexdigest()
     elif MANIFEST in listed:
-        # The checksums stand in for a manifest that they show to be wrong.
+        # The manifest is missing or damaged, so check the files against the checksums instead.
         expected = listed | {CHECKSUMS: hashlib.sha256(sums).hexdigest()}
     else:
         raise WeightsmithError(
@@ -97,7 +97,7 @@ def verify_files(folder: Path) -> Verification:
 
 
 def compare_folder(folder: Path, expected: Mapping[str, str]) -> list[Problem]:
-    """How the folder differs from SHA-256 digests by path. A signature's files are passed over."""
+    """How the folder differs from the expected SHA-256 digests. The signature's files are ignored."""
     present = _entries(folder)
 
     def compare(name: str) -> Problem | None:
@@ -116,7 +116,7 @@ def compare_folder(folder: Path, expected: Mapping[str, str]) -> list[Problem]:
 
 
 def _entries(folder: Path) -> dict[str, bool]:
-    """All but folders, each with whether it is a regular file. Links are not followed."""
+    """Maps the path of everything but folders to whether it is a regular file. Links are not followed."""
     found, pending = {}, [""]
     while pending:
         prefix = pending.pop()

@@ -12,7 +12,7 @@ from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.release.manifest import PUBLIC_KEY, SIGNATURE, SIGNATURE_FILES, read_limited
 
 PASSWORD_VARIABLE = "WEIGHTSMITH_SIGNING_PASSWORD"
-# By module. model-signing imports the other two without depending on them.
+# Maps modules to their packages. model-signing imports the other two without declaring them.
 _PACKAGES = {"model_signing": "model-signing", "certifi": "certifi", "OpenSSL": "pyopenssl"}
 _CURVES = ("secp256r1", "secp384r1", "secp521r1")
 _MAKE_ONE = "Make one with: openssl ecparam -name prime256v1 -genkey -noout -out key.pem"
@@ -28,7 +28,7 @@ def not_installed(feature: str) -> WeightsmithError:
 
 
 class SigningKey:
-    """A private key that model-signing accepts: making one refuses any other."""
+    """A private key. The constructor refuses any key that model-signing can't use."""
 
     def __init__(self, root: Path, name: str) -> None:
         if not can_sign():
@@ -98,7 +98,7 @@ def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
     except OSError as error:
         return f"{error.filename} can't be read"
     except Exception as error:
-        # The library tells its failures apart only by their words, and parses with several others.
+        # The library's failures differ only in their messages, and its parsers raise many types.
         if str(error).startswith("Key mismatch"):
             return "it was made with another key"
         if str(error).startswith(("Signature mismatch", "Cannot use")):
