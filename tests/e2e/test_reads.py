@@ -270,3 +270,43 @@ def test_a_plugins_helpers_and_files_are_followed(weights_project, tmp_path, cod
     project.write(helpers[1], "WORD = 'b'")
     project.doit("net:two", env=env)
     assert project.artifacts()["net/two.txt"].startswith(b"aba")
+
+
+HDF5_METRIC = """
+import h5py
+
+def score(predict):
+    with h5py.File("scores.h5", "a") as scores:
+        scores.create_group(str(len(scores)))
+    with h5py.File("data/main.h5", "r+") as file:
+        return float(file["own"][0] + file["linked"][0] + file["virtual"][0])
+"""
+
+
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+@pytest.mark.slow
+def test_hdf5_files_that_are_opened_for_updating_or_reached_from_another(model_project, version):
+    project = model_project
+    project.write("scoring.py", HDF5_METRIC)
+    (project / "data").mkdir()
+    for name in ("linked", "virtual"):
+        with h5py.File(project / f"data/{name}.h5", "w", libver=version) as file:
+            file["x"] = [1.0]
+    with h5py.File(project / "data/main.h5", "w", libver=version) as file:
+        file["own"], file["linked"] = [1.0], h5py.ExternalLink("linked.h5", "x")
+        layout = h5py.VirtualLayout((1,), float)
+        layout[:] = h5py.VirtualSource("virtual.h5", "x", (1,))
+        file.create_virtual_dataset("virtual", layout)
+    half = HALF["half"] | {"check": {"metric": {"_target_": "scoring.score", "max_drop": 0.1}}}
+    project.recipe("model", {"source": {"path": "net.ckpt"}, **MODEL_KEYS, "artifacts": {"half": half}})
+    assert project.doit("model").outcomes == {"model:half": "built"}
+    assert project.doit("model").outcomes == {}
+
+    for name, key in (("main", "own"), ("linked", "x"), ("virtual", "x")):
+        with h5py.File(project / f"data/{name}.h5", "r+") as file:
+            file[key][0] = 2.0
+    project.append("scoring.py", "# A fourth reason.\n")
+    (status,) = json.loads(project.weightsmith("status", "model", "--json").output)
+    names = ["data/linked.h5", "data/main.h5", "data/virtual.h5", "scoring.py"]
+    assert sorted(status["reasons"]) == [f"{name} changed" for name in names]
+    assert status["reason"].endswith("; and 1 more")

@@ -17,7 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "words", metavar="TASK|OVERRIDE", nargs="*", default=[], help="default: what doit builds"
     )
     parser.add_argument(
-        "--json", action="store_true", help="print a list of task, stale, action, reason and warnings"
+        "--json",
+        action="store_true",
+        help="print a list of task, stale, action, reason, all reasons, and warnings",
     )
     parser.add_argument("--exit-code", action="store_true", help="exit with 1 if anything is stale")
 
@@ -28,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = list(statuses(project, project.select(tasks) if tasks else project.default_plans()))
     stale = sum(status.stale for status in found)
     if arguments.json:
-        print(json.dumps([dataclasses.asdict(status) for status in found], indent=1))
+        print(json.dumps([dataclasses.asdict(each) | {"reason": each.reason} for each in found], indent=1))
     else:
         width = max((len(status.task) for status in found), default=0)
         for status in found:

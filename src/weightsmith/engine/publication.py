@@ -12,6 +12,7 @@ from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.results import Outcome, Result, ShownResult
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import remove_path, sync_tree
@@ -39,7 +40,7 @@ class Publication:
         self._activity.set("publishing")
         names = [file.path for file in entry.files]
         self._guard.protect_own_recipe(names)
-        reason = "asked to build afresh" if context.afresh else assessment.reason()
+        reason = "asked to build afresh" if context.afresh else in_brief(assessment.reasons())
         manifest, needs_files = assessment.manifest(entry), bool(assessment.damage(entry))
         self._keep(entry, staged, needs_files)
         # After keeping it, so that accepting the warning needs no new build.

@@ -14,7 +14,7 @@ from weightsmith.engine.run.workers import OUR_VARIABLES
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.formats.command_files import files_of
 from weightsmith.storage.libraries import distributions_of
-from weightsmith.watching.hooks.files import stamp_of
+from weightsmith.watching.hooks.files import is_unchanged
 from weightsmith.watching.hooks.origins import is_below
 from weightsmith.watching.modules import module_location
 from weightsmith.watching.watch import Event
@@ -91,7 +91,7 @@ class FoundFacts:
                 return f"package:{name}", self._observer.observe(f"package:{name}")
             case "absent":
                 return f"code:{name}", None
-        is_same = self._is_unchanged(event) or self._is_download(event.name)
+        is_same = is_unchanged(event.name, event.seen) or self._is_download(event.name)
         value = self._observer.content(name) if is_same else _CHANGED
         return f"{'code' if event.kind == 'code' else 'read'}:{name}", value
 
@@ -110,13 +110,15 @@ class FoundFacts:
             return False
         if self._is_written(path):
             # A module that is written over after its import is no longer the code that ran.
-            return event.kind == "code" and not self._is_unchanged(event)
+            return event.kind == "code" and not is_unchanged(event.name, event.seen)
         if event.kind == "either":
             # The shell and Python are the machine's, and the checkpoint counts by its tensors.
             is_machines = path.startswith(self._system_folders()) or Path(path).name.startswith("python")
             is_source = path in self._request.locations.values()
             return (
-                self._is_unchanged(event) and not is_source and not (is_machines and os.access(path, os.X_OK))
+                is_unchanged(event.name, event.seen)
+                and not is_source
+                and not (is_machines and os.access(path, os.X_OK))
             )
         if event.kind in ("probe", "link") and is_below(self._root, path):
             return False
@@ -146,9 +148,6 @@ class FoundFacts:
             is_near = is_below(path, self._root) or os.path.dirname(path) in near
             if event.is_direct or is_near or event.kind not in ("probe", "link"):
                 yield event
-
-    def _is_unchanged(self, event: Event) -> bool:
-        return bool(stamp_of(event.name) == event.seen)
 
     def _is_written(self, path: str) -> bool:
         return not self._written.isdisjoint(_up(path))

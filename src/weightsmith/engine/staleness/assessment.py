@@ -15,7 +15,7 @@ from weightsmith.engine.publish.folder import ArtifactsFolder
 from weightsmith.engine.publish.manifest import manifest_bytes
 from weightsmith.engine.sources.opening import Sources
 from weightsmith.engine.staleness.dependencies import Dependencies
-from weightsmith.engine.staleness.reasons import differences, in_brief, tensor_changes
+from weightsmith.engine.staleness.reasons import differences, tensor_changes
 from weightsmith.engine.staleness.records import Record, Records
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME, with_checkpoint_name, with_file_name
 from weightsmith.errors import WeightsmithError
@@ -125,13 +125,13 @@ class Assessment:
     def manifest(self, entry: Entry) -> bytes:
         return manifest_bytes(self._plan.job, entry, self.tensors(entry), self._context.project.root)
 
-    def reason(self) -> str:
+    def reasons(self) -> list[str]:
         """Why the published artifact is not the right one. Ask before publishing."""
         job, dependencies = self._plan.job, self.dependencies
         if self._context.records.is_forgotten(self._plan):
-            return "doit was told to forget it"
+            return ["doit was told to forget it"]
         if self.record is None:
-            return "no record of its last build" if (self.folder / job.file).exists() else "first build"
+            return ["no record of its last build" if (self.folder / job.file).exists() else "first build"]
         entry = self.record.entry
         found = entry.found
         before, after = (
@@ -146,7 +146,7 @@ class Assessment:
             reasons.append(
                 f"{self._shown(self._plan.manifest_file)} is {'out of date' if there else 'missing'}"
             )
-        return in_brief(reasons)
+        return list(dict.fromkeys(reasons))
 
     def _under_present_names(self, entry: Entry) -> Entry:
         dependencies, job, root = self.dependencies, self._plan.job, self._context.project.root

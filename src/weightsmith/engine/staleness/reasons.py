@@ -40,9 +40,8 @@ def tensor_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
 
 
 def in_brief(reasons: list[str]) -> str:
-    distinct = list(dict.fromkeys(reasons))
-    rest = len(distinct) - _MOST_REASONS
-    return "; ".join(distinct[:_MOST_REASONS]) + (f"; and {rest} more" if rest > 0 else "")
+    rest = len(reasons) - _MOST_REASONS
+    return "; ".join(reasons[:_MOST_REASONS]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def _reasons(key: str, before: str | None, after: str | None, parent: str, tensors: str) -> Iterator[str]:

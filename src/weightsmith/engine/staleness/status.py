@@ -11,6 +11,7 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import NotDownloadedError
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import usable_cores
@@ -22,9 +23,13 @@ class Status:
     stale: bool
     # "wait" is for an artifact whose parent is stale: only that one's new bytes can tell.
     action: Literal["none", "build", "restore", "check", "wait", "fail"]
-    reason: str
+    reasons: list[str]
     # Those of the artifact that is there, if it is up to date.
     warnings: list[dict[str, str]] = field(default_factory=list)
+
+    @property
+    def reason(self) -> str:
+        return in_brief(self.reasons)
 
 
 def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
@@ -35,17 +40,17 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
         needed = (known[job.task] for job in plan.job.needs if job.task in known)
         if parent := next((each for each in needed if each.action not in ("none", "check")), None):
             is_new = context.records.load(plan.job.recipe, plan.job.name) is None
-            status = Status(plan.task, True, "wait", "first build" if is_new else f"{parent.task} is stale")
+            status = Status(plan.task, True, "wait", ["first build" if is_new else f"{parent.task} is stale"])
         elif context.records.is_fresh(plan):
-            status = Status(plan.task, False, "none", "")
+            status = Status(plan.task, False, "none", [])
         else:
             try:
                 status = _assess(context, plan)
             except NotDownloadedError as error:
-                status = Status(plan.task, True, "build", str(error))
+                status = Status(plan.task, True, "build", [str(error)])
             except (WeightsmithError, OSError) as error:
-                status = Status(plan.task, True, "fail", failure_message(error))
-            status = replace(status, reason=Secrets(plan.job).hide(status.reason))
+                status = Status(plan.task, True, "fail", [failure_message(error)])
+            status = replace(status, reasons=list(map(Secrets(plan.job).hide, status.reasons)))
         if not status.stale and (record := context.records.load(plan.job.recipe, plan.job.name)):
             status = replace(status, warnings=warnings_in(record.entry.checks))
         known[plan.task] = status
@@ -60,11 +65,11 @@ def _assess(context: BuildContext, plan: Plan) -> Status:
             refuse_warnings(entry.checks)
         if not seen.damage(entry):
             if not is_checked:
-                return Status(plan.task, True, "check", seen.reason())
+                return Status(plan.task, True, "check", seen.reasons())
             if context.folder.has_manifest(plan.job, seen.manifest(entry)):
-                return Status(plan.task, False, "none", "")
-            return Status(plan.task, True, "restore", seen.reason())
+                return Status(plan.task, False, "none", [])
+            return Status(plan.task, True, "restore", seen.reasons())
         is_here = all(seen.published_copy(entry, file) for file in entry.files)
         if is_here or context.cache.has_files(entry, activity.warnings.append):
-            return Status(plan.task, True, "restore", seen.reason())
-    return Status(plan.task, True, "build", seen.reason())
+            return Status(plan.task, True, "restore", seen.reasons())
+    return Status(plan.task, True, "build", seen.reasons())

@@ -1,7 +1,7 @@
 """Reports the files that are opened, looked for and written, and the folders that are listed.
 
-Events: `read` and `either` (opened for reading or writing) with a stamp, `write`, `list` with the names,
-`probe` with what was there, and `link` with its target.
+Events: `read` and `either` (opened for reading or writing) with a stamp or a digest, `write`, `list` with the
+names, `probe` with what was there, and `link` with its target.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ _TICK_NANOSECONDS = 10_000_000
 _LONGEST_SCRIPT = 100_000
 # Whoever calls these wants a file's size or time, which change with its content.
 _MEASURING = {"getsize", "getmtime"}
+# HDF5 marks a file as open in these first bytes.
+_HDF5_SUPERBLOCK = 48
 
 
 def stamp_of(path: str) -> tuple[int, ...] | None:
@@ -33,6 +35,24 @@ def stamp_of(path: str) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def digest_of(path: str) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        file.seek(_HDF5_SUPERBLOCK)
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def is_unchanged(path: str, seen: object) -> bool:
+    """Whether a file still has the stamp or the digest of an event."""
+    if isinstance(seen, str):
+        return os.path.isfile(path) and digest_of(path) == seen
+    return stamp_of(path) == seen
 
 
 def type_of(path: str) -> str | None:
@@ -130,8 +150,11 @@ class FileHooks:
             self._report(kind, path, os.readlink(path), caller)
         elif kind == "list" and there == "folder":
             self._report(kind, path, tuple(sorted(os.listdir(path))), caller)
-        elif kind in ("read", "either") and (there is None or os.path.isfile(path)):
-            self._report(kind, path, self.settled_stamp(path), caller)
+        elif kind == "update" and os.path.isfile(path):
+            # HDF5 touches a file that it may write to, so only the content tells whether it did.
+            self._report("either", path, digest_of(path), caller)
+        elif kind in ("read", "either", "update") and (there is None or os.path.isfile(path)):
+            self._report("read" if kind == "read" else "either", path, self.settled_stamp(path), caller)
         else:
             self._report("probe", path, there, caller)
 

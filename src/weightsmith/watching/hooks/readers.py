@@ -10,7 +10,8 @@ from typing import Any
 from .files import FileHooks, as_path
 from .origins import busy
 
-# By module, the functions and classes that take a path. `mode` stands for those that also take open()'s mode.
+# By module, the functions and classes that take a path. `mode` stands for those that also take open()'s mode,
+# and `linked` for those that return a part of an HDF5 file, which may be another file than the one opened.
 NATIVE = {
     "safetensors._safetensors_rust": {"read": "safe_open", "write": "serialize_file"},
     "torch.serialization": {"write": "_open_zipfile_writer_file"},
@@ -23,6 +24,7 @@ NATIVE = {
     "torchaudio": {"read": "load info", "write": "save"},
     "PIL.ImageFont": {"read": "FreeTypeFont"},
     "h5py._hl.files": {"mode": "File"},
+    "h5py._hl.group": {"linked": "Group.__getitem__"},
     "cv2": {
         "read": "imread imreadmulti VideoCapture CascadeClassifier dnn.readNet dnn.readNetFromONNX",
         "write": "imwrite imwritemulti VideoWriter",
@@ -58,6 +60,8 @@ def _wrap(owner: Any, name: str, kind: str, files: FileHooks) -> None:
 
     @functools.wraps(stock)
     def watched(*arguments: Any, **options: Any) -> Any:
+        if kind == "linked":
+            return _with_its_files_noted(arguments[0], stock(*arguments, **options), files)
         _note(kind, arguments, options, files)
         # A class that is made in __new__ has the __init__ of object, which takes no arguments.
         return None if stock is object.__init__ else stock(*arguments, **options)
@@ -66,12 +70,34 @@ def _wrap(owner: Any, name: str, kind: str, files: FileHooks) -> None:
     setattr(owner, name, watched if is_method or not isinstance(owner, type) else staticmethod(watched))
 
 
+def _with_its_files_noted(group: Any, part: Any, files: FileHooks) -> Any:
+    """External links and virtual datasets lead to files that only the HDF5 library opens."""
+    paths = [part.file.filename] if part.id.fileno != group.id.fileno else []
+    if getattr(part, "is_virtual", False):
+        for name in {source.file_name for source in part.virtual_sources()} - {"."}:
+            # The library looks beside the file first, and then in the working folder.
+            paths += [os.path.join(os.path.dirname(part.file.filename), name), name]
+    for path in paths:
+        # They are opened in the same mode as the file that leads to them.
+        if group.file.mode == "r" or not os.path.isfile(path):
+            files.note("read", path)
+        else:
+            _note_update(group.id.fileno, path, files)
+    return part
+
+
+@functools.cache
+def _note_update(opening: object, path: str, files: FileHooks) -> None:
+    """It reads the whole file, so it is done once for each opening of the file that leads there."""
+    files.note("update", path)
+
+
 def _note(kind: str, arguments: tuple[Any, ...], options: dict[str, Any], files: FileHooks) -> None:
     given = [*arguments, *(options[key] for key in _PATH_KEYWORDS if key in options)]
     paths = [each for each in given if isinstance(each, (str, os.PathLike))]
     if kind == "mode":
         mode = str(options.get("mode") or (paths[1] if len(paths) > 1 else "r"))
-        kind = "read" if mode in ("r", "rb") else "either"
+        kind = "read" if mode in ("r", "rb") else "update" if mode in ("r+", "a") else "either"
     with busy:
         path = as_path(paths[0]) if paths else None
         # Some readers take a folder for the files in it.
