@@ -1,7 +1,8 @@
 """Making a checked result the artifact: it is cached, moved into place, recorded and reported."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,7 @@ from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import remove_path, sync_tree
 from weightsmith.storage.paths import portable_path
+from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.text import escape_controls
 
 Work = Literal["built", "checked", "restored"]
@@ -74,13 +76,13 @@ class Publication:
 
     def _keep(self, entry: Entry, staged: Path, needs_files: bool) -> None:
         """Copy the staged files to the cache, while those that will be published are flushed to disk."""
-        with ThreadPoolExecutor(1) as pool:
-            flushing = pool.submit(sync_tree, staged) if needs_files else None
-            if any(staged.iterdir()):
-                self._context.cache.keep(entry, staged, self._activity.warnings.append)
-        if flushing:
-            flushing.result()
-        else:
+        keep = partial(self._context.cache.keep, entry, staged, self._activity.warnings.append)
+        steps = [
+            *([keep] if os.listdir(staged) else []),
+            *([partial(sync_tree, staged)] if needs_files else []),
+        ]
+        parallel_map(call, steps, threads_for([sum(file.size for file in entry.files)], len(steps)))
+        if not needs_files:
             # The right bytes are there already, so whatever watches those files sees no change.
             remove_path(staged)
 

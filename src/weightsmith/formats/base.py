@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -32,6 +32,8 @@ OptionsT = TypeVar("OptionsT", bound=ArtifactOptions, covariant=True)
 
 # JSON data that goes into the manifest, so it holds no time, host or absolute path.
 Details = dict[str, Any]
+
+_fields = cache(msgspec.structs.fields)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Format(ABC, Generic[OptionsT]):
 
     def refuse_keys(self, keys: tuple[str, ...], reason: str) -> None:
         """For `validate`: refuse those of the keys that are set."""
-        for field in msgspec.structs.fields(self.options_type):
+        for field in _fields(self.options_type):
             unset = field.default_factory() if callable(field.default_factory) else field.default
             if field.encode_name in keys and getattr(self.options, field.name) != unset:
                 raise WeightsmithError(f"{field.encode_name} can't be used here: {reason}")

@@ -7,7 +7,7 @@ from zlib_ng.zlib_ng import crc32
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.tensors.digests import data_digest
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
 
@@ -66,7 +66,7 @@ def compare_tensors(found: Weights, expected: Weights, threads: int | None) -> N
         with reading_back():
             return _checksum(pair[0]) == wanted
 
-    same = parallel_map(is_same, pairs, threads)
+    same = parallel_map(is_same, pairs, threads_for([wanted.nbytes for _, wanted in pairs], threads))
     if wrong := [name for name, equal in zip(pairs.values(), same, strict=True) if not equal]:
         raise CheckError(f"read back, the values of {listing(wrong)} are not those that were written")
 

@@ -5,8 +5,10 @@
 global state. A test holds the result to `hydra.compose`.
 """
 
+import json
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from hydra import version
@@ -50,8 +52,8 @@ class _Repository(ConfigRepository):
             entries = [*(entry for entry in entries if entry not in overriding), "_self_", *overriding]
         # A profile holds settings from their top level, with or without the header that says so.
         package = file.package or ("_global_" if config_path.startswith("profile/") else None)
-        defaults = self._create_defaults_list(config_path, OmegaConf.create(entries))
-        return ConfigResult("weightsmith", file.name, OmegaConf.create(), {"package": package}, defaults)
+        defaults = self._create_defaults_list(config_path, _as_config(json.dumps(entries)))
+        return ConfigResult("weightsmith", file.name, _as_config("{}"), {"package": package}, defaults)
 
     def group_exists(self, config_path: str) -> bool:
         return self._files.is_group(config_path)
@@ -99,6 +101,12 @@ def _order(files: ConfigFiles, config: str, choices: Sequence[str]) -> list[tupl
         _Repository(files), config, overrides, prepend_hydra=False, skip_missing=False
     )
     return [(entry.config_path or "", entry.package or "") for entry in found.defaults]
+
+
+@cache
+def _as_config(text: str) -> Any:
+    """Making a config is slow, and most recipes of a project have the same defaults. Hydra only reads it."""
+    return OmegaConf.create(json.loads(text))
 
 
 def _as_names(value: Any) -> Any:

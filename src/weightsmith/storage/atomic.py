@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ TEMPORARY_PREFIX = ".tmp-"
 @contextlib.contextmanager
 def temporary_path(folder: Path) -> Iterator[Path]:
     """An unused name in `folder`. Whatever is still there afterwards is removed."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folders(folder)
     path = folder / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
     try:
         yield path
@@ -21,20 +22,30 @@ def temporary_path(folder: Path) -> Iterator[Path]:
         remove_path(path)
 
 
+def make_folders(folder: Path) -> None:
+    if not os.path.isdir(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
 def write_atomically(path: Path, data: bytes, scratch: Path | None = None, durable: bool = False) -> None:
     """`scratch` is a folder on the same file system, for callers that clear debris in one place."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folders(path.parent)
     with temporary_path(scratch or path.parent) as temporary:
-        temporary.write_bytes(data)
-        if durable:
-            sync_path(temporary)
+        write_file(temporary, data, durable)
         replace_path(temporary, path)
+
+
+def write_file(path: Path, data: bytes, durable: bool = False) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def replace_path(new: Path, target: Path) -> None:
     """Put the file or folder `new` in the place of whatever `target` is."""
-    is_folder = target.is_dir() and not target.is_symlink()
-    if not (is_folder or (new.is_dir() and os.path.lexists(target))):
+    if not os.path.lexists(target) or not (new.is_dir() or (target.is_dir() and not target.is_symlink())):
         os.replace(new, target)
     elif _exchange(new, target):
         remove_path(new)
@@ -52,11 +63,11 @@ def replace_path(new: Path, target: Path) -> None:
 
 def remove_path(path: Path) -> None:
     """Remove a file, link or folder if it is there. Links are never followed."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            path.unlink()
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            os.unlink(path)
 
 
 def remove_empty_folders(folder: Path, top: Path) -> None:

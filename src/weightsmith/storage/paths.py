@@ -8,8 +8,15 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 def portable_path(path: Path, root: Path) -> str:
     """Relative to `root` if it is inside, so that the project can move; otherwise absolute."""
-    absolute = Path(os.path.abspath(root / path))
-    return (absolute.relative_to(root) if absolute.is_relative_to(root) else absolute).as_posix()
+    absolute = os.path.abspath(os.path.join(root, path))
+    return (os.path.relpath(absolute, root) if is_inside(absolute, str(root)) else absolute).replace(
+        os.sep, "/"
+    )
+
+
+def is_inside(path: str, folder: str) -> bool:
+    """As `Path.is_relative_to` for normalized paths, in a fraction of its time."""
+    return os.path.normcase(path + os.sep).startswith(os.path.normcase(os.path.join(folder, "")))
 
 
 def code_path(path: Path, root: Path, import_roots: Iterable[str]) -> str:

@@ -36,7 +36,8 @@ class Secrets:
         self._values: set[str] = set()
         # A key with what stands beside it in its URL, such as `sig=KEY`.
         self._phrases: set[str] = set()
-        for text in _strings(data):
+        # Most recipes hold no URL, which this shows much sooner than a walk through them.
+        for text in _strings(data) if "://" in repr(data) else ():
             if "://" in text:
                 is_whole = re.match(r"[\w+]+://", text)
                 for url in [text] if is_whole else re.findall(r"""\w+://[^\s"']+""", text):

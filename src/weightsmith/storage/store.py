@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from weightsmith.storage.atomic import remove_empty_folders, replace_path, temporary_path
+from weightsmith.storage.atomic import make_folders, remove_empty_folders, replace_path, temporary_path
 
 _TRIES = 5
 
@@ -94,10 +94,11 @@ class FolderStore:
 
     def _move_in(self, name: str, temporary: Path) -> None:
         """Give a whole file in `scratch` its name."""
+        target = self.folder / name
         for tries_left in reversed(range(_TRIES)):
             try:
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                replace_path(temporary, self.folder / name)
+                make_folders(target.parent)
+                replace_path(temporary, target)
                 return
             except (FileNotFoundError, FileExistsError):
                 # Another process has removed the folder, which it found empty.
@@ -107,7 +108,7 @@ class FolderStore:
 
 def copy_file(source: Path, target: Path) -> None:
     """A real copy, never a link, so that editing one leaves the other. Btrfs and XFS share the blocks."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folders(target.parent)
     if hasattr(os, "copy_file_range"):
         with contextlib.suppress(OSError), open(source, "rb") as old, open(target, "wb") as new:
             while os.copy_file_range(old.fileno(), new.fileno(), 1 << 28):

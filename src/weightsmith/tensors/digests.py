@@ -6,7 +6,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
 
@@ -52,7 +52,13 @@ def tensor_digest(tensor: Tensor) -> str:
 def tensor_digests(weights: Weights, threads: int | None = None) -> dict[str, str]:
     """The digest of each tensor, by name."""
     distinct = list(weights.names_by_tensor())
-    digests = dict(zip(distinct, parallel_map(tensor_digest, distinct, threads), strict=True))
+    digests = dict(
+        zip(
+            distinct,
+            parallel_map(tensor_digest, distinct, threads_for([t.nbytes for t in distinct], threads)),
+            strict=True,
+        )
+    )
     return {name: digests[tensor] for name, tensor in weights.items()}
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,11 +10,18 @@ R = TypeVar("R")
 
 # More threads than this only wait for the disk, and each holds a few chunks.
 MOST_THREADS = 4
+# On less, threads spend more time passing the GIL around than they gain.
+_LEAST_BYTES_EACH = 32 << 10
 
 
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def threads_for(sizes: Collection[int], threads: int | None) -> int | None:
+    """How many of the threads pay for work on items of these sizes in bytes."""
+    return threads if sum(sizes) > _LEAST_BYTES_EACH * len(sizes) else 1
 
 
 def parallel_map(work: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> list[R]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
 from weightsmith.errors import WeightsmithError
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.tensors.tensor import Tensor
 
 # The official reader refuses a longer header.
@@ -39,7 +39,7 @@ def write_safetensors(
                 offset += len(piece)
 
         file.write(0, header)
-        parallel_map(write_tensor, copies, threads)
+        parallel_map(write_tensor, copies, threads_for([tensor.nbytes for tensor in copies], threads))
 
 
 def _header(tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]) -> bytes:

@@ -11,7 +11,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.tensors.tensor import Tensor
 
 ALIGNMENT = 64
@@ -76,7 +76,7 @@ def write_zip(path: Path, contents: Mapping[str, Tensor | bytes], threads: int |
                 offset += len(piece)
             file.write(member.offset, member.local_header())
 
-        parallel_map(write_member, range(len(members)), threads)
+        parallel_map(write_member, range(len(members)), threads_for([m.size for m in members], threads))
         directory = b"".join(member.central_header() for member in members)
         file.write(end, directory + _end_records(len(members), end, len(directory)))
 

@@ -6,6 +6,7 @@ build's manifest, and the next run can finish a publication that was cut short.
 """
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -19,15 +20,16 @@ from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.storage.atomic import (
+    make_folders,
     remove_empty_folders,
     remove_path,
     replace_path,
     sync_path,
     temporary_path,
-    write_atomically,
+    write_file,
 )
 from weightsmith.storage.digests import digest_file
-from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.storage.paths import files_under, is_inside, stays_inside
 from weightsmith.storage.stamps import Stamp, inode, stamp
 
 _JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
@@ -53,7 +55,8 @@ class ArtifactsFolder:
     def staging(self) -> Iterator[Path]:
         """An empty folder on the same file system, for an artifact's files."""
         with temporary_path(self.path / STAGING) as area:
-            (area / _FILES).mkdir(parents=True)
+            area.mkdir()
+            (area / _FILES).mkdir()
             yield area / _FILES
 
     def damage(self, job: Job, files: Sequence[OutputFile], trusted: dict[Path, Stamp]) -> dict[str, str]:
@@ -96,16 +99,21 @@ class ArtifactsFolder:
         self, job: Job, names: Collection[str], sources: Collection[Path], siblings: Collection[Job]
     ) -> None:
         """Refuse files that would replace an input or another artifact, or land outside this folder."""
-        inputs = {
-            form: path for path in sources for form in (path.resolve(), path.parent.resolve() / path.name)
-        }
+        resolve = functools.cache(os.path.realpath)
+
+        def place(path: str | Path) -> str:
+            """Where the name itself is, also if it is a link."""
+            folder, name = os.path.split(path)
+            return os.path.join(resolve(folder), name)
+
+        inputs = {form: path for path in set(sources) for form in (resolve(path), place(path))}
         for unit in (*_units(job, names), job.name + MANIFEST_SUFFIX):
             target = self.path / job.recipe / unit
-            real = target.parent.resolve() / target.name
-            if not real.is_relative_to(self.path.resolve() / job.recipe):
+            real = place(target)
+            if not is_inside(real, os.path.join(resolve(self.path), job.recipe)):
                 raise WeightsmithError(f"{target} leads out of the recipe's folder through a link")
             for form, path in inputs.items():
-                if form.is_relative_to(real):
+                if is_inside(form, real):
                     raise WeightsmithError(
                         f"writing {unit} would overwrite its input {path}. Choose another file."
                     )
@@ -121,7 +129,8 @@ class ArtifactsFolder:
         folder = self.path / job.recipe
         there = [unit for unit in _units(job, names) if (folder / unit).is_file()]
         there += [f"{unit}/{name}" for unit in _units(job, names) for name in files_under(folder / unit)]
-        listed = {*earlier, *(file for files in self._manifests(job.recipe).values() for file in files)}
+        manifests = self._manifests(job.recipe) if there else {}
+        listed = {*earlier, *(file for files in manifests.values() for file in files)}
         return [folder / name for name in there if name not in listed]
 
     def publish(
@@ -164,8 +173,9 @@ class ArtifactsFolder:
                 first + [file for file in own if any(unit.startswith(f"{file}/") for unit in units)],
                 sorted(file for file in own if not any(_overlap(file, unit) for unit in units)),
             )
-            write_atomically(area / _MANIFEST, manifest, durable=True)
-            write_atomically(area / _JOURNAL, msgspec.json.encode(journal), durable=True)
+            # Only a whole journal can be read, and by then the manifest is whole too.
+            write_file(area / _MANIFEST, manifest, durable=True)
+            write_file(area / _JOURNAL, msgspec.json.encode(journal), durable=True)
             try:
                 self._carry_out(area, journal)
             except KeyboardInterrupt:
@@ -215,7 +225,7 @@ class ArtifactsFolder:
         if len(pending) == len(journal.moves):
             self._remove_files(journal.recipe, journal.first)
         for unit in pending:
-            (folder / unit).parent.mkdir(parents=True, exist_ok=True)
+            make_folders((folder / unit).parent)
             replace_path(area / _FILES / unit, folder / unit)
         self._remove_files(journal.recipe, journal.last)
         replace_path(area / _MANIFEST, folder / journal.manifest)
