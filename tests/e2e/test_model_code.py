@@ -133,6 +133,10 @@ def test_a_worker_that_ends_fails_only_its_task(model_project):
             "import os, time\nif not os.fork(): time.sleep(600)\nos.abort()",
             "was killed by SIGABRT",
         ),
+        "starves": (
+            "import os; os.kill(os.getpid(), 9)",
+            "runs out of memory. A job with this model takes up to",
+        ),
     }
     for name, (code, _) in endings.items():
         project.write(f"{name}.py", code)
@@ -149,6 +153,35 @@ def test_a_worker_that_ends_fails_only_its_task(model_project):
     run = project.doit("-n", "2", "--continue", ok=False)
     assert run.outcomes == {f"{name}:a": "failed" for name in endings} | dict.fromkeys(BOTH, "built")
     assert all(message in run.output for _, message in endings.values())
+
+
+MEETING = """
+import os, pathlib, time
+import net, psutil
+
+def make(name, other):
+    pathlib.Path(name).write_text(str(os.getpid()))
+    for _ in range(int(os.environ["PATIENCE"])):
+        time.sleep(0 if os.path.exists(other) else 0.1)
+    if os.path.exists(other) and psutil.pid_exists(int(open(other).read() or 1)):
+        pathlib.Path("met").touch()
+    return net.Net()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("memory", "meet"), [("2GB", True), ("900MB", False), ("1MB", False)])
+def test_no_more_model_jobs_run_at_once_than_memory_holds(model_project, memory, meet):
+    project = model_project
+    project.write("meeting.py", MEETING)
+    for name, other in ("ab", "ba"):
+        model = {"_target_": "meeting.make", "name": f".weightsmith/{name}", "other": f".weightsmith/{other}"}
+        artifacts = {"full": {"format": "torch"}}
+        project.recipe(name, {"source": {"path": "net.ckpt"}, "model": model, "artifacts": artifacts})
+    patience = {"PATIENCE": "300" if meet else "10"}
+    run = project.doit("-n", "2", "a", "b", f"project.max_memory={memory}", env=patience)
+    assert run.outcomes == {"a:full": "built", "b:full": "built"}
+    assert (project / "met").exists() == meet
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

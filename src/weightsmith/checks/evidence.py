@@ -44,9 +44,7 @@ def warn_of_weak_outputs(cases: Cases, has_metric: bool, warn: Warn) -> None:
         warn("empty-output", f"{found} empty for every input tried, so any artifact would pass. {remedy}")
     elif constant:
         warn("constant-output", f"{_outputs(constant)} the same for every input tried. {remedy}")
-    elif (
-        next(model.module.parameters(), None) is not None and not observe(model, example, False).uses_weights
-    ):
+    elif model.parameter_dtypes() and not observe(model, example, False).uses_weights:
         warn(
             "weights-unused",
             "no output depends on the weights, so any weights would pass. Check `call` and `outputs`.",

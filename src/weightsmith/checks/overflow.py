@@ -51,7 +51,7 @@ class OverflowWatch:
 
     def _overflow(self, inputs: Tensors) -> str:
         """Where the first overflow is, if overflow changes the outputs: a mask may well become infinite."""
-        model, expected = self._model, self._run(inputs)
+        model = self._model
         found: list[tuple[bool, str]] = []
         refused: list[str] = []
 
@@ -68,11 +68,17 @@ class OverflowWatch:
             saturated = torch.where(beyond, result * torch.inf, result)
             return result.copy_(saturated) if writes_in_place(name) else saturated
 
-        given = [inputs[name].clone() for name in model.tensors]
-        actual: Tensors = {}
-        # Infinities may well make the model's code fail.
-        with suppress(Exception), model.isolated(), running_module(model.module) as place, InHalf(saturate):
-            actual = name_outputs(model.call(*given), model.spec.outputs)
+        def outputs(note: Callable[..., torch.Tensor]) -> Tensors:
+            given = [inputs[name].clone() for name in model.tensors]
+            # Infinities may well make the model's code fail.
+            with suppress(Exception), model.isolated(), InHalf(note):
+                return name_outputs(model.call(*given), model.spec.outputs)
+            return {}
+
+        with running_module(model.module) as place:
+            actual = outputs(saturate)
+        # Not the float32 outputs: a mask of float16's size changes the padded positions without any overflow.
+        expected = outputs(lambda name, given, result, width: result) if actual and found else {}
         is_harmless = actual and all(output_error(actual[n], expected[n]) <= _HARMLESS for n in expected)
         if is_harmless or not found:
             return next(iter(refused), "")

@@ -32,7 +32,9 @@ class Builder:
         self._context = BuildContext(project, max(1, usable_cores() // parallel), afresh=afresh)
         # Jobs that are running, or that Ctrl-C cut short.
         self._unsettled: set[str] = set()
-        self._executor: Executor = Workers(parallel, project.state.scratch)
+        self._executor: Executor = Workers(
+            parallel, project.state.scratch, project.settings.project.max_memory
+        )
         if project.settings.project.cluster.address:
             from weightsmith.engine.cluster.executor import Cluster
 

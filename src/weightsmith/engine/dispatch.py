@@ -14,6 +14,7 @@ from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.run.execute import KIND_FILE, JobOutput, JobRequest, execute
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
+from weightsmith.memory import job_memory
 from weightsmith.schema.model import MODEL_KEYS
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.stamps import stamp
@@ -98,6 +99,8 @@ def job_request(
         for pattern in spec.deps
         for file in dependencies.globs.get(pattern, [pattern])
     ]
+    has_model = plan.uses_model or plan.compares
+    tensors = source.loaded.weights.names_by_tensor() if source and has_model else ()
     return JobRequest(
         plan=plan.with_source(source.spec) if source else plan,
         root=str(project.root),
@@ -118,4 +121,5 @@ def job_request(
         # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
         hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
         worker_key=digest_json([shared, source.stamps if source else None, deps, spec.kind and kind]),
+        memory=job_memory(sum(tensor.size for tensor in tensors)) if has_model else 0,
     )

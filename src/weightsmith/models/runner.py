@@ -172,8 +172,16 @@ class ModelRunner:
         found: T = self.session.remembered[key]
         return found
 
+    def parameter_dtypes(self) -> set[torch.dtype]:
+        return self.remembered("dtypes", lambda: {each.dtype for each in self.module.parameters()})
+
     def example(self) -> Case:
         """The inputs at the example size."""
+        return self._example
+
+    @cached_property
+    def _example(self) -> Case:
+        # A kind needs the model to make them, which may have been let go by the next time.
         return self.case(example_sizes({name: self.spec.dims[name] for name in self.spec.named_dims}))
 
     def case(

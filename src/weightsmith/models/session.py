@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from weightsmith.errors import CheckError, listing
+from weightsmith.memory import give_back
 from weightsmith.models.attributes import SavedState, same_values
 from weightsmith.models.bridge import from_state_dict, to_torch
 from weightsmith.models.construction import construct
@@ -54,6 +55,7 @@ class ModelSession:
         self._signature: Signature | None = None
         self._source = source
         self._held: _Loaded | None = None
+        self._is_lent = False
         self._own_weights: Weights | None = None
         self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # The weights that the constructor says it made up, if no checkpoint replaces them.
@@ -90,11 +92,22 @@ class ModelSession:
     def release(self) -> None:
         """Free a large source model before something else of its size is loaded."""
         if self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER:
-            self.unload()
+            # A module that others still hold would stay, and then be loaded a second time.
+            give_back() if self._is_lent else self.unload()
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """For a block that holds on to the module."""
+        outer, self._is_lent = self._is_lent, self._is_lent or self._held is None
+        try:
+            yield
+        finally:
+            self._is_lent = outer
 
     def unload(self) -> None:
         """Free the source model. It is loaded again when it is needed."""
         self._loaded = None
+        give_back()
 
     def holding(self, weights: Weights) -> AbstractContextManager[None]:
         """A new model with these weights stands in for the source model, of which nothing lingers in it."""

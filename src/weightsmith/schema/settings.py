@@ -22,6 +22,9 @@ class ProjectSettings(Options, frozen=True):
     code: Annotated[tuple[FilePath, ...], doc("Import roots for model code.")] = (".",)
     vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
     strict: Annotated[bool, doc("Whether a warning fails the build.")] = False
+    max_memory: Annotated[
+        Size | None, doc("What the model jobs of `doit -n N` may take together. Default: what is free.")
+    ] = None
     toolchains: Annotated[
         dict[str, FilePath | None], doc("For a format, another Python that holds its tools.")
     ] = {}  # noqa: RUF012

@@ -30,6 +30,12 @@ def attends(h, fill=None):
     )[:, 9]
 
 
+def pads(h):
+    """A harmless overflow, beside a row that is all padding and so keeps only its mask's last digits."""
+    row = (h.tanh() * 9 + torch.full_like(h, torch.finfo(h.dtype).min)).softmax(-1)
+    return row + h.pow(3).tanh()
+
+
 @torch.jit.script_if_tracing
 def in_a_branch(h: torch.Tensor) -> torch.Tensor:
     if bool(h.max() > -1e3):
@@ -60,6 +66,7 @@ MIDDLES = {
     "casts_nothing": lambda h: h.to(h.dtype).tanh(),
     "normalises": lambda h: functional.layer_norm(h, [16]),
     "attends": attends,
+    "pads": pads,
     "fills": lambda h: attends(h, -1e9),
     "saturates": lambda h: 1 / (1 + h.exp()),
     "in_a_branch": in_a_branch,
@@ -165,7 +172,7 @@ def test_a_model_that_fits_keeps_nothing(tmp_path, middle):
     [
         ("squares", "`pow` in module '1' (Middle) gives 6.4"),
         ("fills", "`masked_fill` in module '1'"),
-        *((middle, "") for middle in ("plain", "casts_up", "normalises", "attends")),
+        *((middle, "") for middle in ("plain", "casts_up", "normalises", "attends", "pads")),
         ("saturates", ""),
     ],
 )

@@ -57,6 +57,7 @@ def test_float16_leaves_a_step_in_float64_alone_but_refuses_such_weights(tmp_pat
     assert built(tmp_path, models.DoublePositions, VECTOR, HALF).results["outputs"]["error"] < 1e-2
     staged = stage(tmp_path, models.DoublePositions, VECTOR, HALF)
     staged.materials.model().module.double()
+    staged.materials.model().session.remembered.clear()
     with pytest.raises(CheckError, match=r"dtype is float16, but it holds .*float64"):
         staged.check()
 

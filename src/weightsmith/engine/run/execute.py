@@ -51,6 +51,8 @@ class JobRequest(msgspec.Struct, frozen=True):
     expected: tuple[str, ...] = ()
     # The folders that stand for download caches on a cluster, by the variable that names each.
     caches: dict[str, str] = {}
+    # The bytes that it is expected to take.
+    memory: int = 0
 
 
 class JobOutput(msgspec.Struct, frozen=True):

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 import torch
 
 from weightsmith.checks.compare import Difference
@@ -35,6 +34,7 @@ from weightsmith.formats.runtime.exporting import GOOD_ENOUGH_FOR_LOSSY, exporti
 from weightsmith.formats.runtime.running import running
 from weightsmith.models.graph import Graph
 from weightsmith.models.inputs import Tensors
+from weightsmith.models.runner import ModelRunner
 
 GOOD = DEFAULT_TOLERANCES["float32"]
 
@@ -42,7 +42,6 @@ GOOD = DEFAULT_TOLERANCES["float32"]
 @dataclass
 class SavedExport:
     exporter: str
-    model: ir.Model
     path: Path
     may_freeze: bool
     # Its largest difference, and the inputs that gave it. None if there was no need to judge it.
@@ -67,6 +66,7 @@ def choose_export(
         graph, signature, tuple(sizes[0].inputs.values()), settings.opset, settings.fold_constants
     )
     exporters, is_noisy = _exporters(settings), bool(noise_of(model).operators)
+    is_judged = bool(narrow_model_hint(model)) or len(exporters) > 1 or settings.is_lossy
     exports: list[SavedExport] = []
     failures: dict[str, str] = {}
     for exporter in exporters:
@@ -77,9 +77,11 @@ def choose_export(
             declare_outputs(made.model.graph, signature, model, sizes)
             check_header(made.model, settings.opset, signature)
             scrub(made.model, settings.metadata)
-            saved = SavedExport(exporter, made.model, target.parent / exporter / target.name, made.may_freeze)
+            saved = SavedExport(exporter, target.parent / exporter / target.name, made.may_freeze)
             files.save(made.model, saved.path)
-            if len(exporters) > 1 or settings.is_lossy or narrow_model_hint(model.module):
+            # It holds the weights that the exporter has folded.
+            del made
+            if is_judged:
                 saved.worst = _judge(saved, settings, materials, runtime)
         except CheckError as error:
             failures[exporter] = str(error)
@@ -102,10 +104,10 @@ def choose_export(
     return best, {"exporter": best.exporter, "rejected": rejected, "may_freeze": best.may_freeze}
 
 
-def narrow_model_hint(module: torch.nn.Module) -> str:
+def narrow_model_hint(model: ModelRunner) -> str:
     """transformers makes a model in its checkpoint's dtype, without being asked to."""
     for dtype in ("bfloat16", "float16"):
-        if any(parameter.dtype == getattr(torch, dtype) for parameter in module.parameters()):
+        if getattr(torch, dtype) in model.parameter_dtypes():
             return (
                 f"The model itself is in {dtype}: make it in float32 (with transformers, add "
                 "`dtype: float32` to `model`), and set `dtype: float16` on the artifact for a smaller file."
@@ -147,7 +149,7 @@ def _no_export(
         blame := materials.trials(settings.dynamic).probes.blame()
     ):
         lines.append(f"  {blame}")
-    if hint := narrow_model_hint(materials.model().module):
+    if hint := narrow_model_hint(materials.model()):
         lines.append(f"  {hint}")
     elif settings.dynamic:
         lines.append(

@@ -46,7 +46,7 @@ class OnnxFile:
 
     def data_files(self) -> list[str]:
         tensors = self.initializers.values()
-        return sorted({str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)})
+        return sorted(set(filter(None, map(_data_file, tensors))))
 
     def _header(self) -> dict[str, Any]:
         model, graph = self.model, self.model.graph
@@ -99,7 +99,7 @@ class OnnxFile:
         try:
             return tensor.numpy()
         except Exception as error:
-            where = f" from the data file {tensor.location}" if isinstance(tensor, ir.ExternalTensor) else ""
+            where = f" from the data file {_data_file(tensor)}" if _data_file(tensor) else ""
             raise WeightsmithError(f"{self.path}: '{name}' can't be read{where}: {error}") from error
 
     def _attribute(self, attribute: ir.Attr) -> str:
@@ -118,6 +118,10 @@ class OnnxFile:
         if len(text) <= _SHOWN_CHARACTERS:
             return text
         return f"{text[:_SHOWN_CHARACTERS]}... {digest_bytes(text.encode())[:16]}"
+
+
+def _data_file(tensor: ir.TensorProtocol) -> str:
+    return str(tensor.location) if isinstance(tensor, ir.ExternalTensor) and tensor.base_dir else ""
 
 
 def dtype_name(tensor: ir.TensorProtocol) -> str:

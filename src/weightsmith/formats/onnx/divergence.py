@@ -17,6 +17,7 @@ import torch
 
 from weightsmith.checks.noise import noise_of
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.noise import take_noise_as_input
 from weightsmith.formats.onnx.runtime import feed, open_copy, with_noise
 from weightsmith.models.inputs import Tensors
@@ -101,7 +102,7 @@ def _is_fused(call: _Call, siblings: list[_Call], in_graph: Callable[[_Sample | 
 
 def graph_values(path: Path, model: ModelRunner, inputs: Tensors) -> dict[str, Array]:
     """Every floating value of the main graph, by its name."""
-    copy, given = onnx.load(path, "protobuf", load_external_data=False), list(inputs.values())
+    copy, given = files.outline(path), list(inputs.values())
     graph = copy.graph
     exposed = {name for node in graph.node for name in node.output} - {
         "",

@@ -2,7 +2,8 @@
 
 import ast
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
+from onnx_ir.tensor_adapters import TorchTensor
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
@@ -81,7 +83,7 @@ def _torchscript(request: Request, scratch: Path) -> Export:
     names = [f"weightsmith_input_{index}" for index in range(len(request.signature.inputs))]
     # A size of 1 does this exporter no harm, but an empty tensor drops out of its graph.
     example = request.first if all(tensor.numel() for tensor in request.first) else request.graph.example
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, _withholding_weights() as withheld:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=torch.jit.TracerWarning, module=r"(?!torch\.)")  # type: ignore[attr-defined]
         traced: Any = _Traced(request.graph)
@@ -101,6 +103,9 @@ def _torchscript(request: Request, scratch: Path) -> Export:
             do_constant_folding=request.fold_constants,
         )
     model = files.load(scratch / "model.onnx")
+    for value, _ in files.initializers(model):
+        if (weight := withheld.get(value.name or "")) is not None:
+            value.const_value, value.shape = TorchTensor(weight, value.name), ir.Shape(weight.shape)
     # It drops the inputs that the model ignores, and callers pass them all the same.
     kept = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()
@@ -109,6 +114,25 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         unused = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(port.shape or ()))
         model.graph.inputs.append(kept.get(name, unused))
     return Export(model, any(each.category.__name__ == "TracerWarning" for each in caught))
+
+
+@contextmanager
+def _withholding_weights() -> Iterator[dict[str, torch.Tensor]]:
+    """The exporter would copy the weights four times to write them, so its last pass gives it empty ones."""
+    last_pass, withheld = torch._C._jit_pass_onnx_deduplicate_initializers, {}
+
+    def withhold(*arguments: Any) -> dict[str, Any]:
+        weights: dict[str, Any] = last_pass(*arguments)
+        withheld.update(
+            {n: each.detach() for n, each in weights.items() if each.nbytes >= files.SMALLEST_LEFT}
+        )
+        return weights | {name: each.new_empty(0) for name, each in withheld.items()}
+
+    torch._C._jit_pass_onnx_deduplicate_initializers = withhold  # type: ignore[assignment]
+    try:
+        yield withheld
+    finally:
+        torch._C._jit_pass_onnx_deduplicate_initializers = last_pass
 
 
 def _dynamo(request: Request, scratch: Path) -> Export:

@@ -181,7 +181,7 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         from weightsmith.formats.onnx.choice import narrow_model_hint
         from weightsmith.formats.onnx.divergence import locate_divergence
 
-        sentences = [narrow_model_hint(materials.model().module)]
+        sentences = [narrow_model_hint(materials.model())]
         # Quantizing and pruning move every layer, so the first one says nothing.
         if not self.is_lossy():
             tolerance = Standard(self.options.check, precisions=frozenset(self.precisions())).tolerance

@@ -112,7 +112,7 @@ def halve(
 
 
 def _convert(model: ir.Model, blocked: list[str], wide: Mapping[str | None, ir.Node]) -> ir.Model:
-    proto = ir.to_proto(model)
+    proto = ir.to_proto(ir.external_data.load_to_model(model))
     for each in all_nodes(proto.graph):
         # Not knowing the operator, the converter adds no casts of its own for it.
         each.op_type = "Unknown" if each.name in wide else each.op_type
@@ -206,9 +206,12 @@ def _overflows(array: Array) -> bool:
 
 
 def _cast(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    array = tensor.numpy()
-    with np.errstate(over="ignore"):
-        half = array.astype(np.float16)
-    overflowed = np.isinf(half) & np.isfinite(array)
-    half[overflowed] = np.copysign(_LARGEST, array[overflowed])
-    return ir.tensor(half, name=tensor.name)
+    def compute() -> ir.TensorProtocol:
+        array = tensor.numpy()
+        with np.errstate(over="ignore"):
+            half = array.astype(np.float16)
+        overflowed = np.isinf(half) & np.isfinite(array)
+        half[overflowed] = np.copysign(_LARGEST, array[overflowed])
+        return ir.tensor(half)
+
+    return ir.LazyTensor(compute, ir.DataType.FLOAT16, ir.Shape(tensor.shape.numpy()), name=tensor.name)

@@ -48,7 +48,7 @@ def write_onnx(
             _rename_ports(settings, model.graph)
         else:
             chosen, details = choose_export(graph, settings, materials, runtime, scratch / path.name)
-            model = chosen.model
+            model = files.load(chosen.path)
             if renamed := own_names(model, graph.module.model.state_dict()):
                 details["own_names"] = renamed
             if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):

@@ -10,13 +10,23 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, sample_cases
 from weightsmith.checks.trials import Trials
+from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.noise import is_random
-from weightsmith.formats.onnx.rewriting import Nodes, all_graphs, all_nodes, attributes, carry, value_types
+from weightsmith.formats.onnx.rewriting import (
+    Nodes,
+    all_graphs,
+    all_nodes,
+    attributes,
+    carry,
+    subgraphs,
+    value_types,
+)
 from weightsmith.formats.onnx.runtime import feed, open_copy
 from weightsmith.models.inputs import Tensors
 
@@ -36,13 +46,13 @@ _PASS_MASKS = {
 class Ranges:
     def __init__(self, path: Path, dtype: int, threads: int) -> None:
         """Watches the values that the file declares as `dtype`."""
-        model = onnx.load(path, "protobuf", load_external_data=False)
+        model = files.outline(path)
         types = value_types(model)
         made = [name for node in all_nodes(model.graph) if node.op_type != "Constant" for name in node.output]
         self._names = list(dict.fromkeys(name for name in made if name and types.get(name) == dtype))
         self._inputs = [value.name for value in model.graph.input if types.get(value.name) == dtype]
         self.peaks: dict[str, float] = dict.fromkeys([*self._inputs, *self._names], 0.0)
-        masked = _masked(model.graph)
+        masked = _masked(model.graph, path.parent)
         _compute_in_float32(model.graph)
         _watch(
             model.graph,
@@ -91,23 +101,23 @@ def _inputs(trials: Trials, most: int) -> Iterator[Tensors]:
             yield from (case.inputs for case in each)
 
 
-def _masked(graph: onnx.GraphProto) -> set[str]:
+def _masked(graph: onnx.GraphProto, folder: Path) -> set[str]:
     """The values that may hold a mask's huge or infinite numbers."""
     tensors = [(tensor.name, tensor) for each in all_graphs(graph) for tensor in each.initializer]
     for node in all_nodes(graph):
         if node.op_type in ("Constant", "ConstantOfShape") and "value" in attributes(node):
             tensors.append((node.output[0], attributes(node)["value"]))
-    names = {name for name, tensor in tensors if _is_mask(tensor)}
+    names = {name for name, tensor in tensors if _is_mask(tensor, folder)}
     for node in all_nodes(graph):
         if node.op_type in _PASS_MASKS and names.intersection(node.input):
             names.update(node.output)
     return names
 
 
-def _is_mask(tensor: TensorProto) -> bool:
-    if tensor.data_type not in _LEAST_MASK or onnx.external_data_helper.uses_external_data(tensor):
+def _is_mask(tensor: TensorProto, folder: Path) -> bool:
+    if tensor.data_type not in _LEAST_MASK:
         return False
-    array = numpy_helper.to_array(tensor)
+    array = ir.serde.deserialize_tensor(tensor, folder).numpy()
     # Looking at a large weight's first rows is enough to know that it has more than two values.
     if not array.size or len(np.unique(array.flat[:256])) > 2:
         return False
@@ -128,15 +138,26 @@ def _compute_in_float32(top: onnx.GraphProto) -> None:
                     each.i = TensorProto.FLOAT
                 elif each.t.data_type == TensorProto.FLOAT16:
                     each.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(each.t).astype(np.float32)))
-        for tensor in graph.initializer:
-            if tensor.data_type == TensorProto.FLOAT16:
-                name, tensor.name = tensor.name, f"weightsmith_half_{tensor.name}"
-                graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT))
+        _widen_weights(graph)
     for seed, node in enumerate(filter(is_random, all_nodes(top)), 1):
         if "seed" not in attributes(node):
             node.attribute.append(
                 helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
             )
+
+
+def _widen_weights(graph: onnx.GraphProto) -> None:
+    """Each just before it is first read, so that they are not all in memory at once."""
+    first: dict[str, int] = {}
+    for place, node in enumerate(graph.node):
+        for reader in (node, *(each for inner in subgraphs(node) for each in all_nodes(inner))):
+            first |= {name: place for name in reader.input if name not in first}
+    halves = [tensor for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT16]
+    for tensor in sorted(halves, key=lambda tensor: -first.get(tensor.name, 0)):
+        name, tensor.name = tensor.name, f"weightsmith_half_{tensor.name}"
+        graph.node.insert(
+            first.get(name, 0), helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT)
+        )
 
 
 def _watch(graph: onnx.GraphProto, names: list[str], masked: set[str], least_mask: float) -> None:

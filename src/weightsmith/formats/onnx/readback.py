@@ -16,6 +16,7 @@ from weightsmith.formats.onnx.scrub import oldest_ir_version
 from weightsmith.formats.onnx.settings import Settings
 from weightsmith.formats.onnx.signature import expected_signature
 from weightsmith.formats.onnx.trailing import check_trailing
+from weightsmith.models.runner import ModelRunner
 
 _QUANTIZED = {
     "dynamic": {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "DequantizeLinear"},
@@ -36,7 +37,7 @@ def check_file(settings: Settings, materials: Materials, path: Path, details: De
     check_trailing(model.graph, details["initializers"])
     # One of several graphs may have nothing to quantize. If it has weights, they were named or warned of.
     if len(materials.job.spec.graphs) <= 1 or details.get("quantization", {}).get("share") != 0:
-        _check_precision(settings, model, materials.model().module, details)
+        _check_precision(settings, model, materials.model(), details)
     for node in filter(is_random, model.graph.all_nodes()):
         if "seed" in node.attributes:
             raise CheckError(
@@ -65,7 +66,7 @@ def _check_no_notes(model: ir.Model) -> None:
         raise CheckError(f"it holds an exporter's notes, which name local files, on {listing(noted)}")
 
 
-def _check_precision(settings: Settings, model: ir.Model, module: torch.nn.Module, details: Details) -> None:
+def _check_precision(settings: Settings, model: ir.Model, source: ModelRunner, details: Details) -> None:
     if mode := settings.quantize:
         has_table = any(name.endswith("_quantized") for name in model.graph.initializers)
         if not has_table and not any(node.op_type in _QUANTIZED[mode] for node in model.graph.all_nodes()):
@@ -74,7 +75,7 @@ def _check_precision(settings: Settings, model: ir.Model, module: torch.nn.Modul
             )
     elif dtype := settings.dtype:
         wanted = {ir.DataType.FLOAT16 if dtype == "float16" else ir.DataType.FLOAT}
-        if all(parameter.dtype != torch.float64 for parameter in module.parameters()):
+        if torch.float64 not in source.parameter_dtypes():
             # Constants of a step that the model's code takes in float64, such as a position table.
             wanted.add(ir.DataType.DOUBLE)
         spared = {*details["initializers"], *details.get("float32", ())}

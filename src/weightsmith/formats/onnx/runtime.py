@@ -13,7 +13,7 @@ import torch
 
 from weightsmith.checks.noise import noise_of
 from weightsmith.errors import CheckError, RunError
-from weightsmith.formats.onnx.files import data_file
+from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.noise import streams, take_noise_as_input
 from weightsmith.formats.runtime.format import Loaded
 from weightsmith.models.bridge import from_torch
@@ -67,7 +67,9 @@ class Runtime:
         """onnx's checker, with strict inference of types and shapes."""
         if (digests := _digests(path)) != self._valid:
             try:
-                onnx.checker.check_model(path, full_check=True)
+                # It looks for a data file itself, and takes "#" for weights that it needn't see.
+                whole = path if files.data_file(path).exists() else files.outline(path, "#")
+                onnx.checker.check_model(whole, full_check=True)
             except Exception as error:
                 raise CheckError(f"onnx's checker rejects it: {_cause(error)}") from error
             self._valid = digests
@@ -100,7 +102,7 @@ class Runtime:
     def _with_the_models_noise(self, path: Path, model: ModelRunner) -> Loaded:
         # The file must also run as it is, with its own noise.
         _run(open_session(path, self._threads), list(model.example().inputs.values()))
-        copy = onnx.load(path, "protobuf", load_external_data=False)
+        copy = files.outline(path)
         take_noise_as_input(copy)
         session = open_copy(copy, path.parent, self._threads, optimize=True)
         return lambda inputs: _run(session, with_noise(model, inputs))[:-1]
@@ -122,7 +124,7 @@ def feed(session: Any, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
 
 
 def _digests(path: Path) -> list[str]:
-    return [digest_file(file) for file in (path, data_file(path)) if file.exists()]
+    return [digest_file(file) for file in (path, files.data_file(path)) if file.exists()]
 
 
 def _run(session: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,5 +1,7 @@
 """Weights that a graph uses both ways round, as a language model's embedding and head."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -39,9 +41,8 @@ def unshare_transposed(graph: ir.Graph) -> None:
         source = node.inputs[0] if node.op_type == "Transpose" else None
         if source is None or source.const_value is None or node.outputs[0].is_graph_output():
             continue
-        array = np.ascontiguousarray(source.const_value.numpy().transpose(node.attributes.get_ints("perm")))
         name = source.name or ""
-        result = ir.Value(const_value=ir.tensor(array))
+        result = ir.Value(const_value=_transposed(source.const_value, node.attributes.get_ints("perm")))
         node.outputs[0].replace_all_uses_with(result)
         graph.remove(node, safe=True)
         if source.uses():
@@ -50,3 +51,8 @@ def unshare_transposed(graph: ir.Graph) -> None:
             del graph.initializers[name]
         result.name = name
         graph.register_initializer(result)
+
+
+def _transposed(tensor: ir.TensorProtocol, order: Sequence[int] | None) -> ir.TensorProtocol:
+    shape = ir.Shape(np.broadcast_to(0, tensor.shape.numpy()).transpose(order).shape)
+    return ir.LazyTensor(lambda: ir.tensor(tensor.numpy().transpose(order)), tensor.dtype, shape)

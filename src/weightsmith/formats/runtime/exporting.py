@@ -25,7 +25,7 @@ def graph_of(materials: Materials, dynamic: Collection[str]) -> Iterator[Graph]:
     case = tracing_case(model, materials.trials(dynamic).sizes, dynamic)
     # Copies, since the model may write to its inputs.
     example = tuple(tensor.clone() for tensor in case.inputs.values())
-    with materials.module():
+    with materials.module(), model.session.lending():
         yield Graph(materials.graph, flat_module(model), inputs, outputs, example)
 
 

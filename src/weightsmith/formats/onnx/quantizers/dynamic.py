@@ -91,8 +91,7 @@ class _Steps:
         return self.edit.once((weight.value, weight.axes, over), lambda: self._store(weight, over, signed))
 
     def _store(self, weight: Weight, over: int | None, signed: bool) -> Sequence[ir.Value]:
-        with weight.read() as array:
-            grid = _Grid(array, over, signed)
+        grid = _Grid(weight.read(), over, signed)
         weight.require_finite(grid.scale)
         return (
             self.edit.rounded(weight, grid.dtype, weight.shape, grid.round),

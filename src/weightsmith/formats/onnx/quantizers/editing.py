@@ -1,7 +1,6 @@
 """Puts other nodes in a node's place. Weights are read one at a time, and rounded when the file is saved."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,21 +23,8 @@ class Weight:
         self.axes = tuple(axes or range(len(shape)))
         self.shape = tuple(shape[axis] for axis in self.axes)
 
-    @contextmanager
-    def read(self) -> Iterator[Array]:
-        """A weight in a data file leaves memory again after the block."""
-        yield self._tensor.numpy().transpose(self.axes)
-        if isinstance(self._tensor, ir.ExternalTensor):
-            self._tensor = ir.ExternalTensor(
-                self._tensor.location,
-                self._tensor.offset,
-                self._tensor.length,
-                self._tensor.dtype,
-                shape=self._tensor.shape,
-                name=self.name,
-                base_dir=self._tensor.base_dir,
-            )
-            self.value.const_value = self._tensor
+    def read(self) -> Array:
+        return self._tensor.numpy().transpose(self.axes)
 
     def require_finite(self, scales: Array) -> None:
         if not np.isfinite(scales).all():
@@ -113,8 +99,7 @@ class Editor:
         self, weight: Weight, dtype: ir.DataType, shape: Sequence[int], round_: Callable[[Array], Array]
     ) -> ir.Value:
         def compute() -> ir.TensorProtocol:
-            with weight.read() as array:
-                return ir.Tensor(np.ascontiguousarray(round_(array)), dtype)
+            return ir.Tensor(np.ascontiguousarray(round_(weight.read())), dtype)
 
         return self._register(f"{weight.name}_quantized", ir.LazyTensor(compute, dtype, ir.Shape(shape)))
 

@@ -55,8 +55,7 @@ class _Steps:
         edit = self.edit
 
         def store() -> tuple[ir.Value, ir.Value]:
-            with weight.read() as array:
-                scales = _scales(_blocks(array.T, self._size))
+            scales = _scales(_blocks(weight.read().T, self._size))
             weight.require_finite(scales)
 
             def round_(array: Array) -> Array:
@@ -79,8 +78,7 @@ class _Steps:
         count = -(-width // size)
 
         def store() -> tuple[ir.Value, ir.Value]:
-            with table.read() as array:
-                scales = _scales(_blocks(array, size))
+            scales = _scales(_blocks(table.read(), size))
             table.require_finite(scales)
 
             def round_(array: Array) -> Array:
