@@ -133,3 +133,14 @@ def test_clean_removes_only_what_we_built(weights_project):
     }
     project.doit("clean")
     assert project.artifacts() == theirs
+
+
+def test_a_parents_damaged_record_is_written_again_for_what_is_made_from_it(weights_project):
+    project = weights_project
+    project.doit()
+    before = project.artifacts()
+    (record,) = (project / ".weightsmith/records").rglob("half.record")
+    record.write_bytes(record.read_bytes()[:9])
+    shutil.rmtree(project / "artifacts/net/bins")
+    assert project.doit().outcomes == {"net:bins": "restored"}
+    assert project.artifacts() == before

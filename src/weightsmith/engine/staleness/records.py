@@ -27,6 +27,8 @@ class Snapshot(msgspec.Struct, frozen=True):
     # Of the artifact's files.
     digest: str
     warnings: int = 0
+    # Of the record's file. What is made from this artifact needs it whole.
+    record: Stamp = None
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -67,6 +69,7 @@ class Records:
             and snapshot.key == self.key(plan)
             and not (snapshot.warnings and project.settings.project.strict)
             and snapshot.root in (None, str(project.root))
+            and snapshot.record == self._record_stamp(plan)
             and all(stamp(os.path.join(self._root, path)) == was for path, was in snapshot.stamps.items())
             and all(self._observe(key) == was for key, was in snapshot.ambient.items())
             and all(
@@ -98,9 +101,14 @@ class Records:
         name = f"{self._folder}/{plan.job.recipe}/{plan.job.name}"
         self.forget(plan.job.recipe, plan.job.name)
         self._state.save(f"{name}.record", record)
-        self._state.save(f"{name}.snapshot", snapshot)
+        self._state.save(
+            f"{name}.snapshot", msgspec.structs.replace(snapshot, record=self._record_stamp(plan))
+        )
         self._state.remove(f"{name}.forgotten")
 
     def forget(self, recipe: str, name: str) -> None:
         for suffix in ("snapshot", "record"):
             self._state.remove(f"{self._folder}/{recipe}/{name}.{suffix}")
+
+    def _record_stamp(self, plan: Plan) -> Stamp:
+        return stamp(f"{self._state.folder}/{self._folder}/{plan.job.recipe}/{plan.job.name}.record")
