@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from weightsmith.tensors.weights import Weights
 
 CONFIG = "config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm",
+    "tokenizer.json", TOKENIZER_CONFIG, "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm",
     "*.tiktoken", "tekken.json", "bpe.codes",
 )  # fmt: skip
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

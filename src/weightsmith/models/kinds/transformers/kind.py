@@ -124,6 +124,12 @@ class TransformersKind(ModelKind[TransformersOptions]):
         # Outside Python, only this form of a tokenizer is read.
         if "tokenizer.json" not in self.source.files and (text := self._loader.tokenizer_json()):
             (folder / "tokenizer.json").write_bytes(text.encode())
+        if file := self.source.files.get(files.TOKENIZER_CONFIG):
+            settings = files.read_config(file, files.TOKENIZER_CONFIG)
+            # Optimum needs transformers 4, which knows this class only by the name that both versions take.
+            if settings.get("tokenizer_class") == "TokenizersBackend":
+                settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+                (folder / files.TOKENIZER_CONFIG).write_bytes(files.config_bytes(settings))
 
     def native_weights(self, weights: Weights) -> Weights:
         # The loader ties them again, by the configuration.
