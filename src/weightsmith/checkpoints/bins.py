@@ -132,7 +132,7 @@ def _open_tensor(folder: Path, entry: _IndexedTensor) -> Tensor:
     if entry.dtype not in DTYPES:
         raise Malformed(f"'{entry.tensor}' has the unknown dtype '{entry.dtype}'")
     dtype, shape, file = DTYPES[entry.dtype], checked_shape(entry.shape), SourceFile(folder / entry.file)
-    # Exactly: with no header, a long file is as wrong as a short one.
+    # The size must be exact. Without a header, a file that is too long is as wrong as a short one.
     if file.size != (needed := math.prod(shape) * dtype.itemsize):
         raise Malformed(
             f"{entry.file} has {file.size:,} bytes, "

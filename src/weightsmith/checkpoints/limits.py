@@ -5,7 +5,7 @@ from weightsmith.errors import DamagedError, WeightsmithError
 # Of a pickle, a safetensors header, a zip directory or an index of shards.
 DESCRIPTION_BYTES = 128_000_000
 PICKLE_STEPS = 20_000_000
-# A tensor takes six: four tuples, a dict and itself.
+# A pickled tensor takes six objects: four tuples, a dict and the tensor itself.
 CONTAINERS = 4_000_000
 # Those that a pickle remembers for later, its strings and numbers, and those that a JSON text holds.
 VALUES = 5_000_000

@@ -57,7 +57,7 @@ def _is_bins(folder: Path) -> bool:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    # The collector would search the growing tree for garbage again and again: half the time, and no gain.
+    # Pause garbage collection, which would spend half the time scanning the growing tree again and again.
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -7,7 +7,7 @@ import torch
 
 # Channels belong to one scale as long as no step between their sizes is larger than this.
 _SCALE_STEP = 10.0
-# With fewer values, a channel's size is chance.
+# With fewer values, a channel's norm is too noisy to use.
 _FEWEST_VALUES = 3
 
 
@@ -53,7 +53,7 @@ class Channels:
         groups = self._scales()
         floors = torch.empty_like(self._norms)
         for group in groups:
-            # One channel may be near zero by chance, so it is held to the usual size of its like.
+            # A channel may be near zero by chance, so its error is relative to the typical norm of its group.
             floors[group] = self._norms[group].mean()
         ratios = errors / torch.maximum(self._norms, floors).clamp(min=negligible**2 or 1e-300)
         index = int(ratios.argmax())

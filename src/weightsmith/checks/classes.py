@@ -79,7 +79,7 @@ def _class_axes(spec: ModelSpec, name: str, output: torch.Tensor, case: Case) ->
         return [_CHOSEN]
     inputs = [tensor.shape for tensor in case.inputs.values()]
     if len(shape) == 1:
-        # One score for each sample is no choice among classes.
+        # An output with one score for each sample has no classes to choose from.
         return [0] if shape[0] > 1 and all(len(each) < 2 or each[0] != shape[0] for each in inputs) else []
     possible = {1, len(shape) - 1} if shape else set()
     if len(possible) == 2 and len(shape) > 3:

@@ -13,7 +13,7 @@ DROPPED_HINT = (
     "the model needs one that keep or drop removes. If its constructor makes that tensor right, "
     "name it in load.allow_missing."
 )
-# The least that stands for infinity in a mask, and what float16 makes of it.
+# From this size on, a mask's value stands for infinity. The second limit is the same for float16.
 _MASK = 1e9
 _HALF_MASK = 65504.0
 

@@ -22,7 +22,7 @@ from weightsmith.models.observing import Observation, Site, observe
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError
 
-# These are written to be exported, and test sizes all over. They are probed, but not warned about.
+# These libraries are written for export, and test sizes in many places. We probe them, but don't warn.
 _EXPORTABLE = {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "ultralytics", "einops"}
 _DRAWS = 8
 # A much larger input has at most this many times the example's elements, unless it stays small anyway.
@@ -84,7 +84,8 @@ def find_probes(model: ModelRunner, cases: list[Case], varied: Collection[str]) 
     for case in _other_values(model, cases[0], varied) if by_value else ():
         if not any(site.kind == "value" for site in probes.untried):
             break
-        # Only these are compared: an odd input that takes no new way could only raise a false alarm.
+        # Only inputs that reach a new branch are compared. Any other odd input could only cause a false
+        # alarm.
         if _tries_any(model, probes, first, case):
             probes.cases.append(case)
     return probes

@@ -65,7 +65,7 @@ class OutputMeasure:
         for piece in (piece for piece in self.pieces if piece.is_pooled == is_pooled):
             error = math.sqrt(piece.squared_error / (max(piece.squared_norm, usual * piece.count) or 1.0))
             found.append(Difference(self.name, error, piece.index, piece.where))
-            # A single label can always fall the other way, where two scores are nearly equal.
+            # Rounding can always change one label, where two scores are nearly equal.
             if piece.unequal > 1:
                 share = (piece.unequal - 1) / piece.total
                 found.append(Difference(self.name, share, piece.index, piece.where, measure=self.counted))

@@ -21,7 +21,7 @@ from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.running_module import running_module
 from weightsmith.models.targets import user_code
 
-# Noise may be a coin that falls the same way several times.
+# Several seeds are tried, since a yes-or-no draw can come out the same a few times.
 _TRIES = 12
 _OTHER_SEEDS = 3
 # Less than this is rounding, in a file in float32.
@@ -36,7 +36,7 @@ _REMEDY = "Make the noise an input, or switch it off."
 class Noise:
     """What the source model draws."""
 
-    # Whether torch draws anything that reaches the outputs, were it multiplied by zero.
+    # Whether any of torch's random numbers flow into the outputs, even if they are multiplied by zero.
     is_drawn: bool = False
     # The operators that change the outputs, each with the first place where it does.
     operators: dict[str, str] = field(default_factory=dict)
@@ -104,7 +104,7 @@ def _follows(actual: _Pair, expected: _Pair, tolerance: float | None) -> bool:
         return True
     in_file, in_model = ((second - first).double().flatten() for first, second in (actual, expected))
     slope = float(in_file @ in_model / (in_model @ in_model))
-    # A lossy file's own error points anywhere, whereas wrong noise points along the model's.
+    # A lossy file's error has no particular direction, whereas wrong noise correlates with the model's noise.
     is_aligned = (in_file - slope * in_model).norm() < in_model.norm() * max(slope, 1) / 4
     return not (is_aligned and abs(slope - 1) > 1 / 3)
 

@@ -11,7 +11,7 @@ from weightsmith.models.inputs import Tensors
 
 # Two rows are the same detection up to this distance, in units of each column's own size.
 _FURTHEST = 0.25
-# A mask has more numbers than it takes to know it again.
+# This many of a segmentation mask's numbers are enough to match it.
 _MOST_COLUMNS = 256
 
 

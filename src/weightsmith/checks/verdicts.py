@@ -15,7 +15,7 @@ from weightsmith.units import counted
 DEFAULT_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
 # One sample or channel is far beyond the tolerance at this multiple of it.
 FAR = 10
-# Small channels that are this far off have lost their meaning, whatever the tolerance.
+# A small channel with an error this large is useless, whatever the tolerance.
 _MEANINGLESS = 0.5
 
 
@@ -99,7 +99,7 @@ def _look_for_outliers(found: Measurements, standard: Standard, error: float, wa
         return
     usual = tolerance if tolerance is not None else error if standard.is_lossy else standard.rounding
     limit = FAR * max(usual, DEFAULT_TOLERANCES["float32"])
-    # Sizes and branches that the samples don't reach. Their inputs are made up, so they can't judge a loss.
+    # Other sizes and branches are tried on made-up inputs, which say nothing about a lossy file's error.
     for output in () if standard.is_lossy else found.outputs.values():
         if (worst := output.worst_piece(is_pooled=False)) and worst.error > min(limit, _MEANINGLESS + usual):
             raise OutputsDifferError(worst, worst.describe(tolerance))

@@ -37,7 +37,7 @@ class Attempt:
         try:
             return self._reuse_or_build()
         except Exception as error:
-            # A file that is being written looks corrupt.
+            # An input that someone is still writing looks corrupt, so see whether one has changed.
             dependencies = self._assessment.dependencies
             if not isinstance(error, InputChangedError) and (changed := dependencies.changed()):
                 raise InputChangedError(

@@ -92,7 +92,7 @@ def job_request(
     shared = msgspec.to_builtins([getattr(spec, key) for key in ("source", *MODEL_KEYS)])
     locations = dict(source.locations) if source else {}
     locations |= {KIND_FILE + name: file for name, file in dependencies.kind_files.items()}
-    # A kind answers for one recipe, and for its files as they were.
+    # A worker's kind remembers one recipe and its files, so a change to either needs a new worker.
     kind = [msgspec.to_builtins(spec), [(n, stamp(file)) for n, file in dependencies.kind_files.items()]]
     deps = [
         dependencies.stamps.get(file)

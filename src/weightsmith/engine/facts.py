@@ -16,9 +16,9 @@ from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp
 from weightsmith.watching.modules import module_location, version_in_folder
 
-# Things that decide a result, as text by `KIND:NAME`. None is absence.
+# What decides a result, as text under keys like `KIND:NAME`. None means that the thing doesn't exist.
 Facts = dict[str, str | None]
-# The facts that need every tensor read. The rest find the cache's entries first.
+# These facts take a read of every tensor, so the cache is first searched by the others.
 CONTENT_FACTS = ("tensors:used", "tensors:source")
 # In a folder's key, this comes before the names in it that the code writes itself, with # for any number.
 WITHOUT = "//"

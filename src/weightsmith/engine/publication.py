@@ -45,7 +45,7 @@ class Publication:
         reason = "asked to build afresh" if context.afresh else in_brief(assessment.reasons())
         manifest, needs_files = assessment.manifest(entry), bool(assessment.damage(entry))
         self._keep(entry, staged, needs_files)
-        # After keeping it, so that accepting the warning needs no new build.
+        # The result is cached first, so that accepting the warning needs no new build.
         if context.project.settings.project.strict:
             refuse_warnings(entry.checks)
         is_current = not needs_files and context.folder.has_manifest(job, manifest)

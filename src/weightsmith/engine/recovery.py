@@ -30,7 +30,7 @@ def recover(project: Project) -> None:
         clear_debris(project)
         remove_noted(project.state.scratch)
         remove_path(project.root / COMMAND_STAGING)
-        # A job's log loses its secrets when the job ends, and one may not have got there.
+        # Secrets are removed from a log when its job ends, and a killed job never got that far.
         for log in (project.state.folder / "logs").glob("*/*.log"):
             Secrets(project.settings).hide_in_file(log)
         project.state.remove(_UNFINISHED)

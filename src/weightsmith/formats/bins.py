@@ -39,7 +39,7 @@ class BinsFormat(WeightsFormat[ArtifactOptions]):
         from weightsmith.checkpoints.bins import INDEX_FILE, bins_files, file_name
 
         results = super().check(materials, path, details)
-        # Consumers go by the files' names, where reading back went by the index.
+        # Reading back used the index, but consumers use the files' names, so those are checked too.
         names = [INDEX_FILE, *map(file_name, self.read(path))]
         misnamed = [name for name, file in zip(names, bins_files(path), strict=True) if path / name != file]
         if wrong := misnamed + sorted(set(files_under(path)) - set(names)):

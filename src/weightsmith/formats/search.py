@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 Goal = Literal["size", "latency"]
 # Keys of the artifact, as a recipe writes them. They are set over `SearchSpace.plain`.
 Step = dict[str, Any]
-# Steps from the boldest to the safest. The search bisects for the first that passes.
+# The steps, from the most lossy to the least. The search bisects for the first that passes.
 Ladder = Sequence[Step]
 
 

@@ -46,7 +46,7 @@ def summary_of(format_: Format[Any], details: Details) -> str:
     for name, own in graph_formats(format_).items():
         for words in dict.fromkeys(filter(None, own.summary(details["graphs"][name]).split(", "))):
             graphs.setdefault(words, []).append(name)
-    # What doesn't hold for every graph says where it does.
+    # A note that applies to only some of the graphs names them.
     each = [
         words if len(where) == len(details["graphs"]) else f"{words} in {' + '.join(where)}"
         for words, where in graphs.items()
@@ -98,7 +98,7 @@ def _noting_reads(format_: Format[Any]) -> Iterator[set[str]]:
     noting_type = type(type(options).__name__, (type(options),), {"__getattribute__": attribute})
     format_.options = noting_type(**msgspec.structs.asdict(options))
     format_.job = msgspec.structs.replace(job, options=Noting(job.options))
-    # What its constructor copied from the options, it has looked at too.
+    # Options that the format's constructor read count as used too.
     read.update(key for key in CAST_KEYS if any(getattr(options, key) is v for v in vars(format_).values()))
     try:
         yield read

@@ -44,7 +44,7 @@ def load_watched(module: torch.nn.Module, state: Mapping[str, Any]) -> tuple[lis
     if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(x, list) for x in result)):
         unloaded += [name for name in own if name not in origins and name not in state]
         return unloaded, [name for name in unused if _counts(name)]
-    # A loader that reports is trusted on what it drops, but not on leaving a trainable parameter random.
+    # A loader that reports its missing keys may drop entries, but may not leave a trainable parameter random.
     missing, unexpected = result
     missing = [name for name in own if name in missing and name not in origins] + [
         name for name in unloaded if own[name].requires_grad or _is_among(name, missing)

@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-# The least that rounds to infinity.
+# The least value that rounds to infinity in float16.
 OVERFLOWS = 65520.0
-# These refuse mixed types, so a model that gives them any can only run under autocast, which narrows.
+# These refuse mixed types. A model that passes them such inputs runs only under autocast, which gives
+# float16.
 _PRODUCTS = (
     "linear",
     "conv",
@@ -56,7 +57,7 @@ class InHalf(TorchFunctionMode):
         self._widths: Any = WeakIdKeyDictionary()
 
     def _width(self, tensor: torch.Tensor) -> Width:
-        # What no call has made is a weight or an input.
+        # A tensor that no call has made is a weight or an input.
         found: Width = self._widths.get(tensor, Width.HALF)
         return found
 

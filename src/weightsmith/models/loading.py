@@ -93,7 +93,7 @@ def _load(module: torch.nn.Module, weights: Weights) -> tuple[list[str], list[st
                 return load_watched(module, to_state_dict(weights))
             result = module.load_state_dict(to_state_dict(weights), strict=False)
     except WeightsmithError as error:
-        # Only after a failure: a module's own hooks may resize it to fit.
+        # Shapes are compared only after a failure, since a module's own hooks may resize it to fit.
         if "size mismatch" in str(error) and (misshapen := _other_shapes(module, weights, weights)):
             hint = f" {WRONG_ENTRY}" if len(misshapen) == len(own.keys() & weights.keys()) else ""
             raise WeightsmithError(

@@ -57,7 +57,7 @@ def _prefix_between(longer: list[str], shorter: set[str]) -> str | None:
         if character == "." and name[index + 1 :] in shorter
     )
     for prefix, count in prefixes.most_common(1):
-        # A third, since under weight norm only one of a layer's three tensors keeps its name.
+        # A third must match, since under weight norm only one of a layer's three tensors keeps its name.
         if 3 * count >= len(shorter):
             return prefix
     return None

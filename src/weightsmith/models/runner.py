@@ -67,7 +67,7 @@ class ModelRunner:
         own = self.open_data({name: each for name, each in data.items() if each != FROM_KIND})
         if (batches := self.batches) is None or not batches.is_real:
             return own
-        # These only count: `case` has the kind make them.
+        # These entries only give the number of samples. `case` asks the kind for the tensors.
         shapes = {name: (batches.count, *[0] * (len(self.tensors[name].axes) - 1)) for name in data}
         return {name: Samples(name, shapes[name], None, batches.files) for name in data} | own
 

@@ -193,7 +193,7 @@ class ModelSession:
             if tensor.is_floating_point() or tensor.is_complex():
                 state[name].data = torch.full_like(tensor, torch.nan)
             elif trained is None or same_values(tensor, to_torch(trained)):
-                # By one only: it may be a size or a count of steps.
+                # Change it by only one, since it may be a size or a count of steps.
                 state[name].data = ~tensor if tensor.dtype == torch.bool else tensor + 1
 
 

@@ -70,7 +70,7 @@ def compose_recipes(
         return composed.recipe(name, {"each": each})
 
     recipes = {name: member(name, each) for name, each in family.items()}
-    # Only now does it show whether a value is a password or a signature in some URL.
+    # Only the resolved recipes show whether a value is a URL's password or signature.
     secrets = Secrets(foreach, [recipe.resolved for recipe in recipes.values()])
     family = members(stem, foreach, files, secrets)
     return [recipes.get(name) or member(name, each) for name, each in family.items()]
@@ -102,7 +102,7 @@ class _Composition:
 
             order = defaults_order(self.files, config, primary.name, choices)
         else:
-            # Hydra would say the same, and importing it would double a small build's time.
+            # Hydra would give the same order, and importing it would double a small build's time.
             order = [(config, "artifacts" if config.startswith("artifacts/") else "")]
         for path, package in order:
             file = self.files.load(path)

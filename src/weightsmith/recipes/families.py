@@ -18,7 +18,7 @@ MOST_MEMBERS = 10_000
 
 _WILDCARD = re.compile(r"(\*\*/|\*+|\?|\[[^\]]+\])")
 
-# Such as https://host/get?id=7&raw=true.
+# An example is https://host/get?id=7&raw=true.
 _HARMLESS_URL = re.compile(r"\w+://[^?#@]*\?(?:\w+=(?:\d{1,5}|true|false)(?:&|$))+")
 
 

@@ -24,7 +24,7 @@ from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.schema.scalars import as_text
 
-# Far above real use, and it ends a cycle before Python's stack does.
+# Real recipes load far fewer files. A cycle reaches this limit before it overflows Python's stack.
 MOST_LOADS = 200
 
 

@@ -12,7 +12,7 @@ def open_path(data: Any, override: Override, keys: Sequence[str], resolved: Any 
 
     Without that, returns True if it is needed.
     """
-    # A mapping is merged into the value that it overrides, so that value is on the way too.
+    # A mapping is merged into the value that it overrides, so that value must be opened too.
     merges = override.raw.startswith("{") and "_checkpoint_" not in override.raw
     node, rest = data, list(keys)
     while rest and isinstance(node, dict | list):

@@ -41,7 +41,7 @@ class Override:
             if self.raw[0] not in "[{'\"":
                 return self.raw
             return self._parsed_as_yaml(str(error).splitlines()[0])
-        # A sweep means nothing to a build, so `a,b.ckpt` is a name.
+        # A build has no Hydra sweeps, so `a,b.ckpt` is one file name.
         return self.raw if parsed.is_sweep_override() else parsed.value()
 
     def _parsed_as_yaml(self, problem: str) -> Any:

@@ -142,7 +142,7 @@ class _Reader:
         job = Job(self._name, name, options.format, name, plain, self._spec, parent)
         members = (self._member(other, (*children, name)) for other in format_of(job).member_names())
         job = msgspec.structs.replace(job, members=tuple(members))
-        # With a kind, this waits for the worker: see formats/settling.py.
+        # With a kind, the inputs are known only in the worker, so formats/settling.py does this.
         if self._spec.kind is None:
             job = msgspec.structs.replace(job, spec=self._artifact_spec(job, options, key))
         file = options.file or (name if is_folder(format_of(job)) else format_of(job).default_file())

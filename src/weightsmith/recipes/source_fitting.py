@@ -27,7 +27,7 @@ def fit_source(source: Source, checkpoint: Checkpoint, local: Path) -> tuple[Sou
         source = replace(source, strip_prefix=prefix)
         loaded = load_source(source, lambda _: local)
     if key := mask_place(checkpoint, loaded.place, loaded.weights):
-        # What only looks like masks is left to a note. Their values are checked as they stream.
+        # Tensors that only look like masks get a note instead. Streaming a mask checks its values.
         with contextlib.suppress(WeightsmithError):
             masked = replace(source, mask=Mask(key=key))
             with_mask = load_source(masked, lambda _: local)
@@ -42,7 +42,7 @@ def base_of_adapter(folder: Path, shown: str, root: Path) -> tuple[str | None, s
     LoraAdapter(folder, shown)
     config = read_adapter_config(adapter_files(folder)[0])
     name, revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
-    # What was downloaded has no say about this machine's files.
+    # A downloaded file must not be able to name a path on this machine.
     for start in (root, folder.parent) if name.isprintable() and name and "://" not in shown else ():
         with contextlib.suppress(OSError):
             if (start / name).exists():
@@ -60,5 +60,5 @@ def _with_owner(name: str) -> str:
     try:
         return model_info(name, timeout=10).id
     except Exception:
-        # Without the Hub's answer, whatever the reason, the recipe asks the user.
+        # If the Hub doesn't answer, for any reason, the recipe leaves this for the user to fill in.
         return name

@@ -57,7 +57,7 @@ def in_turns(calls: Sequence[Call], seconds_each: float, threads: int = 1) -> li
             for call, found in pairs:
                 time.sleep(_SETTLING_SECONDS if threads > 1 else 0)
                 found.turns.append(_turn(call))
-            # Each follows each other in the end.
+            # The order varies, so that no artifact always runs after the same one.
             pairs = pairs[::-1] if len(times[0].turns) % 2 else pairs[1:] + pairs[:1]
             gc.collect(0)
     finally:
@@ -69,7 +69,7 @@ def _turn(call: Call) -> list[float]:
     end, found = time.perf_counter() + _TURN_SECONDS, [call()]
     while time.perf_counter() < end:
         found.append(call())
-    # The first call finds another's weights in the processor's caches.
+    # The first call is slower, since the processor's caches still hold another artifact's weights.
     return found[1:] or found
 
 

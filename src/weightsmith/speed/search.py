@@ -79,7 +79,7 @@ class Searcher:
             middle = (low + high - 1) // 2
             trial = self._try(ladder[middle], with_margin=len(ladder) > 1)
             low, high = (low, middle) if trial and trial.fits else (middle + 1, high)
-        # Where the samples that were held back refuse the result, go up in growing strides.
+        # If the result fails on the held-back samples, try safer steps at growing distances.
         rest = ladder[high:]
         for step in [*(rest[2**n - 1] for n in range(len(rest).bit_length())), *rest[-1:]]:
             if (trial := self._try(step, with_margin=True)) and trial.passes:

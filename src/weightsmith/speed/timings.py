@@ -19,7 +19,7 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     speedup: float
     peak_mb: float
     size: int
-    # How far the turns' medians lay from the whole's, as a share of it.
+    # The spread of the turns' medians, as a share of the overall median.
     noise: float
     threads: int
     source_ms: float

@@ -38,7 +38,7 @@ class PartialFile:
 
     def start(self, tag: str | None) -> None:
         """Begin anew. Without a tag, the next try must do so too."""
-        # The bytes go first, so that a crash never leaves old ones under the new tag.
+        # Remove the old bytes first, so that a crash never leaves them under the new version's tag.
         remove_path(self.path)
         remove_path(self._tag_file)
         if tag:

@@ -139,7 +139,8 @@ class Download:
                 return before
             try:
                 entry, is_mixed = self._receive(origin, found, digests)
-                # The same bytes twice are no mixture, even from a server that dates each answer anew.
+                # Two equal downloads show that the file didn't change, even if the server gives each answer a
+                # new date.
                 if is_mixed and digests not in earlier:
                     raise _MixedError(
                         f"{self._shown} keeps changing on the server while it is downloaded. "
@@ -210,7 +211,8 @@ class Download:
                 )
                 break
             except InterruptedDownloadError:
-                # A large file may meet many breaks. Only tries that get no further use up our patience.
+                # A large download may break many times. Only tries that make no progress count towards the
+                # limit.
                 if target.size <= had:
                     raise
         self._progress(f"hashing {local_name}", None)
@@ -247,7 +249,8 @@ class Download:
         if pin:
             key = [self._shown if is_covered else self._url, pin.value, not is_covered]
         elif "?" in self._shown:
-            # Under the URL alone may lie the latest version, fetched in place of the one that it names.
+            # What is stored under the bare URL may be the latest version, and not the version that this URL
+            # names.
             key = [self._url, "version"]
         return digest_json([key, self._layout.name] if self._layout.name else key)[:32]
 

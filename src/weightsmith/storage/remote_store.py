@@ -96,7 +96,7 @@ class RemoteStore:
             self.has("v1")
             answer.set_result(None)
         except FileNotFoundError as error:
-            # To callers that would mean one absent file.
+            # Callers would take a FileNotFoundError for one missing file, not for a failed store.
             answer.set_exception(OSError(str(error)))
         except Exception as error:
             answer.set_exception(error)

@@ -71,7 +71,7 @@ class Secrets:
 
     def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Pass on the blocks of a release's file, and refuse it if it holds a secret."""
-        # Gigabytes of weights hold every short text by chance.
+        # Short texts are not searched for, since gigabytes of weights hold every one of them by chance.
         texts = [phrase for phrase in self._phrases if len(phrase) > _SHORTEST_WORD]
         texts += [key for key in self._keys if len(key) >= _SHORTEST_UNIQUE]
         wanted, tail = [text.encode(errors="replace") for text in texts], b""

@@ -12,7 +12,7 @@ _USER = r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/|\d+\?)[^\s@]*@(?:[^/\s?]*@)?|(?<!hf://)
 _QUERY = r"(://[^\s?#]*)[?#]\S*?(?=['\")\],.:;]*(?:\s|$))"
 
 
-# These say which content is meant, as S3, Azure and Google name them, and open no door.
+# These parameters of S3, Azure and Google name an object's version. They grant no access.
 _VERSION = r"[?&]((?:versionId|versionid|generation)=[\w.%+:/=-]+)(?=[&#]|$)"
 
 

@@ -25,13 +25,13 @@ def config(dodo_file: str, **options: Any) -> dict[str, Any]:
     except WeightsmithError as error:
         raise _refusal(error) from None
     return {
-        # Given no task, `doit forget` goes through these, and would crash if there were no list.
+        # `doit forget` without a task loops over the default tasks, and crashes if they are None.
         **({"default_tasks": []} if run.line.command == "forget" else {}),
         "backend": "json",
         "dep_file": database,
         "check_file_uptodate": Checker,
         "reporter": Reporter,
-        # Threads that drive our own workers: with processes, doit hangs when one is killed.
+        # doit hangs if one of its processes is killed, so it gets threads that drive our own workers.
         "par_type": "thread",
         **options,
     }
@@ -43,7 +43,7 @@ def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]
     def create() -> Iterator[dict[str, Any]]:
         from weightsmith.tasks.graph import Graph
 
-        # Thousands of tasks are no garbage, and looking among them for some takes long.
+        # Pause garbage collection, which would scan thousands of live tasks again and again.
         was_collecting = gc.isenabled()
         gc.disable()
         try:

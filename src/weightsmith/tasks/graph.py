@@ -145,7 +145,7 @@ class Graph:
         try:
             return included(self._project, task)
         except WeightsmithError:
-            # A task of the user's may depend on it and yet not run. If it does, the action says this.
+            # Fail only in the action, since the user's task that depends on this one may not be run.
             if task in self._line.arguments:
                 raise
             return []
@@ -198,7 +198,8 @@ class Graph:
                 targets = [f"{folder}/{plan.job.file}", f"{folder}/{plan.manifest_file}"]
                 parents = [f"{folder}/{other.file}" for other in plan.job.needs]
                 yield self._actions.artifact_task(recipe, plan, is_clean) | {
-                    # An input that is its own target is refused with a better message than doit's cycle.
+                    # Leave out an input that is also the target. The build refuses it more clearly than
+                    # doit's cycle error.
                     "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],
                     "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of([*inputs, *named])])),
                     "targets": self._with_users_spellings(targets),

@@ -20,7 +20,7 @@ class UserTasks:
         self._dodo = Path(namespace["__file__"])
         self._tasks = load_tasks(theirs, allow_delayed=True, args=list(arguments))
         self.names = {task.name for task in self._tasks}
-        # Their task for each target, and their spellings of each dependency: doit tells ./a from a.
+        # The user's task for each target, and how their tasks spell each dependency. To doit, ./a is not a.
         self._makers = {os.path.abspath(target): task.name for task in self._tasks for target in task.targets}
         self.spellings: dict[str, set[str]] = {}
         for dependency in (dependency for task in self._tasks for dependency in task.file_dep):

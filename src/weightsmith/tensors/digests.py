@@ -29,7 +29,7 @@ class DigestingTensor(Tensor):
             left -= chunk.size
             if hasher is not None:
                 hasher.update(chunk.view("u1").data)
-                # A reader that knows the size may never resume us after the last chunk.
+                # Do this before the last chunk is yielded, since the caller may not ask for another.
                 if not left:
                     self.digest = hasher.hexdigest()
             if self.on_read:

@@ -10,7 +10,7 @@ R = TypeVar("R")
 
 # More threads than this only wait for the disk, and each holds a few chunks.
 MOST_THREADS = 4
-# On less, threads spend more time passing the GIL around than they gain.
+# With smaller items, threads lose more time waiting for the GIL than they gain.
 _LEAST_BYTES_EACH = 32 << 10
 
 

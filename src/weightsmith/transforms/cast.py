@@ -60,7 +60,7 @@ class _CastTensor(Tensor):
         for chunk in self.source.chunks():
             result = self._observe(chunk, loss) if unchanged else self._convert(chunk, loss)
             left -= chunk.size
-            # A reader that knows the size may never resume us after the last chunk.
+            # Do this before the last chunk is yielded, since the caller may not ask for another.
             if not left:
                 self.loss = loss
             yield result

@@ -17,7 +17,7 @@ _HOOKED = r"(?P<module>(?:.*\.)?)(?P<leaf>[^.]+)"
 # For torch.nn.utils and torch.nn.utils.parametrizations: the large tensor's ending, then the small ones'.
 _WEIGHT_NORM = ((_HOOKED, "_v", "_g"), (_PARAMETRIZED, "original1", "original0"))
 _SPECTRAL_NORM = ((_HOOKED, "_orig", "_u", "_v"), (_PARAMETRIZED, "original", "0._u", "0._v"))
-# Power iteration leaves u nearly parallel to W v, which it is to no other arrangement of W.
+# Power iteration leaves u nearly parallel to W v. That holds only if W has its axes in the right order.
 _CONVERGED = 0.7
 
 
@@ -104,7 +104,7 @@ def _replaced(weights: Weights, folded: list[tuple[_Group, Tensor]], kind: str) 
         return weights
     gone = {part for group, _ in folded for part in group.parts}
     left = [name for name in weights if "parametrizations." in name and name not in gone]
-    # A layer that is shared stays so.
+    # Tensors that were tied stay tied after folding.
     shared: dict[tuple[Tensor, ...], Tensor] = {}
     new: dict[str, tuple[str, Tensor]] = {}
     for group, tensor in folded:

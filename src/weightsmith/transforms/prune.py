@@ -85,7 +85,7 @@ class _Thresholded(Tensor):
     def chunks(self) -> Iterator[Array]:
         threshold, ties = self._cut.threshold, self._cut.ties
         if threshold == 0:
-            # More is zero than was asked for. Removing it all changes nothing, but -0.0 to +0.
+            # More weights are zero already than the sparsity asks for. Pruning them only turns -0.0 into +0.
             threshold, ties = 1, 0
         for chunk in self._tensor.chunks():
             sizes = magnitudes(chunk, self.dtype, self._cut.scale)

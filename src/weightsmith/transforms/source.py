@@ -161,7 +161,7 @@ def _open(path: Path, source: Source) -> _Opened:
 
 def _hard_masks(checkpoint: Checkpoint, key: str | None, weights: Weights) -> Weights:
     if key is None:
-        # A whole checkpoint may serve as the masks' file, and then its weights are not what is wanted.
+        # The masks' file may be a whole checkpoint. Then we want its masks, not its weights.
         entries = children(checkpoint.tree).items()
         keys = [name for name, entry in entries if isinstance(entry, dict) and role_of(name, entry) == "mask"]
         key = keys[0] if len(keys) == 1 else TOP if _are_nested_by_layer(checkpoint, weights) else None
@@ -189,7 +189,7 @@ def _namings(found: Weights, source: Source, weights: Weights) -> list[dict[str,
         if new is None or new in weights:
             original[old] = new
         elif new.endswith("_orig"):
-            # A prune pair goes by the name that it stands for.
+            # `NAME_orig` and `NAME_mask` from torch's pruning are matched as `NAME`.
             original[old.removesuffix("_orig")] = new.removesuffix("_orig")
     stripped = {name: new for old, new in original.items() if (name := stripping(old)) is not None}
     return [original, stripped, {name: name for name in weights}]

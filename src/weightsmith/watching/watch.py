@@ -233,7 +233,7 @@ def _state_of(name: str) -> int:
             home = item.__module__ if type(item) in (type, FunctionType) else type(item).__module__
             if home in (name, "builtins", "collections", "functools") and type(item) is not ModuleType:
                 waiting += gc.get_referents(item)
-    # Too much to look through may hide a change.
+    # If there is too much to look through, assume that something has changed.
     return hash((frozenset(seen), os.urandom(8) if waiting else None))
 
 

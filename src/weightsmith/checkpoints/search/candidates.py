@@ -82,7 +82,7 @@ def likeliest(groups: list[Candidate]) -> list[Candidate]:
         replace(group, role="weights") for group in groups if _looks_trained(group) and is_misnamed(group)
     ]
     likely = likely or [group for group in groups if group.role in ("weights", "ema")] or groups
-    # The very same tensors under two keys are no choice.
+    # The same tensors under two keys are one candidate, not two.
     distinct: dict[tuple[Any, ...], Candidate] = {}
     for group in likely:
         distinct.setdefault(tuple(group.tensors.items()), group)

@@ -41,7 +41,7 @@ def _beside(checkpoint: Checkpoint, place: str, weights: Weights) -> list[Candid
     try:
         groups = tensor_groups(checkpoint.tree, [place])
     except Malformed:
-        # Only a search fails, and these weights were named.
+        # The search failed, but the recipe names the weights itself, so that is no error.
         return []
     shapes = {tensor.shape for tensor in weights.values()}
     return [group for group in groups if group.place != place and _fits(group, shapes)]

@@ -169,7 +169,7 @@ class Cache:
         elif entry := _unseal(content):
             self._note_sound(store, name)
             return entry
-        # Whole but not understood: it may be of use to the version that wrote it.
+        # The entry is intact, but in a form that we don't know. Keep it for the version that wrote it.
         return None
 
     def _verify(self, store: Store, entry: Entry) -> None:

@@ -152,7 +152,7 @@ class Cluster:
         there = f"{SITE}/{site_path_of(anchor)}/" if anchor.drive else f"{SITE}/"
         local = {key.replace(f":{there}", f":{anchor.as_posix()}", 1): value for key, value in found.items()}
         for key in local:
-            # The worker has fetched it for itself. It counts from the day that this machine does too.
+            # The worker downloaded this file itself. It starts to count once this machine has it too.
             if anchor_of(name_of(key)) in (HUB, TORCH, HOME) and self._observer.observe(key) is None:
                 local[key] = None
         return dict(sorted(local.items()))

@@ -39,7 +39,7 @@ class Site:
         if parcel.code and parcel.code != self._code:
             self._lay_code(parcel.code, store)
         if parcel.extras != self._extras:
-            # The loaded model has met a project that lacked some of these.
+            # The model was loaded before some of these files had arrived, so it must be loaded again.
             self.workers.retire()
             self._extras = parcel.extras
         wanted = {shipped.file.path: shipped for shipped in parcel.files}

@@ -12,7 +12,8 @@ MODEL_LIBRARIES = ("python", "numpy", "torch")
 
 class Plan(msgspec.Struct, frozen=True):
     job: Job
-    # Of the job and of every other field: if it is the same, only files and the environment can differ.
+    # A digest of the job and every other field. If it is unchanged, only files and the environment can
+    # differ.
     digest: str
     # What writing reads: see formats.base.Uses.
     uses_weights: bool

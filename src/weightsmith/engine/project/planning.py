@@ -22,9 +22,9 @@ from weightsmith.storage.libraries import canonical, library_version
 _MODELS = Path(weightsmith.__file__).with_name("models")
 _MODEL_CODE = tuple(f"weightsmith.models.{module.name}" for module in pkgutil.iter_modules([str(_MODELS)]))
 _CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.run.execute")
-# These have facts of their own, so that a change to them leaves alone what doesn't run them.
+# These packages are hashed separately, so that a change to one rebuilds only the artifacts that run it.
 _APART: tuple[str, ...] = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
-# What only looks at finished files changes none.
+# Viewers only read finished files, so their code makes no artifact stale.
 _APART += ("weightsmith.formats.viewer",)
 
 
@@ -56,7 +56,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
     build_tools["weightsmith:format"] = _format_code(format_)
     check_tools = _versions(model_libraries if compares else ())
     check_tools["weightsmith:checks"] = code_digest(_CHECK_CODE, _APART)
-    # Facts of their own, so that an option that brings this code in doesn't read as a change to it.
+    # This code is hashed separately, so that a new option that uses it is not reported as changed code.
     if uses.weights and format_.parent:
         build_tools["weightsmith:reader"] = _format_code(format_.parent)
     if uses_model or uses.inputs:
@@ -125,7 +125,7 @@ def _tool_versions(format_: Format[Any]) -> dict[str, str | None]:
 
 def _format_code(format_: Format[Any]) -> str:
     modules = (base.__module__ for base in type(format_).__mro__)
-    # An export is traced and chosen on the checks' cases. Other files owe nothing to those.
+    # An export is traced and chosen on the checks' cases, so their code can change its bytes.
     is_export = format_.is_graph() and not format_.runs_a_program
     apart = _APART if is_export else (*_APART, "weightsmith.checks")
     own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")), apart)

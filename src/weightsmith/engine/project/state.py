@@ -52,7 +52,7 @@ class State:
         if not folder.is_dir():
             if folder != self.folder:
                 self.make_folder(folder.parent)
-            # Also where another thread has just made the folder. Any other cause stops mkdir too.
+            # This fails if another thread has just made the folder. Any other failure shows in mkdir below.
             with contextlib.suppress(OSError):
                 folder.unlink()
             folder.mkdir(exist_ok=True)

@@ -148,7 +148,8 @@ class ArtifactsFolder:
         """
         folder, area = self.path / job.recipe, staged.parent
         units = _units(job, [file.path for file in files])
-        # The file that names the others goes last, and its old version first: a mixture never loads.
+        # The main file names the others. It is removed first and moved in last, so old and new never load
+        # together.
         moves = sorted(
             (unit for unit in units if os.path.lexists(staged / unit)), key=lambda unit: unit == job.file
         )
@@ -234,7 +235,7 @@ class ArtifactsFolder:
         top = self.path.resolve()
         for name in names:
             path = top / recipe / name
-            # Never through a link, and never a folder that has taken a file's name.
+            # Don't delete through a linked folder, or delete a folder that now has the file's name.
             if path.parent.resolve() == path.parent and (path.is_symlink() or not path.is_dir()):
                 remove_path(path)
                 remove_empty_folders(path.parent, top)

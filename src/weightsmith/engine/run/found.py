@@ -49,7 +49,8 @@ class FoundFacts:
             self._own_names[os.path.dirname(path)].add(without_numbers(os.path.basename(path)))
         job = request.plan.job
         folder = os.path.abspath(os.path.join(request.root, *request.outputs[:1], job.recipe))
-        # Its own output is no input. What it is made from has facts already, which name no recipe.
+        # The job's own output is no input. Its parent is covered by facts that don't depend on the recipe's
+        # name.
         self._elsewhere = [os.path.join(folder, name) for name in (job.file, request.plan.manifest_file)]
         if job.parent and request.parent:
             self._elsewhere += [request.parent[0], *map(str, files_of(job.parent, Path(request.parent[0])))]
@@ -100,7 +101,8 @@ class FoundFacts:
         if any(is_below(path, folder) for folder in self._scratch):
             return False
         if self._is_download(path):
-            # It counts though this very run may have fetched it. The cache's locks and lists don't.
+            # A downloaded file counts even if this run fetched it. The download cache's locks and listings
+            # don't.
             is_file = event.kind in ("code", "read") and event.seen is not None and os.path.isfile(path)
             return is_file or has_failed
         if is_below(path, os.path.join(self._root, STATE_FOLDER)):
@@ -112,7 +114,8 @@ class FoundFacts:
             # A module that is written over after its import is no longer the code that ran.
             return event.kind == "code" and not is_unchanged(event.name, event.seen)
         if event.kind == "either":
-            # The shell and Python are the machine's, and the checkpoint counts by its tensors.
+            # The shell and Python belong to the machine, so they don't count. The checkpoint counts by its
+            # tensors.
             is_machines = path.startswith(self._system_folders()) or Path(path).name.startswith("python")
             is_source = path in self._request.locations.values()
             return (

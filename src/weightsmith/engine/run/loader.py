@@ -57,7 +57,8 @@ class Loader:
     def _open_session(self, request: JobRequest, progress: Callable[[str], None]) -> "ModelSession":
         if self.session is None:
             progress("loading the model")
-            # Importing torch makes very many objects that never die, and collecting among them is slow.
+            # Pause garbage collection. Importing torch makes many permanent objects, and scanning them is
+            # slow.
             gc.disable()
             from weightsmith.models.session import ModelSession
 

@@ -97,7 +97,8 @@ class _CheckpointLayout:
     name = ""
 
     def choose(self, folder: Path, names: list[str]) -> list[str]:
-        # Empty files stand in, so that a remote folder is read by the very rules for a local one.
+        # Empty local files stand in for the remote ones, so that the rules for a local folder can choose
+        # among them.
         for name in names:
             top, is_folder, _ = name.partition("/")
             (folder / top).mkdir(exist_ok=True) if is_folder else (folder / top).touch()
@@ -117,5 +118,6 @@ class _CheckpointLayout:
         except DamagedError:
             raise
         except WeightsmithError:
-            # Another download would be refused too, and a command may take the file as it is.
+            # The file is not damaged, so downloading it again wouldn't help. A command may still be able to
+            # use it.
             return

@@ -46,7 +46,7 @@ class OpenSource:
         self._files: dict[Part, list[Path]] = {}
         for part in self._parts:
             location = self.locations[part.path]
-            # A folder's stamp shows a shard that is added, and an index's one that is named.
+            # A new shard changes the folder's stamp, and a newly listed one changes the index's.
             self.stamps.setdefault(portable_path(location, root), settled_stamp(location))
             self._files[part] = (adapter_files if part.role == "adapter" else checkpoint_files)(location)
             for file in self._files[part]:

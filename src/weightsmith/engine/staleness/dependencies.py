@@ -34,7 +34,7 @@ from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
 
-# These reach the facts by other ways: as the job's file, its parent's digest, and its merged inputs.
+# These keys are covered by other facts: the job's file, its parent's digest, and its merged inputs.
 _INDIRECT_OPTIONS = ("from", "file", "check", *SIGNATURE_KEYS)
 
 
@@ -51,7 +51,7 @@ class Dependencies:
         self.plan = plan
         self.stamps: dict[str, Stamp] = {}
         self.globs: dict[str, list[str]] = {}
-        # No facts themselves, but if they change, other files may be the ones that count.
+        # These are not part of the key, but a change here can change which files are.
         self.ambient: Facts = {}
         self.tensor_digests: dict[str, str] = {}
         self.opened: OpenSource | None = None
@@ -121,7 +121,7 @@ class Dependencies:
             # Opened now, so that a mistake in the source is reported before any worker starts.
             self.materials.source()
         if plan.uses_weights and isinstance(job.spec.source, Source) and job.spec.source.mask:
-            # Also where it changes no tensor, since details then report sparsity.
+            # A mask counts even if it changes no tensor, since the details then report the sparsity.
             facts["other:source.mask"] = "set"
         if plan.uses_source_file:
             main = self.source().main
@@ -180,7 +180,8 @@ class Dependencies:
 
     def notes(self) -> list[str]:
         """What the user should know about this family of checkpoint."""
-        # The notes are for weights that leave their module, and such a kind writes the module back.
+        # The notes warn of weights taken out of a pickled module. They don't apply if the kind writes the
+        # module too.
         keeps_module = self.plan.job.spec.kind is not None and self.kind.native_needs_library
         return (
             self.materials.source().notes_for(self.plan.job)

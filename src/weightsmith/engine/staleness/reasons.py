@@ -16,7 +16,7 @@ def differences(old: Facts, new: Facts, parent: str, tensors: str) -> list[str]:
     if old.get("option:format", "") != new.get("option:format", ""):
         old, new = ({"option:format": facts.get("option:format")} for facts in (old, new))
     reasons: list[str] = []
-    # Where an option changed too, a fact that came or went is only its echo.
+    # If an option changed too, it explains why a fact was added or removed, so only the option is named.
     echoes: list[str] = []
     for key in dict.fromkeys([*new, *old]):
         before, after = old.get(key), new.get(key)

@@ -17,17 +17,17 @@ class Snapshot(msgspec.Struct, frozen=True):
     """Enough to see, without reading any file, that nothing has changed since a build."""
 
     key: str
-    # Of inputs and outputs alike, by path relative to the project.
+    # The stamps of the inputs and outputs, by path relative to the project.
     stamps: dict[str, Stamp]
     globs: dict[str, list[str]]
     # Environment variables and libraries that the model's code uses.
     ambient: Facts
     # Where the project was, if an input lies outside it: from another place, `../a` is another file.
     root: str | None
-    # Of the artifact's files.
+    # The digest of the artifact's files.
     digest: str
     warnings: int = 0
-    # Of the record's file. What is made from this artifact needs it whole.
+    # The stamp of the record's file. Artifacts that are made from this one need that record intact.
     record: Stamp = None
 
 

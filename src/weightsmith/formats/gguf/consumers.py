@@ -42,7 +42,7 @@ def transformers_model(path: Path, config: Any) -> torch.nn.Module:
     """Its reader knows no rope scaling, so it gets the source's configuration."""
     library: Any = transformers
     if config.model_type == "mistral":
-        # GGUF knows it only as a Llama, which it is within its sliding window.
+        # GGUF stores Mistral as Llama. The two compute the same for texts within the sliding window.
         shared = library.LlamaConfig().to_dict().keys() - {"model_type", "architectures"}
         config = library.LlamaConfig(
             **{key: value for key, value in config.to_dict().items() if key in shared}

@@ -58,7 +58,7 @@ def _blocks(name: str, tensor: Tensor, type_: GGMLQuantizationType) -> Iterator[
         numbers = values(chunk, tensor.dtype).astype(np.float32, copy=False)
         if not np.isfinite(numbers).all():
             raise WeightsmithError(f"'{name}' holds NaN or infinities, which can't be quantized")
-        # Blocks are independent, so a chunk can pass for one row.
+        # Blocks are quantized independently, so a chunk can be treated as one row.
         yield gguf.quantize(numbers.reshape(1, -1), type_).reshape(-1).data
 
 

@@ -38,7 +38,8 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
                 half=self.is_half,
                 example=dict(zip((port.name for port in graph.inputs), graph.example, strict=True)),
                 outputs=[port.name for port in graph.outputs],
-                # Otherwise it makes 32 bits of every 64, also in the inputs and outputs.
+                # Otherwise the converter narrows every 64-bit type to 32 bits, also in the inputs and
+                # outputs.
                 x64=any(port.dtype.endswith("64") for port in (*graph.inputs, *graph.outputs)),
             )
 

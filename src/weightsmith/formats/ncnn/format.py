@@ -30,7 +30,8 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
 
         names = [port.name for port in (*graph.inputs, *graph.outputs)]
         for name in names:
-            # Spaces part the words of a .param, and pnnx numbers the values between the layers.
+            # A name can't hold a space, which separates the fields of a .param, or be a number, which pnnx
+            # uses itself.
             if not re.fullmatch(r"(?!\d+$)\S{1,255}", name) or names.count(name) > 1:
                 raise WeightsmithError(
                     f"ncnn can't keep the name '{name}'. Each input and output needs a name of its own, "

@@ -73,7 +73,7 @@ def nodes_cast_up(graph: ir.Graph, path: Path, model: ModelRunner) -> set[ir.Nod
         return result
 
     given = [tensor.clone() for tensor in inputs.values()]
-    # Code that refuses float16 has nothing to say about it.
+    # If the model's code fails in float16, it shows no casts, and no node is kept for that reason.
     with suppress(Exception), model.isolated(), InHalf(note):
         model.call(*given)
     if not wide:

@@ -79,7 +79,7 @@ def choose_export(
             scrub(made.model, settings.metadata)
             saved = SavedExport(exporter, target.parent / exporter / target.name, made.may_freeze)
             files.save(made.model, saved.path)
-            # It holds the weights that the exporter has folded.
+            # Free the copies of the weights that the exporter made while folding constants.
             del made
             if is_judged:
                 saved.worst = _judge(saved, settings, materials, runtime)

@@ -21,7 +21,7 @@ from weightsmith.formats.onnx.ports import Signature, name_ports
 from weightsmith.formats.onnx.ties import share_transposed
 from weightsmith.models.graph import Graph
 
-# Past it, the TorchScript exporter writes older operators under the newer number.
+# Above this opset, the TorchScript exporter still writes older operators, under the newer number.
 LAST_TORCHSCRIPT_OPSET = 20
 
 
@@ -90,7 +90,8 @@ def _torchscript(request: Request, scratch: Path) -> Export:
         if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
             # The exporter's own tracing refuses to call a scripted submodule.
             traced = torch.jit.trace(traced, _arguments(example), check_trace=False)  # type: ignore[no-untyped-call]
-            # Else the exporter inlines in the graphs that instances share, and names differ the next time.
+            # Otherwise the exporter changes graphs that module instances share, and a later export gets other
+            # names.
             torch._C._jit_pass_inline(traced.graph)
         torch.onnx.export(
             traced,

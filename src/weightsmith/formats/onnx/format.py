@@ -182,7 +182,7 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         from weightsmith.formats.onnx.divergence import locate_divergence
 
         sentences = [narrow_model_hint(materials.model())]
-        # Quantizing and pruning move every layer, so the first one says nothing.
+        # Quantizing and pruning change every layer's output, so finding the first that differs wouldn't help.
         if not self.is_lossy():
             tolerance = Standard(self.options.check, precisions=frozenset(self.precisions())).tolerance
             sentences.append(locate_divergence(materials.model(), path, inputs, tolerance or 0.0))

@@ -22,7 +22,7 @@ from weightsmith.formats.onnx.widening import Widener
 from weightsmith.tensors.tensor import Array
 
 _LARGEST = 65504.0
-# The least that rounds to infinity.
+# The least value that rounds to infinity in float16.
 _OVERFLOWS = 65520.0
 # Code writes -1e9 or finfo.min where it means minus infinity, and any huge number serves as well.
 _AS_GOOD_AS_INFINITE = 1e9
@@ -79,7 +79,7 @@ def halve(
         if name in stand_ins:
             value.const_value = _cast(originals[name]) if name in narrowed else originals[name]
             value.shape = ir.Shape(originals[name].shape.numpy())
-        # It declares float16 also for those that it leaves alone.
+        # The converter declares float16 even for the initializers that it leaves in float32.
         value.dtype = tensor.dtype
     clamped = sorted(too_large & narrowed)
     if clamped and options.on_overflow == "error":
@@ -129,7 +129,7 @@ def _convert(model: ir.Model, blocked: list[str], wide: Mapping[str | None, ir.N
             node.op_type = original.op_type
             tensors = (each for each in original.attributes.values() if each.type == ir.AttributeType.TENSOR)
             node.attributes.update({each.name: each for each in tensors})
-    # It leaves its casts at the end of the graph.
+    # The converter appends its casts at the end of the graph, out of order.
     converted.graph.sort()
     return converted
 

@@ -43,7 +43,7 @@ def write_onnx(
             model = files.load(materials.parent.path)
             details = {key: value for key, value in materials.parent.details.items() if key != "warnings"}
             inherited = trailing.detach(model.graph, trailing.names_in_order(details["initializers"]))
-            # The export's own stay last, where its consumers look for them.
+            # The parent's appended initializers stay last, where its consumers look for them.
             arrays = {name: arrays[name] for name in arrays if name not in inherited} | (inherited | arrays)
             _rename_ports(settings, model.graph)
         else:

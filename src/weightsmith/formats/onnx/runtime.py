@@ -33,7 +33,7 @@ def open_copy(model: onnx.ModelProto, folder: Path, threads: int, optimize: bool
     """A changed copy of a file in `folder`, whose data file it shares."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-    # In the file's order, a value that is only looked at is let go at once.
+    # Run the nodes in the file's order, so that a value is freed as soon as it has been measured.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     return _open(model.SerializeToString(), options, threads, optimize)
 
@@ -43,7 +43,7 @@ def _open(source: str | bytes, options: Any, threads: int, optimize: bool) -> An
     options.log_severity_level = 3
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Otherwise the name's suffix decides.
+    # Without this, onnxruntime would choose the format by the file's suffix.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     try:
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -87,7 +87,7 @@ class _Ladders:
                     tried.append(tried[0] | {"calibration_method": method})
                     yield tried[-1:]
             whole.append(min(tried, key=lambda step: (not self._passes(step), self._error(step))))
-        # The nearest miss comes first: what it reaches spares trying much of the others.
+        # Start with the precision that missed by least. Its result rules out many candidates of the others.
         for step in sorted(whole, key=self._error):
             yield self._mixed(step)
         if not search.best or search.best.size > 2 * sum(self._layers.sizes.values()):

@@ -10,7 +10,7 @@ from weightsmith.formats.onnx.options import INT4_OPSET, OnnxOptions
 
 @dataclass(frozen=True)
 class Settings:
-    # Its own keys: the steps that are still to be taken.
+    # This artifact's own options, which are the steps that are still to be taken.
     options: OnnxOptions
     # Whether it starts from another ONNX artifact, and not from the model.
     is_variant: bool
@@ -22,7 +22,7 @@ class Settings:
     metadata: dict[str, str]
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
-    # What the file has been through, here or before.
+    # The steps that this artifact or one of its parents takes.
     dtype: str | None
     quantize: str | None
     simplify: bool

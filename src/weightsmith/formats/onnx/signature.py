@@ -68,7 +68,7 @@ def declare_outputs(graph: ir.Graph, signature: Signature, model: ModelRunner, c
             elif constant and exercised:
                 axes.append(sizes[0])
             elif followed and not constant:
-                # Of height and width with equal sizes, the one that stands at this axis of an input.
+                # If height and width are equal, choose the one that an input has at this same axis.
                 beside = [
                     each.shape[axis] for each in signature.inputs if each.shape and len(each.shape) > axis
                 ]

@@ -64,7 +64,8 @@ def _allow_sizes_under_two(program: ExportedProgram) -> None:
     `past + new` under 4. Whether the program is right at those sizes is for the checks to find."""
     has_sum = any(" + " in guard for guard in program._guards_code)
     for size, span in program.range_constraints.items():
-        # A mask as long as such a sum has a symbol of its own. The guard with the sum still holds it.
+        # An axis that is a sum of others, as a mask's may be, gets its own symbol. A guard still ties it to
+        # the sum.
         if not size.is_Symbol or (has_sum and span.lower == 4):
             program.range_constraints[size] = type(span)(0, span.upper)
     program._guards_code[:] = [guard for guard in program._guards_code if not _rules_out_one(guard)]

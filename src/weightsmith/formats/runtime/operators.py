@@ -57,7 +57,7 @@ def _users(graph: Graph) -> dict[str, dict[str, None]]:
     names = {
         module: name for name, module in modules if name and not isinstance(module, torch.jit.ScriptModule)
     }
-    # One mode hides from the other what it has handled, so each has a run of its own.
+    # One torch mode would hide calls from the other, so the model is run once under each.
     for base, hook in ((TorchFunctionMode, "__torch_function__"), (TorchDispatchMode, "__torch_dispatch__")):
         with ExitStack() as stack:
             for module in names:

@@ -191,7 +191,7 @@ class _Recorder(TorchDispatchMode):
             func, args = torch.ops.aten.to.dtype, (args[0], args[1].dtype)
         given = _named_arguments(func, args, kwargs)
         if "dropout" in str(func) and given.get("train") is False:
-            # In place, it would count as a write, and part a convolution from its BatchNorm.
+            # Done in place, it would count as a write, and separate a convolution from its BatchNorm.
             return func(*args, **kwargs)
         arguments = {name: self._as_values(argument) for name, argument in given.items()}
         call = Call(str(func), self._running[-1], arguments, [])
@@ -280,7 +280,7 @@ def _reads_only_metadata(call: Call) -> bool:
 
 
 def _derived(tensor: torch.Tensor, sources: list[Value]) -> Value:
-    # Copied at once, before an in-place ReLU or `+=` gets to it.
+    # Copy it now, before an in-place ReLU or `+=` changes it.
     data = tensor.clone(memory_format=torch.contiguous_format)
     if any(source.varies for source in sources):
         return Value(data, varies=True)

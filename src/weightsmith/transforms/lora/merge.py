@@ -82,7 +82,7 @@ def _with_saved_tensors(base: Weights, adapter: LoraAdapter, targets: Targets) -
             fits = floating and tensor.dtype.is_floating
             tensors[name] = converted(tensor, floating.most_common(1)[0][0]) if fits else tensor
         elif not any(_is_same(tensor, saved[other]) for other in saved if other in base):
-            # Else it is the second name of a tied tensor, which the base's file leaves out too.
+            # Otherwise it is the second name of a tied tensor, which the base's file leaves out too.
             raise targets.missing(name)
     return base.with_tensors(tensors)
 
@@ -134,7 +134,7 @@ class _Sum(Tensor):
         for number, chunk in enumerate(self._weight.chunks()):
             row, skipped = divmod(number * CHUNK, width)
             count = -(-(skipped + chunk.size) // width)
-            # One row would go to another routine of BLAS, which rounds otherwise.
+            # BLAS multiplies a single row with another routine, which rounds differently.
             if count == 1 and row:
                 row, skipped, count = row - 1, skipped + width, 2
             with np.errstate(all="ignore"):

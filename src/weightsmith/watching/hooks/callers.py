@@ -18,7 +18,7 @@ _HOUSEKEEPING = {
     *("importlib.metadata", "importlib_metadata", "pkg_resources"),
 }
 _IMPORT_SYSTEM = ("importlib", "importlib.util", "importlib._bootstrap", "importlib._bootstrap_external")
-# They consult dozens of variables and optional packages for their own ends, and none by the user's wish.
+# These frameworks consult dozens of variables and optional packages for themselves, so those don't count.
 _FRAMEWORKS = {
     *("torch", "torchvision", "torchaudio", "numpy", "scipy", "sklearn", "joblib", "pandas", "matplotlib"),
     *("transformers", "huggingface_hub", "diffusers", "datasets", "accelerate", "peft", "timm", "tqdm"),

@@ -55,7 +55,7 @@ def origin_of(path: str) -> str:
     with busy:
         real = os.path.realpath(path)
         if is_below(real, _OURS):
-            # The watching stands between other code's frames, and is never the reader itself.
+            # Our hooks' own frames are skipped, since a hook is never the code that reads.
             return PYTHON if is_below(real, os.path.dirname(_HOOKS)) else OURS
         if (top := _installed_as(real)) is not None:
             return USER if top in _followed else LIBRARY

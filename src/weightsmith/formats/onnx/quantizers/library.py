@@ -20,7 +20,7 @@ from weightsmith.formats.onnx.runtime import open_session
 
 Feeds = Callable[[], Iterator[dict[str, Any]]]
 
-# Before it, DequantizeLinear has no axis.
+# Before this opset, DequantizeLinear has no axis.
 _FIRST_PER_CHANNEL_OPSET = 13
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PASSING_ON = ("Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool")

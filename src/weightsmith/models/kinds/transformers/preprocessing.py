@@ -80,7 +80,7 @@ class Texts(Encoded):
         self._texts = texts or _sentences(in_pairs="token_type_ids" in self.names)
         self.count, self.is_real = len(self._texts), tokenizer is not None
         if module.get_output_embeddings() is not None:
-            # Each token's scores are as many as there are words.
+            # Each token has a score for every word of the vocabulary, so the outputs are large.
             self.most, self.longest = 64, min(self.longest, 64)
 
     def inputs(self) -> dict[str, Input]:

@@ -96,7 +96,7 @@ class Translations(Batches):
         made = self._encoder_inputs(rows, shapes["encoder_hidden_states"][1])
         past = shapes.get(f"{PAST}.0.decoder.key", (0, 0, 0))[2]
         ids = self._tokens(rows, past + shapes["input_ids"][1])
-        # A cache serves only if it is of these very states. Any other stands for a placeholder.
+        # Use a cache only if it was made from these encoder states. Any other is treated as a placeholder.
         cached = shapes.get(f"{PAST}.0.encoder.key", (0, 0, 0))[2] == made["encoder_hidden_states"].shape[1]
         if cached:
             result = generation.decode_with_encoder(self._module(), ids[:, : past or 1], **made)
