@@ -47,16 +47,16 @@ def _phrases(text: str) -> list[str]:
     return text.strip().replace("\n", "|").split("|")
 
 
-def reviews(count: int, part: int, divided: float) -> list[str]:
-    """Parts 0 and 1 share no verdict. `divided` is the share that both praises and blames."""
-    draw, found = random.Random(part), dict[str, None]()
-    verdicts = [_phrases(PRAISE)[part::2], _phrases(BLAME)[part::2]]
+def reviews(count: int, divided: float, link: str = "but") -> list[str]:
+    """No two are the same. `divided` is the share that both praises and blames, with `link` between."""
+    draw, found = random.Random(0), dict[str, None]()
+    verdicts = [_phrases(PRAISE), _phrases(BLAME)]
     while len(found) < count:
         side, kind = draw.randrange(2), draw.random()
         subject, other = draw.sample(_phrases(SUBJECTS), 2)
         text = f"{subject} {draw.choice(verdicts[side])}"
         if kind < divided:
-            text = f"{other} {draw.choice(verdicts[1 - side])}, but {text}"
+            text = f"{other} {draw.choice(verdicts[1 - side])}, {link} {text}"
         elif kind < divided + 0.5:
             text = f"{draw.choice(_phrases(OPENINGS))} {text}"
         found[f"{text}."] = None

@@ -21,8 +21,9 @@ from benchmarks.measure import REPOSITORY, new_project, program
 from benchmarks.reviews import reviews
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# The share of reviews that both praise and blame. Those are the ones on which rounding changes the answer.
-DIVIDED = {"sst2": 0.2, "sst2-hard": 1.0}
+# The share of reviews that both praise and blame, and the word between the two. Rounding changes the answer
+# on such reviews, most of all without a "but" that says which half counts.
+DIVIDED = {"sst2": (0.2, "but"), "sst2-hard": (1.0, "and")}
 AGREEMENT = 0.99
 
 
@@ -48,7 +49,8 @@ def resnet18(root: Path) -> None:
 
 
 def text_model(root: Path, name: str, samples: int, minutes: float) -> None:
-    (root / "reviews.txt").write_text("\n".join(reviews(samples, 0, DIVIDED[name])))
+    texts = reviews(3 * samples, *DIVIDED[name])
+    (root / "reviews.txt").write_text("\n".join(texts[:samples]))
     variant = {"format": "onnx", "from": "fp32", "quantize": "dynamic"}
     recipe = {
         "source": {"path": f"hf://{SST2}"},
@@ -69,7 +71,7 @@ def text_model(root: Path, name: str, samples: int, minutes: float) -> None:
     subprocess.run([program("doit"), name, *found["best"]["overrides"]], cwd=root, check=True)
     files = {each: root / f"artifacts/{name}/{each}/model.onnx" for each in ("int8", "tuned")}
     whole = (root / f"artifacts/{name}/fp32/model.onnx").stat().st_size
-    for each, agreement in agreements(SST2, files, reviews(2 * samples, 1, DIVIDED[name])).items():
+    for each, agreement in agreements(SST2, files, texts[samples:]).items():
         size = files[each].stat().st_size
         print(f"  {each:6} {size / 1e6:6.1f} MB  {whole / size:.2f}× smaller  {agreement:.2%} on new reviews")
 
@@ -79,6 +81,9 @@ def agreements(repository: str, files: dict[str, Path], texts: list[str]) -> dic
     import torch
     import transformers
 
+    torch.set_num_threads(1)
+    alone = onnxruntime.SessionOptions()
+    alone.intra_op_num_threads = 1
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     architecture = transformers.AutoConfig.from_pretrained(repository).architectures[0]
     model = getattr(transformers, architecture).from_pretrained(repository).eval()
@@ -87,7 +92,7 @@ def agreements(repository: str, files: dict[str, Path], texts: list[str]) -> dic
         expected = np.concatenate([model(**batch).logits.argmax(-1).ravel() for batch in batches])
     found = {}
     for name, file in files.items():
-        session = onnxruntime.InferenceSession(file)
+        session = onnxruntime.InferenceSession(file, alone)
         feeds = ({port.name: batch[port.name].numpy() for port in session.get_inputs()} for batch in batches)
         actual = np.concatenate([session.run(None, feed)[0].argmax(-1).ravel() for feed in feeds])
         found[name] = float(np.mean(actual == expected))

@@ -108,6 +108,7 @@ class Searcher:
             fits, error = not reason, candidate.error
             if fits and self._has_samples:
                 checks, reason = self._check(format_, materials, folder, details, _HELD_BACK)
+                reason = reason or (too_close(checks) if with_margin else "")
                 reason = reason and f"on the samples that were held back, {reason}"
                 candidate = replace(
                     candidate, checks=checks, reason=reason, passes=not reason, confirmed=True

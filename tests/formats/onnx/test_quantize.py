@@ -148,6 +148,21 @@ def test_int4_is_a_fifth_of_float32_and_smaller_with_larger_blocks(tmp_path):
     assert sizes[1] < sizes[0] < staged.materials.parent.path.stat().st_size / 5.5
 
 
+@pytest.mark.parametrize("width", [41, 256])
+def test_keep_int8_gives_the_named_layers_eight_bits(tmp_path, width):
+    sizes, errors, feed = [], [], {"ids": np.array([[0, 63, 5]])}
+    for names in ([], ["encoder"], ["*"]):
+        staged = stage(tmp_path, Text, IDS, {"quantize": "int4", "keep_int8": names}, width=width)
+        sizes.append(staged.path.stat().st_size)
+        errors.append(staged.check()["outputs"]["error"])
+        assert (float_matrices(staged), as_onnxruntime_runs_it(staged)["MatMulNBits"]) == ([], 3)
+        portable = ReferenceEvaluator(str(staged.path)).run(None, feed)
+        np.testing.assert_allclose(portable, session(staged).run(None, feed), atol=0.03)
+    assert sizes[0] < sizes[1] and errors[2] < min(errors[:2]) / 5
+    with pytest.raises(WeightsmithError, match="keep_int8: 'encodr' matches no tensor or module"):
+        stage(tmp_path, Text, IDS, {"quantize": "int4", "keep_int8": ["encodr"]})
+
+
 def test_a_float32_file_does_not_pass_for_int4(tmp_path):
     staged = stage(tmp_path, Text, IDS, {"quantize": "int4"}, {"opset": 21})
     staged.path.write_bytes(staged.materials.parent.path.read_bytes())

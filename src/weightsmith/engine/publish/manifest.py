@@ -21,7 +21,18 @@ from weightsmith.tensors.parallel import parallel_map
 SCHEMA_VERSION = 1
 # These hold names of tensors and graph values, and one like /conv/Conv_output_0 only looks like a path.
 _NAME_KEYS = frozenset(
-    {"input_names", "output_names", "outputs", "keep", "drop", "keep_dtype", "only", "except", "rename"}
+    {
+        "input_names",
+        "output_names",
+        "outputs",
+        "keep",
+        "drop",
+        "keep_dtype",
+        "keep_int8",
+        "only",
+        "except",
+        "rename",
+    }
 )
 
 

@@ -69,8 +69,10 @@ def _by_module(value: ir.Value, state: Mapping[str, Any]) -> str | None:
     return ending[1:] if ending[1:] in names else names[0] if len(names) == 1 else None
 
 
-def kept_nodes(model: ir.Model, materials: Materials, renamed: Mapping[str, str]) -> set[ir.Node]:
-    """The nodes that `keep_dtype` spares. `renamed` is the export's `own_names`.
+def kept_nodes(
+    model: ir.Model, materials: Materials, renamed: Mapping[str, str], key: str = "keep_dtype"
+) -> set[ir.Node]:
+    """The nodes that the artifact's `key` names. `renamed` is the export's `own_names`.
 
     A glob over tensors takes the nodes that read them. A module's name takes every node inside it.
     """
@@ -85,13 +87,13 @@ def kept_nodes(model: ir.Model, materials: Materials, renamed: Mapping[str, str]
         for module in _enclosing(module_path(node.name or "")):
             inside.setdefault(module, set()).add(node)
     kept: set[ir.Node] = set()
-    for glob in materials.options.keep_dtype:
+    for glob in getattr(materials.options, key):
         if tensors := matching(readers, [glob]):
             kept.update(*(readers[name] for name in tensors))
         elif modules := matching(inside, [glob, glob.removesuffix(".*")]):
             kept.update(*(inside[name] for name in modules))
         elif not _is_of_another_graph(glob, materials):
-            raise WeightsmithError(f"keep_dtype: '{glob}' matches no tensor or module.{_hint(glob, inside)}")
+            raise WeightsmithError(f"{key}: '{glob}' matches no tensor or module.{_hint(glob, inside)}")
     return kept
 
 

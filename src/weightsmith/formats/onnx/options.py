@@ -16,9 +16,10 @@ EXPORT_DEFAULTS = {"opset": 18, "exporter": "auto", "dynamic": True, "fold_const
 QUANTIZE_KEYS = {
     "dynamic": ("quantizer",),
     "static": ("calibration", "calibration_method", "activations"),
-    "int4": ("block_size",),
+    "int4": ("block_size", "keep_int8"),
 }
 DEFAULT_BLOCK_SIZE = 32
+INT8_BLOCK_SIZE = 128
 # The first with 4-bit types.
 INT4_OPSET = 21
 
@@ -48,6 +49,7 @@ class OnnxOptions(RuntimeOptions, frozen=True, kw_only=True):
     block_size: Annotated[
         Literal[16, 32, 64, 128, 256] | None, doc("How many int4 weights share a scale. Default: 32.")
     ] = None
+    keep_int8: Annotated[tuple[str, ...], doc("Layers whose weights get 8 bits under int4.")] = ()
     calibration_method: Annotated[
         Literal["minmax", "percentile", "entropy"] | None,
         doc("How static quantization chooses the activations' ranges. Default: minmax."),

@@ -42,7 +42,7 @@ def quantize(
     weights = weights_of(model)
     sizes = {value.name or "": size for value, size in weights.items()}
     readers = {value.name or "": _reader(value) for value in weights if spared.isdisjoint(value.consumers())}
-    model, report = _quantized(model, spared, artifact, materials, scratch)
+    model, report = _quantized(model, spared, artifact, materials, renamed, scratch)
     # onnxruntime's quantizer renames the weight of a Gemm that it leaves alone.
     left = {(value.name or "").removesuffix("_Transposed") for value in weights_of(model)} & sizes.keys()
     total = sum(sizes.values())
@@ -63,12 +63,17 @@ def warn_of_own_operators(model: ir.Model, materials: Materials) -> None:
 
 
 def _quantized(
-    model: ir.Model, spared: set[ir.Node], artifact: Settings, materials: Materials, scratch: Path
+    model: ir.Model,
+    spared: set[ir.Node],
+    artifact: Settings,
+    materials: Materials,
+    renamed: Mapping[str, str],
+    scratch: Path,
 ) -> tuple[ir.Model, Details]:
     options = artifact.options
     if options.quantize == "int4":
         block_size = options.block_size or DEFAULT_BLOCK_SIZE
-        quantize_int4(model, spared, block_size)
+        quantize_int4(model, spared, kept_nodes(model, materials, renamed, "keep_int8"), block_size)
         return model, {"block_size": block_size}
     if options.quantize == "dynamic" and options.quantizer != "onnxruntime":
         quantize_dynamic(model, spared)

@@ -1,4 +1,4 @@
-"""What `weightsmith tune` tries for ONNX: each precision whole, and then with the worst layers in float."""
+"""What `weightsmith tune` tries for ONNX: each precision whole, then with more bits for the worst layers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from weightsmith.errors import listing
 from weightsmith.formats.onnx.options import (
     DEFAULT_BLOCK_SIZE,
     EXPORT_DEFAULTS,
+    INT8_BLOCK_SIZE,
     QUANTIZE_KEYS,
     OnnxOptions,
     quantization_name,
@@ -23,8 +24,9 @@ if TYPE_CHECKING:
 _HALF: Step = {"dtype": "float16"}
 _DYNAMIC: Step = {"quantize": "dynamic"}
 _INT4: Step = {"quantize": "int4"}
-# What a weight takes, where float32 takes 4.
+# The bytes that a weight takes in each precision, and in a layer that one of the two keys names.
 _BYTES = {"float16": 2, "dynamic": 1, "static": 1, "int4": 0.5 + 4 / DEFAULT_BLOCK_SIZE}
+_BYTES |= {"keep_dtype": 4, "keep_int8": 1 + 4 / INT8_BLOCK_SIZE}
 # The plain artifact has been through these.
 _DONE: Step = {"keep": [], "drop": [], "prune": None, "simplify": False, "initializers": {}}
 
@@ -36,6 +38,7 @@ class OnnxSpace(SearchSpace):
             "quantize": None,
             "dtype": None,
             "keep_dtype": [],
+            "keep_int8": [],
             "on_overflow": "error",
             "calibration": {},
         }
@@ -52,6 +55,7 @@ class OnnxSpace(SearchSpace):
         words = [quantization_name(step["quantize"]) if "quantize" in step else step.get("dtype", "float32")]
         words += [step["calibration_method"]] if "calibration_method" in step else []
         words += [f"blocks of {step['block_size']}"] if "block_size" in step else []
+        words += [f"8 bits for {listing(step['keep_int8'], 2)}"] if "keep_int8" in step else []
         words += [f"keeping {listing(step['keep_dtype'], 2)}"] if "keep_dtype" in step else []
         return ", ".join(words)
 
@@ -87,6 +91,8 @@ class _Ladders:
                     tried.append(tried[0] | {"calibration_method": method})
                     yield tried[-1:]
             whole.append(min(tried, key=lambda step: (not self._passes(step), self._error(step))))
+        if _INT4 in whole and search.goal == "size":
+            yield self._mixed(_INT4, "keep_int8")
         # Start with the precision that missed by least. Its result rules out many candidates of the others.
         for step in sorted(whole, key=self._error):
             yield self._mixed(step)
@@ -94,16 +100,17 @@ class _Ladders:
             yield [_HALF]
             yield self._mixed(_HALF)
 
-    def _mixed(self, step: Step) -> Ladder:
-        """Each rung keeps one more layer in float32."""
+    def _mixed(self, step: Step, key: str = "keep_dtype") -> Ladder:
+        """Each rung names one more layer in `key`."""
         search, trial = self._search, self._search.trial(step)
         if trial is None or trial.passes or not self._could_win(step):
             return []
         mode, sizes = step.get("quantize") or step["dtype"], self._layers.sizes
-        ranked = self._layers.ranked(mode)[:-1]
-        growth = accumulate(sizes[name] * (4 - _BYTES[mode]) for name in ranked)
+        # With every layer in float32, it would be the plain artifact again.
+        ranked = self._layers.ranked(mode)[: -1 if key == "keep_dtype" else None]
+        growth = accumulate(sizes[name] * (_BYTES[key] - _BYTES[mode]) for name in ranked)
         room = search.best.size - trial.size if search.best and search.goal == "size" else float("inf")
-        return [step | {"keep_dtype": ranked[: n + 1]} for n, more in enumerate(growth) if more < room]
+        return [step | {key: ranked[: n + 1]} for n, more in enumerate(growth) if more < room]
 
     def _could_win(self, step: Step) -> bool:
         trial, best = self._search.trial(step), self._search.best

@@ -1,5 +1,6 @@
 """`quantize: int4`: weights in four bits, with a scale for each block of inputs. Activations stay float.
 
+The layers of `keep_int8` are stored in the same way, in eight bits.
 Only standard operators are written. onnxruntime makes its own MatMulNBits of them when it loads the file.
 """
 
@@ -7,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE, INT4_OPSET
+from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE, INT4_OPSET, INT8_BLOCK_SIZE
 from weightsmith.formats.onnx.quantizers.editing import Editor, Weight, weight_at
 from weightsmith.tensors.tensor import Array
 
 
-def quantize_int4(model: ir.Model, spared: set[ir.Node], block_size: int) -> None:
-    steps = _Steps(model, block_size)
+def quantize_int4(model: ir.Model, spared: set[ir.Node], in_int8: set[ir.Node], block_size: int) -> None:
+    steps = _Steps(model, in_int8, block_size)
     steps.edit.replace_each(spared, steps.replace)
 
 
@@ -31,9 +32,9 @@ def raise_opset(model: ir.Model) -> None:
 
 
 class _Steps:
-    def __init__(self, model: ir.Model, block_size: int) -> None:
+    def __init__(self, model: ir.Model, in_int8: set[ir.Node], block_size: int) -> None:
         self.edit = Editor(model)
-        self._size = block_size
+        self._in_int8, self._size = in_int8, block_size
         self._products: set[ir.Value | None] = set()
 
     def replace(self, node: ir.Node) -> list[ir.Value] | None:
@@ -51,22 +52,25 @@ class _Steps:
             return None if table is None else [self._look_up(Weight(table), node.inputs[1])]
         return None
 
+    def _bits_and_block_size(self) -> tuple[int, int]:
+        return (8, INT8_BLOCK_SIZE) if self.edit.node in self._in_int8 else (4, self._size)
+
     def _multiply(self, given: ir.Value, weight: Weight) -> ir.Value:
-        edit = self.edit
+        edit, (bits, size) = self.edit, self._bits_and_block_size()
 
         def store() -> tuple[ir.Value, ir.Value]:
-            scales = _scales(_blocks(weight.read().T, self._size))
+            scales = _scales(_blocks(weight.read().T, size), bits)
             weight.require_finite(scales)
 
             def round_(array: Array) -> Array:
-                steps = _steps(_blocks(array.T, self._size), scales)
+                steps = _steps(_blocks(array.T, size), scales, bits)
                 return steps.reshape(len(steps), -1)[:, : len(array)].T
 
-            values = edit.rounded(weight, ir.DataType.INT4, weight.shape, round_)
+            values = edit.rounded(weight, ir.DataType[f"INT{bits}"], weight.shape, round_)
             return values, edit.constant(f"{weight.name}_scale", np.ascontiguousarray(scales[..., 0].T))
 
-        stored = edit.once((weight.value, weight.axes), store)
-        return edit("MatMul", given, edit("DequantizeLinear", *stored, axis=0, block_size=self._size))
+        stored = edit.once((weight.value, weight.axes, bits), store)
+        return edit("MatMul", given, edit("DequantizeLinear", *stored, axis=0, block_size=size))
 
     def _look_up(self, table: Weight, indices: ir.Value | None) -> ir.Value:
         """Gather takes no 4-bit type, so a byte holds a value from each half of a block.
@@ -74,26 +78,32 @@ class _Steps:
         Only the rows that are looked up are unpacked.
         """
         edit, (rows, width) = self.edit, table.shape
-        size = min(self._size, width + width % 2)
+        bits, size = self._bits_and_block_size()
+        size = min(size, width + width % 2)
         count = -(-width // size)
 
         def store() -> tuple[ir.Value, ir.Value]:
-            scales = _scales(_blocks(table.read(), size))
+            scales = _scales(_blocks(table.read(), size), bits)
             table.require_finite(scales)
 
             def round_(array: Array) -> Array:
-                low, high = np.split((_steps(_blocks(array, size), scales) + 8).view(np.uint8), 2, axis=-1)
+                steps = _steps(_blocks(array, size), scales, bits)
+                if bits == 8:
+                    return steps
+                low, high = np.split((steps + 8).view(np.uint8), 2, axis=-1)
                 packed: Array = low | high << 4
                 return packed
 
-            values = edit.rounded(table, ir.DataType.UINT8, (rows, count, size // 2), round_)
+            dtype = ir.DataType.INT8 if bits == 8 else ir.DataType.UINT8
+            values = edit.rounded(table, dtype, (rows, count, size * bits // 8), round_)
             return values, edit.constant(f"{table.name}_scale", scales)
 
-        values, scales = edit.once((table.value, "table"), store)
-        pairs = edit("Cast", edit("Gather", values, indices), to=ir.DataType.FLOAT)
-        high = edit("Floor", edit("Div", pairs, edit.number(16)))
-        low = edit("Sub", pairs, edit("Mul", high, edit.number(16)))
-        steps = edit("Sub", edit("Concat", low, high, axis=-1), edit.number(8))
+        values, scales = edit.once((table.value, "table", bits), store)
+        steps = edit("Cast", edit("Gather", values, indices), to=ir.DataType.FLOAT)
+        if bits == 4:
+            high = edit("Floor", edit("Div", steps, edit.number(16)))
+            low = edit("Sub", steps, edit("Mul", high, edit.number(16)))
+            steps = edit("Sub", edit("Concat", low, high, axis=-1), edit.number(8))
         shape = edit("Concat", edit("Shape", indices), edit.number([count * size], np.int64), axis=0)
         found = edit("Reshape", edit("Mul", steps, edit("Gather", scales, indices)), shape)
         if count * size == width:
@@ -104,8 +114,8 @@ class _Steps:
 def as_int4(rows: Array) -> Array:
     """The values that the integers would stand for."""
     blocks = _blocks(rows, DEFAULT_BLOCK_SIZE)
-    scales = _scales(blocks)
-    values: Array = (_steps(blocks, scales) * scales).reshape(len(rows), -1)[:, : rows.shape[1]]
+    scales = _scales(blocks, 4)
+    values: Array = (_steps(blocks, scales, 4) * scales).reshape(len(rows), -1)[:, : rows.shape[1]]
     return values
 
 
@@ -115,14 +125,14 @@ def _blocks(rows: Array, size: int) -> Array:
     return (np.pad(rows, ((0, 0), (0, missing))) if missing else rows).reshape(len(rows), -1, size)
 
 
-def _scales(blocks: Array) -> Array:
-    """A block's largest value becomes -8, whatever its sign, so that all 16 steps are used."""
+def _scales(blocks: Array, bits: int) -> Array:
+    """A block's largest value becomes the lowest step, whatever its sign, so that all steps are used."""
     low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
-    scales = np.where(-low > high, low, high) / np.float32(-8)
+    scales = np.where(-low > high, low, high) / np.float32(-(2 ** (bits - 1)))
     return np.where(np.abs(scales) < np.finfo(np.float32).tiny, np.float32(1), scales)
 
 
-def _steps(blocks: Array, scales: Array) -> Array:
-    steps = blocks / scales
-    rounded: Array = np.rint(steps, out=steps).clip(-8, 7, out=steps).astype(np.int8)
+def _steps(blocks: Array, scales: Array, bits: int) -> Array:
+    steps, end = blocks / scales, 2 ** (bits - 1)
+    rounded: Array = np.rint(steps, out=steps).clip(-end, end - 1, out=steps).astype(np.int8)
     return rounded
