@@ -23,6 +23,20 @@ class Net(nn.Module):
 
     def features(self, x):
         return self.blocks[0](x)
+
+
+class Outliers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(64, 64) for _ in range(12))
+        # In this block, huge weights for features that are zero take all of int4's range.
+        self.blocks[7].weight.data[:, ::8] = 2
+        self.register_buffer("mask", (torch.arange(64) % 8 > 0).float())
+
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            x = x + block(x * self.mask).tanh() * (1 if index == 7 else 0.02)
+        return x
 """
 
 

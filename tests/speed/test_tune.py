@@ -51,6 +51,17 @@ def test_it_keeps_the_one_bad_layer_in_float_and_the_winner_builds(project):
 
 
 @pytest.mark.slow
+def test_a_layer_that_int4_spoils_gets_eight_bits_before_it_gets_float(project):
+    fill(project, {"small": {"format": "onnx", **BUDGET}}, model={"_target_": "net.Outliers"})
+    best = tuned(project, "net:small", "--for", "size")[0]["best"]
+    assert best["overrides"] == [
+        f"net.artifacts.small.{key}" for key in ("keep_int8=[blocks.7]", "quantize=int4")
+    ]
+    project.doit("net:small", *best["overrides"])
+    assert (project / "artifacts/net/small.onnx").stat().st_size == best["size"]
+
+
+@pytest.mark.slow
 def test_it_finds_the_sparsity_and_prints_lines_to_paste(project):
     artifact = {
         "format": "sparse",
