@@ -10,6 +10,16 @@ from pathlib import Path
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def collect_seldom() -> None:
+    """By default, Python scans a large library or checkpoint many times while it makes its objects."""
+    gc.set_threshold(50_000)
+
+
+def with_huge_pages(environment: dict[str, str]) -> dict[str, str]:
+    """Has a new process's malloc ask for huge pages. Filling a large tensor then takes far fewer faults."""
+    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | environment
+
+
 def give_back() -> None:
     """Return freed memory to the system. glibc would keep it, and a runtime's own allocator can't use it."""
     gc.collect()

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import weightsmith
 from weightsmith.errors import WeightsmithError
+from weightsmith.memory import collect_seldom
 
 COMMANDS = {
     "init": "make a project here, with a recipe fitted to a checkpoint",
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _overview().parse_args(words or ["--help"])
     # We never call BLAS, and starting its threads is a good part of a short command's time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    collect_seldom()
     command = importlib.import_module(f"weightsmith.cli.{words[0]}")
     parser = _Parser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
     command.configure(parser)

@@ -15,6 +15,7 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.results import Result, ShownResult
 from weightsmith.engine.run.workers import Workers
 from weightsmith.engine.staleness.assessment import BuildContext
+from weightsmith.memory import collect_seldom
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.paths import portable_path
@@ -29,6 +30,7 @@ class Builder:
     """Use it while holding the project's lock. `build` may be called from `parallel` threads at once."""
 
     def __init__(self, project: Project, parallel: int = 1, afresh: bool = False) -> None:
+        collect_seldom()
         self._context = BuildContext(project, max(1, usable_cores() // parallel), afresh=afresh)
         # Jobs that are running, or that Ctrl-C cut short.
         self._unsettled: set[str] = set()

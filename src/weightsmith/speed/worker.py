@@ -5,10 +5,12 @@ import sys
 
 from weightsmith.engine.failures import failure_log, failure_message
 from weightsmith.engine.run.messages import Failed, receive, send, take_pipes
+from weightsmith.memory import collect_seldom
 from weightsmith.speed.messages import BenchRequest, Finished, Request
 
 
 def main() -> None:
+    collect_seldom()
     requests, replies = take_pipes()
     request: Request = receive(requests, Request)
     first = request.artifacts[0] if isinstance(request, BenchRequest) else request.plain

@@ -7,7 +7,7 @@ from typing import Any
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.search.quantized import scaled_weights
-from weightsmith.checkpoints.search.roles import role_of
+from weightsmith.checkpoints.search.roles import is_ema, role_of
 from weightsmith.checkpoints.tree import BRANCHES, children
 from weightsmith.errors import listing
 from weightsmith.tensors.tensor import Tensor
@@ -102,7 +102,7 @@ def _ema_copy(weights: Mapping[str, Tensor]) -> tuple[str, str] | None:
     prefixes: dict[str, None] = {}
     for name in weights:
         segments = name.split(".")[:-1]
-        if ends := [at + 1 for at, each in enumerate(segments[:3]) if role_of(each, None) == "ema"]:
+        if ends := [at + 1 for at, each in enumerate(segments[:3]) if is_ema(each)]:
             end = ends[-1] + (segments[ends[-1] : ends[-1] + 1] in (["module"], ["model"]))
             prefixes[".".join(segments[:end]) + "."] = None
     for ema in islice(sorted(prefixes, key=len, reverse=True), 8):

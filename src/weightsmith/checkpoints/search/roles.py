@@ -27,11 +27,15 @@ def role_of(key: str, value: Any) -> Role:
     """`weights` stands for anything that may be or hold them."""
     if is_optimizer(value) or (_OPTIMIZER.search(key) and not _is_layer(value)):
         return "optimizer"
-    if _EMA.search(key):
+    if is_ema(key):
         return "ema"
     if _MASK.fullmatch(key.lower()):
         return "mask"
     return "other" if _BOOKKEEPING.fullmatch(key.lower()) else "weights"
+
+
+def is_ema(key: str) -> bool:
+    return bool(_EMA.search(key))
 
 
 def _is_layer(value: Any) -> bool:

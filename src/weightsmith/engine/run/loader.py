@@ -57,13 +57,10 @@ class Loader:
     def _open_session(self, request: JobRequest, progress: Callable[[str], None]) -> "ModelSession":
         if self.session is None:
             progress("loading the model")
-            # Pause garbage collection. Importing torch makes many permanent objects, and scanning them is
-            # slow.
-            gc.disable()
             from weightsmith.models.session import ModelSession
 
+            # Importing torch makes many permanent objects, which no collection needs to scan again.
             gc.freeze()
-            gc.enable()
             spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
             weights = None if spec.source == "model" else self._open_source(request).weights
             self.session = ModelSession(spec, weights, self._open_kind(request))

@@ -16,6 +16,7 @@ from weightsmith.engine.run.found import FoundFacts
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send, take_pipes
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
+from weightsmith.memory import collect_seldom
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.schema.job import Job
 from weightsmith.watching.hooks.origins import busy
@@ -96,6 +97,7 @@ def _send_output_to(log: str) -> None:
 
 
 def main() -> None:
+    collect_seldom()
     requests, replies = take_pipes()
     waiting: queue.SimpleQueue[JobRequest] = queue.SimpleQueue()
 

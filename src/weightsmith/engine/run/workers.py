@@ -14,7 +14,7 @@ from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.engine.run.messages import Done, Progress, Reply, receive, send
 from weightsmith.engine.run.temporary import make_temporary, remove_temporary
 from weightsmith.errors import WeightsmithError
-from weightsmith.memory import available_memory
+from weightsmith.memory import available_memory, with_huge_pages
 from weightsmith.processes import THREAD_VARIABLES, GuardedProcess, describe_exit, with_threads
 from weightsmith.units import format_size
 
@@ -65,7 +65,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment,
+                env=with_huge_pages(environment),
             )
         # If it dies, processes that it forked would hold the pipe open: this ends them too.
         threading.Thread(target=self.child.wait, daemon=True).start()
