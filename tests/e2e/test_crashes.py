@@ -1,7 +1,9 @@
 """Never corrupt: kills, a full disk, two builds at once, damaged state, and dangerous paths."""
 
 import itertools
+import os
 import random
+import re
 import shutil
 
 import pytest
@@ -144,3 +146,25 @@ def test_a_parents_damaged_record_is_written_again_for_what_is_made_from_it(weig
     shutil.rmtree(project / "artifacts/net/bins")
     assert project.doit().outcomes == {"net:bins": "restored"}
     assert project.artifacts() == before
+
+
+SYNC_LOG = """
+import os
+
+def _logged(descriptor, fsync=os.fsync):
+    print("synced", os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}")))
+    fsync(descriptor)
+
+os.fsync = _logged
+"""
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it names descriptors through /proc")
+def test_the_journal_is_synced_when_a_power_cut_could_lose_an_artifact(weights_project):
+    def synced():
+        return re.findall(r"synced (\S+)", weights_project.doit("net:half").output)
+
+    weights_project.append("dodo.py", SYNC_LOG)
+    assert synced() == ["half.pt", "manifest.json", "net"]
+    save_checkpoint(weights_project / "net.ckpt", body=1)
+    assert synced() == ["half.pt", "files", "manifest.json", "journal.json", "net"]

@@ -76,7 +76,9 @@ class Builder:
     def close(self) -> None:
         self._executor.close()
         self._context.cache.close()
-        recovery.note_finished(self._context.project, interrupted=bool(self._unsettled))
+        self._context.folder.close()
+        if not self._unsettled:
+            recovery.note_finished(self._context.project)
 
     def _build_until_settled(self, attempt: Callable[[], Attempt]) -> ShownResult:
         for _ in range(ATTEMPTS - 1):

@@ -21,7 +21,7 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
 from weightsmith.schema.job import MANIFEST_SUFFIX
 from weightsmith.schema.source import Source, is_url
-from weightsmith.storage.atomic import remove_path, replace_path, sync_path, sync_tree, temporary_path
+from weightsmith.storage.atomic import remove_path, replace_path, sync_contents, sync_path, temporary_path
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
@@ -120,7 +120,7 @@ def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list
         else:
             _guard_file(folder / name)
     old_shards = [shard for shard in own_shards(folder / main) if shard.name not in names]
-    sync_tree(staged)
+    sync_contents(staged)
     if manifest in names:
         remove_path(folder / manifest)
     if names[0] != main:

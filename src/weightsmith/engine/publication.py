@@ -16,7 +16,7 @@ from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
-from weightsmith.storage.atomic import remove_path, sync_tree
+from weightsmith.storage.atomic import remove_path, sync_contents
 from weightsmith.storage.paths import portable_path
 from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.text import escape_controls
@@ -79,7 +79,7 @@ class Publication:
         keep = partial(self._context.cache.keep, entry, staged, self._activity.warnings.append)
         steps = [
             *([keep] if os.listdir(staged) else []),
-            *([partial(sync_tree, staged)] if needs_files else []),
+            *([partial(sync_contents, staged)] if needs_files else []),
         ]
         parallel_map(call, steps, threads_for([sum(file.size for file in entry.files)], len(steps)))
         if not needs_files:

@@ -1,6 +1,5 @@
 """Clearing up after a build that was cut short."""
 
-import contextlib
 import os
 
 from weightsmith.engine.project.project import Project
@@ -41,8 +40,5 @@ def note_unfinished(project: Project) -> None:
     project.state.save(_UNFINISHED, project.settings.project.artifacts_dir)
 
 
-def note_finished(project: Project, interrupted: bool) -> None:
-    with contextlib.suppress(OSError):
-        (project.artifacts_dir / STAGING).rmdir()
-    if not interrupted:
-        project.state.remove(_UNFINISHED)
+def note_finished(project: Project) -> None:
+    project.state.remove(_UNFINISHED)

@@ -246,12 +246,12 @@ class _Reader:
 
     def _check_files(self) -> None:
         # Letter case is ignored, as some file systems ignore it.
-        owners: dict[PurePosixPath, str] = {}
+        owners: dict[str, str] = {}
         for name, job in self._jobs.items():
             for file in (job.file, name + MANIFEST_SUFFIX):
-                path = PurePosixPath(file.casefold())
+                path = f"{PurePosixPath(file.casefold())}/"
                 for other, owner in owners.items():
-                    if path.is_relative_to(other) or other.is_relative_to(path):
+                    if path.startswith(other) or other.startswith(path):
                         raise SchemaError(
                             f"artifacts.{name}",
                             f"it and '{owner}' would both write '{file}'. Give one another file.",

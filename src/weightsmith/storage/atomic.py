@@ -93,10 +93,16 @@ def sync_path(path: Path) -> None:
         os.close(descriptor)
 
 
-def sync_tree(folder: Path) -> None:
-    for parent, _, names in os.walk(folder):
-        for name in (*names, "."):
+def sync_contents(folder: Path) -> None:
+    """Everything below `folder`, which is enough if that is moved out of it."""
+    for parent, folders, names in os.walk(folder):
+        for name in (*names, *folders):
             sync_path(Path(parent, name))
+
+
+def sync_tree(folder: Path) -> None:
+    sync_contents(folder)
+    sync_path(folder)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 def portable_path(path: Path, root: Path) -> str:
     """Relative to `root` if it is inside, so that the project can move; otherwise absolute."""
     absolute = os.path.abspath(os.path.join(root, path))
-    return (os.path.relpath(absolute, root) if is_inside(absolute, str(root)) else absolute).replace(
-        os.sep, "/"
-    )
+    if is_inside(absolute, str(root)):
+        absolute = absolute[len(str(root)) :].lstrip(os.sep) or "."
+    return absolute.replace(os.sep, "/")
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -45,6 +45,8 @@ class Secrets:
 
     def hide(self, text: str, is_variable: bool = False) -> str:
         """A variable is what URLs are made from, so in one, any value of a query counts."""
+        if not self._urls:
+            return redact(text)
         # Whole first, because a space in a password or a query would end the URL for `redact`.
         for url in sorted(self._urls, key=len, reverse=True):
             text = text.replace(url, self._urls[url])

@@ -185,7 +185,8 @@ class Cache:
         is_shared = store is not self.local
         sound = self._sound if is_shared else set()
         # A restore stops at its first corrupt file, so it can't vouch for the others.
-        names = [_entry_name(entry), *map(blob_name, entry.files)]
+        entry_name = _entry_name(entry)
+        names = [entry_name, *map(blob_name, entry.files)]
         distrust = is_shared and (self._overwrite or not self._corrupt.isdisjoint(names))
         wrote = False
         for file in entry.files:
@@ -194,11 +195,9 @@ class Cache:
                 store.upload(name, folder / file.path)
                 sound.add(name)
                 wrote = True
-        if wrote or _entry_name(entry) not in sound:
+        if wrote or entry_name not in sound:
             body = msgspec.json.encode(entry)
-            store.write(
-                _entry_name(entry), msgspec.json.encode(_Sealed(digest_bytes(body), msgspec.Raw(body)))
-            )
+            store.write(entry_name, msgspec.json.encode(_Sealed(digest_bytes(body), msgspec.Raw(body))))
             wrote = True
         self._pushed |= is_shared and wrote
         return wrote

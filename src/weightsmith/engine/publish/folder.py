@@ -33,6 +33,8 @@ from weightsmith.storage.paths import files_under, is_inside, stays_inside
 from weightsmith.storage.stamps import Stamp, inode, stamp
 
 _JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
+# A job that has emptied its staging folder leaves it under this name, since a new one costs more than a rename.
+_SPARE = "spare"
 
 
 class _Journal(msgspec.Struct):
@@ -49,15 +51,30 @@ class _Journal(msgspec.Struct):
 class ArtifactsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._staging = path / STAGING
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """An empty folder on the same file system, for an artifact's files."""
-        with temporary_path(self.path / STAGING) as area:
-            area.mkdir()
-            (area / _FILES).mkdir()
-            yield area / _FILES
+        spare = self._staging / _SPARE
+        with temporary_path(self._staging) as area:
+            staged = area / _FILES
+            try:
+                os.rename(spare, area)
+            except OSError:
+                staged.mkdir(parents=True)
+            yield staged
+            with contextlib.suppress(OSError):
+                os.unlink(area / _JOURNAL)
+                if os.listdir(area) == [_FILES] and not os.listdir(staged):
+                    os.rename(area, spare)
+
+    def close(self) -> None:
+        """Remove the staging folder, unless a job that was cut short has left something there."""
+        remove_path(self._staging / _SPARE)
+        with contextlib.suppress(OSError):
+            self._staging.rmdir()
 
     def damage(self, job: Job, files: Sequence[OutputFile], trusted: dict[Path, Stamp]) -> dict[str, str]:
         """How each published file differs from `files`. One whose stamp is in `trusted` is not read."""
@@ -174,9 +191,13 @@ class ArtifactsFolder:
                 first + [file for file in own if any(unit.startswith(f"{file}/") for unit in units)],
                 sorted(file for file in own if not any(_overlap(file, unit) for unit in units)),
             )
+            # If nothing is replaced, a power cut can lose nothing, and the journal need only outlast a kill.
+            replaces = any(os.path.lexists(folder / name) for name in (*moves, *journal.first, *journal.last))
+            if replaces and moves:
+                sync_path(staged)
             # Only a whole journal can be read, and by then the manifest is whole too.
             write_file(area / _MANIFEST, manifest, durable=True)
-            write_file(area / _JOURNAL, msgspec.json.encode(journal), durable=True)
+            write_file(area / _JOURNAL, msgspec.json.encode(journal), durable=replaces)
             try:
                 self._carry_out(area, journal)
             except KeyboardInterrupt:
@@ -186,13 +207,13 @@ class ArtifactsFolder:
 
     def recover(self) -> None:
         """Finish the publications that a crash cut short, and remove all other staging."""
-        for area in (self.path / STAGING).glob("*"):
+        for area in self._staging.glob("*"):
             with contextlib.suppress(OSError, msgspec.MsgspecError):
                 journal = msgspec.json.decode((area / _JOURNAL).read_bytes(), type=_Journal)
                 names = (journal.recipe, journal.manifest, *journal.moves, *journal.first, *journal.last)
                 if journal.version == 1 and all(map(stays_inside, names)) and self._can_resume(area, journal):
                     self._carry_out(area, journal)
-        remove_path(self.path / STAGING)
+        remove_path(self._staging)
 
     def published(self, recipe: str | None = None) -> list[tuple[str, str]]:
         """The recipe and name of every artifact that has a manifest here."""
@@ -232,8 +253,10 @@ class ArtifactsFolder:
         replace_path(area / _MANIFEST, folder / journal.manifest)
 
     def _remove_files(self, recipe: str, names: Sequence[str]) -> None:
-        top = self.path.resolve()
         for name in names:
+            if not os.path.lexists(os.path.join(self.path, recipe, name)):
+                continue
+            top = self.path.resolve()
             path = top / recipe / name
             # Don't delete through a linked folder, or delete a folder that now has the file's name.
             if path.parent.resolve() == path.parent and (path.is_symlink() or not path.is_dir()):

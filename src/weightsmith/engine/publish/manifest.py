@@ -97,7 +97,7 @@ def without_absolute_paths(data: Any, root: Path) -> Any:
         }
     if isinstance(data, list | tuple):
         return [without_absolute_paths(item, root) for item in data]
-    if not isinstance(data, str):
+    if not isinstance(data, str) or not ("/" in data or "\\" in data):
         return data
     text = re.sub(rf"(^-\w|^|[^\w./\\-]){re.escape(str(root))}[/\\]", r"\1", data)
     option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
