@@ -151,11 +151,13 @@ def test_int4_is_a_fifth_of_float32_and_smaller_with_larger_blocks(tmp_path):
 @pytest.mark.parametrize("width", [41, 256])
 def test_keep_int8_gives_the_named_layers_eight_bits(tmp_path, width):
     sizes, errors, feed = [], [], {"ids": np.array([[0, 63, 5]])}
-    for names in ([], ["encoder"], ["*"]):
+    for names, in_four_bits in (([], 3), (["encoder"], 1), (["*"], 0)):
         staged = stage(tmp_path, Text, IDS, {"quantize": "int4", "keep_int8": names}, width=width)
         sizes.append(staged.path.stat().st_size)
         errors.append(staged.check()["outputs"]["error"])
-        assert (float_matrices(staged), as_onnxruntime_runs_it(staged)["MatMulNBits"]) == ([], 3)
+        operators = as_onnxruntime_runs_it(staged)
+        assert (float_matrices(staged), operators["MatMulNBits"]) == ([], in_four_bits)
+        assert not operators["Range"], "the 8-bit weights are unpacked once, on loading"
         portable = ReferenceEvaluator(str(staged.path)).run(None, feed)
         np.testing.assert_allclose(portable, session(staged).run(None, feed), atol=0.03)
     assert sizes[0] < sizes[1] and errors[2] < min(errors[:2]) / 5

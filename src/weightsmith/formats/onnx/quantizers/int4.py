@@ -1,7 +1,7 @@
 """`quantize: int4`: weights in four bits, with a scale for each block of inputs. Activations stay float.
 
-The layers of `keep_int8` are stored in the same way, in eight bits.
-Only standard operators are written. onnxruntime makes its own MatMulNBits of them when it loads the file.
+The layers of `keep_int8` are stored in the same way, in eight bits. Only standard operators are written.
+When onnxruntime loads the file, it makes its own MatMulNBits of the 4-bit products and unpacks the others.
 """
 
 import numpy as np
@@ -69,8 +69,13 @@ class _Steps:
             values = edit.rounded(weight, ir.DataType[f"INT{bits}"], weight.shape, round_)
             return values, edit.constant(f"{weight.name}_scale", np.ascontiguousarray(scales[..., 0].T))
 
-        stored = edit.once((weight.value, weight.axes, bits), store)
-        return edit("MatMul", given, edit("DequantizeLinear", *stored, axis=0, block_size=size))
+        values, scales = edit.once((weight.value, weight.axes, bits), store)
+        if bits == 4:
+            return edit("MatMul", given, edit("DequantizeLinear", values, scales, axis=0, block_size=size))
+        # MatMulNBits rounds the activations too, which would lose more than these weights do.
+        rows = edit("Range", *(edit.number(each, np.int64) for each in (0, weight.shape[0], 1)))
+        scales = edit("Gather", scales, edit("Div", rows, edit.number(size, np.int64)))
+        return edit("MatMul", given, edit("Mul", edit("Cast", values, to=ir.DataType.FLOAT), scales))
 
     def _look_up(self, table: Weight, indices: ir.Value | None) -> ir.Value:
         """Gather takes no 4-bit type, so a byte holds a value from each half of a block.
