@@ -1,6 +1,6 @@
 """Halving a training checkpoint: time against plain scripts, peak memory, and how time grows.
 
-Run: python -m benchmarks.halve [--scale 0.1] [--only speed memory linearity]
+Run: python -m benchmarks.halve [--scale 0.1] [--only speed memory many linearity]
 The full size needs about 20 GB of disk.
 """
 
@@ -84,6 +84,17 @@ def memory(root: Path, scale: float, rounds: int) -> None:
     show("a single tensor", ours(root))
 
 
+def many(root: Path, scale: float, rounds: int) -> None:
+    import torch
+
+    count = round(100_000 * scale)
+    torch.save({"model": {f"layers.{n}.weight": torch.randn(64) for n in range(count)}}, root / SOURCE)
+    measured = {BASELINE: contenders(root)[BASELINE]} | ours(root)
+    print_race(f"Halving {count:,} tensors of 64 elements", race(measured, min(rounds, 3)), BASELINE)
+    for name, contender in measured.items():
+        print(f"  {name:<44} {peak_megabytes(contender):8.0f} MB")
+
+
 def linearity(root: Path, scale: float, rounds: int) -> None:
     def show(unit: str, sizes: list[tuple[int, int]]) -> None:
         print(f"\nTime against {unit}; in linear time, each step costs the same for each unit added")
@@ -105,7 +116,7 @@ def linearity(root: Path, scale: float, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, memory, linearity)}
+    parts = {part.__name__: part for part in (speed, memory, many, linearity)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
     parser.add_argument("--rounds", type=int, default=5)

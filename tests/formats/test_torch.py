@@ -11,8 +11,7 @@ from tests.staging import Staged
 from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.bridge import from_state_dict
-from weightsmith.tensors.digests import DigestingTensor
-from weightsmith.tensors.tensor import ArrayTensor
+from weightsmith.tensors.tensor import ArrayTensor, StreamTensor
 
 ADAMW = {"_target_": "torch.optim.AdamW", "lr": 2e-4, "betas": [0.8, 0.99], "eps": 1e-9}
 NET = {"model": {"_target_": f"{__name__}.Net"}, "inputs": {"x": {"shape": ["batch", 4]}}}
@@ -120,9 +119,12 @@ def test_the_source_is_read_once_for_the_file_its_report_and_its_check(tmp_path,
     staged, read = stage(tmp_path, dtype="float16"), []
 
     def counting(_, tensor):
-        counted = DigestingTensor(tensor)
-        counted.on_read = read.append
-        return counted
+        def pieces():
+            for chunk in tensor.chunks():
+                read.append(chunk.nbytes)
+                yield chunk
+
+        return StreamTensor(tensor.dtype, tensor.shape, pieces)
 
     weights = staged.materials.weights().map(counting)
     staged.materials.weights = lambda: weights

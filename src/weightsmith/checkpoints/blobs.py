@@ -17,11 +17,15 @@ from weightsmith.tensors.tensor import Array
 # Gives `length` bytes from `start` in a new array.
 ReadAt = Callable[[int, int], Array]
 
+# Opening the file for each of many small tensors would take longer than all other work on them.
+_SMALL_READ = 4 << 10
+_READ_AHEAD = 64 << 10
+
 
 class SourceFile:
     """A file as it was when the checkpoint was opened. Offsets into any later one would mean nothing."""
 
-    __slots__ = ("_absolute", "_identity", "path", "size")
+    __slots__ = ("_absolute", "_ahead", "_identity", "path", "size")
 
     def __init__(self, path: Path) -> None:
         if "\0" in str(path):
@@ -31,6 +35,8 @@ class SourceFile:
         status = os.stat(self._absolute)
         self.size = status.st_size
         self._identity = (status.st_size, status.st_mtime_ns)
+        # Where the last small read began, and the bytes from there on.
+        self._ahead = 0, b""
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:
@@ -54,8 +60,23 @@ class SourceFile:
         return data
 
     def read_bytes(self, start: int, length: int) -> bytes:
+        at, ahead = self._ahead
+        if at <= start <= at + len(ahead) - length:
+            return ahead[start - at : start - at + length]
         with self.open() as stream:
-            return self.read(stream, start, length).tobytes()
+            if length > _SMALL_READ or start + length >= self.size:
+                return self.read(stream, start, length).tobytes()
+            ahead = self.read(stream, start, min(_READ_AHEAD, self.size - start)).tobytes()
+        self._ahead = start, ahead
+        return ahead[:length]
+
+    def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
+        if 0 < length <= min(step, _SMALL_READ):
+            yield np.frombuffer(self.read_bytes(start, length), np.uint8)
+            return
+        with self.open() as stream:
+            for at in range(start, start + length, step):
+                yield self.read(stream, at, min(step, start + length - at))
 
 
 def read_array(stream: io.RawIOBase, start: int, length: int) -> Array:
@@ -85,7 +106,7 @@ class Blob(ABC):
         """Random access. The checksum, if there is one, has been checked."""
 
     def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
-        """A range in new arrays of `step` bytes. A wrong checksum is raised before the last one."""
+        """A range in arrays of `step` bytes. A wrong checksum is raised before the last one."""
         with self.reader() as read:
             for at in range(start, start + length, step):
                 yield read(at, min(step, start + length - at))
@@ -103,6 +124,9 @@ class FileBlob(Blob):
         super().__init__(file, size)
         self.start = start
 
+    def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
+        return self.file.pieces(self.start + start, length, step)
+
     @contextmanager
     def reader(self) -> Iterator[ReadAt]:
         with self.file.open() as stream:
@@ -115,7 +139,7 @@ class InnerFile(SourceFile):
     __slots__ = ("_reader",)
 
     def __init__(self, path: Path, size: int, reader: Callable[[], AbstractContextManager[ReadAt]]) -> None:
-        self.path, self.size, self._reader = path, size, reader
+        self.path, self.size, self._reader, self._ahead = path, size, reader, (0, b"")
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:

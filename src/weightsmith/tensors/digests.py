@@ -1,7 +1,7 @@
 """Digests of tensors' content, whatever container holds them."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from blake3 import blake3
@@ -14,13 +14,12 @@ from weightsmith.tensors.weights import Weights
 class DigestingTensor(Tensor):
     """Hashes a tensor while someone else streams it, which saves reading it twice."""
 
-    __slots__ = ("_tensor", "digest", "on_read")
+    __slots__ = ("_tensor", "digest")
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.dtype, tensor.shape)
         self._tensor = tensor
         self.digest: str | None = None
-        self.on_read: Callable[[int], None] | None = None
 
     def chunks(self) -> Iterator[Array]:
         hasher = None if self.digest else blake3(repr(self).encode())
@@ -32,8 +31,6 @@ class DigestingTensor(Tensor):
                 # Do this before the last chunk is yielded, since the caller may not ask for another.
                 if not left:
                     self.digest = hasher.hexdigest()
-            if self.on_read:
-                self.on_read(chunk.nbytes)
             yield chunk
         if hasher is not None:
             self.digest = hasher.hexdigest()

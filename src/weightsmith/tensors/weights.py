@@ -1,6 +1,6 @@
 """A model's weights: what readers make, transforms wrap and writers drain."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
 from weightsmith.tensors.tensor import Tensor
@@ -29,13 +29,23 @@ class Weights(Mapping[str, Tensor]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
 
+    # Mapping's own versions of these three look each name up again.
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
+
     def __len__(self) -> int:
         return len(self._tensors)
 
     @property
     def nbytes(self) -> int:
         """The size of the elements, counting a tied tensor once."""
-        return sum(tensor.nbytes for tensor in self.names_by_tensor())
+        return sum(tensor.nbytes for tensor in set(self.values()))
 
     def names_by_tensor(self) -> dict[Tensor, list[str]]:
         """Each distinct tensor with all its names, in order of first appearance."""

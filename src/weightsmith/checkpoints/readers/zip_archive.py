@@ -144,9 +144,9 @@ class Member(Blob):
     @abstractmethod
     def _whole(self, step: int) -> Iterator[Array]: ...
 
-    def _data_start(self, stream: io.RawIOBase) -> int:
+    def _data_start(self) -> int:
         name = self._name.encode("utf-8" if self._utf8 else "cp437")
-        header = self.file.read(stream, self._header, _LOCAL_HEADER.size + len(name)).tobytes()
+        header = self.file.read_bytes(self._header, _LOCAL_HEADER.size + len(name))
         signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if signature != b"PK\x03\x04" or name_length != len(name) or not header.endswith(name):
             raise self._corrupt("is not where the directory says")
@@ -169,16 +169,13 @@ class _StoredMember(Member):
         self._verified = False
 
     def _whole(self, step: int) -> Iterator[Array]:
-        file, crc = self.file, 0
-        with file.open() as stream:
-            start = self._data_start(stream)
-            for at in range(0, self.size, step):
-                piece = file.read(stream, start + at, min(step, self.size - at))
-                crc = zlib_ng.crc32(piece.data, crc)
-                if at + step >= self.size:
-                    self._check(crc)
-                    self._verified = True
-                yield piece
+        crc, left = 0, self.size
+        for piece in self.file.pieces(self._data_start(), left, step):
+            crc, left = zlib_ng.crc32(piece.data, crc), left - piece.size
+            if not left:
+                self._check(crc)
+                self._verified = True
+            yield piece
 
     @contextmanager
     def reader(self) -> Iterator[ReadAt]:
@@ -188,7 +185,7 @@ class _StoredMember(Member):
                     pass
         file = self.file
         with file.open() as stream:
-            start = self._data_start(stream)
+            start = self._data_start()
             yield lambda at, length: file.read(stream, start + at, length)
 
 
@@ -203,7 +200,7 @@ class _DeflatedMember(Member):
         file, crc = self.file, 0
         inflater = zlib_ng.decompressobj(-15)
         with file.open() as stream:
-            position = self._data_start(stream)
+            position = self._data_start()
             end = position + self._packed_size
             for at in range(0, self.size, step):
                 wanted, piece = min(step, self.size - at), b""

@@ -10,6 +10,7 @@ from typing import Self
 
 from weightsmith.tensors.tensor import Tensor
 
+_BUFFER_BYTES = 64 << 10
 _WRITE_BACK_BYTES = 8 << 20
 # On closing, for the formats that write hundreds of small files.
 _LAST_WRITE_BACK_BYTES = 64 << 10
@@ -24,7 +25,8 @@ class PreallocatedFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
+        self._file = open(path, "wb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+        self._position = 0
         self._lock = threading.Lock()
         self._unsent = 0
 
@@ -33,15 +35,16 @@ class PreallocatedFile:
 
     def __exit__(self, *_: object) -> None:
         with self._lock, self._file:
+            self._file.flush()
             self._write_back(_LAST_WRITE_BACK_BYTES)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
         with self._lock:
-            self._unsent += len(rest)
-            self._file.seek(offset)
-            while rest:
-                rest = rest[self._file.write(rest) :]
+            # A seek would flush the buffer, in which small neighbours become one write.
+            if offset != self._position:
+                self._file.seek(offset)
+            self._position = offset + self._file.write(data)
+            self._unsent += len(data)
             self._write_back(_WRITE_BACK_BYTES)
 
     def _write_back(self, least: int) -> None:

@@ -5,6 +5,7 @@ Python's pickler won't do: its bytes depend on which strings are one object, and
 
 import struct
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
@@ -110,24 +111,30 @@ class _Pickler:
     def _tensor(self, tensor: Tensor) -> None:
         key = self.storages.setdefault(tensor, len(self.storages))
         typed = _STORAGES.get(tensor.dtype.name)
-        strides, stride = [], 1
-        for length in reversed(tensor.shape):
-            strides.append(stride)
-            stride *= max(length, 1)
         self.output += b"".join(
             (
                 self._global(f"torch._utils\n_rebuild_tensor_v{2 if typed else 3}"),
-                _MARK + _MARK + _text("storage"),
+                _MARK + _MARK + _STORAGE,
                 self._global(f"torch\n{typed}Storage" if typed else "torch.storage\nUntypedStorage"),
-                _text(str(key)) + _text("cpu") + _integer(tensor.size if typed else tensor.nbytes),
+                _text(str(key)) + _CPU + _integer(tensor.size if typed else tensor.nbytes),
                 _TUPLE + _BINPERSID,
-                # The offset, shape, strides, requires_grad and backward hooks.
-                _integer(0) + _integers(tensor.shape) + _integers(reversed(strides)),
+                _layout(tensor.shape),
+                # These are requires_grad and the backward hooks.
                 _FALSE + self._ordered_dict(),
                 b"" if typed else self._global(f"torch\n{tensor.dtype.name}"),
                 _TUPLE + _REDUCE,
             )
         )
+
+
+@lru_cache
+def _layout(shape: tuple[int, ...]) -> bytes:
+    """The offset, shape and strides of a contiguous tensor."""
+    strides, stride = [], 1
+    for length in reversed(shape):
+        strides.append(stride)
+        stride *= max(length, 1)
+    return _integer(0) + _integers(shape) + _integers(reversed(strides))
 
 
 def _text(text: str) -> bytes:
@@ -148,3 +155,6 @@ def _integer(number: int) -> bytes:
 
 def _integers(numbers: Iterable[int]) -> bytes:
     return _MARK + b"".join(_integer(int(number)) for number in numbers) + _TUPLE
+
+
+_STORAGE, _CPU = _text("storage"), _text("cpu")

@@ -38,15 +38,20 @@ class _Member:
     offset: int
     crc: int = 0
 
-    def local_header(self) -> bytes:
-        large = self.size >= ZIP64_BYTES
-        extra = _zip64_field([self.size, self.size] if large else [])
-        padding = -(self.offset + _LOCAL.size + len(self.name) + len(extra) + 4) % ALIGNMENT
+    def start(self) -> int:
+        """Where its data begins: after the header, with zip64's sizes if needed, and a field of padding."""
+        end = self.offset + _LOCAL.size + len(self.name) + (24 if self.size >= ZIP64_BYTES else 4)
+        return end + -end % ALIGNMENT
+
+    def local_header(self, start: int) -> bytes:
+        extra = _zip64_field([self.size, self.size]) if self.size >= ZIP64_BYTES else b""
+        padding = start - (self.offset + _LOCAL.size + len(self.name) + len(extra) + 4)
         extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
         return _LOCAL.pack(b"PK\3\4", *self._shared_fields(extra)) + self.name + extra
 
     def central_header(self) -> bytes:
-        extra = _zip64_field([value for value in (self.size, self.size, self.offset) if value >= ZIP64_BYTES])
+        large = [value for value in (self.size, self.size, self.offset) if value >= ZIP64_BYTES]
+        extra = _zip64_field(large) if large else b""
         fields = (_ZIP64_VERSION, *self._shared_fields(extra), 0, 0, 0, 0, _short(self.offset))
         return _CENTRAL.pack(b"PK\1\2", *fields) + self.name + extra
 
@@ -58,25 +63,28 @@ class _Member:
 
 def write_zip(path: Path, contents: Mapping[str, Tensor | bytes], threads: int | None = None) -> None:
     """Write the members, whose names are ASCII, in this order."""
-    members, starts, end = [], [], 0
+    members, end = [], 0
     for name, content in contents.items():
         size = len(content) if isinstance(content, bytes) else content.nbytes
         members.append(_Member(name.encode("ascii"), content, size, end))
-        starts.append(end + len(members[-1].local_header()))
-        end = starts[-1] + size
+        end = members[-1].start() + size
 
     with PreallocatedFile(path) as file:
 
-        def write_member(index: int) -> None:
-            member, offset = members[index], starts[index]
-            content = member.content
+        def write_member(member: _Member) -> None:
+            content, start = member.content, member.start()
+            offset = start
             for piece in [content] if isinstance(content, bytes) else tensor_bytes(content):
                 member.crc = crc32(piece, member.crc)
+                # The header holds the CRC. Written before the last piece, it saves a small member a seek.
+                if offset + len(piece) == start + member.size:
+                    file.write(member.offset, member.local_header(start))
                 file.write(offset, piece)
                 offset += len(piece)
-            file.write(member.offset, member.local_header())
+            if not member.size:
+                file.write(member.offset, member.local_header(start))
 
-        parallel_map(write_member, range(len(members)), threads_for([m.size for m in members], threads))
+        parallel_map(write_member, members, threads_for([member.size for member in members], threads))
         directory = b"".join(member.central_header() for member in members)
         file.write(end, directory + _end_records(len(members), end, len(directory)))
 
@@ -96,4 +104,4 @@ def _short(value: int) -> int:
 
 
 def _zip64_field(values: list[int]) -> bytes:
-    return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
+    return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values)

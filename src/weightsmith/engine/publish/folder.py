@@ -33,7 +33,7 @@ from weightsmith.storage.paths import files_under, is_inside, stays_inside
 from weightsmith.storage.stamps import Stamp, inode, stamp
 
 _JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
-# A job that has emptied its staging folder leaves it under this name, since a new one costs more than a rename.
+# An emptied staging folder waits under this name for the next job, since a rename costs less than a new one.
 _SPARE = "spare"
 
 

@@ -20,10 +20,23 @@ from weightsmith.schema.source import Part, Source, is_url
 from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import DigestingTensor
-from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
+from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
 
 _MOST_OPEN = 8
+
+
+class _CountedTensor(Tensor):
+    __slots__ = ("_source", "_tensor")
+
+    def __init__(self, tensor: Tensor, source: "OpenSource") -> None:
+        super().__init__(tensor.dtype, tensor.shape)
+        self._tensor, self._source = tensor, source
+
+    def chunks(self) -> Iterator[Array]:
+        for chunk in self._tensor.chunks():
+            self._source.bytes_read += chunk.nbytes
+            yield chunk
 
 
 class OpenSource:
@@ -79,31 +92,15 @@ class OpenSource:
     @cached_property
     def loaded(self) -> LoadedSource:
         """Its tensors remember their digests from the first time that anyone streams them."""
-        return self._load(self._digesting)
+        return self._load(lambda tensor: DigestingTensor(_CountedTensor(tensor, self)))
 
     @cached_property
     def loaded_without_digests(self) -> LoadedSource:
-        return self._load(self._counting)
+        return self._load(lambda tensor: _CountedTensor(tensor, self))
 
     def _load(self, wrap: Callable[[Tensor], Tensor]) -> LoadedSource:
         loaded = load_source(self.spec, self.locations.__getitem__)
         return dataclasses.replace(loaded, weights=loaded.weights.map(lambda _, tensor: wrap(tensor)))
-
-    def _counting(self, tensor: Tensor) -> Tensor:
-        def pieces() -> Iterator[Array]:
-            for chunk in tensor.chunks():
-                self._count(chunk.nbytes)
-                yield chunk
-
-        return StreamTensor(tensor.dtype, tensor.shape, pieces)
-
-    def _digesting(self, tensor: Tensor) -> Tensor:
-        digesting = DigestingTensor(tensor)
-        digesting.on_read = self._count
-        return digesting
-
-    def _count(self, size: int) -> None:
-        self.bytes_read += size
 
     def _locate(self, part: Part, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):
