@@ -47,9 +47,9 @@ def _phrases(text: str) -> list[str]:
     return text.strip().replace("\n", "|").split("|")
 
 
-def reviews(count: int, divided: float, link: str = "but") -> list[str]:
+def reviews(count: int, divided: float, link: str = "but", seed: int = 0) -> list[str]:
     """No two are the same. `divided` is the share that both praises and blames, with `link` between."""
-    draw, found = random.Random(0), dict[str, None]()
+    draw, found = random.Random(seed), dict[str, None]()
     verdicts = [_phrases(PRAISE), _phrases(BLAME)]
     while len(found) < count:
         side, kind = draw.randrange(2), draw.random()

@@ -1,6 +1,6 @@
 """What quantizing gains, and what `weightsmith tune` finds. It downloads the pretrained models once.
 
-python -m benchmarks.tuning [resnet18] [sst2] [sst2-hard] [--samples 512] [--minutes 10] [--keep DIR]
+python -m benchmarks.tuning [resnet18] [sst2] [sst2-hard] [--samples 512] [--minutes 10] [--seed 0] [--keep DIR]
 """
 
 import argparse
@@ -48,8 +48,8 @@ def resnet18(root: Path) -> None:
         print(f"{each['task']:16} {each['median_ms']:6.1f} ms ±{each['noise']:.0%}  {ratio:.2f}× float32")
 
 
-def text_model(root: Path, name: str, samples: int, minutes: float) -> None:
-    texts = reviews(3 * samples, *DIVIDED[name])
+def text_model(root: Path, name: str, samples: int, minutes: float, seed: int) -> None:
+    texts = reviews(3 * samples, *DIVIDED[name], seed)
     (root / "reviews.txt").write_text("\n".join(texts[:samples]))
     variant = {"format": "onnx", "from": "fp32", "quantize": "dynamic"}
     recipe = {
@@ -106,6 +106,7 @@ def main() -> None:
         "--samples", type=int, default=512, help="for the search and its confirmation together"
     )
     parser.add_argument("--minutes", type=float, default=10, help="for each search")
+    parser.add_argument("--seed", type=int, default=0, help="for drawing the reviews")
     parser.add_argument("--keep", type=Path, help="make the project in this folder, and leave it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -114,7 +115,7 @@ def main() -> None:
             if part == "resnet18":
                 resnet18(root)
             else:
-                text_model(root, part, options.samples, options.minutes)
+                text_model(root, part, options.samples, options.minutes, options.seed)
 
 
 if __name__ == "__main__":
