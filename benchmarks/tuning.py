@@ -1,6 +1,7 @@
 """What quantizing gains, and what `weightsmith tune` finds. It downloads the pretrained models once.
 
-python -m benchmarks.tuning [resnet18] [sst2] [sst2-hard] [--samples 512] [--minutes 10] [--seed 0] [--keep DIR]
+python -m benchmarks.tuning [resnet18] [sst2] [sst2-hard] [--samples 512] [--minutes 10]
+                            [--seed 0] [--keep DIR]
 """
 
 import argparse

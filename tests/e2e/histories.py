@@ -162,6 +162,8 @@ class History:
                 )[0]
                 self.counts[act.__name__] += 1
                 self.build(act() or {})
+            if (step + 1) % 100 == 0:
+                print(f"{step + 1} steps passed, with {kills - left} kills", flush=True)
         return self.counts
 
     def edit(self, keys=tuple(CHOICES)):
@@ -256,7 +258,9 @@ class History:
         run = project.doit(*self._arguments(overridden), env=env)
         after, rewritten = project.artifacts(), project.written()
         assert after == self._clean_build(state), run.output
-        assert not debris(project) and not any(self.temporary.iterdir()), run.output
+        # Python's tempfile probes its folder with a file of these four bytes, and a kill can come between.
+        left = [path for path in self.temporary.iterdir() if path.is_dir() or path.read_bytes() != b"blat"]
+        assert not debris(project) and not left, run.output
         for task, keys in DECIDED_BY.items():
             result = (task, *(state[key] for key in keys))
             assert run.outcomes.get(task) != "built" or result not in self._built, (
