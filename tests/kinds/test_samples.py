@@ -24,6 +24,7 @@ TEXTS = [("Good, très bon",), ('a "b"',)]
     [
         ("a.txt", '\ufeffGood, très bon\r\n\r\na "b"'),
         ("a.csv", '\ufeffid, text\r\n1,"Good, très bon"\r\n2,"a ""b"""\r\n,\r\n'),
+        ("a.csv", 'id, text\n1, "Good, très bon"\n  \n2, "a ""b"""\n'),
         ("a.CSV", 'id;text\n1;Good, très bon\n2;"a ""b"""\n'),
         ("a.tsv", 'text\tid\nGood, très bon\t1\na "b"\t2\n'),
         ("a.jsonl", '{"text": "Good, très bon"}\n\n{"id": 2, "text": "a \\"b\\""}\n'),
@@ -46,6 +47,7 @@ def test_texts_as_people_save_them(tmp_path, name, content):
         ("a.jsonl", b'{"text": "a"}\n{"te\n', ("text",), "line 2"),
         ("a.txt", "hello".encode("utf-16"), (), "not UTF-8"),
         ("a.txt", b"\n\n", (), "holds no samples"),
+        ("a.csv", b"id,text\n1,\n2,\n", ("text",), "holds no samples"),
     ],
 )
 def test_texts_that_are_refused(tmp_path, name, content, column, message):

@@ -157,6 +157,7 @@ def test_profiles_and_overrides_compose_over_the_settings(project):
             "override r.artifacts.half.dtpye=fp16: .*unknown key. Did you mean 'dtype'",
         ),
         ("r.artifacts.hlaf.dtype=fp16", "Did you mean the artifact 'half'"),
+        ("r.artifacts.half.format=null", "it has no format. Add one"),
         ("r.artifacts.half.dtype=float61", "'float61' is not allowed. Did you mean 'float16'"),
         ("r.artifacts=[hlaf]", "no artifact or preset 'hlaf'. Did you mean 'half'"),
         ("r.artifacts.half.opset=11", "opset: unknown key"),

@@ -180,7 +180,7 @@ class _Reader:
         if not isinstance(body, dict):
             raise SchemaError(key, f"expected a mapping, such as {{format: {as_text(str(body))}}}")
         if body.get("format") is None:
-            if typo := nearest("format", map(str, body)):
+            if typo := nearest("format", (str(each) for each in body if each != "format")):
                 raise SchemaError(f"{key}.{typo}", "unknown key. Did you mean 'format'?")
             other = nearest(name, (other for other in self._declared if other != name))
             hint = (

@@ -49,7 +49,7 @@ def read_texts(samples: SampleFiles | None, root: Path) -> list[tuple[str, ...]]
         raise WeightsmithError(f"samples: {path} is a table, so say with `column` where its text is")
     else:
         texts = [(line.strip(),) for line in _text(path, root).split("\n") if line.strip()]
-    if not texts:
+    if not any(map(any, texts)):
         raise WeightsmithError(f"samples.text: {path} holds no samples")
     return texts
 
@@ -134,7 +134,9 @@ def _csv_records(text: str, path: str) -> list[dict[str, Any]]:
     # In tab-separated data sets a quotation mark is part of the text.
     quoting: Any = csv.QUOTE_NONE if path.lower().endswith(".tsv") else csv.QUOTE_MINIMAL
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.DictReader(
+        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     reader.fieldnames = [name.strip() for name in reader.fieldnames or ()]
     records = []
     for record in reader:
@@ -142,5 +144,5 @@ def _csv_records(text: str, path: str) -> list[dict[str, Any]]:
             raise ValueError(
                 f"line {reader.line_num} has more cells than the header. Put its text in quotes."
             )
-        records += [record] if any(record.values()) else []
+        records += [record] if any(cell and cell.strip() for cell in record.values()) else []
     return records
