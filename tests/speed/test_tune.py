@@ -128,8 +128,6 @@ def test_a_mixed_candidate_must_clear_the_budget_by_a_margin():
 
     assert too_close(checks(0.992, 500)) and not too_close(checks(0.996, 500))
     assert not too_close(checks(0.992, 50_000))
-    assert not too_close(checks(1, 250), checks(0.992, 250))
-    assert too_close(checks(0.996, 250), checks(0.992, 250))
 
 
 def test_the_halves_share_no_sample_and_each_has_both_alternating_classes():

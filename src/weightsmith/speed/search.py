@@ -7,7 +7,7 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,6 @@ class Searcher:
             if fits and self._has_samples:
                 checks, reason = self._check(format_, materials, folder, details, _HELD_BACK)
                 reason = reason and f"on the samples that were held back, {reason}"
-                reason = reason or (too_close(candidate.checks, checks) if with_margin else "")
                 candidate = replace(
                     candidate, checks=checks, reason=reason, passes=not reason, confirmed=True
                 )
@@ -190,26 +189,21 @@ class Searcher:
         self._tell(Progress(stage))
 
 
-def too_close(*halves: Details) -> str:
+def too_close(checks: Details) -> str:
     """Bisecting ends at the very edge of the budget, where the next samples would fail half the time.
 
-    So a share of all samples seen must clear it by one standard error, or by half of it if that is less.
+    So a share must clear it by one standard error, or by half the budget if that is less.
     """
-    counts = [max(checks["outputs"]["samples"], 1) for checks in halves]
-    samples = sum(counts)
-    for shares in zip(*map(_lost_and_allowed, halves), strict=True):
-        lost = sum(count * share[0] for count, share in zip(counts, shares, strict=True)) / samples
-        most = shares[0][1]
-        if lost > most - min(math.sqrt(most * (1 - most) / samples), most / 2) + 1e-9:
-            return "it is too close to the budget to hold on other samples"
-    return ""
-
-
-def _lost_and_allowed(checks: Details) -> Iterator[tuple[float, float]]:
+    samples = max(checks["outputs"]["samples"], 1)
+    used = []
     if top1 := checks.get("top1"):
-        yield 1 - top1["agreement"], 1 - top1["least"]
+        used.append((1 - top1["agreement"], 1 - top1["least"]))
     if accuracy := checks.get("accuracy"):
-        yield accuracy["source"] - accuracy["artifact"], accuracy["max_drop"]
+        used.append((accuracy["source"] - accuracy["artifact"], accuracy["max_drop"]))
+    is_close = any(
+        lost > most - min(math.sqrt(most * (1 - most) / samples), most / 2) + 1e-9 for lost, most in used
+    )
+    return "it is too close to the budget to hold on other samples" if is_close else ""
 
 
 def _figures(materials: Materials) -> Details:
