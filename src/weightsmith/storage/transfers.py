@@ -109,6 +109,8 @@ def describe_failure(error: BaseException, url: str) -> str:
         return f"the server answers with HTTP {status}"
     if any(type(cause).__name__.endswith("TimeoutError") for cause in _causes(error)):
         return "the server does not answer in time"
+    if type(error).__name__ == "TooManyRedirects":
+        return "the server redirects in a circle, as one may that wants a login"
     if type(error).__name__ == "ClientPayloadError":
         return "the connection broke before the end of the file"
     text = without_secrets(str(error), url).strip().partition("\n")[0].rstrip(".")

@@ -205,9 +205,17 @@ class Watch:
         self.written |= written
         for event in (event for event in events if event.kind != "write"):
             if event.kind != "link" and event.name not in written:
-                event = event._replace(name=original(event.name))
+                event = _at_original(event, original)
             for owner in owners:
                 self._events[owner][event] = None
+
+
+def _at_original(event: Event, original: Callable[[str], str]) -> Event:
+    if event.kind != "list":
+        return event._replace(name=original(event.name))
+    folder = os.path.normpath(original(os.path.join(event.name, "")))
+    # The original folder may hold its files under other names, so it is listed again.
+    return event if folder == event.name else event._replace(name=folder, seen=None)
 
 
 def _calls(frame: FrameType) -> list[list[FrameType]]:

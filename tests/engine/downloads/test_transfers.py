@@ -53,6 +53,12 @@ def test_a_redirect_is_followed_as_it_is_written(web, get, location, request_lin
     assert other.requests == [request_line or location]
 
 
+def test_redirects_in_a_circle_are_named(web, get, waits):
+    web.faults = [(302, {"Location": web.net})] * 100
+    with pytest.raises(WeightsmithError, match="redirects in a circle"):
+        get(web.net)
+
+
 def test_retry_after_is_obeyed_in_seconds_or_as_a_date(web, get, waits):
     soon = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(time.time() + 200))
     web.faults = [(429, {"Retry-After": "13"}), (503, {"Retry-After": soon}), (429, {"Retry-After": "soon"})]

@@ -14,7 +14,7 @@ _AGENTS = ("weightsmith.models.targets", "weightsmith.models.kinds", "weightsmit
 _PUBLIC = ("weightsmith.api", "weightsmith.cli.main")
 # These read to describe the running program or to tidy up, not to compute a result.
 _HOUSEKEEPING = {
-    *("linecache", "inspect", "tempfile", "zipimport", "site", "sysconfig", "platform", "ctypes.util"),
+    *("inspect", "tempfile", "zipimport", "site", "sysconfig", "platform", "ctypes.util"),
     *("importlib.metadata", "importlib_metadata", "pkg_resources"),
 }
 _IMPORT_SYSTEM = ("importlib", "importlib.util", "importlib._bootstrap", "importlib._bootstrap_external")
@@ -80,6 +80,9 @@ def find_caller(importing: bool = False) -> Caller | None:
         if origin == OURS:
             is_ours = module not in _PUBLIC
         elif module in _HOUSEKEEPING or function.startswith("_rmtree"):
+            return None
+        elif between and module != module_of(between[-1]) == "linecache":
+            # It reads source code for tracebacks and warnings, unless the user's code calls it by itself.
             return None
         elif function == "<module>" and module != "__main__":
             # What a library reads while it is imported is its own configuration.

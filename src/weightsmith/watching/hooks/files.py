@@ -13,9 +13,11 @@ import stat
 import sys
 import time
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from .callers import Caller, Report, find_caller
+from .companions import companions_of
 from .origins import USER, busy, origin_of
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
@@ -25,6 +27,8 @@ _TICK_NANOSECONDS = 10_000_000
 _LONGEST_SCRIPT = 100_000
 # Whoever calls these wants a file's size or time, which change with its content.
 _MEASURING = {"getsize", "getmtime"}
+# These call lstat only to see whether a path is a link.
+_RESOLVING = {"realpath", "_joinrealpath", "islink", "ismount"}
 # HDF5 marks a file as open in these first bytes.
 _HDF5_SUPERBLOCK = 48
 
@@ -83,18 +87,20 @@ class FileHooks:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._written: set[str] = set()
+        # A path through a link that the job has made stands for its target.
+        self._own_links: set[str] = set()
 
     def install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
             "os.listdir": lambda path: self.note("list", path or os.curdir),
-            "os.scandir": lambda path: self.note("list", path or os.curdir),
-            "os.mkdir": self._made,
+            "os.scandir": lambda path: self._scanned(path or os.curdir),
+            "os.mkdir": lambda path, _, folder: self._made(folder, path),
             "os.remove": lambda path, folder: self._changed(folder, path),
             "os.rename": lambda old, new, _, folder: self._changed(folder, old, new),
-            "os.link": lambda old, new, _, folder: self._changed(folder, new),
-            "os.symlink": lambda old, new, folder: self._changed(folder, new),
-            "sqlite3.connect": lambda path: self.note_words([path]),
+            "os.link": self._hard_linked,
+            "os.symlink": self._linked,
+            "sqlite3.connect": lambda path: self.note_words([_database_path(path)]),
             "ctypes.dlopen": lambda path: self.note_words([path]),
             "subprocess.Popen": self._launched,
             "os.system": lambda line: self._launched(None, line, None, None),
@@ -106,7 +112,7 @@ class FileHooks:
 
         sys.addaudithook(audit)
         # These raise no audit event.
-        for name, kind in (("stat", "probe"), ("access", "probe"), ("readlink", "link")):
+        for name, kind in (("stat", "probe"), ("lstat", "probe"), ("access", "probe"), ("readlink", "link")):
             self._wrap(os, name, kind)
         for name in ("exists", "isfile", "isdir") if os.name == "nt" else ():
             self._wrap(os.path, name, "probe")
@@ -119,17 +125,22 @@ class FileHooks:
             caller = None if kind == "write" else find_caller()
             if (caller is None and kind != "write") or (path := as_path(given)) is None:
                 return
+            if kind != "link" and how == "in place" and self._is_through_own_link(path):
+                path = os.path.realpath(path)
             if kind == "probe" and caller and _is_measured(caller):
                 kind = "read"
             elif kind == "probe" and caller and caller.libraries and not caller.is_framework:
                 # A library that finds a file may go on to open it in native code.
                 kind = "either" if os.path.isfile(path) else kind
-            if kind == "write":
+            if kind != "write":
+                for each in (path, *(companions_of(path) if kind == "read" else ())):
+                    with contextlib.suppress(OSError, ValueError):
+                        if origin_of(each) == USER:
+                            self._look(kind, os.path.normpath(each), caller)
+            # tempfile opens the folder to make a file in it, which writes none of the other files there.
+            elif how != "in place" or not os.path.isdir(path):
                 self._written.add(path)
                 self._report(kind, path, how, None)
-            elif origin_of(path) == USER:
-                with contextlib.suppress(OSError):
-                    self._look(kind, path, caller)
 
     def note_words(self, words: list[Any]) -> None:
         """Words given to code that can't be watched: those that name a file are taken to be read."""
@@ -161,11 +172,39 @@ class FileHooks:
     def _opened(self, path: object, mode: object, flags: int) -> None:
         self.note("write" if flags & _WRITING else "either" if flags & os.O_RDWR else "read", path)
 
-    def _made(self, path: Any, mode: int, folder: int) -> None:
+    def _scanned(self, folder: object) -> None:
+        self.note("list", folder)
+        with busy:
+            caller, path = find_caller(), as_path(folder)
+            # An entry's stat() can't be watched, so look for that call in the code that gets the entries.
+            is_measured = caller and caller.frame and not caller.between and _names_stat(caller.frame.f_code)
+            names = os.listdir(path) if is_measured and path and os.path.isdir(path) else []
+        for name in names:
+            self.note("read", os.path.join(path or "", name))
+
+    def _made(self, folder: int | None, path: Any) -> bool:
         with busy:
             is_new = not os.path.lexists(path)
         if is_new:
             self._changed(folder, path)
+        return is_new
+
+    def _linked(self, old: object, new: object, folder: int | None) -> None:
+        with busy:
+            path = as_path(new)
+        if self._made(folder, new) and path:
+            self._own_links.add(path)
+
+    def _hard_linked(self, old: object, new: object, _: object, folder: int | None) -> None:
+        # Linking changes the original's stamp, so that is known by its content.
+        self.note("update", old)
+        self._made(folder, new)
+
+    def _is_through_own_link(self, path: str) -> bool:
+        while self._own_links and path not in self._own_links:
+            if path == (path := os.path.dirname(path)):
+                return False
+        return bool(self._own_links)
 
     def _changed(self, folder: int | None, *paths: object) -> None:
         # A path that is relative to an open folder can't be told from here.
@@ -184,7 +223,8 @@ class FileHooks:
 
         @functools.wraps(stock)
         def watched(path: Any, *more: Any, **options: Any) -> Any:
-            if options.get("dir_fd") is None and options.get("follow_symlinks", True):
+            is_resolving = name == "lstat" and sys._getframe(1).f_code.co_name in _RESOLVING
+            if options.get("dir_fd") is None and options.get("follow_symlinks", True) and not is_resolving:
                 self.note(kind, path)
             return stock(path, *more, **options)
 
@@ -241,3 +281,19 @@ def _texts(words: list[Any]) -> list[str]:
 def _is_measured(caller: Caller) -> bool:
     functions = {frame.f_code.co_name for frame in caller.between}
     return caller.is_direct and (functions <= {"stat"} or not functions.isdisjoint(_MEASURING))
+
+
+def _names_stat(code: CodeType) -> bool:
+    return "stat" in code.co_names or any(
+        _names_stat(each) for each in code.co_consts if type(each) is CodeType
+    )
+
+
+def _database_path(given: object) -> object:
+    """SQLite also takes a URI, as in `file:labels.db?mode=ro`."""
+    if not (isinstance(given, str) and given.startswith("file:")):
+        return given
+    with busy:
+        from urllib.parse import unquote, urlsplit
+
+    return unquote(urlsplit(given).path)

@@ -31,7 +31,14 @@ NATIVE = {
         "either": "FileStorage",
     },
     "onnxruntime.capi.onnxruntime_inference_collection": {"read": "InferenceSession"},
-    "tokenizers": {"read": "Tokenizer.from_file models.BPE.from_file models.WordPiece.from_file"},
+    "tokenizers": {
+        "read": "Tokenizer.from_file "
+        + " ".join(
+            f"models.{model}{method}"
+            for model in ("BPE", "WordPiece", "WordLevel")
+            for method in ("", ".from_file", ".read_file")
+        )
+    },
     "sentencepiece": {"read": "SentencePieceProcessor.LoadFromFile"},
     "soundfile": {"mode": "SoundFile"},
     "pyarrow.parquet.core": {"read": "read_table ParquetFile", "write": "ParquetWriter"},

@@ -1,0 +1,25 @@
+"""Files that a native reader opens because another file names them."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+
+# In ONNX's protobuf, this precedes the name of the file that holds a tensor's external data.
+_LOCATION = b"\n\x08location\x12"
+
+
+def companions_of(path: str) -> list[str]:
+    """An ONNX file's external data. The program that is watched may have no onnx to parse it with."""
+    names: set[bytes] = set()
+    if path.endswith(".onnx"):
+        with contextlib.suppress(OSError, ValueError, IndexError), open(path, "rb") as file:
+            data, at = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
+            while (at := data.find(_LOCATION, at)) >= 0:
+                at += len(_LOCATION) + 1
+                # The length takes a second byte from 128 on.
+                if (length := data[at - 1]) >= 0x80:
+                    length, at = length - 0x80 + (data[at] << 7), at + 1
+                names.add(data[at : at + length])
+    return [os.path.join(os.path.dirname(path), os.fsdecode(name)) for name in sorted(names)]
