@@ -91,7 +91,7 @@ class FileHooks:
         self._own_links: set[str] = set()
 
     def install(self) -> None:
-        handlers: dict[str, Callable[..., None]] = {
+        handlers: dict[str, Callable[..., object]] = {
             "open": self._opened,
             "os.listdir": lambda path: self.note("list", path or os.curdir),
             "os.scandir": lambda path: self._scanned(path or os.curdir),
