@@ -110,6 +110,13 @@ def test_what_cannot_be_searched_is_said(project, artifact, keys, message):
     assert message in project.weightsmith("tune", "net:it", "--for", "latency", ok=False).output
 
 
+def test_the_base_of_a_variant_is_not_searched(project):
+    half = {"format": "onnx", "from": "it", "dtype": "float16"}
+    fill(project, {"it": {"format": "onnx", **BUDGET}, "half": half})
+    output = project.weightsmith("tune", "net:it", "--for", "size", ok=False).output
+    assert "net:half is made from net:it" in output and "`from: it`" in output
+
+
 @pytest.mark.parametrize(("fits_from", "passes_from"), [(0, 0), (700, 700), (3, 40), (1023, 1023), (5, 2000)])
 def test_builds_grow_with_the_logarithm_and_held_back_samples_do_not_steer(fits_from, passes_from):
     tried = {}

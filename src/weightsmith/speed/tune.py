@@ -19,6 +19,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Format
 from weightsmith.formats.registry import format_of
 from weightsmith.formats.search import Goal, SearchSpace
+from weightsmith.schema.job import Job
 from weightsmith.speed.candidates import changes, overrides, within_size
 from weightsmith.speed.messages import NO_SAMPLES, Candidate, Note, TuneRequest
 from weightsmith.speed.process import alone, built_request, replies
@@ -44,6 +45,7 @@ def tune(
     """Call it with the project's lock held. A candidate may come again, with more figures."""
     job, format_ = plan.job, format_of(plan.job)
     space = _space_of(format_, plan, goal)
+    _refuse_a_base(project, job, space)
     plain = Candidate(changes(job.options, space.plain), space.label({}), None, None, {}, False)
     unlimited = replace(plain, changes=plain.changes | {"check.max_size": None})
     scratch = _ScratchProject(
@@ -91,6 +93,17 @@ def _space_of(format_: Format[Any], plan: Plan, goal: Goal) -> SearchSpace:
             "accuracy_drop or a metric, such as `check: {top1: 0.99}`."
         )
     return space
+
+
+def _refuse_a_base(project: Project, job: Job, space: SearchSpace) -> None:
+    """A variant that sets the searched keys itself needs its parent to stay as it is."""
+    for other in (plan.job for recipe in project.recipes_named(job.recipe) for plan in recipe.plans.values()):
+        is_variant = other.parent and other.parent.task == job.task and other.format == job.format
+        if is_variant and changes(other.options, space.plain):
+            raise WeightsmithError(
+                f"{other.task} is made from {job.task}, and needs it at full precision. Add an artifact "
+                f"with `from: {job.name}` and the same check, and tune that."
+            )
 
 
 def _build(project: Project, plans: Sequence[Plan], activity: Activity) -> ShownResult:

@@ -212,6 +212,58 @@ def test_keep_dtype_takes_the_models_own_names(tmp_path, exporter):
             assert left == [layer] * count if count else len(left) == 1 and left[0] in head, (options, name)
 
 
+class Tied(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(64, 32), nn.Linear(32, 64, bias=False)
+        self.rnn = getattr(nn, middle)(32, 32, 2, batch_first=True) if middle else None
+        self.head.weight = self.embed.weight
+        self.register_buffer("mask", torch.ones(200, 200).tril(), persistent=False)
+
+    def forward(self, ids):
+        x = self.embed(ids) * self.mask[: ids.shape[0], None, :32]
+        return self.head(self.rnn(x)[0] if self.rnn else x)
+
+
+def float_readers(staged):
+    graph = onnx.load(staged.path).graph
+    floats = {
+        each.name for each in graph.initializer if each.data_type == 1 and sorted(each.dims) == [32, 64]
+    }
+    return sorted(node.op_type for node in graph.node if floats.intersection(node.input))
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_a_tied_tensor_is_kept_for_all_its_readers_and_a_module_for_itself(tmp_path, exporter):
+    staged = stage(tmp_path, Tied, IDS, {"quantize": "dynamic"}, {"exporter": exporter}, middle=None)
+    both = ["Gather", "MatMul"]
+    for name, kept in {
+        "embed.weight": both,
+        "head.weight": both,
+        "embed": both[:1],
+        "head": both[1:],
+    }.items():
+        staged.job.options.update({"keep_dtype": [name]})
+        staged.format, staged.materials = staged._prepare()
+        staged.format.write(staged.materials, staged.path)
+        assert float_readers(staged) == kept, name
+
+
+def test_the_share_counts_a_tied_weight_once(tmp_path):
+    staged = stage(tmp_path, Tied, IDS, {"quantize": "dynamic"}, middle="GRU")
+    sizes = {name: each.numel() for name, each in Tied("GRU").named_parameters() if each.ndim > 1}
+    assert staged.details["quantization"]["share"] == round(sizes["embed.weight"] / sum(sizes.values()), 4)
+
+
+def test_each_layer_of_an_lstm_has_its_own_name(tmp_path):
+    for name in ("rnn.*_l0", "rnn.weight_hh_l1"):
+        staged = stage(tmp_path, Tied, IDS, {"quantize": "dynamic", "keep_dtype": [name]}, middle="LSTM")
+        layers = [
+            node.op_type == "LSTM" for node in onnx.load(staged.path).graph.node if "LSTM" in node.op_type
+        ]
+        assert layers == [name.endswith("0"), name.endswith("1")]
+
+
 def test_a_folder_gives_each_share_and_one_of_its_graphs_may_stay_in_float(tmp_path):
     graphs = {"whole": {"inputs": IDS}, "part": {"call": "encoder.encode", "inputs": STEPS}}
     options = {

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from weightsmith.errors import WeightsmithError, listing, nearest
+from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import module_path
+from weightsmith.formats.onnx.ties import TRANSPOSED
 from weightsmith.transforms.select import matching
 
 # Where each of these operators takes its weights.
@@ -31,9 +34,12 @@ def weights_of(model: ir.Model) -> dict[ir.Value, int]:
 
 
 def _is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """Such as positions that are added, or a matrix that multiplies from the left."""
+    """Such as positions that are added, or a matrix that multiplies from the left. A mask is none."""
     is_bias = all(node.op_type in WEIGHT_INPUTS and position > 1 for node, position in value.uses())
-    return not is_bias and sum(size > 1 for size in tensor.shape.numpy()) > 1
+    if is_bias or sum(size > 1 for size in tensor.shape.numpy()) < 2 or not tensor.size:
+        return False
+    array = tensor.numpy()
+    return not ((array == array.min()) | (array == array.max())).all()
 
 
 def is_weight(value: ir.Value) -> bool:
@@ -49,6 +55,15 @@ def own_names(model: ir.Model, state: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
+def tied_names(state: Mapping[str, Any]) -> list[list[str]]:
+    """The names of each tensor that has several. A graph knows it by only one of them."""
+    names: dict[object, list[str]] = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.numel():
+            names.setdefault((tensor.data_ptr(), tensor.shape), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
 def _by_values(value: ir.Value, state: Mapping[str, Any]) -> str | None:
     """Exporters store a Linear's weight transposed."""
     assert value.const_value is not None
@@ -62,30 +77,37 @@ def _by_module(value: ir.Value, state: Mapping[str, Any]) -> str | None:
     """A node's name lacks the modules that were entered by another method than `forward`."""
     node, position = next(iter(value.uses()))
     path = module_path(node.name or "")
-    leaves = {"LSTM": "weight_{}_l0", "GRU": "weight_{}_l0", "RNN": "weight_{}_l0"}
-    leaf = leaves.get(node.op_type, "weight").format("ih" if position == 1 else "hh")
+    leaf = "weight"
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        # The nodes of a module's layers are named LSTM, LSTM_1 and so on.
+        layer = (node.name or "").rpartition("/")[2].removeprefix(node.op_type).lstrip("_")
+        leaf += f"_{'ih' if position == 1 else 'hh'}_l{layer if layer.isdecimal() else 0}"
     ending = f".{path}.{leaf}" if path else f".{leaf}"
     names = [name for name in state if f".{name}".endswith(ending)]
     return ending[1:] if ending[1:] in names else names[0] if len(names) == 1 else None
 
 
 def kept_nodes(
-    model: ir.Model, materials: Materials, renamed: Mapping[str, str], key: str = "keep_dtype"
+    model: ir.Model, materials: Materials, export: Details, key: str = "keep_dtype"
 ) -> set[ir.Node]:
-    """The nodes that the artifact's `key` names. `renamed` is the export's `own_names`.
+    """The nodes that the artifact's `key` names. `export` is the details of the export.
 
     A glob over tensors takes the nodes that read them. A module's name takes every node inside it.
     """
     readers: dict[str, set[ir.Node]] = {}
     inside: dict[str, set[ir.Node]] = {}
-    for value, _ in files.initializers(model):
-        for name in {value.name or "", renamed.get(value.name or "", "")} - {""}:
-            readers.setdefault(name, set()).update(value.consumers())
-            for module in _enclosing(name.rpartition(".")[0]):
-                inside.setdefault(module, set()).update(value.consumers())
     for node in model.graph.all_nodes():
         for module in _enclosing(module_path(node.name or "")):
             inside.setdefault(module, set()).add(node)
+    with_nodes = set(inside)
+    for value, _ in files.initializers(model):
+        names, nodes = _names_of(value, export), _readers(value)
+        for name in {value.name or "", *names}:
+            readers.setdefault(name, set()).update(nodes)
+        for module in {module for name in names for module in _enclosing(name.rpartition(".")[0])}:
+            # Other modules read a tied tensor too.
+            if len(names) == 1 or module not in with_nodes:
+                inside.setdefault(module, set()).update(nodes)
     kept: set[ir.Node] = set()
     for glob in getattr(materials.options, key):
         if tensors := matching(readers, [glob]):
@@ -97,6 +119,18 @@ def kept_nodes(
     return kept
 
 
+def _names_of(value: ir.Value, export: Details) -> list[str]:
+    """In the state dict, if it is there."""
+    name = (value.name or "").removesuffix(TRANSPOSED)
+    name = export.get("own_names", {}).get(name, name)
+    return next((group for group in export.get("tied", ()) if name in group), [name])
+
+
+def _readers(value: ir.Value) -> set[ir.Node]:
+    transposed = (node.outputs[0] for node in value.consumers() if node.op_type == "Transpose")
+    return {node for each in (value, *transposed) for node in each.consumers()}
+
+
 def _is_of_another_graph(glob: str, materials: Materials) -> bool:
     if not materials.graph:
         return False
@@ -104,9 +138,9 @@ def _is_of_another_graph(glob: str, materials: Materials) -> bool:
     return bool(matching(names, [glob]))
 
 
-def layers_of(model: ir.Model, renamed: Mapping[str, str]) -> dict[str, list[ir.Value]]:
+def layers_of(model: ir.Model, export: Details) -> dict[str, list[ir.Value]]:
     """Each layer's weights, by a name that `keep_dtype` takes."""
-    names = {value: renamed.get(value.name or "", value.name or "") for value in weights_of(model)}
+    names = {value: _layers_own_name(value, export) for value in weights_of(model)}
     containers = {outer for name in names.values() for outer in _enclosing(name)[:-2]}
     layers: dict[str, list[ir.Value]] = {}
     for value, name in names.items():
@@ -114,6 +148,13 @@ def layers_of(model: ir.Model, renamed: Mapping[str, str]) -> dict[str, list[ir.
         is_whole = module and leaf.startswith("weight") and module not in containers
         layers.setdefault(module if is_whole else name, []).append(value)
     return layers
+
+
+def _layers_own_name(value: ir.Value, export: Details) -> str:
+    names, modules = _names_of(value, export), {module_path(node.name or "") for node in value.consumers()}
+    if len(names) > 1 and (own := [name for name in names if name.rpartition(".")[0] in modules]):
+        return own[0]
+    return str(export.get("own_names", {}).get(value.name, value.name))
 
 
 def _enclosing(module: str) -> list[str]:

@@ -11,7 +11,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
-from weightsmith.formats.onnx.layers import kept_nodes, own_names
+from weightsmith.formats.onnx.layers import kept_nodes, own_names, tied_names
 from weightsmith.formats.onnx.noise import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.ports import name_ports, read_signature
 from weightsmith.formats.onnx.quantize import quantize, warn_of_own_operators
@@ -51,6 +51,8 @@ def write_onnx(
             model = files.load(chosen.path)
             if renamed := own_names(model, graph.module.model.state_dict()):
                 details["own_names"] = renamed
+            if tied := tied_names(graph.module.model.state_dict()):
+                details["tied"] = tied
             if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):
                 finished = chosen.path
         signature = read_signature(model.graph)
@@ -86,7 +88,7 @@ def _run_passes(
     scratch: Path,
     holding: Holding,
 ) -> ir.Model:
-    options, renamed = settings.options, details.get("own_names", {})
+    options = settings.options
     if options.simplify:
         from weightsmith.formats.onnx.simplify import simplify
 
@@ -101,13 +103,13 @@ def _run_passes(
         model, report = halve(
             model,
             options,
-            lambda named: kept_nodes(named, materials, renamed),
+            lambda named: kept_nodes(named, materials, details),
             lambda named: needing_float32(named, trials, holding, scratch / "float32.onnx"),
         )
         details |= report
     if options.quantize:
         materials.progress("quantizing")
-        model, report = quantize(model, settings, materials, renamed, scratch / "quantized")
+        model, report = quantize(model, settings, materials, details, scratch / "quantized")
         details |= report
     return model
 

@@ -1,5 +1,6 @@
 """`quantize`: chooses the quantizer, and says how much of the model it reached."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,16 @@ from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE
 from weightsmith.formats.onnx.quantizers.dynamic import ONNXRUNTIME_DOMAIN, quantize_dynamic
 from weightsmith.formats.onnx.quantizers.int4 import quantize_int4, raise_opset
 from weightsmith.formats.onnx.settings import Settings
-from weightsmith.formats.onnx.ties import unshare_transposed
+from weightsmith.formats.onnx.ties import TRANSPOSED, unshare_transposed
 
 # With this share of its weights in float32, an int8 file is a third larger than it could be, or more.
 _LARGE_PART = 0.15
 
 
 def quantize(
-    model: ir.Model, artifact: Settings, materials: Materials, renamed: Mapping[str, str], scratch: Path
+    model: ir.Model, artifact: Settings, materials: Materials, export: Details, scratch: Path
 ) -> tuple[ir.Model, Details]:
-    """`renamed` is the export's `own_names`."""
+    """`export` is the details of the export."""
     options = artifact.options
     if any(tensor.dtype == ir.DataType.FLOAT16 for _, tensor in files.initializers(model)):
         raise WeightsmithError(
@@ -38,17 +39,21 @@ def quantize(
     passes.LiftConstantsToInitializersPass()(model)
     unshare_transposed(model.graph)
     name_nodes(model.graph)
-    spared = kept_nodes(model, materials, renamed)
+    spared = kept_nodes(model, materials, export)
     weights = weights_of(model)
-    sizes = {value.name or "": size for value, size in weights.items()}
+    # A tied weight counts once, though each way round is now stored by itself.
+    copies = Counter((value.name or "").removesuffix(TRANSPOSED) for value in weights)
+    names = {value.name or "": size for value, size in weights.items()}
+    sizes = {name: size // copies[name.removesuffix(TRANSPOSED)] for name, size in names.items()}
     readers = {value.name or "": _reader(value) for value in weights if spared.isdisjoint(value.consumers())}
-    model, report = _quantized(model, spared, artifact, materials, renamed, scratch)
+    model, report = _quantized(model, spared, artifact, materials, export, scratch)
     # onnxruntime's quantizer renames the weight of a Gemm that it leaves alone.
     left = {(value.name or "").removesuffix("_Transposed") for value in weights_of(model)} & sizes.keys()
     total = sum(sizes.values())
     share = 1 - sum(sizes[name] for name in left) / total if total else 0.0
     missed = {name: sizes[name] for name in sorted(left & readers.keys(), key=lambda n: (-sizes[n], n))}
     if sum(missed.values()) > _LARGE_PART * total:
+        renamed = export.get("own_names", {})
         materials.warn("left-in-float", _left_in_float(missed, total, readers, renamed, options.quantize))
     return model, {"quantization": {"mode": options.quantize, "share": round(share, 4), **report}}
 
@@ -67,13 +72,13 @@ def _quantized(
     spared: set[ir.Node],
     artifact: Settings,
     materials: Materials,
-    renamed: Mapping[str, str],
+    export: Details,
     scratch: Path,
 ) -> tuple[ir.Model, Details]:
     options = artifact.options
     if options.quantize == "int4":
         block_size = options.block_size or DEFAULT_BLOCK_SIZE
-        quantize_int4(model, spared, kept_nodes(model, materials, renamed, "keep_int8"), block_size)
+        quantize_int4(model, spared, kept_nodes(model, materials, export, "keep_int8"), block_size)
         return model, {"block_size": block_size}
     if options.quantize == "dynamic" and options.quantizer != "onnxruntime":
         quantize_dynamic(model, spared)
@@ -109,6 +114,8 @@ def _left_in_float(
         remedy = "`quantize: static` takes convolutions"
     elif mode != "dynamic" and "LSTM" in operators:
         remedy = "`quantize: dynamic` takes an LSTM"
+    elif "Gather" in operators:
+        remedy = "`quantize: dynamic` with the default quantizer takes an EmbeddingBag"
     elif any(each.startswith("constants") for each in operators):
         remedy = "`simplify: true` may fold them into weights that it takes"
     else:

@@ -57,7 +57,7 @@ class Layers:
 def _open(part: Part, details: dict[str, Any]) -> tuple[ir.Model, dict[str, list[ir.Value]]]:
     model = files.load(part.path)
     unshare_transposed(model.graph)
-    layers = layers_of(model, details.get("own_names", {}))
+    layers = layers_of(model, details)
     # A name that an exporter made up means nothing in another graph.
     is_shared = len(part.materials.job.spec.graphs) <= 1
     state = {} if is_shared else part.materials.model().module.state_dict()

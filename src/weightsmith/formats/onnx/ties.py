@@ -9,6 +9,8 @@ from weightsmith.formats.onnx.names import all_values, unused_name
 
 # Below this many elements, a copy is cheaper than a node.
 _SMALLEST = 1024
+# This ends the name of the copy that `unshare_transposed` makes.
+TRANSPOSED = ".transposed"
 
 
 def share_transposed(graph: ir.Graph) -> None:
@@ -46,7 +48,7 @@ def unshare_transposed(graph: ir.Graph) -> None:
         node.outputs[0].replace_all_uses_with(result)
         graph.remove(node, safe=True)
         if source.uses():
-            name = unused_name(f"{name}.transposed", taken)
+            name = unused_name(name + TRANSPOSED, taken)
         else:
             del graph.initializers[name]
         result.name = name
