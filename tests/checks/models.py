@@ -149,6 +149,9 @@ class Habits(Plain):
         self.register_buffer("running", torch.zeros(4))
         self.grid = None
 
+    def shifts(self, x, shift):
+        return self(x + shift)
+
     def normalises(self, x):
         if x.abs().max() > 50:
             x = x / x.abs().max()

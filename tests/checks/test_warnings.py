@@ -91,6 +91,13 @@ def test_a_size_that_no_probe_takes_the_other_way_is_named(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("given", "warned"), [({}, True), ({"range": [0, 1]}, False), ({"fill": 0}, False)])
+def test_an_input_of_noise_beside_real_samples(tmp_path, given, warned):
+    inputs = with_data(tmp_path, noise(40, 8))["inputs"] | {"shift": {"shape": ["batch", 8], **given}}
+    warnings = staged(tmp_path, "Habits", PRUNED, call="shifts", inputs=inputs).warnings()
+    assert ("its input 'shift' was noise" in warnings.get("noise-samples", "")) == warned
+
+
 def test_a_warning_can_be_accepted(tmp_path):
     options = PRUNED | {"check": {"tolerance": 0.5, "accept": ["noise-samples"]}}
     results = staged(tmp_path, "Plain", options).check()

@@ -90,8 +90,8 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
         warn_of_fused_attention(model, [*trials.usual, *trials.padded], materials.warn)
     if may_freeze and not format_.keeps_control_flow():
         trials.probes.warn(materials.warn)
-    if standard.is_lossy and not (cases.has_samples or metric):
-        materials.warn("noise-samples", _judged_on_noise(model))
+    if standard.is_lossy and not metric and (doubt := _judged_on_noise(model, cases.has_samples)):
+        materials.warn("noise-samples", doubt)
 
     is_noisy = format_.is_graph() and bool(noise_of(model).operators)
     is_half = format_.holds_weights and (format_.options.dtype or "") in ("float16", "")
@@ -128,7 +128,20 @@ def _fixed_batches(trials: Trials) -> dict[str, int]:
     }
 
 
-def _judged_on_noise(model: ModelRunner) -> str:
+def _judged_on_noise(model: ModelRunner, has_samples: bool) -> str | None:
+    if has_samples:
+        state = model.spec.feeds.values()
+        for name, each in model.tensors.items():
+            if (
+                "float" in each.dtype
+                and (each.data, each.range, each.fill) == (None,) * 3
+                and name not in state
+            ):
+                return (
+                    f"it is lossy, and its input '{name}' was noise beside the real samples of the others. "
+                    "Give that input `data`, or a `range` or `fill` that fits its real values."
+                )
+        return None
     if model.data:
         return (
             "its samples had to be repeated to fill the inputs' sizes, so the error says little about real "
