@@ -110,6 +110,12 @@ def test_what_cannot_be_searched_is_said(project, artifact, keys, message):
     assert message in project.weightsmith("tune", "net:it", "--for", "latency", ok=False).output
 
 
+@pytest.mark.slow
+def test_a_missed_budget_points_to_tune(project):
+    fill(project, {"small": {"format": "onnx", "quantize": "dynamic", **BUDGET}})
+    assert "`weightsmith tune net:small --for size`" in project.doit(ok=False).output
+
+
 def test_the_base_of_a_variant_is_not_searched(project):
     half = {"format": "onnx", "from": "it", "dtype": "float16"}
     fill(project, {"it": {"format": "onnx", **BUDGET}, "half": half})

@@ -184,4 +184,7 @@ def _hints(part: Part, details: Details, error: OutputsDifferError, cases: Cases
             f"'{masks[0]}' holds random zeros and ones, and attention has no agreed result where all is "
             "masked: give it data, or `fill: 1` for all ones."
         )
+    is_searching = part.materials.half is not None
+    if format_.is_lossy() and cases.has_samples and not is_searching and format_.search_space():
+        hints.append(f"`weightsmith tune {format_.job.task} --for size` looks for options that pass.")
     return hints
