@@ -48,7 +48,14 @@ class Ranges:
         """Watches the values that the file declares as `dtype`."""
         model = files.outline(path)
         types = value_types(model)
-        made = [name for node in all_nodes(model.graph) if node.op_type != "Constant" for name in node.output]
+        weights = {tensor.name for tensor in model.graph.initializer}
+        # A tied embedding's transpose is a weight too, and measuring it would take another copy.
+        made = [
+            name
+            for node in all_nodes(model.graph)
+            if node.op_type != "Constant" and not (node.op_type == "Transpose" and node.input[0] in weights)
+            for name in node.output
+        ]
         self._names = list(dict.fromkeys(name for name in made if name and types.get(name) == dtype))
         self._inputs = [value.name for value in model.graph.input if types.get(value.name) == dtype]
         self.peaks: dict[str, float] = dict.fromkeys([*self._inputs, *self._names], 0.0)

@@ -35,6 +35,8 @@ def open_copy(model: onnx.ModelProto, folder: Path, threads: int, optimize: bool
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     # Run the nodes in the file's order, so that a value is freed as soon as it has been measured.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    # Both would keep what a run has freed, such as a widened or transposed embedding, and round it up.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     return _open(model.SerializeToString(), options, threads, optimize)
 
 
