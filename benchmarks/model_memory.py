@@ -1,6 +1,6 @@
 """Peak memory of one `doit` that makes half, ONNX, float16 and int8 artifacts of a model.
 
-python -m benchmarks.model_memory [--layers 12 120] [--keep DIR]
+python -m benchmarks.model_memory [--layers 12 120] [--gpt2-layers 2 12] [--keep DIR]
 
 Each layer has 16.8 MB of weights. 120 layers need 12 GB of disk.
 """
@@ -54,15 +54,28 @@ def write_project(root: Path, layers: int) -> float:
     return weights.nbytes / 1e6
 
 
+def write_gpt2(root: Path, layers: int) -> float:
+    """Its tied embedding of 154 MB is most of a model with few layers."""
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers))
+    model.save_pretrained(new_project(root) / "gpt2")
+    artifacts = RECIPE[RECIPE.index("artifacts:") :].format().replace("torch", "native")
+    (root / "recipes/net.yaml").write_text(f"source: {{path: gpt2}}\nkind: transformers\n{artifacts}")
+    return sum(each.nbytes for each in model.parameters()) / 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[12, 120])
+    parser.add_argument("--layers", type=int, nargs="*", default=[12, 120])
+    parser.add_argument("--gpt2-layers", type=int, nargs="*", default=[2, 12])
     parser.add_argument("--keep", type=Path, help="make the project in this folder, and leave it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         root = options.keep or Path(folder)
-        for layers in options.layers:
-            size, start = write_project(root, layers), time.monotonic()
+        models = [(write_project, n) for n in options.layers] + [(write_gpt2, n) for n in options.gpt2_layers]
+        for write, layers in models:
+            size, start = write(root, layers), time.monotonic()
             peak = peak_megabytes(Contender([[program("doit")]], root, lambda: forget_builds(root)))
             times, took = (peak - 500) / size, time.monotonic() - start
             print(f"{size:6.0f} MB of weights: {peak:6.0f} MB, or {times:.1f}× plus 500 MB, in {took:.0f} s")
