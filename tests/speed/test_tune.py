@@ -32,9 +32,9 @@ def own_files(project):
 
 @pytest.mark.slow
 def test_it_keeps_the_one_bad_layer_in_float_and_the_winner_builds(project):
-    fill(
-        project, {"small": {"format": "onnx", "quantize": "static", "calibration": {"x": "x.npy"}, **BUDGET}}
-    )
+    # This opset has no int4, whose 8-bit layers would win.
+    small = {"format": "onnx", "opset": 17, "quantize": "static", "calibration": {"x": "x.npy"}, **BUDGET}
+    fill(project, {"small": small})
     before = own_files(project)
     found, _ = tuned(project, "net:small", "--for", "size")
     assert own_files(project) == before
