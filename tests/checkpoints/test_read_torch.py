@@ -356,14 +356,14 @@ def test_nothing_is_imported_or_run(tmp_path):
     assert not trace.exists()
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-def test_many_small_tensors_are_read_with_few_openings(tmp_path, monkeypatch, legacy):
+def test_many_small_tensors_are_read_with_few_openings(tmp_path, monkeypatch):
     state = {f"{n}.weight": torch.randn(n % 97) for n in range(1500)}
-    weights, opened = weights_of(saved(tmp_path / "a.pt", state, legacy)), []
+    # The old layout orders its storages by their addresses in memory, so its openings are not counted.
+    assert_same(weights_of(saved(tmp_path / "old.pt", state, legacy=True)), state)
+    weights, opened = weights_of(saved(tmp_path / "a.pt", state)), []
     monkeypatch.setattr(SourceFile, "open", lambda self, real=SourceFile.open: opened.append(1) or real(self))
     assert_same(weights, state)
-    # The old layout orders its storages by their addresses in memory.
-    assert legacy or len(opened) < len(state) / 20
+    assert len(opened) < len(state) / 20
 
 
 def test_a_small_tensor_that_was_read_ahead_is_held_to_its_crc(tmp_path):

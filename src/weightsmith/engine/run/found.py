@@ -15,7 +15,7 @@ from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.formats.command_files import files_of
 from weightsmith.storage.libraries import distributions_of
 from weightsmith.watching.hooks.files import is_unchanged
-from weightsmith.watching.hooks.origins import is_below
+from weightsmith.watching.hooks.origins import is_below, upward
 from weightsmith.watching.modules import module_location
 from weightsmith.watching.watch import Event
 
@@ -136,7 +136,7 @@ class FoundFacts:
             str(up) for folder in {*map(os.path.dirname, there)} for up in (folder, *Path(folder).parents)
         }
         above |= {
-            str(up) for folder in list(self._own_names) if self._own_names[folder] for up in _up(folder)
+            str(up) for folder in list(self._own_names) if self._own_names[folder] for up in upward(folder)
         }
         near = read | {os.path.dirname(path) for path in there}
         walks_project = any(event.kind == "list" and event.name == self._root for event in events)
@@ -153,16 +153,16 @@ class FoundFacts:
                 yield event
 
     def _is_written(self, path: str) -> bool:
-        return not self._written.isdisjoint(_up(path))
+        return not self._written.isdisjoint(upward(path))
 
     def _is_output(self, path: str) -> bool:
-        return not self._observer.outputs.isdisjoint(_up(path))
+        return not self._observer.outputs.isdisjoint(upward(path))
 
     def _is_hidden(self, path: str) -> bool:
         """Whether it is in a hidden folder outside the project, where libraries keep settings and keys."""
         return not is_below(path, self._root) and any(
             os.path.basename(up).startswith((".", "AppData")) and not is_below(self._root, up)
-            for up in _up(path)
+            for up in upward(path)
         )
 
     def _is_download(self, path: str) -> bool:
@@ -183,11 +183,3 @@ def _keys_by_name(event: Event) -> list[str]:
         return []
     versions = [f"imports:{distribution}" for distribution in distributions_of(event.name)]
     return versions if event.kind == "loaded" else [*versions, f"module:{event.name}"]
-
-
-def _up(path: str) -> Iterator[str]:
-    """The path, and the folders above it."""
-    while True:
-        yield path
-        if path == (path := os.path.dirname(path)):
-            return

@@ -46,7 +46,13 @@ def is_weight(value: ir.Value) -> bool:
     return any(position in WEIGHT_INPUTS.get(node.op_type, ()) for node, position in value.uses())
 
 
-def own_names(model: ir.Model, state: Mapping[str, Any]) -> dict[str, str]:
+def names_in(model: ir.Model, state: Mapping[str, Any]) -> Details:
+    """The details that lead from a graph's weights to the state dict's names."""
+    found = {"own_names": _own_names(model, state), "tied": _tied_names(state)}
+    return {key: names for key, names in found.items() if names}
+
+
+def _own_names(model: ir.Model, state: Mapping[str, Any]) -> dict[str, str]:
     """The state dict's name for each weight that the exporter made another name up for."""
     found = {}
     for value in weights_of(model):
@@ -55,7 +61,7 @@ def own_names(model: ir.Model, state: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def tied_names(state: Mapping[str, Any]) -> list[list[str]]:
+def _tied_names(state: Mapping[str, Any]) -> list[list[str]]:
     """The names of each tensor that has several. A graph knows it by only one of them."""
     names: dict[object, list[str]] = {}
     for name, tensor in state.items():

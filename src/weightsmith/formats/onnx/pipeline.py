@@ -11,7 +11,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
-from weightsmith.formats.onnx.layers import kept_nodes, own_names, tied_names
+from weightsmith.formats.onnx.layers import kept_nodes, names_in
 from weightsmith.formats.onnx.noise import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.ports import name_ports, read_signature
 from weightsmith.formats.onnx.quantize import quantize, warn_of_own_operators
@@ -49,10 +49,7 @@ def write_onnx(
         else:
             chosen, details = choose_export(graph, settings, materials, runtime, scratch / path.name)
             model = files.load(chosen.path)
-            if renamed := own_names(model, graph.module.model.state_dict()):
-                details["own_names"] = renamed
-            if tied := tied_names(graph.module.model.state_dict()):
-                details["tied"] = tied
+            details |= names_in(model, graph.module.model.state_dict())
             if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):
                 finished = chosen.path
         signature = read_signature(model.graph)

@@ -35,8 +35,7 @@ class Layers:
     def __init__(self, search: Search) -> None:
         self._search = search
         self.sizes: Counter[str] = Counter()
-        # Each layer's error, by the modes that have been measured.
-        self._errors: dict[str, dict[str, float]] = {}
+        self._rankings: dict[str, list[str]] = {}
         convolutions = 0
         for part, details in search.plain:
             for name, weights in _open(part, details)[1].items():
@@ -46,9 +45,14 @@ class Layers:
 
     def ranked(self, mode: str) -> list[str]:
         """First the layer that takes away most error for the size that it adds, if it is kept in float."""
-        errors = self._errors.setdefault(mode, {})
+        if mode not in self._rankings:
+            self._rankings[mode] = self._rank(mode)
+        return self._rankings[mode]
+
+    def _rank(self, mode: str) -> list[str]:
+        errors: dict[str, float] = {}
         seconds = self._search.seconds_left * _SHARE_OF_TIME / len(self._search.plain)
-        for part, details in () if errors else self._search.plain:
+        for part, details in self._search.plain:
             for name, error in _errors(part, details, mode, seconds).items():
                 errors[name] = errors.get(name, 0) + error
         return sorted(filter(errors.get, errors), key=lambda name: -errors[name] / self.sizes[name])

@@ -18,7 +18,7 @@ from typing import Any
 
 from .callers import Caller, Report, find_caller
 from .companions import companions_of
-from .origins import USER, busy, origin_of
+from .origins import USER, busy, origin_of, upward
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _DEVICES = ("/dev/", "/proc/", "/sys/")
@@ -201,10 +201,7 @@ class FileHooks:
         self._made(folder, new)
 
     def _is_through_own_link(self, path: str) -> bool:
-        while self._own_links and path not in self._own_links:
-            if path == (path := os.path.dirname(path)):
-                return False
-        return bool(self._own_links)
+        return bool(self._own_links) and not self._own_links.isdisjoint(upward(path))
 
     def _changed(self, folder: int | None, *paths: object) -> None:
         # A path that is relative to an open folder can't be told from here.

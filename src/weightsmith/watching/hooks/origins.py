@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from functools import cache
 
 PYTHON, LIBRARY, OURS, USER = "python", "library", "ours", "user"
@@ -40,6 +41,14 @@ busy = _Busy()
 def is_below(path: str, folder: str) -> bool:
     """Whether a normalised path is the folder or lies in it."""
     return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def upward(path: str) -> Iterator[str]:
+    """The path, and the folders above it."""
+    while True:
+        yield path
+        if path == (path := os.path.dirname(path)):
+            return
 
 
 def follow(modules: set[str]) -> None:
