@@ -275,6 +275,16 @@ def test_many_views_of_one_storage_read_it_about_twice(save, bytes_read):
     assert sum(bytes_read) < 2.1 * 200 * 500 * 4
 
 
+def test_readers_that_take_turns_in_distant_parts_of_a_file_read_it_once(tmp_path, bytes_read):
+    parts = torch.randn(400, 500)
+    weights = weights_of(saved(tmp_path / "a.pt", {str(n): parts[n] for n in range(400)}, legacy=True))
+    bytes_read.clear()
+    for step in range(100):
+        for index in range(step, 400, 100):
+            assert weights[str(index)].array().tobytes() == raw(parts[index])
+    assert sum(bytes_read) < 2 * parts.nbytes
+
+
 def test_optimizer_state_is_never_read(tmp_path):
     model = network()
     optimizer = adam_state(model)

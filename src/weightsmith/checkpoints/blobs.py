@@ -12,20 +12,22 @@ import numpy as np
 
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.errors import WeightsmithError
+from weightsmith.tensors.parallel import MOST_THREADS
 from weightsmith.tensors.tensor import Array
 
 # Gives `length` bytes from `start` in a new array.
 ReadAt = Callable[[int, int], Array]
 
-# Opening the file for each of many small tensors would take longer than all other work on them.
+# Small reads are served from blocks. Opening the file for each of many small tensors would take longer
+# than all other work on them.
 _SMALL_READ = 4 << 10
-_READ_AHEAD = 64 << 10
+_BLOCK = 64 << 10
 
 
 class SourceFile:
     """A file as it was when the checkpoint was opened. Offsets into any later one would mean nothing."""
 
-    __slots__ = ("_absolute", "_ahead", "_identity", "path", "size")
+    __slots__ = ("_absolute", "_blocks", "_identity", "_lock", "path", "size")
 
     def __init__(self, path: Path) -> None:
         if "\0" in str(path):
@@ -35,8 +37,8 @@ class SourceFile:
         status = os.stat(self._absolute)
         self.size = status.st_size
         self._identity = (status.st_size, status.st_mtime_ns)
-        # Where the last small read began, and the bytes from there on.
-        self._ahead = 0, b""
+        self._blocks: dict[int, bytes] = {}
+        self._lock = threading.Lock()
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:
@@ -60,15 +62,22 @@ class SourceFile:
         return data
 
     def read_bytes(self, start: int, length: int) -> bytes:
-        at, ahead = self._ahead
-        if at <= start <= at + len(ahead) - length:
-            return ahead[start - at : start - at + length]
-        with self.open() as stream:
-            if length > _SMALL_READ or start + length >= self.size:
+        if length > _SMALL_READ or not 0 <= start < self.size - length:
+            with self.open() as stream:
                 return self.read(stream, start, length).tobytes()
-            ahead = self.read(stream, start, min(_READ_AHEAD, self.size - start)).tobytes()
-        self._ahead = start, ahead
-        return ahead[:length]
+        number, at = divmod(start, _BLOCK)
+        with self._lock:
+            block = self._blocks[number] = self._blocks.pop(number, b"") or self._read_block(number)
+            # One block is kept for each thread, or they would keep taking it from each other.
+            if len(self._blocks) > MOST_THREADS:
+                del self._blocks[next(iter(self._blocks))]
+        return block[at : at + length]
+
+    def _read_block(self, number: int) -> bytes:
+        """A block, and enough of the next that no small read crosses its end."""
+        start = number * _BLOCK
+        with self.open() as stream:
+            return self.read(stream, start, min(_BLOCK + _SMALL_READ, self.size - start)).tobytes()
 
     def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
         if 0 < length <= min(step, _SMALL_READ):
@@ -139,7 +148,8 @@ class InnerFile(SourceFile):
     __slots__ = ("_reader",)
 
     def __init__(self, path: Path, size: int, reader: Callable[[], AbstractContextManager[ReadAt]]) -> None:
-        self.path, self.size, self._reader, self._ahead = path, size, reader, (0, b"")
+        self.path, self.size, self._reader = path, size, reader
+        self._blocks, self._lock = {}, threading.Lock()
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:
