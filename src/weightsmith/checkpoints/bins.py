@@ -15,9 +15,10 @@ from weightsmith.checkpoints.folders import leaves_folder
 from weightsmith.checkpoints.json_text import parse_json
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
-from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.flat_names import check_file_names, dashed, file_stem
+from weightsmith.tensors.batches import tensor_bytes
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor

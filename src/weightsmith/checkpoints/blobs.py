@@ -120,8 +120,8 @@ class Blob(ABC):
             for at in range(start, start + length, step):
                 yield read(at, min(step, start + length - at))
 
-    def read_bytes(self) -> bytes:
-        return b"".join(piece.data for piece in self.pieces(0, self.size, 1 << 20))
+    def read_bytes(self, start: int, length: int) -> bytes:
+        return b"".join(piece.data for piece in self.pieces(start, length, 1 << 20))
 
 
 class FileBlob(Blob):
@@ -135,6 +135,9 @@ class FileBlob(Blob):
 
     def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
         return self.file.pieces(self.start + start, length, step)
+
+    def read_bytes(self, start: int, length: int) -> bytes:
+        return self.file.read_bytes(self.start + start, length)
 
     @contextmanager
     def reader(self) -> Iterator[ReadAt]:

@@ -9,10 +9,11 @@ from weightsmith.checkpoints.limits import PastLimit
 from weightsmith.tensors.tensor import Tensor
 
 BRANCHES = (dict, list, tuple, Inert)
+_TENSORS = (Tensor, Unreadable)
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor | Unreadable)
+    return isinstance(value, _TENSORS)
 
 
 def is_module(node: Any) -> bool:
@@ -33,7 +34,7 @@ def children(node: Any) -> Mapping[str, Any]:
         return {str(index): item for index, item in enumerate(node)}
     if not isinstance(node, dict):
         return {}
-    if all(type(key) is str for key in node):
+    if set(map(type, node)) <= {str}:
         return node
     named: dict[str, Any] = {}
     for index, (key, value) in enumerate(node.items()):
@@ -57,7 +58,7 @@ def tensors_in(node: Any, seen: set[int] | None = None) -> Iterator[Tensor | Unr
         if not isinstance(node, (Tensor, *BRANCHES)) or id(node) in seen:
             continue
         seen.add(id(node))
-        if isinstance(node, Tensor | Unreadable):
+        if isinstance(node, _TENSORS):
             yield node
         elif isinstance(node, Inert):
             todo += (node.arguments, node.state, node.elements, node.items)

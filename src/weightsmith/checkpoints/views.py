@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, Self
 
 import numpy as np
 
@@ -38,7 +39,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@lru_cache(1024)
+def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
@@ -59,16 +61,15 @@ class StoredTensor(Tensor):
         strides: tuple[int, ...] | None = None,
         big_endian: bool = False,
     ) -> None:
-        super().__init__(dtype, shape)
-        self.blob = blob
+        self.dtype, self.shape, self.blob = dtype, tuple(shape), blob
         self._start = start
-        self._strides = None if strides is None or strides == c_strides(shape) else strides
+        self._strides = None if strides is None or strides == c_strides(self.shape) else strides
         self._big_endian = big_endian
-        size = self.size
+        size = math.prod(shape)
         span = size if self._strides is None else _span(shape, self._strides)
-        if size and start + span * dtype.itemsize > blob.size:
+        if size and start + span * dtype.storage.itemsize > blob.size:
             raise Malformed(f"a tensor ({self}) reaches outside its storage of {blob.size:,} bytes")
-        if size > max(span, limits.UNSTORED_ELEMENTS):
+        if size > span and size > limits.UNSTORED_ELEMENTS:
             raise PastLimit(limits.UNSTORED_ELEMENTS, "elements for an expanded tensor")
 
     def chunks(self) -> Iterator[Array]:
@@ -82,6 +83,16 @@ class StoredTensor(Tensor):
         for piece in pieces:
             chunk = piece.view(self.dtype.storage)
             yield chunk.byteswap() if self._big_endian else chunk
+
+    @classmethod
+    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
+        streamed = super().read_batch
+        return [
+            streamed([tensor])[0]
+            if tensor._strides or tensor._big_endian or not (length := tensor.nbytes)
+            else tensor.blob.read_bytes(tensor._start, length)
+            for tensor in tensors
+        ]
 
     def read_into(self, target: Array, corner: Sequence[int]) -> None:
         """Fill `target` with the part of its own shape that begins at these indices."""
@@ -176,7 +187,7 @@ def _from_tiles(buffer: Array, box: Box, tiles: Sequence[Box], scratch: Scratch)
         tile_shape = [len(along) for along in tile]
         common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, tile, strict=True)]
         if all(common):
-            inside = zip(common, tile, c_strides(tile_shape), strict=True)
+            inside = zip(common, tile, c_strides(tuple(tile_shape)), strict=True)
             first = tile_start + sum((part.start - whole.start) * stride for part, whole, stride in inside)
             where = zip(common, box, strict=True)
             target = block[tuple(slice(c.start - b.start, c.stop - b.start) for c, b in where)]

@@ -1,13 +1,14 @@
 """Holds the weights read from a staged file to those that were meant to go into it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 from zlib_ng.zlib_ng import crc32
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
+from weightsmith.tensors.batches import Pieces, map_bytes, read_small
 from weightsmith.tensors.digests import data_digest
-from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
 
@@ -33,9 +34,16 @@ class _ChecksummedTensor(Tensor):
                 self.checksum = checksum
             yield chunk
 
+    @classmethod
+    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
+        batch = read_small([tensor._tensor for tensor in tensors])
+        for tensor, data in zip(tensors, batch, strict=True):
+            tensor.checksum = crc32(data)
+        return batch
+
 
 def with_checksums(weights: Weights) -> Weights:
-    return weights.map(lambda _, tensor: _ChecksummedTensor(tensor))
+    return weights.wrap(_ChecksummedTensor)
 
 
 @contextmanager
@@ -53,21 +61,17 @@ def compare_tensors(found: Weights, expected: Weights, threads: int | None) -> N
     """The names, dtypes, shapes and bytes."""
     if missing := [name for name in expected if name not in found]:
         raise CheckError(f"read back, it lacks {listing(missing)}")
-    if strangers := [name for name in found if name not in expected]:
+    if len(found) > len(expected):
+        strangers = [name for name in found if name not in expected]
         raise CheckError(f"read back, it has tensors that it shouldn't: {listing(strangers)}")
-    pairs: dict[tuple[Tensor, Tensor], str] = {}
-    for name, wanted in expected.items():
-        if (found[name].dtype.name, found[name].shape) != (wanted.dtype.name, wanted.shape):
-            raise CheckError(f"read back, '{name}' is {found[name]!r} and not {wanted!r}")
-        pairs.setdefault((found[name], wanted), name)
-
-    def is_same(pair: tuple[Tensor, Tensor]) -> bool:
-        wanted = _checksum(pair[1])
-        with reading_back():
-            return _checksum(pair[0]) == wanted
-
-    same = parallel_map(is_same, pairs, threads_for([wanted.nbytes for _, wanted in pairs], threads))
-    if wrong := [name for name, equal in zip(pairs.values(), same, strict=True) if not equal]:
+    stored = [found[name] for name in expected]
+    for (name, wanted), tensor in zip(expected.items(), stored, strict=True):
+        if tensor.shape != wanted.shape or tensor.dtype.name != wanted.dtype.name:
+            raise CheckError(f"read back, '{name}' is {tensor!r} and not {wanted!r}")
+    written = _checksums(list(expected.values()), threads)
+    with reading_back():
+        read = _checksums(stored, threads)
+    if wrong := [name for name, one, other in zip(expected, written, read, strict=True) if one != other]:
         raise CheckError(f"read back, the values of {listing(wrong)} are not those that were written")
 
 
@@ -87,14 +91,21 @@ def compare_state_dicts(found: Weights, expected: Weights) -> None:
 
 
 def _ties(weights: Weights) -> set[tuple[str, ...]]:
-    groups = weights.names_by_tensor().items()
+    has_ties = len(set(weights.values())) < len(weights)
+    groups = weights.names_by_tensor().items() if has_ties else ()
     return {tuple(names) for tensor, names in groups if len(names) > 1 and tensor.size}
 
 
-def _checksum(tensor: Tensor) -> int:
-    if isinstance(tensor, _ChecksummedTensor) and tensor.checksum is not None:
-        return tensor.checksum
+def _checksums(tensors: list[Tensor], threads: int | None) -> list[int | None]:
+    """A tied tensor is read once, and one that a writer has streamed is not read again."""
+    known = {each: each.checksum if isinstance(each, _ChecksummedTensor) else None for each in tensors}
+    unread = [tensor for tensor, checksum in known.items() if checksum is None]
+    known.update(zip(unread, map_bytes(_checksum, unread, threads), strict=True))
+    return [known[tensor] for tensor in tensors]
+
+
+def _checksum(_: int, pieces: Pieces) -> int:
     checksum = 0
-    for chunk in tensor.chunks():
-        checksum = crc32(chunk.view("u1").data, checksum)
+    for piece in pieces:
+        checksum = crc32(piece, checksum)
     return checksum

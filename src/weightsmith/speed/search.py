@@ -97,7 +97,7 @@ class Searcher:
         try:
             format_, materials = self._prepare(wanted, label)
             path = folder / format_.job.file
-            details = json.loads(json.dumps(strict_json(write_artifact(format_, materials, path))))
+            details = strict_json(write_artifact(format_, materials, path))
             candidate = replace(
                 candidate, size=sum((folder / file).stat().st_size for file in files_under(folder))
             )

@@ -56,10 +56,13 @@ class Secrets:
         return _without([*self._phrases, *words, *(self._keys if is_variable else ())], redact(text))
 
     def hide_in(self, data: Any, is_variable: bool = False) -> Any:
+        return self._hide_in(data, is_variable) if self._urls or "://" in repr(data) else data
+
+    def _hide_in(self, data: Any, is_variable: bool = False) -> Any:
         if isinstance(data, dict):
-            return {self.hide_in(key): self.hide_in(value, is_variable) for key, value in data.items()}
+            return {self._hide_in(key): self._hide_in(value, is_variable) for key, value in data.items()}
         if isinstance(data, list | tuple):
-            return [self.hide_in(item, is_variable) for item in data]
+            return [self._hide_in(item, is_variable) for item in data]
         return self.hide(data, is_variable) if isinstance(data, str) else data
 
     def hide_in_file(self, path: Path) -> None:

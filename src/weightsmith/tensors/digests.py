@@ -1,12 +1,12 @@
 """Digests of tensors' content, whatever container holds them."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from blake3 import blake3
 
-from weightsmith.tensors.parallel import parallel_map, threads_for
+from weightsmith.tensors.batches import map_bytes, read_small
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
 
@@ -35,10 +35,17 @@ class DigestingTensor(Tensor):
         if hasher is not None:
             self.digest = hasher.hexdigest()
 
+    @classmethod
+    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
+        batch = read_small([tensor._tensor for tensor in tensors])
+        for tensor, data in zip(tensors, batch, strict=True):
+            tensor.digest = tensor.digest or blake3(repr(tensor).encode() + data).hexdigest()
+        return batch
+
 
 def tensor_digest(tensor: Tensor) -> str:
     """BLAKE3 of the dtype and shape as text (`float32 [2, 3]`), then the bytes in C order."""
-    digesting = tensor if isinstance(tensor, DigestingTensor) else DigestingTensor(tensor)
+    digesting = _digesting(tensor)
     if digesting.digest is None:
         for _ in digesting.chunks():
             pass
@@ -48,15 +55,14 @@ def tensor_digest(tensor: Tensor) -> str:
 
 def tensor_digests(weights: Weights, threads: int | None = None) -> dict[str, str]:
     """The digest of each tensor, by name."""
-    distinct = list(weights.names_by_tensor())
-    digests = dict(
-        zip(
-            distinct,
-            parallel_map(tensor_digest, distinct, threads_for([t.nbytes for t in distinct], threads)),
-            strict=True,
-        )
-    )
-    return {name: digests[tensor] for name, tensor in weights.items()}
+    digesting = {tensor: _digesting(tensor) for tensor in weights.values()}
+    unread = [tensor for tensor in digesting.values() if not tensor.digest]
+    map_bytes(lambda _, pieces: sum(map(len, pieces)), unread, threads)
+    return {name: tensor_digest(digesting[tensor]) for name, tensor in weights.items()}
+
+
+def _digesting(tensor: Tensor) -> DigestingTensor:
+    return tensor if isinstance(tensor, DigestingTensor) else DigestingTensor(tensor)
 
 
 def weights_digest(weights: Weights, digests: Mapping[str, str]) -> str:

@@ -1,9 +1,9 @@
 """Tensors that know their dtype and shape, and yield their elements only when asked."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ CHUNK = 1 << 18
 np.empty(8 << 20, np.uint8)
 
 
-class Tensor(ABC):
+# It is no ABC, because that makes isinstance several times slower.
+class Tensor:
     """A lazy tensor. One object under two names is a tie; equal content in two objects is not."""
 
     __slots__ = ("dtype", "shape")
@@ -37,13 +38,18 @@ class Tensor(ABC):
         The caller may keep a chunk but not write to it. Calls are independent, also across threads.
         """
 
+    @classmethod
+    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
+        """The bytes of each of some small tensors, as `chunks` gives them. A subclass may be quicker."""
+        return [b"".join(chunk.view("u1").data for chunk in tensor.chunks()) for tensor in tensors]
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.storage.itemsize
 
     def array(self) -> Array:
         """The whole tensor in a new array. Streaming code does not call this."""
@@ -55,7 +61,7 @@ class Tensor(ABC):
         return flat.reshape(self.shape)
 
     def __repr__(self) -> str:
-        return f"{self.dtype} {list(self.shape)}"
+        return f"{self.dtype.name} {list(self.shape)}"
 
 
 class ArrayTensor(Tensor):

@@ -60,5 +60,12 @@ class Weights(Mapping[str, Tensor]):
 
     def map(self, change: Callable[[list[str], Tensor], Tensor]) -> "Weights":
         """Replace each distinct tensor by `change(names, tensor)`, so that ties stay ties."""
-        changed = {tensor: change(names, tensor) for tensor, names in self.names_by_tensor().items()}
-        return self.with_tensors({name: changed[tensor] for name, tensor in self._tensors.items()})
+        names = self.names_by_tensor()
+        return self.wrap(lambda tensor: change(names[tensor], tensor))
+
+    def wrap(self, change: Callable[[Tensor], Tensor]) -> "Weights":
+        """As `map`, for a change that needs no names."""
+        changed = {tensor: change(tensor) for tensor in dict.fromkeys(self.values())}
+        return self.with_tensors(
+            dict(zip(self._tensors, map(changed.__getitem__, self.values()), strict=True))
+        )

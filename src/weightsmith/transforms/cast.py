@@ -1,14 +1,16 @@
 """`dtype`, `keep_dtype` and `on_overflow`: a lazy cast that measures what it loses while it streams."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, groupby, pairwise
+from typing import Any, Self
 
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.tensors.batches import read_small
 from weightsmith.tensors.dtypes import DTYPES, FLOAT16, FLOAT64, DType
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Array, Tensor
@@ -40,6 +42,13 @@ class _Loss:
     non_finite: int = 0
     flushed_to_zero: int = 0
 
+    def relative_error(self) -> float:
+        if not 0 < self.squared_norm < math.inf:
+            # Only float64 has squares outside float64's range, and a cast loses such values entirely.
+            return float(bool(self.overflow or self.flushed_to_zero))
+        # The last digits of the sums depend on the width of the CPU's vectors.
+        return float(f"{math.sqrt(self.squared_error / self.squared_norm):.3g}")
+
 
 class _CastTensor(Tensor):
     """A floating tensor in `dtype`, which may be its own. It has its `loss` once it has been streamed."""
@@ -49,7 +58,7 @@ class _CastTensor(Tensor):
     def __init__(self, name: str, source: Tensor, dtype: DType, clamps: bool) -> None:
         super().__init__(dtype, source.shape)
         self.name, self.source, self._clamps = name, source, clamps
-        self.loss: _Loss | None = None if source.size else _Loss()
+        self.loss: _Loss | None = _Loss() if 0 in source.shape else None
 
     def chunks(self) -> Iterator[Array]:
         unchanged = self.dtype is self.source.dtype
@@ -64,6 +73,43 @@ class _CastTensor(Tensor):
             if not left:
                 self.loss = loss
             yield result
+
+    @classmethod
+    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
+        batch = []
+        for _, run in groupby(
+            tensors, lambda each: (each.source.dtype.name, each.dtype.name, 0 in each.shape)
+        ):
+            alike = list(run)
+            batch += cls._cast_together(alike) or super().read_batch(alike)
+        return batch
+
+    @classmethod
+    def _cast_together(cls, tensors: Sequence[Self]) -> list[bytes] | None:
+        """Tensors with the same two dtypes, cast as one array. Gives None if some value needs care."""
+        source, target = tensors[0].source.dtype, tensors[0].dtype
+        if source is FLOAT64 or 0 in tensors[0].shape:
+            return None
+        batch = read_small([tensor.source for tensor in tensors])
+        singles = widen(np.frombuffer(b"".join(batch), source.storage), source)
+        if not math.isfinite(sum_of_squares(singles)):
+            return None
+        if target is source:
+            for tensor in tensors:
+                tensor.loss = _Loss()
+            return batch
+        result = narrow(singles, target)
+        rounded = widen(result, target)
+        if not math.isfinite(sum_of_squares(rounded)):
+            return None
+        width, data = target.itemsize, result.tobytes()
+        bounds = [0, *accumulate(tensor.size for tensor in tensors)]
+        terms = np.square(singles - rounded, dtype="f8"), np.square(singles, dtype="f8")
+        errors, norms = (np.add.reduceat(each, bounds[:-1]).tolist() for each in terms)
+        flushed = np.add.reduceat((rounded == 0) & (singles != 0), bounds[:-1], dtype="i8").tolist()
+        for tensor, error, norm, zeros in zip(tensors, errors, norms, flushed, strict=True):
+            tensor.loss = _Loss(error, norm, 0, 0, zeros)
+        return [data[start * width : end * width] for start, end in pairwise(bounds)]
 
     def measured(self) -> _Loss:
         if self.loss is None:
@@ -135,19 +181,27 @@ class CastReport:
         `error` is the relative L2 error. A tied tensor counts once, under its first name.
         """
         rows: dict[str, dict[str, Any]] = {}
+        # Most rows hold only an error of three digits, so 100,000 tensors can share a few hundred.
+        shared: dict[float, dict[str, Any]] = {}
+        total = _Loss()
         for tensor in self._tensors:
             loss = tensor.measured()
-            row: dict[str, Any] = {key: getattr(loss, key) for key in _COUNTS if getattr(loss, key)}
+            total.squared_error += loss.squared_error
+            total.squared_norm += loss.squared_norm
+            row: dict[str, Any] = {"error": loss.relative_error()}
+            if loss.overflow or loss.non_finite or loss.flushed_to_zero:
+                for key in _COUNTS:
+                    row |= {key: count} if (count := getattr(loss, key)) else {}
+                    setattr(total, key, getattr(total, key) + count)
             if tensor.source in self._spared:
                 row |= {"overflow": self._spared[tensor.source], "kept": tensor.dtype.name}
-            if row or tensor.dtype is not tensor.source.dtype:
-                rows[tensor.name] = {"error": _relative_error([loss])} | row
-        return {
-            "dtype": self._dtype,
-            "error": _relative_error([tensor.measured() for tensor in self._tensors]),
-            **{key: sum(row.get(key, 0) for row in rows.values()) for key in _COUNTS},
-            "tensors": rows,
-        }
+            if len(row) > 1:
+                rows[tensor.name] = row
+            elif tensor.dtype is not tensor.source.dtype:
+                rows[tensor.name] = shared.setdefault(row["error"], row)
+        counts = {key: getattr(total, key) for key in _COUNTS}
+        counts["overflow"] += sum(self._spared.values())
+        return {"dtype": self._dtype, "error": total.relative_error(), **counts, "tensors": rows}
 
 
 def cast(
@@ -169,16 +223,17 @@ def cast(
         ]
         counts = parallel_map(lambda tensor: _count_overflow(tensor, target), candidates, threads)
         spared = {tensor: count for tensor, count in zip(candidates, counts, strict=True) if count}
+    first_names = {tensor: name for name, tensor in reversed(list(weights.items()))}
     floating: list[_CastTensor] = []
 
-    def change(names: list[str], tensor: Tensor) -> Tensor:
+    def change(tensor: Tensor) -> Tensor:
         if not tensor.dtype.is_floating:
             return tensor
         dtype = tensor.dtype if target is None or tensor in kept or tensor in spared else target
-        floating.append(_CastTensor(names[0], tensor, dtype, options.on_overflow == "clamp"))
+        floating.append(_CastTensor(first_names[tensor], tensor, dtype, options.on_overflow == "clamp"))
         return floating[-1]
 
-    return weights.map(change), CastReport(options.dtype, floating, spared)
+    return weights.wrap(change), CastReport(options.dtype, floating, spared)
 
 
 def describe_cast(details: dict[str, Any]) -> str:
@@ -200,12 +255,3 @@ def _count_overflow(tensor: Tensor, target: DType) -> int:
         if not math.isfinite(sum_of_squares(rounded)):
             count += int(np.count_nonzero(np.isinf(rounded) & np.isfinite(values(chunk, tensor.dtype))))
     return count
-
-
-def _relative_error(losses: list[_Loss]) -> float:
-    error, norm = sum(loss.squared_error for loss in losses), sum(loss.squared_norm for loss in losses)
-    if not 0 < norm < math.inf:
-        # Only float64 has squares outside float64's range, and a cast loses such values entirely.
-        return float(any(loss.overflow or loss.flushed_to_zero for loss in losses))
-    # The last digits of the sums depend on the width of the CPU's vectors.
-    return float(f"{math.sqrt(error / norm):.3g}")

@@ -1,7 +1,8 @@
 """`unwrap`, `strip_prefix` and `rename`: from a checkpoint's names to the model's."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
 
+T = TypeVar("T")
 # Gives a name's new form, or None to leave that entry out.
 Renaming = Callable[[str], str | None]
 
@@ -74,19 +76,25 @@ def unwrapping_for(names: Collection[str]) -> Callable[[str], str]:
 def rename(weights: Weights, renaming: Renaming) -> Weights:
     """Rename the tensors, the extras and the modules in the metadata alike."""
     old_by_new: dict[str, str] = {}
-    for old in (*weights, *weights.extras):
-        if (new := renaming(old)) is not None and old_by_new.setdefault(new, old) != old:
-            raise WeightsmithError(f"source: both '{old_by_new[new]}' and '{old}' would be named '{new}'")
+
+    def renamed(entries: Mapping[str, T]) -> dict[str, T]:
+        found = {}
+        for old, value in entries.items():
+            if (new := renaming(old)) is not None:
+                if old_by_new.setdefault(new, old) != old:
+                    raise WeightsmithError(
+                        f"source: both '{old_by_new[new]}' and '{old}' would be named '{new}'"
+                    )
+                found[new] = value
+        return found
+
+    tensors, extras = renamed(weights), renamed(weights.extras)
     metadata = {}
     # A wrapper and the module inside it get one name; the module comes later, and wins.
     for module, versions in weights.metadata.items():
         if (new := renaming(f"{module}." if module else "")) is not None:
             metadata[new.removesuffix(".")] = versions
-    return Weights(
-        {new: weights[old] for new, old in old_by_new.items() if old in weights},
-        metadata,
-        {new: weights.extras[old] for new, old in old_by_new.items() if old in weights.extras},
-    )
+    return Weights(tensors, metadata, extras)
 
 
 def _without_wrappers(name: str) -> str:

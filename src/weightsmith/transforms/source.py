@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on
+from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.oddities import oddity_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
@@ -46,6 +46,11 @@ class LoadedSource:
     notes: Callable[[], list[str]] = list
     # The names of the tensors that a mask has pruned.
     masked: frozenset[str] = frozenset()
+
+    @cached_property
+    def other_entries(self) -> list[str]:
+        """The keys that stand beside the weights in the checkpoint."""
+        return [key for key in top_level_keys(self.checkpoint) if key != self.place]
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """Stand-ins for the functions with which torch's pickles rebuild their tensors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from weightsmith.checkpoints.blobs import Blob
 from weightsmith.checkpoints.inert import Global, Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed, PastLimit
 from weightsmith.checkpoints.pickles.torch_quantized import quantized
+from weightsmith.checkpoints.pickles.torch_records import RECORD, memo_index, value_of
 from weightsmith.checkpoints.pickles.unpickle import Unpickler
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.tensors.dtypes import DTYPES, DType
@@ -37,6 +39,7 @@ _STORAGE_DTYPES = {
     "QUInt4x2Storage": "uint8",
     "QUInt2x4Storage": "uint8",
 }
+_MOST_FORMS = 1024
 
 QUANTIZED = "is packed by torch.ao, and can't be unpacked. Use the checkpoint from before quantizing."
 _SHARD = (
@@ -52,12 +55,23 @@ _UNREADABLE = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Storage:
     blob: Blob
     dtype: DType
     # In bytes. Only old files have storages that are views of another.
     start: int = 0
+
+
+class _View(NamedTuple):
+    """Which elements of a storage make up a tensor. `start` is in bytes."""
+
+    dtype_name: str
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    negated: bool
+    conjugated: bool
 
 
 class TorchUnpickler(Unpickler):
@@ -68,7 +82,9 @@ class TorchUnpickler(Unpickler):
         self.storages: dict[str, Storage] = {}
         self._blob_for = blob_for
         self._big_endian = big_endian
-        self._views: dict[tuple[Any, ...], Tensor] = {}
+        self._tensors: defaultdict[_View, dict[Blob, Tensor]] = defaultdict(dict)
+        # Most records differ only in their storage's key. These are the size and the view of each such form.
+        self._forms: dict[tuple[bytes, ...], tuple[int, _View]] = {}
         self._tensor_count = 0
         # The storages that hold several quantized elements in a byte.
         self._sub_byte: set[Blob] = set()
@@ -94,6 +110,35 @@ class TorchUnpickler(Unpickler):
             **{name: _always_unreadable(reason) for name, reason in _UNREADABLE.items()},
         }
 
+    def shortcut(self, data: bytes, at: int, memo: dict[int, Any]) -> tuple[Any, int] | None:
+        record = RECORD.match(data, at)
+        if not record or self._blob_for is None:
+            return None
+        digits, key_length, key_put = record.group("key", "key_length", "key_put")
+        form = record.group("function", "kind", "count", "offset", "shape", "strides")
+        known = self._forms.get(form) or self._learn(form, memo)
+        if not known or (digits and key_length[0] != len(digits)):
+            return None
+        size, view = known
+        key = digits.decode() if digits else memo[memo_index(record["key_get"])]
+        if type(key) is not str:
+            return None
+        if key_put:
+            # Another view of this storage will refer to its key.
+            memo[memo_index(key_put)] = key
+        return self._viewed(self._storage(key, DTYPES[view.dtype_name], size).blob, view), record.end()
+
+    def _learn(self, form: tuple[bytes, ...], memo: dict[int, Any]) -> tuple[int, _View] | None:
+        function, kind = (memo[memo_index(each)] for each in form[:2])
+        count, offset, shape, strides = map(value_of, form[2:])
+        if function != Global("torch._utils._rebuild_tensor_v2") or count < 0:
+            return None
+        dtype = _dtype_of(kind)
+        if len(self._forms) == _MOST_FORMS:
+            self._forms.clear()
+        self._forms[form] = count * dtype.itemsize, _view(dtype, 0, offset, shape, strides)
+        return self._forms[form]
+
     def persistent(self, identifier: Any) -> Any:
         if identifier[0] == "module":
             # Old files keep a class's source code here.
@@ -103,17 +148,19 @@ class TorchUnpickler(Unpickler):
         tag, kind, key, _device, count, *view = identifier
         if tag != "storage" or type(count) is not int or count < 0 or type(key) not in (str, int):
             raise ValueError
-        dtype_name = _STORAGE_DTYPES.get(kind.name.rpartition(".")[2])
-        if dtype_name is None:
-            raise Malformed(f"it has a storage of the unknown type {kind.name!r}")
-        dtype, key = DTYPES[dtype_name], str(key)
-        if (storage := self.storages.get(key)) is None:
-            storage = self.storages[key] = Storage(self._blob_for(key, count * dtype.itemsize), dtype)
+        dtype = _dtype_of(kind)
+        storage = self._storage(str(key), dtype, count * dtype.itemsize)
         if kind.name.endswith(("4x2Storage", "2x4Storage")):
             self._sub_byte.add(storage.blob)
         if view and view[0] is not None:
             return Storage(storage.blob, dtype, checked_shape(view[0][1:])[0] * dtype.itemsize)
         return storage if storage.dtype is dtype else Storage(storage.blob, dtype)
+
+    def _storage(self, key: str, dtype: DType, size: int) -> Storage:
+        if (storage := self.storages.get(key)) is None:
+            assert self._blob_for is not None
+            storage = self.storages[key] = Storage(self._blob_for(key, size), dtype)
+        return storage
 
     def _tensor(
         self,
@@ -127,21 +174,21 @@ class TorchUnpickler(Unpickler):
     ) -> Tensor | Unreadable:
         if type(storage) is not Storage:
             return Unreadable("was written by pickle.dump, not by torch.save. Save it with torch.save.")
+        return self._viewed(storage.blob, _view(storage.dtype, storage.start, offset, shape, strides, flags))
+
+    def _viewed(self, blob: Blob, view: _View) -> Tensor:
+        """Equal views of one storage are a tie, and so one object."""
         self._tensor_count += 1
         if self._tensor_count > limits.TENSORS:
             raise PastLimit(limits.TENSORS, "tensors")
-        shape, strides, dtype = checked_shape(shape), checked_shape(strides), storage.dtype
-        if type(offset) is not int or offset < 0 or len(shape) != len(strides):
-            raise ValueError
-        start = storage.start + offset * dtype.itemsize
-        negated, conjugated = (bool(flags.get("neg")), bool(flags.get("conj"))) if flags else (False, False)
-        view = (storage.blob, dtype.name, start, shape, strides, negated, conjugated)
-        if (tensor := self._views.get(view)) is None:
-            tensor = StoredTensor(dtype, shape, storage.blob, start, strides, self._big_endian)
+        alike = self._tensors[view]
+        if (tensor := alike.get(blob)) is None:
+            dtype_name, start, shape, strides, negated, conjugated = view
+            tensor = StoredTensor(DTYPES[dtype_name], shape, blob, start, strides, self._big_endian)
             if negated or conjugated:
                 tensor = _resolved(tensor, negated, conjugated)
             if 0 not in shape:
-                self._views[view] = tensor
+                alike[blob] = tensor
         return tensor
 
     def _tensor_of_dtype(self, storage: Any, *arguments: Any) -> Tensor | Unreadable:
@@ -168,6 +215,20 @@ class TorchUnpickler(Unpickler):
         if isinstance(made, Tensor | Unreadable):
             return made
         return _wrapper_subclass(kind)
+
+
+def _dtype_of(kind: Any) -> DType:
+    if (name := _STORAGE_DTYPES.get(kind.name.rpartition(".")[2])) is None:
+        raise Malformed(f"it has a storage of the unknown type {kind.name!r}")
+    return DTYPES[name]
+
+
+def _view(dtype: DType, start: int, offset: Any, shape: Any, strides: Any, flags: Any = None) -> _View:
+    shape, strides = checked_shape(shape), checked_shape(strides)
+    if type(offset) is not int or offset < 0 or len(shape) != len(strides):
+        raise ValueError
+    negated, conjugated = (bool(flags.get("neg")), bool(flags.get("conj"))) if flags else (False, False)
+    return _View(dtype.name, start + offset * dtype.itemsize, shape, strides, negated, conjugated)
 
 
 def checked_size(sizes: Any = ()) -> Any:

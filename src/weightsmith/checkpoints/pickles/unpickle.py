@@ -100,16 +100,26 @@ class Unpickler:
         """What a reference to something outside the pickle stands for."""
         raise Malformed("its pickle refers to data that is not in the file")
 
+    def shortcut(self, data: bytes, at: int, memo: dict[int, Any]) -> tuple[Any, int] | None:
+        """The value and the end of a known run of instructions, which begins here with a remembered name.
+
+        It need not remember what is inside the value. If the pickle asks for that, it is read step by step.
+        """
+        return None
+
     def load(self, data: bytes, start: int = 0) -> tuple[Any, int]:
         """The value pickled at `start`, and where its pickle ends."""
-        self._copy_allowance = 2 * len(data)
         try:
-            return self._run(data, start)
+            try:
+                return self._run(data, start, shortcuts=True)
+            except KeyError:
+                return self._run(data, start, shortcuts=False)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
             raise Malformed("its pickle is corrupt") from None
 
-    def _run(self, data: bytes, at: int) -> tuple[Any, int]:
-        """One flat loop, with the opcodes that describe a tensor first: it runs 30 times for each."""
+    def _run(self, data: bytes, at: int, shortcuts: bool) -> tuple[Any, int]:
+        """One flat loop, with the commonest opcodes first."""
+        self._copy_allowance = 2 * len(data)
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
@@ -129,9 +139,11 @@ class Unpickler:
                     if code == 0x72:  # LONG_BINPUT
                         memo[_UINT32(data, at)[0]] = stack[-1]
                         at += 4
-                    elif code == 0x68:  # BINGET
-                        push(memo[data[at]])
-                        at += 1
+                    elif code == 0x68 or code == 0x6A:  # BINGET, LONG_BINGET
+                        value = memo[data[at] if code == 0x68 else _UINT32(data, at)[0]]
+                        known = shortcuts and type(value) is Global and self.shortcut(data, at - 1, memo)
+                        value, at = known or (value, at + (1 if code == 0x68 else 4))
+                        push(value)
                     elif code == 0x4B:  # BININT1
                         push(data[at])
                         at += 1
@@ -162,9 +174,6 @@ class Unpickler:
                     elif code == 0x4A:  # BININT
                         self._scalars += 1
                         push(_INT32(data, at)[0])
-                        at += 4
-                    elif code == 0x6A:  # LONG_BINGET
-                        push(memo[_UINT32(data, at)[0]])
                         at += 4
                     elif code == 0x71:  # BINPUT
                         memo[data[at]] = stack[-1]

@@ -70,7 +70,7 @@ def _pickled(blob: Blob, start: int) -> Any:
     """np.save of a dict pickles it as the one element of an array. Its arrays are held in memory."""
     if blob.size > limits.DESCRIPTION_BYTES:
         raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of pickle")
-    array = TorchUnpickler(None).load(blob.read_bytes(), start)[0]
+    array = TorchUnpickler(None).load(blob.read_bytes(0, blob.size), start)[0]
     match getattr(array, "state", None):
         case (_, _, _, _, [element]):
             return element

@@ -9,7 +9,8 @@ from weightsmith.checkpoints.readers.zip_archive import Archive
 
 def torch_folder(archive: Archive) -> str | None:
     """The folder inside the archive that holds the pickle, with its slash."""
-    folders = [name.removesuffix("data.pkl") for name in archive.members if f"/{name}".endswith("/data.pkl")]
+    folders = [name.removesuffix("data.pkl") for name in archive.members if name.endswith("data.pkl")]
+    folders = [folder for folder in folders if folder[-1:] in ("", "/")]
     return folders[0] if len(folders) == 1 else None
 
 

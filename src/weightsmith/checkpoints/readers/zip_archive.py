@@ -1,10 +1,8 @@
 """Zip archives whose members are read lazily, from any thread, with their CRCs checked."""
 
-import io
 import itertools
 import struct
 import threading
-import zipfile
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +13,12 @@ from zlib_ng import zlib_ng
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import Blob, ReadAt, Scratch, SourceFile
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
+from weightsmith.checkpoints.readers.zip_directory import UTF8_FLAG, Row, directory
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Array, rechunk
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_LONGEST_END_RECORD = 22 + 0xFFFF
+_STORED, _DEFLATED = 0, 8
 _STEP = 1 << 20
 _LONGEST_NPY_HEADER = 256
 
@@ -30,97 +29,45 @@ class Archive:
     def __init__(self, file: SourceFile, start: int = 0, size: int | None = None) -> None:
         """`start` and `size` place an archive that is only a part of its file."""
         self.file = file
-        with file.open() as stream:
-            window = _Window(stream, start, file.size if size is None else size)
-            try:
-                with zipfile.ZipFile(window) as directory:
-                    entries = directory.infolist()
-            except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, struct.error):
-                raise Malformed(
-                    "it starts as a zip archive, but the directory at its end is missing or corrupt, "
-                    "as in a truncated file"
-                ) from None
-            # zipfile doesn't compare, so a spoiled length can hide members from it.
-            if window.declared_members() not in (len(entries) & 0xFFFF, 0xFFFF):
-                raise Malformed("its zip directory is corrupt")
-        shared = _Shared(file, start)
+        shared = _Shared(file)
         self.members: dict[str, Member] = {}
-        for entry in entries:
-            name = entry.filename.replace("\\", "/")
+        for row in directory(file, start, file.size if size is None else size):
+            name = row[0].replace("\\", "/")
             if name in self.members:
                 raise Malformed(f"it has two members named {name!r}")
             if not name.endswith("/") and not name.startswith("__MACOSX/"):
-                kind = _StoredMember if entry.compress_type == zipfile.ZIP_STORED else _DeflatedMember
-                self.members[name] = kind(shared, entry)
+                self.members[name] = (_StoredMember if row[2] == _STORED else _DeflatedMember)(shared, row)
 
     def description(self, name: str) -> bytes:
         """All of a member that describes the others, such as the pickle."""
-        if self.members[name].size > limits.DESCRIPTION_BYTES:
+        member = self.members[name]
+        if member.size > limits.DESCRIPTION_BYTES:
             raise PastLimit(limits.DESCRIPTION_BYTES, f"bytes for {name.rpartition('/')[2]!r}")
-        return self.members[name].read_bytes()
-
-
-class _Window(io.RawIOBase):
-    """What zipfile sees: a part of the file, of which it can't ask for too much."""
-
-    def __init__(self, stream: io.RawIOBase, start: int, size: int) -> None:
-        self._stream, self._start, self._size, self._position = stream, start, size, 0
-
-    def declared_members(self) -> int:
-        self.seek(max(self._size - _LONGEST_END_RECORD, 0))
-        tail = self.read()
-        record = tail.rfind(b"PK\x05\x06", 0, len(tail) - 18)
-        return int.from_bytes(tail[record + 10 : record + 12], "little")
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("an offset lies before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1, /) -> bytes:
-        left = max(self._size - self._position, 0)
-        size = left if size < 0 else min(size, left)
-        if size > limits.DESCRIPTION_BYTES:
-            raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of zip directory")
-        self._stream.seek(self._start + self._position)
-        data = self._stream.read(size) or b""
-        # Counted here, before zipfile makes an object for each.
-        if data.count(b"PK\x01\x02") > limits.TENSORS + 100:
-            raise PastLimit(limits.TENSORS, "tensors")
-        self._position += len(data)
-        return data
+        return member.read_bytes(0, member.size)
 
 
 class _Shared:
     """What the members of one archive have in common."""
 
-    def __init__(self, file: SourceFile, start: int) -> None:
+    def __init__(self, file: SourceFile) -> None:
         self.file = file
-        self.start = start
         self.inflated = Scratch()
         # Held while a member is made ready for random access, so that this happens once.
         self.preparing = threading.Lock()
 
 
 class Member(Blob):
-    __slots__ = ("_crc", "_header", "_name", "_packed_size", "_shared", "_utf8")
+    __slots__ = ("_crc", "_flags", "_header", "_name", "_packed_size", "_shared")
 
-    def __init__(self, shared: _Shared, entry: zipfile.ZipInfo) -> None:
-        super().__init__(shared.file, entry.file_size)
-        self._shared = shared
-        self._name = entry.orig_filename
-        self._utf8 = bool(entry.flag_bits & 0x800)
-        self._header = shared.start + entry.header_offset
-        self._packed_size = entry.compress_size
-        self._crc = entry.CRC
-        if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            how = "encrypted" if entry.flag_bits & 1 else "compressed by a method other than deflate"
+    def __init__(self, shared: _Shared, row: Row) -> None:
+        self._name, self._flags, method, self._crc, self._packed_size, self.size, self._header = row
+        self._shared, self.file = shared, shared.file
+        if self._flags & 1 or method not in (_STORED, _DEFLATED):
+            how = "encrypted" if self._flags & 1 else "compressed by a method other than deflate"
             raise WeightsmithError(f"{shared.file.path} is {how}. Unpack it, and zip it again plainly.")
         if not 0 <= self._header <= shared.file.size - self._packed_size:
             raise Malformed(f"its member {self._name!r} lies outside the file")
-        stored = entry.compress_type == zipfile.ZIP_STORED
+        stored = method == _STORED
         if self.size != self._packed_size if stored else self.size > self._packed_size * limits.INFLATION:
             raise Malformed(f"its member {self._name!r} has an impossible size")
 
@@ -145,7 +92,7 @@ class Member(Blob):
     def _whole(self, step: int) -> Iterator[Array]: ...
 
     def _data_start(self) -> int:
-        name = self._name.encode("utf-8" if self._utf8 else "cp437")
+        name = self._name.encode("utf-8" if self._name.isascii() or self._flags & UTF8_FLAG else "cp437")
         header = self.file.read_bytes(self._header, _LOCAL_HEADER.size + len(name))
         signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if signature != b"PK\x03\x04" or name_length != len(name) or not header.endswith(name):
@@ -164,9 +111,18 @@ class Member(Blob):
 class _StoredMember(Member):
     __slots__ = ("_verified",)
 
-    def __init__(self, shared: _Shared, entry: zipfile.ZipInfo) -> None:
-        super().__init__(shared, entry)
+    def __init__(self, shared: _Shared, row: Row) -> None:
+        super().__init__(shared, row)
         self._verified = False
+
+    def read_bytes(self, start: int, length: int) -> bytes:
+        if self._verified:
+            return self.file.read_bytes(self._data_start() + start, length)
+        if length != self.size:
+            return super().read_bytes(start, length)
+        data = self.file.read_bytes(self._data_start(), length)
+        self._check(zlib_ng.crc32(data))
+        return data
 
     def _whole(self, step: int) -> Iterator[Array]:
         crc, left = 0, self.size
@@ -192,8 +148,8 @@ class _StoredMember(Member):
 class _DeflatedMember(Member):
     __slots__ = ("_inflated_at",)
 
-    def __init__(self, shared: _Shared, entry: zipfile.ZipInfo) -> None:
-        super().__init__(shared, entry)
+    def __init__(self, shared: _Shared, row: Row) -> None:
+        super().__init__(shared, row)
         self._inflated_at: int | None = None
 
     def _whole(self, step: int) -> Iterator[Array]:

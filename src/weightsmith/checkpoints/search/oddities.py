@@ -7,7 +7,7 @@ from typing import Any
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.search.quantized import scaled_weights
-from weightsmith.checkpoints.search.roles import is_ema, role_of
+from weightsmith.checkpoints.search.roles import is_ema, may_be_ema, role_of
 from weightsmith.checkpoints.tree import BRANCHES, children
 from weightsmith.errors import listing
 from weightsmith.tensors.tensor import Tensor
@@ -66,10 +66,11 @@ def option_notes(weights: Mapping[str, Tensor]) -> list[str]:
 
 
 def averaged_model_prefix(weights: Mapping[str, Tensor]) -> str | None:
-    counters = [name for name in weights if f".{name}".endswith(".n_averaged")]
-    prefix = counters[0].removesuffix("n_averaged") + "module." if len(counters) == 1 else None
-    others = weights.keys() - counters
-    return prefix if prefix and others and all(name.startswith(prefix) for name in others) else None
+    counters = [name for name in weights if name == "n_averaged" or name.endswith(".n_averaged")]
+    if len(counters) != 1:
+        return None
+    prefix, others = counters[0].removesuffix("n_averaged") + "module.", weights.keys() - counters
+    return prefix if others and all(name.startswith(prefix) for name in others) else None
 
 
 def stray_tensor_notes(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> list[str]:
@@ -100,7 +101,7 @@ def _count_plain_values(tree: Any, enough: int) -> int:
 def _ema_copy(weights: Mapping[str, Tensor]) -> tuple[str, str] | None:
     """The prefixes of the raw weights and of their average, where one dict has both."""
     prefixes: dict[str, None] = {}
-    for name in weights:
+    for name in filter(may_be_ema, weights):
         segments = name.split(".")[:-1]
         if ends := [at + 1 for at, each in enumerate(segments[:3]) if is_ema(each)]:
             end = ends[-1] + (segments[ends[-1] : ends[-1] + 1] in (["module"], ["model"]))

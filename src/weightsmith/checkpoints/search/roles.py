@@ -38,6 +38,12 @@ def is_ema(key: str) -> bool:
     return bool(_EMA.search(key))
 
 
+def may_be_ema(name: str) -> bool:
+    """A quick test that every dotted name passes if one of its parts is an EMA's."""
+    lower = name.lower()
+    return "ema" in lower or "swa" in lower or "average" in lower
+
+
 def _is_layer(value: Any) -> bool:
     """A part of the model can have a name like `optim_head`. It still holds a `weight` of its own."""
     return isinstance(value, dict) and isinstance(value.get("weight"), Tensor)

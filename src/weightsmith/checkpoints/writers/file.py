@@ -3,12 +3,10 @@
 import ctypes
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Self
-
-from weightsmith.tensors.tensor import Tensor
 
 _BUFFER_BYTES = 64 << 10
 _WRITE_BACK_BYTES = 8 << 20
@@ -36,7 +34,8 @@ class PreallocatedFile:
     def __exit__(self, *_: object) -> None:
         with self._lock, self._file:
             self._file.flush()
-            self._write_back(_LAST_WRITE_BACK_BYTES)
+            if self._unsent >= _LAST_WRITE_BACK_BYTES:
+                self._write_back()
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
@@ -45,25 +44,14 @@ class PreallocatedFile:
                 self._file.seek(offset)
             self._position = offset + self._file.write(data)
             self._unsent += len(data)
-            self._write_back(_WRITE_BACK_BYTES)
+            if self._unsent >= _WRITE_BACK_BYTES:
+                self._write_back()
 
-    def _write_back(self, least: int) -> None:
-        if self._unsent >= least and (start := _sync_file_range()):
+    def _write_back(self) -> None:
+        if start := _sync_file_range():
             self._unsent = 0
             # Only a hint: the fsync that follows reports any failure.
             start(self._file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
-
-
-def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
-    """The tensor's bytes, held to the size that its place in a file was planned for."""
-    left = tensor.nbytes
-    for chunk in tensor.chunks():
-        left -= chunk.nbytes
-        if left < 0:
-            break
-        yield chunk.view("u1").data
-    if left:
-        raise ValueError(f"a tensor of {tensor!r} yielded too {'few' if left > 0 else 'many'} bytes")
 
 
 @cache

@@ -5,7 +5,7 @@ Python's pickler won't do: its bytes depend on which strings are one object, and
 
 import struct
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
@@ -40,11 +40,15 @@ class _Pickler:
         self.output = bytearray()
         self.storages: dict[Tensor, int] = {}
         self._globals: dict[str, int] = {}
+        # What stands before and after the storage's key, for each dtype and shape.
+        self._records: dict[tuple[str, tuple[int, ...]], tuple[bytes, bytes]] = {}
 
     def value(self, value: Any) -> None:
         match value:
             case str():
                 self.output += _text(value)
+            case Tensor():
+                self._tensor(value)
             case None:
                 self.output += _NONE
             case bool():
@@ -53,8 +57,6 @@ class _Pickler:
                 self.output += _integer(value)
             case float():
                 self.output += _BINFLOAT + struct.pack(">d", value)
-            case Tensor():
-                self._tensor(value)
             case Weights():
                 self._state_dict(value)
             case Mapping():
@@ -85,7 +87,7 @@ class _Pickler:
         self.output += opcode
 
     def _items(self, mapping: Mapping[Any, Any]) -> None:
-        self._marked((part for item in mapping.items() for part in item), _SETITEMS)
+        self._marked(chain.from_iterable(mapping.items()), _SETITEMS)
 
     def _global(self, name: str) -> bytes:
         if name in self._globals:
@@ -102,7 +104,7 @@ class _Pickler:
 
     def _state_dict(self, weights: Weights) -> None:
         self.output += self._ordered_dict()
-        self._items({**weights, **weights.extras})
+        self._items(dict(weights.items()) | weights.extras)
         if weights.metadata:
             self.output += _EMPTY_DICT + _MARK + _text("_metadata") + self._ordered_dict()
             self._items(weights.metadata)
@@ -110,24 +112,31 @@ class _Pickler:
 
     def _tensor(self, tensor: Tensor) -> None:
         key = self.storages.setdefault(tensor, len(self.storages))
+        alike = tensor.dtype.name, tensor.shape
+        if (record := self._records.get(alike)) is None:
+            record = self._record(tensor)
+            # The first may spell out names that later ones only refer to.
+            self._records[alike] = self._record(tensor)
+        self.output += record[0] + _text(str(key)) + record[1]
+
+    def _record(self, tensor: Tensor) -> tuple[bytes, bytes]:
         typed = _STORAGES.get(tensor.dtype.name)
-        self.output += b"".join(
-            (
-                self._global(f"torch._utils\n_rebuild_tensor_v{2 if typed else 3}"),
-                _MARK + _MARK + _STORAGE,
-                self._global(f"torch\n{typed}Storage" if typed else "torch.storage\nUntypedStorage"),
-                _text(str(key)) + _CPU + _integer(tensor.size if typed else tensor.nbytes),
-                _TUPLE + _BINPERSID,
-                _layout(tensor.shape),
-                # These are requires_grad and the backward hooks.
-                _FALSE + self._ordered_dict(),
-                b"" if typed else self._global(f"torch\n{tensor.dtype.name}"),
-                _TUPLE + _REDUCE,
-            )
+        before = (
+            self._global(f"torch._utils\n_rebuild_tensor_v{2 if typed else 3}"),
+            _MARK + _MARK + _STORAGE,
+            self._global(f"torch\n{typed}Storage" if typed else "torch.storage\nUntypedStorage"),
         )
+        after = (
+            _CPU + _integer(tensor.size if typed else tensor.nbytes) + _TUPLE + _BINPERSID,
+            _layout(tensor.shape),
+            # These are requires_grad and the backward hooks.
+            _FALSE + self._ordered_dict(),
+            b"" if typed else self._global(f"torch\n{tensor.dtype.name}"),
+            _TUPLE + _REDUCE,
+        )
+        return b"".join(before), b"".join(after)
 
 
-@lru_cache
 def _layout(shape: tuple[int, ...]) -> bytes:
     """The offset, shape and strides of a contiguous tensor."""
     strides, stride = [], 1

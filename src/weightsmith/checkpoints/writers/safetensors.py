@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.errors import WeightsmithError
-from weightsmith.tensors.parallel import parallel_map, threads_for
+from weightsmith.tensors.batches import Pieces, map_bytes
 from weightsmith.tensors.tensor import Tensor
 
 # The official reader refuses a longer header.
@@ -27,19 +27,19 @@ def write_safetensors(
         starts[name] = end
         copies.setdefault(tensor, []).append(end)
         end += tensor.nbytes
-    header = _header(tensors, starts, metadata)
+    header, distinct = _header(tensors, starts, metadata), list(copies)
 
     with PreallocatedFile(path) as file:
 
-        def write_tensor(tensor: Tensor) -> None:
+        def write_tensor(index: int, pieces: Pieces) -> None:
             offset = len(header)
-            for piece in tensor_bytes(tensor):
-                for start in copies[tensor]:
+            for piece in pieces:
+                for start in copies[distinct[index]]:
                     file.write(start + offset, piece)
                 offset += len(piece)
 
         file.write(0, header)
-        parallel_map(write_tensor, copies, threads_for([tensor.nbytes for tensor in copies], threads))
+        map_bytes(write_tensor, distinct, threads)
 
 
 def _header(tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]) -> bytes:

@@ -5,87 +5,87 @@ zipfile writes one member at a time, and computes CRCs several times slower than
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
-from weightsmith.tensors.parallel import parallel_map, threads_for
-from weightsmith.tensors.tensor import Tensor
+from weightsmith.checkpoints.writers.file import PreallocatedFile
+from weightsmith.tensors.batches import Pieces, map_bytes
+from weightsmith.tensors.tensor import ArrayTensor, Tensor
 
 ALIGNMENT = 64
 # From these on, sizes, offsets and counts move to zip64's records.
 ZIP64_BYTES = 0xFFFF_FFFF
 ZIP64_MEMBERS = 0xFFFF
 
-_LOCAL = struct.Struct("<4s5H3I2H")
-_CENTRAL = struct.Struct("<4s6H3I5H2I")
+# The gaps are zeros: no flags, stored, at midnight; and in the directory no comment and no attributes.
+_LOCAL = struct.Struct("<4sH6xH3I2H")
+_CENTRAL = struct.Struct("<4s2H6xH3I2H10xI")
+_PADDING = [struct.pack("<2sH", b"FB", length) + b"Z" * length for length in range(ALIGNMENT)]
 _END = struct.Struct("<4s4H2IH")
 _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR64 = struct.Struct("<4sIQI")
 _SEE_ZIP64 = 0xFFFF_FFFF
 _PLAIN_VERSION, _ZIP64_VERSION = 20, 45
-# No flags, stored, at midnight on 1980-01-01.
-_FLAGS_METHOD_TIME_DATE = (0, 0, 0, 0x21)
+# 1980-01-01.
+_DATE = 0x21
 
 
-@dataclass(slots=True)
 class _Member:
-    name: bytes
-    content: Tensor | bytes
-    size: int
-    offset: int
-    crc: int = 0
+    __slots__ = ("crc", "name", "offset", "size", "start")
 
-    def start(self) -> int:
-        """Where its data begins: after the header, with zip64's sizes if needed, and a field of padding."""
-        end = self.offset + _LOCAL.size + len(self.name) + (24 if self.size >= ZIP64_BYTES else 4)
-        return end + -end % ALIGNMENT
+    def __init__(self, name: bytes, size: int, offset: int) -> None:
+        self.name, self.size, self.offset, self.crc = name, size, offset, 0
+        # Its data begins after the header, with zip64's sizes if needed, and a field of padding.
+        end = offset + _LOCAL.size + len(name) + (24 if size >= ZIP64_BYTES else 4)
+        self.start = end + -end % ALIGNMENT
 
-    def local_header(self, start: int) -> bytes:
-        extra = _zip64_field([self.size, self.size]) if self.size >= ZIP64_BYTES else b""
-        padding = start - (self.offset + _LOCAL.size + len(self.name) + len(extra) + 4)
-        extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
-        return _LOCAL.pack(b"PK\3\4", *self._shared_fields(extra)) + self.name + extra
+    def local_header(self) -> bytes:
+        name, size, extra = self.name, self.size, b""
+        if size >= ZIP64_BYTES:
+            size, extra = _SEE_ZIP64, _zip64_field([size, size])
+        length = self.start - self.offset - _LOCAL.size - len(name)
+        version = _ZIP64_VERSION if extra or self.offset >= ZIP64_BYTES else _PLAIN_VERSION
+        header = _LOCAL.pack(b"PK\3\4", version, _DATE, self.crc, size, size, len(name), length)
+        return header + name + extra + _PADDING[length - len(extra) - 4]
 
     def central_header(self) -> bytes:
-        large = [value for value in (self.size, self.size, self.offset) if value >= ZIP64_BYTES]
-        extra = _zip64_field(large) if large else b""
-        fields = (_ZIP64_VERSION, *self._shared_fields(extra), 0, 0, 0, 0, _short(self.offset))
-        return _CENTRAL.pack(b"PK\1\2", *fields) + self.name + extra
-
-    def _shared_fields(self, extra: bytes) -> tuple[int, ...]:
-        version = _ZIP64_VERSION if max(self.size, self.offset) >= ZIP64_BYTES else _PLAIN_VERSION
-        size = _short(self.size)
-        return (version, *_FLAGS_METHOD_TIME_DATE, self.crc, size, size, len(self.name), len(extra))
+        name, size, offset, extra, version = self.name, self.size, self.offset, b"", _PLAIN_VERSION
+        if size >= ZIP64_BYTES or offset >= ZIP64_BYTES:
+            extra = _zip64_field([value for value in (size, size, offset) if value >= ZIP64_BYTES])
+            size, offset, version = _short(size), _short(offset), _ZIP64_VERSION
+        fields = _ZIP64_VERSION, version, _DATE, self.crc, size, size, len(name), len(extra), offset
+        return _CENTRAL.pack(b"PK\1\2", *fields) + name + extra
 
 
 def write_zip(path: Path, contents: Mapping[str, Tensor | bytes], threads: int | None = None) -> None:
     """Write the members, whose names are ASCII, in this order."""
+    tensors = [
+        ArrayTensor(np.frombuffer(each, np.uint8)) if isinstance(each, bytes) else each
+        for each in contents.values()
+    ]
     members, end = [], 0
-    for name, content in contents.items():
-        size = len(content) if isinstance(content, bytes) else content.nbytes
-        members.append(_Member(name.encode("ascii"), content, size, end))
-        end = members[-1].start() + size
+    for name, tensor in zip(contents, tensors, strict=True):
+        members.append(member := _Member(name.encode("ascii"), tensor.nbytes, end))
+        end = member.start + member.size
 
     with PreallocatedFile(path) as file:
 
-        def write_member(member: _Member) -> None:
-            content, start = member.content, member.start()
-            offset = start
-            for piece in [content] if isinstance(content, bytes) else tensor_bytes(content):
+        def write_member(index: int, pieces: Pieces) -> None:
+            member = members[index]
+            offset = member.start
+            for piece in pieces:
                 member.crc = crc32(piece, member.crc)
-                # The header holds the CRC. Written before the last piece, it saves a small member a seek.
-                if offset + len(piece) == start + member.size:
-                    file.write(member.offset, member.local_header(start))
+                if len(piece) == member.size:
+                    return file.write(member.offset, member.local_header() + piece)
                 file.write(offset, piece)
                 offset += len(piece)
-            if not member.size:
-                file.write(member.offset, member.local_header(start))
+            # The header holds the CRC, so it is written last.
+            return file.write(member.offset, member.local_header())
 
-        parallel_map(write_member, members, threads_for([member.size for member in members], threads))
-        directory = b"".join(member.central_header() for member in members)
+        map_bytes(write_member, tensors, threads)
+        directory = b"".join(map(_Member.central_header, members))
         file.write(end, directory + _end_records(len(members), end, len(directory)))
 
 

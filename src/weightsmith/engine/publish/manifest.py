@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import msgspec
+
 import weightsmith
 from weightsmith.checks.warnings import warnings_in
 from weightsmith.engine.entry import Entry, OutputFile
@@ -73,9 +75,10 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
         "dropped": entry.dropped,
         "details": public({key: value for key, value in entry.details.items() if key != "warnings"}),
     }
-    return (json.dumps(strict_json(manifest), indent=1, ensure_ascii=False) + "\n").encode(
-        errors="backslashreplace"
-    )
+    # Asked to indent, json falls back to Python and takes several times as long.
+    compact = json.dumps(strict_json(manifest), ensure_ascii=False).encode(errors="surrogatepass")
+    text = msgspec.json.format(compact, indent=1).decode(errors="surrogatepass")
+    return f"{text}\n".encode(errors="backslashreplace")
 
 
 def read_manifest(path: Path) -> dict[str, Any] | None:
@@ -108,11 +111,22 @@ def without_absolute_paths(data: Any, root: Path) -> Any:
 
 
 def strict_json(data: Any) -> Any:
-    """JSON has no NaN or infinity, no tuples, and only text as keys."""
-    if isinstance(data, Mapping):
-        return {str(key): strict_json(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [strict_json(item) for item in data]
-    if isinstance(data, float):
-        return float(data) if math.isfinite(data) else str(data)
-    return data
+    """The data as it reads back from JSON, which has no NaN or infinity, no tuples, and only text as keys."""
+    # A mapping that stands in many places is copied once. It is held, so that its id stays its own.
+    copies: dict[int, tuple[Any, Any]] = {}
+
+    def plain(value: Any) -> Any:
+        if value is None or type(value) in (str, int, bool):
+            return value
+        if known := copies.get(id(value)):
+            return known[1]
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else str(value)
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, dict | Mapping):
+            copies[id(value)] = value, {str(key): plain(item) for key, item in value.items()}
+            return copies[id(value)][1]
+        return json.loads(json.dumps(value))
+
+    return plain(data)

@@ -1,6 +1,5 @@
 """Writing and checking one artifact in a staging folder: the same call here, in a worker or on a cluster."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from weightsmith.checkpoints.find import top_level_keys
 from weightsmith.engine.facts import Facts
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.manifest import strict_json
@@ -80,11 +78,12 @@ def execute(
     job = format_.job
     path, uses_weights = staging / job.file, format_.uses().weights
     if details is None:
-        details = _as_stored(write_artifact(format_, materials, path))
+        # As a later run will read them back, so that a fresh result and a cached one can't differ.
+        details = strict_json(write_artifact(format_, materials, path) or {})
         _check_staged(staging, job.file)
     build_found = found(False)
     try:
-        checks = _as_stored(check_artifact(format_, materials, staging, details))
+        checks = strict_json(check_artifact(format_, materials, staging, details) or {})
     except CheckError as error:
         raise CheckError(f"check failed: {error}") from None
     tensors = None
@@ -105,16 +104,10 @@ def dropped_by(format_: Format[Any], materials: Materials) -> dict[str, list[str
     if job.parent is None and job.spec.source != "model":
         source = materials.source()
         copied = format_.copied_entries()
-        entries = [
-            key for key in top_level_keys(source.checkpoint) if key != source.place and key not in copied
-        ]
-    return {"tensors": [name for name in materials.origin() if name not in selected], "entries": entries}
-
-
-def _as_stored(data: Any) -> dict[str, Any]:
-    """As a later run will read it back, so that a fresh result and a cached one can't differ."""
-    stored: dict[str, Any] = json.loads(json.dumps(strict_json(data or {})))
-    return stored
+        entries = [key for key in source.other_entries if key not in copied]
+    origin = materials.origin()
+    tensors = [] if origin is selected else [name for name in origin if name not in selected]
+    return {"tensors": tensors, "entries": entries}
 
 
 def _check_staged(staging: Path, file: str) -> None:

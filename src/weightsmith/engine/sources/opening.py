@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from weightsmith.checkpoints.adapters import adapter_files
 from weightsmith.checkpoints.open import checkpoint_files
@@ -19,6 +20,7 @@ from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.source import Part, Source, is_url
 from weightsmith.storage.paths import expand, portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
+from weightsmith.tensors.batches import read_small
 from weightsmith.tensors.digests import DigestingTensor
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
@@ -37,6 +39,12 @@ class _CountedTensor(Tensor):
         for chunk in self._tensor.chunks():
             self._source.bytes_read += chunk.nbytes
             yield chunk
+
+    @classmethod
+    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
+        batch = read_small([tensor._tensor for tensor in tensors])
+        tensors[0]._source.bytes_read += sum(map(len, batch))
+        return batch
 
 
 class OpenSource:
@@ -100,7 +108,7 @@ class OpenSource:
 
     def _load(self, wrap: Callable[[Tensor], Tensor]) -> LoadedSource:
         loaded = load_source(self.spec, self.locations.__getitem__)
-        return dataclasses.replace(loaded, weights=loaded.weights.map(lambda _, tensor: wrap(tensor)))
+        return dataclasses.replace(loaded, weights=loaded.weights.wrap(wrap))
 
     def _locate(self, part: Part, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):

@@ -9,9 +9,10 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from weightsmith.checkpoints.writers.file import PreallocatedFile, tensor_bytes
+from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.gguf.tensors import FLOAT_TYPES
+from weightsmith.tensors.batches import tensor_bytes
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.values import values

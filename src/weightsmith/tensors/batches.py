@@ -1,0 +1,65 @@
+"""The bytes of many tensors. Large ones are streamed on threads, and small ones are read in batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from typing import TypeVar
+
+from weightsmith.tensors.parallel import parallel_map, threads_for
+from weightsmith.tensors.tensor import Tensor
+
+R = TypeVar("R")
+Pieces = Iterable[bytes | memoryview]
+
+# Up to this many bytes, starting a tensor's stream takes longer than the work on its elements.
+SMALL = 16 << 10
+BATCH = 128
+
+
+def map_bytes(
+    work: Callable[[int, Pieces], R], tensors: Sequence[Tensor], threads: int | None = None
+) -> list[R]:
+    """`work(index, pieces)` for each tensor, in the tensors' order. There is always at least one piece."""
+    sizes = [tensor.nbytes for tensor in tensors]
+
+    def run(batch: range) -> list[R]:
+        if sizes[batch.start] > SMALL:
+            return [work(batch.start, tensor_bytes(tensors[batch.start]))]
+        results = []
+        for index, data in zip(batch, read_small(tensors[batch.start : batch.stop]), strict=True):
+            if len(data) != sizes[index]:
+                raise _wrong_size(tensors[index], sizes[index] - len(data))
+            results.append(work(index, (data,)))
+        return results
+
+    return list(chain.from_iterable(parallel_map(run, _batches(sizes), threads_for(sizes, threads))))
+
+
+def read_small(tensors: Iterable[Tensor]) -> list[bytes]:
+    """The bytes of each of some small tensors, whatever their classes."""
+    runs = [list(run) for _, run in groupby(tensors, type)]
+    return [data for run in runs for data in run[0].read_batch(run)]
+
+
+def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
+    """The tensor's bytes, held to the size that its place in a file was planned for."""
+    left = tensor.nbytes
+    for chunk in tensor.chunks():
+        left -= chunk.nbytes
+        if left < 0:
+            break
+        yield chunk.view("u1").data
+    if left:
+        raise _wrong_size(tensor, left)
+
+
+def _batches(sizes: Sequence[int]) -> Iterator[range]:
+    """Runs of small neighbours, and each large tensor by itself."""
+    start = 0
+    for is_small, run in groupby(sizes, SMALL.__ge__):
+        end, step = start + len(list(run)), BATCH if is_small else 1
+        yield from (range(first, min(first + step, end)) for first in range(start, end, step))
+        start = end
+
+
+def _wrong_size(tensor: Tensor, missing: int) -> ValueError:
+    return ValueError(f"a tensor of {tensor!r} yielded too {'few' if missing > 0 else 'many'} bytes")
