@@ -75,15 +75,14 @@ class _View(NamedTuple):
 
 
 class TorchUnpickler(Unpickler):
-    """`blob_for` gives the bytes of a storage, from its key and its size in bytes, if there are any."""
+    """`blob_for` gives the bytes of a storage, from its key, length and dtype, if there are any."""
 
-    def __init__(self, blob_for: Callable[[str, int], Blob] | None, big_endian: bool = False) -> None:
+    def __init__(self, blob_for: Callable[[str, int, DType], Blob] | None, big_endian: bool = False) -> None:
         super().__init__()
-        self.storages: dict[str, Storage] = {}
         self._blob_for = blob_for
         self._big_endian = big_endian
         self._tensors: defaultdict[_View, dict[Blob, Tensor]] = defaultdict(dict)
-        # Most records differ only in their storage's key. These are the size and the view of each such form.
+        # Most records differ only in their storage's key. This holds the length and view of each form.
         self._forms: dict[tuple[bytes, ...], tuple[int, _View]] = {}
         self._tensor_count = 0
         # The storages that hold several quantized elements in a byte.
@@ -119,14 +118,14 @@ class TorchUnpickler(Unpickler):
         known = self._forms.get(form) or self._learn(form, memo)
         if not known or (digits and key_length[0] != len(digits)):
             return None
-        size, view = known
+        count, view = known
         key = digits.decode() if digits else memo[memo_index(record["key_get"])]
         if type(key) is not str:
             return None
         if key_put:
             # Another view of this storage will refer to its key.
             memo[memo_index(key_put)] = key
-        return self._viewed(self._storage(key, DTYPES[view.dtype_name], size).blob, view), record.end()
+        return self._viewed(self._blob_for(key, count, DTYPES[view.dtype_name]), view), record.end()
 
     def _learn(self, form: tuple[bytes, ...], memo: dict[int, Any]) -> tuple[int, _View] | None:
         function, kind = (memo[memo_index(each)] for each in form[:2])
@@ -136,7 +135,7 @@ class TorchUnpickler(Unpickler):
         dtype = _dtype_of(kind)
         if len(self._forms) == _MOST_FORMS:
             self._forms.clear()
-        self._forms[form] = count * dtype.itemsize, _view(dtype, 0, offset, shape, strides)
+        self._forms[form] = count, _view(dtype, 0, offset, shape, strides)
         return self._forms[form]
 
     def persistent(self, identifier: Any) -> Any:
@@ -149,18 +148,11 @@ class TorchUnpickler(Unpickler):
         if tag != "storage" or type(count) is not int or count < 0 or type(key) not in (str, int):
             raise ValueError
         dtype = _dtype_of(kind)
-        storage = self._storage(str(key), dtype, count * dtype.itemsize)
+        blob = self._blob_for(str(key), count, dtype)
         if kind.name.endswith(("4x2Storage", "2x4Storage")):
-            self._sub_byte.add(storage.blob)
-        if view and view[0] is not None:
-            return Storage(storage.blob, dtype, checked_shape(view[0][1:])[0] * dtype.itemsize)
-        return storage if storage.dtype is dtype else Storage(storage.blob, dtype)
-
-    def _storage(self, key: str, dtype: DType, size: int) -> Storage:
-        if (storage := self.storages.get(key)) is None:
-            assert self._blob_for is not None
-            storage = self.storages[key] = Storage(self._blob_for(key, size), dtype)
-        return storage
+            self._sub_byte.add(blob)
+        start = checked_shape(view[0][1:])[0] if view and view[0] is not None else 0
+        return Storage(blob, dtype, start * dtype.itemsize)
 
     def _tensor(
         self,

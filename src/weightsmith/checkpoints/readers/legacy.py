@@ -9,6 +9,7 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.limits import Malformed, PastLimit
 from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
 from weightsmith.checkpoints.pickles.unpickle import EndsEarly, Unpickler
+from weightsmith.tensors.dtypes import DType
 
 _FIRST_READ = 1 << 20
 
@@ -44,7 +45,13 @@ def _from_enough_of(file: SourceFile, parse: Callable[[SourceFile, bytes], Check
 
 def _parse_legacy(file: SourceFile, head: bytes) -> Checkpoint:
     blobs: dict[str, FileBlob] = {}
-    unpickler = TorchUnpickler(lambda key, size: blobs.setdefault(key, FileBlob(file, 0, size)))
+    counts: dict[str, int] = {}
+
+    def blob_for(key: str, count: int, dtype: DType) -> FileBlob:
+        counts.setdefault(key, count)
+        return blobs.setdefault(key, FileBlob(file, 0, count * dtype.itemsize))
+
+    unpickler = TorchUnpickler(blob_for)
     at = 0
     # A magic number, a version, and facts about the machine. Storages are little-endian whatever they say.
     for _ in range(3):
@@ -56,8 +63,7 @@ def _parse_legacy(file: SourceFile, head: bytes) -> Checkpoint:
         raise Malformed("its list of storages doesn't match its tensors")
     with file.open() as stream:
         for key in map(str, keys):
-            count = int.from_bytes(file.read(stream, at, 8).data, "little")
-            if count * unpickler.storages[key].dtype.itemsize != blobs[key].size:
+            if int.from_bytes(file.read(stream, at, 8).data, "little") != counts[key]:
                 raise Malformed(f"the length of the storage {key[:40]!r} is not what its pickle says")
             blobs[key].start = at + 8
             at += 8 + blobs[key].size

@@ -5,6 +5,7 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.limits import Malformed
 from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
 from weightsmith.checkpoints.readers.zip_archive import Archive
+from weightsmith.tensors.dtypes import DType
 
 
 def torch_folder(archive: Archive) -> str | None:
@@ -17,11 +18,11 @@ def torch_folder(archive: Archive) -> str | None:
 def read_torch_zip(archive: Archive, folder: str) -> Checkpoint:
     members = archive.members
 
-    def blob_for(key: str, size: int) -> Blob:
+    def blob_for(key: str, count: int, dtype: DType) -> Blob:
         member = members.get(f"{folder}data/{key}")
         if member is None:
             raise Malformed(f"the storage {key[:40]!r} is missing from the archive")
-        if member.size < size:
+        if member.size < count * dtype.itemsize:
             raise Malformed(f"the storage {key[:40]!r} is shorter than its pickle says")
         return member
 
