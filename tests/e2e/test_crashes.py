@@ -157,9 +157,10 @@ def _logged(descriptor, fsync=os.fsync):
 
 os.fsync = _logged
 """
+names_descriptors = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it needs /proc")
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it names descriptors through /proc")
+@names_descriptors
 def test_the_journal_is_synced_when_a_power_cut_could_lose_an_artifact(weights_project):
     def synced():
         return re.findall(r"synced (\S+)", weights_project.doit("net:half").output)
@@ -168,3 +169,18 @@ def test_the_journal_is_synced_when_a_power_cut_could_lose_an_artifact(weights_p
     assert synced() == ["half.pt", "manifest.json", "net"]
     save_checkpoint(weights_project / "net.ckpt", body=1)
     assert synced() == ["half.pt", "files", "manifest.json", "journal.json", "net"]
+
+
+@names_descriptors
+def test_a_folder_that_only_gains_files_is_synced_once_and_its_manifests_are_not_read_again(project):
+    save_checkpoint(project / "net.ckpt")
+    artifacts = {f"a{n}": {"format": "safetensors", "metadata": {"n": f"v{n}"}} for n in range(20)}
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
+    project.append("dodo.py", SYNC_LOG)
+    project.append(
+        "dodo.py", "import sys\nsys.addaudithook(lambda event, a: event == 'open' and print('open', a[0]))"
+    )
+    output = project.doit().output
+    assert output.count("synced net") == 1
+    assert len(re.findall(r"open \S+\.manifest\.json", output)) < len(artifacts)
+    assert_manifests_are_true(project)

@@ -48,6 +48,20 @@ def test_only_the_readers_of_a_change_are_composed_again(project, composed, monk
     assert composed("project.vars.dtype=bfloat16") == ["setting"]
 
 
+def test_recipes_with_the_same_defaults_each_follow_the_presets_but_not_each_other(project, composed):
+    project.write("conf/artifacts/half.yaml", "defaults: [bf16]")
+    project.recipe("twin", "defaults: [{artifacts: [half]}, _self_]\nsource: {path: b}")
+    composed()
+    project.recipe("preset", "defaults: [{artifacts: [half]}, _self_]\nsource: {path: c}")
+    assert composed() == ["preset"]
+    project.write("conf/artifacts/bf16.yaml", "bf16: {format: safetensors}")
+    assert composed() == ["preset", "twin"]
+    (twin,) = Project(project.root, []).recipes_named("twin")
+    assert [(plan.job.format, plan.job.spec.source.path) for plan in twin.plans.values()] == [
+        ("safetensors", "b")
+    ]
+
+
 def test_an_unknown_resolver_is_asked_every_time(project, composed):
     from omegaconf import OmegaConf
 

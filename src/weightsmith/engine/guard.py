@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from weightsmith.engine.publish.folder import guard_siblings
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.errors import WeightsmithError
@@ -16,13 +17,17 @@ class Guard:
     def __init__(self, context: BuildContext, dependencies: Dependencies, siblings: Sequence[Job]) -> None:
         self._context, self._dependencies, self._job = context, dependencies, dependencies.plan.job
         self.siblings = siblings
+        self._free: list[str] = []
 
     def protect_own_recipe(self, names: list[str]) -> None:
         """This job's inputs, as far as they have been stamped, and the recipe's other artifacts."""
         root = self._context.project.root
         inputs = [root / path for path, found in self._dependencies.stamps.items() if found]
         inputs += [root / part.path for part in parts_of(self._job.spec.source)]
-        self._context.folder.guard(self._job, names, inputs, self.siblings)
+        self._context.folder.guard(self._job, names, inputs)
+        if names != self._free:
+            guard_siblings(self._job, names, self.siblings)
+            self._free = names
 
     def protect_other_recipes(self, names: list[str], earlier: list[str]) -> None:
         """Their inputs. They are composed only if a file that we didn't write is about to be replaced."""

@@ -100,7 +100,7 @@ class _Composition:
         if "defaults" in primary.data or primary.package or choices:
             from weightsmith.recipes.hydra_defaults import defaults_order
 
-            order = defaults_order(self.files, config, primary.name, choices)
+            order = defaults_order(self.files, config, choices)
         else:
             # Hydra would give the same order, and importing it would double a small build's time.
             order = [(config, "artifacts" if config.startswith("artifacts/") else "")]

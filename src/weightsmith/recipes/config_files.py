@@ -21,6 +21,7 @@ class ConfigFiles:
     def __init__(self, surroundings: Surroundings, reads: Reads, folders: Sequence[str]) -> None:
         self.surroundings = surroundings
         self.reads = reads
+        self.folders = folders
         self._folders = (*folders, BUILT_IN)
 
     def load(self, config: str) -> YamlFile | None:

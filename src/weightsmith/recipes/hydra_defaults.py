@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.config_files import ConfigFiles
+from weightsmith.recipes.reads import Reads
 from weightsmith.schema.scalars import as_text
 
 # Real recipes load far fewer files. A cycle reaches this limit before it overflows Python's stack.
@@ -65,10 +66,29 @@ class _Repository(ConfigRepository):
         return self._files.options(group_name)
 
 
-def defaults_order(
-    files: ConfigFiles, config: str, name: str, choices: Sequence[str]
-) -> list[tuple[str, str]]:
-    """The configs to merge, in order, each with its package. `choices` are overrides of groups."""
+def defaults_order(files: ConfigFiles, config: str, choices: Sequence[str]) -> list[tuple[str, str]]:
+    """The configs to merge, in order, each with its package. `choices` are overrides of groups.
+
+    Most recipes of a project have the same defaults, and Hydra is asked only for the first of them.
+    """
+    asking = ConfigFiles(files.surroundings, Reads(), files.folders)
+    primary, orders = asking.load(config), files.surroundings.orders
+    assert primary is not None
+    group = config.rpartition("/")[0]
+    key = json.dumps(
+        [files.folders, group, primary.package, _as_names(primary.data.get("defaults")), choices]
+    )
+    if key not in orders:
+        own = set(asking.reads.seen)
+        order = _ask_hydra(asking, config, primary.name, choices)
+        seen = {name: answer for name, answer in asking.reads.seen.items() if name not in own}
+        orders[key] = [(None if path == config else path, package) for path, package in order], seen
+    shared, seen = orders[key]
+    files.reads.seen |= seen
+    return [(config if path is None else path, package) for path, package in shared]
+
+
+def _ask_hydra(files: ConfigFiles, config: str, name: str, choices: Sequence[str]) -> list[tuple[str, str]]:
     if not version.base_at_least("1.2"):
         version.setbase("1.3")
     try:
@@ -82,7 +102,7 @@ def defaults_order(
                 if not unlisted:
                     raise
                 added = [f"+{choice}" if choice in unlisted else choice for choice in choices]
-                return defaults_order(files, config, name, added)
+                return _ask_hydra(files, config, name, added)
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         hint = suggestion(option, files.options(group))

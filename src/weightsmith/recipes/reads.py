@@ -33,6 +33,8 @@ class Surroundings:
         self.settings: Mapping[str, Any] = {}
         # The folders that we write to, which wildcards keep out of.
         self.outputs: tuple[str, ...] = ()
+        # The order of configs that Hydra gave for each defaults list, and what it looked at to find it.
+        self.orders: dict[str, tuple[list[tuple[str | None, str]], dict[str, str | None]]] = {}
         self._contents: dict[tuple[str, int], bytes | None] = {}
         self._answers: dict[str, str | None] = {}
 

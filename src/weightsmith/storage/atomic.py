@@ -5,37 +5,59 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 TEMPORARY_PREFIX = ".tmp-"
+# These functions run some twenty times for each artifact, and text is joined much faster than a Path.
+AnyPath = str | Path
+_TRIES = 5
 
 
 @contextlib.contextmanager
 def temporary_path(folder: Path) -> Iterator[Path]:
     """An unused name in `folder`. Whatever is still there afterwards is removed."""
     make_folders(folder)
-    path = folder / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+    path = folder / _temporary_name()
     try:
         yield path
     finally:
         remove_path(path)
 
 
-def make_folders(folder: Path) -> None:
+def make_folders(folder: AnyPath) -> None:
     if not os.path.isdir(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        os.makedirs(folder, exist_ok=True)
 
 
-def write_atomically(path: Path, data: bytes, scratch: Path | None = None, durable: bool = False) -> None:
-    """`scratch` is a folder on the same file system, for callers that clear debris in one place."""
-    make_folders(path.parent)
-    with temporary_path(scratch or path.parent) as temporary:
-        write_file(temporary, data, durable)
-        replace_path(temporary, path)
+def write_atomically(path: AnyPath, data: bytes, scratch: Path | None = None, durable: bool = False) -> None:
+    make_atomically(path, lambda temporary: write_file(temporary, data, durable), scratch)
 
 
-def write_file(path: Path, data: bytes, durable: bool = False) -> None:
+def make_atomically(path: AnyPath, write: Callable[[str], None], scratch: Path | None = None) -> None:
+    """`write` makes the file under another name, and then it is moved to `path`.
+
+    `scratch` is a folder on the same file system, for callers that clear debris in one place.
+    """
+    parent = os.path.dirname(path) or os.curdir
+    make_folders(scratch or parent)
+    temporary = os.path.join(scratch or parent, _temporary_name())
+    try:
+        write(temporary)
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                make_folders(parent)
+                return replace_path(temporary, path)
+            except (FileNotFoundError, FileExistsError):
+                # Another process has removed the folder, which it found empty.
+                if not tries_left:
+                    raise
+    except BaseException:
+        remove_path(temporary)
+        raise
+
+
+def write_file(path: AnyPath, data: bytes, durable: bool = False) -> None:
     with open(path, "wb") as file:
         file.write(data)
         if durable:
@@ -43,14 +65,14 @@ def write_file(path: Path, data: bytes, durable: bool = False) -> None:
             os.fsync(file.fileno())
 
 
-def replace_path(new: Path, target: Path) -> None:
+def replace_path(new: AnyPath, target: AnyPath) -> None:
     """Put the file or folder `new` in the place of whatever `target` is."""
-    if not os.path.lexists(target) or not (new.is_dir() or (target.is_dir() and not target.is_symlink())):
+    if not os.path.lexists(target) or not (os.path.isdir(new) or stat.S_ISDIR(os.lstat(target).st_mode)):
         os.replace(new, target)
     elif _exchange(new, target):
         remove_path(new)
     else:
-        aside = new.with_name(f"{TEMPORARY_PREFIX}old-{new.name}")
+        aside = Path(new).with_name(f"{TEMPORARY_PREFIX}old-{Path(new).name}")
         remove_path(aside)
         os.replace(target, aside)
         try:
@@ -61,7 +83,7 @@ def replace_path(new: Path, target: Path) -> None:
         remove_path(aside)
 
 
-def remove_path(path: Path) -> None:
+def remove_path(path: AnyPath) -> None:
     """Remove a file, link or folder if it is there. Links are never followed."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         if stat.S_ISDIR(os.lstat(path).st_mode):
@@ -78,16 +100,16 @@ def remove_empty_folders(folder: Path, top: Path) -> None:
             folder = folder.parent
 
 
-def sync_path(path: Path) -> None:
+def sync_path(path: AnyPath) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
-    if os.name == "nt" and path.is_dir():
+    if os.name == "nt" and os.path.isdir(path):
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError:
         # Some network file systems refuse folders.
-        if not path.is_dir():
+        if not os.path.isdir(path):
             raise
     finally:
         os.close(descriptor)
@@ -97,7 +119,7 @@ def sync_contents(folder: Path) -> None:
     """Everything below `folder`, which is enough if that is moved out of it."""
     for parent, folders, names in os.walk(folder):
         for name in (*names, *folders):
-            sync_path(Path(parent, name))
+            sync_path(os.path.join(parent, name))
 
 
 def sync_tree(folder: Path) -> None:
@@ -105,7 +127,11 @@ def sync_tree(folder: Path) -> None:
     sync_path(folder)
 
 
-def _exchange(first: Path, second: Path) -> bool:
+def _temporary_name() -> str:
+    return f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+
+
+def _exchange(first: AnyPath, second: AnyPath) -> bool:
     """Swap two paths in one step, where the system can: a rename can't replace a folder."""
     import ctypes
 

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 
 def portable_path(path: Path, root: Path) -> str:
@@ -30,18 +30,16 @@ def code_path(path: Path, root: Path, import_roots: Iterable[str]) -> str:
 
 def stays_inside(name: str) -> bool:
     """Whether a relative path stays below the folder that it is joined to, on every system."""
-    parts = PurePosixPath(name).parts
-    absolute = name.startswith("/") or PureWindowsPath(name).drive
+    parts = set(name.split("/")) - {"", "."}
+    absolute = name.startswith("/") or (":" in name and PureWindowsPath(name).drive)
     return bool(parts) and not absolute and ".." not in parts and "\\" not in name and "\0" not in name
 
 
-def files_under(folder: Path) -> list[str]:
+def files_under(folder: str | Path) -> list[str]:
     """The files below a folder, relative to it and sorted."""
-    return sorted(
-        Path(parent, name).relative_to(folder).as_posix()
-        for parent, _, names in os.walk(folder)
-        for name in names
-    )
+    top = os.path.join(folder, "")
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names)
+    return sorted(path[len(top) :].replace(os.sep, "/") for path in paths)
 
 
 def walk_with_links(folder: Path) -> Iterator[Path]:

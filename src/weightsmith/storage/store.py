@@ -8,9 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from weightsmith.storage.atomic import make_folders, remove_empty_folders, replace_path, temporary_path
-
-_TRIES = 5
+from weightsmith.storage.atomic import (
+    AnyPath,
+    make_atomically,
+    make_folders,
+    remove_empty_folders,
+    write_atomically,
+)
+from weightsmith.storage.paths import files_under
 
 
 class Store(Protocol):
@@ -48,13 +53,13 @@ class FolderStore:
 
     def size(self, name: str) -> int | None:
         try:
-            return (self.folder / name).stat().st_size
+            return os.stat(self._path(name)).st_size
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def names_in(self, folder: str) -> list[str]:
         try:
-            return sorted(os.listdir(self.folder / folder))
+            return sorted(os.listdir(self._path(folder)))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -62,28 +67,22 @@ class FolderStore:
         return (self.folder / name).read_bytes()
 
     def write(self, name: str, data: bytes) -> None:
-        with temporary_path(self.scratch) as temporary:
-            temporary.write_bytes(data)
-            self._move_in(name, temporary)
+        write_atomically(self._path(name), data, self.scratch)
 
     def download(self, name: str, target: Path) -> None:
         copy_file(self.folder / name, target)
 
     def upload(self, name: str, source: Path) -> None:
-        with temporary_path(self.scratch) as temporary:
-            copy_file(source, temporary)
-            self._move_in(name, temporary)
+        make_atomically(self._path(name), lambda temporary: copy_file(source, temporary), self.scratch)
 
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
         remove_empty_folders((self.folder / name).parent, self.folder)
 
     def walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        for parent, _, names in os.walk(self.folder / folder):
-            for name in names:
-                with contextlib.suppress(FileNotFoundError):
-                    path = Path(parent, name)
-                    yield path.relative_to(self.folder).as_posix(), path.stat()
+        for name in files_under(self._path(folder)):
+            with contextlib.suppress(FileNotFoundError):
+                yield f"{folder}/{name}", os.stat(self._path(f"{folder}/{name}"))
 
     def clear_scratch(self, older_than_seconds: float) -> None:
         """Remove what writers that were killed left behind."""
@@ -92,25 +91,15 @@ class FolderStore:
                 with contextlib.suppress(OSError):
                     (self.folder / name).unlink()
 
-    def _move_in(self, name: str, temporary: Path) -> None:
-        """Give a whole file in `scratch` its name."""
-        target = self.folder / name
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                make_folders(target.parent)
-                replace_path(temporary, target)
-                return
-            except (FileNotFoundError, FileExistsError):
-                # Another process has removed the folder, which it found empty.
-                if not tries_left:
-                    raise
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
 
 
-def copy_file(source: Path, target: Path) -> None:
+def copy_file(source: AnyPath, target: AnyPath) -> None:
     """A real copy, never a link, so that editing one leaves the other. Btrfs and XFS share the blocks."""
-    make_folders(target.parent)
+    make_folders(os.path.dirname(target) or os.curdir)
     if hasattr(os, "copy_file_range"):
-        with contextlib.suppress(OSError), open(source, "rb") as old, open(target, "wb") as new:
+        with contextlib.suppress(OSError), open(source, "rb", 0) as old, open(target, "wb", 0) as new:
             while os.copy_file_range(old.fileno(), new.fileno(), 1 << 28):
                 pass
             if os.fstat(new.fileno()).st_size == os.fstat(old.fileno()).st_size:

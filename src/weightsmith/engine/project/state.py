@@ -1,6 +1,7 @@
 """The files of .weightsmith/. Any of them may be missing or damaged, which costs only time."""
 
 import contextlib
+import os
 import zlib
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,14 +39,14 @@ class State:
     def save(self, name: str, value: Any) -> None:
         """A read-only project or a full disk is no reason to fail what has succeeded."""
         body = msgspec.msgpack.encode(value)
+        path, content = f"{self.folder}/{name}", _HEADER + _checksum(body) + body
         with contextlib.suppress(OSError):
-            self.make_folder((self.folder / name).parent)
-            write_atomically(
-                self.folder / name, _HEADER + _checksum(body) + body, self.make_folder(self.scratch)
-            )
+            if not os.path.isdir(parent := os.path.dirname(path)):
+                self.make_folder(Path(parent))
+            write_atomically(path, content, self.make_folder(self.scratch))
 
     def remove(self, name: str) -> None:
-        remove_path(self.folder / name)
+        remove_path(f"{self.folder}/{name}")
 
     def make_folder(self, folder: Path) -> Path:
         """Make a folder below .weightsmith/, clearing away a file that stands in its place."""

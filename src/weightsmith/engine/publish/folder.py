@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import msgspec
 
@@ -53,6 +53,11 @@ class ArtifactsFolder:
         self.path = path
         self._staging = path / STAGING
         self._lock = threading.Lock()
+        # Folders that have only gained files. Each is synced once, on closing.
+        self._unsynced: set[Path] = set()
+        self._process = os.getpid()
+        # What each recipe's manifests list, with the folder's stamp. Reading them for each job is quadratic.
+        self._listed: dict[str, tuple[Stamp, dict[str, list[str]]]] = {}
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
@@ -71,7 +76,10 @@ class ArtifactsFolder:
                     os.rename(area, spare)
 
     def close(self) -> None:
-        """Remove the staging folder, unless a job that was cut short has left something there."""
+        """Finish syncing. Remove the staging folder, unless a job that was cut short left something there."""
+        while self._unsynced:
+            with contextlib.suppress(FileNotFoundError):
+                sync_path(self._unsynced.pop())
         remove_path(self._staging / _SPARE)
         with contextlib.suppress(OSError):
             self._staging.rmdir()
@@ -101,10 +109,11 @@ class ArtifactsFolder:
 
     def stamps(self, job: Job, files: Sequence[OutputFile]) -> dict[Path, Stamp]:
         """Of the files, the manifest, and an artifact's own folders, which show a file that is added."""
-        folder, base = self.path / job.recipe, PurePosixPath(job.file).parent
-        names = {file.path for file in files} | {job.name + MANIFEST_SUFFIX}
-        names |= {str(up) for file in files for up in PurePosixPath(file.path).parents if base in up.parents}
-        return {folder / name: stamp(folder / name) for name in sorted(names)}
+        folder, depth = self.path / job.recipe, job.file.count("/") + 1
+        names = {job.name + MANIFEST_SUFFIX}
+        for parts in (file.path.split("/") for file in files):
+            names.update("/".join(parts[:end]) for end in range(min(depth, len(parts)), len(parts) + 1))
+        return {path: stamp(path) for path in map(folder.joinpath, sorted(names))}
 
     def has_manifest(self, job: Job, manifest: bytes) -> bool:
         try:
@@ -112,11 +121,11 @@ class ArtifactsFolder:
         except OSError:
             return False
 
-    def guard(
-        self, job: Job, names: Collection[str], sources: Collection[Path], siblings: Collection[Job]
-    ) -> None:
-        """Refuse files that would replace an input or another artifact, or land outside this folder."""
+    def guard(self, job: Job, names: Collection[str], sources: Collection[Path]) -> None:
+        """Refuse files that would replace an input, or land outside this folder."""
         resolve = functools.cache(os.path.realpath)
+        folder = os.path.join(self.path, job.recipe)
+        real_folder = os.path.join(resolve(self.path), job.recipe)
 
         def place(path: str | Path) -> str:
             """Where the name itself is, also if it is a link."""
@@ -125,20 +134,14 @@ class ArtifactsFolder:
 
         inputs = {form: path for path in set(sources) for form in (resolve(path), place(path))}
         for unit in (*_units(job, names), job.name + MANIFEST_SUFFIX):
-            target = self.path / job.recipe / unit
+            target = os.path.join(folder, unit)
             real = place(target)
-            if not is_inside(real, os.path.join(resolve(self.path), job.recipe)):
+            if not is_inside(real, real_folder):
                 raise WeightsmithError(f"{target} leads out of the recipe's folder through a link")
             for form, path in inputs.items():
                 if is_inside(form, real):
                     raise WeightsmithError(
                         f"writing {unit} would overwrite its input {path}. Choose another file."
-                    )
-            for other in siblings:
-                taken = (other.file.casefold(), (other.name + MANIFEST_SUFFIX).casefold())
-                if other.name != job.name and any(_overlap(unit.casefold(), name) for name in taken):
-                    raise WeightsmithError(
-                        f"it and '{other.name}' would both write {unit}. Give one another file."
                     )
 
     def strangers(self, job: Job, names: Collection[str], earlier: Collection[str]) -> list[Path]:
@@ -173,15 +176,17 @@ class ArtifactsFolder:
         with self._lock:
             others = self._manifests(job.recipe)
             own = {*earlier, *others.pop(job.name, ())}
-            displaced = [
-                name for name, theirs in others.items() if any(_in_units(file, units) for file in theirs)
+            tops = tuple(unit.partition("/")[0] for unit in units)
+            near = [
+                (name, file) for name, theirs in others.items() for file in theirs if file.startswith(tops)
             ]
-            for other in siblings:
+            displaced = list(dict.fromkeys(name for name, file in near if _in_units(file, units)))
+            for other in siblings if displaced else ():
                 if other.name in displaced and any(_overlap(file, other.file) for file in others[other.name]):
                     shared = next(file for file in others[other.name] if _in_units(file, units))
                     raise WeightsmithError(f"it and '{other.name}' would both write {shared}")
             own.update(file for name in displaced for file in others.pop(name))
-            own -= {file for theirs in others.values() for file in theirs}
+            own.difference_update(*others.values() if own else ())
             first = [name + MANIFEST_SUFFIX for name in (*displaced, *([job.name] if moves else []))]
             first += [job.file] if len(moves) > 1 and job.file in moves else []
             journal = _Journal(
@@ -198,12 +203,19 @@ class ArtifactsFolder:
             # Only a whole journal can be read, and by then the manifest is whole too.
             write_file(area / _MANIFEST, manifest, durable=True)
             write_file(area / _JOURNAL, msgspec.json.encode(journal), durable=replaces)
+            self._listed.pop(job.recipe, None)
             try:
                 self._carry_out(area, journal)
             except KeyboardInterrupt:
                 self._carry_out(area, journal)
                 raise
-        sync_path(folder)
+            others[job.name] = [file.path for file in files]
+            self._listed[job.recipe] = stamp(folder), others
+        # A process that doit has forked ends without closing.
+        if replaces or os.getpid() != self._process:
+            sync_path(folder)
+        else:
+            self._unsynced.add(folder)
 
     def recover(self) -> None:
         """Finish the publications that a crash cut short, and remove all other staging."""
@@ -264,11 +276,28 @@ class ArtifactsFolder:
                 remove_empty_folders(path.parent, top)
 
     def _manifests(self, recipe: str) -> dict[str, list[str]]:
+        now = stamp(self.path / recipe)
+        if (kept := self._listed.get(recipe)) and kept[0] == now:
+            return dict(kept[1])
         found = {}
         for path in sorted((self.path / recipe).glob(f"*{MANIFEST_SUFFIX}")):
             if manifest := read_manifest(path):
                 found[path.name.removesuffix(MANIFEST_SUFFIX)] = [file["path"] for file in manifest["files"]]
         return found
+
+
+def guard_siblings(job: Job, names: Collection[str], siblings: Collection[Job]) -> None:
+    """Refuse files that another artifact of the recipe would write, also where case doesn't count."""
+    for unit in (*_units(job, names), job.name + MANIFEST_SUFFIX):
+        folded = unit.casefold()
+        top = folded.partition("/")[0]
+        for other in siblings:
+            main = other.file.casefold()
+            is_main = main.startswith(top) and _overlap(folded, main)
+            if (is_main or top == other.name.casefold() + MANIFEST_SUFFIX) and other.name != job.name:
+                raise WeightsmithError(
+                    f"it and '{other.name}' would both write {unit}. Give one another file."
+                )
 
 
 def _units(job: Job, names: Collection[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Writing and checking one artifact in a staging folder: the same call here, in a worker or on a cluster."""
 
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -113,11 +114,12 @@ def dropped_by(format_: Format[Any], materials: Materials) -> dict[str, list[str
 def _check_staged(staging: Path, file: str) -> None:
     for parent, folders, names in os.walk(staging):
         for path in (Path(parent, name) for name in (*folders, *names)):
-            if path.is_symlink() or not (path.is_dir() or path.is_file()):
+            status = path.lstat()
+            if not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
                 raise CheckError(
                     f"{path.relative_to(staging)} is a link or a special file, not content of its own"
                 )
-            if path.is_file() and path.stat().st_nlink > 1:
+            if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
                 raise CheckError(
                     f"{path.relative_to(staging)} is a hard link, so editing it would edit another file"
                 )
