@@ -1,6 +1,8 @@
 """Chooses the subcommand, and turns a user's mistake into one message."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -40,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # We never call BLAS, and starting its threads is a good part of a short command's time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     collect_seldom()
+    # The system frees a checkpoint's objects faster than Python's last collection would.
+    atexit.register(gc.freeze)
     command = importlib.import_module(f"weightsmith.cli.{words[0]}")
     parser = _Parser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
     command.configure(parser)

@@ -47,12 +47,12 @@ class SparseFormat(WeightsFormat[SparseOptions]):
         from weightsmith.checkpoints.sparse.encode import assemble, encode, storable
         from weightsmith.checkpoints.sparse.sieve import Sieve
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
-        from weightsmith.tensors.parallel import parallel_map
+        from weightsmith.tensors.batches import map_tensors
         from weightsmith.transforms.sparsity import sparsity_of
 
         held = storable(weights)
         with Sieve(path.parent) as sieve:
-            sieved = parallel_map(sieve.sieve, held.names_by_tensor(), materials.threads)
+            sieved = map_tensors(sieve.sieve, held.names_by_tensor(), materials.threads)
             encoded = {each.tensor: encode(each, self.options.encoding) for each in sieved}
             write_safetensors(path, *assemble(held, encoded), materials.threads)
         sparsity = sparsity_of(held, {each.tensor: each.zeros for each in sieved})

@@ -16,7 +16,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
 from weightsmith.inspection.graph_folders import graphs_in, inspect_graphs
 from weightsmith.inspection.recognition import format_among
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.statistics import tensor_statistics
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
@@ -146,7 +146,7 @@ def _describe(
     dtypes: Counter[str] = Counter()
     for tensor in names:
         dtypes[tensor.dtype.name] += tensor.nbytes
-    measured = dict(zip(names, parallel_map(tensor_statistics, names), strict=True)) if stats else {}
+    measured = dict(zip(names, map_tensors(tensor_statistics, names), strict=True)) if stats else {}
     described = {
         "place": place or TOP,
         "role": role,

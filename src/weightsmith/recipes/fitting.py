@@ -17,7 +17,7 @@ from weightsmith.recipes.source_fitting import base_of_adapter, fit_source
 from weightsmith.schema.scalars import plain_scalar
 from weightsmith.schema.source import Source
 from weightsmith.storage.urls import public_url
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.values import values
 from weightsmith.tensors.weights import Weights
@@ -132,7 +132,7 @@ def _shared_prefix(weights: Weights) -> str | None:
 
 
 def overflows_float16(weights: Weights) -> bool:
-    return any(parallel_map(_overflows, list(weights.names_by_tensor())))
+    return any(map_tensors(_overflows, list(weights.names_by_tensor())))
 
 
 def _overflows(tensor: Tensor) -> bool:

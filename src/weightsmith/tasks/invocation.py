@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -31,6 +32,9 @@ class Invocation:
         # Closed when the process ends, whichever reporter and runner doit uses.
         self.resources = contextlib.ExitStack()
         atexit.register(self.resources.close)
+        if self.under_doit:
+            # The system frees a checkpoint's objects faster than Python's last collection would.
+            atexit.register(gc.freeze)
         self.holds_lock = False
         # Why nothing can be built here, if that is so.
         self.read_only: str | None = None

@@ -1,6 +1,6 @@
 """The bytes of many tensors. Large ones are streamed on threads, and small ones are read in batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import TypeVar
 
@@ -13,6 +13,13 @@ Pieces = Iterable[bytes | memoryview]
 # Up to this many bytes, starting a tensor's stream takes longer than the work on its elements.
 SMALL = 16 << 10
 BATCH = 128
+
+
+def map_tensors(
+    work: Callable[[Tensor], R], tensors: Collection[Tensor], threads: int | None = None
+) -> list[R]:
+    """`work` for each tensor, on threads if the tensors are large enough for that to pay."""
+    return parallel_map(work, tensors, threads_for([tensor.nbytes for tensor in tensors], threads))
 
 
 def map_bytes(

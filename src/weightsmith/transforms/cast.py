@@ -10,9 +10,8 @@ import numpy as np
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.artifact import ArtifactOptions
-from weightsmith.tensors.batches import read_small
+from weightsmith.tensors.batches import map_tensors, read_small
 from weightsmith.tensors.dtypes import DTYPES, FLOAT16, FLOAT64, DType
-from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.values import values
 from weightsmith.tensors.weights import Weights
@@ -221,7 +220,7 @@ def cast(
             for tensor in weights.names_by_tensor()
             if tensor.dtype.is_floating and tensor.dtype is not target and tensor not in kept
         ]
-        counts = parallel_map(lambda tensor: _count_overflow(tensor, target), candidates, threads)
+        counts = map_tensors(lambda tensor: _count_overflow(tensor, target), candidates, threads)
         spared = {tensor: count for tensor, count in zip(candidates, counts, strict=True) if count}
     first_names = {tensor: name for name, tensor in reversed(list(weights.items()))}
     floating: list[_CastTensor] = []

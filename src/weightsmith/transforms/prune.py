@@ -8,8 +8,8 @@ import numpy as np
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.schema.artifact import Prune
+from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.bits import has_zero, keep_where
-from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import CHUNK, Array, Tensor, rechunk
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.select import matching
@@ -29,7 +29,7 @@ def prune(weights: Weights, spec: Prune, threads: int | None = None) -> Weights:
         if spec.scope == "global":
             cuts = find_cuts(tensors, round(share * sum(tensor.size for tensor in tensors)), threads)
         else:
-            cuts = parallel_map(lambda one: find_cuts([one], round(share * one.size), 1)[0], tensors, threads)
+            cuts = map_tensors(lambda one: find_cuts([one], round(share * one.size), 1)[0], tensors, threads)
         pruned = {tensor: _Thresholded(tensor, cut) for tensor, cut in zip(tensors, cuts, strict=True)}
     return weights.map(lambda _, tensor: pruned.get(tensor, tensor))
 

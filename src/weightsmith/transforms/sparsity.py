@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.tensors.zeros import ZeroCount, count_zeros
@@ -16,7 +16,7 @@ def measure_sparsity(weights: Weights, threads: int | None = None) -> dict[str, 
 
 def count_all_zeros(weights: Weights, threads: int | None) -> dict[Tensor, ZeroCount]:
     distinct = list(weights.names_by_tensor())
-    return dict(zip(distinct, parallel_map(count_zeros, distinct, threads), strict=True))
+    return dict(zip(distinct, map_tensors(count_zeros, distinct, threads), strict=True))
 
 
 def sparsity_of(weights: Weights, counts: Mapping[Tensor, ZeroCount]) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.bits import bits
 from weightsmith.tensors.dtypes import FLOAT32, FLOAT64, DType
-from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.values import values
 
@@ -63,7 +63,7 @@ def find_cuts(tensors: Sequence[Tensor], count: int, threads: int | None) -> lis
         window = _Window(scale, window.start + (digit << shift), shift)
 
     if window.free_bits:
-        found = parallel_map(window.gather, tensors, threads)
+        found = map_tensors(window.gather, tensors, threads)
         ranked = np.concatenate(found)
         ranked.partition(count - 1)
         offset = int(ranked[count - 1])
@@ -72,7 +72,7 @@ def find_cuts(tensors: Sequence[Tensor], count: int, threads: int | None) -> lis
         equals = [int(np.count_nonzero(offsets == offset)) for offsets in found]
     else:
         threshold = window.start
-        equals = parallel_map(window.count, tensors, threads)
+        equals = map_tensors(window.count, tensors, threads)
 
     cuts = []
     for equal in equals:
@@ -121,6 +121,6 @@ def _histogram(tensors: Sequence[Tensor], window: _Window, shift: int, threads: 
             else:
                 counts += np.bincount(digits, minlength=counts.size)
 
-    parallel_map(add, tensors, threads)
+    map_tensors(add, tensors, threads)
     total: Array = np.sum(list(by_thread.values()), axis=0)
     return total
