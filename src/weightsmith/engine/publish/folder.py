@@ -6,7 +6,6 @@ build's manifest, and the next run can finish a publication that was cut short.
 """
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -17,6 +16,7 @@ import msgspec
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.project.state import STAGING
 from weightsmith.engine.publish.manifest import read_manifest
+from weightsmith.engine.publish.units import in_units, overlap, units_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.storage.atomic import (
@@ -29,7 +29,7 @@ from weightsmith.storage.atomic import (
     write_file,
 )
 from weightsmith.storage.digests import digest_file
-from weightsmith.storage.paths import files_under, is_inside, stays_inside
+from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.storage.stamps import Stamp, inode, stamp
 
 _JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
@@ -102,7 +102,7 @@ class ArtifactsFolder:
             elif file.executable and not os.access(path, os.X_OK):
                 found[file.path] = "is no longer executable"
         listed = {file.path for file in files}
-        for unit in _units(job, listed):
+        for unit in units_of(job, listed):
             inside = (f"{unit}/{name}" for name in files_under(folder / unit))
             found |= {name: "was added" for name in inside if name not in listed}
         return found
@@ -121,34 +121,11 @@ class ArtifactsFolder:
         except OSError:
             return False
 
-    def guard(self, job: Job, names: Collection[str], sources: Collection[Path]) -> None:
-        """Refuse files that would replace an input, or land outside this folder."""
-        resolve = functools.cache(os.path.realpath)
-        folder = os.path.join(self.path, job.recipe)
-        real_folder = os.path.join(resolve(self.path), job.recipe)
-
-        def place(path: str | Path) -> str:
-            """Where the name itself is, also if it is a link."""
-            folder, name = os.path.split(path)
-            return os.path.join(resolve(folder), name)
-
-        inputs = {form: path for path in set(sources) for form in (resolve(path), place(path))}
-        for unit in (*_units(job, names), job.name + MANIFEST_SUFFIX):
-            target = os.path.join(folder, unit)
-            real = place(target)
-            if not is_inside(real, real_folder):
-                raise WeightsmithError(f"{target} leads out of the recipe's folder through a link")
-            for form, path in inputs.items():
-                if is_inside(form, real):
-                    raise WeightsmithError(
-                        f"writing {unit} would overwrite its input {path}. Choose another file."
-                    )
-
     def strangers(self, job: Job, names: Collection[str], earlier: Collection[str]) -> list[Path]:
         """The files that publishing would replace, and that no manifest or record lists."""
         folder = self.path / job.recipe
-        there = [unit for unit in _units(job, names) if (folder / unit).is_file()]
-        there += [f"{unit}/{name}" for unit in _units(job, names) for name in files_under(folder / unit)]
+        there = [unit for unit in units_of(job, names) if (folder / unit).is_file()]
+        there += [f"{unit}/{name}" for unit in units_of(job, names) for name in files_under(folder / unit)]
         manifests = self._manifests(job.recipe) if there else {}
         listed = {*earlier, *(file for files in manifests.values() for file in files)}
         return [folder / name for name in there if name not in listed]
@@ -167,7 +144,7 @@ class ArtifactsFolder:
         `earlier` are this artifact's files as last recorded: those that it no longer has are removed.
         """
         folder, area = self.path / job.recipe, staged.parent
-        units = _units(job, [file.path for file in files])
+        units = units_of(job, [file.path for file in files])
         # The main file names the others. It is removed first and moved in last, so old and new never load
         # together.
         moves = sorted(
@@ -180,10 +157,10 @@ class ArtifactsFolder:
             near = [
                 (name, file) for name, theirs in others.items() for file in theirs if file.startswith(tops)
             ]
-            displaced = list(dict.fromkeys(name for name, file in near if _in_units(file, units)))
+            displaced = list(dict.fromkeys(name for name, file in near if in_units(file, units)))
             for other in siblings if displaced else ():
-                if other.name in displaced and any(_overlap(file, other.file) for file in others[other.name]):
-                    shared = next(file for file in others[other.name] if _in_units(file, units))
+                if other.name in displaced and any(overlap(file, other.file) for file in others[other.name]):
+                    shared = next(file for file in others[other.name] if in_units(file, units))
                     raise WeightsmithError(f"it and '{other.name}' would both write {shared}")
             own.update(file for name in displaced for file in others.pop(name))
             own.difference_update(*others.values() if own else ())
@@ -194,7 +171,7 @@ class ArtifactsFolder:
                 job.name + MANIFEST_SUFFIX,
                 {unit: inode(os.lstat(staged / unit)) for unit in moves},
                 first + [file for file in own if any(unit.startswith(f"{file}/") for unit in units)],
-                sorted(file for file in own if not any(_overlap(file, unit) for unit in units)),
+                sorted(file for file in own if not any(overlap(file, unit) for unit in units)),
             )
             # If nothing is replaced, a power cut can lose nothing, and the journal need only outlast a kill.
             replaces = any(os.path.lexists(folder / name) for name in (*moves, *journal.first, *journal.last))
@@ -284,34 +261,6 @@ class ArtifactsFolder:
             if manifest := read_manifest(path):
                 found[path.name.removesuffix(MANIFEST_SUFFIX)] = [file["path"] for file in manifest["files"]]
         return found
-
-
-def guard_siblings(job: Job, names: Collection[str], siblings: Collection[Job]) -> None:
-    """Refuse files that another artifact of the recipe would write, also where case doesn't count."""
-    for unit in (*_units(job, names), job.name + MANIFEST_SUFFIX):
-        folded = unit.casefold()
-        top = folded.partition("/")[0]
-        for other in siblings:
-            main = other.file.casefold()
-            is_main = main.startswith(top) and _overlap(folded, main)
-            if (is_main or top == other.name.casefold() + MANIFEST_SUFFIX) and other.name != job.name:
-                raise WeightsmithError(
-                    f"it and '{other.name}' would both write {unit}. Give one another file."
-                )
-
-
-def _units(job: Job, names: Collection[str]) -> list[str]:
-    """What is moved in one step each: the main file or folder, and whatever stands beside it."""
-    depth = job.file.count("/") + 1
-    return sorted({"/".join(name.split("/")[:depth]) for name in names})
-
-
-def _in_units(name: str, units: Collection[str]) -> bool:
-    return any(_overlap(name, unit) for unit in units)
-
-
-def _overlap(first: str, second: str) -> bool:
-    return first == second or first.startswith(f"{second}/") or second.startswith(f"{first}/")
 
 
 def _inode(path: Path) -> int | None:
