@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.models.attributes import same_values
 from weightsmith.models.inputs import Case, Tensors
 
 DROPPED_HINT = (
@@ -16,6 +17,8 @@ DROPPED_HINT = (
 # From this size on, a mask's value stands for infinity. The second limit is the same for float16.
 _MASK = 1e9
 _HALF_MASK = 65504.0
+# Less than this is rounding, in a file in float32.
+_NO_EFFECT = 1e-6
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,13 @@ def output_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
         return relative_error(*comparable(actual, expected))
     except MismatchError:
         return math.inf
+
+
+def outputs_differ(first: Tensors, second: Tensors, by: float = _NO_EFFECT) -> bool:
+    return first.keys() != second.keys() or any(
+        not same_values(first[name], second[name]) and output_error(first[name], second[name]) > by
+        for name in first
+    )
 
 
 def comparable(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,13 +5,14 @@ from contextlib import suppress
 import torch
 
 from weightsmith.checks.cases import Cases
-from weightsmith.checks.compare import output_error
+from weightsmith.checks.compare import output_error, outputs_differ
+from weightsmith.checks.survey import survey
 from weightsmith.checks.warnings import Warn
 from weightsmith.errors import listing
 from weightsmith.models.attributes import same_values
 from weightsmith.models.inputs import Case
 from weightsmith.models.observing import observe
-from weightsmith.models.outputs import left_out, name_outputs
+from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.seeding import seeded
 from weightsmith.models.targets import UserCodeError, user_code
@@ -53,14 +54,13 @@ def warn_of_weak_outputs(cases: Cases, has_metric: bool, warn: Warn) -> None:
 
 def warn_of_what_a_graph_loses(model: ModelRunner, first: Case, second: Case, warn: Warn) -> None:
     """For a file that takes the model's place: it has only tensors in and out."""
-    lost, carried = model.remembered(["losses", model.key(first)], lambda: _losses(model, first, second))
-    if lost:
+    if lost := survey(model, between=second).lost:
         warn(
             "left-out-output",
             f"the model also returns {listing(lost, 3)}, and a file gives only tensors. "
             "Pick what you need with `outputs: {NAME: {at: PLACE}}`.",
         )
-    if carried:
+    if carried := model.remembered(["state", model.key(first)], lambda: _carried(model, first, second)):
         warn(
             "stateful-model",
             f"a call leaves state on the model ({carried}) that changes the next call, and the file starts "
@@ -92,24 +92,27 @@ def warn_of_fused_attention(model: ModelRunner, cases: list[Case], warn: Warn) -
         )
 
 
-def _losses(model: ModelRunner, first: Case, second: Case) -> tuple[list[str], str]:
-    lost: list[str] = []
-    expected = model.reference(second)
+def _carried(model: ModelRunner, first: Case, second: Case) -> str:
+    """Where a call on the example leaves state that changes the next call, if it does."""
+    expected, seen = model.reference(second), survey(model)
+    # State that can't be undone shows as a call that doesn't repeat.
+    is_clean = seen.is_repeatable and not seen.leaves_state
+    if is_clean and seen.between == model.key(second) and first.dims == second.dims:
+        return ""
+    changed = ""
     try:
         with model.isolated(), user_code("running the model"):
-            before = _attributes(model.module)
-            lost = left_out(model.call(*(each.clone() for each in first.inputs.values())), model.spec.outputs)
-            after = _attributes(model.module)
-            changed = listing([f"'{name}'" for name in after if before.get(name) != after[name]], 3)
+            if not is_clean:
+                before = _attributes(model.module)
+                model.call(*(each.clone() for each in first.inputs.values()))
+                after = _attributes(model.module)
+                changed = listing([f"'{name}'" for name in after if before.get(name) != after[name]], 3)
             with seeded(model.spec.seed):
                 result = model.call(*(each.clone() for each in second.inputs.values()))
             found = {name: each.clone() for name, each in name_outputs(result, model.spec.outputs).items()}
     except UserCodeError:
-        return lost, "a second call fails"
-    differs = found.keys() != expected.keys() or any(
-        output_error(found[n], expected[n]) > 1e-5 for n in found
-    )
-    return lost, (changed or "outside its attributes") if differs else ""
+        return "a second call fails"
+    return (changed or "outside its attributes") if outputs_differ(found, expected, 1e-5) else ""
 
 
 def _attributes(model: torch.nn.Module) -> dict[str, object]:

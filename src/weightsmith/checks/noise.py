@@ -1,31 +1,26 @@
 """Models that draw random numbers: whether a graph can hold them, and whether a file really does."""
 
-import pickle
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
-from weightsmith.checks.compare import output_error
+from weightsmith.checks.compare import output_error, outputs_differ
+from weightsmith.checks.survey import survey
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.attributes import same_values
 from weightsmith.models.draws import Draw, record_draws
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner, Runner
-from weightsmith.models.running_module import running_module
 from weightsmith.models.targets import user_code
 
 # Several seeds are tried, since a yes-or-no draw can come out the same a few times.
 _TRIES = 12
 _OTHER_SEEDS = 3
-# Less than this is rounding, in a file in float32.
-_NO_EFFECT = 1e-6
 # Rounding can swallow noise that moves an output by less.
 _ABOVE_ROUNDING = 5e-3
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -84,7 +79,7 @@ def check_noise(model: ModelRunner, case: Case, run: Runner, tolerance: float | 
                     f"'{name}' by {in_file:.2g} in the file and by {in_model:.2g} in the model. "
                     f"They come from `{operator}` in {place}."
                 )
-        varied += _differ(other_expected, expected)
+        varied += outputs_differ(other_expected, expected)
         if varied == _OTHER_SEEDS:
             break
     return {"operators": sorted(operators), "seeds": salt + 1}
@@ -110,25 +105,24 @@ def _follows(actual: _Pair, expected: _Pair, tolerance: float | None) -> bool:
 
 
 def _find(model: ModelRunner, example: Case) -> Noise:
-    expected = model.reference(example)
-    outputs, uses_torch, others = _call(model, example)
-    is_repeatable = not _differ(outputs, expected)
-    if others and (
-        not is_repeatable or any(_differ(_call(model, example, n)[0], expected) for n in range(1, _TRIES))
+    seen, expected = survey(model), model.reference(example)
+    reseeded = (_with_others_reseeded(model, example, salt) for salt in range(1, _TRIES))
+    if seen.drawn.others and (
+        not seen.is_repeatable or any(outputs_differ(each, expected) for each in reseeded)
     ):
-        source, place = next(iter(others.items()))
+        source, place = next(iter(seen.drawn.others.items()))
         return Noise(
             problem=f"{place} draws random numbers with {source}, and an export would freeze them into "
             "constants. Draw them with torch (randn, rand and the like), or make the noise an input."
         )
-    if is_repeatable and not uses_torch:
+    if seen.is_repeatable and not seen.drawn.with_torch:
         return Noise()
     draws, outputs = record_draws(model, example.inputs)
 
     def first_that_matters(chosen: Callable[[Draw], bool]) -> Draw | None:
         indices = [index for index, draw in enumerate(draws) if chosen(draw)]
         for salt in range(_TRIES if indices else 0):
-            if _differ(record_draws(model, example.inputs, indices, salt)[1], outputs):
+            if outputs_differ(record_draws(model, example.inputs, indices, salt)[1], outputs):
                 return min((draws[index] for index in indices), key=lambda draw: not draw.is_live)
         return None
 
@@ -157,57 +151,13 @@ def _with_other_seeds(model: ModelRunner, case: Case) -> Iterator[bool]:
     for salt in range(1, 4 * _TRIES):
         with model.reseeded(salt):
             outputs = model.run(case.inputs)
-        yield _differ(outputs, model.reference(case))
+        yield outputs_differ(outputs, model.reference(case))
 
 
-def _call(model: ModelRunner, case: Case, salt: int = 0) -> tuple[Tensors, bool, dict[str, str]]:
-    """The outputs, whether torch drew, and where others did. `salt` seeds only those."""
-    kinds = np.random.Generator | np.random.RandomState | random.Random
-    held = [v for module in model.module.modules() for v in vars(module).values() if isinstance(v, kinds)]
-    others: dict[str, str] = {}
-    last: dict[str, object] = {}
-
-    def look(place: str) -> None:
-        _, key, position, *_ = np.random.get_state()
-        now = {
-            "Python's `random`": random.getstate(),
-            "NumPy's `numpy.random`": (key.tobytes(), position, made.call_count),  # type: ignore[attr-defined]
-            "a NumPy or Python generator": [pickle.dumps(each) for each in held],
-        }
-        for source in (source for source in now if last.get(source, now[source]) != now[source]):
-            others.setdefault(source, place)
-        last.update(now)
-
-    with (
-        model.isolated(),
-        user_code("running the model"),
-        mock.patch.object(np.random, "default_rng", wraps=np.random.default_rng) as made,
-    ):
-        if salt:
-            random.seed(model.spec.seed + salt)
-            np.random.seed((model.spec.seed + salt) % 2**32)
-        before = torch.get_rng_state()
-        look("")
-        with running_module(model.module, look), _Generators() as generators:
-            result = model.call(*(tensor.clone() for tensor in case.inputs.values()))
-        outputs = {name: each.clone() for name, each in name_outputs(result, model.spec.outputs).items()}
-        return outputs, generators.seen or not torch.equal(before, torch.get_rng_state()), others
-
-
-class _Generators(TorchFunctionMode):
-    """Notices draws from a generator of the model's own, which leave torch's default one as it was."""
-
-    seen = False
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.seen |= (kwargs or {}).get("generator") is not None
-        return function(*args, **(kwargs or {}))
-
-
-def _differ(first: Tensors, second: Tensors) -> bool:
-    return first.keys() != second.keys() or any(
-        not same_values(first[name], second[name]) and output_error(first[name], second[name]) > _NO_EFFECT
-        for name in first
-    )
+def _with_others_reseeded(model: ModelRunner, case: Case, salt: int) -> Tensors:
+    """The outputs when all but torch draw other numbers."""
+    with model.isolated(), user_code("running the model"):
+        random.seed(model.spec.seed + salt)
+        np.random.seed((model.spec.seed + salt) % 2**32)
+        result = model.call(*(tensor.clone() for tensor in case.inputs.values()))
+        return {name: each.clone() for name, each in name_outputs(result, model.spec.outputs).items()}

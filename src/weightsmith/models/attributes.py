@@ -1,6 +1,7 @@
 """Undoes what a forward pass stores on a model, such as a cached grid or a running state."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +19,25 @@ class SavedState:
             for tensor in (*model.buffers(), *attributes)
             if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
         ]
+
+    def watch(self) -> Callable[[], bool]:
+        """Gives a function that says whether `restoring` would have anything to undo since now."""
+        # The objects are held, so that no new one can take the place of one in memory.
+        before = self._contents()
+
+        def has_changed() -> bool:
+            after = self._contents()
+            is_same = len(before) == len(after) and all(map(operator.is_, before, after))
+            return not (is_same and all(same_values(*pair) for pair in self._tensors))
+
+        return has_changed
+
+    def _contents(self) -> list[object]:
+        found: list[object] = []
+        for module in self._model.modules():
+            for held in (vars(module), *(container for container, _ in _containers(module))):
+                found += [held, *held, *(held.values() if isinstance(held, dict) else ())]
+        return found
 
     @contextmanager
     def restoring(self) -> Iterator[None]:

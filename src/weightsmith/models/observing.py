@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -89,15 +89,18 @@ def observe(model: ModelRunner, case: Case, traced: bool) -> Observation:
     return model.remembered(["observation", model.key(case), traced], watched)
 
 
+def remember_observation(model: ModelRunner, case: Case, seen: Observation) -> None:
+    """Of a call that was not traced, so that `observe` needs none of its own."""
+    model.remembered(["observation", model.key(case), False], lambda: seen)
+
+
 def _watch(model: ModelRunner, case: Case, traced: bool) -> Observation:
-    observer, graph = _Observer(), flat_module(model)
+    observer, graph = Observer(), flat_module(model)
 
     def forward(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        for tensor in inputs:
-            observer.origins[tensor] = _Origin(values=True)
-        with observer:
+        with observer.of(inputs):
             outputs = graph.outputs(*inputs)
-        observer.seen.uses_weights |= any(observer.origin(output).weights for output in outputs)
+        observer.note_outputs(outputs)
         return outputs
 
     graph.forward = forward
@@ -111,11 +114,19 @@ def _watch(model: ModelRunner, case: Case, traced: bool) -> Observation:
     return observer.seen
 
 
-class _Observer(TorchFunctionMode):
+class Observer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.origins: Any = WeakIdKeyDictionary()
         self.seen = Observation()
+
+    def of(self, inputs: Iterable[torch.Tensor]) -> "Observer":
+        for tensor in inputs:
+            self.origins[tensor] = _Origin(values=True)
+        return self
+
+    def note_outputs(self, outputs: Iterable[torch.Tensor]) -> None:
+        self.seen.uses_weights |= any(self.origin(output).weights for output in outputs)
 
     def origin(self, tensor: torch.Tensor) -> _Origin:
         found: _Origin = self.origins.get(tensor, _UNSEEN)
