@@ -1,18 +1,22 @@
 """Holds a staged folder to the network that torch ran."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from weightsmith.checks.compare import relative_error
+from weightsmith.checks.sizes import draws
+from weightsmith.checks.survey import survey
 from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Layer, encode_index
 from weightsmith.formats.tkdnn.network import Network, as_floats
-from weightsmith.formats.tkdnn.replay import Replay, read_array
+from weightsmith.formats.tkdnn.replay import Replay, are_equal, read_array
+from weightsmith.models.runner import ModelRunner
 from weightsmith.storage.paths import files_under
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.parallel import parallel_map, usable_cores
 
 # Relative L2, for one layer. Rounding stays a hundred times below it, also on another CPU.
 TOLERANCE = 1e-4
@@ -42,6 +46,21 @@ def check_folder(folder: Path, network: Network, threads: int | None) -> tuple[D
     return results, replay
 
 
+def check_beside_the_model(
+    folder: Path, network: Network, model: ModelRunner, threads: int | None
+) -> tuple[Details, Replay]:
+    """For a trace of the source model: `check_folder`, and meanwhile the calls that a comparison needs."""
+    with ThreadPoolExecutor(1) as beside:
+        checking = beside.submit(check_folder, folder, network, max((threads or usable_cores()) - 1, 1))
+        try:
+            (second,) = draws(model, 1, [model.example()], varied=())
+            survey(model, between=second, earlier=network.outputs)
+        finally:
+            # A wrong file is reported before a model that fails.
+            checked = checking.result()
+    return checked
+
+
 def _check_layer(layer: Layer, replay: Replay, network: Network) -> float:
     arrays = replay.arrays[layer.output]
     error = _error(replay.layer_output(layer, network.values[layer.input]), network.values[layer.output])
@@ -61,13 +80,13 @@ def _check_dump(folder: Path, dump: Dump, network: Network) -> None:
 
 
 def _compare(what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
-    if not torch.equal(actual, expected) and (error := _error(actual, expected)) > TOLERANCE:
+    if (error := _error(actual, expected)) > TOLERANCE:
         raise CheckError(f"{what} differs from the model's, with a relative L2 error of {error:.3g}")
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """Relative L2. What is not finite must be the same on both sides."""
-    if torch.equal(actual, expected):
+    if are_equal(actual, expected):
         return 0.0
     if math.isfinite(error := relative_error(actual, expected)):
         return error

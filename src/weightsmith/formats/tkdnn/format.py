@@ -77,10 +77,15 @@ class TkdnnFormat(Format[TkdnnOptions]):
         return details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.tkdnn.check import check_folder
+        from weightsmith.formats.tkdnn.check import check_beside_the_model, check_folder
 
         network, self._traced = self._traced or self._describe(materials), None
-        results, self._checked = check_folder(path, network, materials.threads)
+        if materials.has_source_weights:
+            results, self._checked = check_beside_the_model(
+                path, network, materials.model(), materials.threads
+            )
+        else:
+            results, self._checked = check_folder(path, network, materials.threads)
         if batch := next((each.input_dims[0] for each in network.index.layers if each.input_dims[0] > 1), 0):
             materials.warn(
                 "tkdnn-batch",

@@ -37,6 +37,10 @@ class Network:
     # The modules whose Python code looked at values, and so may take another path for another input.
     peeking: list[str]
 
+    @property
+    def outputs(self) -> dict[str, torch.Tensor]:
+        return {port.name: self.values[port.value] for port in self.index.outputs}
+
     def write(self, folder: Path, threads: int | None) -> None:
         def write_file(file: str) -> None:
             with PreallocatedFile(folder / file) as output:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -30,6 +31,13 @@ def read_array(folder: Path, file: str, shape: tuple[int, ...], dtype: str = "fl
     if not size:
         return torch.empty(shape, dtype=kind)
     return torch.from_file(str(folder / file), shared=False, size=math.prod(shape), dtype=kind).reshape(shape)
+
+
+def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """As `torch.equal`, which takes one element at a time and is over twice as slow as NumPy."""
+    if first.dtype == second.dtype == torch.float32:
+        return np.array_equal(first.numpy(force=True), second.numpy(force=True))
+    return torch.equal(first, second)
 
 
 def read_layer(folder: Path, layer: Layer) -> Tensors:
@@ -77,7 +85,7 @@ class Replay:
     def layer_output(self, layer: Layer, source: torch.Tensor) -> torch.Tensor:
         """The first result is kept: the check runs each layer alone, then all, mostly on the same values."""
         first = self._first_runs.get(layer.output)
-        if first is not None and torch.equal(first[0], source):
+        if first is not None and are_equal(first[0], source):
             return first[1]
         result = _run_layer(layer, self.arrays[layer.output], source)
         self._first_runs.setdefault(layer.output, (source, result))
