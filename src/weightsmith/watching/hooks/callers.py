@@ -79,6 +79,9 @@ def find_caller(importing: bool = False) -> Caller | None:
             return None if is_ours else Caller(frame, between)
         if origin == OURS:
             is_ours = module not in _PUBLIC
+            if is_ours and sys.modules.keys().isdisjoint(_PUBLIC):
+                # No frame further out can make it the user's.
+                return None
         elif module in _HOUSEKEEPING or function.startswith("_rmtree"):
             return None
         elif between and module != module_of(between[-1]) == "linecache":

@@ -62,13 +62,28 @@ def origin_of(path: str) -> str:
     if path.startswith("<"):
         return PYTHON
     with busy:
-        real = os.path.realpath(path)
+        real = _real_path(path)
         if is_below(real, _OURS):
             # Our hooks' own frames are skipped, since a hook is never the code that reads.
             return PYTHON if is_below(real, os.path.dirname(_HOOKS)) else OURS
         if (top := _installed_as(real)) is not None:
             return USER if top in _followed else LIBRARY
         return PYTHON if any(is_below(real, folder) for folder in _STANDARD) else USER
+
+
+def _real_path(path: str) -> str:
+    folder, name = os.path.split(path)
+    # Importing torch asks about a thousand files in a few folders. Windows has links that islink misses.
+    if os.name == "nt" or name in ("", os.curdir, os.pardir) or os.path.islink(path):
+        return os.path.realpath(path)
+    return os.path.join(_library_folder(folder) or os.path.realpath(folder), name)
+
+
+@cache
+def _library_folder(folder: str) -> str | None:
+    """Its real path, if it is an installed package's. The links to any other may change during a job."""
+    real = os.path.realpath(folder)
+    return real if os.path.isabs(folder) and _installed_as(real) else None
 
 
 def is_installed(path: str) -> bool:
