@@ -1,5 +1,7 @@
 """A worker process: it runs the jobs of one model, which it loads once."""
 
+import gc
+import importlib
 import os
 import queue
 import sys
@@ -48,6 +50,8 @@ class _Worker:
 
         try:
             _follow_plugins(request.plan.job)
+            if request.plan.uses_model or request.plan.compares:
+                _import_torch()
             format_ = format_of(request.plan.job)
             materials = self._loader.materials(request, format_, self._progress)
             writes_model = request.plan.uses_model or request.plan.uses_inputs
@@ -88,6 +92,17 @@ def _follow_plugins(job: Job) -> None:
         with watch.separately():
             kinds.kind_class(name)
             watch.note_import(location)
+
+
+def _import_torch() -> None:
+    """It makes half a million permanent objects, and looking for garbage among them costs a tenth more."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module("torch")
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def _send_output_to(log: str) -> None:
