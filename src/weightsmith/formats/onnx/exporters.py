@@ -119,8 +119,16 @@ def _torchscript(request: Request, scratch: Path) -> Export:
 
 @contextmanager
 def _withholding_weights() -> Iterator[dict[str, torch.Tensor]]:
-    """The exporter would copy the weights four times to write them, so its last pass gives it empty ones."""
-    last_pass, withheld = torch._C._jit_pass_onnx_deduplicate_initializers, {}
+    """Keeps the weights from the passes that would only copy them, and gives them by name.
+
+    Shape inference copies a node's weights twice, and keeps what it folds. Writing copies them four times.
+    """
+    core: Any = torch._C
+    infer = core._jit_pass_onnx_graph_shape_type_inference
+    last_pass, withheld = core._jit_pass_onnx_deduplicate_initializers, {}
+
+    def infer_from_types(graph: Any, weights: dict[str, Any], opset: int) -> None:
+        infer(graph, {name: each for name, each in weights.items() if not _gives_no_shape(each)}, opset)
 
     def withhold(*arguments: Any) -> dict[str, Any]:
         weights: dict[str, Any] = last_pass(*arguments)
@@ -129,11 +137,19 @@ def _withholding_weights() -> Iterator[dict[str, torch.Tensor]]:
         )
         return weights | {name: each.new_empty(0) for name, each in withheld.items()}
 
-    torch._C._jit_pass_onnx_deduplicate_initializers = withhold  # type: ignore[assignment]
+    core._jit_pass_onnx_graph_shape_type_inference = infer_from_types
+    core._jit_pass_onnx_deduplicate_initializers = withhold
     try:
         yield withheld
     finally:
-        torch._C._jit_pass_onnx_deduplicate_initializers = last_pass
+        core._jit_pass_onnx_graph_shape_type_inference = infer
+        core._jit_pass_onnx_deduplicate_initializers = last_pass
+
+
+def _gives_no_shape(weight: Any) -> bool:
+    """No size is computed from the values of a large weight."""
+    is_float = isinstance(weight, torch.Tensor) and weight.is_floating_point()
+    return is_float and weight.nbytes >= files.SMALLEST_LEFT
 
 
 def _dynamo(request: Request, scratch: Path) -> Export:
