@@ -3,11 +3,14 @@
 import ctypes
 import gc
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # A container's limit, under version 2 and version 1 of Linux's control groups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# From malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def collect_seldom() -> None:
@@ -21,10 +24,33 @@ def with_huge_pages(environment: dict[str, str]) -> dict[str, str]:
 
 
 def give_back() -> None:
-    """Return freed memory to the system. glibc would keep it, and a runtime's own allocator can't use it."""
+    """Free what only cycles hold, such as a model, and return it to the system."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc would keep it, and a runtime's own allocator can't use it."""
+    _call_glibc("malloc_trim", 0)
+
+
+@contextmanager
+def leaving_no_holes() -> Iterator[None]:
+    """For a block that copies and frees many weights. In the heap, each would leave a hole that stays."""
+    trim_heap()
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
+    try:
+        yield
+    finally:
+        # glibc no longer adapts these by itself, so they get the values at which it would arrive.
+        _call_glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+        _call_glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
+        trim_heap()
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
 
 
 def available_memory() -> int:

@@ -1,7 +1,7 @@
 """Between our lazy tensors and torch's."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -40,13 +40,18 @@ def to_state_dict(weights: Weights) -> "OrderedDict[str, Any]":
     return state
 
 
+def tie_key(tensor: torch.Tensor) -> Hashable | None:
+    """Tensors with the same key are one tensor. An empty or sparse one has no key."""
+    can_tie = tensor.numel() and tensor.layout == torch.strided
+    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if can_tie else None
+
+
 def from_state_dict(state: Mapping[str, Any]) -> Weights:
     tensors: dict[str, Tensor] = {}
     by_view: dict[object, Tensor] = {}
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
-            can_tie = value.numel() and value.layout == torch.strided
-            view = (value.data_ptr(), value.dtype, value.shape, value.stride()) if can_tie else name
+            view = tie_key(value) or name
             if view not in by_view:
                 by_view[view] = from_torch(value)
             tensors[name] = by_view[view]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightsmith.errors import CheckError, listing
-from weightsmith.memory import give_back
+from weightsmith.memory import give_back, job_memory
 from weightsmith.models.attributes import SavedState, same_values
 from weightsmith.models.bridge import from_state_dict, to_torch
 from weightsmith.models.construction import construct
@@ -25,6 +25,8 @@ from weightsmith.tensors.weights import Weights
 
 # A larger source model is let go while another is in memory, and loaded again when it is needed.
 _KEPT_BESIDE_ANOTHER = 100_000_000
+# What a job takes besides weights: the libraries, and the activations of usual inputs.
+_OVERHEAD = 700_000_000
 
 
 class _Loaded:
@@ -89,9 +91,21 @@ class ModelSession:
         """Whether running the model has left it as it was loaded, so that another job can use it."""
         return self._loaded is None or self._loaded.versions == self._loaded.current_versions()
 
+    @property
+    def is_large(self) -> bool:
+        """Whether `release` frees the source model."""
+        return self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER
+
+    def has_room_for(self, nbytes: int) -> bool:
+        """Whether this much fits beside the model, within what a job is expected to take."""
+        if self._source is None or not self.is_large:
+            return True
+        parameters = sum(tensor.size for tensor in self._source.names_by_tensor())
+        return 4 * parameters + nbytes + _OVERHEAD <= job_memory(parameters)
+
     def release(self) -> None:
         """Free a large source model before something else of its size is loaded."""
-        if self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER:
+        if self.is_large:
             # A module that others still hold would stay, and then be loaded a second time.
             give_back() if self._is_lent else self.unload()
 

@@ -37,6 +37,11 @@ class TensorStore:
                 self._file.readinto(_bytes(tensor))
         return tensors
 
+    def pop(self, key: str) -> Tensors:
+        tensors = self[key]
+        del self._layouts[key]
+        return tensors
+
 
 def _bytes(tensor: torch.Tensor) -> memoryview:
     flat = tensor.contiguous().as_strided([tensor.numel()], [1])

@@ -7,6 +7,7 @@ by `check`: that key must not change the bytes.
 import math
 import sys
 import textwrap
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.divergence import locate_divergence
 from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, Request, export
+from weightsmith.formats.onnx.footprint import loading_bytes
+from weightsmith.formats.onnx.layers import names_in
 from weightsmith.formats.onnx.plain_draws import plain_draws
 from weightsmith.formats.onnx.readback import check_header
 from weightsmith.formats.onnx.runtime import Runtime
@@ -44,6 +47,8 @@ class SavedExport:
     exporter: str
     path: Path
     may_freeze: bool
+    # The details that lead from its weights to the state dict's names.
+    names: Details
     # Its largest difference, and the inputs that gave it. None if there was no need to judge it.
     worst: tuple[Difference, Tensors] | None = None
 
@@ -53,34 +58,22 @@ class SavedExport:
 
 
 def choose_export(
-    graph: Graph, settings: Settings, materials: Materials, runtime: Runtime, target: Path
+    make_graph: Callable[[], Graph], settings: Settings, materials: Materials, runtime: Runtime, target: Path
 ) -> tuple[SavedExport, Details]:
     """The first good export, or else the nearest. Each is saved in a folder beside `target`, by its name."""
     if settings.opset > onnx.defs.onnx_opset_version():
         raise WeightsmithError(
             f"opset: onnx {onnx.__version__} has none above {onnx.defs.onnx_opset_version()}"
         )
-    model, sizes = materials.model(), materials.trials(settings.dynamic).sizes
-    signature = expected_signature(settings, model)
-    request = Request(
-        graph, signature, tuple(sizes[0].inputs.values()), settings.opset, settings.fold_constants
-    )
-    exporters, is_noisy = _exporters(settings), bool(noise_of(model).operators)
-    is_judged = bool(narrow_model_hint(model)) or len(exporters) > 1 or settings.is_lossy
+    exporters = _exporters(settings)
+    is_judged = bool(narrow_model_hint(materials.model())) or len(exporters) > 1 or settings.is_lossy
     exports: list[SavedExport] = []
     failures: dict[str, str] = {}
     for exporter in exporters:
         materials.progress(f"exporting with {exporter}")
         try:
-            with exporting(model), plain_draws() if is_noisy else nullcontext():
-                made = export(exporter, request, target.parent / exporter / "raw")
-            declare_outputs(made.model.graph, signature, model, sizes)
-            check_header(made.model, settings.opset, signature)
-            scrub(made.model, settings.metadata)
-            saved = SavedExport(exporter, target.parent / exporter / target.name, made.may_freeze)
-            files.save(made.model, saved.path)
-            # Free the copies of the weights that the exporter made while folding constants.
-            del made
+            path = target.parent / exporter / target.name
+            saved = _save_export(exporter, make_graph(), settings, materials, path)
             if is_judged:
                 saved.worst = _judge(saved, settings, materials, runtime)
         except CheckError as error:
@@ -101,7 +94,26 @@ def choose_export(
         for name in failures
         if name != best.exporter
     }
-    return best, {"exporter": best.exporter, "rejected": rejected, "may_freeze": best.may_freeze}
+    return best, {"exporter": best.exporter, "rejected": rejected, "may_freeze": best.may_freeze} | best.names
+
+
+def _save_export(
+    exporter: str, graph: Graph, settings: Settings, materials: Materials, path: Path
+) -> SavedExport:
+    """What it returns holds neither the model nor the exporter's copies of the weights."""
+    model, sizes = materials.model(), materials.trials(settings.dynamic).sizes
+    signature, is_noisy = expected_signature(settings, model), bool(noise_of(model).operators)
+    request = Request(
+        graph, signature, tuple(sizes[0].inputs.values()), settings.opset, settings.fold_constants
+    )
+    with exporting(model), plain_draws() if is_noisy else nullcontext():
+        made = export(exporter, request, path.parent / "raw")
+    declare_outputs(made.model.graph, signature, model, sizes)
+    check_header(made.model, settings.opset, signature)
+    scrub(made.model, settings.metadata)
+    files.save(made.model, path)
+    names = names_in(files.load(path), graph.module.model.state_dict())
+    return SavedExport(exporter, path, made.may_freeze, names)
 
 
 def narrow_model_hint(model: ModelRunner) -> str:
@@ -128,10 +140,17 @@ def _judge(
     materials.progress(f"trying {saved.exporter}'s export")
     runtime.check_validity(saved.path)
     cases = materials.trials(settings.dynamic).cases(saved.may_freeze, materials.has_source_weights)
-    with running(
-        materials.model(), lambda: runtime.open(saved.path, materials.model(), remember=True)
-    ) as run:
+    model = materials.model()
+    # With room for both, neither has to be loaded again for the checks. Noise is drawn by the model.
+    has_room = noise_of(model).is_drawn or model.session.has_room_for(loading_bytes(saved.path))
+    with (
+        model.session.lending() if has_room else nullcontext(),
+        running(model, lambda: runtime.open(saved.path, model, remember=True)) as run,
+    ):
         worst = measure(run, cases).worst()
+    # The sessions of several graphs would add up.
+    if not has_room or (model.session.is_large and len(materials.job.spec.graphs) > 1):
+        runtime.unload()
     return worst, cases[worst.index][0].inputs
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 
 from weightsmith.checks.noise import noise_of
@@ -20,6 +21,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.noise import take_noise_as_input
 from weightsmith.formats.onnx.runtime import feed, open_copy, with_noise
+from weightsmith.formats.onnx.ties import multiply_without_transposing
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import flatten
 from weightsmith.models.runner import ModelRunner
@@ -103,7 +105,7 @@ def _is_fused(call: _Call, siblings: list[_Call], in_graph: Callable[[_Sample | 
 def graph_values(path: Path, model: ModelRunner, inputs: Tensors) -> dict[str, Array]:
     """Every floating value of the main graph, by its name."""
     copy, given = files.outline(path), list(inputs.values())
-    graph = copy.graph
+    graph, transposed = copy.graph, multiply_without_transposing(copy)
     exposed = {name for node in graph.node for name in node.output} - {
         "",
         *(each.name for each in graph.output),
@@ -120,6 +122,8 @@ def graph_values(path: Path, model: ModelRunner, inputs: Tensors) -> dict[str, A
         )
     except Exception as error:
         raise WeightsmithError(str(error)) from error
+    for name, table in transposed.items():
+        arrays[name] = ir.serde.deserialize_tensor(table, path.parent).numpy().T
     return {
         name: each for name, each in arrays.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -141,9 +141,16 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         return super().write(materials, path)
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
-        from weightsmith.formats.onnx.pipeline import write_onnx
+        return self._write_graph(lambda: graph, path)
 
-        return write_onnx(graph, self.settings_for(self.materials), self.materials, self.runtime, path)
+    def _write_graph(self, make_graph: Callable[[], Graph], path: Path) -> Details:
+        """Each exporter gets a graph of its own, so that the model can be freed while its file is judged."""
+        from weightsmith.formats.onnx.pipeline import write_onnx
+        from weightsmith.formats.runtime.exporting import failing_briefly
+
+        materials = self.materials
+        with failing_briefly():
+            return write_onnx(make_graph, self.settings_for(materials), materials, self.runtime, path)
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return self.runtime.open(path, self.materials.model())

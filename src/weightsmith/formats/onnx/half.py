@@ -197,8 +197,13 @@ def _moves_batch_before_product(node: ir.Node) -> bool:
     return any(value.shape is None or len(value.shape) != len(order) for value in operands)
 
 
+def _is_in_range(array: Array) -> bool:
+    """It takes no memory, where a comparison of each element would."""
+    return not array.size or bool(array.min() > -_OVERFLOWS and array.max() < _OVERFLOWS)
+
+
 def _overflows(array: Array) -> bool:
-    if not array.size or (array.min() > -_OVERFLOWS and array.max() < _OVERFLOWS):
+    if _is_in_range(array):
         return False
     large = np.unique(np.abs(array[np.isfinite(array) & (np.abs(array) >= _OVERFLOWS)]))
     is_mask = len(large) == 1 and large[0] >= _AS_GOOD_AS_INFINITE and len(np.unique(array)) <= 2
@@ -210,8 +215,9 @@ def _cast(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         array = tensor.numpy()
         with np.errstate(over="ignore"):
             half = array.astype(np.float16)
-        overflowed = np.isinf(half) & np.isfinite(array)
-        half[overflowed] = np.copysign(_LARGEST, array[overflowed])
+        if not _is_in_range(array):
+            overflowed = np.isinf(half) & np.isfinite(array)
+            half[overflowed] = np.copysign(_LARGEST, array[overflowed])
         return ir.tensor(half)
 
     return ir.LazyTensor(compute, ir.DataType.FLOAT16, ir.Shape(tensor.shape.numpy()), name=tensor.name)

@@ -13,6 +13,7 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import module_path
 from weightsmith.formats.onnx.ties import TRANSPOSED
+from weightsmith.models.bridge import tie_key
 from weightsmith.transforms.select import matching
 
 # Where each of these operators takes its weights.
@@ -20,6 +21,8 @@ WEIGHT_INPUTS = {
     "Conv": (1,), "ConvTranspose": (1,), "Gemm": (1,), "MatMul": (1,), "Gather": (0,),
     "LSTM": (1, 2), "GRU": (1, 2), "RNN": (1, 2),
 }  # fmt: skip
+# A note on a value, so that its tensor is read only once. Such notes are not saved.
+_HAS_MANY_VALUES = "weightsmith.has_many_values"
 
 
 def weights_of(model: ir.Model) -> dict[ir.Value, int]:
@@ -38,8 +41,10 @@ def _is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     is_bias = all(node.op_type in WEIGHT_INPUTS and position > 1 for node, position in value.uses())
     if is_bias or sum(size > 1 for size in tensor.shape.numpy()) < 2 or not tensor.size:
         return False
-    array = tensor.numpy()
-    return not ((array == array.min()) | (array == array.max())).all()
+    if _HAS_MANY_VALUES not in value.meta:
+        array = tensor.numpy()
+        value.meta[_HAS_MANY_VALUES] = not ((array == array.min()) | (array == array.max())).all()
+    return bool(value.meta[_HAS_MANY_VALUES])
 
 
 def is_weight(value: ir.Value) -> bool:
@@ -65,8 +70,8 @@ def _tied_names(state: Mapping[str, Any]) -> list[list[str]]:
     """The names of each tensor that has several. A graph knows it by only one of them."""
     names: dict[object, list[str]] = {}
     for name, tensor in state.items():
-        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.numel():
-            names.setdefault((tensor.data_ptr(), tensor.shape), []).append(name)
+        if isinstance(tensor, torch.Tensor) and (key := tie_key(tensor)):
+            names.setdefault(key, []).append(name)
     return [group for group in names.values() if len(group) > 1]
 
 

@@ -11,7 +11,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files, trailing
 from weightsmith.formats.onnx.choice import choose_export
-from weightsmith.formats.onnx.layers import kept_nodes, names_in
+from weightsmith.formats.onnx.layers import kept_nodes
 from weightsmith.formats.onnx.noise import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.ports import name_ports, read_signature
 from weightsmith.formats.onnx.quantize import quantize, warn_of_own_operators
@@ -24,7 +24,7 @@ Holding = Callable[[], AbstractContextManager[object]]
 
 
 def write_onnx(
-    graph: Graph | None,
+    make_graph: Callable[[], Graph] | None,
     settings: Settings,
     materials: Materials,
     runtime: Runtime,
@@ -38,7 +38,7 @@ def write_onnx(
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         scratch = Path(folder)
         finished = None
-        if graph is None:
+        if make_graph is None:
             assert materials.parent is not None
             model = files.load(materials.parent.path)
             details = {key: value for key, value in materials.parent.details.items() if key != "warnings"}
@@ -47,9 +47,8 @@ def write_onnx(
             arrays = {name: arrays[name] for name in arrays if name not in inherited} | (inherited | arrays)
             _rename_ports(settings, model.graph)
         else:
-            chosen, details = choose_export(graph, settings, materials, runtime, scratch / path.name)
+            chosen, details = choose_export(make_graph, settings, materials, runtime, scratch / path.name)
             model = files.load(chosen.path)
-            details |= names_in(model, graph.module.model.state_dict())
             if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):
                 finished = chosen.path
         signature = read_signature(model.graph)

@@ -16,8 +16,9 @@ from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.layers import is_weight, kept_nodes, weights_of
 from weightsmith.formats.onnx.names import name_nodes
 from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE
-from weightsmith.formats.onnx.quantizers.dynamic import ONNXRUNTIME_DOMAIN, quantize_dynamic
+from weightsmith.formats.onnx.quantizers.dynamic import quantize_dynamic
 from weightsmith.formats.onnx.quantizers.int4 import quantize_int4, raise_opset
+from weightsmith.formats.onnx.rewriting import ONNXRUNTIME_DOMAIN
 from weightsmith.formats.onnx.settings import Settings
 from weightsmith.formats.onnx.ties import TRANSPOSED, unshare_transposed
 

@@ -28,6 +28,7 @@ from weightsmith.formats.onnx.rewriting import (
     value_types,
 )
 from weightsmith.formats.onnx.runtime import feed, open_copy
+from weightsmith.formats.onnx.ties import multiply_without_transposing
 from weightsmith.models.inputs import Tensors
 
 LARGEST = 65504.0
@@ -60,6 +61,7 @@ class Ranges:
         self._inputs = [value.name for value in model.graph.input if types.get(value.name) == dtype]
         self.peaks: dict[str, float] = dict.fromkeys([*self._inputs, *self._names], 0.0)
         masked = _masked(model.graph, path.parent)
+        multiply_without_transposing(model)
         _compute_in_float32(model.graph)
         _watch(
             model.graph,

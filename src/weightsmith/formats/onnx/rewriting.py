@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, helper
 
+ONNXRUNTIME_DOMAIN = "com.microsoft"
+
 
 class Nodes:
     """Collects one graph's nodes. `nodes("Add", a, b)` adds one, and returns the name of its output."""

@@ -16,11 +16,13 @@ from weightsmith.errors import CheckError, RunError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.noise import streams, take_noise_as_input
 from weightsmith.formats.runtime.format import Loaded
+from weightsmith.memory import leaving_no_holes, trim_heap
 from weightsmith.models.bridge import from_torch
 from weightsmith.models.draws import record_draws
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.ports import fits
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.store import TensorStore
 from weightsmith.storage.digests import digest_file
 from weightsmith.tensors.digests import data_digest
 
@@ -37,6 +39,9 @@ def open_copy(model: onnx.ModelProto, folder: Path, threads: int, optimize: bool
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Both would keep what a run has freed, such as a widened or transposed embedding, and round it up.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    if not optimize:
+        # The weights are then read where they lie in the file, and never copied.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return _open(model.SerializeToString(), options, threads, optimize)
 
 
@@ -48,7 +53,8 @@ def _open(source: str | bytes, options: Any, threads: int, optimize: bool) -> An
     # Without this, onnxruntime would choose the format by the file's suffix.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     try:
-        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        with leaving_no_holes():
+            return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception as error:
         cause = _cause(error).replace(f" from {source}", "") if isinstance(source, str) else _cause(error)
         raise CheckError(f"onnxruntime can't load it: {cause}") from error
@@ -63,7 +69,7 @@ class Runtime:
         self._valid: list[str] | None = None
         self._digests: list[str] | None = None
         self._session: Any = None
-        self._answers: dict[str, list[torch.Tensor]] = {}
+        self._answers: TensorStore | None = None
 
     def check_validity(self, path: Path) -> None:
         """onnx's checker, with strict inference of types and shapes."""
@@ -85,14 +91,20 @@ class Runtime:
         if (digests := _digests(path)) != self._digests:
             self.close()
             self._session, self._digests = open_session(path, self._threads), digests
+        if remember and self._answers is None:
+            self._answers = TensorStore()
+
+        def compute(inputs: Tensors) -> list[torch.Tensor]:
+            self._session = self._session or open_session(path, self._threads)
+            return _run(self._session, list(inputs.values()))
 
         def run(inputs: Tensors) -> list[torch.Tensor]:
-            if not (remember or self._answers):
-                return _run(self._session, list(inputs.values()))
+            if self._answers is None:
+                return compute(inputs)
             key = data_digest([from_torch(tensor) for tensor in inputs.values()])
-            outputs = self._answers.pop(key, None) or _run(self._session, list(inputs.values()))
+            outputs = list(self._answers.pop(key).values()) if key in self._answers else compute(inputs)
             if remember:
-                self._answers[key] = outputs
+                self._answers[key] = {str(place): each for place, each in enumerate(outputs)}
             return outputs
 
         try:
@@ -109,8 +121,14 @@ class Runtime:
         session = open_copy(copy, path.parent, self._threads, optimize=True)
         return lambda inputs: _run(session, with_noise(model, inputs))[:-1]
 
+    def unload(self) -> None:
+        """Free the session. It is loaded again for an input that it has not answered."""
+        self._session = None
+        trim_heap()
+
     def close(self) -> None:
-        self._session, self._digests, self._answers = None, None, {}
+        self._digests = self._answers = None
+        self.unload()
 
 
 def with_noise(model: ModelRunner, inputs: Tensors) -> list[torch.Tensor]:

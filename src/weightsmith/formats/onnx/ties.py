@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from weightsmith.formats.onnx.names import all_values, unused_name
+from weightsmith.formats.onnx.rewriting import ONNXRUNTIME_DOMAIN, all_graphs, all_nodes, attributes
 
 # Below this many elements, a copy is cheaper than a node.
 _SMALLEST = 1024
 # This ends the name of the copy that `unshare_transposed` makes.
 TRANSPOSED = ".transposed"
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 
 
 def share_transposed(graph: ir.Graph) -> None:
@@ -53,6 +57,36 @@ def unshare_transposed(graph: ir.Graph) -> None:
             del graph.initializers[name]
         result.name = name
         graph.register_initializer(result)
+
+
+def multiply_without_transposing(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """In a copy that is only measured, have products read a tied table as it is stored.
+
+    Transposing it would copy it on every run. Returns the table for each transposed value that is gone.
+    """
+    graph = model.graph
+    tables = {t.name: t for t in graph.initializer if len(t.dims) == 2 and t.data_type in _FLOATS}
+    gone = {
+        node.output[0]: tables[node.input[0]]
+        for node in graph.node
+        if node.op_type == "Transpose" and node.input[0] in tables and attributes(node).get("perm") != [0, 1]
+    }
+    for node in all_nodes(graph):
+        for position, name in enumerate(node.input):
+            if (node.op_type, position) != ("MatMul", 1):
+                gone.pop(name, None)
+    for output in (output for each in all_graphs(graph) for output in each.output):
+        gone.pop(output.name, None)
+    for node in all_nodes(graph):
+        if node.op_type == "MatMul" and node.input[1] in gone:
+            node.op_type, node.domain = "FusedMatMul", ONNXRUNTIME_DOMAIN
+            node.input[1] = gone[node.input[1]].name
+            node.attribute.append(helper.make_attribute("transB", 1))
+    for node in [node for node in graph.node if not gone.keys().isdisjoint(node.output)]:
+        graph.node.remove(node)
+    if gone and all(each.domain != ONNXRUNTIME_DOMAIN for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(ONNXRUNTIME_DOMAIN, 1))
+    return gone
 
 
 def _transposed(tensor: ir.TensorProtocol, order: Sequence[int] | None) -> ir.TensorProtocol:

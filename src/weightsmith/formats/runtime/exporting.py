@@ -18,23 +18,28 @@ GOOD_ENOUGH_FOR_LOSSY = 1e-2
 
 
 @contextmanager
-def graph_of(materials: Materials, dynamic: Collection[str]) -> Iterator[Graph]:
-    """The graph, with the artifact's weights for the length of the block."""
+def graph_maker(materials: Materials, dynamic: Collection[str]) -> Iterator[Callable[[], Graph]]:
+    """What makes the graph, with the artifact's weights for the length of the block."""
     model = materials.model()
     inputs, outputs = ports(model, dynamic)
     case = tracing_case(model, materials.trials(dynamic).sizes, dynamic)
     # Copies, since the model may write to its inputs.
     example = tuple(tensor.clone() for tensor in case.inputs.values())
-    with materials.module(), model.session.lending():
-        yield Graph(materials.graph, flat_module(model), inputs, outputs, example)
+    with materials.module():
+        yield lambda: Graph(materials.graph, flat_module(model), inputs, outputs, example)
 
 
 @contextmanager
 def exporting(model: ModelRunner) -> Iterator[None]:
     """Around an exporter's call, which then leaves nothing on the model and fails with a short message."""
+    with failing_briefly(), model.isolated():
+        yield
+
+
+@contextmanager
+def failing_briefly() -> Iterator[None]:
     try:
-        with model.isolated():
-            yield
+        yield
     except (WeightsmithError, OSError, MemoryError):
         raise
     except (Exception, SystemExit) as error:

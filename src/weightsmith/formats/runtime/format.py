@@ -108,18 +108,22 @@ class RuntimeFormat(Format[OptionsT]):
 
     def write(self, materials: Materials, path: Path) -> Details:
         from weightsmith.checks.noise import refuse_lost_noise
-        from weightsmith.formats.runtime.exporting import exporting, graph_of
-        from weightsmith.formats.runtime.operators import naming_operators
+        from weightsmith.formats.runtime.exporting import graph_maker
 
         self.materials = materials
         require_toolchain(self)
         refuse_lost_noise(materials.model(), self.job.format, self.keeps_noise)
         materials.progress("exporting")
-        with (
-            graph_of(materials, self.dynamic_dims()) as graph,
-            exporting(materials.model()),
-            naming_operators(self.job.format, graph),
-        ):
+        with graph_maker(materials, self.dynamic_dims()) as make_graph:
+            return self._write_graph(make_graph, path)
+
+    def _write_graph(self, make_graph: Callable[[], Graph], path: Path) -> Details:
+        """A graph holds the model, which can't be freed as long as the graph is in use."""
+        from weightsmith.formats.runtime.exporting import exporting
+        from weightsmith.formats.runtime.operators import naming_operators
+
+        graph, model = make_graph(), self.materials.model()
+        with model.session.lending(), exporting(model), naming_operators(self.job.format, graph):
             details = self.export(graph, path, self.tools) or {}
         signature = {"inputs": graph.inputs, "outputs": graph.outputs}
         return {side: [port.as_data() for port in ports] for side, ports in signature.items()} | details

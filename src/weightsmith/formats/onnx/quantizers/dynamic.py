@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from weightsmith.formats.onnx.quantizers.editing import Editor, Weight, weight_at
+from weightsmith.formats.onnx.rewriting import ONNXRUNTIME_DOMAIN
 from weightsmith.tensors.tensor import Array
 
 # x86 without VNNI adds pairs of signed products in 16 bits, which weights past 64 can overflow.
 # The file would pass its check on one CPU and be wrong on another.
 _LARGEST_SIGNED = 64
-ONNXRUNTIME_DOMAIN = "com.microsoft"
 
 
 def needs_unsigned(model: ir.Model) -> bool:
