@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from weightsmith.formats.base import Format
 from weightsmith.formats.materials import Materials, Parent
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
+from weightsmith.models.read_ahead import reading_ahead
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.schema.source import Source
 from weightsmith.transforms.source import LoadedSource, load_source
@@ -63,6 +65,10 @@ class Loader:
             gc.freeze()
             spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
             weights = None if spec.source == "model" else self._open_source(request).weights
-            self.session = ModelSession(spec, weights, self._open_kind(request))
+            kind = self._open_kind(request)
+            # A kind's library has its own ways to load, and to save memory while it does.
+            reads_ahead = request.threads > 1 and not kind.makes_model
+            with reading_ahead(weights) if weights and reads_ahead else nullcontext(weights) as source:
+                self.session = ModelSession(spec, source, kind)
             progress("writing" if request.details is None else "checking")
         return self.session
