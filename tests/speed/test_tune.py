@@ -14,6 +14,15 @@ from weightsmith.speed.messages import Candidate
 from weightsmith.speed.search import Searcher, too_close
 
 BUDGET = {"check": {"tolerance": 0.03}}
+SCORE = """
+import numpy as np
+import torch
+
+
+def score(predict):
+    outputs = predict(torch.from_numpy(np.load("x.npy")[:32]))
+    return -float((outputs - score.__dict__.setdefault("source", outputs)).abs().mean())
+"""
 
 
 def json_in(output):
@@ -111,9 +120,13 @@ def test_what_cannot_be_searched_is_said(project, artifact, keys, message):
 
 
 @pytest.mark.slow
-def test_a_missed_budget_points_to_tune(project):
-    fill(project, {"small": {"format": "onnx", "quantize": "dynamic", **BUDGET}})
-    assert "`weightsmith tune net:small --for size`" in project.doit(ok=False).output
+def test_every_kind_of_missed_budget_points_to_tune(project):
+    project.write("score.py", SCORE)
+    metric = {"_target_": "score.score", "max_drop": 0.001}
+    checks = {"error": BUDGET["check"], "top1": {"top1": 1}, "metric": {"metric": metric}}
+    fill(project, {n: {"format": "onnx", "quantize": "dynamic", "check": each} for n, each in checks.items()})
+    output = project.doit("--continue", ok=False).output
+    assert [name for name in checks if f". `weightsmith tune net:{name} --for size`" not in output] == []
 
 
 def test_the_base_of_a_variant_is_not_searched(project):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from weightsmith.checks.verdicts import BudgetError
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.models.code_watch import watch
 from weightsmith.models.outputs import NamedOutputs, flatten
@@ -40,7 +41,7 @@ class Metric:
             )
         # The margin keeps 0.97 - 0.96 within a max_drop of 0.01.
         if self._source - score > self._max_drop + 1e-12:
-            raise CheckError(
+            raise BudgetError(
                 f"{self._name} falls from {self._source:.6g} to {score:.6g}, "
                 f"by more than check.metric.max_drop ({self._max_drop})"
             )

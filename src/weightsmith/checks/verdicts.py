@@ -45,7 +45,11 @@ class Standard:
         return self.rounding
 
 
-class OutputsDifferError(CheckError):
+class BudgetError(CheckError):
+    """An artifact runs, but loses more than its `check` allows."""
+
+
+class OutputsDifferError(BudgetError):
     """The caller may know why."""
 
     def __init__(self, difference: Difference, message: str) -> None:
@@ -137,7 +141,7 @@ def _judge_top1(found: Measurements, least: float) -> dict[str, float]:
             "Name the axis with class_axis, or use check.tolerance or check.metric."
         )
     if agreement < least:
-        raise CheckError(f"top-1 agreement with the source model is {agreement:.4g}, under {least}")
+        raise BudgetError(f"top-1 agreement with the source model is {agreement:.4g}, under {least}")
     return {"agreement": figure(agreement), "least": least}
 
 
@@ -151,7 +155,7 @@ def _judge_accuracy(found: Measurements, most: float) -> dict[str, float]:
     source, artifact = accuracies
     # The margin keeps 0.97 - 0.96 within a drop of 0.01.
     if source - artifact > most + 1e-12:
-        raise CheckError(
+        raise BudgetError(
             f"accuracy falls from {source:.2%} to {artifact:.2%} on {counted(found.samples, 'sample')}, "
             f"by more than check.accuracy_drop ({most})"
         )

@@ -20,7 +20,7 @@ from weightsmith.checks.noise import check_noise, noise_of
 from weightsmith.checks.overflow import OverflowWatch
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, open_labels, sample_cases
 from weightsmith.checks.trials import Trials
-from weightsmith.checks.verdicts import OutputsDifferError, Standard, judge
+from weightsmith.checks.verdicts import BudgetError, OutputsDifferError, Standard, judge
 from weightsmith.errors import CheckError
 from weightsmith.formats.base import Details
 from weightsmith.formats.graphs import Part
@@ -111,8 +111,14 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
             if metric:
                 batched = in_batches(run, model.run, _fixed_batches(trials) if format_.is_graph() else {})
                 results["metric"] = metric.judge(batched, is_needed=standard.tolerance is None)
-    except OutputsDifferError as error:
-        raise CheckError(" ".join(filter(None, [str(error), *_hints(part, details, error, cases)]))) from None
+    except BudgetError as error:
+        hints = _hints(part, details, error, cases) if isinstance(error, OutputsDifferError) else []
+        can_tune = standard.is_lossy and (cases.has_samples or metric) and format_.search_space()
+        # A search has a half of the samples.
+        if can_tune and materials.half is None:
+            hints.append(f"`weightsmith tune {format_.job.task} --for size` looks for options that pass.")
+        advice = " ".join(filter(None, hints))
+        raise CheckError(f"{str(error).rstrip('.')}. {advice}" if advice else str(error)) from None
     results["outputs"]["dims"] = [case.dims for case in trials.sizes]
     results["outputs"]["real"] |= cases.has_samples or (bool(model.data) and not standard.is_lossy)
     return results
@@ -184,7 +190,4 @@ def _hints(part: Part, details: Details, error: OutputsDifferError, cases: Cases
             f"'{masks[0]}' holds random zeros and ones, and attention has no agreed result where all is "
             "masked: give it data, or `fill: 1` for all ones."
         )
-    is_searching = part.materials.half is not None
-    if format_.is_lossy() and cases.has_samples and not is_searching and format_.search_space():
-        hints.append(f"`weightsmith tune {format_.job.task} --for size` looks for options that pass.")
     return hints

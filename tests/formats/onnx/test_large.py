@@ -69,7 +69,7 @@ def test_the_file_is_loaded_again_for_samples_that_it_has_not_answered(tmp_path,
 def test_the_answers_of_the_judged_export_do_not_vouch_for_another_file(tmp_path, loads):
     staged = stage_counted(tmp_path)
     spoil(staged, scale_initializer("embed.weight", 2))
-    with pytest.raises(CheckError, match="first part at module .embed."):
+    with pytest.raises(CheckError, match="first part at module 'embed'"):
         staged.check()
 
 
