@@ -54,3 +54,17 @@ def test_init_build_and_release(project):
     assert [file["path"] for file in inputs["data"]] == ["texts.txt"]
     copy = shutil.copytree(project.root, project.root.with_name("elsewhere"))
     project.weightsmith("reproduce", "releases/1.0.0", cwd=copy)
+
+
+@pytest.mark.slow
+def test_a_variant_gives_later_artifacts_no_dependency_on_its_base(project):
+    save(project / "hf", "BertForSequenceClassification", tokenizer())
+    artifacts = {
+        "onnx": {"format": "onnx"},
+        "half": {"format": "onnx", "from": "onnx", "dtype": "float16"},
+        "other": {"format": "onnx", "opset": 17},
+    }
+    project.recipe("net", {"source": {"path": "hf"}, "kind": "transformers", "artifacts": artifacts})
+    assert "its code reads" not in project.doit().output
+    project.doit("clean", "net:onnx")
+    assert project.doit("net:other").outcomes == {}

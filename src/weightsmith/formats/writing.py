@@ -14,9 +14,9 @@ from weightsmith.formats.base import Details, Format
 from weightsmith.formats.graphs import graph_formats, has_side_files, is_folder, parts
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.settling import settle
-from weightsmith.models.kinds.base import copy_files
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS
 from weightsmith.storage.paths import files_under
+from weightsmith.storage.store import copy_file
 
 
 def write_artifact(format_: Format[Any], materials: Materials, path: Path) -> Details:
@@ -57,7 +57,9 @@ def summary_of(format_: Format[Any], details: Details) -> str:
 
 def _write_side_files(format_: Format[Any], materials: Materials, folder: Path) -> list[str]:
     if (parent := materials.parent) and format_.parent and is_folder(format_.parent):
-        copy_files({name: parent.path / name for name in parent.details["side_files"]}, folder)
+        # Not through the kind, whose reads count for every artifact of the model.
+        for name in parent.details["side_files"]:
+            copy_file(parent.path / name, folder / name)
     else:
         materials.kind().write_side_files(folder)
     return files_under(folder)
