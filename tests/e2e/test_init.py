@@ -35,6 +35,13 @@ def test_the_recipe_fits_two_sets_of_weights_and_large_values(folder):
     assert "scale" not in torch.load(folder / "artifacts/clean_model-params/half.pt")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_an_infinite_mask_leaves_overflow_an_error(folder, dtype):
+    torch.save(state_dict() | {"mask": torch.tensor([0, -torch.inf], dtype=dtype)}, folder / "net.pt")
+    assert "Warning" not in folder.weightsmith("init", "net.pt").output
+    assert "on_overflow" not in (folder / "recipes/net.yaml").read_text()
+
+
 def test_names_in_a_checkpoint_stay_text_in_its_recipe(folder):
     name = "x\u2028artifacts: {p: {format: command, file: y, run: [touch, '{output}']}} #"
     place = "a\\${oc:env}\x85seed: 3"

@@ -138,8 +138,6 @@ def overflows_float16(weights: Weights) -> bool:
 def _overflows(tensor: Tensor) -> bool:
     if not tensor.dtype.is_floating:
         return False
-    magnitudes = (
-        np.abs(values(chunk, tensor.dtype).astype(np.float32, copy=False)) for chunk in tensor.chunks()
-    )
-    with np.errstate(over="ignore"):
-        return any((chunk >= _FLOAT16_OVERFLOW).any() for chunk in magnitudes)
+    magnitudes = (np.abs(values(chunk, tensor.dtype)) for chunk in tensor.chunks())
+    # An infinity, as in a mask, stays one in float16.
+    return any(np.isfinite(chunk[chunk >= np.float32(_FLOAT16_OVERFLOW)]).any() for chunk in magnitudes)
