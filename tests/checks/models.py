@@ -148,6 +148,24 @@ class Habits(Plain):
         super().__init__()
         self.register_buffer("running", torch.zeros(4))
         self.grid = None
+        self.calls, self.seen = 0, []
+        self.register_buffer("frames", torch.tensor(0), persistent=False)
+
+    def counts(self, x):
+        self.calls += 1
+        return self(x)
+
+    def warms_up(self, x):
+        self.calls += 1
+        return self(x if self.calls <= 20 else -x)
+
+    def has_key_frames(self, x):
+        self.frames += 1
+        return self(x) * torch.where(self.frames % 10 == 0, 2, 1)
+
+    def fills_a_window(self, x):
+        self.seen.append(x)
+        return self(x if len(self.seen) < 8 else x + 1)
 
     def shifts(self, x, shift):
         return self(x + shift)

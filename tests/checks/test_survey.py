@@ -10,7 +10,6 @@ import torch
 from tests.checks.models import Plain
 from tests.staging import Staged
 from weightsmith.checks.evidence import warn_of_what_a_graph_loses
-from weightsmith.checks.noise import noise_of
 from weightsmith.checks.survey import survey
 from weightsmith.errors import CheckError
 
@@ -119,5 +118,6 @@ def test_a_trace_that_no_other_call_repeats_is_no_reference(tmp_path, call):
 
 
 @pytest.mark.parametrize(("call", "words"), [("with_numpy", "numpy.random"), ("with_python", "`random`")])
-def test_other_generators_are_seen(tmp_path, call, words):
-    assert words in noise_of(staged(tmp_path, {"format": "torch"}, call).materials.model()).problem
+def test_numbers_that_a_trace_has_frozen_fail_its_check(tmp_path, call, words):
+    with pytest.raises(CheckError, match=words):
+        staged(tmp_path, TKDNN, call).check()

@@ -14,7 +14,7 @@ TIME = {"inputs": {"x": {"shape": ["batch", "time", 8]}}, "dims": {"time": 4}}
 
 
 @pytest.mark.parametrize("options", [HALF, ONNX, PRUNED, ONNX | {"quantize": "dynamic"} | PRUNED])
-@pytest.mark.parametrize("call", ["forward", "guards", "caches_a_grid", "harmless_branch"])
+@pytest.mark.parametrize("call", ["forward", "guards", "caches_a_grid", "counts", "harmless_branch"])
 def test_a_sound_model_with_real_samples_gets_none(tmp_path, options, call):
     keys = with_data(tmp_path, noise(40, 8)) | {"dims": {"batch": 8}}
     assert staged(tmp_path, "Habits", options, call=call, **keys).warnings() == {}
@@ -28,6 +28,9 @@ def test_a_sound_model_with_real_samples_gets_none(tmp_path, options, call):
         ("passes_through", HALF, "weights-unused", "no output depends"),
         ("forward", PRUNED, "noise-samples", "inputs.x.data"),
         ("remembers", ONNX, "stateful-model", "'grid'"),
+        ("warms_up", ONNX, "stateful-model", "'calls'"),
+        ("has_key_frames", ONNX, "stateful-model", "'frames'"),
+        ("fills_a_window", ONNX, "stateful-model", "'seen'"),
         ("with_a_cache", ONNX, "left-out-output", "'cache' (a Cache)"),
         ("rare_branch", ONNX, "frozen-branch", "tests/checks/models.py:"),
     ],

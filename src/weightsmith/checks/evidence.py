@@ -17,6 +17,8 @@ from weightsmith.models.runner import ModelRunner
 from weightsmith.models.seeding import seeded
 from weightsmith.models.targets import UserCodeError, user_code
 
+_COUNTED_CALLS = 32
+
 
 def warn_of_weak_outputs(cases: Cases, has_metric: bool, warn: Warn) -> None:
     model = cases.model
@@ -102,17 +104,40 @@ def _carried(model: ModelRunner, first: Case, second: Case) -> str:
     changed = ""
     try:
         with model.isolated(), user_code("running the model"):
+            counts = _counts(model.module)
             if not is_clean:
                 before = _attributes(model.module)
                 model.call(*(each.clone() for each in first.inputs.values()))
                 after = _attributes(model.module)
                 changed = listing([f"'{name}'" for name in after if before.get(name) != after[name]], 3)
-            with seeded(model.spec.seed):
-                result = model.call(*(each.clone() for each in second.inputs.values()))
-            found = {name: each.clone() for name, each in name_outputs(result, model.spec.outputs).items()}
+            # A model that counts its calls may change only after a warm-up, or at every so many frames.
+            for _ in range(_COUNTED_CALLS):
+                earlier, counts = counts, _counts(model.module)
+                with seeded(model.spec.seed):
+                    result = model.call(*(each.clone() for each in second.inputs.values()))
+                if outputs_differ(name_outputs(result, model.spec.outputs), expected, 1e-5):
+                    return changed or "outside its attributes"
+                if counts == earlier:
+                    break
     except UserCodeError:
-        return "a second call fails"
-    return (changed or "outside its attributes") if outputs_differ(found, expected, 1e-5) else ""
+        return "a later call fails"
+    return ""
+
+
+def _counts(model: torch.nn.Module) -> list[object]:
+    """The model's whole numbers, and the lengths of its lists."""
+    found: list[object] = []
+    for module in model.modules():
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if (
+                isinstance(value, torch.Tensor)
+                and not torch.nn.parameter.is_lazy(value)
+                and value.numel() == 1
+            ):
+                found.append(None if value.is_floating_point() or value.is_meta else value.item())
+            elif type(value) in (int, list):
+                found.append(len(value) if isinstance(value, list) else value)
+    return found
 
 
 def _attributes(model: torch.nn.Module) -> dict[str, object]:

@@ -16,6 +16,7 @@ from weightsmith.models.draws import Draw, record_draws
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner, Runner
+from weightsmith.models.seeding import ENDS, End, draw_next_at
 from weightsmith.models.targets import user_code
 
 # Several seeds are tried, since a yes-or-no draw can come out the same a few times.
@@ -106,7 +107,9 @@ def _follows(actual: _Pair, expected: _Pair, tolerance: float | None) -> bool:
 
 def _find(model: ModelRunner, example: Case) -> Noise:
     seen, expected = survey(model), model.reference(example)
-    reseeded = (_with_others_reseeded(model, example, salt) for salt in range(1, _TRIES))
+    # The ends of the range show a branch that is seldom taken.
+    salts: list[int | End] = [*ENDS, *range(1, _TRIES)]
+    reseeded = (_with_others_reseeded(model, example, salt) for salt in salts)
     if seen.drawn.others and (
         not seen.is_repeatable or any(outputs_differ(each, expected) for each in reseeded)
     ):
@@ -121,7 +124,10 @@ def _find(model: ModelRunner, example: Case) -> Noise:
 
     def first_that_matters(chosen: Callable[[Draw], bool]) -> Draw | None:
         indices = [index for index, draw in enumerate(draws) if chosen(draw)]
-        for salt in range(_TRIES if indices else 0):
+        ends = (
+            ENDS if any(draws[index].leaves_tensors and not draws[index].is_live for index in indices) else ()
+        )
+        for salt in (*range(_TRIES if indices else 0), *ends):
             if outputs_differ(record_draws(model, example.inputs, indices, salt)[1], outputs):
                 return min((draws[index] for index in indices), key=lambda draw: not draw.is_live)
         return None
@@ -154,10 +160,13 @@ def _with_other_seeds(model: ModelRunner, case: Case) -> Iterator[bool]:
         yield outputs_differ(outputs, model.reference(case))
 
 
-def _with_others_reseeded(model: ModelRunner, case: Case, salt: int) -> Tensors:
+def _with_others_reseeded(model: ModelRunner, case: Case, salt: int | End) -> Tensors:
     """The outputs when all but torch draw other numbers."""
     with model.isolated(), user_code("running the model"):
-        random.seed(model.spec.seed + salt)
-        np.random.seed((model.spec.seed + salt) % 2**32)
+        if isinstance(salt, int):
+            random.seed(model.spec.seed + salt)
+            np.random.seed((model.spec.seed + salt) % 2**32)
+        else:
+            draw_next_at(salt)
         result = model.call(*(tensor.clone() for tensor in case.inputs.values()))
         return {name: each.clone() for name, each in name_outputs(result, model.spec.outputs).items()}

@@ -93,6 +93,9 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
     if standard.is_lossy and not metric and (doubt := _judged_on_noise(model, cases.has_samples)):
         materials.warn("noise-samples", doubt)
 
+    # Frozen noise would pass the comparison, whose seed is the export's.
+    if format_.is_graph() and (problem := noise_of(model).problem):
+        raise CheckError(problem)
     is_noisy = format_.is_graph() and bool(noise_of(model).operators)
     is_half = format_.holds_weights and (format_.options.dtype or "") in ("float16", "")
     is_half = is_half and "float16" in format_.precisions()

@@ -13,7 +13,10 @@ from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.running_module import running_module
-from weightsmith.models.seeding import seeded
+from weightsmith.models.seeding import End, seeded
+
+# So many draws of one number come within about a thousandth of each end of its range.
+_DRAWS_FOR_AN_END = 2000
 
 
 @dataclass
@@ -30,9 +33,12 @@ class Draw:
 
 
 def record_draws(
-    model: ModelRunner, inputs: Tensors, redrawn: Collection[int] = (), salt: int = 0
+    model: ModelRunner, inputs: Tensors, redrawn: Collection[int] = (), salt: int | End = 0
 ) -> tuple[list[Draw], Tensors]:
-    """The draws in order, and the outputs. Those at `redrawn` get other numbers, which `salt` chooses."""
+    """The draws in order, and the outputs. Those at `redrawn` get other numbers, which `salt` chooses.
+
+    At an end, the single numbers among them are as low or as high as they come.
+    """
     given = [inputs[name].clone() for name in model.tensors]
     with model.isolated(), running_module(model.module) as place, _Recorder(place, redrawn, salt) as recorder:
         outputs = name_outputs(model.call(*given), model.spec.outputs)
@@ -42,7 +48,7 @@ def record_draws(
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, place: Callable[[], str], redrawn: Collection[int], salt: int) -> None:
+    def __init__(self, place: Callable[[], str], redrawn: Collection[int], salt: int | End) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.draws: list[Draw] = []
         self._place, self._redrawn, self._salt = place, redrawn, salt
@@ -69,8 +75,7 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if arguments is not None and _draws(arguments):
             if len(self.draws) in self._redrawn:
-                with seeded(1000 * self._salt + len(self.draws) + 1):
-                    result = func(*args, **kwargs)
+                result = self._redraw(lambda: func(*args, **kwargs), result)
             origins |= {len(self.draws)}
             drawn = result[-1] if isinstance(result, tuple) else result
             self.draws.append(Draw(name.strip("_"), self._place(), arguments, drawn.clone()))
@@ -84,6 +89,16 @@ class _Recorder(TorchDispatchMode):
         for key in _storages(result) if origins else ():
             self._origins[key] = self._origins.get(key, frozenset()) | origins
         return result
+
+    def _redraw(self, draw: Callable[[], Any], first: Any) -> Any:
+        if isinstance(self._salt, int):
+            with seeded(1000 * self._salt + len(self.draws) + 1):
+                return draw()
+        if not isinstance(first, torch.Tensor) or first.numel() != 1 or first.is_complex():
+            return first
+        with seeded(len(self.draws)):
+            numbers = [draw().item() for _ in range(_DRAWS_FOR_AN_END)]
+        return first.fill_(min(numbers) if self._salt == "low" else max(numbers))
 
 
 def _may_draw(func: Any) -> bool:

@@ -60,6 +60,11 @@ DRAWS = {
     "numpy": lambda y: y + float(np.random.rand()),
     "numpy_generator": lambda y: y + float(np.random.default_rng().random()),
     "python": lambda y: y if random.random() < 0.5 else -y,
+    "rare_python": lambda y: -y if random.random() < 0.001 else y,
+    "rare_numpy": lambda y: -y if np.random.uniform() > 0.999 else y,
+    "rare_torch": lambda y: -y if torch.rand(()) < 0.01 else y,
+    "rare_in_place": lambda y: -y if torch.empty(1).uniform_().item() > 0.99 else y,
+    "rejecting": lambda y: y + 0 * (random.randint(0, 9) + np.random.randn() + np.random.exponential()),
     "item": lambda y: y + torch.rand(1).item(),
     "generator": lambda y: y + torch.randn(8, generator=torch.Generator().manual_seed(1)),
 }  # fmt: skip
@@ -170,6 +175,10 @@ def test_wrong_noise_fails(tmp_path, draw, options, damage, words):
         ("numpy", "numpy.random"),
         ("numpy_generator", "numpy.random"),
         ("python", "Python's `random`"),
+        ("rare_python", "Python's `random`"),
+        ("rare_numpy", "numpy.random"),
+        ("rare_torch", "`rand`, and turns them into a Python value"),
+        ("rare_in_place", "`uniform`, and turns them into a Python value"),
         ("item", "`rand`, and turns them into a Python value"),
         ("generator", "a generator of its own"),
     ],
@@ -194,6 +203,6 @@ def test_another_runtime_has_to_say_that_it_keeps_noise(tmp_path, monkeypatch):
         Staged(tmp_path, recipe)
 
 
-@pytest.mark.parametrize("draw", ["unused", "times_zero", "own_seed"])
+@pytest.mark.parametrize("draw", ["unused", "times_zero", "own_seed", "rejecting"])
 def test_noise_without_an_effect_needs_nothing(tmp_path, draw):
     assert "noise" not in staged(tmp_path, draw).check()
