@@ -68,3 +68,16 @@ def test_a_variant_gives_later_artifacts_no_dependency_on_its_base(project):
     assert "its code reads" not in project.doit().output
     project.doit("clean", "net:onnx")
     assert project.doit("net:other").outcomes == {}
+
+
+@pytest.mark.slow
+def test_a_folder_that_is_only_checked_again_is_no_input_of_the_next_artifact(project):
+    save(project / "hf", "BertForSequenceClassification", tokenizer())
+    artifacts = {"half": {"format": "native", "dtype": "float16"}, "onnx": {"format": "onnx"}}
+    project.recipe("net", {"source": {"path": "hf"}, "kind": "transformers", "artifacts": artifacts})
+    project.doit("net:half")
+    run = project.doit("net.artifacts.half.check.tolerance=0.05")
+    assert run.outcomes == {"net:half": "checked", "net:onnx": "built"}
+    assert ".staging" not in run.output
+    state = [file.read_bytes() for file in (project / ".weightsmith").rglob("*") if file.is_file()]
+    assert not any(b".staging" in data for data in state)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from weightsmith.engine.facts import WITHOUT, Facts, Observer, without_numbers
@@ -38,12 +38,15 @@ _READS = ("code", "read", "either")
 
 class FoundFacts:
     def __init__(
-        self, request: JobRequest, environment: Mapping[str, str], written: set[str], temporary: str
+        self, request: JobRequest, environment: Mapping[str, str], written: set[str], scratch: Iterable[str]
     ) -> None:
-        """`environment` is the one that the worker started with, and `written` all that it has written."""
+        """`environment` is the one that the worker started with, and `written` all that it has written.
+
+        Nothing counts that lies in the folders in `scratch`.
+        """
         self._request, self._root, self._written = request, request.root, written
         self._observer = Observer(Path(request.root), request.outputs, environment)
-        self._scratch = (temporary, os.path.realpath(temporary), os.path.dirname(request.staging))
+        self._scratch = {form for folder in scratch for form in (folder, os.path.realpath(folder))}
         self._own_names = defaultdict[str, set[str]](set)
         for path in written:
             self._own_names[os.path.dirname(path)].add(without_numbers(os.path.basename(path)))
@@ -98,7 +101,7 @@ class FoundFacts:
 
     def _counts(self, event: Event, has_failed: bool) -> bool:
         path = event.name
-        if any(is_below(path, folder) for folder in self._scratch):
+        if not self._scratch.isdisjoint(upward(path)):
             return False
         if self._is_download(path):
             # A downloaded file counts even if this run fetched it. The download cache's locks and listings

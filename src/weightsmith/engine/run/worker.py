@@ -31,15 +31,17 @@ class _Worker:
         self._loader = Loader()
         # The user's code may set variables; what counts is what it was started with.
         self._environment = dict(os.environ)
-        self._temporary: str | None = None
+        # The temporary folder and every job's staging area, since the model's reads outlast a job.
+        self._scratch: list[str] = []
 
     def run(self, request: JobRequest) -> Reply:
         _send_output_to(request.log)
         os.chdir(request.root)
-        if self._temporary is None:
-            self._temporary = os.environ["TMPDIR"]
+        if not self._scratch:
+            self._scratch.append(os.environ["TMPDIR"])
             roots = [os.path.abspath(folder) for folder in request.import_roots]
-            watch.start(roots, os.path.join(self._temporary, "weightsmith-journal"))
+            watch.start(roots, os.path.join(self._scratch[0], "weightsmith-journal"))
+        self._scratch.append(os.path.dirname(request.staging))
         watch.next_job()
         # What the job writes, up to its very end, decides which of its reads count.
         moments: list[list[Event]] = []
@@ -67,9 +69,8 @@ class _Worker:
             sys.stderr.flush()
 
     def _facts(self, request: JobRequest, events: list[Event], has_failed: bool = False) -> Facts:
-        assert self._temporary
         with busy:
-            found = FoundFacts(request, self._environment, set(watch.written), self._temporary)
+            found = FoundFacts(request, self._environment, set(watch.written), self._scratch)
             return found.of(events, has_failed)
 
     def _progress(self, stage: str) -> None:
