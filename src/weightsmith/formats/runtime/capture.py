@@ -2,12 +2,11 @@
 
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.export._patches import _register_rnn_while_loop_decomposition
 from torch.export.graph_signature import InputKind
 
 from weightsmith.errors import CheckError
@@ -109,10 +108,12 @@ def _recurrent_layers_of_any_length() -> Iterator[None]:
     over the steps, and so fixes their number."""
     aten = torch.ops.aten
     with ExitStack() as stack:
-        for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
-            stack.enter_context(
-                _register_rnn_while_loop_decomposition(layer.input, _shapes_only(layer.input))
-            )
+        # torch 2.9 lacks this. There such an axis is fixed, and the export is refused for that.
+        with suppress(ImportError):
+            from torch.export._patches import _register_rnn_while_loop_decomposition as register
+
+            for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
+                stack.enter_context(register(layer.input, _shapes_only(layer.input)))
         yield
 
 
