@@ -65,7 +65,7 @@ def source_size(root: Path) -> str:
 
 def speed(root: Path, scale: float, rounds: int) -> None:
     training_checkpoint(root / SOURCE, round(GPT2_PARAMETERS * scale))
-    title = f"Halving a {source_size(root)} training checkpoint; targets: convert 4x, doit 3x"
+    title = f"Halving a {source_size(root)} training checkpoint"
     print_race(title, race(contenders(root), rounds), BASELINE)
 
 
