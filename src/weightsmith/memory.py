@@ -1,6 +1,5 @@
 """This process's memory, and the machine's."""
 
-import ctypes
 import gc
 import sys
 from collections.abc import Iterator
@@ -16,6 +15,23 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def collect_seldom() -> None:
     """By default, Python scans a large library or checkpoint many times while it makes its objects."""
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def without_collecting(freeze: bool = False) -> Iterator[None]:
+    """For a block that makes many lasting objects, which the collector would scan again and again.
+
+    With `freeze`, it never scans what exists at the end of the block.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze:
+            gc.freeze()
+        if was_collecting:
+            gc.enable()
 
 
 def with_huge_pages(environment: dict[str, str]) -> dict[str, str]:
@@ -49,6 +65,8 @@ def leaving_no_holes() -> Iterator[None]:
 
 
 def _call_glibc(name: str, *arguments: int) -> None:
+    import ctypes
+
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
         function(*arguments)
 

@@ -1,6 +1,5 @@
 """Opens any checkpoint, by its content. The rarer readers are imported when they are needed."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +12,7 @@ from weightsmith.checkpoints.folders import distributed_files, entry_file, is_di
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.sniff import HEAD_BYTES, kind_of, not_a_checkpoint, sniff
 from weightsmith.errors import WeightsmithError
+from weightsmith.memory import without_collecting
 
 if TYPE_CHECKING:
     from weightsmith.checkpoints.members import Members
@@ -57,18 +57,14 @@ def _is_bins(folder: Path) -> bool:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    # Pause garbage collection, which would spend half the time scanning the growing tree again and again.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        # The collector would spend half the time on the growing tree.
+        with without_collecting():
+            yield
     except Malformed as flaw:
         raise refusal(path, flaw) from None
     except OSError as error:
         raise WeightsmithError(f"{error.filename or path} can't be read: {error.strerror}") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _open_folder(folder: Path) -> Checkpoint:

@@ -1,6 +1,5 @@
 """The front door for doit, and the only package that knows it. A dodo.py calls these two functions."""
 
-import gc
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from doit.exceptions import InvalidDodoFile
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.memory import without_collecting
 from weightsmith.tasks.invocation import invocation
 
 __all__ = ["config", "creator"]
@@ -43,17 +43,11 @@ def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]
     def create() -> Iterator[dict[str, Any]]:
         from weightsmith.tasks.graph import Graph
 
-        # Pause garbage collection, which would scan thousands of live tasks again and again.
-        was_collecting = gc.isenabled()
-        gc.disable()
         try:
-            yield from Graph(namespace, create).tasks()
+            with without_collecting(freeze=True):
+                yield from Graph(namespace, create).tasks()
         except WeightsmithError as error:
             raise _refusal(error) from None
-        finally:
-            gc.freeze()
-            if was_collecting:
-                gc.enable()
 
     return create
 

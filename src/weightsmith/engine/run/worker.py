@@ -1,6 +1,5 @@
 """A worker process: it runs the jobs of one model, which it loads once."""
 
-import gc
 import importlib
 import os
 import queue
@@ -18,7 +17,7 @@ from weightsmith.engine.run.found import FoundFacts
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send, take_pipes
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
-from weightsmith.memory import collect_seldom
+from weightsmith.memory import collect_seldom, without_collecting
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.schema.job import Job
 from weightsmith.watching.hooks.origins import busy
@@ -98,12 +97,8 @@ def _follow_plugins(job: Job) -> None:
 def _import_torch() -> None:
     """It makes half a million permanent objects, and looking for garbage among them costs a tenth more."""
     if "torch" not in sys.modules:
-        gc.disable()
-        try:
+        with without_collecting(freeze=True):
             importlib.import_module("torch")
-        finally:
-            gc.freeze()
-            gc.enable()
 
 
 def _send_output_to(log: str) -> None:
