@@ -37,13 +37,9 @@ class _Early(Tensor):
 
     def read(self) -> None:
         with self._lock:
-            if self._room is None or self._is_read:
-                return
-            start = 0
-            for chunk in self._tensor.chunks():
-                self._room[start : start + chunk.size] = chunk
-                start += chunk.size
-            self._is_read = True
+            if self._room is not None and not self._is_read:
+                self._tensor.copy_into(self._room)
+                self._is_read = True
 
     def take(self) -> Array | None:
         with self._lock:
@@ -71,7 +67,7 @@ def reading_ahead(weights: Weights) -> Iterator[Weights]:
 
     try:
         with in_background(read):
-            yield weights.map(lambda _, tensor: early.get(tensor, tensor))
+            yield weights.wrap(lambda tensor: early.get(tensor, tensor))
     finally:
         for each in early.values():
             each.take()

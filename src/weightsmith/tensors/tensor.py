@@ -54,11 +54,15 @@ class Tensor:
     def array(self) -> Array:
         """The whole tensor in a new array. Streaming code does not call this."""
         flat = np.empty(self.size, self.dtype.storage)
+        self.copy_into(flat)
+        return flat.reshape(self.shape)
+
+    def copy_into(self, flat: Array) -> None:
+        """Fill a 1-D array of the tensor's size."""
         start = 0
         for chunk in self.chunks():
             flat[start : start + chunk.size] = chunk
             start += chunk.size
-        return flat.reshape(self.shape)
 
     def __repr__(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"

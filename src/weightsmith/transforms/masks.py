@@ -48,7 +48,7 @@ def apply_hard_masks(
             tensor = weights[name]
             _require_same_shape(name, tensor, mask_name, masks[mask_name])
             masked[tensor] = HardMasked(mask_name, masked.get(tensor, tensor), masks[mask_name])
-    return weights.map(lambda _, tensor: masked.get(tensor, tensor))
+    return weights.wrap(lambda tensor: masked.get(tensor, tensor))
 
 
 def apply_soft_masks(weights: Weights, soft: str, initial_value: float) -> Weights:

@@ -31,7 +31,7 @@ def prune(weights: Weights, spec: Prune, threads: int | None = None) -> Weights:
         else:
             cuts = map_tensors(lambda one: find_cuts([one], round(share * one.size), 1)[0], tensors, threads)
         pruned = {tensor: _Thresholded(tensor, cut) for tensor, cut in zip(tensors, cuts, strict=True)}
-    return weights.map(lambda _, tensor: pruned.get(tensor, tensor))
+    return weights.wrap(lambda tensor: pruned.get(tensor, tensor))
 
 
 def _chosen(weights: Weights, spec: Prune) -> list[Tensor]:
