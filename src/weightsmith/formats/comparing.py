@@ -16,7 +16,7 @@ from weightsmith.checks.evidence import (
 )
 from weightsmith.checks.measures import measure
 from weightsmith.checks.metric import Metric
-from weightsmith.checks.noise import check_noise, noise_of
+from weightsmith.checks.noise import Noise, check_noise, noise_of
 from weightsmith.checks.overflow import OverflowWatch
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, open_labels, sample_cases
 from weightsmith.checks.trials import Trials
@@ -93,10 +93,10 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
     if standard.is_lossy and not metric and (doubt := _judged_on_noise(model, cases.has_samples)):
         materials.warn("noise-samples", doubt)
 
+    noise = noise_of(model) if format_.is_graph() else Noise()
     # Frozen noise would pass the comparison, whose seed is the export's.
-    if format_.is_graph() and (problem := noise_of(model).problem):
-        raise CheckError(problem)
-    is_noisy = format_.is_graph() and bool(noise_of(model).operators)
+    if noise.problem:
+        raise CheckError(noise.problem)
     is_half = format_.holds_weights and (format_.options.dtype or "") in ("float16", "")
     is_half = is_half and "float16" in format_.precisions()
 
@@ -108,7 +108,7 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
             materials.measured.append(found)
             results = judge(found, standard, materials.warn)
             watch.warn(materials.warn)
-            if is_noisy:
+            if noise.operators:
                 tolerance = None if standard.is_lossy else standard.tolerance
                 results["noise"] = check_noise(model, trials.usual[0], run, tolerance)
             if metric:
@@ -116,9 +116,13 @@ def compare_outputs(part: Part, details: Details, is_first: bool = True) -> Deta
                 results["metric"] = metric.judge(batched, is_needed=standard.tolerance is None)
     except BudgetError as error:
         hints = _hints(part, details, error, cases) if isinstance(error, OutputsDifferError) else []
-        can_tune = standard.is_lossy and (cases.has_samples or metric) and format_.search_space()
-        # A search has a half of the samples.
-        if can_tune and materials.half is None:
+        is_searching = materials.half is not None
+        if (
+            not is_searching
+            and standard.is_lossy
+            and (cases.has_samples or metric)
+            and format_.search_space()
+        ):
             hints.append(f"`weightsmith tune {format_.job.task} --for size` looks for options that pass.")
         advice = " ".join(filter(None, hints))
         raise CheckError(f"{str(error).rstrip('.')}. {advice}" if advice else str(error)) from None

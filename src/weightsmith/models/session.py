@@ -98,7 +98,7 @@ class ModelSession:
 
     def has_room_for(self, nbytes: int) -> bool:
         """Whether this much fits beside the model, within what a job is expected to take."""
-        if self._source is None or not self.is_large:
+        if self._source is None:
             return True
         parameters = sum(tensor.size for tensor in self._source.names_by_tensor())
         return 4 * parameters + nbytes + _OVERHEAD <= job_memory(parameters)

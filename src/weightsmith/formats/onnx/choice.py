@@ -142,7 +142,11 @@ def _judge(
     cases = materials.trials(settings.dynamic).cases(saved.may_freeze, materials.has_source_weights)
     model = materials.model()
     # With room for both, neither has to be loaded again for the checks. Noise is drawn by the model.
-    has_room = noise_of(model).is_drawn or model.session.has_room_for(loading_bytes(saved.path))
+    has_room = (
+        not model.session.is_large
+        or noise_of(model).is_drawn
+        or model.session.has_room_for(loading_bytes(saved.path))
+    )
     with (
         model.session.lending() if has_room else nullcontext(),
         running(model, lambda: runtime.open(saved.path, model, remember=True)) as run,
