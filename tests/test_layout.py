@@ -31,6 +31,16 @@ def test_no_format_is_named_outside_formats():
     assert lines_that_match(words, APART) == []
 
 
+def test_every_removal_and_replacement_goes_through_the_rule_of_ownership():
+    calls = r"\b(remove_path|replace_path|rmtree|unlink|rmdir|os\.(remove|rename|replace)|shutil\.move)\("
+    rule = ("storage/ownership.py", "storage/atomic.py")
+    assert lines_that_match(calls, ())
+    # Formats work only in the staging folders that they are given.
+    assert lines_that_match(calls, (*rule, "formats/")) == []
+    # These write only in .weightsmith/ and under a cache's names.
+    assert lines_that_match(r"_atomically\(", ("storage/", "engine/project/state.py")) == []
+
+
 def test_nothing_outside_formats_imports_one_or_asks_for_it_by_name():
     names = "|".join(BUILT_IN)
     uses = rf"""formats\.({names})\b|format['"\]]* (==|!=|in|not in) [({{]?['"]({names})['"]"""

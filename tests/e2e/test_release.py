@@ -147,7 +147,7 @@ def test_a_killed_release_leaves_none_and_the_next_run_clears_up(project, tmp_pa
     add_net(project)
     assert project.doit(*RELEASE, ok=False, env=customized(tmp_path / "hook", DIE_ON_PUBLISHING)).code == 9
     (debris,) = os.listdir(project / "releases")
-    assert debris.startswith(".staging")
+    assert debris.startswith(".tmp-")
     project.doit(*RELEASE)
     assert sorted(os.listdir(project / "releases")) == ["1.10", "1.10.tar.gz"]
     assert "is intact" in project.weightsmith("verify", "releases/1.10").output

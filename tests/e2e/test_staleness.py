@@ -89,10 +89,10 @@ def test_damaged_outputs_are_repaired_from_a_cache_that_they_cannot_poison(built
     good, folder = built.artifacts(), built / "artifacts/net"
     edit_in_place(folder / "half.pt")
     (folder / "body.manifest.json").unlink()
-    (folder / "bins/stray.bin").write_text("x")
+    (folder / "bins/head.bin").unlink()
     run = built.doit()
     assert run.outcomes == dict.fromkeys(ALL, "restored") and built.artifacts() == good
-    for reason in ("half.pt was changed", "body.manifest.json is missing", "stray.bin was added"):
+    for reason in ("half.pt was changed", "body.manifest.json is missing", "head.bin is missing"):
         assert reason in run.output
 
     for blob in (built / ".weightsmith/cache/v1/blobs").glob("*/*"):

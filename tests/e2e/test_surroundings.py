@@ -90,7 +90,7 @@ def test_artifacts_never_take_each_others_side_files_or_anothers_source(weights_
 
     precious = save_checkpoint(project / "artifacts/net/bins/precious.ckpt")
     project.recipe("other", {"source": {"path": "artifacts/net/bins/precious.ckpt"}, "artifacts": HALF})
-    assert "which other:half reads" in project.doit("net", ok=False).output
+    project.doit("net", "other")
     assert precious.exists()
 
 

@@ -113,12 +113,16 @@ def test_a_mask_is_a_source_too():
     assert_refused("overwrite the source mask.pt", "last.ckpt", "mask.pt", "source.mask.path=mask.pt")
 
 
-def test_a_folder_is_replaced_only_if_nothing_else_is_in_it():
+def test_in_a_folder_only_the_earlier_result_is_replaced():
     run("last.ckpt", "dump", "format=bins")
     run("last.ckpt", "dump", "format=bins", "dtype=bfloat16")
     assert os.path.getsize("dump/fc.bin") == 24
     Path("dump/notes.txt").write_text("mine")
-    assert_refused("would be lost: notes.txt", "last.ckpt", "dump", "format=bins")
+    run("last.ckpt", "dump", "format=bins", "drop=aux.*")
+    assert sorted(os.listdir("dump")) == ["fc.bin", "index.json", "notes.txt"]
+    assert os.path.getsize("dump/fc.bin") == 48
+    Path("dump/aux-.bias.bin").write_text("mine")
+    assert_refused("dump/aux-.bias.bin is in the way", "last.ckpt", "dump", "format=bins")
     assert_refused("dump is a folder", "last.ckpt", "dump", "format=torch")
     assert_refused("this format writes a folder", "last.ckpt", "dump/notes.txt", "format=bins")
 
@@ -193,10 +197,75 @@ def test_an_old_shard_that_is_the_source_stays():
     assert list(safetensors.torch.load_file("model-00002-of-00002.safetensors")) == ["aux.bias"]
 
 
-def test_an_older_file_that_a_loader_may_prefer_is_named():
-    assert run("last.ckpt", "model.safetensors").notes == []
-    assert run("last.ckpt", "model.safetensors", "shard_size=10").notes[0].startswith("model.safetensors is")
-    assert run("last.ckpt", "model.safetensors").notes[0].startswith("model.safetensors.index.json is")
+def test_a_single_file_and_shards_of_one_name_replace_each_other():
+    run("last.ckpt", "hf/model.safetensors")
+    run("last.ckpt", "hf/model.safetensors", "shard_size=1GB")
+    assert sorted(os.listdir("hf")) == ["model-00001-of-00001.safetensors", "model.safetensors.index.json"]
+    assert_refused("a loader would open the source", "hf", "hf/model.safetensors")
+    run("last.ckpt", "hf/model.safetensors")
+    assert os.listdir("hf") == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("settings", [[], ["shard_size=10"]])
+@pytest.mark.parametrize(
+    ("older", "new"),
+    [("model", "pytorch_model"), ("model.fp16", "pytorch_model.fp16"), ("adapter_model", "adapter_model")],
+)
+def test_a_file_of_another_name_that_a_loader_prefers_goes_only_by_force(older, new, settings):
+    run("last.ckpt", f"hf/{older}.safetensors", *settings)
+    assert_refused(f"would open the older hf/{older}.safetensors", "last.ckpt", f"hf/{new}.bin")
+    run("last.ckpt", f"hf/{new}.bin", force=True)
+    assert os.listdir("hf") == [f"{new}.bin"]
+
+
+OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [{"params": [0]}]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"model": STATE, "opt": OPTIMIZER}, "holds training state"),
+        (OPTIMIZER, "holds training state"),
+        ({"model": STATE, "epoch": 7}, "would be lost: model, epoch"),
+        ({**STATE, "step": 7}, "would be lost: step"),
+        ({"params": STATE, "params_ema": STATE}, "params_ema"),
+        ({**STATE, "optimizer.0.exp_avg": torch.ones(2)}, "optimizer.0.exp_avg"),
+        (torch.nn.Linear(2, 2), "not a plain file of weights"),
+        ({"losses": [0.5, 0.25]}, "not a plain file of weights"),
+    ],
+)
+def test_more_than_weights_is_replaced_only_by_force(content, message):
+    torch.save(content, "epoch_2.pt")
+    assert_refused(f"epoch_2.pt .*{message}.*--force", "last.ckpt", "epoch_2.pt")
+    assert main(["convert", "last.ckpt", "epoch_2.pt", "--force"]) == 0
+    assert list(torch.load("epoch_2.pt")) == list(STATE)
+
+
+def test_a_manifest_does_not_vouch_for_a_file_that_took_the_name_later():
+    run("last.ckpt", "a.pt", manifest=True)
+    torch.save({"model": STATE, "opt": OPTIMIZER}, "a.pt")
+    assert_refused("holds training state", "last.ckpt", "a.pt")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["format=torch"], ["format=sparse"], ["format=torch", "envelope={weights:model,copy:[epoch]}"]],
+)
+def test_a_command_can_be_run_again_after_more_training(settings):
+    Path("out").touch()
+    run("last.ckpt", "out", *settings)
+    before = Path("out").read_bytes()
+    torch.save({"state_dict": {name: 2 * tensor for name, tensor in STATE.items()}, "epoch": 4}, "last.ckpt")
+    run("last.ckpt", "out", *settings)
+    assert Path("out").read_bytes() != before
+
+
+def test_files_that_were_not_named_are_not_replaced():
+    Path("a.pt.manifest.json").write_text("mine")
+    with pytest.raises(WeightsmithError, match=r"a\.pt\.manifest\.json is in the way"):
+        run("last.ckpt", "a.pt", manifest=True)
+    Path("b-00001-of-00001.safetensors").write_text("mine")
+    assert_refused("of-00001.safetensors is in the way", "last.ckpt", "b.safetensors", "shard_size=1GB")
 
 
 def test_a_key_of_the_source_without_its_prefix():

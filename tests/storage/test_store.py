@@ -28,13 +28,14 @@ def test_files_come_and_go(store, tmp_path):
     store.upload("a/b", tmp_path / "in")
     store.write("a/c", b"old")
     store.write("a/c", b"new")
+    store.write(blob := f"v1/blobs/00/{'0' * 64}", b"")
     store.download("a/b", tmp_path / "deep" / "out")
     assert (store.has("a"), store.size("a/b"), store.names_in("a")) == (True, 5, ["b", "c"])
     assert (store.read("a/c"), (tmp_path / "deep" / "out").read_bytes()) == (b"new", b"12345")
-    store.remove("a/c")
-    store.remove("a/c")
+    store.remove(blob)
+    store.remove(blob)
     with pytest.raises(FileNotFoundError):
-        store.read("a/c")
+        store.read(blob)
     assert store.names_in("tmp") == []
 
 
@@ -50,13 +51,13 @@ def test_a_reader_never_sees_a_part(store):
         list(pool.map(write_and_read, contents))
 
 
-def test_only_old_debris_is_cleared(tmp_path):
-    store = FolderStore(tmp_path, "")
-    for name in ("tmp/old", "tmp/new", "v1/old"):
+def test_only_old_debris_of_ours_is_cleared(tmp_path):
+    store, old, new = FolderStore(tmp_path, ""), f".tmp-{'a' * 16}", f".tmp-{'b' * 16}"
+    for name in (f"tmp/{old}", f"tmp/{new}", "tmp/theirs", f"v1/{old}"):
         store.write(name, b"")
-        os.utime(tmp_path / name, (0, 0) if "old" in name else None)
+        os.utime(tmp_path / name, None if new in name else (0, 0))
     store.clear_scratch(3600)
-    assert (store.names_in("tmp"), store.names_in("v1")) == (["new"], ["old"])
+    assert (store.names_in("tmp"), store.names_in("v1")) == ([new, "theirs"], [old])
 
 
 def test_a_folder_may_be_a_file_url_or_start_at_home(tmp_path, monkeypatch):

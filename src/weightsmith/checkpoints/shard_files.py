@@ -1,6 +1,5 @@
 """What an earlier save, with or without shards, has left beside a new one."""
 
-import os
 import re
 from pathlib import Path
 
@@ -24,10 +23,18 @@ def own_shards(index: Path) -> list[Path]:
     return [index.with_name(name) for name in own if index.with_name(name).is_file()]
 
 
-def rival_notes(path: Path) -> list[str]:
-    """A loader that is given the folder takes a single file or its index, whichever it looks for first."""
+def twin_of(path: Path) -> Path:
+    """A single file's index, or an index's single file. Loaders differ in which of the two they prefer."""
     single = path.name.removesuffix(INDEX_SUFFIX)
-    rival = path.with_name(single + INDEX_SUFFIX if single == path.name else single)
-    if not os.path.isfile(rival):
+    return path.with_name(single + INDEX_SUFFIX if single == path.name else single)
+
+
+def preferred_to(path: Path) -> list[Path]:
+    """The files that transformers, diffusers and peft look for before they would open this one."""
+    found = re.fullmatch(
+        r"(?:pytorch_(model)|(diffusion_pytorch_model|adapter_model))(\.[^.]+)?\.bin", path.name
+    )
+    if found is None:
         return []
-    return [f"{rival} is still there, and a loader that is given the folder may take it instead. Remove it."]
+    single = path.with_name(f"{found[1] or found[2]}{found[3] or ''}.safetensors")
+    return [single, twin_of(single)]

@@ -1,8 +1,6 @@
 """Write one artifact from one checkpoint, without a project."""
 
 import argparse
-import signal
-import sys
 import time
 from pathlib import Path
 
@@ -25,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="an artifact's keys (dtype=float16, 'drop=[aux.*]') or the source's (source.weights=ema)",
     )
     parser.add_argument("--manifest", action="store_true", help="also write DST.manifest.json")
+    parser.add_argument(
+        "--force", action="store_true", help="replace a protected file, such as one with training state"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -33,15 +34,15 @@ def run(arguments: argparse.Namespace) -> int:
     from weightsmith.engine.convert import convert
     from weightsmith.text import escape_controls
 
-    # Exit through an exception, so that the staged files are removed. No later run would remove them.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with progress("convert") as activity:
-            done = convert(
-                arguments.source, arguments.destination, arguments.settings, arguments.manifest, activity
-            )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with progress("convert") as activity:
+        done = convert(
+            arguments.source,
+            arguments.destination,
+            arguments.settings,
+            arguments.manifest,
+            activity,
+            arguments.force,
+        )
     error = done.details.get("cast", {}).get("error")
     figures = [
         f"{format_size(done.size)} ({done.size / done.source_size:.0%} of {format_size(done.source_size)})",

@@ -14,7 +14,7 @@ from weightsmith.recipes.catalog import recipe_files
 from weightsmith.recipes.fitting import fit_adapter_recipe, fit_recipe, recipe_name
 from weightsmith.recipes.scaffold import make_project
 from weightsmith.schema.source import is_url
-from weightsmith.storage.atomic import write_atomically
+from weightsmith.storage.ownership import Owned
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.pins import pin_of
 
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name in make_project(root):
         print(f"wrote {name}")
     if recipe and not (root / recipe[0]).exists():
-        write_atomically(root / recipe[0], recipe[1].encode())
+        Owned(root / "recipes").write(Path(recipe[0]).name, recipe[1].encode())
         print(f"wrote {recipe[0]}")
     print(
         "Next: doit"

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import weightsmith
+from weightsmith.endings import Terminated, discard_output, unwinding_on_signals
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import collect_seldom
 
@@ -37,6 +38,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    try:
+        with unwinding_on_signals():
+            try:
+                return _run(words)
+            finally:
+                sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`, and Python would flush the output again at exit.
+        discard_output(sys.stdout)
+        discard_output(sys.stderr)
+        return 141
+    except (WeightsmithError, OSError, MemoryError) as error:
+        from weightsmith.engine.failures import failure_message
+
+        print(f"error: {failure_message(error)}", file=sys.stderr)
+        return MISTAKE
+    except Terminated as signal:
+        return signal.status
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        from weightsmith.engine.failures import failure_log
+
+        # Print the traceback as Python would, but hide the secrets of any URL in it.
+        print(failure_log(error), end="", file=sys.stderr)
+        return 1
+
+
+def _run(words: list[str]) -> int:
     if not words or words[0] not in COMMANDS:
         _overview().parse_args(words or ["--help"])
     # We never call BLAS, and starting its threads is a good part of a short command's time.
@@ -47,27 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"weightsmith.cli.{words[0]}")
     parser = _Parser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
     command.configure(parser)
-    try:
-        status: int = command.run(parser.parse_intermixed_args(words[1:]))
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:
-        # The reader has gone, as with `| head`. Redirect stdout, because Python flushes it again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (WeightsmithError, OSError, MemoryError) as error:
-        from weightsmith.engine.failures import failure_message
-
-        print(f"error: {failure_message(error)}", file=sys.stderr)
-        return MISTAKE
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        from weightsmith.engine.failures import failure_log
-
-        # Print the traceback as Python would, but hide the secrets of any URL in it.
-        print(failure_log(error), end="", file=sys.stderr)
-        return 1
+    status: int = command.run(parser.parse_intermixed_args(words[1:]))
+    return status
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import signal
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -56,8 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
         )
     folder, keep = arguments.folder.resolve(), arguments.keep and arguments.keep.resolve()
     project = _project(arguments.project, folder, list(filter(is_about_toolchains, arguments.overrides)))
-    # Treat SIGTERM like Ctrl-C, so that the scratch folder is removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = []
     with _scratch(keep, project) as scratch:
         reproduction = Reproduction(verified.release, folder, project, scratch, arguments.overrides)

@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -43,8 +42,6 @@ def run(arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + 60 * arguments.minutes
     project = open_project(arguments.overrides)
     plan = _plan(project, arguments.task)
-    # Treat SIGTERM like Ctrl-C, so that the best candidate so far is printed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     candidates, stopped = _search(project, plan, arguments.goal, deadline)
     best = best_of(candidates, arguments.goal)
     if arguments.json:

@@ -17,7 +17,9 @@ from weightsmith.engine.run.workers import Workers
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.memory import collect_seldom
 from weightsmith.schema.job import Job
-from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.ownership import (
+    discard,
+)
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import usable_cores
@@ -51,7 +53,7 @@ class Builder:
         self._unsettled.add(plan.task)
         try:
             project.state.make_folder(log.parent)
-            remove_path(log)
+            discard(log)
             report = self._build_until_settled(
                 partial(Attempt, self._context, self._executor, plan, activity, siblings, log)
             )

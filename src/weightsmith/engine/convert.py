@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from weightsmith.checkpoints.shard_files import own_shards, rival_notes
 from weightsmith.checks.warnings import describe, warnings_in
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.convert_destination import Destination
 from weightsmith.engine.convert_job import conversion_job
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.publish.manifest import describe_files, manifest_bytes, read_manifest
 from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
-from weightsmith.errors import CheckError, WeightsmithError, listing, nearest
+from weightsmith.errors import CheckError, WeightsmithError, nearest
 from weightsmith.formats.base import Details, Format
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
 from weightsmith.schema.job import MANIFEST_SUFFIX
 from weightsmith.schema.source import Source, is_url
-from weightsmith.storage.atomic import remove_path, replace_path, sync_contents, sync_path, temporary_path
 from weightsmith.storage.libraries import library_version
+from weightsmith.storage.ownership import (
+    temporary_path,
+)
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 
@@ -47,10 +49,12 @@ def convert(
     settings: Sequence[str] = (),
     manifest: bool = False,
     activity: Activity | None = None,
+    force: bool = False,
 ) -> Conversion:
     """`settings` are KEY=VALUE overrides of the artifact's keys and of `source.*`.
 
     A manifest of ours that stands beside the destination already is renewed, so that it stays true.
+    With `force`, files are replaced that would otherwise be protected.
     """
     activity = activity or Activity()
     job = conversion_job(source, destination, settings)
@@ -70,7 +74,8 @@ def convert(
             # With no project to keep a download in, it goes when the staging area does.
             opened = OpenSource(spec, Path(), Downloads(area), activity)
             opened.check_pin(activity)
-            _guard_sources(folder / job.file, opened.files)
+            target = Destination(folder / job.file, folder / manifest_name, opened.files, force)
+            target.refuse_early(is_file=bool(format_.suffix))
 
             def progress(stage: str) -> None:
                 if stage == "writing" and format_.uses().weights:
@@ -87,8 +92,6 @@ def convert(
                 progress=progress,
                 source_file=lambda: opened.main,
             )
-            if format_.suffix:
-                _guard_file(folder / job.file)
             try:
                 output = execute(format_, materials, staged)
             except CheckError as error:
@@ -102,61 +105,11 @@ def convert(
                 )
             notes = materials.source().notes_for(job) if format_.uses().weights else []
             activity.set("flushing to disk")
-            _publish(staged, folder, job.file, manifest_name, opened.files)
+            target.publish(staged)
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
-    notes = [*notes, *rival_notes(folder / job.file)]
     warnings = [describe(warning) for warning in warnings_in(output.checks)]
     return Conversion(folder / job.file, size, opened.size, output.details, output.summary, notes, warnings)
-
-
-def _publish(staged: Path, folder: Path, main: str, manifest: str, sources: list[Path]) -> None:
-    """The files that describe others go first, and come back last, so a mixture never loads."""
-    names = sorted(os.listdir(staged), key=lambda name: (name == manifest, name == main, name))
-    for name in names:
-        _guard_sources(folder / name, sources)
-        if (staged / name).is_dir():
-            _guard_folder(folder / name, staged / name)
-        else:
-            _guard_file(folder / name)
-    old_shards = [shard for shard in own_shards(folder / main) if shard.name not in names]
-    sync_contents(staged)
-    if manifest in names:
-        remove_path(folder / manifest)
-    if names[0] != main:
-        remove_path(folder / main)
-    for name in names:
-        replace_path(staged / name, folder / name)
-    for shard in old_shards:
-        if not any(map(shard.samefile, sources)):
-            remove_path(shard)
-    sync_path(folder)
-
-
-def _guard_sources(target: Path, sources: list[Path]) -> None:
-    for source in sources if target.exists() else ():
-        if target.samefile(source) or any(map(target.samefile, source.resolve().parents)):
-            raise WeightsmithError(
-                f"writing {target} would overwrite the source {source}. Choose another name."
-            )
-
-
-def _guard_file(target: Path) -> None:
-    if target.exists() and not target.is_file():
-        raise WeightsmithError(
-            f"{target} is {'a folder' if target.is_dir() else 'a special file'}. Name a file."
-        )
-
-
-def _guard_folder(target: Path, new: Path) -> None:
-    """A folder is replaced whole, so it may hold nothing that the new one lacks."""
-    if target.exists() and not target.is_dir():
-        raise WeightsmithError(f"{target} is a file, and this format writes a folder. Choose another name.")
-    if others := sorted({*files_under(target)} - {*files_under(new)}):
-        raise WeightsmithError(
-            f"{target} holds other files, which would be lost: {listing(others, 3)}. "
-            "Remove the folder, or choose another."
-        )
 
 
 def _check_exists(path: str) -> None:

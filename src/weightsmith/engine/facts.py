@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from weightsmith.engine.places import anchor_path, locate, shown
-from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.storage.digests import digest_file, digest_json, digest_variable
 from weightsmith.storage.libraries import library_version
+from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp
 from weightsmith.watching.modules import module_location, version_in_folder

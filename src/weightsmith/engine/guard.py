@@ -10,7 +10,7 @@ from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.schema.source import parts_of
-from weightsmith.storage.paths import expand, is_inside
+from weightsmith.storage.paths import is_inside
 
 
 class Guard:
@@ -31,20 +31,6 @@ class Guard:
         if units != self._unshared:
             self._protect_siblings(units)
             self._unshared = units
-
-    def protect_other_recipes(self, names: list[str], earlier: list[str]) -> None:
-        """Their inputs. They are composed only if a file that we didn't write is about to be replaced."""
-        project = self._context.project
-        replaced = {path.resolve() for path in self._context.folder.strangers(self._job, names, earlier)}
-        if not replaced:
-            return
-        for plan in (plan for recipe in project.all_recipes() for plan in recipe.plans.values()):
-            for file in (file for pattern in plan.local_inputs for file in expand(pattern, project.root)):
-                if (project.root / file).resolve() in replaced:
-                    raise WeightsmithError(
-                        f"it would overwrite {file}, which {plan.task} reads and no build of ours wrote. "
-                        "Move that file out of the artifacts folder, or delete it."
-                    )
 
     def _protect_inputs(self, top: str, units: list[str]) -> None:
         """Refuse files that would replace an input, or land outside the recipe's folder."""

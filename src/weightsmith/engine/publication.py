@@ -16,7 +16,10 @@ from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
-from weightsmith.storage.atomic import remove_path, sync_contents
+from weightsmith.storage.atomic import sync_contents
+from weightsmith.storage.ownership import (
+    discard,
+)
 from weightsmith.storage.paths import portable_path
 from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.text import escape_controls
@@ -51,8 +54,6 @@ class Publication:
         is_current = not needs_files and context.folder.has_manifest(job, manifest)
         if not is_current:
             earlier = [file.path for file in assessment.record.entry.files] if assessment.record else []
-            if needs_files:
-                self._guard.protect_other_recipes(names, earlier)
             context.records.distrust(self._plan)
             context.folder.publish(job, staged, entry.files, manifest, earlier, self._guard.siblings)
         self._record(entry)
@@ -84,7 +85,7 @@ class Publication:
         parallel_map(call, steps, threads_for([sum(file.size for file in entry.files)], len(steps)))
         if not needs_files:
             # The right bytes are there already, so whatever watches those files sees no change.
-            remove_path(staged)
+            discard(staged)
 
     def _record(self, entry: Entry) -> None:
         context, dependencies, root = self._context, self._dependencies, self._context.project.root

@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
-from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.locks import locked
+from weightsmith.storage.ownership import (
+    discard,
+)
 from weightsmith.storage.paths import walk_with_links
 from weightsmith.storage.store import copy_file
 
@@ -114,8 +116,8 @@ def command_files(root: Path, recipe: str, artifact: str) -> Iterator[CommandFil
         except OSError:
             # It may also run in a project that can't be written to.
             folder = Path(tempfile.gettempdir(), "staging", recipe, artifact)
-        remove_path(folder)
-        stack.callback(remove_path, folder)
+        discard(folder)
+        stack.callback(discard, folder)
         yield CommandFiles(root, folder)
 
 
@@ -149,6 +151,6 @@ def _clone(file: Path, target: Path) -> bool:
         with open(file, "rb") as old, open(target, "wb") as new:
             fcntl.ioctl(new, _FICLONE, old.fileno())
     except (ImportError, OSError):
-        remove_path(target)
+        discard(target)
         return False
     return True

@@ -1,12 +1,13 @@
 """The files of a new project. Nothing that the user wrote is ever replaced."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.json_schema import recipe_schema, settings_schema
-from weightsmith.storage.atomic import write_atomically
+from weightsmith.storage.ownership import Owned
 
 _WIRING = """\
 from weightsmith import tasks
@@ -45,6 +46,12 @@ def make_project(root: Path) -> Iterator[str]:
         del starters["conf/config.yaml"]
     for name, text in (starters | schema_files()).items():
         path = root / name
-        if not path.exists() or (name not in starters and path.read_bytes() != text.encode()):
-            write_atomically(path, text.encode())
+        if not os.path.lexists(path) or (_is_our_schema(path) and path.read_bytes() != text.encode()):
+            Owned(path.parent, lambda file: _is_our_schema(root / "conf" / file)).write(
+                path.name, text.encode()
+            )
             yield name
+
+
+def _is_our_schema(path: Path) -> bool:
+    return path.suffix == ".json" and path.is_file() and b'"title": "Weightsmith ' in path.read_bytes()

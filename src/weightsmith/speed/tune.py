@@ -13,7 +13,7 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.builder import Builder
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.project.state import STATE_FOLDER
+from weightsmith.engine.recovery import TUNE_FOLDER
 from weightsmith.engine.results import ShownResult
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Format
@@ -23,7 +23,9 @@ from weightsmith.schema.job import Job
 from weightsmith.speed.candidates import changes, overrides, within_size
 from weightsmith.speed.messages import NO_SAMPLES, Candidate, Note, TuneRequest
 from weightsmith.speed.process import alone, built_request, replies
-from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.ownership import (
+    discard,
+)
 
 
 class _ScratchProject(Project):
@@ -31,7 +33,7 @@ class _ScratchProject(Project):
 
     def __init__(self, root: Path, overrides: Sequence[str]) -> None:
         super().__init__(root, overrides)
-        elsewhere = replace(self.settings.project, artifacts_dir=f"{STATE_FOLDER}/tune", strict=False)
+        elsewhere = replace(self.settings.project, artifacts_dir=TUNE_FOLDER, strict=False)
         self.settings = replace(self.settings, project=elsewhere)
 
     @cached_property
@@ -51,7 +53,7 @@ def tune(
     scratch = _ScratchProject(
         project.root, [*(each.text for each in project.overrides), *overrides(job, unlimited)]
     )
-    remove_path(scratch.artifacts_dir)
+    discard(scratch.artifacts_dir)
     try:
         plans = scratch.select([plan.task])
         built = _build(scratch, plans, activity)
@@ -71,7 +73,7 @@ def tune(
             with contextlib.closing(replies(scratch, request, activity, deadline)) as received:
                 yield from (reply for reply in received if isinstance(reply, Candidate | Note))
     finally:
-        remove_path(scratch.artifacts_dir)
+        discard(scratch.artifacts_dir)
 
 
 def _space_of(format_: Format[Any], plan: Plan, goal: Goal) -> SearchSpace:

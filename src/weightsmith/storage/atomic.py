@@ -1,28 +1,20 @@
-"""Writing so that a reader, or a crash, sees the old content or the new and never a part."""
+"""Writing so that a reader, or a crash, sees the old content or the new and never a part.
+
+These functions replace and remove whatever they are given. ownership.py decides what they may be given.
+"""
 
 import contextlib
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 TEMPORARY_PREFIX = ".tmp-"
 # These functions run some twenty times for each artifact, and text is joined much faster than a Path.
 AnyPath = str | Path
 _TRIES = 5
-
-
-@contextlib.contextmanager
-def temporary_path(folder: Path) -> Iterator[Path]:
-    """An unused name in `folder`. Whatever is still there afterwards is removed."""
-    make_folders(folder)
-    path = folder / _temporary_name()
-    try:
-        yield path
-    finally:
-        remove_path(path)
 
 
 def make_folders(folder: AnyPath) -> None:
@@ -41,7 +33,7 @@ def make_atomically(path: AnyPath, write: Callable[[str], None], scratch: Path |
     """
     parent = os.path.dirname(path) or os.curdir
     make_folders(scratch or parent)
-    temporary = os.path.join(scratch or parent, _temporary_name())
+    temporary = os.path.join(scratch or parent, temporary_name())
     try:
         write(temporary)
         for tries_left in reversed(range(_TRIES)):
@@ -92,14 +84,6 @@ def remove_path(path: AnyPath) -> None:
             os.unlink(path)
 
 
-def remove_empty_folders(folder: Path, top: Path) -> None:
-    """Remove `folder` and its parents below `top`, as long as they are empty."""
-    with contextlib.suppress(OSError):
-        while folder != top and folder.is_relative_to(top):
-            folder.rmdir()
-            folder = folder.parent
-
-
 def sync_path(path: AnyPath) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
     if os.name == "nt" and os.path.isdir(path):
@@ -127,7 +111,7 @@ def sync_tree(folder: Path) -> None:
     sync_path(folder)
 
 
-def _temporary_name() -> str:
+def temporary_name() -> str:
     return f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
 
 

@@ -33,9 +33,11 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from weightsmith.errors import WeightsmithError, suggestion
-from weightsmith.storage.atomic import temporary_path
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.origins import OnProgress
+from weightsmith.storage.ownership import (
+    temporary_path,
+)
 from weightsmith.storage.partials import PartialFile
 from weightsmith.storage.store import copy_file
 from weightsmith.storage.urls import public_url

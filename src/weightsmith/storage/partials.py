@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import IO
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.atomic import TEMPORARY_PREFIX, remove_path, write_atomically
+from weightsmith.storage.atomic import write_atomically
 from weightsmith.storage.digests import digest_json
+from weightsmith.storage.ownership import (
+    discard,
+    scratch_in,
+)
 from weightsmith.storage.receipts import FILES
 
 PARTIAL = "partial"
@@ -39,8 +43,8 @@ class PartialFile:
     def start(self, tag: str | None) -> None:
         """Begin anew. Without a tag, the next try must do so too."""
         # Remove the old bytes first, so that a crash never leaves them under the new version's tag.
-        remove_path(self.path)
-        remove_path(self._tag_file)
+        discard(self.path)
+        discard(self._tag_file)
         if tag:
             write_atomically(self._tag_file, tag.encode("ascii", "replace"), self.scratch)
 
@@ -62,12 +66,12 @@ def clear_old_partials(downloads: Path) -> None:
         with contextlib.suppress(OSError):
             touched = max(path.stat().st_mtime for path in (scratch, *scratch.rglob("*")))
             if time.time() - touched > _KEPT_SECONDS:
-                remove_path(scratch)
+                discard(scratch)
 
 
 def clear_partial_downloads(downloads: Path) -> None:
     """After a crash, while nothing downloads: remove all that the next try could not use."""
     clear_old_partials(downloads)
     for scratch in (downloads / PARTIAL).glob("*"):
-        for path in scratch.glob(f"{TEMPORARY_PREFIX}*") if can_resume(scratch) else [scratch]:
-            remove_path(path)
+        for path in scratch_in(scratch) if can_resume(scratch) else [scratch]:
+            discard(path)

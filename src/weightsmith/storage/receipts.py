@@ -10,7 +10,7 @@ from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 
 FILES = "files"
 # The number is the version. A download with another receipt is fetched again.
-_RECEIPT = "receipt-1.json"
+RECEIPT = "receipt-1.json"
 
 
 class Receipt(msgspec.Struct):
@@ -26,7 +26,7 @@ class Receipt(msgspec.Struct):
 def valid_receipt(folder: Path) -> Receipt | None:
     """None unless all the files are there as they arrived. Only those that were touched are read."""
     try:
-        receipt = msgspec.json.decode((folder / _RECEIPT).read_bytes(), type=Receipt)
+        receipt = msgspec.json.decode((folder / RECEIPT).read_bytes(), type=Receipt)
         stamps = {name: settled_stamp(folder / FILES / name) for name in receipt.sha256}
         touched = [name for name, now in stamps.items() if now is None or now != receipt.stamps.get(name)]
         if any(sha256_file(folder / FILES / name) != receipt.sha256[name] for name in touched):
@@ -38,4 +38,4 @@ def valid_receipt(folder: Path) -> Receipt | None:
 
 def write_receipt(folder: Path, receipt: Receipt, scratch: Path) -> None:
     receipt.stamps = {name: stamp(folder / FILES / name) for name in receipt.sha256}
-    write_atomically(folder / _RECEIPT, msgspec.json.encode(receipt), scratch)
+    write_atomically(folder / RECEIPT, msgspec.json.encode(receipt), scratch)

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from weightsmith.errors import DamagedError, WeightsmithError
-from weightsmith.storage.atomic import remove_path, replace_path, sync_tree
+from weightsmith.storage.atomic import sync_tree
 from weightsmith.storage.digests import digest_json, sha256_file
 from weightsmith.storage.flat_names import is_device
 from weightsmith.storage.locks import locked
+from weightsmith.storage.ownership import (
+    Owned,
+    discard,
+)
 from weightsmith.storage.partials import (
     PARTIAL,
     InterruptedDownloadError,
@@ -19,7 +23,7 @@ from weightsmith.storage.partials import (
 )
 from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.storage.pins import Pin
-from weightsmith.storage.receipts import FILES, Receipt, valid_receipt, write_receipt
+from weightsmith.storage.receipts import FILES, RECEIPT, Receipt, valid_receipt, write_receipt
 from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
 
 if TYPE_CHECKING:
@@ -96,7 +100,7 @@ class Download:
                 raise WeightsmithError(self._naming_url(str(error))) from None
             finally:
                 if not may_go_on:
-                    remove_path(self._scratch)
+                    discard(self._scratch)
 
     def look(self, use_copies: bool = False) -> tuple["Origin", str | list[str]]:
         """Ask the server for the file's name, or the names of the folder's files."""
@@ -114,18 +118,18 @@ class Download:
             if isinstance(error, InterruptedDownloadError) or not is_second_hand:
                 raise
             # Another program's copy, or what an earlier run left, may be old or damaged.
-            remove_path(self._scratch)
+            discard(self._scratch)
             receipt = self._receive_sound(before, use_copies=False)
         is_covered = self._pin is not None and self._pin.covers(receipt.sha256)
         folder = self._downloads / self._key(self._pin, is_covered)
         # The same bytes leave the old files in place, so that nothing made from them looks stale.
         if before is None or (before.entry, before.sha256) != (receipt.entry, receipt.sha256):
             for name in {*files_under(self._files)} - receipt.sha256.keys():
-                remove_path(self._files / name)
+                discard(self._files / name)
             sync_tree(self._files)
-            remove_path(folder)
-            folder.mkdir()
-            replace_path(self._files, folder / FILES)
+            discard(folder / RECEIPT)
+            discard(folder / FILES)
+            Owned(folder).move_in(self._files, FILES)
         write_receipt(folder, receipt, self._scratch)
         return folder / FILES / receipt.entry, receipt
 
@@ -150,7 +154,7 @@ class Download:
                     self._progress(f"reading {entry or self._shown}", None)
                     self._layout.verify(self._files / entry)
             except (DamagedError, _MixedError):
-                remove_path(self._scratch)
+                discard(self._scratch)
                 if digests in earlier or len(earlier) + 1 == _ROUNDS:
                     raise
                 earlier.append(digests)
@@ -166,7 +170,7 @@ class Download:
             entry = found if _is_plain_name(found) else "download"
             names = {entry: found}
         else:
-            remove_path(folder := self._scratch / _CHOOSING)
+            discard(folder := self._scratch / _CHOOSING)
             folder.mkdir(parents=True)
             plain = [name for name in found if all(map(_is_plain_name, name.split("/")))]
             entry, names = "", {name: name for name in self._layout.choose(folder, plain)}

@@ -2,20 +2,30 @@
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from weightsmith.storage.atomic import (
-    AnyPath,
-    make_atomically,
-    make_folders,
-    remove_empty_folders,
-    write_atomically,
+from weightsmith.storage.atomic import AnyPath, make_atomically, make_folders, write_atomically
+from weightsmith.storage.ownership import (
+    Owned,
+    discard,
 )
 from weightsmith.storage.paths import files_under
+
+# A cache's folder may have other uses. Our files there are named after digests, or are scratch.
+_CACHE_NAME = re.compile(
+    r"v1/(blobs|inputs)/[0-9a-f]{2}/[0-9a-f]{64}"
+    r"|v1/entries(/[0-9a-f]{32}){3}\.json"
+    r"|tmp/([0-9a-f]{12}/)?\.tmp-[0-9a-f]{16}"
+)
+
+
+def is_cache_name(name: str) -> bool:
+    return _CACHE_NAME.fullmatch(name) is not None
 
 
 class Store(Protocol):
@@ -76,20 +86,21 @@ class FolderStore:
         make_atomically(self._path(name), lambda temporary: copy_file(source, temporary), self.scratch)
 
     def remove(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
-        remove_empty_folders((self.folder / name).parent, self.folder)
+        Owned(self.folder, is_cache_name).remove([name])
 
     def walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        for name in files_under(self._path(folder)):
+        """Our files below a folder of the store."""
+        names = (f"{folder}/{name}" for name in files_under(self._path(folder)))
+        for name in filter(is_cache_name, names):
             with contextlib.suppress(FileNotFoundError):
-                yield f"{folder}/{name}", os.stat(self._path(f"{folder}/{name}"))
+                yield name, os.stat(self._path(name))
 
     def clear_scratch(self, older_than_seconds: float) -> None:
         """Remove what writers that were killed left behind."""
         for name, status in self.walk("tmp"):
             if status.st_mtime < time.time() - older_than_seconds:
                 with contextlib.suppress(OSError):
-                    (self.folder / name).unlink()
+                    discard(self.folder / name)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name)

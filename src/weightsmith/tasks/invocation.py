@@ -5,18 +5,19 @@ import contextlib
 import gc
 import json
 import os
-import signal
 import sys
-import threading
 from functools import cache
 from pathlib import Path
 from types import TracebackType
 
 from doit import Globals
 
+from weightsmith.endings import outlast_closed_pipes, unwinding_on_signals
 from weightsmith.engine.project.lock import ReadOnlyError, exclusive
 from weightsmith.engine.project.state import State
-from weightsmith.storage.atomic import remove_path
+from weightsmith.storage.ownership import (
+    discard,
+)
 from weightsmith.tasks.command_line import CommandLine, read_command_line
 
 _READ_ONLY_COMMANDS = ("help", "list", "info", "tabcompletion", "dumpdb")
@@ -31,15 +32,18 @@ class Invocation:
         self.line = read_command_line(sys.argv[1:]) if self.under_doit else CommandLine()
         # Closed when the process ends, whichever reporter and runner doit uses.
         self.resources = contextlib.ExitStack()
-        atexit.register(self.resources.close)
+        atexit.register(self._close)
         if self.under_doit:
             # The system frees a checkpoint's objects faster than Python's last collection would.
             atexit.register(gc.freeze)
+            outlast_closed_pipes()
+            _report_interruptions_briefly()
+            # A signal unwinds the build, so that doit saves its state and we clear our staging.
+            self.resources.enter_context(unwinding_on_signals())
         self.holds_lock = False
         # Why nothing can be built here, if that is so.
         self.read_only: str | None = None
         if self.line.command not in _READ_ONLY_COMMANDS:
-            _end_quietly_on_signals()
             try:
                 self.holds_lock = self.resources.enter_context(exclusive(root))
             except ReadOnlyError as error:
@@ -50,6 +54,8 @@ class Invocation:
     def database(self) -> str:
         """doit's own file. It is written in place at exit, so a kill can leave it damaged."""
         path = State(self.root).folder / "doit.json"
+        if not self.under_doit:
+            return str(path)
         try:
             tasks = json.loads(path.read_bytes())
             if not all(isinstance(state, dict) for state in tasks.values()):
@@ -59,7 +65,7 @@ class Invocation:
         except (OSError, ValueError, AttributeError):
             if not self.holds_lock:
                 return self._scratch_database()
-            remove_path(path)
+            discard(path)
         if self.read_only and path.exists():
             import shutil
 
@@ -93,6 +99,11 @@ class Invocation:
             )
             cmd_run.MRunner = cmd_run.MThreadRunner
 
+    def _close(self) -> None:
+        # The stack closes the rest of its resources before it lets an interruption through.
+        with contextlib.suppress(KeyboardInterrupt):
+            self.resources.close()
+
     def _scratch_database(self) -> str:
         import tempfile
 
@@ -104,8 +115,7 @@ def invocation(root: Path) -> Invocation:
     return Invocation(root)
 
 
-def _end_quietly_on_signals() -> None:
-    """Ctrl-C and SIGTERM unwind the build, so that doit saves its state and we clear our staging."""
+def _report_interruptions_briefly() -> None:
     usual_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -115,8 +125,3 @@ def _end_quietly_on_signals() -> None:
             usual_hook(kind, error, trace)
 
     sys.excepthook = hook
-    if (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    ):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -20,11 +20,15 @@ from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.facts import CONTENT_FACTS, Facts
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import DOWNLOADS
-from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
+from weightsmith.storage.ownership import (
+    discard,
+    scratch_in,
+    temporary_path,
+)
 from weightsmith.storage.partials import clear_partial_downloads
 from weightsmith.storage.paths import stays_inside
-from weightsmith.storage.store import FolderStore, Store
+from weightsmith.storage.store import FolderStore, Store, is_cache_name
 from weightsmith.storage.urls import public_url
 
 Warn = Callable[[str], None]
@@ -80,8 +84,8 @@ class Cache:
         for store in self._stores(warn):
             found = []
             with self._tolerating(store, warn):
-                for name in store.names_in(folder):
-                    entry = self._read(store, f"{folder}/{name}", warn) if name.endswith(".json") else None
+                for name in filter(is_cache_name, (f"{folder}/{name}" for name in store.names_in(folder))):
+                    entry = self._read(store, name, warn)
                     if entry and entry.build == build:
                         found.append(entry)
             yield from found
@@ -259,7 +263,8 @@ class Cache:
 
 def clear_debris(project: Project) -> None:
     """Remove what this project's interrupted builds left in the cache and among the downloads."""
-    remove_path(Cache(project).local.scratch)
+    for path in scratch_in(Cache(project).local.scratch):
+        discard(path)
     clear_partial_downloads(project.root / DOWNLOADS)
 
 

@@ -19,9 +19,11 @@ from weightsmith.engine.places import HOME, HUB, TORCH, anchor_of, shown
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.libraries import distributions_of, library_version
+from weightsmith.storage.ownership import (
+    discard,
+)
 from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.remote_store import open_shared_store
 from weightsmith.storage.store import FolderStore, Store, make_executable
@@ -189,7 +191,7 @@ def _receive(files: list[OutputFile], store: Store, staging: Path) -> str | None
             store.download(blob_name(file), target)
         if not target.is_file() or digest_file(target) != file.blake3:
             for path in list(staging.iterdir()):
-                remove_path(path)
+                discard(path)
             return file.path
         if file.executable:
             make_executable(target)

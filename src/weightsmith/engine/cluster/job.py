@@ -35,8 +35,10 @@ from weightsmith.engine.run.workers import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.processes import describe_exit
-from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.digests import digest_file
+from weightsmith.storage.ownership import (
+    discard,
+)
 from weightsmith.storage.remote_store import open_shared_store
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url
@@ -71,7 +73,7 @@ def run_parcel(packed: bytes) -> bytes:
             found = _by_site_path(error.found, request, site) if isinstance(error, JobFailedError) else {}
             result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message, found)
         finally:
-            remove_path(Path(request.staging))
+            discard(Path(request.staging))
         log = _as_at_home(_take_log(site.log), site)
     return msgspec.msgpack.encode(Reply(worker.address, result, log))
 

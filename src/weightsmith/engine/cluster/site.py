@@ -9,8 +9,12 @@ from pathlib import Path
 from weightsmith.engine.cluster.code import unbundle
 from weightsmith.engine.cluster.messages import Parcel, Shipped
 from weightsmith.engine.run.workers import Workers
-from weightsmith.storage.atomic import remove_path, temporary_path
 from weightsmith.storage.digests import digest_file
+from weightsmith.storage.ownership import (
+    PROCESS_PREFIX,
+    discard,
+    temporary_path,
+)
 from weightsmith.storage.stamps import Stamp, stamp
 from weightsmith.storage.store import Store, make_executable
 
@@ -24,7 +28,7 @@ class CorruptInputError(Exception):
 class Site:
     def __init__(self, key: str, scratch: Path) -> None:
         self.key = key
-        self._folder = scratch.resolve() / f"weightsmith-{os.urandom(4).hex()}"
+        self._folder = scratch.resolve() / f"{PROCESS_PREFIX}{os.urandom(4).hex()}"
         # Every site path of a parcel is below it.
         self.top = self._folder / "top"
         self.log = self._folder / "log"
@@ -44,7 +48,7 @@ class Site:
             self._extras = parcel.extras
         wanted = {shipped.file.path: shipped for shipped in parcel.files}
         for site_path in self._laid.keys() - wanted.keys() - self._modules:
-            remove_path(self.top / site_path)
+            discard(self.top / site_path)
             del self._laid[site_path]
         for site_path, shipped in wanted.items():
             if self._laid.get(site_path) != (shipped, stamp(self.top / site_path)):
@@ -56,12 +60,12 @@ class Site:
 
     def close(self) -> None:
         self.workers.close()
-        remove_path(self._folder)
+        discard(self._folder)
 
     def _lay_code(self, code: Shipped, store: Store) -> None:
         self.workers.retire()
         for site_path in self._modules:
-            remove_path(self.top / site_path)
+            discard(self.top / site_path)
         with temporary_path(self._folder) as file:
             self._fetch(code, store, file)
             modules = dict(unbundle(file.read_bytes()))
@@ -71,7 +75,7 @@ class Site:
         self._code, self._modules = code, set(modules)
 
     def _fetch(self, shipped: Shipped, store: Store, target: Path) -> None:
-        remove_path(target)
+        discard(target)
         if shipped.file.size:
             with contextlib.suppress(FileNotFoundError):
                 store.download(shipped.name, target)

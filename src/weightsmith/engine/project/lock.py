@@ -9,8 +9,10 @@ from pathlib import Path
 
 from weightsmith.engine.project.state import State
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.atomic import remove_path
 from weightsmith.storage.locks import locked
+from weightsmith.storage.ownership import (
+    discard,
+)
 
 # Tells a doit that one of our own tasks starts not to wait for the lock that we hold.
 _HELD = "WEIGHTSMITH_LOCK_HELD"
@@ -31,7 +33,7 @@ def exclusive(root: Path) -> Iterator[bool]:
         try:
             lock = state.make_folder(state.folder) / "lock"
             if lock.is_dir():
-                remove_path(lock)
+                discard(lock)
             stack.enter_context(locked(lock, _say_waiting))
         except OSError as error:
             is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS

@@ -12,7 +12,7 @@ import msgspec
 
 import weightsmith
 from weightsmith.engine.project.plan import Plan, RecipePlan
-from weightsmith.engine.project.state import STATE_FOLDER, State
+from weightsmith.engine.project.state import State
 from weightsmith.engine.project.toolchains import other_pythons
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.catalog import possible_owners, recipe_files
@@ -22,6 +22,7 @@ from weightsmith.schema.job import OtherPython
 from weightsmith.schema.settings import Settings
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.libraries import installed_versions, library_version
+from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.stamps import stamp
 
 if TYPE_CHECKING:

@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from weightsmith.storage.atomic import remove_path, write_atomically
+from weightsmith.storage.atomic import write_atomically
+from weightsmith.storage.ownership import (
+    STATE_FOLDER,
+    discard,
+)
 
 T = TypeVar("T")
 
-STATE_FOLDER = ".weightsmith"
 # Inside the artifacts folder, so that publishing is a rename.
 STAGING = ".staging"
 # Raise it when a file here changes its meaning. Files of another version are ignored.
@@ -46,16 +49,15 @@ class State:
             write_atomically(path, content, self.make_folder(self.scratch))
 
     def remove(self, name: str) -> None:
-        remove_path(f"{self.folder}/{name}")
+        discard(f"{self.folder}/{name}")
 
     def make_folder(self, folder: Path) -> Path:
         """Make a folder below .weightsmith/, clearing away a file that stands in its place."""
         if not folder.is_dir():
             if folder != self.folder:
                 self.make_folder(folder.parent)
-            # This fails if another thread has just made the folder. Any other failure shows in mkdir below.
-            with contextlib.suppress(OSError):
-                folder.unlink()
+            if os.path.lexists(folder) and not folder.is_dir():
+                discard(folder)
             folder.mkdir(exist_ok=True)
             if folder == self.folder:
                 (folder / ".gitignore").write_text("*\n")

@@ -3,6 +3,9 @@
 A job writes into a staging folder. Publishing first notes there what it is about to do, then removes the
 old manifest, moves the files, and moves the new manifest in. So no file ever stands beside another
 build's manifest, and the next run can finish a publication that was cut short.
+
+A folder artifact is swapped whole, unless the user has put files in it. Then ours are replaced one by one,
+and theirs are never moved.
 """
 
 import contextlib
@@ -19,22 +22,22 @@ from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.engine.publish.units import in_units, overlap, units_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
-from weightsmith.storage.atomic import (
-    make_folders,
-    remove_empty_folders,
-    remove_path,
-    replace_path,
-    sync_path,
-    temporary_path,
-    write_file,
-)
+from weightsmith.storage.atomic import TEMPORARY_PREFIX, sync_path, write_file
 from weightsmith.storage.digests import digest_file
-from weightsmith.storage.paths import files_under, stays_inside
+from weightsmith.storage.ownership import (
+    NotOursError,
+    Owned,
+    discard,
+    remove_if_empty,
+    scratch_in,
+    temporary_path,
+)
+from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.stamps import Stamp, inode, stamp
 
 _JOURNAL, _MANIFEST, _FILES = "journal.json", "manifest.json", "files"
 # An emptied staging folder waits under this name for the next job, since a rename costs less than a new one.
-_SPARE = "spare"
+_SPARE = f"{TEMPORARY_PREFIX}{0:016x}"
 
 
 class _Journal(msgspec.Struct):
@@ -45,6 +48,8 @@ class _Journal(msgspec.Struct):
     # To remove before the moves, and after them.
     first: list[str]
     last: list[str]
+    # The files that were ours when the journal was written. No others are replaced or removed.
+    owned: list[str] = []
     version: int = 1
 
 
@@ -66,23 +71,22 @@ class ArtifactsFolder:
         with temporary_path(self._staging) as area:
             staged = area / _FILES
             try:
-                os.rename(spare, area)
+                Owned(self._staging).move_in(spare, area.name)
             except OSError:
                 staged.mkdir(parents=True)
             yield staged
-            with contextlib.suppress(OSError):
-                os.unlink(area / _JOURNAL)
+            with contextlib.suppress(OSError, NotOursError):
+                discard(area / _JOURNAL)
                 if os.listdir(area) == [_FILES] and not os.listdir(staged):
-                    os.rename(area, spare)
+                    Owned(self._staging).move_in(area, _SPARE)
 
     def close(self) -> None:
         """Finish syncing. Remove the staging folder, unless a job that was cut short left something there."""
         while self._unsynced:
             with contextlib.suppress(FileNotFoundError):
                 sync_path(self._unsynced.pop())
-        remove_path(self._staging / _SPARE)
-        with contextlib.suppress(OSError):
-            self._staging.rmdir()
+        discard(self._staging / _SPARE)
+        remove_if_empty(self._staging)
 
     def damage(self, job: Job, files: Sequence[OutputFile], trusted: dict[Path, Stamp]) -> dict[str, str]:
         """How each published file differs from `files`. One whose stamp is in `trusted` is not read."""
@@ -101,34 +105,18 @@ class ArtifactsFolder:
                 found[file.path] = "was changed"
             elif file.executable and not os.access(path, os.X_OK):
                 found[file.path] = "is no longer executable"
-        listed = {file.path for file in files}
-        for unit in units_of(job, listed):
-            inside = (f"{unit}/{name}" for name in files_under(folder / unit))
-            found |= {name: "was added" for name in inside if name not in listed}
         return found
 
     def stamps(self, job: Job, files: Sequence[OutputFile]) -> dict[Path, Stamp]:
-        """Of the files, the manifest, and an artifact's own folders, which show a file that is added."""
-        folder, depth = self.path / job.recipe, job.file.count("/") + 1
-        names = {job.name + MANIFEST_SUFFIX}
-        for parts in (file.path.split("/") for file in files):
-            names.update("/".join(parts[:end]) for end in range(min(depth, len(parts)), len(parts) + 1))
-        return {path: stamp(path) for path in map(folder.joinpath, sorted(names))}
+        """Of the files and the manifest."""
+        names = sorted([job.name + MANIFEST_SUFFIX, *(file.path for file in files)])
+        return {path: stamp(path) for path in map((self.path / job.recipe).joinpath, names)}
 
     def has_manifest(self, job: Job, manifest: bytes) -> bool:
         try:
             return (self.path / job.recipe / (job.name + MANIFEST_SUFFIX)).read_bytes() == manifest
         except OSError:
             return False
-
-    def strangers(self, job: Job, names: Collection[str], earlier: Collection[str]) -> list[Path]:
-        """The files that publishing would replace, and that no manifest or record lists."""
-        folder = self.path / job.recipe
-        there = [unit for unit in units_of(job, names) if (folder / unit).is_file()]
-        there += [f"{unit}/{name}" for unit in units_of(job, names) for name in files_under(folder / unit)]
-        manifests = self._manifests(job.recipe) if there else {}
-        listed = {*earlier, *(file for files in manifests.values() for file in files)}
-        return [folder / name for name in there if name not in listed]
 
     def publish(
         self,
@@ -144,35 +132,10 @@ class ArtifactsFolder:
         `earlier` are this artifact's files as last recorded: those that it no longer has are removed.
         """
         folder, area = self.path / job.recipe, staged.parent
-        units = units_of(job, [file.path for file in files])
-        # The main file names the others. It is removed first and moved in last, so old and new never load
-        # together.
-        moves = sorted(
-            (unit for unit in units if os.path.lexists(staged / unit)), key=lambda unit: unit == job.file
-        )
         with self._lock:
             others = self._manifests(job.recipe)
-            own = {*earlier, *others.pop(job.name, ())}
-            tops = tuple(unit.partition("/")[0] for unit in units)
-            near = [
-                (name, file) for name, theirs in others.items() for file in theirs if file.startswith(tops)
-            ]
-            displaced = list(dict.fromkeys(name for name, file in near if in_units(file, units)))
-            for other in siblings if displaced else ():
-                if other.name in displaced and any(overlap(file, other.file) for file in others[other.name]):
-                    shared = next(file for file in others[other.name] if in_units(file, units))
-                    raise WeightsmithError(f"it and '{other.name}' would both write {shared}")
-            own.update(file for name in displaced for file in others.pop(name))
-            own.difference_update(*others.values() if own else ())
-            first = [name + MANIFEST_SUFFIX for name in (*displaced, *([job.name] if moves else []))]
-            first += [job.file] if len(moves) > 1 and job.file in moves else []
-            journal = _Journal(
-                job.recipe,
-                job.name + MANIFEST_SUFFIX,
-                {unit: inode(os.lstat(staged / unit)) for unit in moves},
-                first + [file for file in own if any(unit.startswith(f"{file}/") for unit in units)],
-                sorted(file for file in own if not any(overlap(file, unit) for unit in units)),
-            )
+            journal = self._plan(job, staged, files, self._take_over(job, files, earlier, siblings, others))
+            moves = journal.moves
             # If nothing is replaced, a power cut can lose nothing, and the journal need only outlast a kill.
             replaces = any(os.path.lexists(folder / name) for name in (*moves, *journal.first, *journal.last))
             if replaces and moves:
@@ -196,13 +159,14 @@ class ArtifactsFolder:
 
     def recover(self) -> None:
         """Finish the publications that a crash cut short, and remove all other staging."""
-        for area in self._staging.glob("*"):
-            with contextlib.suppress(OSError, msgspec.MsgspecError):
+        for area in scratch_in(self._staging):
+            with contextlib.suppress(OSError, msgspec.MsgspecError, NotOursError):
                 journal = msgspec.json.decode((area / _JOURNAL).read_bytes(), type=_Journal)
                 names = (journal.recipe, journal.manifest, *journal.moves, *journal.first, *journal.last)
                 if journal.version == 1 and all(map(stays_inside, names)) and self._can_resume(area, journal):
                     self._carry_out(area, journal)
-        remove_path(self._staging)
+            discard(area)
+        remove_if_empty(self._staging)
 
     def published(self, recipe: str | None = None) -> list[tuple[str, str]]:
         """The recipe and name of every artifact that has a manifest here."""
@@ -218,8 +182,67 @@ class ArtifactsFolder:
         }
         names = [file for file in (*sorted(own), *manifest) if os.path.lexists(self.path / recipe / file)]
         if not dry_run:
-            self._remove_files(recipe, names)
+            paths = [f"{recipe}/{file}" for file in names]
+            Owned(self.path, set(paths).__contains__).remove(paths)
         return [self.path / recipe / file for file in names]
+
+    def _take_over(
+        self,
+        job: Job,
+        files: Sequence[OutputFile],
+        earlier: Collection[str],
+        siblings: Collection[Job],
+        others: dict[str, list[str]],
+    ) -> set[str]:
+        """The files and manifests that the job may replace, which are taken out of `others`.
+
+        They are its own, and those of artifacts that stand in its way and are no longer declared there.
+        """
+        units = units_of(job, [file.path for file in files])
+        tops = tuple(unit.partition("/")[0] for unit in units)
+        near = [(name, file) for name, theirs in others.items() for file in theirs if file.startswith(tops)]
+        displaced = {name for name, file in near if in_units(file, units) and name != job.name}
+        for other in siblings:
+            if other.name in displaced and any(overlap(file, other.file) for file in others[other.name]):
+                shared = next(file for file in others[other.name] if in_units(file, units))
+                raise WeightsmithError(f"it and '{other.name}' would both write {shared}")
+        own = {*earlier, job.name + MANIFEST_SUFFIX} if earlier else set()
+        for name in (displaced | {job.name}) & others.keys():
+            own.update(others.pop(name), [name + MANIFEST_SUFFIX])
+        return own.difference(*others.values()) if own else own
+
+    def _plan(self, job: Job, staged: Path, files: Sequence[OutputFile], own: set[str]) -> _Journal:
+        """The steps that replace the files in `own`. Refuses if anything else stands in the way."""
+        folder, manifest = self.path / job.recipe, job.name + MANIFEST_SUFFIX
+        # A power cut can leave a file without its manifest. One with the very same bytes loses nothing.
+        own = own | {each.path for each in files if each.path not in own and _holds(folder / each.path, each)}
+        owned, names = Owned(folder, own.__contains__), [file.path for file in files]
+        if strangers := dict.fromkeys(each for name in (*names, manifest) for each in owned.strangers(name)):
+            raise NotOursError(folder / each for each in strangers)
+        units = units_of(job, names)
+        first = sorted(name for name in own if name.endswith(MANIFEST_SUFFIX) and name != manifest)
+        first += [name for name in own if any(unit.startswith(f"{name}/") for unit in units)]
+        moves = []
+        # The main file names the others. It is removed first and moved in last, so that old and new files
+        # never load together.
+        for unit in sorted(units, key=lambda unit: unit == job.file):
+            if not os.path.lexists(staged / unit):
+                continue
+            if any(owned.strangers(unit)):
+                first += sorted(name for name in own if overlap(name, unit))
+                moves += [name for name in names if overlap(name, unit)]
+            else:
+                moves.append(unit)
+        if len(moves) > 1 and job.file in moves:
+            first.append(job.file)
+        return _Journal(
+            job.recipe,
+            manifest,
+            moves={name: inode(os.lstat(staged / name)) for name in moves},
+            first=[manifest, *first] if moves else first,
+            last=sorted(own - {*names, manifest}),
+            owned=sorted(own),
+        )
 
     def _can_resume(self, area: Path, journal: _Journal) -> bool:
         """Not in a copy of the project, where the inodes tell old from new no longer."""
@@ -229,28 +252,17 @@ class ArtifactsFolder:
         )
 
     def _carry_out(self, area: Path, journal: _Journal) -> None:
-        folder = self.path / journal.recipe
         if not (area / _MANIFEST).exists():
             return
-        pending = [unit for unit, inode in journal.moves.items() if _inode(area / _FILES / unit) == inode]
+        inside = f"{journal.recipe}/"
+        owned = Owned(self.path, {inside + name for name in journal.owned}.__contains__)
+        pending = [name for name, inode in journal.moves.items() if _inode(area / _FILES / name) == inode]
         if len(pending) == len(journal.moves):
-            self._remove_files(journal.recipe, journal.first)
-        for unit in pending:
-            make_folders((folder / unit).parent)
-            replace_path(area / _FILES / unit, folder / unit)
-        self._remove_files(journal.recipe, journal.last)
-        replace_path(area / _MANIFEST, folder / journal.manifest)
-
-    def _remove_files(self, recipe: str, names: Sequence[str]) -> None:
-        for name in names:
-            if not os.path.lexists(os.path.join(self.path, recipe, name)):
-                continue
-            top = self.path.resolve()
-            path = top / recipe / name
-            # Don't delete through a linked folder, or delete a folder that now has the file's name.
-            if path.parent.resolve() == path.parent and (path.is_symlink() or not path.is_dir()):
-                remove_path(path)
-                remove_empty_folders(path.parent, top)
+            owned.remove(inside + name for name in journal.first)
+        for name in pending:
+            owned.move_in(area / _FILES / name, inside + name)
+        owned.remove(inside + name for name in journal.last)
+        owned.move_in(area / _MANIFEST, inside + journal.manifest)
 
     def _manifests(self, recipe: str) -> dict[str, list[str]]:
         now = stamp(self.path / recipe)
@@ -261,6 +273,10 @@ class ArtifactsFolder:
             if manifest := read_manifest(path):
                 found[path.name.removesuffix(MANIFEST_SUFFIX)] = [file["path"] for file in manifest["files"]]
         return found
+
+
+def _holds(path: Path, file: OutputFile) -> bool:
+    return path.is_file() and path.stat().st_size == file.size and digest_file(path) == file.blake3
 
 
 def _inode(path: Path) -> int | None:

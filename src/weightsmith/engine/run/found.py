@@ -7,13 +7,13 @@ from pathlib import Path
 
 from weightsmith.engine.facts import WITHOUT, Facts, Observer, without_numbers
 from weightsmith.engine.places import storable
-from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.engine.run.execute import JobRequest
 from weightsmith.engine.run.naming import Naming
 from weightsmith.engine.run.workers import OUR_VARIABLES
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.formats.command_files import files_of
 from weightsmith.storage.libraries import distributions_of
+from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.watching.hooks.files import is_unchanged
 from weightsmith.watching.hooks.origins import is_below, upward
 from weightsmith.watching.modules import module_location

@@ -8,15 +8,16 @@ import contextlib
 import os
 from pathlib import Path
 
-from weightsmith.storage.atomic import remove_path
-
-_PREFIX = "weightsmith-"
+from weightsmith.storage.ownership import (
+    PROCESS_PREFIX,
+    discard,
+)
 
 
 def make_temporary(notes: Path | None) -> Path:
     import tempfile
 
-    folder = Path(tempfile.gettempdir(), f"{_PREFIX}{os.urandom(4).hex()}")
+    folder = Path(tempfile.gettempdir(), f"{PROCESS_PREFIX}{os.urandom(4).hex()}")
     if notes:
         notes.mkdir(parents=True, exist_ok=True)
         (notes / folder.name).write_bytes(os.fsencode(folder.parent))
@@ -25,12 +26,12 @@ def make_temporary(notes: Path | None) -> Path:
 
 
 def remove_temporary(folder: Path, notes: Path | None) -> None:
-    remove_path(folder)
+    discard(folder)
     if notes:
-        remove_path(notes / folder.name)
+        discard(notes / folder.name)
 
 
 def remove_noted(notes: Path) -> None:
-    for note in notes.glob(f"{_PREFIX}*"):
+    for note in notes.glob(PROCESS_PREFIX + "[0-9a-f]" * 8):
         with contextlib.suppress(OSError, ValueError):
             remove_temporary(Path(os.fsdecode(note.read_bytes()), note.name), notes)

@@ -9,9 +9,9 @@ from weightsmith.checkpoints.folders import entry_file, is_distributed_folder
 from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.checkpoints.tree import tensors_in
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.engine.sources.pins import PINS
 from weightsmith.errors import DamagedError, WeightsmithError
+from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.pins import Pin
 from weightsmith.storage.receipts import valid_receipt
 from weightsmith.storage.remote import Download, Layout

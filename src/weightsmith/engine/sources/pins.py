@@ -4,8 +4,8 @@ from pathlib import Path
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.storage.digests import sha256_file
+from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.pins import Pin
 from weightsmith.tensors.parallel import parallel_map
 

@@ -11,8 +11,13 @@ from weightsmith.release.assemble.archive import has_member
 from weightsmith.release.manifest import ARCHIVE_SUFFIXES, CHECKSUMS, PUBLIC_KEY, SIGNATURE
 from weightsmith.release.verify.folder import compare_folder
 from weightsmith.release.verify.signing import SigningKey, signature_fault
-from weightsmith.storage.atomic import remove_path, sync_path, sync_tree
+from weightsmith.storage.atomic import TEMPORARY_PREFIX, sync_path, sync_tree
 from weightsmith.storage.digests import digest_json
+from weightsmith.storage.ownership import (
+    Owned,
+    discard,
+    remove_if_empty,
+)
 from weightsmith.storage.paths import portable_path
 
 _REMEDY = "A release is never replaced: choose another release.version, or remove that one yourself."
@@ -23,17 +28,16 @@ _AS_FOUND = {"missing": "it lacks {}", "extra": "it also has {}"}
 def staging(root: Path, target: Path) -> Iterator[Path]:
     """An empty folder with the name of `target`, on its file system."""
     # Each project has its own staging area, guarded by its lock. Anything found there was left by a crash.
-    area = target.parent / f".staging-{digest_json(str(root))[:12]}"
+    area = target.parent / f"{TEMPORARY_PREFIX}{digest_json(str(root))[:16]}"
     had_parent = target.parent.exists()
-    remove_path(area)
+    discard(area)
     try:
         (area / target.name).mkdir(parents=True)
         yield area / target.name
     finally:
-        remove_path(area)
+        discard(area)
         if not had_parent:
-            with contextlib.suppress(OSError):
-                target.parent.rmdir()
+            remove_if_empty(target.parent)
 
 
 def publish(
@@ -72,19 +76,18 @@ def publish(
         key.sign(folder)
     if not exists:
         sync_tree(folder)
-        with contextlib.suppress(FileNotFoundError):
-            target.rmdir()
-        # This fails if another project has just published the same version, because a rename never replaces a
-        # folder that has files.
-        os.rename(folder, target)
+        remove_if_empty(target)
+        # This fails if another project has just published the same version.
+        Owned(target.parent).move_in(folder, target.name)
     elif key and not is_signed:
         for name in (PUBLIC_KEY, SIGNATURE):
             sync_path(folder / name)
-            os.replace(folder / name, target / name)
+            if not ((target / name).is_file() and filecmp.cmp(folder / name, target / name, shallow=False)):
+                Owned(target).move_in(folder / name, name)
         sync_path(target)
     if archive and packed and not os.path.lexists(packed):
         sync_path(archive)
-        os.rename(archive, packed)
+        Owned(packed.parent).move_in(archive, packed.name)
     sync_path(target.parent)
     return not exists
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.project.state import STATE_FOLDER
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.manifest import ARCHIVE_SUFFIXES, CHECKSUMS, release_around
 from weightsmith.schema.source import is_url
+from weightsmith.storage.ownership import STATE_FOLDER
 
 _VERSION = re.compile(r"\w([\w.+-]{0,98}\w)?")
 

@@ -1,6 +1,5 @@
 """artifacts/report.html, on everything in the project that is built and up to date."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from weightsmith.release.recorded import public
 from weightsmith.release.report.page import is_our_page, render_page
 from weightsmith.schema.source import parts_of
 from weightsmith.speed.timings import load_timings
-from weightsmith.storage.atomic import write_atomically
+from weightsmith.storage.ownership import Owned, remove_if_empty
 from weightsmith.storage.paths import portable_path
 from weightsmith.units import counted
 
@@ -36,12 +35,11 @@ def write_report(project: Project, plans: Sequence[Plan]) -> str:
             models.append(_shown_model(project, shown))
     page, path = render_page(models, None), project.artifacts_dir / REPORT
     if not path.is_file() or path.read_bytes() != page:
-        if path.is_dir():
-            raise WeightsmithError(f"{portable_path(path, project.root)} is a folder. Move it away.")
-        # The next build clears this folder if we are killed.
-        write_atomically(path, page, project.artifacts_dir / STAGING)
-        with contextlib.suppress(OSError):
-            (project.artifacts_dir / STAGING).rmdir()
+        try:
+            # The next build clears the staging folder if we are killed.
+            _owned(project).write(REPORT, page, project.artifacts_dir / STAGING)
+        finally:
+            remove_if_empty(project.artifacts_dir / STAGING)
     count = sum(len(model.artifacts) for model in models)
     note = (
         f"{portable_path(path, project.root)}  {counted(len(models), 'model')}, {counted(count, 'artifact')}"
@@ -52,11 +50,19 @@ def write_report(project: Project, plans: Sequence[Plan]) -> str:
 def remove_report(project: Project, dry_run: bool) -> Path | None:
     """Remove the report if it is one that we wrote, and return its path."""
     path = project.artifacts_dir / REPORT
-    if path.is_symlink() or not path.is_file() or not is_our_page(path):
+    if not _is_our_report(path):
         return None
     if not dry_run:
-        path.unlink()
+        _owned(project).remove([REPORT])
     return path
+
+
+def _owned(project: Project) -> Owned:
+    return Owned(project.artifacts_dir, lambda name: _is_our_report(project.artifacts_dir / name))
+
+
+def _is_our_report(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and is_our_page(path)
 
 
 def _shown_model(project: Project, plans: Sequence[Plan]) -> ShownModel:

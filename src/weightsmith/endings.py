@@ -1,0 +1,63 @@
+"""Ordinary ways for a command to be cut short: a signal, or a reader that goes away."""
+
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Terminated(KeyboardInterrupt):
+    """A signal asked the process to end. It unwinds as Ctrl-C does, so that scratch files are removed."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.status = 128 + number
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Raise `Terminated` on SIGTERM and SIGHUP, unless someone else handles or ignores them."""
+
+    def terminate(number: int, frame: object) -> None:
+        raise Terminated(number)
+
+    numbers = []
+    if threading.current_thread() is threading.main_thread():
+        known = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+        numbers = [number for number in known if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, terminate)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def outlast_closed_pipes() -> None:
+    """If the reader of our output goes away, as with `| head`, discard the rest of it and work on."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # The streams are changed in place, because doit has taken references to them already.
+            for method in ("write", "flush"):
+                setattr(stream, method, _tolerant(getattr(stream, method), stream))
+
+
+def discard_output(stream: Any) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _tolerant(method: Callable[..., Any], stream: io.TextIOWrapper) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except BrokenPipeError:
+            discard_output(stream)
+            return method(*arguments)
+
+    return call
