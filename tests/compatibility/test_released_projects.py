@@ -1,7 +1,8 @@
 """A project that an earlier release built still opens, verifies and builds.
 
 Each folder here is named after the commit that built it, with `doit` and `doit release release.version=1.0`.
-Its state/ is the project's .weightsmith/. Never build these again: add a folder for a later release.
+Its state/ is the project's .weightsmith/, less the files that name the machine. Never
+build these again: add a folder for a later release.
 """
 
 import json
@@ -16,17 +17,27 @@ import torch
 import weightsmith
 from tests.project import Project
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/dodo.py"))
 # Their bytes hold no result of floating-point arithmetic, so they are the same on every CPU.
 EXACT = ("half.pt", "safe.safetensors", "sparse.sparse.safetensors", "m2m.pt", "bins/", "copy.", "arrays.npz")
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def old(request, tmp_path, monkeypatch):
-    root = shutil.copytree(request.param, tmp_path / "project")
+def released(commit, plugins, tmp_path, monkeypatch):
+    root = shutil.copytree(Path(__file__).with_name(commit), tmp_path / "project")
     (root / "state").rename(root / ".weightsmith")
-    monkeypatch.setenv("PYTHONPATH", str(root / "npz_format"))
+    monkeypatch.setenv("PYTHONPATH", str(root / plugins))
     return Project(root)
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    """Version 0.1, with each of its formats and one from a plugin."""
+    return released("c677ff1", "npz_format", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def with_kinds(tmp_path, monkeypatch):
+    """Version 0.2, with a kind and a runtime of ours, and one of each from a plugin."""
+    return released("e84fd08", "plugins", tmp_path, monkeypatch)
 
 
 def test_its_artifacts_cache_and_release_open(old):
@@ -76,3 +87,42 @@ def test_its_release_is_reproduced(old):
         assert verdicts[f"net:{name}"] == "identical", report
     # Its activations are signed, as they then were by default. Another CPU may round their scales otherwise.
     assert verdicts["net:int8"] in ("identical", "equivalent"), report
+
+
+def test_what_a_kind_and_a_runtime_stored_opens(with_kinds):
+    old = with_kinds
+    source, half = (weightsmith.load(old / folder) for folder in ("bert", "artifacts/bert/half"))
+    torch.testing.assert_close(half, {name: tensor.half() for name, tensor in source.items()})
+    signature = old.weightsmith("inspect", "artifacts/tagger/script/model.torchscript").output
+    assert "features" in signature and "scores" in signature
+    old.weightsmith("verify", "releases/1.0")
+    old.weightsmith("cache", "prune")
+    assert "7 results" in old.weightsmith("cache", "info").output
+    reasons = [each["reason"] for each in json.loads(old.weightsmith("status", "--json").output)]
+    assert len(reasons) == 7 and not [each for each in reasons if "record" in each or "first build" in each]
+    shutil.rmtree(old / ".weightsmith")
+    old.doit("clean")
+    assert old.artifacts() == {}
+
+
+@pytest.mark.slow
+def test_a_kind_and_a_runtime_build_the_same_artifacts_and_reproduce_them(with_kinds):
+    old, before = with_kinds, with_kinds.artifacts()
+    old.doit()
+    after = old.artifacts()
+    assert after.keys() == before.keys()
+    for name in before:
+        if "/half/" in name or name.endswith(("safe.safetensors", "packed.bin")):
+            assert after[name] == before[name], name
+    features = {"features": np.ones((2, 4), np.float32)}
+    was, now = (
+        onnxruntime.InferenceSession(files["tagger/ort/model.ort"]).run(None, features)
+        for files in (before, after)
+    )
+    np.testing.assert_allclose(now, was, atol=1e-6)
+    assert old.doit().outcomes == {}
+    report = json.loads(old.weightsmith("reproduce", "releases/1.0", "--json", ok=None).output)
+    verdicts = {each["task"]: each["verdict"] for model in report["models"] for each in model["artifacts"]}
+    for task in ("bert:half", "tagger:half", "tagger:safe", "tagger:packed"):
+        assert verdicts[task] == "identical", report
+    assert "failed" not in verdicts.values(), report

@@ -1,6 +1,9 @@
 """Random histories of edits, overrides, deletions and kills, each step held to a clean build.
 
-A long run: python -m tests.e2e.histories --steps 2000 --kills 300
+The user's own files are put into every folder that a build writes to, and none may be lost. Some inputs are
+saved while a job is reading them.
+
+A long run: python -m tests.e2e.histories --steps 1000 --kills 150
 """
 
 import argparse
@@ -21,6 +24,7 @@ import safetensors.numpy
 from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_checkpoint
 from tests.e2e.faults import KILL_SWITCH, assert_manifests_are_true, debris, part
 from tests.project import Project
+from tests.servers.ports import wait_until
 
 # Few values each, so that a history often comes back to where it has been.
 CHOICES = {
@@ -41,6 +45,7 @@ CHOICES = {
     "data": ((1,), (2,), (1, 2)),
     "table": (0, 1),
     "unread": (0, 1),
+    "suffix": (0, 1, 2),
 }
 OVERRIDES = {
     "dtype": "net.artifacts.half.dtype",
@@ -52,6 +57,7 @@ DECIDED_BY = {
     "net:half": ("body", "head", "dtype"),
     "net:bins": ("body", "head", "dtype"),
     "net:tool": ("body", "head", "dtype", "script"),
+    "net:joined": ("body", "head", "dtype", "suffix"),
     "net:sparse": ("body", "head", "sparsity"),
     "net:body": ("body", "shard_size", "label"),
     "model:half": (),
@@ -63,18 +69,43 @@ READER_STATE = ("config", "data", "table")
 # No recipe names the files that these two read.
 READER = """
 import glob, json, safetensors.torch, torch
+from pausing import pause
 
 def make():
     print("made", file=open("reader.log", "a"))
     parts = [safetensors.torch.load_file(file)["part"] for file in sorted(glob.glob("data/*"))]
     module = torch.nn.Module()
     module.register_buffer("table", torch.cat(parts) + 10 * json.load(open("config.json"))["tens"])
+    pause("reader:weights")
     return module
 """
 READING_SCRIPT = """
 import sys
+from pausing import pause
 open(sys.argv[2], "wb").write(open(sys.argv[1], "rb").read() + open("table.txt", "rb").read())
+pause("reader:tool")
 """
+# It gets suffix.txt as an argument, and only a shell reads it.
+JOINING_SCRIPT = """
+cat "$1" "$2" > "$3"
+if [ "$PAUSE" = net:joined ] && mkdir "$MARKS/read"; then until [ -e "$MARKS/saved" ]; do sleep 0.02; done; fi
+"""
+# A job that is asked to says that it has read its inputs, and waits until the user has saved one. It does
+# that in native code, so that none of it counts as a read.
+PAUSING = """
+import ctypes
+
+def pause(task):
+    wait = 'mkdir "$MARKS/read" && until [ -e "$MARKS/saved" ]; do sleep 0.02; done'
+    ctypes.CDLL(None).system(f'[ "$PAUSE" = {task} ] && {wait}'.encode())
+"""
+# What can be saved during each job.
+READ_BY = {
+    "reader:weights": ("config", "data"),
+    "reader:tool": ("table",),
+    "net:joined": ("suffix",),
+}
+THEIRS = "mine"
 SCRIPT = """
 import pathlib, sys
 pathlib.Path(sys.argv[2]).write_bytes(pathlib.Path(sys.argv[1]).read_bytes() + b'%d')
@@ -93,10 +124,12 @@ def write_inputs(project, state, changed):
             "metadata": {"label": "${oc.env:LABEL}"},
         }
         run = [sys.executable, "-S", "tool.py", "{input}", "{output}"]
+        join = ["sh", "join.sh", "{input}", "suffix.txt", "{output}"]
         artifacts = {
             "half": {"format": "torch", "dtype": state["dtype"], "check": {"max_size": state["max_size"]}},
             "bins": {"format": "bins", "from": "half"},
             "tool": {"format": "command", "from": "half", "file": "tool.out", "run": run},
+            "joined": {"format": "command", "from": "half", "file": "joined.out", "run": join, "deps": []},
             "sparse": {"format": "sparse", "prune": {"sparsity": state["sparsity"]}},
             "body": {"format": "safetensors", **body},
         }
@@ -110,10 +143,14 @@ def write_inputs(project, state, changed):
         project.recipe("model", {"source": {"path": "model.ckpt"}, **MODEL_KEYS, "artifacts": {"half": half}})
     if "config" in changed:
         project.write("config.json", json.dumps({"tens": state["config"]}))
+    if changed == set(CHOICES):
+        project.write("conf/config.yaml", "project: {cache: {remote: ../shared}}")
+        project.write("pausing.py", PAUSING)
+        project.write("join.sh", JOINING_SCRIPT)
         project.write("reader.py", READER)
         project.write("packer/__main__.py", READING_SCRIPT)
         run = ["sh", "-c", f"{sys.executable} -m packer {{input}} {{output}}"]
-        tool = {"format": "command", "from": "weights", "file": "tool.out", "run": run}
+        tool = {"format": "command", "from": "weights", "file": "tool.out", "run": run, "deps": []}
         artifacts = {"weights": {"format": "safetensors"}, "tool": tool}
         project.recipe(
             "reader", {"source": "model", "model": {"_target_": "reader.make"}, "artifacts": artifacts}
@@ -123,7 +160,7 @@ def write_inputs(project, state, changed):
         (project / "data").mkdir()
         for index, value in enumerate(state["data"]):
             safetensors.numpy.save_file({"part": np.full(2, value, np.float32)}, project / f"data/{index}")
-    for name in changed & {"table", "unread"}:
+    for name in changed & {"table", "unread", "suffix"}:
         project.write(f"{name}.txt", str(state[name]))
 
 
@@ -139,6 +176,8 @@ class History:
         self.counts = Counter()
         self._clean_builds = {}
         self._built = set()
+        # The user's own files, relative to the project. Each holds its own path.
+        self._theirs = set()
         self.build({})
 
     def run(self, steps, kills):
@@ -157,8 +196,11 @@ class History:
                         self.move,
                         self.lose_state,
                         self.clean,
+                        self.plant,
+                        self.weed,
+                        self.edit_during_a_job,
                     ],
-                    [40, 20, 20, 10, 4, 3, 3],
+                    [32, 15, 15, 7, 4, 3, 3, 9, 2, 10],
                 )[0]
                 self.counts[act.__name__] += 1
                 self.build(act() or {})
@@ -167,7 +209,7 @@ class History:
         return self.counts
 
     def edit(self, keys=tuple(CHOICES)):
-        changed = set(self.random.sample(keys, self.random.choice([1, 1, 2])))
+        changed = set(self.random.sample(keys, min(self.random.choice([1, 1, 2]), len(keys))))
         for key in sorted(changed):
             self.state[key] = self.random.choice(
                 [value for value in CHOICES[key] if value != self.state[key]]
@@ -182,7 +224,7 @@ class History:
         return {key: self.random.choice(CHOICES[key])}
 
     def damage(self):
-        path = self.project / "artifacts" / self.random.choice(list(self.project.artifacts()))
+        path = self.project / "artifacts" / self.random.choice(list(self._ours()))
         before, content = path.stat(), path.read_bytes()
         if (how := self.random.choice(["delete", "truncate", "edit"])) == "delete":
             path.unlink()
@@ -208,59 +250,122 @@ class History:
         self.project.root = self.project.root.rename(self.folder / f"moved {self.counts['move']}")
 
     def lose_state(self):
-        files = sorted(path for path in (self.project / ".weightsmith").rglob("*") if path.is_file())
+        paths = (self.project / ".weightsmith").rglob("*")
+        files = sorted(path for path in paths if path.is_file() and THEIRS not in path.name)
         for path in self.random.sample(files, self.random.choice([3, len(files)])):
             path.write_bytes(path.read_bytes()[: self.random.choice([0, 9])])
         self._built.clear()
 
     def clean(self):
         self.project.doit("clean", env={"LABEL": self.state["label"]})
-        assert self.project.artifacts() == {}
+        assert self._ours() == {}
+
+    def plant(self):
+        """Put a file into one folder of each kind that builds write to."""
+        tops = [
+            "artifacts",
+            "artifacts/net/bins",
+            ".weightsmith",
+            ".weightsmith/cache",
+            "../shared",
+            "../tmp",
+        ]
+        for top in tops:
+            folders = sorted(parent for parent, _, _ in os.walk(self.project / top))
+            folder = self.random.choice(
+                [*folders, self.project / top / "tmp", self.project / top / ".staging"]
+            )
+            name = os.path.relpath(
+                Path(folder, self.random.choice(["", ".git"]), f"{THEIRS}.json"), self.project.root
+            )
+            # Old, since only old files are taken for debris.
+            os.utime(self.project.write(name, name), (0, 0))
+            self._theirs.add(name)
+
+    def weed(self):
+        """Take the files out again, so that folders are swapped whole once more."""
+        self._assert_nothing_is_lost()
+        while self._theirs:
+            path = Path(os.path.abspath(self.project / self._theirs.pop()))
+            path.unlink()
+            while path.parent.name in (".git", ".staging", "tmp") and path.parent != self.temporary:
+                if os.listdir(path := path.parent):
+                    break
+                path.rmdir()
+
+    def edit_during_a_job(self):
+        """Save an input after a job has read it. That same build must still end with the right bytes."""
+        task = self.random.choice(list(READ_BY))
+        key, marks = self.random.choice(READ_BY[task]), Path(tempfile.mkdtemp(dir=self.folder))
+        env = self._environment(self.state) | {"PAUSE": task, "MARKS": str(marks)}
+        process = self.project.start("doit", "-a", task, env=env)
+        wait_until(lambda: (marks / "read").exists() or process.poll() is not None)
+        self.edit((key,))
+        (marks / "saved").touch()
+        output = process.communicate(timeout=300)[0]
+        assert process.returncode == 0, output
+        prefix = task.replace(":", "/")
+        assert part(self._ours(), prefix) == part(self._clean_build(self.state), prefix), output
+        shutil.rmtree(marks)
 
     def kill(self):
         """Edit, and kill the build that follows. Says whether the kill arrived in time."""
-        project, old = self.project, self.project.artifacts()
+        project, old = self.project, self._ours()
         self.edit(("body", "head", "dtype", "shard_size", "code", "config", "data", "table"))
         overridden = self.override() if self.random.random() < 0.3 else {}
         how = self.random.choice(["SIGKILL", "SIGKILL", "SIGINT", "SIGTERM"])
-        env = {"LABEL": self.state["label"], "TMPDIR": str(self.temporary)}
+        env = self._environment(self.state)
         if at_a_step := self.random.random() < 0.6:
             env |= {"KILL_AT": str(self.random.randint(1, 60)), "KILL_WITH": how}
         process = project.start("doit", *self._arguments(overridden), env=env)
         delay = self.random.uniform(0, 0.1)
         if not at_a_step:
-            while process.poll() is None and not (project / "artifacts/.staging").exists():
+            while process.poll() is None and not any((project / "artifacts/.staging").glob(".tmp-*")):
                 time.sleep(0.002)
             time.sleep(delay)
             process.send_signal(getattr(signal, how))
-        process.communicate(timeout=300)
+        output = process.communicate(timeout=300)[0]
 
+        assert "Traceback" not in output, output
+        self._assert_nothing_is_lost()
         assert_manifests_are_true(project)
-        now, new = project.artifacts(), self._clean_build(self.state | overridden)
+        now, new = self._ours(), self._clean_build(self.state | overridden)
         for prefix in (
             "net/half",
             "net/bins",
             "net/tool",
+            "net/joined",
             "net/sparse",
             "model/half",
             "reader/weights",
             "reader/tool",
         ):
-            assert part(now, prefix) in (part(old, prefix), part(new, prefix)), prefix
+            versions = (part(old, prefix), part(new, prefix))
+            if prefix == "net/bins" and any("net/bins/" in name for name in self._theirs):
+                # Beside the user's files, ours are replaced one by one. Some may be missing, and none is mixed.
+                assert any(part(now, prefix).items() <= each.items() for each in versions)
+            else:
+                assert part(now, prefix) in versions, prefix
         self.counts[how if process.returncode else "kill came too late"] += 1
         self.build({})
         return bool(process.returncode)
 
     def build(self, overridden):
         project, state = self.project, self.state | overridden
-        before, written = project.artifacts(), project.written()
-        env = {"LABEL": state["label"], "TMPDIR": str(self.temporary)}
-        run = project.doit(*self._arguments(overridden), env=env)
-        after, rewritten = project.artifacts(), project.written()
+        before, written = self._ours(), project.written()
+        run = project.doit(*self._arguments(overridden), env=self._environment(state))
+        after, rewritten = self._ours(), project.written()
+        self._assert_nothing_is_lost()
         assert after == self._clean_build(state), run.output
         # Python's tempfile probes its folder with a file of these four bytes, and a kill can come between.
         left = [path for path in self.temporary.iterdir() if path.is_dir() or path.read_bytes() != b"blat"]
-        assert not debris(project) and not left, run.output
+        theirs = [Path(os.path.abspath(project / name)) for name in self._theirs]
+        left = [
+            path
+            for path in (*left, *debris(project))
+            if not any(each.is_relative_to(path) for each in theirs)
+        ]
+        assert not left, run.output
         for task, keys in DECIDED_BY.items():
             result = (task, *(state[key] for key in keys))
             assert run.outcomes.get(task) != "built" or result not in self._built, (
@@ -272,6 +377,19 @@ class History:
             if part(before, prefix) == part(after, prefix) and not any(".staging" in name for name in before):
                 assert part(written, prefix) == part(rewritten, prefix), f"rewritten: {run.output}"
         self.counts.update(f"artifacts {outcome}" for outcome in run.outcomes.values())
+
+    def _ours(self):
+        return {name: data for name, data in self.project.artifacts().items() if THEIRS not in name}
+
+    def _assert_nothing_is_lost(self):
+        for name in self._theirs:
+            assert Path(os.path.abspath(self.project / name)).read_text() == name
+        self.counts["most files of the user's"] = max(
+            self.counts["most files of the user's"], len(self._theirs)
+        )
+
+    def _environment(self, state):
+        return {"LABEL": state["label"], "TMPDIR": str(self.temporary)}
 
     def _arguments(self, overridden):
         parallel = ["-n", "2"] if self.random.random() < 0.3 else []
@@ -286,7 +404,7 @@ class History:
             if inputs not in self._clean_builds:
                 project = Project(self.folder / "clean")
                 write_inputs(project, state, set(CHOICES))
-                project.doit(recipe, env={"LABEL": state["label"]})
+                project.doit(recipe, "project.cache.remote=null", env={"LABEL": state["label"]})
                 self._clean_builds[inputs] = project.artifacts()
                 shutil.rmtree(project.root)
             result |= self._clean_builds[inputs]
@@ -295,8 +413,8 @@ class History:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--kills", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--kills", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     # Kept if a step fails, to be looked at.

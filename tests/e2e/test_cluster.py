@@ -293,3 +293,30 @@ def test_without_the_setting_dask_is_not_imported(weights_project, tmp_path):
     }
     assert "weightsmith.engine.builder" in imported
     assert not {"dask", "distributed", "fsspec", "weightsmith.engine.cluster"} & imported
+
+
+SAVED_MEANWHILE = """
+import json, pathlib, torch
+
+def make(original):
+    made = pathlib.Path("made.txt")
+    made.exists() or made.write_text("0")
+    value = json.load(open("config.json")) + int(made.read_text())
+    # A program that is not watched saves the file on the user's machine, as the user would.
+    if value == 1:
+        import ctypes
+        ctypes.CDLL(None).system(f"echo 2 > {original}/config.json".encode())
+    module = torch.nn.Module()
+    module.register_buffer("value", torch.tensor(value))
+    return module
+"""
+
+
+def test_a_retry_gets_a_fresh_model(project, cluster):
+    project.write("net.py", SAVED_MEANWHILE)
+    project.write("config.json", "1")
+    model = {"_target_": "net.make", "original": str(project.root)}
+    project.recipe("net", {"source": "model", "model": model, "artifacts": {"a": {"format": "torch"}}})
+    project.doit(*cluster.using("a"))
+    assert weightsmith.load(project / "artifacts/net/a.pt")["value"] == 2
+    assert project.doit().outcomes == {}

@@ -50,8 +50,7 @@ def test_python_is_followed_however_it_is_started(project):
     project.write("lib/helper.py", "open('table.txt').read()")
     project.write("table.txt", "a")
     project.write("shebang", f"#!{sys.executable} -E\n{code}").chmod(0o755)
-    project.write("wrap.sh", '#!/bin/sh\ncat words.txt\nPYTHONPATH=lib python3 -I tool.py "$1"').chmod(0o755)
-    project.write("words.txt", "a")
+    project.write("wrap.sh", '#!/bin/sh\nPYTHONPATH=lib python3 -I tool.py "$1"').chmod(0o755)
     runs = {
         "module": ["python", "-m", "pack", "{output}"],
         "bare": ["python", "-S", "-Wignore", "-Bm", "pack", "{output}"],
@@ -60,13 +59,12 @@ def test_python_is_followed_however_it_is_started(project):
         "shell": ["sh", "-c", "./wrap.sh {output}"],
     }
     commands(project, **runs)
+    project.append("recipes/net.yaml", "deps: []")
     project.doit()
     assert reasons(project) == {}
     project.append("lib/helper.py", "\n")
     project.append("table.txt", "\n")
     assert reasons(project) == {f"net:{name}": "lib/helper.py changed; table.txt changed" for name in runs}
-    project.append("words.txt", "\n")
-    assert "words.txt changed" in reasons(project)["net:shell"]
 
 
 def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(project, tmp_path):
@@ -93,7 +91,6 @@ def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(proje
     env = {"PYTHONPATH": str(tmp_path / "site")}
     project.doit(env=env)
     project.write("flag", "other content")
-    project.write("data/run-1.log", "")
     assert project.doit(env=env).outcomes == {}
 
     def reason_after(*names):
@@ -105,6 +102,7 @@ def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(proje
             project.write(name, before[name]) if name in before else (project / name).unlink()
         return reason
 
+    assert reason_after("data/run-1.log") == "data/run-1.log appeared"
     assert reason_after("out/local.cfg") == "out/local.cfg appeared"
     reason = reason_after("data/b.txt", "sized", os.fsdecode(b"data/caf\xe9.txt"))
     assert reason == "data/b.txt appeared; data/caf\\xe9.txt changed; sized changed"
@@ -118,7 +116,7 @@ def test_what_is_looked_for_and_listed_counts_and_what_is_written_does_not(proje
 
 
 def test_variables_count_also_through_a_library_or_a_copy(project, tmp_path):
-    library = "import os\nos.getenv('AT_IMPORT')\ndef gain(): return os.getenv('GAIN'), os.getenv('TERM')"
+    library = "import os\nos.getenv('AT_IMPORT')\ndef gain(): return os.getenv('USER_GAIN')"
     install(tmp_path / "site", "library", "1.0", library)
     code = """
     import os, shutil, subprocess, library
@@ -129,10 +127,13 @@ def test_variables_count_also_through_a_library_or_a_copy(project, tmp_path):
     script(project, code)
     env = {"PYTHONPATH": str(tmp_path / "site"), "UNREAD": "1"}
     project.doit(env=env)
-    others = dict.fromkeys(["UNREAD", "AT_IMPORT", "TERM"], "2")
+    others = dict.fromkeys(["UNREAD", "AT_IMPORT", "TERM"], "2") | {"PATH": f"{os.environ['PATH']}:/x"}
     assert reasons(project, env=env | others) == {}
-    read = dict.fromkeys(["COPIED", "EXPANDED", "GAIN"], "2")
-    assert reasons(project, env=env | read)["net:out"] == "$COPIED changed; $EXPANDED changed; $GAIN changed"
+    read = dict.fromkeys(["COPIED", "EXPANDED", "USER_GAIN"], "2")
+    assert (
+        reasons(project, env=env | read)["net:out"]
+        == "$COPIED changed; $EXPANDED changed; $USER_GAIN changed"
+    )
     assert reasons(project, env=env | {"NET_WIDTH": "2"})["net:out"] == "$NET_* changed"
 
 
@@ -216,7 +217,7 @@ json.dump([sys.argv[1:], config, os.environ.get("OMP_NUM_THREADS")], open(sys.ar
 
 
 @pytest.mark.slow
-def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project):
+def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project, monkeypatch):
     project.write("tool.py", RECORDING)
     project.write("net.json", "a config")
     commands(project, out=["python", "tool.py", "{input}", "{output}"])
@@ -225,6 +226,8 @@ def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project):
     assert not any(map(os.path.isabs, paths)) and (config, threads) == ("a config", "3")
     assert not list(project.root.rglob("*.litter"))
     assert "identical" in project.weightsmith("reproduce", "releases/1", env={"OMP_NUM_THREADS": "3"}).output
+    assert reasons(project, env={"OMP_NUM_THREADS": "2"}) == {"net:out": "$OMP_NUM_THREADS changed"}
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
     project.write("other/net.json", "another")
     shutil.copy(project / "net.ckpt", project / "other")
     assert (
@@ -236,22 +239,52 @@ def test_a_tool_sees_the_same_paths_everywhere_and_leaves_no_litter(project):
     assert "data net.json changed" in project.weightsmith("reproduce", "releases/1", ok=False).output
 
 
-@pytest.mark.parametrize("size", [100, 20_000_000])
-def test_a_tool_that_writes_to_its_input_spares_the_original(project, size):
-    script(project, "import sys\nopen(sys.argv[1], 'w')", "{input}")
-    before = save_source(project, size)
-    run = project.doit(ok=None)
-    assert (project / "net.ckpt").read_bytes() == before
-    # Where the file system can clone, even a large input is the tool's own.
-    assert run.code == 0 or (size > 100 and "is a link to a large input" in run.output)
-
-
-def test_a_large_input_is_not_copied(project):
-    commands(project, out=["sh", "-c", "du -k {input} > {output}; filefrag -v {input} >> {output}; true"])
-    save_source(project, 20_000_000)
+@pytest.mark.parametrize("size", [100, 9_000_000])
+@pytest.mark.parametrize("tool", ["shell", "python"])
+def test_a_tool_cannot_write_through_to_the_source_or_its_neighbours(project, tool, size):
+    names = ["input.onnx", "config.json", "assets/vocab.txt"]
+    if tool == "shell":
+        lines = [f"echo x >> $(dirname {{input}})/{name}" for name in ("input.ckpt", *names)]
+        run = ["sh", "-c", "; ".join([*lines, "echo > {output}"])]
+    else:
+        lines = [
+            f"open(os.path.dirname('{{input}}') + '/{name}', 'r+').write('x')"
+            for name in ("input.ckpt", *names)
+        ]
+        run = ["python", "-c", "; ".join(["import os", *lines, "open('{output}', 'w').write('x')"])]
+    commands(project, out=run)
+    project.append("recipes/net.yaml", "deps: []")
+    before = {"net.ckpt": save_source(project, size)}
+    for name in ["net.onnx", *names[1:]]:
+        before[name] = project.write(name, "a" * size).read_bytes()
     project.doit()
-    usage = project.artifacts()["net/out"].decode()
-    assert int(usage.split()[0]) < 100 or "shared" in usage
+    assert {name: (project / name).read_bytes() for name in before} == before
+
+
+LARGE_NEIGHBOURS = """
+import os, pathlib, sys
+beside = pathlib.Path(sys.argv[1]).parent
+names = sorted(entry.name for entry in os.scandir(beside) if entry.is_file() and entry.name.endswith(".big"))
+sizes = [len(open(beside / name).read()) for name in ("input.big", "tables/deep/a")]
+unread = sum(os.lstat(name, dir_fd=os.open(beside, os.O_RDONLY)).st_size for name in ["unread.big"])
+open(sys.argv[2], "w").write(str([names, sizes, unread]))
+"""
+
+
+def test_large_neighbours_are_copied_when_python_asks_for_them_or_deps_names_them(project):
+    for name in ("net.big", "unread.big", "tables/deep/a"):
+        project.write(name, "a" * 9_000_000)
+    project.write("tool.py", LARGE_NEIGHBOURS)
+    shell = ["sh", "-c", "wc -c < $(dirname {input})/tables/deep/a > {output}"]
+    commands(project, out=["python", "tool.py", "{input}", "{output}"], shell=shell)
+    assert "only if `deps` names it: net.big, tables" in project.doit("--continue", ok=False).output
+    assert (
+        project.artifacts()["net/out"] == b"[['input.big', 'net.big', 'unread.big'], [9000000, 9000000], 0]"
+    )
+    project.doit("net:shell", "net.artifacts.shell.deps=[tables]")
+    assert int(project.artifacts()["net/shell"]) == 9_000_000
+    project.append("tables/deep/a", "a")
+    assert reasons(project)["net:out"] == "tables/deep/a changed"
 
 
 def test_temporary_files_go_with_the_job_or_after_a_kill_with_the_next_run(project, tmp_path):

@@ -76,12 +76,3 @@ def test_a_warning_does_not_make_its_source_file_count(project):
     project.doit()
     project.write("other.py", "pass  # Changed.\n")
     assert reasons(project) == {}
-
-
-def test_reading_another_recipes_artifact_asks_for_deps(project):
-    script(project, "open('artifacts/first/a.safetensors', 'rb')")
-    project.recipe("first", {"source": {"path": "net.ckpt"}, "artifacts": {"a": {"format": "safetensors"}}})
-    project.doit("first")
-    assert "reads artifacts/first/a.safetensors. Add that to `deps`" in project.doit("net").output
-    listed = project.doit("net", "net.artifacts.out.deps=[artifacts/first/a.safetensors]")
-    assert listed.outcomes == {"net:out": "built"} and "`deps`" not in listed.output

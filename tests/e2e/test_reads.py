@@ -46,7 +46,7 @@ class Net(torch.nn.Linear):
             list(pool.map(numpy.load, glob.glob("in/many/*.npy")))
         list(torch.utils.data.DataLoader(Files(), num_workers=1))
         subprocess.run([sys.executable, "-c", "open('in/' + 'child.txt')"], check=True)
-        subprocess.run("cat in/shell.txt | wc", shell=True, check=True)
+        subprocess.run(["cat", "in/shell.txt"], check=True)
 
         os.makedirs("out", exist_ok=True)
         torch.save(torch.rand(2), "own.pt"), torch.load("own.pt")
@@ -66,6 +66,8 @@ def score(predict):
     predict(torch.ones(1, 4))
     return float(open("in/score.txt").read())
 """
+# The model makes these, and a build can't tell whether it would make them again.
+OWN = {"own.pt", "own.st", "own.png", "out/note"}
 
 
 def write_inputs(folder):
@@ -132,9 +134,9 @@ def test_the_files_followed_are_those_that_strace_saw_opened(project, tmp_path):
     opened = {name for name in names if names.count(name) > 1}
     everything = {path.relative_to(project.root).as_posix() for path in (project / "in").rglob("*.*")}
     assert opened == everything - {"in/unread.raw"}
-    assert {key[5:] for key in found(project) if key.startswith("read:")} == opened
+    assert {key[5:] for key in found(project) if key.startswith("read:")} == opened | OWN
     inputs = json.loads((project / "releases/1/manifest.json").read_text())["models"]["net"]["inputs"]
-    assert {file["path"] for file in inputs["data"]} == opened
+    assert {file["path"] for file in inputs["data"]} == opened | OWN
     assert inputs["environment"] == []
 
     project.write("in/unread.raw", "other")
@@ -217,7 +219,9 @@ def test_a_metrics_module_is_imported_once_and_counts_for_the_jobs_that_use_it(m
         "scores/metrics.py": "ab",
         "at_import.txt": "ab",
         "helper.py": "ab",
-        "a.txt": "a",
+        # The module could have kept what it read for the first artifact.
+        "a.txt": "ab",
+        "b.txt": "b",
         "cached.txt": "cd",
     }.items():
         before = (project / file).read_text()

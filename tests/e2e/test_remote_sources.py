@@ -1,6 +1,8 @@
 import hashlib
 import json
 import shutil
+import zlib
+from email.utils import formatdate
 
 import pytest
 import torch
@@ -29,25 +31,72 @@ def body_of(project):
     return torch.load(project / "artifacts/net/full.pt")["body.weight"]
 
 
-def test_an_unpinned_source_is_looked_at_on_doit_a_or_when_its_download_is_gone(project, web):
+def status_of(project):
+    return json.loads(project.weightsmith("status", "--json").output)[0]
+
+
+DESCRIPTIONS = {
+    "etag": lambda body: {"ETag": f'"{hashlib.sha256(body).hexdigest()}"'},
+    "weak etag": lambda body: {"ETag": f'W/"{hashlib.sha256(body).hexdigest()}"'},
+    # The date says nothing of the order: a file may be put back with its old one.
+    "date": lambda body: {"Last-Modified": formatdate(zlib.crc32(body) % 10**9, usegmt=True)},
+}
+
+
+@pytest.mark.parametrize("kind", DESCRIPTIONS)
+def test_an_unpinned_source_is_asked_once_whether_it_has_changed(project, web, kind):
+    web.describe = DESCRIPTIONS[kind]
     use_source(project, path=f"{web.url}/net.ckpt")
-    status = json.loads(project.weightsmith("status", "--json").output)[0]
-    assert (status["action"], status["reason"]) == ("build", f"{web.url}/net.ckpt is not downloaded")
+    assert status_of(project)["reason"] == f"{web.url}/net.ckpt is not downloaded"
     assert web.requests == []
     project.doit("-n", "2")
-    web.put(body=1)
-    assert project.doit().outcomes == {}
-    assert len(web.requests) == 1
+    web.requests.clear()
+    run = project.doit("-n", "2")
+    assert run.output.startswith("2 up to date in") and not status_of(project)["stale"]
+    assert (len(web.requests), len(web.sent)) == (2, 1)
 
-    project.doit("-a", "net:half")
+    web.put(body=1)
+    assert status_of(project)["reason"] == f"{web.url}/net.ckpt has changed on the server"
+    assert len(web.sent) == 1
+    project.doit("net:half")
     assert project.doit().outcomes == {"net:full": "built"}
     assert torch.equal(body_of(project), state_dict(body=1)["body.weight"])
-    assert len(web.requests) == 2
 
     web.put(body=2)
     shutil.rmtree(project / ".weightsmith/downloads")
     project.doit()
     assert torch.equal(body_of(project), state_dict(body=2)["body.weight"])
+
+
+def test_a_server_that_does_not_say_is_downloaded_from_again(project, web):
+    use_source(project, path=f"{web.url}/net.ckpt")
+    project.doit()
+    run = project.doit()
+    assert run.outcomes == {} and "Pin it with source.sha256" in run.output
+    web.put(body=1)
+    assert "doesn't say whether it has changed" in status_of(project)["warnings"][0]["message"]
+    project.doit()
+    assert torch.equal(body_of(project), state_dict(body=1)["body.weight"])
+
+
+def test_offline_the_build_goes_on_with_the_copy_and_says_so(project, tmp_path):
+    with serving(Web()) as web:
+        web.use_etags()
+        web.files["net.ckpt"] = save_checkpoint(tmp_path / "net.ckpt").read_bytes()
+        use_source(project, path=f"{web.url}/net.ckpt")
+        project.doit("net:half")
+    run = project.doit("release", "release.version=1")
+    assert run.outcomes == {"net:full": "built"}
+    assert run.output.count("could not be checked for changes, so the earlier download is used") == 1
+    assert "could not be checked" in project.weightsmith("status", "--exit-code").output
+
+
+def test_a_pinned_source_is_never_asked(project, web):
+    use_source(project, path=f"{web.url}/net.ckpt", sha256=hashlib.sha256(web.files["net.ckpt"]).hexdigest())
+    project.doit()
+    web.requests.clear()
+    project.doit("release", "release.version=1")
+    assert not status_of(project)["stale"] and web.requests == []
 
 
 def test_a_pinned_source_with_a_mask_keeps_its_secrets(project, web, tmp_path):

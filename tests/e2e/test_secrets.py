@@ -1,4 +1,4 @@
-"""A URL's password or signature leaves by no route. Every secret here starts with `hunter`."""
+"""No route leads out for a URL's password or a variable's text. Every secret here starts with `hunter`."""
 
 import sys
 
@@ -86,3 +86,126 @@ def test_no_failure_shows_a_secret(project, web):
     assert leaks(project, runs) == []
     refusal = project.doit("release", "release.version=1", "release.include=[net:noted]", ok=False).output
     assert "noted.safetensors holds the password or signature of a URL" in refusal
+
+
+PLAIN_TOOL = """
+import sys
+print(sys.argv)
+open(sys.argv[1], "w").write(str(len(sys.argv)))
+"""
+WAYS = {
+    "directly": ({}, "${oc.env:VENDOR}"),
+    "inside other text": ({}, "--key=${oc.env:VENDOR},fast"),
+    "through a setting": ({}, "--key=${project.vars.key}"),
+    "through a family": ({"foreach": {"it": [{"name": "a", "key": "${oc.env:VENDOR}"}]}}, "-k${each.it.key}"),
+    "by a computed name": ({}, "${oc.env:${project.vars.name}}"),
+    "by a resolver of the user's": ({}, "${own:VENDOR}"),
+}
+RESOLVER = (
+    "import os, omegaconf\nomegaconf.OmegaConf.register_new_resolver('own', lambda name: os.environ[name])\n"
+)
+
+
+def tool_recipe(project, argument, **keys):
+    save_checkpoint(project / "net.ckpt")
+    project.write("tool.py", PLAIN_TOOL)
+    tool = {"format": "command", "file": "out", "run": ["python", "tool.py", "{output}", argument]}
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": {"tool": tool}} | keys)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_variables_text_is_recorded_by_name_and_a_change_rebuilds(project, way):
+    keys, argument = WAYS[way]
+    tool_recipe(project, argument, **keys)
+    project.append("dodo.py", RESOLVER)
+    settings = "project: {vars: {key: '${oc.env:VENDOR}', name: VENDOR}, cache: {remote: shared}}"
+    project.write("conf/config.yaml", settings)
+    first, second = ({"env": {"VENDOR": value}} for value in ("hunter 2!", "hunter 3!"))
+    runs = [project.doit("release", "release.version=1", **first)]
+    assert "${env:VENDOR:" in (project / "releases/1/manifest.json").read_text()
+    runs += [project.weightsmith("config", name, **first) for name in ("net", "project")]
+    runs += [project.doit(**second)]
+    assert list(runs[-1].outcomes.values()) == ["built"]
+    assert leaks(project, runs) == []
+
+
+def test_reproduce_reads_the_variable_again(project):
+    tool_recipe(project, "--key=${oc.env:VENDOR}")
+    project.write("tool.py", "import sys\nopen(sys.argv[1], 'w').write(str(len(sys.argv[2])))")
+    project.doit("release", "release.version=1", env={"VENDOR": "hunter2"})
+    (project / "recipes/net.yaml").unlink()
+
+    def reproduce(value, ok=True):
+        return project.weightsmith("reproduce", "releases/1", env=value and {"VENDOR": value}, ok=ok).output
+
+    assert "identical" in (output := reproduce("hunter2")) and "VENDOR" not in output
+    assert "identical" in (output := reproduce("hunter3")) and "$VENDOR has another value" in output
+    assert "differs" in reproduce("hunter22", ok=False)
+    assert "came from $VENDOR" in reproduce(None, ok=False)
+
+
+@pytest.mark.slow
+def test_a_models_arguments_are_hidden_and_typed_keys_are_not(model_project):
+    project = model_project
+    project.write("chatty.py", CHATTY_MODEL.replace("token.starts", "token['a'].starts"))
+    model = {"_target_": "chatty.make", "url": "${oc.env:WHERE}", "token": "${oc.decode:${oc.env:OPTIONS}}"}
+    half = {"format": "torch", "dtype": "${oc.env:KIND}", "file": "${oc.env:KIND}.pt"}
+    source = {"path": "${oc.env:SOURCE}"}
+    project.recipe("net", {"source": source, **MODEL_KEYS, "model": model, "artifacts": {"half": half}})
+    env = {"WHERE": "/hunter/data", "OPTIONS": "{a: hunter2}", "KIND": "float16", "SOURCE": "net.ckpt"}
+    runs = [project.doit("release", "report", "release.version=1", env=env)]
+    runs += [project.weightsmith("reproduce", "releases/1", env=env)]
+    assert "1 identical" in runs[-1].output and leaks(project, runs) == []
+    options = project.manifest("net:half")["options"]
+    assert (options["dtype"], options["file"]) == ("float16", "float16.pt")
+    assert project.doit(env=env | {"OPTIONS": "{a: hunter3}"}).outcomes == {"net:half": "checked"}
+
+
+def test_a_token_that_the_shell_put_into_an_override(project):
+    tool_recipe(project, "--key=${project.vars.key}")
+    env = {"HF_TOKEN": "hunter_0123456789abcdef"}
+    run = project.doit("release", "release.version=1", f"project.vars.key={env['HF_TOKEN']}", env=env)
+    assert leaks(project, [run]) == []
+    assert "1 identical" in project.weightsmith("reproduce", "releases/1", env=env).output
+
+
+def test_an_artifact_may_hold_a_commit_and_not_a_token(project):
+    save_checkpoint(project / "net.ckpt")
+    artifacts = {
+        name: {"format": "safetensors", "metadata": {"a": f"${{oc.env:{name}}}"}}
+        for name in ("SHA", "API_KEY")
+    }
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
+    env = {"SHA": "0123456789abcdef" * 2, "API_KEY": "hunter_0123456789abcdef"}
+    project.doit("release", "release.version=1", "release.include=[net:SHA]", env=env)
+    assert (
+        "holds the value of $API_KEY"
+        in project.doit("release", "release.version=2", env=env, ok=False).output
+    )
+
+
+ECHOING_FORMAT = """
+from weightsmith.plugin import ArtifactOptions, Format
+
+class Options(ArtifactOptions, frozen=True):
+    licence: str = ""
+
+class Echo(Format):
+    options_type, suffix = Options, ".txt"
+
+    def write(self, materials, path):
+        path.write_text(str(len(materials.weights())))
+        return {"called": f"convert --licence {self.options.licence}"}
+
+    def check(self, materials, path, details):
+        return {}
+"""
+
+
+def test_a_plugins_key_and_its_details(weights_project):
+    project = weights_project
+    project.write("site/echo.py", ECHOING_FORMAT)
+    project.install("site", "echo", {"echo": "echo:Echo"})
+    project.recipe("net", "source: {path: net.ckpt}\nartifacts: {a: {format: echo, licence: '${oc.env:L}'}}")
+    env = {"PYTHONPATH": str(project / "site"), "L": "hunter_0123456789abcdef"}
+    assert leaks(project, [project.doit("release", "release.version=1", env=env)]) == []

@@ -87,14 +87,14 @@ def _built(project: Project, plans: list[Plan], overrides: Sequence[str]) -> lis
     It runs doit itself, because one of the project's own tasks may make a source.
     """
 
-    def stale() -> list[str]:
+    def stale(just_built: bool = False) -> list[str]:
         tasks = [plan.task for plan in plans]
-        return [each.task for each in statuses(project, project.select(tasks)) if each.stale]
+        return [each.task for each in statuses(project, project.select(tasks), just_built) if each.stale]
 
     if tasks := stale():
         command = [sys.executable, "-m", "doit", "run", "--continue", *tasks, *overrides]
         subprocess.run(command, cwd=project.root, stdout=sys.stderr, check=False)
-        tasks = stale()
+        tasks = stale(just_built=True)
     return [plan for plan in plans if plan.task not in tasks]
 
 

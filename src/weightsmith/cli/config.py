@@ -34,7 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
         recipes = [
             (stem, each) for stem in possible_owners(name, project.files) for each in project.compose(stem)
         ]
-        documents = {recipe.name: recipe.resolved for stem, recipe in recipes if name in (stem, recipe.name)}
+        documents = {
+            recipe.name: Secrets(recipe.env_texts).with_placeholders(recipe.resolved)
+            for stem, recipe in recipes
+            if name in (stem, recipe.name)
+        }
     if not documents:
         raise project.unknown_task(name)
     texts = (
@@ -51,7 +55,7 @@ def _secrets_of_recipes(project: Project) -> Secrets:
     for stem in project.files:
         with contextlib.suppress(WeightsmithError):
             recipes += project.recipes(stem)
-    return Secrets(project.settings, recipes)
+    return Secrets(project.settings, recipes, project.env_texts)
 
 
 def _as_yaml(data: Any) -> str:
@@ -68,6 +72,6 @@ def _without_unset(data: Any) -> Any:
 
 
 def _is_set(key: str, data: dict[str, Any]) -> bool:
-    """Whether an empty value means something: a null constant, a list of no graphs or axes, or an output."""
+    """Whether an empty value means something: a null constant, no graphs, axes or deps, or an output."""
     is_output = isinstance(data[key], dict) and "feeds" in data[key]
-    return key == "value" or is_output or (key in ("graphs", "shape") and data[key] == [])
+    return key == "value" or is_output or (key in ("graphs", "shape", "deps") and data[key] == [])

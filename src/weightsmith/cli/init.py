@@ -46,9 +46,9 @@ def _recipe(root: Path, given: str) -> tuple[str, str]:
     """A recipe's file and text."""
     path, local, pin = given, Path(given), None
     if is_url(given):
-        local = Downloads(root).locate(given, None, Activity())
+        local = Downloads(root, "download").locate(given, None, Activity())
         if any((local / name).is_file() for name in ADAPTER_WEIGHTS):
-            local = Downloads(root).locate(given, None, Activity(), AdapterLayout())
+            local = Downloads(root, "download").locate(given, None, Activity(), AdapterLayout())
         pin = pin_of(checkpoint_digests(local)) if local.is_file() else None
     elif local.is_absolute():
         path = portable_path(local, root)

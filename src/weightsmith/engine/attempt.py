@@ -1,16 +1,18 @@
 """Bringing one artifact up to date by the least work: none, a restore, the checks alone, or a build."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.dispatch import Dispatch, Executor
 from weightsmith.engine.entry import Entry
+from weightsmith.engine.facts import CHANGED, name_of, path_name
 from weightsmith.engine.failures import InputChangedError, failure_message
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publication import Publication
 from weightsmith.engine.results import ShownResult
+from weightsmith.engine.run.workers import JobFailedError
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_file
@@ -26,9 +28,13 @@ class Attempt:
         activity: Activity,
         siblings: Sequence[Job],
         log: Path,
+        self_updating: Collection[str],
     ) -> None:
+        """`self_updating` names the inputs that changed during each earlier attempt, if this is the last."""
         self._context, self._activity = context, activity
         self._assessment = assessment = Assessment(context, plan, activity)
+        known = (name_of(key) for key in assessment.dependencies.expected if key.startswith("updates:"))
+        assessment.dependencies.self_updating = {*self_updating, *known}
         guard = Guard(context, assessment.dependencies, siblings)
         self._dispatch = Dispatch(context, assessment.dependencies, guard, executor, activity, log)
         self._publish = Publication(context, assessment, guard, activity).publish
@@ -36,13 +42,17 @@ class Attempt:
     def run(self) -> ShownResult:
         try:
             return self._reuse_or_build()
+        except InputChangedError:
+            raise
         except Exception as error:
-            # An input that someone is still writing looks corrupt, so see whether one has changed.
+            # An input that is missing, or that someone is still writing, may be why it failed.
             dependencies = self._assessment.dependencies
-            if not isinstance(error, InputChangedError) and (changed := dependencies.changed()):
-                raise InputChangedError(
-                    changed, f"\nThe last attempt said: {failure_message(error)}"
-                ) from None
+            found = error.found if isinstance(error, JobFailedError) else {}
+            was_remade = self._context.make_first(dependencies.plan.task, dependencies.paths_in(found))
+            changed = dependencies.changed() + [path_name(key) for key in found if found[key] == CHANGED]
+            if changed or was_remade:
+                last = f"\nThe last attempt said: {failure_message(error)}"
+                raise InputChangedError(changed, last, was_remade) from None
             raise
 
     def _reuse_or_build(self) -> ShownResult:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 from weightsmith.engine import recovery
@@ -14,7 +14,9 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.results import Result, ShownResult
 from weightsmith.engine.run.workers import Workers
-from weightsmith.engine.staleness.assessment import BuildContext
+from weightsmith.engine.sources.downloads import Network
+from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.errors import WeightsmithError
 from weightsmith.memory import collect_seldom
 from weightsmith.schema.job import Job
 from weightsmith.storage.ownership import (
@@ -31,9 +33,19 @@ ATTEMPTS = 3
 class Builder:
     """Use it while holding the project's lock. `build` may be called from `parallel` threads at once."""
 
-    def __init__(self, project: Project, parallel: int = 1, afresh: bool = False) -> None:
+    def __init__(
+        self,
+        project: Project,
+        parallel: int = 1,
+        afresh: bool = False,
+        network: Network = "download",
+        make_first: Callable[[str, Iterable[str]], bool] | None = None,
+    ) -> None:
+        """For `make_first`, see BuildContext."""
         collect_seldom()
-        self._context = BuildContext(project, max(1, usable_cores() // parallel), afresh=afresh)
+        self._context = BuildContext(project, max(1, usable_cores() // parallel), afresh, network)
+        if make_first:
+            self._context.make_first = make_first
         # Jobs that are running, or that Ctrl-C cut short.
         self._unsettled: set[str] = set()
         self._executor: Executor = Workers(
@@ -52,11 +64,12 @@ class Builder:
         secrets = Secrets(plan.job, project.settings)
         self._unsettled.add(plan.task)
         try:
-            project.state.make_folder(log.parent)
-            discard(log)
-            report = self._build_until_settled(
-                partial(Attempt, self._context, self._executor, plan, activity, siblings, log)
-            )
+            if (report := self._if_still_fresh(plan, activity)) is None:
+                project.state.make_folder(log.parent)
+                discard(log)
+                report = self._build_until_settled(
+                    partial(Attempt, self._context, self._executor, plan, activity, siblings, log)
+                )
         except Exception as error:
             message = failure_message(error)
             with contextlib.suppress(OSError), open(log, "a", encoding="utf-8", errors="replace") as file:
@@ -82,9 +95,38 @@ class Builder:
         if not self._unsettled:
             recovery.note_finished(self._context.project)
 
-    def _build_until_settled(self, attempt: Callable[[], Attempt]) -> ShownResult:
-        for _ in range(ATTEMPTS - 1):
-            with contextlib.suppress(InputChangedError):
-                return attempt().run()
-            self._executor.retire()
-        return attempt().run()
+    def _if_still_fresh(self, plan: Plan, activity: Activity) -> ShownResult | None:
+        """Run the tasks that make what it last read, and ask its servers. Gives a result if that is all."""
+        context, job = self._context, plan.job
+        snapshot = context.records.snapshot(job.recipe, job.name)
+        if snapshot is None:
+            return None
+        try:
+            context.make_first(plan.task, snapshot.found)
+        except WeightsmithError:
+            # The job may not read that any more. If it does, it fails then.
+            return None
+        if context.afresh or not context.records.is_fresh(plan):
+            return None
+        seen = Assessment(context, plan, activity)
+        if snapshot.is_remote:
+            seen.dependencies.ask_servers()
+        if seen.record is None or not context.records.is_fresh(plan):
+            return None
+        files = tuple(seen.folder / file.path for file in seen.record.entry.files)
+        result = Result(plan.task, "fresh", "", files, seen.folder / plan.manifest_file)
+        return ShownResult(result, checks=seen.record.entry.checks)
+
+    def _build_until_settled(self, attempt: Callable[[Collection[str]], Attempt]) -> ShownResult:
+        """A file that changes during every attempt is taken to be one that the job's own programs update."""
+        changes: list[set[str]] = []
+        while True:
+            is_last = len(changes) == ATTEMPTS - 1
+            try:
+                return attempt(set.intersection(*changes) if is_last else ()).run()
+            except InputChangedError as error:
+                self._executor.retire()
+                if not error.was_remade:
+                    if is_last:
+                        raise
+                    changes.append(set(error.names))

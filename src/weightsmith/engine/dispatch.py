@@ -9,17 +9,14 @@ import msgspec
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.facts import Facts, name_of
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.run.execute import KIND_FILE, JobOutput, JobRequest, execute
 from weightsmith.engine.staleness.assessment import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
-from weightsmith.errors import listing
 from weightsmith.memory import job_memory
 from weightsmith.schema.model import MODEL_KEYS
 from weightsmith.storage.digests import digest_json
-from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import stamp
 
 
@@ -72,7 +69,6 @@ class Dispatch:
             output = execute(dependencies.format, dependencies.materials, staged, request.details)
         self._activity.warnings += dependencies.notes()
         build_found, check_found = map(dependencies.as_seen_here, (output.build_found, output.check_found))
-        self._activity.warnings += self._unordered_reads(build_found | check_found)
         self._activity.set("hashing")
         return Entry(
             build=dependencies.build,
@@ -87,15 +83,6 @@ class Dispatch:
             summary=output.summary,
         )
 
-    def _unordered_reads(self, found: Facts) -> list[str]:
-        """doit orders the tasks before any has run, so it must be told of an artifact that another reads."""
-        project = self._context.project
-        inside = f"read:{portable_path(project.artifacts_dir, project.root)}/"
-        read = [name_of(key) for key, value in found.items() if value and key.startswith(inside)]
-        unlisted = [path for path in read if path not in self._dependencies.stamps]
-        advice = "Add that to `deps`, so that it is brought up to date first."
-        return [f"its code reads {listing(unlisted, 3)}. {advice}"] if unlisted else []
-
 
 def job_request(
     context: BuildContext, dependencies: Dependencies, staged: Path, log: Path, details: dict[str, Any] | None
@@ -109,7 +96,7 @@ def job_request(
     kind = [msgspec.to_builtins(spec), [(n, stamp(file)) for n, file in dependencies.kind_files.items()]]
     deps = [
         dependencies.stamps.get(file)
-        for pattern in spec.deps
+        for pattern in spec.deps or ()
         for file in dependencies.globs.get(pattern, [pattern])
     ]
     has_model = plan.uses_model or plan.compares
@@ -124,7 +111,7 @@ def job_request(
         locations={path: str(local) for path, local in locations.items()},
         reads=[
             path
-            for path, found in dependencies.stamps.items()
+            for path, found in dependencies.all_stamps.items()
             if found and not (project.root / path).is_dir()
         ],
         parent=(str(parent.path), parent.details) if parent else None,

@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from weightsmith.engine.places import anchor_path, locate, shown
-from weightsmith.storage.digests import digest_file, digest_json, digest_variable
+from weightsmith.storage.digests import digest_bytes, digest_file, digest_json, digest_variable
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.paths import portable_path
@@ -20,8 +19,10 @@ from weightsmith.watching.modules import module_location, version_in_folder
 Facts = dict[str, str | None]
 # These facts take a read of every tensor, so the cache is first searched by the others.
 CONTENT_FACTS = ("tensors:used", "tensors:source")
-# In a folder's key, this comes before the names in it that the code writes itself, with # for any number.
+# In a folder's key, this comes before the names in it that the code writes itself.
 WITHOUT = "//"
+# The values of something that changed while the job ran. They equal no digest, so the job runs again.
+CHANGED, CHANGED_PERHAPS_BY_JOB = "changed while in use", "changed while in use, perhaps by the job"
 # Up to this many names, a folder's fact holds them, so that a reason can name the one that came or went.
 _MOST_NAMES = 200
 
@@ -47,6 +48,10 @@ class Observer:
         except OSError:
             return "unreadable"
 
+    def log(self, name: str) -> str | None:
+        """A database's reader makes an empty log, and removes it again."""
+        return None if (content := self.content(name)) == digest_bytes(b"") else content
+
     def presence(self, name: str) -> str | None:
         path = self.path(name)
         return "folder" if os.path.isdir(path) else "file" if os.path.exists(path) else None
@@ -62,9 +67,7 @@ class Observer:
         except OSError:
             return None
         kept = sorted(
-            each
-            for each in names
-            if without_numbers(each) not in own and os.path.join(folder, each) not in self.outputs
+            each for each in names if each not in own and os.path.join(folder, each) not in self.outputs
         )
         return json.dumps(kept) if len(kept) <= _MOST_NAMES else digest_json(kept)
 
@@ -109,6 +112,10 @@ def _module_change(name: str, before: str | None, after: str | None) -> str:
     return f"the module {name} {now}"
 
 
+def _script_change(name: str, before: str | None, after: str | None) -> str:
+    return f"what {name} reads can't be seen, so it runs every time: list that in `deps`, or set `deps: []`"
+
+
 class Kind(NamedTuple):
     # Says what has changed, given the name and the two values. reasons.py words the first three itself.
     change: Callable[[str, str | None, str | None], str] = _changed
@@ -133,6 +140,8 @@ KINDS = {
     # A module's file, and any other file that was read. None if it was looked for in vain.
     "code": Kind(_file_change, Observer.content, is_path=True, listed_as="code"),
     "read": Kind(_file_change, Observer.content, is_path=True, listed_as="data"),
+    # A database's write-ahead log.
+    "log": Kind(lambda name, *_: f"{shown(name)} changed", Observer.log, is_path=True, listed_as="data"),
     # A path that was only tested, a folder that was listed, and a link that was resolved.
     "exists": Kind(_file_change, Observer.presence, is_path=True),
     "folder": Kind(_folder_change, Observer.listing, is_path=True),
@@ -147,6 +156,10 @@ KINDS = {
     "env": Kind(lambda name, *_: f"${name} changed", Observer.variable, listed_as="environment"),
     # The `folder` or `name` of a command's checkpoint, if the command has read what stands beside it.
     "checkpoint": Kind(lambda name, *_: f"the checkpoint's {name} changed"),
+    # A script whose reads can't be seen. Without `deps` to name them, the job runs every time.
+    "script": Kind(_script_change, lambda *_: "run"),
+    # The name of a path that changes whenever the job runs, so that a change is no reason to run it again.
+    "updates": Kind(observe=lambda *_: "each time"),
     # Only in snapshots: where an anchor of places.py led when the files below it were stamped.
     "anchor": Kind(observe=lambda seen, name: anchor_path(name, seen.environment)),
 }
@@ -160,9 +173,9 @@ def name_of(key: str) -> str:
     return key.partition(":")[2]
 
 
-def without_numbers(name: str) -> str:
-    """So that one pattern stands for all of a program's numbered or dated logs."""
-    return re.sub(r"\d+", "#", name)
+def path_name(key: str) -> str:
+    """A fact's name as messages show it."""
+    return shown(name_of(key).partition(WITHOUT)[0])
 
 
 @lru_cache(maxsize=100_000)

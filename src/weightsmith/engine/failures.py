@@ -10,7 +10,9 @@ from weightsmith.text import escape_controls
 
 
 class InputChangedError(WeightsmithError):
-    def __init__(self, names: Sequence[str], more: str = "") -> None:
+    def __init__(self, names: Sequence[str], more: str = "", was_remade: bool = False) -> None:
+        """`was_remade` is set if a task that makes one of the job's inputs has only now been run."""
+        self.names, self.was_remade = names, was_remade
         super().__init__(
             f"{listing(names)} kept changing during the build. Run it again once nothing writes there.{more}"
         )

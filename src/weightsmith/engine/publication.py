@@ -9,6 +9,7 @@ from typing import Literal
 from weightsmith.checks.warnings import refuse_warnings, warnings_in
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
+from weightsmith.engine.facts import kind_of, name_of
 from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
 from weightsmith.engine.results import Outcome, Result, ShownResult
@@ -21,6 +22,7 @@ from weightsmith.storage.ownership import (
     discard,
 )
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.text import escape_controls
 
@@ -39,13 +41,16 @@ class Publication:
         """`staged` holds the entry's files, or nothing if they are in place already."""
         context, assessment, job = self._context, self._assessment, self._job
         found = (entry.build_found, entry.check_found)
+        was_remade = context.make_first(job.task, self._dependencies.paths_in(entry.found))
         changed = [name for facts in found for name in self._dependencies.adopt(facts)]
         if changed := list(dict.fromkeys([*self._dependencies.changed(), *changed])):
-            raise InputChangedError(changed)
+            raise InputChangedError(changed, was_remade=was_remade)
         self._activity.set("publishing")
         names = [file.path for file in entry.files]
         self._guard.protect_own_recipe(names)
         reason = "asked to build afresh" if context.afresh else in_brief(assessment.reasons())
+        scripts = (kind_of(key).change(name_of(key), None, None) for key in self._dependencies.unseen)
+        self._activity.warnings += [f"{job.task}: {text}" for text in scripts if text not in reason]
         manifest, needs_files = assessment.manifest(entry), bool(assessment.damage(entry))
         self._keep(entry, staged, needs_files)
         # The result is cached first, so that accepting the warning needs no new build.
@@ -78,8 +83,11 @@ class Publication:
     def _keep(self, entry: Entry, staged: Path, needs_files: bool) -> None:
         """Copy the staged files to the cache, while those that will be published are flushed to disk."""
         keep = partial(self._context.cache.keep, entry, staged, self._activity.warnings.append)
+        # A later job needs the details as they are, so an entry in which they repeat a secret is not cached.
+        echoes = [entry.details, entry.checks, entry.summary]
+        is_public = not self._job.env_texts or Secrets(self._job).hide_echoes(echoes) == echoes
         steps = [
-            *([keep] if os.listdir(staged) else []),
+            *([keep] if is_public and os.listdir(staged) else []),
             *([partial(sync_contents, staged)] if needs_files else []),
         ]
         parallel_map(call, steps, threads_for([sum(file.size for file in entry.files)], len(steps)))
@@ -94,13 +102,17 @@ class Publication:
             portable_path(path, root): stamp for path, stamp in outputs.items()
         }
         snapshot = Snapshot(
-            key=context.records.key(self._plan) if dependencies.is_stamped else "",
+            key=context.records.key(self._plan)
+            if dependencies.is_stamped and not dependencies.unseen
+            else "",
             stamps=stamps,
             globs=dependencies.globs,
             ambient=dependencies.ambient,
             root=str(root) if any(map(os.path.isabs, stamps)) else None,
             digest=files_digest(entry),
             warnings=len(warnings_in(entry.checks)),
+            found=dependencies.paths_in(entry.found),
+            is_remote=dependencies.is_remote,
         )
         context.records.save(
             self._plan, Record(entry, self._assessment.tensors(entry), dependencies.tensor_digests), snapshot

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.command_files import CommandFiles, command_files, files_of, neutral_name
 from weightsmith.formats.runtime.dynamic import Dynamic, dynamic_dims, refuse_unknown_dims
@@ -20,20 +20,22 @@ from weightsmith.formats.runtime.format import RuntimeFormat
 from weightsmith.processes import GuardedProcess, describe_exit, last_lines, with_users_threads
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import FilePath, Target, doc
-from weightsmith.storage.paths import files_under
+from weightsmith.storage.paths import expand, files_under
+from weightsmith.watching.hooks.launches import SCRIPT_SUFFIXES, is_python
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.models.runner import Runner
-
-_SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".pl", ".rb", ".lua", ".R", ".ps1")
 
 
 class CommandOptions(ArtifactOptions, frozen=True, kw_only=True):
     run: Annotated[
         tuple[str, ...], doc("The program and its arguments, with {input} and {output}.", min_length=1)
     ]
-    deps: Annotated[tuple[FilePath, ...], doc("Globs of files that the program reads unseen.")] = ()
+    deps: Annotated[
+        tuple[FilePath, ...] | None,
+        doc("Globs of the files that a script reads; [] says that there are none."),
+    ] = None
     load: Annotated[
         Target | str | None, doc("A function that opens the artifact, so that its outputs are checked.")
     ] = None
@@ -76,12 +78,12 @@ class CommandFormat(Format[CommandOptions]):
         return ()
 
     def input_files(self) -> list[str]:
-        return list(self.options.deps)
+        return list(self.options.deps or ())
 
     def implied_files(self, root: Path) -> dict[str, Path]:
         """The program, and the scripts among its arguments. Any other file may be one that it writes."""
         run = self.options.run
-        scripts = [argument for argument in run[1:] if argument.endswith(_SCRIPT_SUFFIXES)]
+        scripts = [argument for argument in run[1:] if argument.endswith((".py", *SCRIPT_SUFFIXES))]
         files = {script: root / script for script in scripts if os.path.isfile(root / script)}
         return {f"the program {Path(self.options.run[0]).name}": self._program(root)} | files
 
@@ -93,9 +95,9 @@ class CommandFormat(Format[CommandOptions]):
             if self._mentions("{input}"):
                 places["{input}"] = self._stage_input(materials, files)
             materials.progress(f"running {self.options.run[0]}")
-            with watch.separately(files.original):
-                watch.note_command(self.options.run)
-                self._run([_filled(argument, places) for argument in self.options.run[1:]], materials, files)
+            arguments = [_filled(argument, places) for argument in self.options.run[1:]]
+            with watch.command([str(self._program(materials.root)), *arguments], files.at_original):
+                self._run(arguments, materials, files)
             files.move_output(path.parents[len(Path(self.job.file).parts) - 1])
         return {}
 
@@ -135,7 +137,12 @@ class CommandFormat(Format[CommandOptions]):
 
     def _stage_input(self, materials: Materials, files: CommandFiles) -> str:
         if materials.parent is None or self.job.parent is None:
-            return files.source_input(materials.source_file())
+            from weightsmith.checkpoints.open import checkpoint_files
+
+            source, root = materials.source_file(), materials.root
+            patterns = (*self.input_files(), *(self.job.spec.deps or ()))
+            listed = [root / file for pattern in patterns for file in expand(pattern, root)]
+            return files.source_input(source, [*checkpoint_files(source), *listed])
         return files.artifact_input(materials.parent.path, files_of(self.job.parent, materials.parent.path))
 
     def _run(self, arguments: list[str], materials: Materials, files: CommandFiles) -> None:
@@ -145,7 +152,7 @@ class CommandFormat(Format[CommandOptions]):
             code = GuardedProcess(
                 watched_command(self._program(materials.root), arguments),
                 cwd=materials.root,
-                env=with_users_threads(watched_environment(files.folder / "bin", files.linked)),
+                env=with_users_threads(watched_environment(files.folder / "bin", files.inputs)),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -154,6 +161,9 @@ class CommandFormat(Format[CommandOptions]):
             shutil.copyfileobj(output, sys.stderr.buffer)
             tail = last_lines(output)
         if code:
+            if files.left_out and not is_python(str(self._program(materials.root))):
+                names = listing(files.left_out, 3)
+                tail.append(f"What is large stands beside {{input}} only if `deps` names it: {names}.")
             raise WeightsmithError("\n  ".join([f"{self.options.run[0]} {describe_exit(code)}", *tail]))
 
     def _mentions(self, placeholder: str) -> bool:

@@ -1,15 +1,17 @@
 """Where a command's {input} and {output} lie: at the same relative paths in every build, on every machine.
 
-So a tool that records its arguments gives the same bytes, and what it writes beside its input is thrown away.
+So a tool that records its arguments gives the same bytes. {input} and all beside it are copies, so whatever a
+tool writes there is thrown away.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
@@ -18,21 +20,26 @@ from weightsmith.storage.ownership import (
     discard,
 )
 from weightsmith.storage.paths import walk_with_links
+from weightsmith.storage.stamps import settled_stamp, stamp
 from weightsmith.storage.store import copy_file
+from weightsmith.watching.hooks.files import stamp_of, type_of
+from weightsmith.watching.hooks.inputs import STEM, InputFolder
+from weightsmith.watching.watch import Event
 
 COMMAND_STAGING = ".weightsmith/staging"
-_STEM = "input"
-# A smaller input is copied, which costs nothing and protects it from any tool.
-_LARGE = 8 << 20
-_FICLONE = 0x40049409
+# What stands beside a checkpoint is copied beforehand only if it is smaller than this.
+_LARGE_BYTES, _MANY_FILES = 8 << 20, 1000
 
 
 class CommandFiles:
     def __init__(self, root: Path, folder: Path) -> None:
         self._root, self.folder = root, folder
-        # The inputs that are links, so that writing to one would change the original.
-        self.linked: list[Path] = []
-        self._source: Path | None = None
+        # Set if {input} is a checkpoint.
+        self.inputs: InputFolder | None = None
+        # The names beside the checkpoint that were too large to copy.
+        self.left_out: list[str] = []
+        # The stamp that each original had when it was copied.
+        self._stamps: dict[str, tuple[int, ...] | None] = {}
 
     def output(self, file: str) -> str:
         (self.folder / "output" / file).parent.mkdir(parents=True, exist_ok=True)
@@ -41,43 +48,52 @@ class CommandFiles:
     def artifact_input(self, path: Path, files: list[Path]) -> str:
         """`path` is an artifact's main file or its folder, and `files` are all of its files."""
         if files == [path]:
-            return self._relative(self._put(path, neutral_name(path.name)))
+            return self._relative(self._put(path, self.folder / "input" / neutral_name(path.name)))
         top = Path(os.path.commonpath([path.parent, *files]))
         for file in files:
-            self._put(file, file.relative_to(top).as_posix())
+            self._put(file, self.folder / "input" / file.relative_to(top))
         return self._relative(self.folder / "input" / path.relative_to(top))
 
-    def source_input(self, path: Path) -> str:
-        """What stands beside a checkpoint, such as its shards or a config, stands beside {input} too."""
-        self._source = path = Path(os.path.abspath(path))
-        name = _STEM if path.is_dir() else neutral_name(path.name)
-        if path.is_dir():
-            (self.folder / "input" / name).mkdir(parents=True)
-            for file in walk_with_links(path):
-                self._put(file, f"{name}/{file.relative_to(path).as_posix()}")
-        else:
-            self._put(path, name)
-        stem = path.name.removesuffix(_suffixes(path.name))
-        with contextlib.suppress(OSError):
-            others = [each for each in path.parent.iterdir() if not self.folder.is_relative_to(each)]
-            twins = {_STEM + each.name.removeprefix(stem): each for each in others if _has_stem(each, stem)}
-            for link, other in ({each.name: each for each in others} | twins).items():
-                if link != name:
-                    (self.folder / "input" / link).symlink_to(other, other.is_dir())
-        return self._relative(self.folder / "input" / name)
+    def source_input(self, path: Path, needed: Iterable[Path]) -> str:
+        """What stands beside a checkpoint, such as a config, stands beside {input} too.
 
-    def original(self, path: str) -> str:
-        """The file beside the checkpoint that a path beside {input} stands for. Other paths stay."""
-        inputs = os.path.join(self.folder, "input", "")
-        if self._source is None or not path.startswith(inputs):
-            return path
-        first, separator, rest = path.removeprefix(inputs).partition(os.sep)
-        if first == _STEM and self._source.is_dir():
-            first = self._source.name
-        elif _has_stem(Path(first), _STEM):
-            stem = self._source.name.removesuffix(_suffixes(self._source.name))
-            first = stem + first.removeprefix(_STEM)
-        return f"{self._source.parent / first}{separator}{rest}"
+        The files in `needed` are copied whatever their size.
+        """
+        path = Path(os.path.abspath(path))
+        suffixes = "" if path.is_dir() else _suffixes(path.name)
+        inputs = InputFolder(str(self.folder / "input"), str(path.parent), path.name.removesuffix(suffixes))
+        self.inputs, main = inputs, self.folder / "input" / (STEM + suffixes)
+        if path.is_dir():
+            main.mkdir(parents=True)
+            for file in walk_with_links(path):
+                self._put(file, main / file.relative_to(path))
+        else:
+            self._put(path, main)
+        beside = {Path(os.path.abspath(file)) for file in needed}
+        with contextlib.suppress(OSError):
+            for entry in sorted(path.parent.iterdir()):
+                if entry != path and not self.folder.is_relative_to(entry):
+                    small = _small_files(entry)
+                    beside.update(small or ())
+                    self.left_out += [entry.name] if small is None and entry not in beside else []
+        for file in sorted(file for file in beside if not file.is_relative_to(path)):
+            for place in inputs.places_of(str(file)):
+                # Another job may be replacing it, or it may be none of our business.
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    self._put(file, Path(place))
+        return self._relative(main)
+
+    def at_original(self, event: Event) -> Event:
+        """An event beside {input}, as one on the file beside the checkpoint that was copied there."""
+        original = self.inputs.original(event.name) if self.inputs and event.kind != "link" else None
+        if original is None:
+            return event
+        if event.kind == "probe":
+            return Event(event.kind, original, type_of(original))
+        if event.kind in ("read", "either", "code"):
+            return Event(event.kind, original, self._stamps.get(original) or stamp_of(original))
+        # A folder is listed again, since its copy also has the names that start with `input`.
+        return Event(event.kind, original, None if event.kind == "list" else event.seen)
 
     def move_output(self, staging: Path) -> None:
         output = self.folder / "output"
@@ -87,17 +103,10 @@ class CommandFiles:
             for name in (*names, *(each for each in folders if Path(parent, each).is_symlink())):
                 shutil.move(Path(parent, name), target / name)
 
-    def _put(self, file: Path, name: str) -> Path:
-        target = self.folder / "input" / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if file.stat().st_size >= _LARGE:
-            if _clone(file, target):
-                return target
-            # Not a hard link, which would change the original's ctime. Windows may allow no link at all.
-            with contextlib.suppress(OSError):
-                target.symlink_to(file)
-                self.linked.append(target)
-                return target
+    def _put(self, file: Path, target: Path) -> Path:
+        """A link would let the program write to the original. Btrfs and XFS share a copy's blocks."""
+        settled_stamp(file)
+        self._stamps.setdefault(str(file), stamp_of(str(file)))
         copy_file(file, target)
         shutil.copymode(file, target)
         return target
@@ -121,16 +130,17 @@ def command_files(root: Path, recipe: str, artifact: str) -> Iterator[CommandFil
         yield CommandFiles(root, folder)
 
 
-def files_of(artifact: Job, path: Path) -> list[Path]:
+def files_of(artifact: Job, path: Path, with_manifest: bool = False) -> list[Path]:
     """All the files of a published artifact, given its main file or folder."""
     folder = path.parents[len(Path(artifact.file).parts) - 1]
-    manifest = json.loads((folder / f"{artifact.name}{MANIFEST_SUFFIX}").read_bytes())
-    return [folder / file["path"] for file in manifest["files"]]
+    manifest = folder / f"{artifact.name}{MANIFEST_SUFFIX}"
+    files = [folder / file["path"] for file in json.loads(manifest.read_bytes())["files"]]
+    return [*files, manifest] if with_manifest else files
 
 
 def neutral_name(name: str) -> str:
     """A name that stays the same when the file is renamed."""
-    return _STEM + _suffixes(Path(name).name)
+    return STEM + _suffixes(Path(name).name)
 
 
 def _suffixes(name: str) -> str:
@@ -139,18 +149,9 @@ def _suffixes(name: str) -> str:
     return found[0] if found else ""
 
 
-def _has_stem(path: Path, stem: str) -> bool:
-    return path.name.startswith(f"{stem}.")
-
-
-def _clone(file: Path, target: Path) -> bool:
-    """Share the file's blocks until either is written to, as Btrfs and XFS can."""
-    try:
-        import fcntl
-
-        with open(file, "rb") as old, open(target, "wb") as new:
-            fcntl.ioctl(new, _FICLONE, old.fileno())
-    except (ImportError, OSError):
-        discard(target)
-        return False
-    return True
+def _small_files(entry: Path) -> list[Path] | None:
+    """The file, or the files in the folder. None if that is too much to copy in case it is needed."""
+    files = list(itertools.islice(walk_with_links(entry), _MANY_FILES)) if entry.is_dir() else [entry]
+    stamps = {file: found for file in files if (found := stamp(file)) and file.is_file()}
+    is_small = len(files) < _MANY_FILES and sum(found[0] for found in stamps.values()) < _LARGE_BYTES
+    return list(stamps) if is_small else None

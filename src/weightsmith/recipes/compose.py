@@ -12,12 +12,13 @@ from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.families import members
 from weightsmith.recipes.inner_overrides import open_path
-from weightsmith.recipes.interpolation import resolve, strings_in
-from weightsmith.recipes.merging import merged, nested
+from weightsmith.recipes.interpolation import resolve
 from weightsmith.recipes.overrides import Override, apply_override
+from weightsmith.recipes.plain_data import merged, nested, strings_in
 from weightsmith.recipes.reads import Reads, Surroundings
 from weightsmith.recipes.recipe import Recipe, as_lists, validate_recipe
 from weightsmith.schema.conform import SchemaError, conform
+from weightsmith.schema.job import EnvText
 from weightsmith.schema.scalars import as_text, settle
 from weightsmith.schema.settings import Settings
 from weightsmith.storage.secrets import Secrets
@@ -25,8 +26,8 @@ from weightsmith.storage.secrets import Secrets
 
 def compose_settings(
     surroundings: Surroundings, overrides: Sequence[Override], reads: Reads
-) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and the same as recipes read them: with unquoted values still as typed."""
+) -> tuple[Settings, dict[str, Any], list[EnvText]]:
+    """The settings, the same with unquoted values still as typed, and their texts from variables."""
     files = ConfigFiles(surroundings, reads, ["conf"])
     composition = _Composition(files, "conf/config.yaml")
     profiles = [override for override in overrides if override.keys[0] == "profile"]
@@ -46,7 +47,7 @@ def compose_settings(
     with composition.naming_origins():
         data = composition.resolved(merged(as_lists(msgspec.to_builtins(Settings())), composition.data), {})
         _note_absolute_paths(data, files)
-        return conform(data, Settings, surroundings.root), data
+        return conform(data, Settings, surroundings.root), data, files.env_texts
 
 
 def compose_recipes(
@@ -164,9 +165,12 @@ class _RecipeComposition(_Composition):
         surroundings = self.files.surroundings
         with self.naming_origins("" if name == self._stem else f" ({name})"):
             data = {key: value for key, value in self.data.items() if key != "foreach"}
+            shared = list(self.files.env_texts)
             data = self.resolved(data, {**surroundings.settings, **context})
+            # One member's texts are not another's.
+            own, self.files.env_texts = self.files.env_texts[len(shared) :], shared
             _note_absolute_paths(data, self.files)
-            recipe = validate_recipe(name, data, surroundings.root, is_member=name != self._stem)
+            recipe = validate_recipe(name, data, surroundings.root, name != self._stem, own)
             _check_saved_arguments(recipe)
         return recipe if self._selected is None else recipe.only(self._selected)
 

@@ -9,6 +9,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import YAML_SUFFIXES
 from weightsmith.recipes.reads import Reads, Surroundings
 from weightsmith.recipes.yaml_files import YamlFile, read_yaml
+from weightsmith.schema.job import EnvText
 
 BUILT_IN = (Path(__file__).parent / "presets").as_posix()
 
@@ -22,6 +23,8 @@ class ConfigFiles:
         self.surroundings = surroundings
         self.reads = reads
         self.folders = folders
+        # The texts from environment variables that resolving has given so far.
+        self.env_texts: list[EnvText] = []
         self._folders = (*folders, BUILT_IN)
 
     def load(self, config: str) -> YamlFile | None:

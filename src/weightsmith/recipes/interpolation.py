@@ -1,7 +1,8 @@
 """Resolving `${...}` through OmegaConf, and noting what it reads."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.data_files import file_value
+from weightsmith.recipes.env_texts import find_env_texts
+from weightsmith.recipes.plain_data import strings_in
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.scalars import as_text
 
@@ -29,20 +32,26 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
             raise SchemaError(key, "it is ???, so a file or an override must give it a value")
     templates = {key: text for key, text in texts.items() if "${" in text}
     if not templates:
+        files.env_texts += find_env_texts(data, {}, (), ())
         return data
 
     from omegaconf import OmegaConf
     from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
     reads_files = any(map(reads_file, templates.values())) and _provide_file_resolver()
+    settings = ""
     for text in templates.values():
         for setting in _SETTING.findall(text) if context else ():
-            files.surroundings.observe(f"setting:{setting}", files.reads)
+            settings += files.surroundings.observe(f"setting:{setting}", files.reads) or ""
         for resolver, argument in _RESOLVER.findall(text):
-            if resolver == "oc.env" and argument:
+            if resolver in _PURE_RESOLVERS or (resolver == "file" and reads_files):
+                continue
+            # A resolver of the user's may take a variable's name too.
+            if argument:
                 files.surroundings.observe(f"env:{argument}", files.reads)
-            elif resolver not in _PURE_RESOLVERS and not (resolver == "file" and reads_files):
-                files.reads.volatile = True
+            elif resolver == "oc.env":
+                _note_computed_names()
+            files.reads.volatile |= resolver != "oc.env" or not argument
     _reading.set(files)
     try:
         config = OmegaConf.create({**escaped(context), **(_with_quoted_files(data) if reads_files else data)})
@@ -62,7 +71,14 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
             problem = "its interpolation forms a cycle"
         raise SchemaError(str(error.full_key or ""), problem) from None
     assert isinstance(whole, dict)
-    return {key: whole[key] for key in data}
+    resolved = {key: whole[key] for key in data}
+    names = [key.removeprefix("env:") for key in files.reads.seen if key.startswith("env:")]
+    inherited = [
+        each for each in files.surroundings.env_texts if json.dumps(each.text)[1:-1] in as_text(settings)
+    ]
+    inherited += files.env_texts if "each" in context else []
+    files.env_texts += find_env_texts(resolved, templates, names, inherited)
+    return resolved
 
 
 def reads_file(value: Any) -> bool:
@@ -82,6 +98,20 @@ def _provide_file_resolver() -> bool:
         return False
     OmegaConf.register_new_resolver("file", _file)
     return True
+
+
+@cache
+def _note_computed_names() -> None:
+    """Only the resolver itself learns the name in `${oc.env:${each.size}_TOKEN}`."""
+    from omegaconf import OmegaConf
+    from omegaconf.resolvers.oc import env
+
+    def noting(name: str, *default: Any) -> str | None:
+        if files := _reading.get(None):
+            files.surroundings.observe(f"env:{name}", files.reads)
+        return env(name, *default)
+
+    OmegaConf.register_new_resolver("oc.env", noting, replace=True)
 
 
 def _file(*arguments: Any) -> Any:
@@ -108,17 +138,6 @@ def _with_quoted_files(value: Any) -> Any:
         return found[1] + ",".join(f"'{part.strip()}'" for part in found[2].split(",")) + "}"
 
     return _UNQUOTED_FILE.sub(quoted, value) if isinstance(value, str) else value
-
-
-def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            yield from strings_in(item, f"{key}.{name}" if key else str(name))
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from strings_in(item, f"{key}[{index}]")
 
 
 def literal(text: str) -> str:

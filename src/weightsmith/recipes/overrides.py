@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightsmith.errors import WeightsmithError, suggestion
-from weightsmith.recipes.merging import merged
+from weightsmith.recipes.plain_data import merged
 from weightsmith.schema.scalars import as_boolean, as_text, plain_scalar, settle
 
 # Values that the grammar would read as one word, so that Hydra need not be imported for them.

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from weightsmith.schema.job import EnvText
 from weightsmith.storage.digests import digest_bytes, digest_variable
 from weightsmith.storage.paths import glob_matches
 
@@ -27,10 +28,13 @@ class Reads(msgspec.Struct):
 class Surroundings:
     """The project's files, the environment and the settings, each looked at once per command."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, before_reading: Callable[[str], None] = lambda path: None) -> None:
+        """`before_reading` is given each path or glob first, and may bring its files up to date."""
+        self.root, self._before_reading = root, before_reading
         # The settings as recipes read them.
         self.settings: Mapping[str, Any] = {}
+        # The texts among them that come from environment variables.
+        self.env_texts: Sequence[EnvText] = ()
         # The folders that we write to, which wildcards keep out of.
         self.outputs: tuple[str, ...] = ()
         # The order of configs that Hydra gave for each defaults list, and what it looked at to find it.
@@ -62,6 +66,8 @@ class Surroundings:
         return not reads.volatile and all(self.observe(key) == answer for key, answer in reads.seen.items())
 
     def _answer(self, kind: str, name: str) -> str | None:
+        if kind in ("file", "data", "glob"):
+            self._before_reading(os.path.join(self.root, os.path.expanduser(name)))
         if kind in ("file", "data"):
             content = self.content(name) if kind == "file" else self.data(name)
             return None if content is None else digest_bytes(content)

@@ -11,13 +11,14 @@ from weightsmith.errors import WeightsmithError, nearest, suggestion
 from weightsmith.formats.base import Format
 from weightsmith.formats.graphs import graph_formats, is_folder
 from weightsmith.formats.registry import format_class, format_of
+from weightsmith.recipes.env_texts import only_free
 from weightsmith.recipes.kind_keys import with_kind_options
-from weightsmith.recipes.merging import merged
 from weightsmith.recipes.names import check_name
+from weightsmith.recipes.plain_data import merged
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.schema.conform import SchemaError, conform
-from weightsmith.schema.job import MANIFEST_SUFFIX, Job
+from weightsmith.schema.job import MANIFEST_SUFFIX, EnvText, Job
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import as_text
 from weightsmith.schema.signature import artifact_spec, check_expressions, refuse_unused_dims
@@ -45,6 +46,10 @@ class Recipe:
     # The recipe with every default filled in. `read_recipe` makes the same jobs from it again.
     resolved: dict[str, Any]
 
+    @property
+    def env_texts(self) -> list[EnvText]:
+        return [each for job in self.jobs.values() for each in job.env_texts]
+
     def only(self, names: Collection[str]) -> "Recipe":
         """The named artifacts, and those that they are made from."""
         if unknown := [name for name in names if name not in self.jobs]:
@@ -60,21 +65,32 @@ class Recipe:
         return Recipe(self.name, self.default, jobs, self.resolved | {"artifacts": artifacts})
 
 
-def read_recipe(name: str, data: Mapping[str, Any], file: str, root: Path) -> Recipe:
+def read_recipe(
+    name: str, data: Mapping[str, Any], file: str, root: Path, env_texts: Collection[EnvText] = ()
+) -> Recipe:
     """Validate composed and resolved `data`. Errors start with `file`."""
     try:
-        return validate_recipe(name, data, root)
+        return validate_recipe(name, data, root, env_texts=env_texts)
     except SchemaError as error:
         raise WeightsmithError(f"{file}: {error}") from None
 
 
-def validate_recipe(name: str, data: Mapping[str, Any], root: Path, is_member: bool = False) -> Recipe:
+def validate_recipe(
+    name: str,
+    data: Mapping[str, Any],
+    root: Path,
+    is_member: bool = False,
+    env_texts: Collection[EnvText] = (),
+) -> Recipe:
     """As `read_recipe`, for a caller that knows which file or override each key came from."""
-    return _Reader(name, dict(data), root, is_member).recipe()
+    return _Reader(name, dict(data), root, is_member, env_texts).recipe()
 
 
 class _Reader:
-    def __init__(self, name: str, data: dict[str, Any], root: Path, is_member: bool) -> None:
+    def __init__(
+        self, name: str, data: dict[str, Any], root: Path, is_member: bool, env_texts: Collection[EnvText]
+    ) -> None:
+        self._env_texts = env_texts
         self._name, self._data, self._root, self._is_member = name, data, root, is_member
         _check_source(data)
         if isinstance(data.get("artifacts"), list):
@@ -162,7 +178,9 @@ class _Reader:
         except WeightsmithError as error:
             raise SchemaError(key, str(error)) from None
         self._jobs[name] = msgspec.structs.replace(
-            job, file=format_.main_file(PurePosixPath(file).as_posix())
+            job,
+            file=format_.main_file(PurePosixPath(file).as_posix()),
+            env_texts=only_free(self._env_texts, job.spec, self._spec, options),
         )
         return self._jobs[name]
 

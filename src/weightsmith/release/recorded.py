@@ -1,7 +1,8 @@
-"""Recipes and overrides as a release records them: exactly, but for absolute paths and credentials."""
+"""Recipes and overrides as a release records them: exactly, but for absolute paths and secrets."""
 
 import json
 import math
+import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,11 +15,12 @@ from weightsmith.engine.publish.manifest import without_absolute_paths
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.recipes.overrides import Override
+from weightsmith.recipes.plain_data import strings_in
 from weightsmith.recipes.recipe import Recipe, used_dims
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.scalars import settle
 from weightsmith.schema.settings import Settings
-from weightsmith.storage.secrets import HIDDEN
+from weightsmith.storage.secrets import HIDDEN, PLACEHOLDER, Secrets, placeholder
 from weightsmith.storage.urls import public_url, redact
 
 # What stands for the folders of a path outside the project.
@@ -51,7 +53,8 @@ def record_recipe(recipe: Recipe, root: Path) -> dict[str, Any]:
     source, uses = recipe.resolved["source"], [format_of(job).uses() for job in recipe.jobs.values()]
     if source != "model" and not any(each.weights or each.model for each in uses):
         source = {key: source[key] for key in ("path", "sha256", "average")}
-    recorded: dict[str, Any] = _to_json(public(recipe.resolved | {"source": source, "dims": dims}, root))
+    data = Secrets(recipe.env_texts).with_placeholders(recipe.resolved | {"source": source, "dims": dims})
+    recorded: dict[str, Any] = _to_json(public(data, root))
     return recorded
 
 
@@ -67,6 +70,33 @@ def recipe_data(recorded: Any) -> Any:
     return {key: recipe_data(value) for key, value in items}
 
 
+def with_variables(recorded: Any) -> Any:
+    """Put in the values of the variables that are set. The others keep their placeholders."""
+    if isinstance(recorded, dict):
+        return {key: with_variables(value) for key, value in recorded.items()}
+    if isinstance(recorded, list):
+        return [with_variables(item) for item in recorded]
+
+    def value_of(found: re.Match[str]) -> str:
+        return found[0] if found["part"] else os.environ.get(found["name"], found[0])
+
+    return PLACEHOLDER.sub(value_of, recorded) if isinstance(recorded, str) else recorded
+
+
+def changed_variables(recorded: Any) -> list[str]:
+    """The variables that now have another value than the one that was recorded."""
+    found = (
+        each for _, text in strings_in(recorded) for each in PLACEHOLDER.finditer(text) if not each["part"]
+    )
+    return sorted(
+        {
+            each["name"]
+            for each in found
+            if placeholder(each["name"], os.environ.get(each["name"], "")) != each[0]
+        }
+    )
+
+
 def with_private_parts(recorded: Any, own: Any, root: Path) -> Any:
     """Put back the folders and credentials, wherever the project's `own` value is recorded the same."""
     if isinstance(recorded, dict) and isinstance(own, dict):
@@ -75,7 +105,7 @@ def with_private_parts(recorded: Any, own: Any, root: Path) -> Any:
         return [with_private_parts(*pair, root) for pair in zip(recorded, own, strict=True)]
     if not (isinstance(own, str) and isinstance(recorded, str)):
         return recorded
-    pattern = ".+".join(map(re.escape, recorded.split(HIDDEN)))
+    pattern = ".+".join(map(re.escape, PLACEHOLDER.sub(HIDDEN, recorded).split(HIDDEN)))
     # A release may have been recorded without the URL's versionId.
     pattern += r"(\?.*)?" if "://" in recorded else ""
     return own if re.fullmatch(pattern, public(own, root), re.DOTALL) else recorded

@@ -17,6 +17,16 @@ class OtherPython(msgspec.Struct, frozen=True):
     versions: dict[str, str | None]
 
 
+class EnvText(msgspec.Struct, frozen=True):
+    """Text in a recipe that comes from environment variables, which may be secrets."""
+
+    text: str
+    # What is recorded in its place: each variable's name and a digest.
+    shown: str
+    # The part of it that each variable gave.
+    values: dict[str, str]
+
+
 class Job(msgspec.Struct, frozen=True):
     recipe: str
     name: str
@@ -33,6 +43,7 @@ class Job(msgspec.Struct, frozen=True):
     toolchain: OtherPython | None = None
     # Other artifacts of the recipe whose files this one includes.
     members: "tuple[Job, ...]" = ()
+    env_texts: tuple[EnvText, ...] = ()
 
     @property
     def needs(self) -> "tuple[Job, ...]":

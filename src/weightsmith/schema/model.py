@@ -127,7 +127,10 @@ class ModelSpec(Options, frozen=True):
     labels: Annotated[FilePath | None, doc("Each sample's class: a .npy file, `folders` or a column.")] = None
     seed: Annotated[int, doc("Set before the model is made and before each call.", ge=0, lt=2**32)] = 0
     threads: Annotated[int, doc("Threads that run the model; results depend on the number.", ge=1)] = 1
-    deps: Annotated[tuple[FilePath, ...], doc("Globs of files that the model's code reads unseen.")] = ()
+    deps: Annotated[
+        tuple[FilePath, ...] | None,
+        doc("Globs of files that the model's code reads and that are not detected."),
+    ] = None
 
     @property
     def kind_name(self) -> str:

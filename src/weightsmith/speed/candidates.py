@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from weightsmith.formats.search import Goal, Trial
-from weightsmith.recipes.merging import merged, nested
+from weightsmith.recipes.plain_data import merged, nested
 from weightsmith.schema.job import Job
 from weightsmith.speed.messages import Candidate
 from weightsmith.units import format_size

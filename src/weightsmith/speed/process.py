@@ -51,7 +51,7 @@ def alone() -> contextlib.AbstractContextManager[None]:
 
 def built_request(project: Project, plan: Plan, activity: Activity, log_name: str) -> JobRequest:
     """Where an artifact that is up to date has its files, and the source has its own."""
-    context = BuildContext(project, usable_cores())
+    context = BuildContext(project, usable_cores(), network="reuse")
     seen = Assessment(context, plan, activity)
     assert seen.record is not None
     _ = seen.dependencies.declared, seen.dependencies.declared_check

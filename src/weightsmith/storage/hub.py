@@ -5,7 +5,7 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -39,6 +39,7 @@ from weightsmith.storage.ownership import (
     temporary_path,
 )
 from weightsmith.storage.partials import PartialFile
+from weightsmith.storage.receipts import Receipt
 from weightsmith.storage.store import copy_file
 from weightsmith.storage.urls import public_url
 
@@ -52,8 +53,13 @@ _ANSWER_SECONDS = 30
 
 
 class HubOrigin:
-    def __init__(self, url: str, is_pinned: bool, use_copies: bool) -> None:
-        """With `use_copies`, a file that huggingface_hub's own cache holds is copied from there."""
+    def __init__(self, url: str, is_pinned: bool, use_copies: bool, earlier: Mapping[str, Path]) -> None:
+        """With `use_copies`, a file that huggingface_hub's own cache holds is copied from there.
+
+        So is one of the `earlier` files, which are given by their SHA-256.
+        """
+        self._earlier = earlier
+        self.tags: dict[str, str] = {}
         self._url = public_url(url)
         match = _URL.fullmatch(url.rstrip("/"))
         if not match or ".." in url.split("/") or "?" in url:
@@ -100,11 +106,26 @@ class HubOrigin:
             if _fits(target.path, copy.resolve().name):
                 return
         with self._explaining():
-            if not (target.size and target.tag == self.version and self._resume(path, target, on_progress)):
+            # A new commit often leaves the weights as they were.
+            if self._earlier and (
+                same := self._earlier.get(get_hf_file_metadata(self._url_of(path)).etag or "")
+            ):
+                target.start(None)
+                copy_file(same, target.path)
+            elif not (target.size and target.tag == self.version and self._resume(path, target, on_progress)):
                 self._download(path, target, on_progress)
 
     def has_changed(self, name: str) -> bool:
         return False
+
+    def differs(self, receipt: Receipt) -> bool:
+        if constants.HF_HUB_OFFLINE:
+            raise WeightsmithError("HF_HUB_OFFLINE is set")
+        self._ask()
+        return self.version != receipt.version
+
+    def _url_of(self, path: str) -> str:
+        return hf_hub_url(self._repository, path, repo_type=self._kind, revision=self.version)
 
     def _download(self, path: str, target: PartialFile, on_progress: OnProgress) -> None:
         target.start(self.version)
@@ -130,7 +151,7 @@ class HubOrigin:
 
     def _resume(self, path: str, target: PartialFile, on_progress: OnProgress) -> bool:
         """Fetch the rest of a file, and say whether the whole is right: Xet need not write in order."""
-        url = hf_hub_url(self._repository, path, repo_type=self._kind, revision=self.version)
+        url = self._url_of(path)
         details = get_hf_file_metadata(url)
         if details.size is None or target.size > details.size:
             return False

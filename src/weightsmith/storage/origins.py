@@ -8,12 +8,15 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.filesystems import open_filesystem
 from weightsmith.storage.partials import PartialFile
+from weightsmith.storage.receipts import Receipt
 from weightsmith.storage.transfers import ChangedError
 from weightsmith.storage.urls import public_url
 
 # Told the share of a file that has arrived, if its size is known.
 OnProgress = Callable[[float | None], None]
 
+# Among the tags, this stands for the names in a folder.
+_LISTING = "/"
 _PART_SIZE = 8 << 20
 _PARTS_AT_ONCE = 8
 # What fsspec's file systems call the details that change with a file's content.
@@ -34,6 +37,8 @@ class Origin(Protocol):
     version: str | None
     # Whether a copy on this machine stood in for the network.
     used_copy: bool
+    # For the receipt: what the server has said of the content of each file that was fetched.
+    tags: dict[str, str]
 
     def look(self) -> str | list[str]:
         """The file's name, or the names of the folder's files. Call it first."""
@@ -44,6 +49,9 @@ class Origin(Protocol):
     def has_changed(self, name: str) -> bool:
         """Whether the file that `get` brought is known to have been replaced since."""
 
+    def differs(self, receipt: Receipt) -> bool | None:
+        """Whether the server now has other content than an earlier download. None if it doesn't say."""
+
 
 class FsspecOrigin:
     version: str | None = None
@@ -53,12 +61,14 @@ class FsspecOrigin:
         self._url = url
         self._system, self._path = open_filesystem(url)
         self._file: str | None = None
-        self._tags: dict[str, str | None] = {}
+        self.tags: dict[str, str] = {}
 
     def look(self) -> str | list[str]:
         if self._system.info(self._path)["type"] == "directory":
             found = self._system.ls(self._path, detail=True)
-            return [each["name"].rpartition("/")[2] for each in found if each["type"] != "directory"]
+            names = [each["name"].rpartition("/")[2] for each in found if each["type"] != "directory"]
+            self.tags[_LISTING] = digest_json(sorted(names))
+            return names
         self._file = self._path.partition("?")[0].rpartition("/")[2]
         return self._file
 
@@ -66,7 +76,7 @@ class FsspecOrigin:
         path = self._path_of(name)
         details = self._system.info(path)
         size, tag = details["size"], _tag(details)
-        self._tags[name] = tag
+        self.tags[name] = tag or ""
         if tag is None or tag != target.tag:
             target.start(tag)
         try:
@@ -81,7 +91,18 @@ class FsspecOrigin:
             raise
 
     def has_changed(self, name: str) -> bool:
-        return _tag(self._system.info(self._path_of(name))) != self._tags[name]
+        return self._tag_of(name) != self.tags[name]
+
+    def differs(self, receipt: Receipt) -> bool | None:
+        self.look()
+        if self.tags.get(_LISTING) != receipt.tags.get(_LISTING):
+            return True
+        if not (receipt.tags and all(receipt.tags.values())):
+            return None
+        return any(self._tag_of(name) != tag for name, tag in receipt.tags.items() if name != _LISTING)
+
+    def _tag_of(self, name: str) -> str:
+        return _tag(self._system.info(self._path_of(name))) or ""
 
     def _parts(self, path: str, offset: int, size: int | None) -> Iterator[bytes]:
         if not (self._system.async_impl and size):

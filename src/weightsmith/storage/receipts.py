@@ -21,6 +21,8 @@ class Receipt(msgspec.Struct):
     stamps: dict[str, Stamp] = {}
     # Whether the files were read to their ends, or fit a pin.
     is_verified: bool = False
+    # What the server said of each file's content, such as its ETag, by its name there. Empty if nothing.
+    tags: dict[str, str] = {}
 
 
 def valid_receipt(folder: Path) -> Receipt | None:

@@ -1,6 +1,7 @@
 """Sources that a URL names, as local files. A download appears whole and verified, or not at all."""
 
 import posixpath
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -40,6 +41,7 @@ LONGEST_WAIT_SECONDS = 300
 # How often the whole is downloaded, if it arrives damaged or is replaced on the way.
 _ROUNDS = 3
 _CHOOSING = "choosing"
+_AT_A_COMMIT = re.compile(r"hf://[^@]+@[0-9a-f]{40}(/|$)")
 
 
 class Layout(Protocol):
@@ -70,6 +72,8 @@ class Download:
         self._scratch = downloads / PARTIAL / self._key(pin)
         self._files = self._scratch / FILES
         self._origin: Origin | None = None
+        # The files of the download that is being replaced, by their SHA-256.
+        self._earlier: dict[str, Path] = {}
 
     def find(self) -> tuple[Path, Receipt] | None:
         """The local file or folder, if it is here and intact. The network is not used."""
@@ -82,6 +86,23 @@ class Download:
                 if receipt.is_verified or self._is_readable(path, receipt):
                     return path, receipt
         return None
+
+    @property
+    def may_change(self) -> bool:
+        """False if a pin, a commit of the Hub or an object's version fixes the content."""
+        return not (self._pin or "?" in self._shown or _AT_A_COMMIT.match(self._url))
+
+    def has_changed(self, receipt: Receipt) -> bool | None:
+        """Ask the server once, without fetching anything. None if it can't tell."""
+        from weightsmith.storage.transfers import describe_failure
+
+        self._progress(f"looking up {self._shown}", None)
+        try:
+            return self._open(use_copies=False).differs(receipt)
+        except WeightsmithError:
+            raise
+        except Exception as error:
+            raise WeightsmithError(describe_failure(error, self._url)) from None
 
     def fetch(self, refresh: bool) -> tuple[Path, Receipt]:
         """The local file or folder. With `refresh`, one without a pin is looked at again."""
@@ -110,6 +131,9 @@ class Download:
 
     def _download(self, refresh: bool) -> tuple[Path, Receipt]:
         before = valid_receipt(self._downloads / self._key(None)) if refresh else None
+        if before:
+            files = self._downloads / self._key(None) / FILES
+            self._earlier = {digest: files / name for name, digest in before.sha256.items()}
         is_resumed = can_resume(self._scratch)
         try:
             receipt = self._receive_sound(before, use_copies=not refresh)
@@ -161,7 +185,7 @@ class Download:
                 continue
             if self._pin:
                 self._pin.check(digests)
-            return Receipt(origin.version, entry, digests, is_verified=True)
+            return Receipt(origin.version, entry, digests, is_verified=True, tags=origin.tags)
 
     def _receive(self, origin: "Origin", found: str | list[str], digests: dict[str, str]) -> tuple[str, bool]:
         """Fills `digests`. Gives the file to open, and whether any file was replaced meanwhile."""
@@ -195,7 +219,7 @@ class Download:
         if scheme_of(self._url) == "hf":
             from weightsmith.storage.hub import HubOrigin
 
-            return HubOrigin(self._url, self._pin is not None, use_copies)
+            return HubOrigin(self._url, self._pin is not None, use_copies, self._earlier)
         if scheme_of(self._url) in HTTP_SCHEMES:
             from weightsmith.storage.web import WebOrigin
 

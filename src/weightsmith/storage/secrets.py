@@ -1,12 +1,15 @@
-"""The passwords and signatures in a recipe's URLs, kept out of whatever is written or shown.
+"""A recipe's secrets, kept out of whatever is written or shown.
 
-`urls.redact` finds them inside a URL. Knowing the recipe, we also find them on their own: as the
+They are the passwords and signatures in its URLs, and any free text from an environment variable.
+`urls.redact` finds the first kind inside a URL. Knowing the recipe, we also find them on their own: as the
 variable that a URL was made from, or in a library's complaint.
 """
 
 import contextlib
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +17,7 @@ from urllib.parse import unquote
 import msgspec
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.schema.job import EnvText, Job
 from weightsmith.storage.urls import private_parts, public_url, redact
 
 HIDDEN = "***"
@@ -21,14 +25,46 @@ _SECRET_NAME = re.compile(
     r"sig($|nature)|token$|secret|passw|pwd|credential|auth($|oriz)|(api|access).?key|jwt", re.IGNORECASE
 )
 # A shorter text may well mean something else where it stands alone.
-_SHORTEST_WORD = 6
+SHORTEST_WORD = 6
 # A key this long means nothing else, wherever it stands.
 _SHORTEST_UNIQUE = 20
+# What tokens and keys look like. Paths, words and numbers of versions mostly don't.
+_KEY_LIKE = re.compile(r"(?![/.])[\w+/=.-]{16,}")
+# What is recorded for a variable's value, or for a part of it that was decoded.
+PLACEHOLDER = re.compile(r"\$\{env(?P<part>-part)?:(?P<name>[^:{}]+):[0-9a-f]{32}\}")
+
+
+@cache
+def placeholder(name: str, value: str, is_part: bool = False) -> str:
+    """The digest is slow to compute, so that trying passwords against it is slow too."""
+    import hashlib
+
+    digest = hashlib.pbkdf2_hmac(
+        "sha256", os.fsencode(value), os.fsencode(f"weightsmith {name}"), 100_000, 16
+    )
+    return f"${{env{'-part' if is_part else ''}:{name}:{digest.hex()}}}"
+
+
+def is_key(name: str, value: str) -> bool:
+    """Whether a variable is plainly a credential, and is to be kept out even of the artifacts' own bytes."""
+    is_named = _SECRET_NAME.search(name) or name.upper().endswith("_KEY")
+    return bool(is_named and _KEY_LIKE.fullmatch(value))
 
 
 class Secrets:
     def __init__(self, *data: Any) -> None:
-        """`data` is jobs, settings or plain data."""
+        """`data` is jobs, settings, plain data, or lists of EnvText."""
+        listed = (each.env_texts if isinstance(each, Job) else each for each in data)
+        texts = [
+            each
+            for items in listed
+            if isinstance(items, list | tuple)
+            for each in items
+            if isinstance(each, EnvText)
+        ]
+        # What is recorded for each text from the environment, and the name of each variable by its value.
+        self._recorded = {each.text: each.shown for each in texts}
+        self._names = {value: name for each in texts for name, value in each.values.items()}
         # Each URL that has something to hide, as it may be shown.
         self._urls: dict[str, str] = {}
         # Passwords and signatures; and all the values of queries, whatever they are called.
@@ -44,26 +80,41 @@ class Secrets:
                     self._learn(url)
 
     def hide(self, text: str, is_variable: bool = False) -> str:
-        """A variable is what URLs are made from, so in one, any value of a query counts."""
+        """For a message or a log. With `is_variable`, see `hide_in`."""
+        text = self._without_urls(text, is_variable)
+        for value in sorted(self._names, key=len, reverse=True):
+            if len(value) >= SHORTEST_WORD:
+                text = text.replace(value, f"${self._names[value]}")
+        return text
+
+    def hide_in(self, data: Any, is_variable: bool = False) -> Any:
+        """For a recipe's keys. In `project.vars`, which URLs are made from, any value of a query counts."""
+        data = self.with_placeholders(data)
+        if self._urls or "://" in repr(data):
+            return _mapped(data, lambda text: self._without_urls(text, is_variable))
+        return data
+
+    def with_placeholders(self, data: Any) -> Any:
+        """A recipe's keys, with variables' names and digests for the text that came from them."""
+        if not self._recorded:
+            return data
+        return _mapped(data, lambda text: self._recorded.get(text, text), with_keys=False)
+
+    def hide_echoes(self, data: Any) -> Any:
+        """For what a format reports. That is full of names, so only a value that looks like a key counts."""
+        keys = [value for value in self._names if _KEY_LIKE.fullmatch(value)]
+        if not (keys or self._urls or "://" in repr(data)):
+            return data
+        return _mapped(data, lambda text: _without(keys, self._without_urls(text, False)))
+
+    def _without_urls(self, text: str, is_variable: bool) -> str:
         if not self._urls:
             return redact(text)
         # Whole first, because a space in a password or a query would end the URL for `redact`.
         for url in sorted(self._urls, key=len, reverse=True):
             text = text.replace(url, self._urls[url])
-        words = [
-            word for word in (self._values if is_variable else self._keys) if len(word) >= _SHORTEST_WORD
-        ]
+        words = [word for word in (self._values if is_variable else self._keys) if len(word) >= SHORTEST_WORD]
         return _without([*self._phrases, *words, *(self._keys if is_variable else ())], redact(text))
-
-    def hide_in(self, data: Any, is_variable: bool = False) -> Any:
-        return self._hide_in(data, is_variable) if self._urls or "://" in repr(data) else data
-
-    def _hide_in(self, data: Any, is_variable: bool = False) -> Any:
-        if isinstance(data, dict):
-            return {self._hide_in(key): self._hide_in(value, is_variable) for key, value in data.items()}
-        if isinstance(data, list | tuple):
-            return [self._hide_in(item, is_variable) for item in data]
-        return self.hide(data, is_variable) if isinstance(data, str) else data
 
     def hide_in_file(self, path: Path) -> None:
         """In place, because a worker may still have the log open."""
@@ -77,16 +128,18 @@ class Secrets:
     def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Pass on the blocks of a release's file, and refuse it if it holds a secret."""
         # Short texts are not searched for, since gigabytes of weights hold every one of them by chance.
-        texts = [phrase for phrase in self._phrases if len(phrase) > _SHORTEST_WORD]
+        texts = [phrase for phrase in self._phrases if len(phrase) > SHORTEST_WORD]
         texts += [key for key in self._keys if len(key) >= _SHORTEST_UNIQUE]
-        wanted, tail = [text.encode(errors="replace") for text in texts], b""
+        what = dict.fromkeys(texts, "the password or signature of a URL")
+        what |= {value: f"the value of ${key}" for value, key in self._names.items() if is_key(key, value)}
+        wanted, tail = {text.encode(errors="replace"): words for text, words in what.items()}, b""
         for block in blocks:
             if wanted:
                 seen = tail + block
-                if any(each in seen for each in wanted):
+                if found := next((wanted[each] for each in wanted if each in seen), None):
                     raise WeightsmithError(
-                        f"{name} holds the password or signature of a URL, so it is not released. Look for "
-                        "the URL in the artifact's keys or in what a command writes, and leave it out."
+                        f"{name} holds {found}, so it is not released. Look for it in the artifact's keys "
+                        "or in what a command writes, and leave it out."
                     )
                 tail = seen[-max(map(len, wanted)) :]
             yield block
@@ -121,6 +174,17 @@ def _without(words: Iterable[str], text: str) -> str:
         after = r"(?![^\W_])" if before and word[-1].isalnum() else ""
         text = re.sub(before + re.escape(word) + after, HIDDEN, text)
     return text
+
+
+def _mapped(data: Any, change: Callable[[str], str], with_keys: bool = True) -> Any:
+    if isinstance(data, dict):
+        return {
+            _mapped(key, change) if with_keys else key: _mapped(value, change, with_keys)
+            for key, value in data.items()
+        }
+    if isinstance(data, list | tuple):
+        return [_mapped(item, change, with_keys) for item in data]
+    return change(data) if isinstance(data, str) else data
 
 
 def _strings(data: Any) -> Iterator[str]:

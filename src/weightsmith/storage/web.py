@@ -11,6 +11,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.storage.filesystems import open_filesystem
 from weightsmith.storage.origins import OnProgress
 from weightsmith.storage.partials import PartialFile
+from weightsmith.storage.receipts import Receipt
 from weightsmith.storage.transfers import ChangedError
 from weightsmith.storage.urls import public_url
 
@@ -26,6 +27,7 @@ class WebOrigin:
         self._system, self._path = open_filesystem(url)
         self._file = unquote(self._path.partition("?")[0].rpartition("/")[2])
         self._validators: dict[str, dict[str, str]] = {}
+        self.tags: dict[str, str] = {}
 
     def look(self) -> str:
         if not self._file and "?" not in self._path:
@@ -43,6 +45,25 @@ class WebOrigin:
         now = sync(self._system.loop, self._head, name) if before else {}
         return any(now.get(key, value) != value for key, value in before.items())
 
+    def differs(self, receipt: Receipt) -> bool | None:
+        # A receipt without tags still needs a question, to see whether the server can be reached.
+        tags = receipt.tags or {self._file: ""}
+        if any(sync(self._system.loop, self._differs, name, tag) for name, tag in tags.items()):
+            return True
+        return False if all(tags.values()) else None
+
+    async def _differs(self, name: str, tag: str) -> bool:
+        header, _, value = tag.partition(": ")
+        # If-Modified-Since would miss a file that is put back with its older date, so we compare dates.
+        condition = {"If-None-Match": value} if header == "ETag" else {}
+        async with await self._request("HEAD", name, condition) as response:
+            pass
+        if not response.ok:
+            # A URL may be signed for GET alone. The body is not read.
+            async with await self._request("GET", name, condition | {"Range": "bytes=0-0"}) as response:
+                response.raise_for_status()
+        return bool(tag) and response.status != 304 and response.headers.get(header) != value
+
     async def _get(self, name: str, target: PartialFile, on_progress: OnProgress) -> None:
         # One byte early, because a range that starts at the file's end is refused.
         offset = max(target.size - 1, 0)
@@ -57,6 +78,7 @@ class WebOrigin:
                 return await self._get(name, target, on_progress)
             response.raise_for_status()
             self._validators[name] = _validators(response)
+            self.tags[name] = _receipt_tag(response)
             if not (offset and response.status == 206):
                 offset = 0
                 target.start(_tag(response))
@@ -96,6 +118,13 @@ class WebOrigin:
 
 def _validators(response: aiohttp.ClientResponse) -> dict[str, str]:
     return {key: response.headers[key] for key in _VALIDATORS if key in response.headers}
+
+
+def _receipt_tag(response: aiohttp.ClientResponse) -> str:
+    """A header that will differ if the file does, as `NAME: VALUE`. Empty if there is none."""
+    if tag := response.headers.get("ETag"):
+        return f"ETag: {tag}"
+    return f"Last-Modified: {date}" if (date := _tag(response)) else ""
 
 
 def _tag(response: aiohttp.ClientResponse) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ from weightsmith.tasks.invocation import Invocation
 
 if TYPE_CHECKING:
     from weightsmith.engine.builder import Builder
+    from weightsmith.tasks.early import EarlyRunner
 
 _DOCS = {
     "report": "write an HTML report on the artifacts",
@@ -40,12 +41,12 @@ class _IsFresh:
     # doit asks for this once per task, and working it out takes longer than the check.
     __signature__ = inspect.signature(lambda task, values: None)
 
-    def __init__(self, records: Records, plan: Plan) -> None:
-        self._records, self._plan = records, plan
+    def __init__(self, fresh_digest: Callable[[Plan], str | None], plan: Plan) -> None:
+        self._fresh_digest, self._plan = fresh_digest, plan
 
     def __call__(self, task: Any, values: Mapping[str, Any]) -> bool:
         # After a kill, the values that doit has saved may be older than our record.
-        digest = self._records.fresh_digest(self._plan)
+        digest = self._fresh_digest(self._plan)
         return digest is not None and digest == values.get("digest")
 
     def __repr__(self) -> str:
@@ -62,8 +63,10 @@ class _Cleaning(PythonAction):  # type: ignore[misc]
 
 
 class Actions:
-    def __init__(self, project: Project, run: Invocation, options: Mapping[str, Any]) -> None:
-        self._project, self._run = project, run
+    def __init__(
+        self, project: Project, run: Invocation, options: Mapping[str, Any], early: EarlyRunner | None
+    ) -> None:
+        self._project, self._run, self._early = project, run, early
         self._parallel = max(int(options.get("num_process") or 1), 1)
         self._afresh = bool(options.get("always"))
         self._records = Records(project)
@@ -84,7 +87,7 @@ class Actions:
             "name": job.name,
             "doc": f"{job.file} ({job.format})",
             "actions": [(self._build, [recipe, plan])],
-            "uptodate": [_IsFresh(self._records, plan)],
+            "uptodate": [_IsFresh(self._fresh_digest, plan)],
             "clean": self.clean(job.recipe, job.name) if with_clean else (),
             **_SHARED,
         }
@@ -132,7 +135,7 @@ class Actions:
 
     def _build(self, recipe: RecipePlan, plan: Plan, task: Any) -> dict[str, Any] | TaskFailed:
         # doit also gets here when only its own database is out of date.
-        has_work = self._afresh or not self._records.is_fresh(plan)
+        has_work = self._afresh or self._fresh_digest(plan) is None
         if has_work and (read_only := self._read_only()):
             if reason := self._staleness(recipe, plan):
                 return TaskFailed(f"it is stale ({reason}), and {read_only}")
@@ -152,8 +155,23 @@ class Actions:
         return {
             "file": portable_path(folder / plan.job.file, self._project.root),
             "manifest": portable_path(folder / plan.manifest_file, self._project.root),
-            "digest": self._records.fresh_digest(plan) or self._recorded_digest(plan),
+            "digest": self._fresh_digest(plan) or self._recorded_digest(plan),
         }
+
+    def _fresh_digest(self, plan: Plan) -> str | None:
+        """The digest of the artifact's files, if its snapshot alone shows that it is up to date."""
+        snapshot = self._records.fresh_snapshot(plan)
+        if snapshot is None or (snapshot.is_remote and self._run.line.command == "run"):
+            return None
+        if snapshot.found and self._early and self._early.has_makers(self._absolute(snapshot.found)):
+            return None
+        return snapshot.digest
+
+    def _make_first(self, task: str, paths: Iterable[str]) -> bool:
+        return self._early is not None and self._early.before_using(task, self._absolute(paths))
+
+    def _absolute(self, paths: Iterable[str]) -> list[str]:
+        return [os.path.join(self._project.root, path) for path in paths]
 
     def _read_only(self) -> str | None:
         folder = self._project.artifacts_dir
@@ -194,7 +212,9 @@ class Actions:
             if self._builder is None:
                 from weightsmith.engine.builder import Builder
 
-                self._builder = Builder(self._project, self._parallel, self._afresh)
+                self._builder = Builder(
+                    self._project, self._parallel, self._afresh, make_first=self._make_first
+                )
                 self._run.resources.callback(self._builder.close)
             return self._builder
 

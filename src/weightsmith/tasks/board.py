@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from weightsmith.engine.activity import Activity
@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 class Board:
     def __init__(self) -> None:
         self.project: Project | None = None
-        # All by task name.
+        # The reporter that doit has made, if it is ours.
+        self.reporter: Any = None
+        # All by task name. A task that was run early is reported once.
+        self.outcomes: dict[str, str] = {}
+        self.new_warnings: dict[str, int] = {}
         self.plans: dict[str, Plan] = {}
         self.running: dict[str, Activity] = {}
         # How many warnings each artifact has that needed no work.

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,11 +47,16 @@ def read_command_line(argv: Sequence[str]) -> CommandLine:
     return CommandLine(name, list(arguments), assignments, dict(given))
 
 
-def configured(line: CommandLine) -> dict[str, Any]:
-    """The options of `run` that doit.cfg or pyproject.toml sets, in the folder where doit was started."""
+def config_files() -> dict[str, Any]:
+    """The sections of doit.cfg and pyproject.toml, in the folder where doit was started."""
     config = DoitConfig()
     with contextlib.chdir(get_initial_workdir() or "."):
-        config.loads(filter(os.path.exists, ("pyproject.toml", "doit.cfg") if line.command == "run" else ()))
-    values = config.as_dict()["GLOBAL"] | config.as_dict()["run"]
+        config.loads(filter(os.path.exists, ("pyproject.toml", "doit.cfg")))
+    return dict(config.as_dict())
+
+
+def configured(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `run` that these sections set."""
+    values = sections.get("GLOBAL", {}) | sections.get("run", {})
     options = (CmdOption(option) for option in Run.cmd_options if option["name"] in values)
     return {option.name: option.str2type(values[option.name]) for option in options}

@@ -70,7 +70,11 @@ class _Collector(Reporter):
 
     def complete_run(self) -> None:
         super().complete_run()
-        Path(_results_file).write_bytes(msgspec.json.encode(self.results, enc_hook=str))
+        # A task that was run early is reported again when doit gets to it.
+        results: dict[str, Result] = {}
+        for result in self.results:
+            results.setdefault(result.task, result)
+        Path(_results_file).write_bytes(msgspec.json.encode(list(results.values()), enc_hook=str))
 
 
 _results_file = ""

@@ -14,15 +14,17 @@ from typing import Any
 
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.engine.project.project import SETTINGS_KEYS, Project
+from weightsmith.engine.project.state import State
 from weightsmith.engine.recovery import recover
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.actions import Actions
 from weightsmith.tasks.checker import RecordedPath
-from weightsmith.tasks.command_line import configured
+from weightsmith.tasks.command_line import config_files, configured
+from weightsmith.tasks.early import EarlyRunner
 from weightsmith.tasks.invocation import invocation
-from weightsmith.tasks.makers import artifacts_at
+from weightsmith.tasks.makers import AllTasks, artifacts_at
 from weightsmith.tasks.user_tasks import UserTasks
 
 Task = dict[str, Any]
@@ -37,24 +39,30 @@ class Graph:
         run = invocation(root)
         self._line = run.line
         self._config = namespace.get("DOIT_CONFIG", {})
-        self._user = UserTasks(namespace, ours, self._line.arguments)
-        self._project = Project(
-            root, [text for text in self._line.assignments if self._is_override(text, root)]
-        )
+        sections = config_files() if self._line.command == "run" else {}
+        options = {**configured(sections), **self._config, **self._line.options}
+        self._user = UserTasks(namespace, ours, self._line.arguments, sections)
+        everything = AllTasks(root, self._user)
+        self._early = None
+        if self._line.command == "run" and not (run.read_only or options.get("single")):
+            self._early = EarlyRunner(everything, options, run.resources, State(root).folder)
+        # Cleared while recipes are composed only because a task that may not run depends on them.
+        self._makes_inputs = True
+        overrides = [text for text in self._line.assignments if self._is_override(text, root)]
+        self._project = Project(root, overrides, self._before_composing)
         for stem, file in self._project.files.items():
             self._user.refuse_clash(stem, file)
         run.tolerate_a_full_disk()
         if run.holds_lock:
             recover(self._project)
-        self._actions = Actions(
-            self._project, run, {**configured(self._line), **self._config, **self._line.options}
-        )
+        self._actions = Actions(self._project, run, options, self._early)
         # Paths as the user's own tasks would spell them.
         self._prefix = "" if Path.cwd() == root else f"{root.as_posix()}/"
         self._artifacts = self._spelled(self._project.settings.project.artifacts_dir)
         self._artifacts_at = cache(partial(artifacts_at, self._project))
         self._chosen: dict[str, tuple[RecipePlan, set[str]]] = {}
         self._project_tasks: dict[str, list[Plan]] = {}
+        everything.attach(self._project, self._artifact_task)
 
     def tasks(self) -> Iterator[Task]:
         self._choose()
@@ -88,6 +96,10 @@ class Graph:
         if line.command == "forget" and not (has_choice or line.options.keys() & _FORGET_CHOICES):
             forget_everything()
 
+    def _before_composing(self, path: str) -> None:
+        if self._early and self._makes_inputs:
+            self._early.before_composing(path)
+
     def _is_override(self, text: str, root: Path) -> bool:
         first = text.partition("=")[0].lstrip("+~").partition(".")[0]
         return bool(
@@ -113,11 +125,25 @@ class Graph:
                 for problem in project.passed_over.values():
                     print(redact(f"warning: {problem}"), file=sys.stderr)
                 self._project_tasks = {name: [] for name in _PROJECT_TASKS if name not in self._user.names}
+        self._compose_for_users_tasks(words)
         # doit wants every dependency to exist, also those of tasks that won't run.
+        self._makes_inputs = False
         for name in self._user.task_deps:
             self._want(name)
         for path in self._user.spellings:
             self._want_file(path)
+        self._makes_inputs = True
+
+    def _compose_for_users_tasks(self, words: list[str]) -> None:
+        """Compose the recipes that those of the user's tasks need which this command runs."""
+        if self._early is None or not self._user.names:
+            return
+        plans = (recipe.plans[name] for recipe, names in self._chosen.values() for name in names)
+        running = self._user.makers_of([*words, *(path for plan in plans for path in self._inputs(plan))])
+        running += [name for word in words or ["*"] for name in fnmatch.filter(self._user.names, word)]
+        needed = {each for name in running for each in self._early.look_at(name)}
+        for name in needed.intersection(_PROJECT_TASKS):
+            self._want(name)
 
     def _is_users(self, word: str) -> bool:
         user = self._user
@@ -175,35 +201,30 @@ class Graph:
         group: Task = {"basename": recipe.name, "name": None, "doc": ", ".join(recipe.plans)}
         if not recipe.default:
             group["doc"] += " (only when asked for)"
-        is_clean = self._line.command == "clean"
-        if is_clean and self._line.arguments:
+        if self._line.command == "clean" and self._line.arguments:
             group["clean"] = self._actions.clean_leftovers(recipe.name)
         folder = f"{self._artifacts}/{recipe.name}"
         yield group | {"targets": sorted(self._user.spellings.get(os.path.abspath(folder), ()))}
-        for name, plan in recipe.plans.items():
-            if name in names:
-                inputs = self._inputs(plan)
-                makers = [
-                    other.task
-                    for path in inputs
-                    for _, other in self._artifacts_at(path)
-                    if other is not plan
-                ]
-                # A command's script may be generated too.
-                named = [
-                    self._spelled(word)
-                    for word in plan.job.options.get("run", ())
-                    if isinstance(word, str) and word.strip("./")
-                ]
-                targets = [f"{folder}/{plan.job.file}", f"{folder}/{plan.manifest_file}"]
-                parents = [f"{folder}/{other.file}" for other in plan.job.needs]
-                yield self._actions.artifact_task(recipe, plan, is_clean) | {
-                    # Leave out an input that is also the target. The build refuses it more clearly than
-                    # doit's cycle error.
-                    "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],
-                    "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of([*inputs, *named])])),
-                    "targets": self._with_users_spellings(targets),
-                }
+        yield from (self._artifact_task(recipe, plan) for name, plan in recipe.plans.items() if name in names)
+
+    def _artifact_task(self, recipe: RecipePlan, plan: Plan) -> Task:
+        folder, inputs = f"{self._artifacts}/{recipe.name}", self._inputs(plan)
+        makers = [other.task for path in inputs for _, other in self._artifacts_at(path) if other is not plan]
+        # A command's script may be generated too.
+        named = [
+            self._spelled(word)
+            for word in plan.job.options.get("run", ())
+            if isinstance(word, str) and word.strip("./")
+        ]
+        targets = [f"{folder}/{plan.job.file}", f"{folder}/{plan.manifest_file}"]
+        parents = [f"{folder}/{other.file}" for other in plan.job.needs]
+        return self._actions.artifact_task(recipe, plan, self._line.command == "clean") | {
+            # Leave out an input that is also the target. The build refuses it more clearly than doit's cycle
+            # error.
+            "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],
+            "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of([*inputs, *named])])),
+            "targets": self._with_users_spellings(targets),
+        }
 
     def _with_users_spellings(self, targets: list[str]) -> list[str]:
         """Also the files inside a folder that their tasks name, so that doit orders those after ours."""

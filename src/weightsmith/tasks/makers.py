@@ -1,10 +1,69 @@
-"""Which artifacts a path, a folder or a glob stands for, so that what reads them runs after them."""
+"""Which tasks make a path, a folder or a glob, so that what reads it runs after them."""
 
 import os
+from collections.abc import Callable
+from fnmatch import filter as filter_names
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from doit.task import Task, dict_to_task
 
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.engine.project.project import Project
+from weightsmith.errors import WeightsmithError
+from weightsmith.storage.paths import is_inside
+from weightsmith.tasks.user_tasks import UserTasks
+
+
+class AllTasks:
+    """Every task that could be run, ours and the user's. Ours are known once `attach` has been called."""
+
+    def __init__(self, root: Path, user: UserTasks) -> None:
+        self._root, self._user = str(root), user
+        self._project: Project | None = None
+
+    def attach(self, project: Project, task_of: Callable[[RecipePlan, Plan], dict[str, Any]]) -> None:
+        self._project, self._task_of = project, task_of
+
+    def named(self, name: str) -> Task:
+        if name in self._user.names:
+            return self._user.named(name)
+        if self._project is None:
+            raise WeightsmithError(
+                f"the settings read a file that is made from {name}, which needs the settings"
+            )
+        found = self._project.matching(name)
+        for recipe, artifact in found:
+            if recipe.plans[artifact].task == name:
+                keys = self._task_of(recipe, recipe.plans[artifact]) | {"name": name}
+                return dict_to_task({key: value for key, value in keys.items() if key != "basename"})
+        members = [recipe.plans[artifact].task for recipe, artifact in found]
+        return Task(name, None, task_dep=members + filter_names(self._user.names, name), has_subtask=True)
+
+    def needed_by(self, task: Task) -> list[str]:
+        names = [*task.task_dep, *task.wild_dep, *task.setup_tasks, *task.calc_dep]
+        names += [name for path in task.file_dep for name in self.makers_of(path)]
+        return [name for name in dict.fromkeys(names) if name != task.name]
+
+    def makers_of(self, path: str) -> list[str]:
+        """A look at the project's own folder asks for nothing, though every task writes there."""
+        path = os.path.abspath(path)
+        if is_inside(self._root, path):
+            return []
+        return self._user.makers_of([path]) + [plan.task for plan in self._artifacts_in(path)]
+
+    def _artifacts_in(self, path: str) -> list[Plan]:
+        project = self._project
+        if project is None or not is_inside(path, str(project.artifacts_dir)):
+            return []
+        if path == str(project.artifacts_dir):
+            return project.default_plans()
+        owner = Path(path).relative_to(project.artifacts_dir).parts[0]
+        recipes = [recipe for recipe in project.recipes_named(owner) if recipe.name == owner]
+        named = [plan for _, plan in artifacts_at(project, path)] if recipes else []
+        # A file that no plan names may be one that an artifact writes beside its main file.
+        return named or [plan for recipe in recipes for plan in recipe.plans.values()]
 
 
 def artifacts_at(project: Project, pattern: str) -> list[tuple[RecipePlan, Plan]]:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _STYLES = {"built": "green", "restored": "cyan", "checked": "cyan", "failed": "red", "skipped": "yellow"}
 _ORDER = ("built", "restored", "checked", "up to date", "failed", "skipped")
+# The outcome of a task of the user's, which the summary leaves out.
+_THEIRS = "theirs"
 
 
 class Reporter(ConsoleReporter):  # type: ignore[misc]
@@ -29,9 +31,14 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         super().__init__(outstream, options)
         self._terminal = Terminal(outstream)
         self._started = time.monotonic()
-        self._counts: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._width = min(max(map(len, board.plans), default=0), 40)
+
+    def initialize(self, tasks: Any, selected_tasks: Any) -> None:
+        board.reporter = self
+
+    def close(self) -> None:
+        self._terminal.close()
 
     def write(self, text: str) -> None:
         self._terminal.write(text)
@@ -39,13 +46,13 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
     def execute_task(self, task: Any) -> None:
         if _is_ours(task):
             self._terminal.watch()
-        else:
+        elif _is_news(task, _THEIRS):
             super().execute_task(task)
 
     def skip_uptodate(self, task: Any) -> None:
         if task.name in board.plans:
-            self._up_to_date(task.name, None)
-        else:
+            _is_news(task, "up to date")
+        elif _is_news(task, _THEIRS):
             super().skip_uptodate(task)
 
     def add_success(self, task: Any) -> None:
@@ -54,38 +61,41 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         if _is_ours(task) and "note" in task.meta:
             self.write(f"{self._terminal.styled(task.name.ljust(8), 'green')}  {task.meta['note']}\n")
         elif report and (report.rechecked or report.result.outcome != "fresh"):
-            self._line(
-                "checked" if report.rechecked else report.result.outcome, task.name, self._figures(report)
-            )
-            for warning in warnings_in(report.checks):
-                self._counts["warning"] += 1
-                self._warning(f"{task.name.ljust(self._width)}  {escape_controls(describe(warning))}")
-        elif task.name in board.plans:
-            self._up_to_date(task.name, report)
+            word = "checked" if report.rechecked else report.result.outcome
+            if _is_news(task, word):
+                self._line(word, task.name, self._figures(report))
+                board.new_warnings[task.name] = len(warnings_in(report.checks))
+                for warning in warnings_in(report.checks):
+                    self._warning(f"{task.name.ljust(self._width)}  {escape_controls(describe(warning))}")
+        elif task.name in board.plans and _is_news(task, "up to date") and report:
+            board.warnings[task.name] = len(warnings_in(report.checks))
 
     def add_failure(self, task: Any, fail: Any) -> None:
         is_unmet = isinstance(fail, UnmetDependency)
         if _is_ours(task):
             self._show_warnings(report_of(task))
             message = f"needs {fail.message}" if is_unmet else fail.get_msg().strip()
-            self._line("skipped" if is_unmet else "failed", task.name, message.replace("\n", "\n" + " " * 10))
+            if _is_news(task, word := "skipped" if is_unmet else "failed"):
+                self._line(word, task.name, message.replace("\n", "\n" + " " * 10))
         elif not (is_unmet and not task.actions):
             super().add_failure(task, fail)
 
     def complete_run(self) -> None:
-        self._terminal.close()
+        self.close()
         super().complete_run()
-        counts = ", ".join(f"{self._counts[word]} {word}" for word in _ORDER if self._counts[word])
+        tally = Counter(board.outcomes.values())
+        counts = ", ".join(f"{tally[word]} {word}" for word in _ORDER if tally[word])
         if counts:
-            total = self._counts["warning"] + self._counts["earlier warning"]
+            fresh = (task for task, word in board.outcomes.items() if word == "up to date")
+            earlier = sum(board.warnings.get(task, 0) for task in fresh)
+            total = earlier + sum(board.new_warnings.values())
             warnings = f", {counted(total, 'warning')}" if total else ""
-            hint = " (`weightsmith status` lists them)" if self._counts["earlier warning"] else ""
+            hint = " (`weightsmith status` lists them)" if earlier else ""
             self.write(f"{counts}{warnings} in {time.monotonic() - self._started:.1f} s{hint}\n")
         elif board.project and not board.project.files:
             self.write("recipes/ holds no recipe yet. Make one with: weightsmith init CHECKPOINT\n")
 
     def _line(self, word: str, task: str, rest: str) -> None:
-        self._counts[word] += 1
         self.write(
             f"{self._terminal.styled(word.ljust(8), _STYLES[word])}  {task.ljust(self._width)}  {rest}\n"
         )
@@ -98,12 +108,6 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 
     def _warning(self, text: str) -> None:
         self.write(f"{self._terminal.styled('warning ', 'yellow')}  {text}\n")
-
-    def _up_to_date(self, task: str, report: ShownResult | None) -> None:
-        self._counts["up to date"] += 1
-        self._counts["earlier warning"] += (
-            len(warnings_in(report.checks)) if report else board.warnings.get(task, 0)
-        )
 
     def _figures(self, report: ShownResult) -> str:
         share = f"{report.size / report.source_size:.0%} of source" if report.source_size else ""
@@ -119,6 +123,13 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 def report_of(task: Any) -> ShownResult | None:
     report: ShownResult | None = task.meta.get("report") if _is_ours(task) else None
     return report
+
+
+def _is_news(task: Any, outcome: str) -> bool:
+    """Note a task's outcome. False if it has one already, from being run early."""
+    is_news = task.name not in board.outcomes
+    board.outcomes.setdefault(task.name, outcome)
+    return is_news
 
 
 def _is_ours(task: Any) -> bool:

@@ -15,10 +15,14 @@ from weightsmith.errors import WeightsmithError
 class UserTasks:
     """doit shows no creator what the others make, so the user's creators are called once more here."""
 
-    def __init__(self, namespace: Mapping[str, Any], ours: object, arguments: Sequence[str]) -> None:
+    def __init__(
+        self, namespace: Mapping[str, Any], ours: object, arguments: Sequence[str], config: Mapping[str, Any]
+    ) -> None:
+        """`config` has the sections of doit's own configuration files."""
+        self._arguments, self._config = list(arguments), config
         theirs = {name: value for name, value in namespace.items() if value is not ours}
         self._dodo = Path(namespace["__file__"])
-        self._tasks = load_tasks(theirs, allow_delayed=True, args=list(arguments))
+        self._tasks = load_tasks(theirs, allow_delayed=True, args=list(arguments), config=config)
         self.names = {task.name for task in self._tasks}
         # The user's task for each target, and how their tasks spell each dependency. To doit, ./a is not a.
         self._makers = {os.path.abspath(target): task.name for task in self._tasks for target in task.targets}
@@ -40,6 +44,15 @@ class UserTasks:
     def take_arguments(self) -> bool:
         """Whether a word that names no task may still be right."""
         return any(task.params or task.creator_params or task.pos_arg or task.loader for task in self._tasks)
+
+    def named(self, name: str) -> Any:
+        """The task, with the parameters that doit would give it."""
+        task = next(task for task in self._tasks if task.name == name)
+        task.cfg_values = self._config.get(f"task:{name}")
+        if name in self._arguments:
+            rest = task.init_options(self._arguments[self._arguments.index(name) + 1 :])
+            task.pos_arg_val = rest if task.pos_arg and task.pos_arg_val is None else task.pos_arg_val
+        return task
 
     def is_target(self, word: str) -> bool:
         return os.path.abspath(word) in self._makers

@@ -1,40 +1,38 @@
 """Starting another program so that every Python among its processes is watched."""
 
 import os
-import re
 import shlex
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from weightsmith.watching.hooks.journal import COMMAND, PROTECTED
+from weightsmith.watching.hooks.inputs import InputFolder
+from weightsmith.watching.hooks.journal import COMMAND, INPUTS
+from weightsmith.watching.hooks.launches import PYTHON_PROGRAM, shebang_of
 from weightsmith.watching.startup import launch
 
-_PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _SHIMMED = ("python", "python3", *(f"python3.{minor}" for minor in range(9, 16)))
 
 
 def watched_command(program: Path, arguments: Sequence[str]) -> list[str]:
     """The same command, in a form that lets the hooks in if it is Python with -I, -E or -S."""
-    if _PYTHON.fullmatch(program.name):
+    if PYTHON_PROGRAM.fullmatch(program.name):
         return [str(program), *launch.watched_arguments(list(arguments))]
-    with open(program, "rb") as file:
-        line = file.readline(512)
     # pipx, for one, writes `#!/path/to/python -E`.
-    words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
-    if len(words) == 2 and _PYTHON.fullmatch(os.path.basename(words[0])):
+    words = shebang_of(str(program)).split()
+    if len(words) == 2 and PYTHON_PROGRAM.fullmatch(os.path.basename(words[0])):
         return [words[0], *launch.watched_arguments([words[1], str(program), *arguments])]
     return [str(program), *arguments]
 
 
-def watched_environment(shims: Path, protected: Sequence[Path]) -> dict[str, str]:
+def watched_environment(shims: Path, inputs: InputFolder | None) -> dict[str, str]:
     """The worker's environment, which brings the hooks along by PYTHONPATH.
 
     A shell script may set a PYTHONPATH of its own, so `python` on PATH becomes a script in `shims` that
-    mends it. Python programs are kept from writing to the `protected` files.
+    mends it.
     """
-    environment = {**os.environ, COMMAND: "1", PROTECTED: os.pathsep.join(map(str, protected))}
+    environment = {**os.environ, COMMAND: "1"} | ({INPUTS: "\n".join(inputs)} if inputs else {})
     if os.name != "nt":
         shims.mkdir(parents=True, exist_ok=True)
         for name in _SHIMMED:

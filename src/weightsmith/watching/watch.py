@@ -2,19 +2,20 @@
 
 import ast
 import contextlib
-import gc
 import os
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, FunctionType, ModuleType
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 from weightsmith.watching.hooks import origins
 from weightsmith.watching.hooks.callers import Caller, frames_from, module_of, origin_of_frame
-from weightsmith.watching.hooks.files import FileHooks, files_of_command
+from weightsmith.watching.hooks.files import FileHooks
 from weightsmith.watching.hooks.imports import ImportHooks
 from weightsmith.watching.hooks.journal import JOURNAL, USUAL_PATH, Journal
+from weightsmith.watching.hooks.launches import is_python
 from weightsmith.watching.hooks.origins import busy
 from weightsmith.watching.hooks.variables import VariableHooks
 from weightsmith.watching.modules import modules_of_distribution, usual_path
@@ -28,13 +29,12 @@ class Event(NamedTuple):
     name: str
     # What was there at the time.
     seen: Any
-    # Whether the user's code did it by itself, and not through a library.
-    is_direct: bool
+    # How often the path had been written to by then.
+    writes: int = 0
 
 
 # Events belong to the model, to the present job, or to the module (by its name) whose import caused them.
 _MODEL, _JOB = "<model>", "<job>"
-_MOST_OBJECTS = 20_000
 
 
 class Watch:
@@ -45,21 +45,25 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        self.written: set[str] = set()
+        # For each path that was written to, the stamp or digest that it had before each write.
+        self.written: dict[str, list[Any]] = {}
+        # The paths that the present job has used, and those among them that it replaced before all else.
+        self._used: set[str] = set()
+        self._replaced: set[str] = set()
         self._events: defaultdict[str, dict[Event, None]] = defaultdict(dict)
         self._files = FileHooks(self._report)
         self._imports = ImportHooks(self._report, self._files, usual_path(), every_library=False)
         self._journal: str | None = None
         self._journal_read = 0
+        self._journal_lock = threading.RLock()
         # In a forked child, where to send the events.
         self._forked: Journal | None = None
         # Inside `separately()`, how many calls from our code into the user's were under way at its start.
         self._depth: int | None = None
         self._plugins: set[str] = set()
         self._plugin_makes_model = False
-        # Earlier jobs: their modules, their events, and whether the modules kept something from the call.
-        self._earlier: list[tuple[set[str], dict[Event, None], bool]] = []
-        self._states: dict[str, int] = {}
+        # The events of earlier jobs, each with the code that could have kept what it read.
+        self._earlier: list[tuple[set[str], dict[Event, None]]] = []
 
     def start(self, import_roots: list[str], journal: str) -> None:
         """Make the project importable. Watch this process from now on, and the Pythons that it starts."""
@@ -73,7 +77,7 @@ class Watch:
             os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", Journal(journal)))
         self._files.install()
         self._imports.install()
-        VariableHooks(self._report, self._imports, without_user=False).install()
+        VariableHooks(self._report, self._imports).install()
 
     def follow_plugin(self, location: str, distribution: str, makes_model: bool = False) -> None:
         """Take a plugin's modules for the user's code, wherever they are. Call it before their import.
@@ -89,20 +93,15 @@ class Watch:
             self._plugins |= modules
 
     def next_job(self) -> None:
-        with busy:
-            events = self._events.pop(_JOB, {})
-            if calls := {event: None for event in events if event.kind not in ("uses", "import", "absent")}:
-                modules = self._modules_in(events)
-                has_kept = any(_state_of(name) != self._states.get(name) for name in modules)
-                self._earlier.append((modules, calls, has_kept))
-            self._states = {}
+        events = self._events.pop(_JOB, {})
+        self._earlier.append(
+            (self._code_of(events), {each: None for each in events if each.kind not in ("uses", "calls")})
+        )
+        self._used, self._replaced = set(), set()
 
     @contextlib.contextmanager
-    def separately(self, original: Callable[[str], str] = str) -> Iterator[None]:
-        """What is read inside counts for this job, and not for the model.
-
-        `original` gives the path that a path stands for, if other processes are given links or copies.
-        """
+    def separately(self) -> Iterator[None]:
+        """What is read inside counts for this job, and not for the model."""
         with busy:
             self._read_journal()
             outer, self._depth = self._depth, len(_calls(sys._getframe()))
@@ -110,38 +109,55 @@ class Watch:
             yield
         finally:
             with busy:
-                self._read_journal(original)
+                self._read_journal()
                 self._depth = outer
+
+    @contextlib.contextmanager
+    def command(self, words: list[str], at_original: Callable[[Event], Event]) -> Iterator[None]:
+        """Run another program inside. `at_original` turns an event on a copy into one on its original."""
+        if self._journal is None:
+            yield
+            return
+        earlier, self._events[_JOB], ours = self._events[_JOB], {}, set(self.written)
+        try:
+            with self.separately():
+                with busy:
+                    self._files.note_launch(words, None)
+                yield
+        finally:
+            events = list(self._events[_JOB])
+            if Event("start", "", None) not in events:
+                # No Python has reported: it may be too old, or run in a container.
+                pythons = (word for word in words if word.endswith(".py") or is_python(word))
+                events += [Event("script", os.path.basename(word), None) for word in pythons][-1:]
+            made = {path for path, before in self.written.items() if before[0] is None} - ours
+            self._events[_JOB] = earlier | {
+                each if each.name in made else at_original(each): None for each in events
+            }
 
     def note_import(self, name: str) -> None:
         """Count the module that a dotted name leads through, though it may have been imported already."""
         if self._journal:
             with busy:
-                self._imports.note(name.replace(":", "."), None)
+                self._imports.note(name := name.replace(":", "."), None)
+                if name.partition(".")[0] not in self._imports.modules:
+                    self._report("calls", name.partition(".")[0], None, None)
 
     def note_arguments(self, arguments: Iterable[object]) -> None:
         """Count the files that a target's arguments name: it may hand them to a reader that we can't see."""
         if self._journal:
             self._files.note_words(list(arguments))
 
-    def note_command(self, words: Iterable[object]) -> None:
-        """Count the files that a command line names, unless the command changes them."""
-        if self._journal:
-            with busy:
-                for path in files_of_command(list(words), None):
-                    self._report("either", path, self._files.settled_stamp(path), None)
-
     def events(self, with_model: bool) -> list[Event]:
         """All that counts for the present job so far."""
         with busy:
             self._read_journal()
-            own = self._events[_JOB]
-            modules, found = self._modules_in(own), dict(own)
-            has_read = any(event.kind in ("read", "either") for event in own)
-            # A function that has cached what it read for an earlier job doesn't read it again.
-            for earlier, calls, has_kept in self._earlier:
-                if (has_kept or not has_read) and not modules.isdisjoint(earlier):
-                    found |= calls
+            found = dict(self._events[_JOB])
+            code = self._code_of(found)
+            # Code may keep what it has read for an earlier job, and never read it again.
+            for earlier, events in self._earlier:
+                if not code.isdisjoint(earlier):
+                    found |= events
             if with_model:
                 found |= self._events[_MODEL]
             for name in self._modules_in(found):
@@ -152,15 +168,27 @@ class Watch:
         if self._forked:
             self._forked.report(kind, name, seen, caller)
         elif kind == "write":
-            self.written.add(name)
+            # A child's events that came before it must be taken before it.
+            self._read_journal()
+            self._add(kind, name, seen, [])
         else:
             owner = self._imports.compiling or self._owner(caller)
-            event = Event(kind, name, seen, caller is None or caller.is_direct)
-            self._events[owner][event] = None
-            if owner == _JOB and self._depth is None and self._plugin_makes_model:
-                self._events[_MODEL][event] = None
-            if owner == _JOB and kind in ("read", "either", "list", "probe", "env"):
-                self._remember_states()
+            is_shared = owner == _JOB and self._depth is None and self._plugin_makes_model
+            self._add(kind, name, seen, [owner, _MODEL] if is_shared else [owner])
+
+    def _add(self, kind: str, name: str, seen: Any, owners: list[str]) -> None:
+        if kind == "write":
+            is_whole, before = seen
+            # A file that the job replaces unseen holds only the job's work. One that it creates may be made
+            # only if it is missing, so that one counts.
+            if is_whole and before and name not in self._used:
+                self._replaced.add(name)
+            self.written.setdefault(name, []).append(before)
+        elif name not in self._replaced:
+            for owner in owners:
+                self._events[owner][Event(kind, name, seen, len(self.written.get(name, ())))] = None
+        if kind != "either":
+            self._used.add(name)
 
     def _owner(self, caller: Caller | None) -> str:
         calls = _calls(sys._getframe())
@@ -186,36 +214,21 @@ class Watch:
                 waiting += self._events[event.name]
         return found
 
-    def _remember_states(self) -> None:
-        """Note what the modules hold before the job's first read, to see later whether they kept it."""
-        for name in self._imports.modules.keys() - self._states.keys():
-            self._states[name] = _state_of(name)
+    def _code_of(self, events: Collection[Event]) -> set[str]:
+        """The modules that a job has called in this process: the user's, and the libraries that it names."""
+        return self._modules_in(events) | {event.name for event in events if event.kind == "calls"}
 
-    def _read_journal(self, original: Callable[[str], str] = str) -> None:
+    def _read_journal(self) -> None:
         if self._journal is None or self._forked:
             return
-        with open(self._journal, "rb") as file:
+        with self._journal_lock, open(self._journal, "rb") as file:
             file.seek(self._journal_read)
-            lines = file.read().split(b"\n")[:-1]
-        self._journal_read += sum(map(len, lines)) + len(lines)
-        # Outside `separately()`, it may be the model or the job's plugin that has started the process.
-        owners = [_JOB] if self._depth is not None else [_MODEL, _JOB] if self._plugins else [_MODEL]
-        events = [Event(*ast.literal_eval(line.decode())) for line in lines]
-        written = {event.name for event in events if event.kind == "write"}
-        self.written |= written
-        for event in (event for event in events if event.kind != "write"):
-            if event.kind != "link" and event.name not in written:
-                event = _at_original(event, original)
-            for owner in owners:
-                self._events[owner][event] = None
-
-
-def _at_original(event: Event, original: Callable[[str], str]) -> Event:
-    if event.kind != "list":
-        return event._replace(name=original(event.name))
-    folder = os.path.normpath(original(os.path.join(event.name, "")))
-    # The original folder may hold its files under other names, so it is listed again.
-    return event if folder == event.name else event._replace(name=folder, seen=None)
+            # Outside `separately()`, it may be the model or the job's plugin that has started the process.
+            owners = [_JOB] if self._depth is not None else [_MODEL, _JOB] if self._plugins else [_MODEL]
+            for line in file.read().split(b"\n")[:-1]:
+                self._journal_read += len(line) + 1
+                kind, name, seen = ast.literal_eval(line.decode())
+                self._add(kind, name, seen, owners)
 
 
 def _calls(frame: FrameType) -> list[list[FrameType]]:
@@ -228,21 +241,6 @@ def _calls(frame: FrameType) -> list[list[FrameType]]:
         elif origin == origins.OURS and calls[-1]:
             calls.append([])
     return [call for call in calls if call]
-
-
-def _state_of(name: str) -> int:
-    """A number that changes when a module's variables, classes, closures or caches gain an object."""
-    variables = getattr(sys.modules.get(name), "__dict__", {})
-    waiting = [value for key, value in variables.items() if not key.startswith("__")]
-    seen = {id(variables), id(variables.get("__builtins__"))}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        if id(item := waiting.pop()) not in seen:
-            seen.add(id(item))
-            home = item.__module__ if type(item) in (type, FunctionType) else type(item).__module__
-            if home in (name, "builtins", "collections", "functools") and type(item) is not ModuleType:
-                waiting += gc.get_referents(item)
-    # If there is too much to look through, assume that something has changed.
-    return hash((frozenset(seen), os.urandom(8) if waiting else None))
 
 
 watch = Watch()

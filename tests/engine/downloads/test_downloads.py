@@ -24,7 +24,7 @@ def test_a_file_is_downloaded_once_with_progress(web, get):
 
 
 def test_threads_share_one_download(web, tmp_path):
-    downloads = Downloads(tmp_path, refresh=True)
+    downloads = Downloads(tmp_path, "refresh")
     with ThreadPoolExecutor(4) as pool:
         paths = set(pool.map(lambda _: downloads.locate(web.net, None, Activity()), range(4)))
     assert len(paths) == len(web.requests) == 1
@@ -32,24 +32,24 @@ def test_threads_share_one_download(web, tmp_path):
 
 def test_an_unpinned_file_is_looked_at_again_only_on_request(web, get):
     before = stamp(get(web.net))
-    assert stamp(get(web.net, refresh=True)) == before
+    assert stamp(get(web.net, network="refresh")) == before
     web.files["net.safetensors"] = weights(2)
     assert get(web.net).read_bytes() == weights()
-    assert get(web.net, refresh=True).read_bytes() == weights(2)
+    assert get(web.net, network="refresh").read_bytes() == weights(2)
 
 
 def test_a_failed_refresh_keeps_the_old_download(web, get):
     get(web.net)
     web.faults = ["cut"] * 4
     with pytest.raises(WeightsmithError, match="broke before the end"):
-        get(web.net, refresh=True)
-    assert get(web.net, allowed=False).read_bytes() == weights()
+        get(web.net, network="refresh")
+    assert get(web.net, network="ask").read_bytes() == weights()
 
 
 def test_a_pinned_file_needs_no_network_under_any_signature(web, get):
     pin = sha256(weights())
     path = get(f"{web.net}?sig=one", pin)
-    assert get(f"{web.net}?sig=two", pin.upper(), refresh=True) == path
+    assert get(f"{web.net}?sig=two", pin.upper(), network="refresh") == path
     assert len(web.requests) == 1
 
 
@@ -168,7 +168,7 @@ def test_a_pinned_index_does_not_vouch_for_shards_under_another_query(web, get):
     first = get(url, pin)
     web.files |= sharded(value=2)
     assert contents(get(f"{url}?version=2", pin)) == sharded(value=2)
-    assert contents(first) == contents(get(url, pin, allowed=False)) == sharded()
+    assert contents(first) == contents(get(url, pin, network="ask")) == sharded()
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_an_index_with_a_bad_shard_leaves_nothing(web, get, shard, message):
 
 def test_a_command_that_may_not_download_does_not(web, get):
     with pytest.raises(NotDownloadedError):
-        get(web.net, allowed=False)
+        get(web.net, network="ask")
     assert web.requests == []
 
 
@@ -221,3 +221,34 @@ def test_s3_names_its_extra(get, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(WeightsmithError, match=r"needs s3fs.*'s3' extra"):
         get("s3://bucket/net.pt")
+
+
+def test_a_shard_that_changes_under_the_same_index_is_seen(web, get):
+    web.use_etags()
+    web.files |= sharded()
+    url = f"{web.url}/model.safetensors.index.json"
+    get(url)
+    web.files["two.safetensors"] = weights(2, "b")
+    assert contents(get(url, network="download"))["two.safetensors"] == weights(2, "b")
+
+
+def test_a_server_that_refuses_head_is_asked_for_one_byte(web, get):
+    web.use_etags()
+    get(web.net)
+    web.faults = [403]
+    get(web.net, network="download")
+    assert web.sent[1:] == [1]
+    web.files["net.safetensors"], web.faults = weights(2), [403]
+    assert get(web.net, network="download").read_bytes() == weights(2)
+
+
+def test_a_folder_of_another_file_system_is_asked_for_its_files_and_their_dates(get, tmp_path):
+    (folder := tmp_path / "remote").mkdir()
+    (folder / "a.safetensors").write_bytes(weights())
+    get(folder.as_uri())
+    assert get(folder.as_uri(), network="ask")
+    (folder / "model.safetensors").write_bytes(weights(2))
+    assert contents(get(folder.as_uri(), network="download")) == {"model.safetensors": weights(2)}
+    (folder / "model.safetensors").write_bytes(weights(3, size=5))
+    with pytest.raises(NotDownloadedError, match="has changed on the server"):
+        get(folder.as_uri(), network="ask")

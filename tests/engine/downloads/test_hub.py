@@ -36,11 +36,11 @@ def test_hub_folders_and_indexes(hub, get, tail):
 def test_a_hub_branch_moves_only_on_request(hub, get):
     get("hf://org/net")
     hub.requests.clear()
-    get("hf://org/net", refresh=True)
+    get("hf://org/net", network="refresh")
     assert not any("resolve" in request for request in hub.requests)
     hub.push("main", {"model.safetensors": weights(2)})
     assert contents(get("hf://org/net")) == {"model.safetensors": weights()}
-    assert contents(get("hf://org/net", refresh=True)) == {"model.safetensors": weights(2)}
+    assert contents(get("hf://org/net", network="refresh")) == {"model.safetensors": weights(2)}
 
 
 def test_the_hubs_own_cache_spares_the_network_unless_it_is_wrong(hub, get):
@@ -161,3 +161,22 @@ def test_the_hubs_telemetry_is_off_although_its_client_was_imported_first(hub, g
 def test_the_real_hub(get):
     path = get("hf://timm/resnet18.a1_in1k")
     assert safetensors.numpy.load_file(path / "model.safetensors")["fc.weight"].shape == (1000, 512)
+
+
+def test_a_branch_is_asked_for_its_commit_and_a_commit_is_not(hub, get, monkeypatch):
+    branch, commit = "hf://org/net/model.safetensors", f"hf://org/net@{hub.first}/model.safetensors"
+    get(branch), get(commit)
+    hub.requests.clear()
+    get(branch, network="download"), get(commit, network="download")
+    assert len(hub.requests) == 1
+
+    hub.sent.clear()
+    hub.push("main", {"model.safetensors": weights(), "README.md": b"a better card"})
+    assert get(branch, network="download").read_bytes() == weights()
+    assert len(weights()) not in hub.sent
+    hub.push("main", {"model.safetensors": weights(2)})
+    assert get(branch, network="download").read_bytes() == weights(2)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    get(branch, activity=(activity := Activity()), network="download")
+    assert "HF_HUB_OFFLINE is set" in activity.warnings[0]

@@ -12,7 +12,10 @@ from weightsmith.schema.source import Source
 
 
 def files_beside(root, url, refresh=False):
-    spec, downloads = ModelSpec(Source(url), {"name": "transformers"}), Downloads(root, refresh)
+    spec, downloads = (
+        ModelSpec(Source(url), {"name": "transformers"}),
+        Downloads(root, "refresh" if refresh else "reuse"),
+    )
     source = OpenSource(spec.source, root, downloads, Activity())
     found = find_kind_files(spec, source, root, downloads, Activity())
     return {name: file.read_bytes() for name, file in found.files.items()}

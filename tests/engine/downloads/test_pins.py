@@ -37,7 +37,7 @@ def test_a_pin_covers_remote_shards_under_any_signature(web, get, pin):
     assert get.kept() == []
     web.files |= sharded()
     assert contents(get(f"{web.url}/{INDEX}?sig=one", pin)) == sharded()
-    assert contents(get(f"{web.url}/{INDEX}?sig=two", pin, allowed=False)) == sharded()
+    assert contents(get(f"{web.url}/{INDEX}?sig=two", pin, network="ask")) == sharded()
 
 
 def test_the_digest_of_an_index_alone_holds_its_shards_to_those_first_seen(web, get, tmp_path, pin):

@@ -235,3 +235,11 @@ def test_a_version_of_an_object_is_honoured(s3, get):
     index, *_ = (put(name, body) for name, body in sharded().items())
     with pytest.raises(WeightsmithError, match="which versions of its shards"):
         get(index)
+
+
+def test_an_object_is_asked_whether_it_has_changed(s3, get):
+    s3.pipe_file("private/asked.safetensors", weights())
+    get(url := "s3://private/asked.safetensors")
+    assert get(url, network="ask").read_bytes() == weights()
+    s3.pipe_file("private/asked.safetensors", weights(2))
+    assert get(url, network="download").read_bytes() == weights(2)

@@ -1,6 +1,7 @@
 """Running jobs on a Dask cluster, with the outcome of a local build."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,9 +16,10 @@ from weightsmith.engine.cluster.scheduler import Scheduler
 from weightsmith.engine.cluster.wanted import Wanted
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.facts import WITHOUT, Facts, Observer, kind_of, name_of
-from weightsmith.engine.places import HOME, HUB, TORCH, anchor_of, shown
+from weightsmith.engine.places import shown
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobOutput, JobRequest
+from weightsmith.engine.run.workers import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.libraries import distributions_of, library_version
@@ -66,7 +68,7 @@ class Cluster:
                 if wanted.extras() != extras:
                     continue
             if isinstance(result, Failed):
-                raise WeightsmithError(result.message + _hint(result.message))
+                raise JobFailedError(result.message + _hint(result.message), self._as_local(result.found))
             if isinstance(result, Unfit):
                 unfit[reply.worker] = result.reason
                 continue
@@ -99,7 +101,8 @@ class Cluster:
         return new
 
     def retire(self) -> None:
-        """Nothing to forget: a worker drops its loaded code when a parcel brings other code."""
+        if self._parts:
+            self._parts[1].generation += 1
 
     def close(self) -> None:
         if self._parts:
@@ -154,8 +157,9 @@ class Cluster:
         there = f"{SITE}/{site_path_of(anchor)}/" if anchor.drive else f"{SITE}/"
         local = {key.replace(f":{there}", f":{anchor.as_posix()}", 1): value for key, value in found.items()}
         for key in local:
-            # The worker downloaded this file itself. It starts to count once this machine has it too.
-            if anchor_of(name_of(key)) in (HUB, TORCH, HOME) and self._observer.observe(key) is None:
+            # The job downloaded or made this file itself. It starts to count once this machine has it too.
+            is_placed = not os.path.isabs(name_of(key)) and not name_of(key).startswith(f"{SITE}/")
+            if kind_of(key).is_path and is_placed and self._observer.observe(key) is None:
                 local[key] = None
         return dict(sorted(local.items()))
 

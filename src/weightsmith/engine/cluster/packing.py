@@ -30,6 +30,8 @@ class Packer:
     def __init__(self, project: Project, store: Store, location: str) -> None:
         self._project, self._store, self._location = project, store, location
         self._command = os.urandom(8).hex()
+        # Raised when an input has changed during a job, so that the workers load their models again.
+        self.generation = 0
         self._digests: dict[tuple[Path, Stamp], str] = {}
         self._bundles: dict[str, Shipped] = {}
         self._sent: set[str] = set()
@@ -76,7 +78,7 @@ class Packer:
             implied={name: self._digest(path) for name, path in implied.items()},
             site=digest_json([self._command, request.worker_key]),
             folders=[site_path_of(path) for path in stand_ins if path.is_dir()],
-            extras=digest_json([sorted(map(str, extras.files)), list(map(str, stand_ins))]),
+            extras=digest_json([sorted(map(str, extras.files)), list(map(str, stand_ins)), self.generation]),
             overwrite=overwrite,
         )
         return parcel, paths | set(modules)

@@ -43,7 +43,7 @@ class Site:
         if parcel.code and parcel.code != self._code:
             self._lay_code(parcel.code, store)
         if parcel.extras != self._extras:
-            # The model was loaded before some of these files had arrived, so it must be loaded again.
+            # The model was loaded before some of these files arrived or changed, so it is loaded again.
             self.workers.retire()
             self._extras = parcel.extras
         wanted = {shipped.file.path: shipped for shipped in parcel.files}

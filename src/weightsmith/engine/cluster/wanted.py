@@ -58,7 +58,7 @@ class Wanted:
         path, kind = self._observer.path(name_of(key)), key.partition(":")[0]
         if kind == "folder" and path.is_dir():
             self._stand_ins |= {path, *self._below(path)}
-        elif kind in ("read", "code") and _is_sendable(path):
+        elif kind in ("read", "code", "log") and _is_sendable(path):
             self._files.add(path)
         elif path.is_dir() or _is_sendable(path):
             self._stand_ins.add(path)

@@ -42,11 +42,11 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
     compares = spec.has_model and format_.can_run()
-    data = spec.data_files
+    data, deps = spec.data_files, spec.deps or ()
     labels = spec.label_files if format_.options.check.accuracy_drop is not None else []
     build_files = [
         *format_.input_files(),
-        *(spec.deps if uses_model or format_.runs_a_program or not compares else ()),
+        *(deps if uses_model or format_.runs_a_program or not compares else ()),
         *(data if uses.inputs else ()),
     ]
     kind = kinds.kind_class(spec.kind_name) if spec.kind else None
@@ -82,9 +82,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
         or any(runs_other_code(f.job.format) for f in _line(format_)),
         build_files=list(dict.fromkeys(build_files)),
         check_files=[
-            file
-            for file in dict.fromkeys([*spec.deps, *data, *labels])
-            if compares and file not in build_files
+            file for file in dict.fromkeys([*deps, *data, *labels]) if compares and file not in build_files
         ],
         build_tools=build_tools,
         check_tools=check_tools,

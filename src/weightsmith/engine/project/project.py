@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.recipes.overrides import Override, parse_override
 from weightsmith.recipes.reads import Reads, Surroundings
-from weightsmith.schema.job import OtherPython
+from weightsmith.schema.job import EnvText, OtherPython
 from weightsmith.schema.settings import Settings
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.libraries import installed_versions, library_version
@@ -51,12 +51,18 @@ def find_root(start: Path) -> Path:
 
 
 class Project:
-    def __init__(self, root: Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        overrides: Sequence[str] = (),
+        before_reading: Callable[[str], None] = lambda path: None,
+    ) -> None:
+        """For `before_reading`, see Surroundings."""
         self.root = root
         self.state = State(root)
         self.overrides = [parse_override(text) for text in overrides]
         self.files = recipe_files(root)
-        self._surroundings = Surroundings(root)
+        self._surroundings = Surroundings(root, before_reading)
         self._planned: dict[str, list[RecipePlan]] = {}
         self.settings = self._settings()
         written = (
@@ -90,6 +96,11 @@ class Project:
                 "Choose a folder for artifacts alone."
             )
         return folder
+
+    @property
+    def env_texts(self) -> Sequence[EnvText]:
+        """The texts in the settings that come from environment variables."""
+        return self._surroundings.env_texts
 
     @cached_property
     def toolchains(self) -> dict[str, OtherPython]:
@@ -207,14 +218,14 @@ class Project:
         name, key = _slot("settings", overrides)
         kept = self.state.load(name, _Kept)
         if kept and kept.key == key and self._surroundings.still_hold(kept.reads):
-            settings, data = msgspec.msgpack.decode(kept.result, type=tuple[Settings, dict[str, Any]])
+            result = msgspec.msgpack.decode(kept.result, type=tuple[Settings, dict[str, Any], list[EnvText]])
         else:
             from weightsmith.recipes.compose import compose_settings
 
             reads = Reads()
-            settings, data = compose_settings(self._surroundings, overrides, reads)
-            self.state.save(name, _Kept(key, reads, msgspec.Raw(msgspec.msgpack.encode([settings, data]))))
-        self._surroundings.settings = data
+            result = compose_settings(self._surroundings, overrides, reads)
+            self.state.save(name, _Kept(key, reads, msgspec.Raw(msgspec.msgpack.encode(result))))
+        settings, self._surroundings.settings, self._surroundings.env_texts = result
         return settings
 
     def _overrides_of(self, stem: str) -> list[Override]:

@@ -1,4 +1,4 @@
-"""The manifest beside each artifact. It holds no time, host, user, absolute path or URL's secret."""
+"""The manifest beside each artifact. It holds no time, host, user, absolute path or secret."""
 
 import json
 import math
@@ -59,21 +59,25 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
         for key in dict.fromkeys(("kind", "model", "samples", *RUN_KEYS))
         if (value := facts.get(f"option:{key}"))
     }
-    public = Secrets(job).hide_in
+    secrets = Secrets(job)
     manifest = {
         "schema_version": SCHEMA_VERSION,
         "recipe": job.recipe,
         "artifact": job.name,
         "format": job.format,
         "files": [{"path": file.path, "size": file.size, "blake3": file.blake3} for file in entry.files],
-        "options": without_absolute_paths(public(job.options) | {"file": job.file}, root),
-        "model": without_absolute_paths(public(shared), root) or None,
+        "options": without_absolute_paths(secrets.hide_in(job.options) | {"file": job.file}, root),
+        "model": without_absolute_paths(secrets.hide_in(shared), root) or None,
         "tensors_digest": tensors,
         "libraries": dict(sorted((libraries | {"weightsmith": weightsmith.__version__}).items())),
-        "checks": {name: result for name, result in entry.checks.items() if name != "warnings"},
-        "warnings": public(warnings_in(entry.checks)),
+        "checks": secrets.hide_echoes(
+            {name: result for name, result in entry.checks.items() if name != "warnings"}
+        ),
+        "warnings": secrets.hide_echoes(warnings_in(entry.checks)),
         "dropped": entry.dropped,
-        "details": public({key: value for key, value in entry.details.items() if key != "warnings"}),
+        "details": secrets.hide_echoes(
+            {key: value for key, value in entry.details.items() if key != "warnings"}
+        ),
     }
     # Asked to indent, json falls back to Python and takes several times as long.
     compact = json.dumps(strict_json(manifest), ensure_ascii=False).encode(errors="surrogatepass")

@@ -69,7 +69,7 @@ class _Worker:
 
     def _facts(self, request: JobRequest, events: list[Event], has_failed: bool = False) -> Facts:
         with busy:
-            found = FoundFacts(request, self._environment, set(watch.written), self._scratch)
+            found = FoundFacts(request, self._environment, dict(watch.written), self._scratch)
             return found.of(events, has_failed)
 
     def _progress(self, stage: str) -> None:

@@ -57,6 +57,8 @@ def _memory_hint(request: JobRequest) -> str:
 class _Process:
     def __init__(self, request: JobRequest, notes: Path | None) -> None:
         self.worker_key, self.memory = request.worker_key, request.memory
+        # Cleared if what it has loaded turns out to be out of date.
+        self.is_current = True
         self._notes, self._temporary = notes, make_temporary(notes)
         environment = worker_environment(request, self._temporary, request.plan.job.spec.threads)
         with open(request.log, "ab") as log:
@@ -115,7 +117,7 @@ class Workers:
         reusable = False
         try:
             done = worker.run(request, progress)
-            reusable = done.reusable
+            reusable = done.reusable and worker.is_current
             return done.output
         finally:
             if not reusable:
@@ -130,8 +132,10 @@ class Workers:
         return []
 
     def retire(self) -> None:
-        """End the idle workers: the code that they hold is out of date, or the build is over."""
+        """Give no worker another job: what it has loaded is out of date, or the build is over."""
         with self._lock:
+            for worker in self._busy:
+                worker.is_current = False
             while self._idle:
                 self._idle.pop().close()
 

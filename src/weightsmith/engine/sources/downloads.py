@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from weightsmith.checkpoints.folders import entry_file, is_distributed_folder
 from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
@@ -13,7 +14,7 @@ from weightsmith.engine.sources.pins import PINS
 from weightsmith.errors import DamagedError, WeightsmithError
 from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.pins import Pin
-from weightsmith.storage.receipts import valid_receipt
+from weightsmith.storage.receipts import Receipt, valid_receipt
 from weightsmith.storage.remote import Download, Layout
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.tensor import Tensor
@@ -21,17 +22,23 @@ from weightsmith.tensors.tensor import Tensor
 DOWNLOADS = f"{STATE_FOLDER}/downloads"
 
 
+# What is done about an unpinned URL that has been downloaded before. "reuse" takes the copy as it is. "ask"
+# asks the server whether it has changed and never downloads, and "download" also fetches what has changed.
+# "refresh" fetches it again without asking.
+Network = Literal["reuse", "ask", "download", "refresh"]
+
+
 class NotDownloadedError(WeightsmithError):
-    """Only the network could tell, and this command does not use it."""
+    """Only a download could tell, and this command makes none."""
 
 
 class Downloads:
     """One command's downloads. It asks about a URL once at most, so all artifacts see the same file."""
 
-    def __init__(self, root: Path, refresh: bool = False, allowed: bool = True) -> None:
-        self._root = root
-        self._refresh, self._allowed = refresh, allowed
+    def __init__(self, root: Path, network: Network = "reuse") -> None:
+        self._root, self._network = root, network
         self._asked: dict[tuple[str, str | None, str], WeightsmithError | None] = {}
+        self._changeable: set[Path] = set()
         self._locks: dict[str, threading.Lock] = {}
 
     def locate(self, url: str, sha256: str | None, activity: Activity, layout: Layout | None = None) -> Path:
@@ -39,23 +46,54 @@ class Downloads:
         layout = layout or _CheckpointLayout()
         pin = Pin(sha256, url, self._root / PINS) if sha256 else None
         download = Download(url, pin, self._root / DOWNLOADS, layout, activity.set)
-        if not self._allowed:
-            if found := download.find():
-                return found[0]
-            raise NotDownloadedError(f"{public_url(url)} is not downloaded")
         key = url, sha256, layout.name
         with self._locks.setdefault(url, threading.Lock()):
             if failure := self._asked.get(key):
-                raise WeightsmithError(str(failure))
+                raise type(failure)(str(failure))
             try:
-                path, receipt = download.fetch(self._refresh and key not in self._asked)
+                is_first = key not in self._asked
+                path, receipt = self._bring(download, public_url(url), is_first, activity.warnings.append)
             except WeightsmithError as error:
                 self._asked[key] = error
                 raise
             self._asked[key] = None
-            if pin:
+            if download.may_change:
+                self._changeable.add(path)
+            if pin and self._network != "ask":
                 pin.accept(receipt.sha256, activity.warnings.append)
             return path
+
+    def may_change(self, local: Path) -> bool:
+        """Whether a file or folder is, or lies in, a download that nothing pins."""
+        return not self._changeable.isdisjoint([local, *local.parents])
+
+    def _bring(
+        self, download: Download, shown: str, is_first: bool, warn: Callable[[str], None]
+    ) -> tuple[Path, Receipt]:
+        if self._network == "refresh":
+            return download.fetch(refresh=is_first)
+        found = download.find()
+        has_changed: bool | None = False
+        if found and is_first and download.may_change and self._network != "reuse":
+            try:
+                has_changed = download.has_changed(found[1])
+            except WeightsmithError as error:
+                warn(f"{shown} could not be checked for changes, so the earlier download is used: {error}")
+        untold = f"the server of {shown} doesn't say whether it has changed"
+        if self._network == "ask":
+            if found is None or has_changed:
+                raise NotDownloadedError(
+                    f"{shown} {'has changed on the server' if found else 'is not downloaded'}"
+                )
+            if has_changed is None:
+                warn(f"{untold}. `doit` downloads it again to see.")
+            return found
+        if found and has_changed is False:
+            return found
+        path, receipt = download.fetch(refresh=found is not None)
+        if has_changed is None and not all(receipt.tags.values()):
+            warn(f"{untold}, so each build downloads it again. Pin it with source.sha256.")
+        return path, receipt
 
     def version_of(self, local: Path) -> str | None:
         """The commit that a download from the Hub was made at."""

@@ -121,9 +121,9 @@ class OpenSource:
 
 
 class Sources:
-    def __init__(self, root: Path, refresh: bool, download: bool = True, outputs: Sequence[str] = ()) -> None:
+    def __init__(self, root: Path, downloads: Downloads, outputs: Sequence[str] = ()) -> None:
         self._root, self._outputs = root, outputs
-        self.downloads = Downloads(root, refresh, download)
+        self.downloads = downloads
         self._open: dict[Source, OpenSource] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._lock = threading.Lock()

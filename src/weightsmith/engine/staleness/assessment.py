@@ -1,7 +1,7 @@
 """Comparing one artifact with what it should be, by content: what must be done, and why."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from weightsmith.checks.warnings import warnings_in
@@ -13,6 +13,7 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.publish.folder import ArtifactsFolder
 from weightsmith.engine.publish.manifest import manifest_bytes
+from weightsmith.engine.sources.downloads import Downloads, Network
 from weightsmith.engine.sources.opening import Sources
 from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.engine.staleness.reasons import differences, tensor_changes
@@ -28,15 +29,20 @@ from weightsmith.storage.stamps import Stamp
 class BuildContext:
     """What all the jobs of one command share."""
 
-    def __init__(self, project: Project, threads: int, afresh: bool = False, download: bool = True) -> None:
+    def __init__(
+        self, project: Project, threads: int, afresh: bool = False, network: Network = "download"
+    ) -> None:
         self.project = project
         self.threads = threads
-        # Ignore records and caches, and look at unpinned URLs again.
+        # Ignore records and caches.
         self.afresh = afresh
         self.records = Records(project)
         self.folder = ArtifactsFolder(project.artifacts_dir)
         self.cache = Cache(project, overwrite=afresh)
-        self.sources = Sources(project.root, afresh, download, project.outputs)
+        downloads = Downloads(project.root, "refresh" if afresh else network)
+        self.sources = Sources(project.root, downloads, project.outputs)
+        # Runs the tasks that make the paths which a task reads. Says whether any is new to that task.
+        self.make_first: Callable[[str, Iterable[str]], bool] = lambda task, paths: False
 
 
 class Assessment:

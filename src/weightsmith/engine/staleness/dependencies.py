@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,16 @@ import msgspec
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.facts import WITHOUT, Facts, Observer, digest_at, kind_of, name_of
-from weightsmith.engine.places import anchor_of, is_utf8, shown
+from weightsmith.engine.facts import (
+    CHANGED_PERHAPS_BY_JOB,
+    Facts,
+    Observer,
+    digest_at,
+    kind_of,
+    name_of,
+    path_name,
+)
+from weightsmith.engine.places import anchor_of, is_utf8
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import dropped_by
@@ -33,6 +42,7 @@ from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
+from weightsmith.watching.hooks.companions import log_of
 
 # These keys are covered by other facts: the job's file, its parent's digest, and its merged inputs.
 _INDIRECT_OPTIONS = ("from", "file", "check", *SIGNATURE_KEYS)
@@ -60,6 +70,11 @@ class Dependencies:
         self.expected: tuple[str, ...] = ()
         # False if a file has a name that no snapshot can hold, so that its content is looked at every time.
         self.is_stamped = True
+        # The scripts that it runs without `deps` to say what they read.
+        self.unseen: list[str] = []
+        self.trusts_scripts = plan.job.spec.deps is not None or plan.job.options.get("deps") is not None
+        # The names of the paths that have changed each time that the job has run.
+        self.self_updating: set[str] = set()
         self._found_stamps: dict[str, Stamp] = {}
         self._observer = Observer(project.root, project.outputs)
         self._root = root = project.root
@@ -95,11 +110,10 @@ class Dependencies:
 
     @cached_property
     def kind(self) -> ModelKind[Any]:
-        spec = self.plan.job.spec
-        found = find_kind_files(spec, self.source(), self._root, self._sources.downloads, self._activity)
-        self.globs |= found.globs
-        self.kind_files = found.files
-        return kinds.kind_of(spec, KindSource(self._root, found.files, self.materials.source))
+        self._find_kind_files()
+        return kinds.kind_of(
+            self.plan.job.spec, KindSource(self._root, self.kind_files, self.materials.source)
+        )
 
     @cached_property
     def declared(self) -> Facts:
@@ -198,7 +212,10 @@ class Dependencies:
 
         A worker has a search path of its own, but it is ours that later builds will ask about modules.
         """
-        keys = [key for key in found if key.startswith("module:")]
+        keys = [key for key in found if key.startswith(("module:", "env:"))]
+        for key, value in found.items():
+            if value == CHANGED_PERHAPS_BY_JOB and (name := path_name(key)) in self.self_updating:
+                keys += [key, f"updates:{name}"]
         if self.plan.uses_source_file:
             checkpoint = Path(os.path.abspath(self.source().main))
             data = (key for key in found if kind_of(key).is_path and kind_of(key).listed_as != "code")
@@ -214,6 +231,9 @@ class Dependencies:
         changed = []
         for key, value in found.items():
             name = name_of(key)
+            if key.startswith("script:"):
+                self.unseen += [] if self.trusts_scripts else [key]
+                continue
             if not kind_of(key).is_path:
                 # The plan's own digest covers the checkpoint's path.
                 self.ambient |= {key: value} if kind_of(key).observe else {}
@@ -228,8 +248,25 @@ class Dependencies:
             else:
                 self.is_stamped = False
             if self._observe(key) != value:
-                changed.append(shown(name.partition(WITHOUT)[0]))
+                changed.append(path_name(key))
         return changed
+
+    def paths_in(self, found: Iterable[str]) -> list[str]:
+        """The files and folders behind these facts, relative to the project if they are in it."""
+        names = (name_of(key) for key in found if kind_of(key).is_path)
+        return [portable_path(self._observer.path(name), self._root) for name in names if is_utf8(name)]
+
+    def ask_servers(self) -> None:
+        """Download again what has changed on its server."""
+        self.source()
+        if self.plan.job.spec.kind and (self.plan.uses_kind or self.plan.compares):
+            self._find_kind_files()
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether one of its inputs could change on a server."""
+        downloads = [*self.opened.locations.values(), *self.kind_files.values()] if self.opened else []
+        return any(map(self._sources.downloads.may_change, downloads))
 
     @property
     def all_stamps(self) -> dict[str, Stamp]:
@@ -254,7 +291,15 @@ class Dependencies:
         else:
             self._activity.set(stage)
 
+    def _find_kind_files(self) -> None:
+        spec = self.plan.job.spec
+        found = find_kind_files(spec, self.source(), self._root, self._sources.downloads, self._activity)
+        self.globs |= found.globs
+        self.kind_files = found.files
+
     def _observe(self, key: str) -> str | None:
+        if key.startswith("script:") and not self.trusts_scripts:
+            return "unseen"
         if not key.startswith("checkpoint:"):
             return self._observer.observe(key)
         if not self.plan.uses_source_file:
@@ -293,9 +338,9 @@ class Dependencies:
         return self._option_facts(values) | facts
 
     def _option_facts(self, options: dict[str, Any]) -> Facts:
-        """Facts reach the shared cache and the reasons, so a URL's secret counts only by a digest."""
+        """Facts reach the shared cache and the reasons, so a secret counts only by a digest."""
         facts: Facts = {}
-        for key, value in options.items():
+        for key, value in self._secrets.with_placeholders(options).items():
             facts[f"option:{key}"] = shown = json.dumps(self._secrets.hide_in(value))
             if shown != json.dumps(value):
                 facts[f"other:a URL in {key}"] = digest_json(value)
@@ -316,6 +361,10 @@ class Dependencies:
             if files != [pattern]:
                 self.globs[pattern] = files
             facts |= {f"file:{file}": self._digest(file) for file in files}
+            for log in filter(None, (log_of(str(self._root / file)) for file in files)):
+                name = portable_path(Path(log), self._root)
+                self._found_stamps.setdefault(name, settled_stamp(log))
+                facts |= self.observe({f"log:{name}": None})
         return facts
 
     def _digest(self, path: str) -> str | None:

@@ -29,6 +29,10 @@ class Snapshot(msgspec.Struct, frozen=True):
     warnings: int = 0
     # The stamp of the record's file. Artifacts that are made from this one need that record intact.
     record: Stamp = None
+    # The paths that the job was seen to use. Another task may make them.
+    found: list[str] = []
+    # Whether an input can change on a server, which no stamp shows.
+    is_remote: bool = False
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -58,11 +62,10 @@ class Records:
         return f"{plan.digest} {self._import_roots if plan.needs_worker else ''}"
 
     def is_fresh(self, plan: Plan) -> bool:
-        """True proves that the artifact is up to date. False only means that content must be looked at."""
-        return self.fresh_digest(plan) is not None
+        """True proves that nothing on this machine has changed. False only means that content must tell."""
+        return self.fresh_snapshot(plan) is not None
 
-    def fresh_digest(self, plan: Plan) -> str | None:
-        """The digest of the artifact's files, if it is fresh."""
+    def fresh_snapshot(self, plan: Plan) -> Snapshot | None:
         snapshot, project = self.snapshot(plan.job.recipe, plan.job.name), self._project
         if (
             snapshot is not None
@@ -77,7 +80,7 @@ class Records:
             )
         ):
             self.warnings[plan.task] = snapshot.warnings
-            return snapshot.digest
+            return snapshot
         return None
 
     def snapshot(self, recipe: str, name: str) -> Snapshot | None:

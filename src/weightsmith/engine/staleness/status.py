@@ -32,20 +32,24 @@ class Status:
         return in_brief(self.reasons)
 
 
-def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
-    """`plans` has each parent before the artifacts that are made from it."""
-    context = BuildContext(project, usable_cores(), download=False)
+def statuses(project: Project, plans: Sequence[Plan], just_built: bool = False) -> Iterator[Status]:
+    """`plans` has each parent before the artifacts that are made from it.
+
+    With `just_built`, no server is asked again, and a script without `deps` is taken to have run.
+    """
+    context = BuildContext(project, usable_cores(), network="reuse" if just_built else "ask")
     known: dict[str, Status] = {}
     for plan in plans:
+        activity = Activity(plan.task)
         needed = (known[job.task] for job in plan.job.needs if job.task in known)
         if parent := next((each for each in needed if each.action not in ("none", "check")), None):
             is_new = context.records.load(plan.job.recipe, plan.job.name) is None
             status = Status(plan.task, True, "wait", ["first build" if is_new else f"{parent.task} is stale"])
-        elif context.records.is_fresh(plan):
+        elif (snapshot := context.records.fresh_snapshot(plan)) and not snapshot.is_remote:
             status = Status(plan.task, False, "none", [])
         else:
             try:
-                status = _assess(context, plan)
+                status = _assess(context, plan, activity, just_built)
             except NotDownloadedError as error:
                 status = Status(plan.task, True, "build", [str(error)])
             except (WeightsmithError, OSError) as error:
@@ -53,13 +57,19 @@ def statuses(project: Project, plans: Sequence[Plan]) -> Iterator[Status]:
             status = replace(status, reasons=list(map(Secrets(plan.job).hide, status.reasons)))
         if not status.stale and (record := context.records.load(plan.job.recipe, plan.job.name)):
             status = replace(status, warnings=warnings_in(record.entry.checks))
-        known[plan.task] = status
+        remarks = [
+            {"code": "not-checked", "message": Secrets(plan.job).hide(text)} for text in activity.warnings
+        ]
+        known[plan.task] = status = replace(status, warnings=[*status.warnings, *remarks])
         yield status
 
 
-def _assess(context: BuildContext, plan: Plan) -> Status:
-    activity = Activity(plan.task)
+def _assess(context: BuildContext, plan: Plan, activity: Activity, just_built: bool) -> Status:
     seen = Assessment(context, plan, activity)
+    seen.dependencies.trusts_scripts |= just_built
+    if context.records.is_fresh(plan):
+        seen.dependencies.ask_servers()
+        return Status(plan.task, False, "none", [])
     for entry, is_checked in seen.reusable():
         if is_checked and context.project.settings.project.strict:
             refuse_warnings(entry.checks)

@@ -14,7 +14,8 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.publish.manifest import manifest_bytes
 from weightsmith.engine.staleness.records import Records
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.engine.staleness.status import statuses
+from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.release.assemble.archive import write_archive
 from weightsmith.release.assemble.documents import documents, listed_artifact
@@ -78,8 +79,9 @@ class _Assembly:
             recorded = Secrets(recipe.resolved).hide_in(record_recipe(recipe, project.root))
             models[recipe.name] = Model(recorded, inputs[recipe.name], artifacts)
         # Checked after hashing, to be sure that the hashed inputs are the ones that the artifacts came from.
-        if stale := [p.task for _, _, plans in recipes for p in plans if not self._records.is_fresh(p)]:
-            raise _changed(f"an input or output of {listing(stale)}")
+        for status in statuses(project, [plan for _, _, plans in recipes for plan in plans], just_built=True):
+            if status.stale:
+                raise _changed(f"an input or output of {status.task} ({status.reason})")
         overrides = record_overrides(project, {*models, *(stem for _, stem, _ in recipes)})
         release = Release(
             version=self._folder.name,
@@ -99,7 +101,8 @@ class _Assembly:
         # in those recipes too.
         sets_variables = any(each.keys[0] == "project" and "vars" in each.text for each in project.overrides)
         others = project.all_recipes() if sets_variables else []
-        return Secrets([recipe.resolved for recipe in recipes], project.settings, others)
+        texts = [*project.env_texts, *(each for recipe in recipes for each in recipe.env_texts)]
+        return Secrets([recipe.resolved for recipe in recipes], project.settings, others, texts)
 
     def _recipes(self) -> Iterator[tuple[Recipe, str, list[Plan]]]:
         """Yield each recipe with only the artifacts that are needed, its file's stem and its plans."""
@@ -167,7 +170,7 @@ class _Assembly:
 
 def _without_secrets(override: str, secrets: Secrets) -> str:
     key, _, value = override.partition("=")
-    return f"{key}={secrets.hide(value, is_variable='project.vars' in key)}"
+    return f"{key}={secrets.hide_echoes(secrets.hide_in(value, is_variable='project.vars' in key))}"
 
 
 def _changed(what: str) -> WeightsmithError:

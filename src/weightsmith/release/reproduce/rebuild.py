@@ -21,9 +21,9 @@ from weightsmith.engine.project.state import State
 from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.formats.registry import viewer_of
-from weightsmith.recipes.interpolation import strings_in
 from weightsmith.recipes.names import check_name
 from weightsmith.recipes.overrides import Override, apply_override, parse_override
+from weightsmith.recipes.plain_data import strings_in
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.release.assemble.documents import documents, listed_artifact
 from weightsmith.release.inputs import InputFinder, source_files
@@ -37,7 +37,14 @@ from weightsmith.release.manifest import (
     RecipeInputs,
     Release,
 )
-from weightsmith.release.recorded import ELSEWHERE, public, recipe_data, with_private_parts
+from weightsmith.release.recorded import (
+    ELSEWHERE,
+    changed_variables,
+    public,
+    recipe_data,
+    with_private_parts,
+    with_variables,
+)
 from weightsmith.release.report.page import is_drawn_otherwise
 from weightsmith.release.reproduce.chains import Chains
 from weightsmith.release.reproduce.comparison import (
@@ -47,11 +54,13 @@ from weightsmith.release.reproduce.comparison import (
     compare_artifact,
 )
 from weightsmith.release.source_parts import recorded_parts
+from weightsmith.schema.job import EnvText
 from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings
 from weightsmith.schema.source import is_url
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.pins import pin_of
+from weightsmith.storage.secrets import PLACEHOLDER
 
 
 class Rebuilt(msgspec.Struct, frozen=True):
@@ -105,7 +114,7 @@ class Reproduction:
         self._finder = InputFinder(self._scratch)
 
     def rebuild(self, hash_seed: int) -> Iterator[Rebuilt]:
-        with _hash_seed(hash_seed), contextlib.closing(Builder(self._scratch)) as builder:
+        with _hash_seed(hash_seed), contextlib.closing(Builder(self._scratch, network="reuse")) as builder:
             for name in self._chains.order():
                 yield self._rebuild(name, self._release.models[name], builder)
 
@@ -140,8 +149,9 @@ class Reproduction:
 
     def _plan(self, name: str, model: Model) -> list[Plan]:
         check_name(name, "a recipe")
-        data, root = self._recorded_recipe(name, model), self._project.root
-        if any(ELSEWHERE in text or is_url(text) for _, text in strings_in(data)):
+        recorded, root = self._recorded_recipe(name, model), self._project.root
+        data = with_variables(recorded)
+        if any(ELSEWHERE in text or is_url(text) or PLACEHOLDER.search(text) for _, text in strings_in(data)):
             data = with_private_parts(data, self._own_recipe(name), root)
         self._follow_chains(name, data.get("source"))
         for each, artifact in model.artifacts.items():
@@ -152,6 +162,11 @@ class Reproduction:
         for key, text in strings_in(data):
             if text.startswith(ELSEWHERE) or f"={ELSEWHERE}" in text:
                 raise _not_found(f"{name}.{key}", text)
+            if unset := PLACEHOLDER.search(text):
+                raise WeightsmithError(
+                    f"{name}.{key} came from ${unset['name']}, and a release records no variable's value. "
+                    f"Set that variable, or add: {name}.{key}=VALUE"
+                )
         source, digests = data.get("source"), {file.path: file.sha256 for file in model.inputs.sources}
         named = [public(part["path"], root) for part in recorded_parts(source)]
         for part in recorded_parts(source):
@@ -163,7 +178,7 @@ class Reproduction:
         origin = (
             f"{name}, as overridden" if self._overrides_of(name) else f"{self._folder / MANIFEST}: {name}"
         )
-        recipe = read_recipe(name, data, origin, root).only(model.artifacts)
+        recipe = read_recipe(name, data, origin, root, _env_texts(recorded, data)).only(model.artifacts)
         # Every job runs in a worker, because a running process can't change its hash seed.
         plans = (plan_job(job, self._project.toolchains.get(job.format)) for job in recipe.jobs.values())
         return [msgspec.structs.replace(plan, needs_worker=True) for plan in plans]
@@ -216,6 +231,7 @@ class Reproduction:
         recorded = model.inputs.libraries | {"weightsmith": self._release.weightsmith}
         installed = {each: library_version(each) for each in recorded} | inputs.libraries
         installed["weightsmith"] = weightsmith.__version__
+        changes += [f"the variable ${each} has another value" for each in changed_variables(model.recipe)]
         changes += changed_libraries(recorded, installed)
         hints = [f"its code reads ${each}, whose value is not recorded" for each in model.inputs.environment]
         hints += [f"{each.text} is not what was recorded" for each in self._overrides_of(name)]
@@ -246,6 +262,15 @@ class Reproduction:
             )
 
         return RecipeInputs(look(recorded.sources), look(recorded.code), look(recorded.data), {}, [])
+
+
+def _env_texts(recorded: Any, data: Any) -> list[EnvText]:
+    """The rebuilt manifests get the recorded placeholders, so another person's token changes nothing."""
+    now, texts = dict(strings_in(data)), []
+    for key, shown in strings_in(recorded):
+        if key in now and (names := [found["name"] for found in PLACEHOLDER.finditer(shown)]):
+            texts.append(EnvText(now[key], shown, {name: os.environ.get(name, "") for name in names}))
+    return texts
 
 
 def _recorded_pin(url: str, named: list[str], digests: dict[str, str]) -> str | None:

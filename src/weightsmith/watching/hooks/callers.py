@@ -6,16 +6,16 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from .origins import LIBRARY, OURS, PYTHON, USER, origin_of
+from .origins import OURS, PYTHON, USER, origin_of
 
 # Our modules that call what the recipe names, and ecosystems' loaders. What libraries read for them counts.
-_AGENTS = ("weightsmith.models.targets", "weightsmith.models.kinds", "weightsmith.kinds")
+_AGENTS = ("weightsmith.models.targets", "weightsmith.models.kinds")
 # Our modules that the user's code calls as it calls any library.
 _PUBLIC = ("weightsmith.api", "weightsmith.cli.main")
-# These read to describe the running program or to tidy up, not to compute a result.
+# These read to describe the running program, to log in or to tidy up, not to compute a result.
 _HOUSEKEEPING = {
     *("inspect", "tempfile", "zipimport", "site", "sysconfig", "platform", "ctypes.util"),
-    *("importlib.metadata", "importlib_metadata", "pkg_resources"),
+    *("importlib.metadata", "importlib_metadata", "pkg_resources", "netrc", "huggingface_hub.utils._auth"),
 }
 _IMPORT_SYSTEM = ("importlib", "importlib.util", "importlib._bootstrap", "importlib._bootstrap_external")
 # These frameworks consult dozens of variables and optional packages for themselves, so those don't count.
@@ -66,10 +66,16 @@ def origin_of_frame(frame: FrameType) -> str:
     return origin_of(frame.f_code.co_filename)
 
 
-def find_caller(importing: bool = False) -> Caller | None:
+def is_evaluated(frame: FrameType) -> bool:
+    """Whether it runs text given to `exec` or `eval`, which acts for the code that gave it."""
+    return frame.f_code.co_filename.startswith("<") and not frame.f_code.co_filename.startswith("<frozen")
+
+
+def find_caller(importing: bool = False, in_project: bool = False) -> Caller | None:
     """None if the present read is Python's, a library's or our own business. Call it while `busy`.
 
-    With `importing`, the import system's own frames are expected on top of the stack.
+    With `importing`, the import system's own frames are expected on top of the stack. What a library reads
+    while it is imported is its own configuration, unless that is a file `in_project`.
     """
     between: list[FrameType] = []
     is_ours = False
@@ -82,16 +88,18 @@ def find_caller(importing: bool = False) -> Caller | None:
             if is_ours and sys.modules.keys().isdisjoint(_PUBLIC):
                 # No frame further out can make it the user's.
                 return None
+        elif is_evaluated(frame) or module.startswith(__package__ or __name__):
+            continue
         elif module in _HOUSEKEEPING or function.startswith("_rmtree"):
             return None
         elif between and module != module_of(between[-1]) == "linecache":
             # It reads source code for tracebacks and warnings, unless the user's code calls it by itself.
             return None
         elif function == "<module>" and module != "__main__":
-            # What a library reads while it is imported is its own configuration.
-            return None
+            if not in_project:
+                return None
+            importing = True
         elif module in _IMPORT_SYSTEM and not importing and function != "get_data":
             return None
-        if origin in (LIBRARY, OURS) or not module.startswith(__package__ or __name__):
-            between.append(frame)
+        between.append(frame)
     return None if is_ours else Caller(None, between)

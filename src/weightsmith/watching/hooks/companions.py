@@ -10,6 +10,17 @@ import os
 _LOCATION = b"\n\x08location\x12"
 
 
+def log_of(path: str) -> str | None:
+    """Where a database keeps the commits that are not in its main file yet. None for any other file."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        head = file.read(16)
+        if head == b"SQLite format 3\0":
+            return f"{os.path.realpath(path) if os.path.islink(path) else path}-wal"
+        if head[8:12] == b"DUCK":
+            return f"{path}.wal"
+    return None
+
+
 def companions_of(path: str) -> list[str]:
     """An ONNX file's external data. The program that is watched may have no onnx to parse it with."""
     names: set[bytes] = set()

@@ -1,7 +1,13 @@
 """Reports the files that are opened, looked for and written, and the folders that are listed.
 
-Events: `read` and `either` (opened for reading or writing) with a stamp or a digest, `write`, `list` with the
-names, `probe` with what was there, and `link` with its target.
+Events:
+
+    read, either    with a stamp or a digest. `either` is for a file that may also be written, unseen.
+    write           with whether it replaces the whole file, and with the stamp or digest from before
+    log             a database's write-ahead log, with its digest
+    list, probe     with the names in the folder; with what was there
+    link            with its target
+    script          for something that is run, and whose reads can't be seen
 """
 
 from __future__ import annotations
@@ -17,14 +23,16 @@ from types import CodeType
 from typing import Any
 
 from .callers import Caller, Report, find_caller
-from .companions import companions_of
-from .origins import USER, busy, origin_of, upward
+from .companions import companions_of, log_of
+from .inputs import InputFolder
+from .launches import is_interpreter, is_python, script_among
+from .origins import USER, busy, is_below, origin_of, upward
 
-_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 # Two writes within one tick of the file system's clock leave the same stamp.
 _TICK_NANOSECONDS = 10_000_000
-_LONGEST_SCRIPT = 100_000
+# A larger folder among a program's arguments needs `deps`.
+_MOST_FILES = 10_000
 # Whoever calls these wants a file's size or time, which change with its content.
 _MEASURING = {"getsize", "getmtime"}
 # These call lstat only to see whether a path is a link.
@@ -46,7 +54,7 @@ def digest_of(path: str) -> str:
 
     digest = hashlib.sha256()
     with open(path, "rb") as file:
-        file.seek(_HDF5_SUPERBLOCK)
+        file.seek(_HDF5_SUPERBLOCK if file.read(4) == b"\x89HDF" else 0)
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
@@ -84,26 +92,29 @@ def as_path(given: object) -> str | None:
 
 
 class FileHooks:
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, inputs: InputFolder | None = None) -> None:
+        self._report, self._inputs, self._project = report, inputs, os.curdir
+        self._read: set[str] = set()
         self._written: set[str] = set()
         # A path through a link that the job has made stands for its target.
         self._own_links: set[str] = set()
 
     def install(self) -> None:
+        self._project = os.getcwd()
         handlers: dict[str, Callable[..., object]] = {
             "open": self._opened,
             "os.listdir": lambda path: self.note("list", path or os.curdir),
             "os.scandir": lambda path: self._scanned(path or os.curdir),
             "os.mkdir": lambda path, _, folder: self._made(folder, path),
-            "os.remove": lambda path, folder: self._changed(folder, path),
-            "os.rename": lambda old, new, _, folder: self._changed(folder, old, new),
+            "os.remove": lambda path, folder: self._renamed(folder, "write", path),
+            "os.rename": self._moved,
             "os.link": self._hard_linked,
             "os.symlink": self._linked,
-            "sqlite3.connect": lambda path: self.note_words([_database_path(path)]),
+            "sqlite3.connect": lambda path: self.note("either", _database_path(path)),
             "ctypes.dlopen": lambda path: self.note_words([path]),
-            "subprocess.Popen": self._launched,
-            "os.system": lambda line: self._launched(None, line, None, None),
+            "subprocess.Popen": lambda _, words, folder, __: self._launched(words, folder),
+            "os.exec": lambda _, words, __: self._launched(words),
+            "os.system": lambda line: self._launched(["sh"]),
         }
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -117,37 +128,50 @@ class FileHooks:
         for name in ("exists", "isfile", "isdir") if os.name == "nt" else ():
             self._wrap(os.path, name, "probe")
 
-    def note(self, kind: str, given: object, how: str = "in place") -> None:
-        """`how` tells a write to a file's content from one that only makes, moves or removes its name."""
+    def note(self, kind: str, given: object, follows_links: bool = True) -> None:
+        """Besides the events' kinds, this takes `overwrite`, and `update` for a file that opening touches."""
         if busy.depth:
             return
-        with busy:
-            caller = None if kind == "write" else find_caller()
-            if (caller is None and kind != "write") or (path := as_path(given)) is None:
+        with busy, contextlib.suppress(OSError, ValueError):
+            if (path := as_path(given)) is None:
                 return
-            if kind != "link" and how == "in place" and self._is_through_own_link(path):
+            if kind != "link" and follows_links and not self._own_links.isdisjoint(upward(path)):
                 path = os.path.realpath(path)
-            if kind == "probe" and caller and _is_measured(caller):
-                kind = "read"
-            elif kind == "probe" and caller and caller.libraries and not caller.is_framework:
-                # A library that finds a file may go on to open it in native code.
-                kind = "either" if os.path.isfile(path) else kind
-            if kind != "write":
-                for each in (path, *(companions_of(path) if kind == "read" else ())):
-                    with contextlib.suppress(OSError, ValueError):
-                        if origin_of(each) == USER:
-                            self._look(kind, os.path.normpath(each), caller)
-            # tempfile opens the folder to make a file in it, which writes none of the other files there.
-            elif how != "in place" or not os.path.isdir(path):
-                self._written.add(path)
-                self._report(kind, path, how, None)
+            if self._inputs and path not in self._written:
+                for original in self._inputs.provide(path, kind):
+                    self._look("read", original, None)
+            if kind in ("write", "overwrite"):
+                self._note_write(path, kind == "overwrite")
+            elif origin_of(path) == USER:
+                caller = find_caller(in_project=kind == "read" and is_below(path, self._project))
+                if caller:
+                    self._look(_meaning(kind, path, caller), path, caller)
 
     def note_words(self, words: list[Any]) -> None:
         """Words given to code that can't be watched: those that name a file are taken to be read."""
         with busy:
-            files = files_named(words, None)
+            files = list(filter(os.path.isfile, _texts(words)))
         for path in files:
             self.note("either", path)
+
+    def note_launch(self, words: list[str], caller: Caller | None, folder: str = "") -> None:
+        """Report what the command line of another program shows. Call it while `busy`."""
+        arguments = [*words[1:], *(word.partition("=")[2] for word in words[1:])]
+        paths = [path for word in arguments if word and (path := as_path(os.path.join(folder, word)))]
+        files = [path for path in paths if os.path.isfile(path) and not is_interpreter(path)]
+        if not is_python(words[0]):
+            script = script_among([words[0], *files, *arguments])
+            for path in filter(os.path.isdir, paths):
+                if (tree := _tree(path)) is None:
+                    script = script or os.path.basename(words[0])
+                for parent, names in tree or ():
+                    self._look("list", parent, caller)
+                    files += [os.path.join(parent, name) for name in names]
+            if script and not (caller and caller.is_framework):
+                self._report("script", script, None, caller)
+        for path in files:
+            if origin_of(path) == USER:
+                self._look("either", path, caller)
 
     def settled_stamp(self, path: str) -> tuple[int, ...] | None:
         found = stamp_of(path)
@@ -161,16 +185,36 @@ class FileHooks:
             self._report(kind, path, os.readlink(path), caller)
         elif kind == "list" and there == "folder":
             self._report(kind, path, tuple(sorted(os.listdir(path))), caller)
-        elif kind == "update" and os.path.isfile(path):
-            # HDF5 touches a file that it may write to, so only the content tells whether it did.
-            self._report("either", path, digest_of(path), caller)
         elif kind in ("read", "either", "update") and (there is None or os.path.isfile(path)):
-            self._report("read" if kind == "read" else "either", path, self.settled_stamp(path), caller)
+            self._read.add(path)
+            # Opening such a file changes its stamp, so only the content tells whether it was written to.
+            seen = digest_of(path) if kind == "update" and there else self.settled_stamp(path)
+            self._report("read" if kind == "read" else "either", path, seen, caller)
+            for companion in companions_of(path) if kind == "read" else ():
+                self._report("read", os.path.normpath(companion), self.settled_stamp(companion), caller)
+            if kind != "read" and (log := log_of(path)):
+                self._report("log", log, digest_of(log) if (stamp_of(log) or [0])[0] else None, caller)
         else:
             self._report("probe", path, there, caller)
 
+    def _note_write(self, path: str, is_whole: bool) -> None:
+        # tempfile opens the folder to make a file in it, which writes none of the other files there.
+        if not (is_whole and os.path.isdir(path)):
+            was_read = path in self._read and path not in self._written and os.path.isfile(path)
+            self._written.add(path)
+            self._report("write", path, (is_whole, digest_of(path) if was_read else stamp_of(path)), None)
+
     def _opened(self, path: object, mode: object, flags: int) -> None:
-        self.note("write" if flags & _WRITING else "either" if flags & os.O_RDWR else "read", path)
+        with busy:
+            is_there = flags & os.O_CREAT and (full := as_path(path)) and os.path.lexists(full)
+        if flags & os.O_EXCL and is_there:
+            self.note("probe", path)
+        elif flags & os.O_TRUNC:
+            self.note("overwrite", path)
+        elif flags & os.O_WRONLY or (flags & os.O_CREAT and not is_there):
+            self.note("write", path)
+        else:
+            self.note("either" if flags & os.O_RDWR else "read", path)
 
     def _scanned(self, folder: object) -> None:
         self.note("list", folder)
@@ -186,7 +230,7 @@ class FileHooks:
         with busy:
             is_new = not os.path.lexists(path)
         if is_new:
-            self._changed(folder, path)
+            self._renamed(folder, "write", path)
         return is_new
 
     def _linked(self, old: object, new: object, folder: int | None) -> None:
@@ -200,20 +244,27 @@ class FileHooks:
         self.note("update", old)
         self._made(folder, new)
 
-    def _is_through_own_link(self, path: str) -> bool:
-        return bool(self._own_links) and not self._own_links.isdisjoint(upward(path))
+    def _moved(self, old: object, new: object, _: object, folder: int | None) -> None:
+        self._renamed(folder, "write", old)
+        self._renamed(folder, "overwrite", new)
 
-    def _changed(self, folder: int | None, *paths: object) -> None:
+    def _renamed(self, folder: int | None, kind: str, path: object) -> None:
         # A path that is relative to an open folder can't be told from here.
-        for path in paths if folder in (None, -1) else ():
-            self.note("write", path, "by name")
+        if folder in (None, -1):
+            self.note(kind, path, follows_links=False)
 
-    def _launched(self, program: object, arguments: Any, folder: object, environment: object) -> None:
+    def _launched(self, arguments: Any, folder: object = None) -> None:
+        import shutil
+
         with busy:
-            words = list(arguments) if isinstance(arguments, (list, tuple)) else [arguments]
-            files = files_of_command(words, folder) if find_caller() else []
-        for path in files:
-            self.note("either", path)
+            words = _texts(arguments if isinstance(arguments, (list, tuple)) else [arguments])
+            if not words or (caller := find_caller()) is None:
+                return
+            start = as_path(folder) or ""
+            given = os.path.join(start, words[0]) if os.path.dirname(words[0]) else None
+            self.note_launch([given or shutil.which(words[0]) or words[0], *words[1:]], caller, start)
+        if given and not is_interpreter(given):
+            self.note("either", given)
 
     def _wrap(self, module: Any, name: str, kind: str) -> None:
         stock = getattr(module, name)
@@ -233,51 +284,31 @@ class FileHooks:
                 able.add(getattr(module, name))
 
 
-def _command_words(arguments: list[Any]) -> list[str]:
-    """All that may be a path in a command: also after `--option=`, and in a line for a shell."""
-    import shlex
-
-    words = _texts(arguments)
-    for line in [word for word in words if " " in word]:
-        lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-        lexer.whitespace_split = True
-        with contextlib.suppress(ValueError):
-            words += lexer
-    return [*words, *(word.partition("=")[2] for word in words)]
-
-
-def files_named(words: list[Any], folder: object) -> list[str]:
-    paths = [as_path(os.path.join(as_path(folder) or "", word)) for word in _texts(words)]
-    return [path for path in paths if path and os.path.isfile(path)]
+def _tree(folder: str) -> list[tuple[str, list[str]]] | None:
+    """Each folder in a tree, with its files. None if it is too large, or holds the build's own files."""
+    if any(is_below(own, folder) for own in (os.getcwd(), os.environ.get("TMPDIR", ""))):
+        return None
+    tree, count = [], 0
+    for parent, _, names in os.walk(folder, followlinks=True):
+        tree.append((parent, names))
+        if (count := count + 1 + len(names)) > _MOST_FILES:
+            return None
+    return tree
 
 
-def files_of_command(arguments: list[Any], folder: object) -> list[str]:
-    """The user's files that a command names, also in the shell scripts that it runs."""
-    found: dict[str, None] = {}
-    waiting = [arguments]
-    while waiting:
-        for path in files_named(_command_words(waiting.pop()), folder):
-            if path not in found and origin_of(path) == USER:
-                found[path] = None
-                waiting.append(_script_lines(path))
-    return list(found)
-
-
-def _script_lines(path: str) -> list[str]:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        first = file.readline(200)
-        if path.endswith(".sh") or (first.startswith("#!") and "sh" in first.rpartition("/")[2]):
-            return [f" {line}" for line in (first + file.read(_LONGEST_SCRIPT)).splitlines()]
-    return []
-
-
-def _texts(words: list[Any]) -> list[str]:
+def _texts(words: Any) -> list[str]:
     return [os.fsdecode(word) for word in words if isinstance(word, (str, bytes, os.PathLike))]
 
 
-def _is_measured(caller: Caller) -> bool:
+def _meaning(kind: str, path: str, caller: Caller) -> str:
+    """A probe may stand for a read."""
+    if kind != "probe":
+        return kind
     functions = {frame.f_code.co_name for frame in caller.between}
-    return caller.is_direct and (functions <= {"stat"} or not functions.isdisjoint(_MEASURING))
+    if caller.is_direct and (functions <= {"stat"} or not functions.isdisjoint(_MEASURING)):
+        return "read"
+    # A library that finds a file may go on to open it in native code.
+    return "either" if caller.libraries and not caller.is_framework and os.path.isfile(path) else kind
 
 
 def _names_stat(code: CodeType) -> bool:

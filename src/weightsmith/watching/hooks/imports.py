@@ -12,11 +12,10 @@ import importlib
 import importlib.machinery
 import os
 import sys
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from .callers import Caller, Report, find_caller
+from .callers import Caller, Report, find_caller, is_evaluated, origin_of_frame
 from .files import FileHooks
 from .origins import LIBRARY, PYTHON, USER, busy, origin_of
 from .readers import NATIVE, watch_readers
@@ -61,6 +60,17 @@ class ImportHooks:
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
             module = stock_statement(name, globals, locals, fromlist, level)
+            frame = sys._getframe().f_back
+            # Native code imports with an empty list, on top of whichever frame has called it.
+            if (
+                frame
+                and not level
+                and fromlist != []
+                and (is_evaluated(frame) or origin_of_frame(frame) == USER)
+            ):
+                with busy:
+                    if (caller := find_caller()) and caller.is_direct:
+                        self.note(name, caller)
             full = getattr(module, "__name__", name) if level else name
             if isinstance(full, str) and full.partition(".")[0] in self._packages:
                 with busy:
@@ -165,27 +175,5 @@ class ImportHooks:
             if os.path.basename(path) == f"{name.rpartition('.')[2]}.py":
                 self._report("absent", os.path.join(path.removesuffix(".py"), "__init__.py"), None, None)
             self.note(name, None)
-            for imported in _absolute_imports(code) if code else ():
-                if imported not in self._packages:
-                    self.note(imported, None)
         finally:
             self.compiling = None
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the functions and classes in it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
-
-
-def _absolute_imports(code: CodeType) -> Iterator[str]:
-    """The top-level packages that the code imports, also inside functions that have not run."""
-    import dis
-
-    for part in nested(code):
-        instructions = [item for item in dis.get_instructions(part) if item.opname != "EXTENDED_ARG"]
-        for index, instruction in enumerate(instructions):
-            if instruction.opname == "IMPORT_NAME" and instructions[index - 2].argval == 0:
-                yield instruction.argval.partition(".")[0]

@@ -10,6 +10,7 @@ from typing import Any
 from .callers import Caller
 from .files import FileHooks
 from .imports import ImportHooks
+from .inputs import InputFolder
 from .origins import busy
 from .variables import VariableHooks
 
@@ -19,8 +20,8 @@ JOURNAL = "WEIGHTSMITH_JOURNAL"
 USUAL_PATH = "WEIGHTSMITH_USUAL_PATH"
 # Set for a command, whose program may be a library with none of the user's code above it.
 COMMAND = "WEIGHTSMITH_COMMAND"
-# The inputs that are links to the originals, and so must not be written to.
-PROTECTED = "WEIGHTSMITH_PROTECTED"
+# The fields of a command's InputFolder, a line each.
+INPUTS = "WEIGHTSMITH_INPUTS"
 
 
 class Journal:
@@ -29,8 +30,8 @@ class Journal:
         self._seen: set[str] = set()
 
     def report(self, kind: str, name: str, seen: object, caller: Caller | None) -> None:
-        line = ascii((kind, name, seen, caller is None or caller.is_direct))
-        if kind != "uses" and line not in self._seen:
+        line = ascii((kind, name, seen))
+        if kind == "write" or (kind != "uses" and line not in self._seen):
             self._seen.add(line)
             # Opened each time, since a program may close all its files. It may also outlive the worker.
             with busy, contextlib.suppress(FileNotFoundError):
@@ -42,15 +43,8 @@ class Journal:
 
 
 def watch_this_process() -> None:
-    journal, is_command = Journal(os.environ[JOURNAL]), COMMAND in os.environ
-    protected = set(os.environ.get(PROTECTED, "").split(os.pathsep))
-
-    def report(kind: str, name: str, seen: object, caller: Caller | None) -> None:
-        if kind == "write" and seen == "in place" and name in protected:
-            raise PermissionError(f"{name} is a link to a large input, which must not change. Copy it first.")
-        journal.report(kind, name, seen, caller)
-
-    files = FileHooks(report)
+    report, is_command = Journal(os.environ[JOURNAL]).report, COMMAND in os.environ
+    files = FileHooks(report, InputFolder(*os.environ[INPUTS].split("\n")) if INPUTS in os.environ else None)
     imports = ImportHooks(report, files, os.environ.get(USUAL_PATH, "").split(os.pathsep), is_command)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -62,4 +56,5 @@ def watch_this_process() -> None:
     sys.addaudithook(audit)
     files.install()
     imports.install()
-    VariableHooks(report, imports, is_command).install()
+    VariableHooks(report, imports).install()
+    report("start", "", None, None)

@@ -13,21 +13,21 @@ from .origins import busy
 # By module, the functions and classes that take a path. `mode` stands for those that also take open()'s mode,
 # and `linked` for those that return a part of an HDF5 file, which may be another file than the one opened.
 NATIVE = {
-    "safetensors._safetensors_rust": {"read": "safe_open", "write": "serialize_file"},
-    "torch.serialization": {"write": "_open_zipfile_writer_file"},
-    "torch.jit._serialization": {"read": "load", "write": "save"},
+    "safetensors._safetensors_rust": {"read": "safe_open", "overwrite": "serialize_file"},
+    "torch.serialization": {"overwrite": "_open_zipfile_writer_file"},
+    "torch.jit._serialization": {"read": "load", "overwrite": "save"},
     "torch": {
         "read": "from_file UntypedStorage.from_file _C.PyTorchFileReader",
-        "write": "_C.PyTorchFileWriter jit.RecursiveScriptModule.save jit.ScriptModule.save",
+        "overwrite": "_C.PyTorchFileWriter jit.RecursiveScriptModule.save jit.ScriptModule.save",
     },
-    "torchvision.io.image": {"read": "read_file", "write": "write_file"},
-    "torchaudio": {"read": "load info", "write": "save"},
+    "torchvision.io.image": {"read": "read_file", "overwrite": "write_file"},
+    "torchaudio": {"read": "load info", "overwrite": "save"},
     "PIL.ImageFont": {"read": "FreeTypeFont"},
     "h5py._hl.files": {"mode": "File"},
     "h5py._hl.group": {"linked": "Group.__getitem__"},
     "cv2": {
         "read": "imread imreadmulti VideoCapture CascadeClassifier dnn.readNet dnn.readNetFromONNX",
-        "write": "imwrite imwritemulti VideoWriter",
+        "overwrite": "imwrite imwritemulti VideoWriter",
         "either": "FileStorage",
     },
     "onnxruntime.capi.onnxruntime_inference_collection": {"read": "InferenceSession"},
@@ -41,8 +41,8 @@ NATIVE = {
     },
     "sentencepiece": {"read": "SentencePieceProcessor.LoadFromFile"},
     "soundfile": {"mode": "SoundFile"},
-    "pyarrow.parquet.core": {"read": "read_table ParquetFile", "write": "ParquetWriter"},
-    "pyarrow.feather": {"read": "read_table", "write": "write_feather"},
+    "pyarrow.parquet.core": {"read": "read_table ParquetFile", "overwrite": "ParquetWriter"},
+    "pyarrow.feather": {"read": "read_table", "overwrite": "write_feather"},
     "pyarrow.csv": {"read": "read_csv"},
     "pyarrow": {"mode": "memory_map"},
     "lxml.etree": {"read": "parse"},
@@ -108,7 +108,7 @@ def _note(kind: str, arguments: tuple[Any, ...], options: dict[str, Any], files:
     with busy:
         path = as_path(paths[0]) if paths else None
         # Some readers take a folder for the files in it.
-        walk = os.walk(path) if path and kind != "write" else ()
+        walk = os.walk(path) if path and kind != "overwrite" else ()
         inside = [(parent, names) for parent, _, names in walk]
     for folder, names in inside:
         files.note("list", folder)

@@ -1,0 +1,1 @@
+cat labels.txt "$1" > "$2"

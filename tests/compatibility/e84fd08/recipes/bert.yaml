@@ -1,0 +1,5 @@
+source: {path: bert}
+kind: transformers
+artifacts:
+  half: {format: native, dtype: float16}
+  onnx: {format: onnx}
