@@ -342,7 +342,7 @@ class History:
         ):
             versions = (part(old, prefix), part(new, prefix))
             if prefix == "net/bins" and any("net/bins/" in name for name in self._theirs):
-                # Beside the user's files, ours are replaced one by one. Some may be missing, and none is mixed.
+                # Beside the user's files, ours are replaced one by one. Some may be missing, none mixed.
                 assert any(part(now, prefix).items() <= each.items() for each in versions)
             else:
                 assert part(now, prefix) in versions, prefix

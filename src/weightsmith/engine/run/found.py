@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.engine.facts import CHANGED, CHANGED_PERHAPS_BY_JOB, WITHOUT, Facts, Observer
-from weightsmith.engine.places import TORCH, storable
+from weightsmith.engine.places import HUB, TORCH, storable
 from weightsmith.engine.run.execute import JobRequest
 from weightsmith.engine.run.naming import Naming
 from weightsmith.engine.run.workers import OUR_VARIABLES
@@ -42,6 +42,8 @@ class FoundFacts:
         self._request, self._root, self._written = request, request.root, written
         self._observer = Observer(Path(request.root), request.outputs, with_users_threads(environment))
         self._scratch = {form for folder in scratch for form in (folder, os.path.realpath(folder))}
+        self._caches = [str(self._observer.path(name)) for name in (HUB, f"{TORCH}/hub")]
+        self._caches = [folder for folder in self._caches if not is_below(self._root, folder)]
         self._made = {path for path, before in written.items() if before[0] is None}
         job = request.plan.job
         # Other facts cover the source and the parent, whatever their names. The job's own output is no input.
@@ -152,9 +154,7 @@ class FoundFacts:
     def _is_download(self, path: str) -> bool:
         marks = ("/models--", "/datasets--", "/hub/checkpoints/")
         posix = Path(path).as_posix().removeprefix(Path(self._root).as_posix())
-        return any(mark in posix for mark in marks) or is_below(
-            path, str(self._observer.path(f"{TORCH}/hub"))
-        )
+        return any(mark in posix for mark in marks) or any(is_below(path, each) for each in self._caches)
 
     def _keys_of(self, event: Event) -> list[str]:
         """For the events that name no path."""
