@@ -19,9 +19,7 @@ from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import collect_seldom
 from weightsmith.schema.job import Job
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import usable_cores

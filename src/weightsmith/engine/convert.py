@@ -22,9 +22,7 @@ from weightsmith.formats.registry import format_of
 from weightsmith.schema.job import MANIFEST_SUFFIX
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.libraries import library_version
-from weightsmith.storage.ownership import (
-    temporary_path,
-)
+from weightsmith.storage.ownership import temporary_path
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 

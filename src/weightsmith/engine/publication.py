@@ -18,9 +18,7 @@ from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import sync_contents
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import parallel_map, threads_for

@@ -5,12 +5,7 @@ import os
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.project.state import STAGING
 from weightsmith.engine.run.temporary import remove_noted
-from weightsmith.storage.ownership import (
-    STATE_FOLDER,
-    discard,
-    remove_if_empty,
-    scratch_in,
-)
+from weightsmith.storage.ownership import STATE_FOLDER, discard, remove_if_empty, scratch_in
 
 # Where `weightsmith tune` builds its candidates.
 TUNE_FOLDER = f"{STATE_FOLDER}/tune"

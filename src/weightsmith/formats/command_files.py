@@ -16,9 +16,7 @@ from pathlib import Path
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.storage.locks import locked
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import walk_with_links
 from weightsmith.storage.stamps import settled_stamp, stamp
 from weightsmith.storage.store import copy_file

@@ -23,9 +23,7 @@ from weightsmith.schema.job import Job
 from weightsmith.speed.candidates import changes, overrides, within_size
 from weightsmith.speed.messages import NO_SAMPLES, Candidate, Note, TuneRequest
 from weightsmith.speed.process import alone, built_request, replies
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 
 
 class _ScratchProject(Project):

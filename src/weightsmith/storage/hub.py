@@ -35,9 +35,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.origins import OnProgress
-from weightsmith.storage.ownership import (
-    temporary_path,
-)
+from weightsmith.storage.ownership import temporary_path
 from weightsmith.storage.partials import PartialFile
 from weightsmith.storage.receipts import Receipt
 from weightsmith.storage.store import copy_file

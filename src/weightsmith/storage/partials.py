@@ -8,10 +8,7 @@ from typing import IO
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.atomic import write_atomically
 from weightsmith.storage.digests import digest_json
-from weightsmith.storage.ownership import (
-    discard,
-    scratch_in,
-)
+from weightsmith.storage.ownership import discard, scratch_in
 from weightsmith.storage.receipts import FILES
 
 PARTIAL = "partial"

@@ -11,10 +11,7 @@ from weightsmith.storage.atomic import sync_tree
 from weightsmith.storage.digests import digest_json, sha256_file
 from weightsmith.storage.flat_names import is_device
 from weightsmith.storage.locks import locked
-from weightsmith.storage.ownership import (
-    Owned,
-    discard,
-)
+from weightsmith.storage.ownership import Owned, discard
 from weightsmith.storage.partials import (
     PARTIAL,
     InterruptedDownloadError,

@@ -10,10 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from weightsmith.storage.atomic import AnyPath, make_atomically, make_folders, write_atomically
-from weightsmith.storage.ownership import (
-    Owned,
-    discard,
-)
+from weightsmith.storage.ownership import Owned, discard
 from weightsmith.storage.paths import files_under
 
 # A cache's folder may have other uses. Our files there are named after digests, or are scratch.

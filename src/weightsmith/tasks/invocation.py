@@ -15,9 +15,7 @@ from doit import Globals
 from weightsmith.endings import outlast_closed_pipes, unwinding_on_signals
 from weightsmith.engine.project.lock import ReadOnlyError, exclusive
 from weightsmith.engine.project.state import State
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 from weightsmith.tasks.command_line import CommandLine, read_command_line
 
 _READ_ONLY_COMMANDS = ("help", "list", "info", "tabcompletion", "dumpdb")

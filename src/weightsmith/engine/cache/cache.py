@@ -21,11 +21,7 @@ from weightsmith.engine.facts import CONTENT_FACTS, Facts
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
-from weightsmith.storage.ownership import (
-    discard,
-    scratch_in,
-    temporary_path,
-)
+from weightsmith.storage.ownership import discard, scratch_in, temporary_path
 from weightsmith.storage.partials import clear_partial_downloads
 from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.store import FolderStore, Store, is_cache_name

@@ -23,9 +23,7 @@ from weightsmith.engine.run.workers import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.libraries import distributions_of, library_version
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.remote_store import open_shared_store
 from weightsmith.storage.store import FolderStore, Store, make_executable

@@ -36,9 +36,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
 from weightsmith.processes import describe_exit
 from weightsmith.storage.digests import digest_file
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 from weightsmith.storage.remote_store import open_shared_store
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url

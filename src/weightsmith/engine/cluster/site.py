@@ -10,11 +10,7 @@ from weightsmith.engine.cluster.code import unbundle
 from weightsmith.engine.cluster.messages import Parcel, Shipped
 from weightsmith.engine.run.workers import Workers
 from weightsmith.storage.digests import digest_file
-from weightsmith.storage.ownership import (
-    PROCESS_PREFIX,
-    discard,
-    temporary_path,
-)
+from weightsmith.storage.ownership import PROCESS_PREFIX, discard, temporary_path
 from weightsmith.storage.stamps import Stamp, stamp
 from weightsmith.storage.store import Store, make_executable
 

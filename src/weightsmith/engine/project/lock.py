@@ -10,9 +10,7 @@ from pathlib import Path
 from weightsmith.engine.project.state import State
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.locks import locked
-from weightsmith.storage.ownership import (
-    discard,
-)
+from weightsmith.storage.ownership import discard
 
 # Tells a doit that one of our own tasks starts not to wait for the lock that we hold.
 _HELD = "WEIGHTSMITH_LOCK_HELD"

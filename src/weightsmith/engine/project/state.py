@@ -9,10 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from weightsmith.storage.atomic import write_atomically
-from weightsmith.storage.ownership import (
-    STATE_FOLDER,
-    discard,
-)
+from weightsmith.storage.ownership import STATE_FOLDER, discard
 
 T = TypeVar("T")
 

@@ -8,10 +8,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from weightsmith.storage.ownership import (
-    PROCESS_PREFIX,
-    discard,
-)
+from weightsmith.storage.ownership import PROCESS_PREFIX, discard
 
 
 def make_temporary(notes: Path | None) -> Path:

@@ -13,11 +13,7 @@ from weightsmith.release.verify.folder import compare_folder
 from weightsmith.release.verify.signing import SigningKey, signature_fault
 from weightsmith.storage.atomic import TEMPORARY_PREFIX, sync_path, sync_tree
 from weightsmith.storage.digests import digest_json
-from weightsmith.storage.ownership import (
-    Owned,
-    discard,
-    remove_if_empty,
-)
+from weightsmith.storage.ownership import Owned, discard, remove_if_empty
 from weightsmith.storage.paths import portable_path
 
 _REMEDY = "A release is never replaced: choose another release.version, or remove that one yourself."
