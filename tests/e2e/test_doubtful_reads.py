@@ -207,3 +207,51 @@ def test_a_databases_write_ahead_log_counts_with_it(project, is_watched):
     assert project.artifacts()["net/out"] == b"[(3,)]"
     subprocess.run([sys.executable, "-c", SELECT, os.devnull], cwd=project.root, check=True)
     assert project.doit().outcomes == {}
+
+
+@pytest.mark.parametrize(
+    ("lines", "runs"),
+    [
+        ('cp settings.txt mid; python tool.py "$1" mid; rm mid', 1),
+        ('mkdir w$$; cp settings.txt w$$/a; python tool.py "$1" w$$/a; rm -r w$$', 1),
+        (
+            'touch x; python -c "import os; os.listdir(), os.path.exists(\'x\')"; rm x; cp settings.txt "$1"',
+            3,
+        ),
+    ],
+)
+def test_a_scripts_scratch_files_do_not_keep_it_from_building(project, lines, runs):
+    project.write("settings.txt", "1")
+    project.write("tool.py", "import shutil, sys; shutil.copy(sys.argv[2], sys.argv[1])")
+    project.write("pack.sh", f"echo >> ../runs; {lines}")
+    commands(project, out=["sh", "pack.sh", "{output}"])
+    deps = "net.artifacts.out.deps=[settings.txt]"
+    project.doit(deps)
+    assert project.doit(deps).outcomes == {} and runs_of(project) == runs
+
+
+def test_an_input_that_is_deleted_during_a_script_is_not_its_scratch(project):
+    project.write("settings.txt", "1")
+    tool(project, f"open(sys.argv[1], 'w').write('none')\nif os.path.exists('settings.txt'): {COPY}")
+    commands(project, out=["sh", "-c", "python tool.py {output}; rm -f settings.txt"])
+    project.doit("net.artifacts.out.deps=[]")
+    assert project.artifacts()["net/out"] == b"none"
+
+
+@pytest.mark.parametrize("where", ["command", "model"])
+def test_joblibs_shared_memory_is_temporary(project, where):
+    work = "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in (1, 2))"
+    if where == "command":
+        script(project, work)
+    else:
+        project.write("net.py", f"import torch\ndef make():\n    {work}\n    return torch.nn.Linear(2, 2)")
+        artifacts = {"out": {"format": "safetensors"}}
+        project.recipe("net", {"source": "model", "model": {"_target_": "net.make"}, "artifacts": artifacts})
+    assert project.doit().outcomes == {"net:out": "built"} and project.doit().outcomes == {}
+
+
+def test_a_file_that_a_library_looks_for_in_the_project_while_it_is_imported(project):
+    script(project, "import matplotlib")
+    assert_followed(
+        project, lambda: project.write("matplotlibrc", "lines.linewidth: 9"), "matplotlibrc appeared"
+    )

@@ -141,3 +141,55 @@ def test_a_recipe_that_needs_its_own_artifact_is_refused(project):
     other_recipe(project, artifacts={"st": {"format": "safetensors", "metadata": "${file:labels.json}"}})
     project.append("dodo.py", MAKER.format(keys='"task_dep": ["z"]'))
     assert "labels makes that from the recipe's own artifacts" in project.doit(ok=False).output
+
+
+@pytest.mark.parametrize("reader", ["code", "folder", "deps", "source"])
+def test_an_artifact_behind_a_link_is_built_first(project, reader):
+    copying(project, "latest/st.safetensors" if reader == "folder" else "best.safetensors")
+    if reader in ("deps", "source"):
+        run = ["cp", "{input}" if reader == "source" else "best.safetensors", "{output}"]
+        out = {
+            "format": "command",
+            "file": "out",
+            "run": run,
+            "deps": ["best.safetensors"] * (reader == "deps"),
+        }
+        source = "best.safetensors" if reader == "source" else "net.ckpt"
+        project.recipe("net", {"source": {"path": source}, "artifacts": {"out": out}})
+    (project / "best.safetensors").symlink_to("artifacts/z/st.safetensors")
+    (project / "latest").symlink_to("artifacts/z")
+    other_recipe(project)
+    for body in (0, 1):
+        save_checkpoint(project / "z.ckpt", body=body)
+        project.doit("net")
+        assert project.artifacts()["net/out"] == project.artifacts()["z/st.safetensors"]
+    assert project.doit().outcomes == {}
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        ["cp", "artifacts/z/st.safetensors", "{output}"],
+        ["tar", "-cf", "{output}", "artifacts/z"],
+        [
+            "python",
+            "-c",
+            "import subprocess as s; s.check_call(['cp', 'artifacts/z/st.safetensors', '{output}'])",
+        ],
+    ],
+    ids=lambda run: run[0],
+)
+def test_an_artifact_that_a_plain_program_misses_is_built_first(project, run):
+    commands(project, out=run)
+    other_recipe(project)
+    assert project.doit("net").outcomes == {"z:st": "built", "net:out": "built"}
+    assert project.doit().outcomes == {}
+
+
+def test_a_glob_over_all_recipes_settles(project):
+    code = "import glob; open('{output}', 'w').write(str(glob.glob('artifacts/*/st.safetensors')))"
+    commands(project, out=["python", "-c", code])
+    other_recipe(project)
+    project.doit()
+    assert b"z/st" in project.artifacts()["net/out"]
+    assert [project.doit().outcomes for _ in range(2)] == [{}, {}]

@@ -163,3 +163,37 @@ def test_nothing_without_a_marker_can_be_discarded(tmp_path):
     with pytest.raises(ValueError, match="may not be discarded"):
         discard(tmp_path / ".weightsmith/../notes")
     assert (tmp_path / "notes").exists()
+
+
+def test_a_copy_of_an_artifact_with_its_manifest_is_the_users(weights_project):
+    project = weights_project
+    project.doit()
+    shutil.copytree(project / "artifacts/net", project / "artifacts/net-v1")
+    shutil.copy(project / "artifacts/net/half.manifest.json", project / "artifacts/net/old.manifest.json")
+    copies = {name: data for name, data in project.artifacts().items() if "v1" in name or "old" in name}
+    save_checkpoint(project / "net.ckpt", body=1)
+    project.doit()
+    project.doit("clean")
+    assert project.artifacts() == copies
+
+
+def test_a_recipe_can_be_renamed_together_with_its_folder(weights_project):
+    project = weights_project
+    project.doit()
+    (project / "recipes/net.yaml").rename(project / "recipes/new.yaml")
+    (project / "artifacts/net").rename(project / "artifacts/new")
+    save_checkpoint(project / "net.ckpt", body=1)
+    project.doit()
+    assert project.manifest("new:half")["recipe"] == "new"
+    assert_manifests_are_true(project)
+
+
+@pytest.mark.parametrize("words", [[], ["clean"], ["net.artifacts.half.file=other.pt"]], ids=str)
+def test_a_record_alone_does_not_claim_a_new_file_of_the_old_name(weights_project, words):
+    project = weights_project
+    project.doit()
+    shutil.rmtree(project / "artifacts")
+    assert_untouched = plant(project, "artifacts/net/half.pt")
+    output = project.doit(*words, ok=bool(words)).output
+    assert words or "it would replace artifacts/net/half.pt" in output
+    assert_untouched()

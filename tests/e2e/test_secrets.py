@@ -209,3 +209,46 @@ def test_a_plugins_key_and_its_details(weights_project):
     project.recipe("net", "source: {path: net.ckpt}\nartifacts: {a: {format: echo, licence: '${oc.env:L}'}}")
     env = {"PYTHONPATH": str(project / "site"), "L": "hunter_0123456789abcdef"}
     assert leaks(project, [project.doit("release", "release.version=1", env=env)]) == []
+
+
+def test_a_credential_in_an_artifacts_bytes_reaches_no_cache(project):
+    save_checkpoint(project / "net.ckpt")
+    project.write("conf/config.yaml", "project: {cache: {remote: shared}}")
+    artifacts = {"a": {"format": "safetensors", "metadata": {"a": "${oc.env:API_KEY}"}}}
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
+    env = {"API_KEY": "hunter_0123456789abcdef"}
+    runs = [project.doit(env=env), project.weightsmith("cache", "push", env=env)]
+    assert "1 kept back" in runs[-1].output
+    assert leaks(project, runs) == [project / "artifacts/net/a.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("values", "argument", "env", "members"),
+    [
+        (["${oc.env:WHO}"], "${each.it}", {"WHO": "hunter-two"}, {"net-WHO"}),
+        (["${oc.env:MY_TOKEN}"], "none", {"MY_TOKEN": "hunter_0123456789abcdef"}, {"net-MY_TOKEN"}),
+        (["${oc.env:RUN}"], "none", {"RUN": "monday"}, {"net-monday"}),
+        (
+            "${oc.decode:${oc.env:NETS}}",
+            "${each.it}",
+            {"NETS": "[resnet, convnext]"},
+            {"net-resnet", "net-convnext"},
+        ),
+    ],
+)
+def test_a_members_name_holds_no_secret(project, values, argument, env, members):
+    tool_recipe(project, argument, foreach={"it": values})
+    run = project.doit("release", "release.version=1", env=env)
+    assert set(run.outcomes) == {f"{name}:tool" for name in members} and leaks(project, [run]) == []
+
+
+def test_reproduce_decodes_a_variable_again(project):
+    save_checkpoint(project / "net.ckpt")
+    artifacts = {"a": {"format": "safetensors", "metadata": "${oc.decode:${oc.env:TAGS}}"}}
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": artifacts})
+    env = {"TAGS": "{who: someone, why: testing}"}
+    project.doit("release", "release.version=1", env=env)
+    (project / "recipes/net.yaml").unlink()
+    assert "1 identical" in project.weightsmith("reproduce", "releases/1", env=env).output
+    other = project.weightsmith("reproduce", "releases/1", env={"TAGS": "{who: nobody}"}, ok=False)
+    assert "came from $TAGS" in other.output

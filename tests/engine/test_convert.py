@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -354,3 +355,37 @@ def test_a_format_that_links_instead_of_writing_is_refused(folder, monkeypatch, 
     run("last.ckpt", "good.pt")
     monkeypatch.setattr(TorchFormat, "write", lambda self, materials, path: link(folder / "good.pt", path))
     assert_refused(f"a.pt was not written: .*{message}", "last.ckpt", "a.pt")
+
+
+@pytest.mark.parametrize("settings", [["format=torch"], ["format=bins"]])
+def test_a_copied_manifest_gives_no_right_to_the_original(settings):
+    run("last.ckpt", "v1", *settings, manifest=True)
+    (shutil.copytree if Path("v1").is_dir() else shutil.copy)("v1", "v2")
+    shutil.copy("v1.manifest.json", "v2.manifest.json")
+    before = {name: data for name, data in contents().items() if name.startswith("v1")}
+    run("last.ckpt", "v2", *settings, "drop=aux.*")
+    assert before.items() <= contents().items()
+    assert json.loads(Path("v2.manifest.json").read_text())["options"]["file"] == "v2"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["pytorch_model.fp16.bin"], ["model.fp16.safetensors"], ["model.fp16.safetensors", "shard_size=1GB"]],
+)
+def test_the_shards_of_a_variant_do_not_outlive_their_successor(arguments):
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    BertModel(config).save_pretrained("hf", variant="fp16", max_shard_size="20KB")
+    old = set(os.listdir("hf")) - {"config.json"}
+    assert "model.safetensors.index.fp16.json" in old
+    name, *settings = arguments
+    if name.endswith(".bin"):
+        assert_refused("would open the older", "last.ckpt", f"hf/{name}")
+    run("last.ckpt", f"hf/{name}", *settings, force=name.endswith(".bin"))
+    assert old.isdisjoint(os.listdir("hf")) and Path("hf/config.json").exists()
+
+
+def test_a_program_is_replaced_only_by_force():
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("script.pt")
+    assert_refused("script.pt is a torchscript file.*--force", "last.ckpt", "script.pt")

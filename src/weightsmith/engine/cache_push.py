@@ -1,6 +1,6 @@
 """Filling the shared cache with what is built already: a build with nothing to do never looks at it."""
 
-from weightsmith.engine.cache.cache import Cache
+from weightsmith.engine.cache.cache import Cache, repeats_a_secret
 from weightsmith.engine.project.lock import exclusive
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.staleness.records import Records
@@ -18,14 +18,22 @@ def push_artifacts(project: Project) -> str:
         raise WeightsmithError("the shared cache is read-only: set project.cache.push=true")
     cache, records = Cache(project), Records(project)
     plans = [plan for recipe in project.all_recipes() for plan in recipe.plans.values()]
-    sent = there = 0
+    sent = there = secret = 0
     with exclusive(project.root):
         for plan, status in zip(plans, statuses(project, plans), strict=True):
             record = records.load(plan.job.recipe, plan.job.name)
-            if record and not status.stale:
-                lacked = cache.push(record.entry, project.artifacts_dir / plan.job.recipe, _fail)
-                sent, there = sent + lacked, there + (not lacked)
-    return f"pushed   {counted(sent, 'artifact')}; {there} there already, {len(plans) - sent - there} stale"
+            if record is None or status.stale:
+                continue
+            folder = project.artifacts_dir / plan.job.recipe
+            if repeats_a_secret(plan.job, record.entry, folder):
+                secret += 1
+            elif cache.push(record.entry, folder, _fail):
+                sent += 1
+            else:
+                there += 1
+    stale = len(plans) - sent - there - secret
+    line = f"pushed   {counted(sent, 'artifact')}; {there} there already, {stale} stale"
+    return f"{line}, {secret} kept back for holding a secret" if secret else line
 
 
 def _fail(message: str) -> None:

@@ -11,7 +11,7 @@ from weightsmith.engine.staleness.records import Records
 def clean_artifact(project: Project, recipe: str, name: str, dry_run: bool) -> list[Path]:
     records = Records(project)
     record = records.load(recipe, name)
-    recorded = [file.path for file in record.entry.files] if record else []
+    recorded = record.entry.files if record else []
     removed = ArtifactsFolder(project.artifacts_dir).remove(recipe, name, recorded, dry_run)
     if not dry_run:
         records.forget(recipe, name)

@@ -13,13 +13,15 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.roles import is_optimizer, role_of
-from weightsmith.checkpoints.shard_files import own_shards, preferred_to, twin_of
+from weightsmith.checkpoints.shard_files import own_shards, preferred_to, spellings_of
 from weightsmith.checkpoints.tree import children, holds_tensors
 from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.storage.atomic import sync_contents, sync_path
 from weightsmith.storage.ownership import Owned
 from weightsmith.storage.paths import files_under
+
+_WEIGHTS_ALONE = ("torch", "torch-legacy", "safetensors", "sparse", "shards", "npz")
 
 
 class Destination:
@@ -69,6 +71,9 @@ class Destination:
         if found is None:
             return set()
         sizes = {self._folder / file["path"]: file.get("size") for file in found["files"]}
+        # A manifest that was copied from beside another result lists that one's files.
+        if not any(path.is_relative_to(name) for path in sizes for name in spellings_of(self._main)):
+            return {self._manifest.name}
         fitting = [path for path, size in sizes.items() if path.is_file() and path.stat().st_size == size]
         return {path.relative_to(self._folder).as_posix() for path in (self._manifest, *fitting)}
 
@@ -86,7 +91,7 @@ class Destination:
     def _old_files(self, new: Path) -> set[str]:
         """The destination, and the files that a loader would open in its place, each with its shards."""
         _require_file(self._main)
-        named, listed = [self._main, twin_of(self._main)], self._listed()
+        named, listed = list(dict.fromkeys([self._main, *spellings_of(self._main)])), self._listed()
         old: list[Path] = []
         for path in filter(os.path.isfile, [*named, *preferred_to(self._main)]):
             if self._source_at(path):
@@ -147,6 +152,8 @@ def _loss(old: Path, new: Path) -> str:
     before = _opened(old)
     if before is None or before.member or not isinstance(before.tree, dict) or not holds_tensors(before.tree):
         return "is not a plain file of weights"
+    if before.container not in _WEIGHTS_ALONE:
+        return f"is a {before.container} file, which holds more than weights"
     entries = top_level_keys(before)
     # A lone entry only wraps the weights.
     entries = entries if len(entries) > 1 or len(before.tree) > 1 else []

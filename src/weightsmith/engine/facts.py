@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from weightsmith.engine.places import anchor_path, locate, shown
+from weightsmith.engine.project.state import STAGING
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json, digest_variable
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.ownership import STATE_FOLDER
@@ -33,6 +34,7 @@ class Observer:
     def __init__(self, root: Path, outputs: Sequence[str], environment: Mapping[str, str] = os.environ):
         self.root, self.environment = root, environment
         self.outputs = {os.path.abspath(root / folder) for folder in (*outputs, STATE_FOLDER)}
+        self.outputs |= {os.path.abspath(root / folder / STAGING) for folder in outputs[:1]}
 
     def observe(self, key: str) -> str | None:
         look = kind_of(key).observe

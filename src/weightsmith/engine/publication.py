@@ -8,6 +8,7 @@ from typing import Literal
 
 from weightsmith.checks.warnings import refuse_warnings, warnings_in
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.cache.cache import repeats_a_secret
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.facts import kind_of, name_of
 from weightsmith.engine.failures import InputChangedError
@@ -20,7 +21,6 @@ from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import sync_contents
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import portable_path
-from weightsmith.storage.secrets import Secrets
 from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.text import escape_controls
 
@@ -56,7 +56,7 @@ class Publication:
             refuse_warnings(entry.checks)
         is_current = not needs_files and context.folder.has_manifest(job, manifest)
         if not is_current:
-            earlier = [file.path for file in assessment.record.entry.files] if assessment.record else []
+            earlier = assessment.record.entry.files if assessment.record else []
             context.records.distrust(self._plan)
             context.folder.publish(job, staged, entry.files, manifest, earlier, self._guard.siblings)
         self._record(entry)
@@ -81,11 +81,9 @@ class Publication:
     def _keep(self, entry: Entry, staged: Path, needs_files: bool) -> None:
         """Copy the staged files to the cache, while those that will be published are flushed to disk."""
         keep = partial(self._context.cache.keep, entry, staged, self._activity.warnings.append)
-        # A later job needs the details as they are, so an entry in which they repeat a secret is not cached.
-        echoes = [entry.details, entry.checks, entry.summary]
-        is_public = not self._job.env_texts or Secrets(self._job).hide_echoes(echoes) == echoes
+        is_kept = os.listdir(staged) and not repeats_a_secret(self._job, entry, staged)
         steps = [
-            *([keep] if is_public and os.listdir(staged) else []),
+            *([keep] if is_kept else []),
             *([partial(sync_contents, staged)] if needs_files else []),
         ]
         parallel_map(call, steps, threads_for([sum(file.size for file in entry.files)], len(steps)))

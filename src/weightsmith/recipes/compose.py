@@ -10,6 +10,7 @@ import msgspec
 
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.config_files import ConfigFiles
+from weightsmith.recipes.env_texts import unfit_for_names
 from weightsmith.recipes.families import members
 from weightsmith.recipes.inner_overrides import open_path
 from weightsmith.recipes.interpolation import resolve
@@ -71,8 +72,9 @@ def compose_recipes(
         return composed.recipe(name, {"each": each})
 
     recipes = {name: member(name, each) for name, each in family.items()}
-    # Only the resolved recipes show whether a value is a URL's password or signature.
-    secrets = Secrets(foreach, [recipe.resolved for recipe in recipes.values()])
+    # Only the resolved recipes show whether a value is a URL's password or signature, or is free text.
+    hidden = unfit_for_names(files.env_texts, [text for each in recipes.values() for text in each.env_texts])
+    secrets = Secrets(foreach, [recipe.resolved for recipe in recipes.values()], hidden)
     family = members(stem, foreach, files, secrets)
     return [recipes.get(name) or member(name, each) for name, each in family.items()]
 

@@ -62,6 +62,19 @@ def only_free(texts: Collection[EnvText], *parts: msgspec.Struct) -> tuple[EnvTe
     return tuple({each.text: each for each in texts if each.text in free - fixed}.values())
 
 
+def unfit_for_names(texts: Iterable[EnvText], free: Collection[EnvText]) -> list[EnvText]:
+    """Of the texts in `foreach`: the credentials, and each whole value that a member uses as free text.
+
+    The items of a decoded list, such as architectures, are there to name the members.
+    """
+    used = {name for each in free for name, value in each.values.items() if value == os.environ.get(name)}
+    return [
+        each
+        for each in texts
+        if any(name in used or is_key(name, value) for name, value in each.values.items())
+    ]
+
+
 def _whole(name: str) -> EnvText:
     """Its placeholder is left empty, since making one is slow on purpose."""
     return EnvText(os.environ[name], "", {name: os.environ[name]})

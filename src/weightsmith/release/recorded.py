@@ -78,9 +78,25 @@ def with_variables(recorded: Any) -> Any:
         return [with_variables(item) for item in recorded]
 
     def value_of(found: re.Match[str]) -> str:
-        return found[0] if found["part"] else os.environ.get(found["name"], found[0])
+        name = found["name"]
+        if not found["part"]:
+            return os.environ.get(name, found[0])
+        parts = (part for part in _decoded(name) if placeholder(name, part, is_part=True) == found[0])
+        return next(parts, found[0])
 
     return PLACEHOLDER.sub(value_of, recorded) if isinstance(recorded, str) else recorded
+
+
+def _decoded(name: str) -> list[str]:
+    """The texts in what `oc.decode` makes of a variable."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        value = OmegaConf.to_container(OmegaConf.create([f"${{oc.decode:${{oc.env:{name}}}}}"]), resolve=True)
+    except OmegaConfBaseException:
+        return []
+    return [text for _, text in strings_in(value)]
 
 
 def changed_variables(recorded: Any) -> list[str]:

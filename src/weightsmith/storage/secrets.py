@@ -8,6 +8,7 @@ variable that a URL was made from, or in a library's complaint.
 import contextlib
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -125,14 +126,20 @@ class Secrets:
                 file.write(hidden.encode(errors="surrogateescape"))
                 file.truncate()
 
+    def are_in(self, path: Path) -> bool:
+        """Whether `screen` would refuse the file."""
+        if not self._screened():
+            return False
+        try:
+            with open(path, "rb") as file:
+                deque(self.screen(path.name, iter(lambda: file.read(1 << 20), b"")), maxlen=0)
+        except WeightsmithError:
+            return True
+        return False
+
     def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Pass on the blocks of a release's file, and refuse it if it holds a secret."""
-        # Short texts are not searched for, since gigabytes of weights hold every one of them by chance.
-        texts = [phrase for phrase in self._phrases if len(phrase) > SHORTEST_WORD]
-        texts += [key for key in self._keys if len(key) >= _SHORTEST_UNIQUE]
-        what = dict.fromkeys(texts, "the password or signature of a URL")
-        what |= {value: f"the value of ${key}" for value, key in self._names.items() if is_key(key, value)}
-        wanted, tail = {text.encode(errors="replace"): words for text, words in what.items()}, b""
+        wanted, tail = self._screened(), b""
         for block in blocks:
             if wanted:
                 seen = tail + block
@@ -143,6 +150,15 @@ class Secrets:
                     )
                 tail = seen[-max(map(len, wanted)) :]
             yield block
+
+    def _screened(self) -> dict[bytes, str]:
+        """The bytes that no published file may hold, each with what it is."""
+        # Short texts are not searched for, since gigabytes of weights hold every one of them by chance.
+        texts = [phrase for phrase in self._phrases if len(phrase) > SHORTEST_WORD]
+        texts += [key for key in self._keys if len(key) >= _SHORTEST_UNIQUE]
+        what = dict.fromkeys(texts, "the password or signature of a URL")
+        what |= {value: f"the value of ${key}" for value, key in self._names.items() if is_key(key, value)}
+        return {text.encode(errors="replace"): words for text, words in what.items()}
 
     def _learn(self, url: str) -> None:
         if (shown := public_url(url)) == url:

@@ -60,6 +60,7 @@ class Graph:
         self._prefix = "" if Path.cwd() == root else f"{root.as_posix()}/"
         self._artifacts = self._spelled(self._project.settings.project.artifacts_dir)
         self._artifacts_at = cache(partial(artifacts_at, self._project))
+        self._with_link_target = cache(everything.with_link_target)
         self._chosen: dict[str, tuple[RecipePlan, set[str]]] = {}
         self._project_tasks: dict[str, list[Plan]] = {}
         everything.attach(self._project, self._artifact_task)
@@ -139,7 +140,7 @@ class Graph:
         if self._early is None or not self._user.names:
             return
         plans = (recipe.plans[name] for recipe, names in self._chosen.values() for name in names)
-        running = self._user.makers_of([*words, *(path for plan in plans for path in self._inputs(plan))])
+        running = self._user.makers_of([*words, *(path for plan in plans for path in self._reached(plan))])
         running += [name for word in words or ["*"] for name in fnmatch.filter(self._user.names, word)]
         needed = {each for name in running for each in self._early.look_at(name)}
         for name in needed.intersection(_PROJECT_TASKS):
@@ -188,11 +189,14 @@ class Graph:
         for plan in (plan for name in names for plan in recipe.with_parents(name)):
             if plan.job.name not in chosen:
                 chosen.add(plan.job.name)
-                for path in self._inputs(plan):
+                for path in self._reached(plan):
                     self._want_file(path)
 
     def _inputs(self, plan: Plan) -> list[str]:
         return [self._spelled(path) for path in plan.local_inputs]
+
+    def _reached(self, plan: Plan) -> list[str]:
+        return [each for path in self._inputs(plan) for each in self._with_link_target(path)]
 
     def _spelled(self, path: str) -> str:
         return path if os.path.isabs(path) else self._prefix + path
@@ -208,8 +212,10 @@ class Graph:
         yield from (self._artifact_task(recipe, plan) for name, plan in recipe.plans.items() if name in names)
 
     def _artifact_task(self, recipe: RecipePlan, plan: Plan) -> Task:
-        folder, inputs = f"{self._artifacts}/{recipe.name}", self._inputs(plan)
-        makers = [other.task for path in inputs for _, other in self._artifacts_at(path) if other is not plan]
+        folder, inputs, reached = f"{self._artifacts}/{recipe.name}", self._inputs(plan), self._reached(plan)
+        makers = [
+            other.task for path in reached for _, other in self._artifacts_at(path) if other is not plan
+        ]
         # A command's script may be generated too.
         named = [
             self._spelled(word)
@@ -222,7 +228,7 @@ class Graph:
             # Leave out an input that is also the target. The build refuses it more clearly than doit's cycle
             # error.
             "file_dep": [RecordedPath(path) for path in (*inputs, *parents) if path not in targets],
-            "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of([*inputs, *named])])),
+            "task_dep": list(dict.fromkeys([*makers, *self._user.makers_of([*reached, *named])])),
             "targets": self._with_users_spellings(targets),
         }
 

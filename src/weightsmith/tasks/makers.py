@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from fnmatch import filter as filter_names
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ class AllTasks:
     def __init__(self, root: Path, user: UserTasks) -> None:
         self._root, self._user = str(root), user
         self._project: Project | None = None
+        self._real = cache(os.path.realpath)
 
     def attach(self, project: Project, task_of: Callable[[RecipePlan, Plan], dict[str, Any]]) -> None:
         self._project, self._task_of = project, task_of
@@ -51,7 +53,21 @@ class AllTasks:
         path = os.path.abspath(path)
         if is_inside(self._root, path):
             return []
-        return self._user.makers_of([path]) + [plan.task for plan in self._artifacts_in(path)]
+        paths = self.with_link_target(path)
+        return self._user.makers_of(paths) + [
+            plan.task for each in paths for plan in self._artifacts_in(each)
+        ]
+
+    def with_link_target(self, path: str) -> list[str]:
+        """The path, and where it leads if that is through a link, spelled as the tasks' targets are."""
+        folder, name = os.path.split(os.path.abspath(path))
+        real = os.path.realpath(path) if os.path.islink(path) else os.path.join(self._real(folder), name)
+        for top in [str(self._project.artifacts_dir), self._root] if self._project else [self._root]:
+            if f"{real}{os.sep}".startswith(self._real(top) + os.sep):
+                real = top + real[len(self._real(top)) :]
+                break
+        is_new = real != os.path.join(folder, name) and not is_inside(self._root, real)
+        return [path, real] if is_new else [path]
 
     def _artifacts_in(self, path: str) -> list[Plan]:
         project = self._project

@@ -119,6 +119,10 @@ class Watch:
             yield
             return
         earlier, self._events[_JOB], ours = self._events[_JOB], {}, set(self.written)
+        with busy:
+            # The file system's clock is coarser than Python's, and lags behind it.
+            os.utime(self._journal)
+            started = os.stat(self._journal).st_ctime_ns
         try:
             with self.separately():
                 with busy:
@@ -131,8 +135,11 @@ class Watch:
                 pythons = (word for word in words if word.endswith(".py") or is_python(word))
                 events += [Event("script", os.path.basename(word), None) for word in pythons][-1:]
             made = {path for path, before in self.written.items() if before[0] is None} - ours
+            with busy:
+                scratch = _scratch_among(events, started)
+            kept = (each for each in events if scratch.isdisjoint(origins.upward(each.name)))
             self._events[_JOB] = earlier | {
-                each if each.name in made else at_original(each): None for each in events
+                each if each.name in made else at_original(each): None for each in kept
             }
 
     def note_import(self, name: str) -> None:
@@ -229,6 +236,13 @@ class Watch:
                 self._journal_read += len(line) + 1
                 kind, name, seen = ast.literal_eval(line.decode())
                 self._add(kind, name, seen, owners)
+
+
+def _scratch_among(events: list[Event], started: int) -> set[str]:
+    """The files that were read, are younger than the command and are gone, and the folders gone with them."""
+    stamped = (each for each in events if each.kind in ("read", "either", "code") and each.seen)
+    young = {each.name for each in stamped if not isinstance(each.seen, str) and each.seen[2] >= started}
+    return {path for name in young for path in origins.upward(name) if not os.path.lexists(path)}
 
 
 def _calls(frame: FrameType) -> list[list[FrameType]]:

@@ -20,10 +20,12 @@ from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.facts import CONTENT_FACTS, Facts
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import DOWNLOADS
+from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.ownership import discard, scratch_in, temporary_path
 from weightsmith.storage.partials import clear_partial_downloads
 from weightsmith.storage.paths import stays_inside
+from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.store import FolderStore, Store, is_cache_name
 from weightsmith.storage.urls import public_url
 
@@ -255,6 +257,19 @@ class Cache:
                 elif not writing and not self._remote_failed:
                     self._remote_failed = True
                     warn(f"{shared} can't be read: {cause}")
+
+
+def repeats_a_secret(job: Job, entry: Entry, folder: Path) -> bool:
+    """Whether a result holds a variable's credential, in its details or in its files under `folder`.
+
+    Later jobs need both as they are, so such a result is kept out of the caches.
+    """
+    if not job.env_texts:
+        return False
+    secrets, echoes = Secrets(job), [entry.details, entry.checks, entry.summary]
+    return secrets.hide_echoes(echoes) != echoes or any(
+        secrets.are_in(folder / file.path) for file in entry.files
+    )
 
 
 def clear_debris(project: Project) -> None:

@@ -124,7 +124,7 @@ class ArtifactsFolder:
         staged: Path,
         files: Sequence[OutputFile],
         manifest: bytes,
-        earlier: Collection[str],
+        earlier: Collection[OutputFile],
         siblings: Collection[Job],
     ) -> None:
         """Move in what is in `staged`, which may be nothing, and then the manifest.
@@ -134,7 +134,8 @@ class ArtifactsFolder:
         folder, area = self.path / job.recipe, staged.parent
         with self._lock:
             others = self._manifests(job.recipe)
-            journal = self._plan(job, staged, files, self._take_over(job, files, earlier, siblings, others))
+            recorded = self._still_recorded(job.recipe, job.name, earlier)
+            journal = self._plan(job, staged, files, self._take_over(job, files, recorded, siblings, others))
             moves = journal.moves
             # If nothing is replaced, a power cut can lose nothing, and the journal need only outlast a kill.
             replaces = any(os.path.lexists(folder / name) for name in (*moves, *journal.first, *journal.last))
@@ -173,9 +174,9 @@ class ArtifactsFolder:
         folders = [recipe] if recipe else sorted(path.name for path in self.path.glob("*") if path.is_dir())
         return [(folder, name) for folder in folders for name in self._manifests(folder)]
 
-    def remove(self, recipe: str, name: str, recorded: Collection[str], dry_run: bool) -> list[Path]:
+    def remove(self, recipe: str, name: str, earlier: Collection[OutputFile], dry_run: bool) -> list[Path]:
         """Remove the files that an artifact's manifest or record lists, and no others."""
-        manifests = self._manifests(recipe)
+        manifests, recorded = self._manifests(recipe), self._still_recorded(recipe, name, earlier)
         manifest = [name + MANIFEST_SUFFIX] if recorded or name in manifests else []
         own = {*recorded, *manifests.pop(name, ())} - {
             file for theirs in manifests.values() for file in theirs
@@ -185,6 +186,12 @@ class ArtifactsFolder:
             paths = [f"{recipe}/{file}" for file in names]
             Owned(self.path, set(paths).__contains__).remove(paths)
         return [self.path / recipe / file for file in names]
+
+    def _still_recorded(self, recipe: str, name: str, files: Collection[OutputFile]) -> list[str]:
+        """Once the manifest is gone, other bytes under a recorded name may be a new file of the user's."""
+        folder = self.path / recipe
+        has_manifest = os.path.lexists(folder / (name + MANIFEST_SUFFIX))
+        return [file.path for file in files if has_manifest or _holds(folder / file.path, file)]
 
     def _take_over(
         self,
@@ -216,7 +223,11 @@ class ArtifactsFolder:
         folder, manifest = self.path / job.recipe, job.name + MANIFEST_SUFFIX
         # A power cut can leave a file without its manifest. One with the very same bytes loses nothing.
         own = own | {each.path for each in files if each.path not in own and _holds(folder / each.path, each)}
-        owned, names = Owned(folder, own.__contains__), [file.path for file in files]
+        names = [file.path for file in files]
+        if manifest not in own and (moved := read_manifest(folder / manifest)):
+            # It was moved here with its files, as when a recipe is renamed together with its folder.
+            own |= {manifest} | {file["path"] for file in moved["files"]}.intersection(names)
+        owned = Owned(folder, own.__contains__)
         if strangers := dict.fromkeys(each for name in (*names, manifest) for each in owned.strangers(name)):
             raise NotOursError(folder / each for each in strangers)
         units = units_of(job, names)
@@ -265,13 +276,15 @@ class ArtifactsFolder:
         owned.move_in(area / _MANIFEST, inside + journal.manifest)
 
     def _manifests(self, recipe: str) -> dict[str, list[str]]:
+        """Each artifact's files. A manifest that names another place is the user's copy, and is left out."""
         now = stamp(self.path / recipe)
         if (kept := self._listed.get(recipe)) and kept[0] == now:
             return dict(kept[1])
         found = {}
         for path in sorted((self.path / recipe).glob(f"*{MANIFEST_SUFFIX}")):
-            if manifest := read_manifest(path):
-                found[path.name.removesuffix(MANIFEST_SUFFIX)] = [file["path"] for file in manifest["files"]]
+            name, manifest = path.name.removesuffix(MANIFEST_SUFFIX), read_manifest(path)
+            if manifest and (manifest.get("recipe"), manifest.get("artifact")) == (recipe, name):
+                found[name] = [file["path"] for file in manifest["files"]]
         return found
 
 

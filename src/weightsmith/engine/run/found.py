@@ -12,6 +12,7 @@ from typing import Any
 
 from weightsmith.engine.facts import CHANGED, CHANGED_PERHAPS_BY_JOB, WITHOUT, Facts, Observer
 from weightsmith.engine.places import HUB, TORCH, storable
+from weightsmith.engine.project.state import STAGING
 from weightsmith.engine.run.execute import JobRequest
 from weightsmith.engine.run.naming import Naming
 from weightsmith.engine.run.workers import OUR_VARIABLES
@@ -27,7 +28,7 @@ from weightsmith.watching.modules import module_location
 from weightsmith.watching.watch import Event
 
 _READS = ("code", "read", "either")
-_ON_DISK = (*_READS, "log", "list", "probe", "link", "package", "absent")
+_ON_DISK = (*_READS, "log", "list", "probe", "missing", "link", "package", "absent")
 
 
 class FoundFacts:
@@ -45,12 +46,15 @@ class FoundFacts:
         self._caches = [str(self._observer.path(name)) for name in (HUB, f"{TORCH}/hub")]
         self._caches = [folder for folder in self._caches if not is_below(self._root, folder)]
         self._made = {path for path, before in written.items() if before[0] is None}
+        self._scratch |= {
+            path for path in self._made if path.startswith("/dev/shm/") and not is_below(path, self._root)
+        }
+        self._scratch.add(os.path.abspath(os.path.join(request.root, *request.outputs[:1], STAGING)))
         job = request.plan.job
+        self._own_folder = os.path.abspath(os.path.join(request.root, *request.outputs[:1], job.recipe))
         # Other facts cover the source and the parent, whatever their names. The job's own output is no input.
         self._covered = set(request.locations.values() if request.plan.uses_source_file else ())
-        artifacts = [
-            (job, os.path.abspath(os.path.join(request.root, *request.outputs[:1], job.recipe, job.file)))
-        ]
+        artifacts = [(job, os.path.join(self._own_folder, os.path.normpath(job.file)))]
         if job.parent and request.parent:
             artifacts.append((job.parent, request.parent[0]))
         for artifact, path in artifacts:
@@ -64,6 +68,8 @@ class FoundFacts:
         on_disk = on_disk if has_failed else list(self._without_echoes(on_disk))
         # The folders whose files were given to code that may write there unseen.
         self._handed_over = {os.path.dirname(event.name) for event in on_disk if event.kind == "either"}
+        # A script may write anywhere.
+        self._runs_script = any(event.kind == "script" for event in events)
         modules = [module_location(event.name) for event in events if event.kind == "import"]
         naming = Naming(
             self._request,
@@ -83,15 +89,16 @@ class FoundFacts:
     def _fact(self, event: Event, name: str) -> tuple[str, str | None]:
         match event.kind:
             case "list":
-                own = sorted(
-                    os.path.basename(each) for each in self._written if os.path.dirname(each) == event.name
-                )
+                made = {*self._written, self._own_folder}
+                own = sorted(os.path.basename(each) for each in made if os.path.dirname(each) == event.name)
                 name += f"{WITHOUT}{storable('/'.join(own))}" if own else ""
                 seen = self._observer.listing(name, event.seen)
-                is_in_doubt = event.name in self._handed_over and seen != self._observer.listing(name)
+                may_write = self._runs_script or event.name in self._handed_over
+                is_in_doubt = may_write and seen != self._observer.listing(name)
                 return f"folder:{name}", CHANGED_PERHAPS_BY_JOB if is_in_doubt else seen
-            case "probe":
-                return f"exists:{name}", event.seen
+            case "probe" | "missing":
+                is_in_doubt = self._runs_script and event.seen != self._observer.presence(name)
+                return f"exists:{name}", CHANGED_PERHAPS_BY_JOB if is_in_doubt else event.seen
             case "link":
                 return f"link:{name}", ascii(event.seen)
             case "package":
@@ -105,7 +112,9 @@ class FoundFacts:
         key = f"{'code' if event.kind == 'code' else 'read'}:{name}"
         if self._is_as_read(event):
             return key, self._observer.content(name)
-        may_write = event.kind == "either" or (event.kind == "read" and event.name in self._written)
+        may_write = event.kind == "either" or (
+            event.kind == "read" and (self._runs_script or event.name in self._written)
+        )
         return key, CHANGED_PERHAPS_BY_JOB if may_write else CHANGED
 
     def _is_as_read(self, event: Event) -> bool:
@@ -121,12 +130,14 @@ class FoundFacts:
         path = event.name
         if path in self._covered or not self._scratch.isdisjoint(upward(path)):
             return False
+        if event.kind == "missing" and not has_failed:
+            return False
         if is_below(path, os.path.join(self._root, STATE_FOLDER)):
             return is_below(path, os.path.abspath(os.path.join(self._root, DOWNLOADS)))
         if self._is_download(path):
             # The files in a library's download cache count. Its locks and bookkeeping don't.
             return has_failed or (event.kind in ("code", "read") and os.path.isfile(path))
-        if not os.path.lexists(path) and not self._made.isdisjoint(upward(path)) and event.seen:
+        if not os.path.lexists(path) and not self._made.isdisjoint(upward(path)) and event.seen is not None:
             # The job has made it and removed it again.
             return False
         if path in self._written and (event.kind == "probe" or (event.kind == "either" and not event.writes)):

@@ -165,7 +165,7 @@ class Reproduction:
             if unset := PLACEHOLDER.search(text):
                 raise WeightsmithError(
                     f"{name}.{key} came from ${unset['name']}, and a release records no variable's value. "
-                    f"Set that variable, or add: {name}.{key}=VALUE"
+                    f"Set that variable as it was, or add: {name}.{key}=VALUE"
                 )
         source, digests = data.get("source"), {file.path: file.sha256 for file in model.inputs.sources}
         named = [public(part["path"], root) for part in recorded_parts(source)]

@@ -7,6 +7,7 @@ Events:
     log             a database's write-ahead log, with its digest
     list, probe     with the names in the folder; with what was there
     link            with its target
+    missing         for a program's argument that names nothing, but might have been meant to
     script          for something that is run, and whose reads can't be seen
 """
 
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import stat
 import sys
@@ -143,7 +145,7 @@ class FileHooks:
             if kind in ("write", "overwrite"):
                 self._note_write(path, kind == "overwrite")
             elif origin_of(path) == USER:
-                caller = find_caller(in_project=kind == "read" and is_below(path, self._project))
+                caller = find_caller(in_project=kind in ("read", "probe") and is_below(path, self._project))
                 if caller:
                     self._look(_meaning(kind, path, caller), path, caller)
 
@@ -161,6 +163,8 @@ class FileHooks:
         files = [path for path in paths if os.path.isfile(path) and not is_interpreter(path)]
         if not is_python(words[0]):
             script = script_among([words[0], *files, *arguments])
+            for path in itertools.filterfalse(os.path.exists, paths):
+                self._report("missing", path, None, caller)
             for path in filter(os.path.isdir, paths):
                 if (tree := _tree(path)) is None:
                     script = script or os.path.basename(words[0])
