@@ -238,16 +238,18 @@ def test_an_input_that_is_deleted_during_a_script_is_not_its_scratch(project):
     assert project.artifacts()["net/out"] == b"none"
 
 
-@pytest.mark.parametrize("where", ["command", "model"])
-def test_joblibs_shared_memory_is_temporary(project, where):
-    work = "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in (1, 2))"
-    if where == "command":
-        script(project, work)
-    else:
-        project.write("net.py", f"import torch\ndef make():\n    {work}\n    return torch.nn.Linear(2, 2)")
-        artifacts = {"out": {"format": "safetensors"}}
-        project.recipe("net", {"source": "model", "model": {"_target_": "net.make"}, "artifacts": artifacts})
+def test_an_empty_folder_that_joblib_lists_and_removes_is_temporary(project):
+    script(project, "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in (1, 2))")
     assert project.doit().outcomes == {"net:out": "built"} and project.doit().outcomes == {}
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
+def test_shared_memory_that_outlasts_the_job_is_temporary(project):
+    folder = f"/dev/shm/pool-{os.urandom(8).hex()}"
+    script(project, f"import os; os.mkdir('{folder}'); os.listdir('{folder}')")
+    project.doit()
+    os.rmdir(folder)
+    assert project.doit().outcomes == {}
 
 
 def test_a_file_that_a_library_looks_for_in_the_project_while_it_is_imported(project):
