@@ -43,7 +43,7 @@ def test_files_in_a_folder_artifact_survive_everything_and_are_not_shipped(weigh
     assert "README" not in str(project.manifest("net:bins"))
     assert not {"README.md", ".git", "link"} & {*os.listdir(project / "releases/1/net/bins")}
     project.doit("-a")
-    project.doit("clean")
+    assert "removed artifacts/net/bins, but for the files there" in project.doit("clean").output
     assert_untouched()
     assert sorted(os.listdir(project / "artifacts/net/bins")) == [".git", "README.md", "link"]
     assert (project / "artifacts/net/bins/.git/refs").is_dir()

@@ -18,7 +18,7 @@ from weightsmith.engine.project.project import Project
 from weightsmith.engine.staleness.records import Records, files_digest
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
-from weightsmith.storage.paths import portable_path
+from weightsmith.storage.paths import files_under, portable_path
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.board import board
 from weightsmith.tasks.invocation import Invocation
@@ -226,7 +226,10 @@ class Actions:
             # A folder's many files are one line.
             folder = self._project.artifacts_dir / recipe
             for top in dict.fromkeys(folder / path.relative_to(folder).parts[0] for path in removed):
-                print(f"{'would remove' if dry_run else 'removed'} {portable_path(top, self._project.root)}")
+                shown = portable_path(top, self._project.root)
+                if top.is_dir() and not {*removed}.issuperset(top / file for file in files_under(top)):
+                    shown += ", but for the files there that no build wrote"
+                print(f"{'would remove' if dry_run else 'removed'} {shown}")
 
     def _remove_report(self, dry_run: bool) -> None:
         from weightsmith.release.report.project_report import remove_report
