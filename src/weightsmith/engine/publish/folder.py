@@ -224,7 +224,11 @@ class ArtifactsFolder:
         # A power cut can leave a file without its manifest. One with the very same bytes loses nothing.
         own = own | {each.path for each in files if each.path not in own and _holds(folder / each.path, each)}
         names = [file.path for file in files]
-        if manifest not in own and (moved := read_manifest(folder / manifest)):
+        if (
+            manifest not in own
+            and (folder / manifest).is_file()
+            and (moved := read_manifest(folder / manifest))
+        ):
             # It was moved here with its files, as when a recipe is renamed together with its folder.
             own |= {manifest} | {file["path"] for file in moved["files"]}.intersection(names)
         owned = Owned(folder, own.__contains__)
