@@ -39,9 +39,9 @@ def preferred_to(path: Path) -> list[Path]:
     found = re.fullmatch(
         r"(?:pytorch_(model)|(diffusion_pytorch_model|adapter_model))(\.[^.]+)?\.bin", path.name
     )
-    return (
-        spellings_of(path.with_name(f"{found[1] or found[2]}{found[3] or ''}.safetensors")) if found else []
-    )
+    if found is None:
+        return []
+    return spellings_of(path.with_name(f"{found[1] or found[2]}{found[3] or ''}.safetensors"))
 
 
 def _single_name(name: str) -> str:

@@ -8,7 +8,6 @@ variable that a URL was made from, or in a library's complaint.
 import contextlib
 import os
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -130,26 +129,26 @@ class Secrets:
         """Whether `screen` would refuse the file."""
         if not self._screened():
             return False
-        try:
-            with open(path, "rb") as file:
-                deque(self.screen(path.name, iter(lambda: file.read(1 << 20), b"")), maxlen=0)
-        except WeightsmithError:
-            return True
-        return False
+        with open(path, "rb") as file:
+            return any(found for _, found in self._searched(iter(lambda: file.read(1 << 20), b"")))
 
     def screen(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Pass on the blocks of a release's file, and refuse it if it holds a secret."""
+        for block, found in self._searched(blocks):
+            if found:
+                raise WeightsmithError(
+                    f"{name} holds {found}, so it is not released. Look for it in the artifact's keys "
+                    "or in what a command writes, and leave it out."
+                )
+            yield block
+
+    def _searched(self, blocks: Iterable[bytes]) -> Iterator[tuple[bytes, str | None]]:
+        """Each block, with the kind of secret that ends in it, if one does."""
         wanted, tail = self._screened(), b""
         for block in blocks:
-            if wanted:
-                seen = tail + block
-                if found := next((wanted[each] for each in wanted if each in seen), None):
-                    raise WeightsmithError(
-                        f"{name} holds {found}, so it is not released. Look for it in the artifact's keys "
-                        "or in what a command writes, and leave it out."
-                    )
-                tail = seen[-max(map(len, wanted)) :]
-            yield block
+            seen = tail + block
+            yield block, next((wanted[each] for each in wanted if each in seen), None)
+            tail = seen[-max(map(len, wanted)) :] if wanted else b""
 
     def _screened(self) -> dict[bytes, str]:
         """The bytes that no published file may hold, each with what it is."""

@@ -63,7 +63,7 @@ class AllTasks:
         folder, name = os.path.split(os.path.abspath(path))
         real = os.path.realpath(path) if os.path.islink(path) else os.path.join(self._real(folder), name)
         for top in [str(self._project.artifacts_dir), self._root] if self._project else [self._root]:
-            if f"{real}{os.sep}".startswith(self._real(top) + os.sep):
+            if is_inside(real, self._real(top)):
                 real = top + real[len(self._real(top)) :]
                 break
         is_new = real != os.path.join(folder, name) and not is_inside(self._root, real)

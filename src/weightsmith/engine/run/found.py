@@ -6,6 +6,7 @@ If that is no longer known, the value says so, and the job runs again.
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,12 +50,16 @@ class FoundFacts:
         self._scratch |= {
             path for path in self._made if path.startswith("/dev/shm/") and not is_below(path, self._root)
         }
-        self._scratch.add(os.path.abspath(os.path.join(request.root, *request.outputs[:1], STAGING)))
-        job = request.plan.job
-        self._own_folder = os.path.abspath(os.path.join(request.root, *request.outputs[:1], job.recipe))
+        job, output = request.plan.job, os.path.abspath(os.path.join(request.root, *request.outputs[:1]))
+        self._scratch.add(os.path.join(output, STAGING))
+        own_folder = os.path.join(output, job.recipe)
+        # The names that the job, or publishing its result, puts into each folder.
+        self._own_names = defaultdict[str, set[str]](set)
+        for folder, name in map(os.path.split, (*written, own_folder)):
+            self._own_names[folder].add(name)
         # Other facts cover the source and the parent, whatever their names. The job's own output is no input.
         self._covered = set(request.locations.values() if request.plan.uses_source_file else ())
-        artifacts = [(job, os.path.join(self._own_folder, os.path.normpath(job.file)))]
+        artifacts = [(job, os.path.join(own_folder, os.path.normpath(job.file)))]
         if job.parent and request.parent:
             artifacts.append((job.parent, request.parent[0]))
         for artifact, path in artifacts:
@@ -89,8 +94,7 @@ class FoundFacts:
     def _fact(self, event: Event, name: str) -> tuple[str, str | None]:
         match event.kind:
             case "list":
-                made = {*self._written, self._own_folder}
-                own = sorted(os.path.basename(each) for each in made if os.path.dirname(each) == event.name)
+                own = sorted(self._own_names[event.name])
                 name += f"{WITHOUT}{storable('/'.join(own))}" if own else ""
                 seen = self._observer.listing(name, event.seen)
                 may_write = self._runs_script or event.name in self._handed_over
