@@ -320,3 +320,11 @@ def test_a_retry_gets_a_fresh_model(project, cluster):
     project.doit(*cluster.using("a"))
     assert weightsmith.load(project / "artifacts/net/a.pt")["value"] == 2
     assert project.doit().outcomes == {}
+
+
+def test_a_credential_in_an_artifacts_bytes_stays_out_of_the_shared_cache(project, cluster):
+    project.write("copy_it.py", "import sys; open(sys.argv[2], 'w').write(sys.argv[3])")
+    copying(project, "${oc.env:API_KEY}")
+    run = project.doit(*cluster.using("a"), env={"API_KEY": "hunter_0123456789abcdef"}, ok=False)
+    assert "its files hold a credential" in run.output
+    assert not any(b"hunter" in path.read_bytes() for path in cluster.shared.rglob("*") if path.is_file())

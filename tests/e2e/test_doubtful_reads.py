@@ -1,6 +1,8 @@
 """In doubt, it counts: reads that look like the job's own, the machine's or nobody's."""
 
+import contextlib
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -257,3 +259,36 @@ def test_a_file_that_a_library_looks_for_in_the_project_while_it_is_imported(pro
     assert_followed(
         project, lambda: project.write("matplotlibrc", "lines.linewidth: 9"), "matplotlibrc appeared"
     )
+
+
+def attaching(project, statement):
+    def insert(value):
+        with contextlib.closing(sqlite3.connect(project / "a.db")) as database:
+            database.executescript(f"create table if not exists t(v); insert into t values ({value})")
+
+    insert(1)
+    write = "open(sys.argv[1], 'w').write(str(c.execute('select v from a.t').fetchall()))"
+    tool(project, f"import sqlite3\nc = sqlite3.connect(':memory:')\nc.execute({statement})\n{write}")
+    return lambda: insert(2)
+
+
+def test_an_attached_database_is_followed(project):
+    assert_followed(project, attaching(project, "\"attach 'a.db' as a\""), "a.db changed")
+
+
+def test_a_database_that_is_attached_by_a_parameter_needs_deps(project):
+    change = attaching(project, "'attach ? as a', ['a.db']")
+    assert "what SQLite's ATTACH reads can't be seen" in project.doit().output
+    change()
+    project.doit()
+    assert project.artifacts()["net/out"] == b"[(1,), (2,)]"
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_what_git_reads_needs_deps(project):
+    subprocess.run(["git", "init", "-q", "-b", "one"], cwd=project.root, check=True)
+    tool(project, "subprocess.run(['git', 'branch', '--show-current'], stdout=open(sys.argv[1], 'w'))")
+    assert "what git reads can't be seen" in project.doit().output
+    subprocess.run(["git", "checkout", "-q", "-b", "two"], cwd=project.root, check=True)
+    project.doit()
+    assert project.artifacts()["net/out"] == b"two\n"

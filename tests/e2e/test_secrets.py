@@ -252,3 +252,23 @@ def test_reproduce_decodes_a_variable_again(project):
     assert "1 identical" in project.weightsmith("reproduce", "releases/1", env=env).output
     other = project.weightsmith("reproduce", "releases/1", env={"TAGS": "{who: nobody}"}, ok=False)
     assert "came from $TAGS" in other.output
+
+
+@pytest.mark.parametrize(
+    ("keys", "argument"),
+    [
+        ({}, "${flip:${oc.env:VENDOR}}"),
+        ({}, "--key=${flip:${project.vars.key}}"),
+        ({}, "${flip:${own:VENDOR}}"),
+        ({"foreach": {"it": [{"name": "a", "key": "${flip:${oc.env:VENDOR}}"}]}}, "-k${each.it.key}"),
+    ],
+)
+def test_what_a_resolver_makes_of_a_variable_is_hidden_too(project, keys, argument):
+    tool_recipe(project, argument, **keys)
+    flip = "omegaconf.OmegaConf.register_new_resolver('flip', lambda text: text[::-1])\n"
+    project.append("dodo.py", RESOLVER + flip)
+    project.write("conf/config.yaml", "project: {vars: {key: '${oc.env:VENDOR}'}, cache: {remote: shared}}")
+    first, second = ({"env": {"VENDOR": value[::-1]}} for value in ("hunter2", "hunter3"))
+    runs = [project.doit("release", "release.version=1", **first)]
+    runs += [project.weightsmith("reproduce", "releases/1", **first), project.doit(**second)]
+    assert list(runs[-1].outcomes.values()) == ["built"] and leaks(project, runs) == []

@@ -20,17 +20,25 @@ _NAMES = re.compile(r"(^|\.)_target_$|^kind(\.name|\.files\[\d+\])?$")
 
 
 def find_env_texts(
-    resolved: Any, templates: Mapping[str, str], names: Collection[str], inherited: Iterable[EnvText]
+    resolved: Any,
+    templates: Mapping[str, str],
+    names: Collection[str],
+    inherited: Iterable[EnvText],
+    computed: Collection[str] = (),
 ) -> list[EnvText]:
     """The texts in resolved data that hold a variable's value, or a part of one that was decoded.
 
     `templates` has the interpolations by their keys, `names` the variables that they read, and `inherited`
-    the texts that they could read from the settings or from `foreach`.
+    the texts that they could read from the settings or from `foreach`. `computed` are the interpolations that
+    call a resolver of the user's.
     """
     read = [_whole(name) for name in names if os.environ.get(name)]
     # A shell puts a variable's value into an override without our seeing its name.
     keys = [_whole(name) for name in sorted(os.environ) if is_key(name, os.environ[name])]
     inherited, decodes = list(inherited), any("oc.decode" in each for each in templates.values())
+    for key, text in strings_in(resolved) if computed else ():
+        if (template := _template_of(key, templates)) in computed:
+            inherited += _made_from([*read, *inherited], as_text(text), template)
     found = []
     for key, text in strings_in(resolved):
         text, template = as_text(text), _template_of(key, templates)
@@ -78,6 +86,16 @@ def unfit_for_names(texts: Iterable[EnvText], free: Collection[EnvText]) -> list
 def _whole(name: str) -> EnvText:
     """Its placeholder is left empty, since making one is slow on purpose."""
     return EnvText(os.environ[name], "", {name: os.environ[name]})
+
+
+def _made_from(sources: list[EnvText], text: str, template: str) -> list[EnvText]:
+    """A resolver's result, if it may be a variable's value in another form, such as base64."""
+    if not text or any(_may_be_in(each, text, template) for each in sources):
+        return []
+    names = [name for each in sources for name in each.values]
+    # An argument that is itself an interpolation may lead to any of the variables.
+    given = [name for name in names if name in template] or (names if template.count("${") > 1 else [])
+    return [EnvText(text, placeholder(name, text, is_part=True), {name: text}) for name in given[:1]]
 
 
 def _template_of(key: str, templates: Mapping[str, str]) -> str:

@@ -40,6 +40,7 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
 
     reads_files = any(map(reads_file, templates.values())) and _provide_file_resolver()
     settings = ""
+    computed: set[str] = set()
     for text in templates.values():
         for setting in _SETTING.findall(text) if context else ():
             settings += files.surroundings.observe(f"setting:{setting}", files.reads) or ""
@@ -52,6 +53,8 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
             elif resolver == "oc.env":
                 _note_computed_names()
             files.reads.volatile |= resolver != "oc.env" or not argument
+            if resolver != "oc.env":
+                computed.add(text)
     _reading.set(files)
     try:
         config = OmegaConf.create({**escaped(context), **(_with_quoted_files(data) if reads_files else data)})
@@ -77,7 +80,7 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
         each for each in files.surroundings.env_texts if json.dumps(each.text)[1:-1] in as_text(settings)
     ]
     inherited += files.env_texts if "each" in context else []
-    files.env_texts += find_env_texts(resolved, templates, names, inherited)
+    files.env_texts += find_env_texts(resolved, templates, names, inherited, computed)
     return resolved
 
 

@@ -37,7 +37,9 @@ from weightsmith.formats.registry import format_of
 from weightsmith.processes import describe_exit
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.ownership import discard
+from weightsmith.storage.paths import files_under
 from weightsmith.storage.remote_store import open_shared_store
+from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.parallel import usable_cores
@@ -110,9 +112,15 @@ def _run(
     )
     if request.details is not None:
         return Built(output, [])
+    secrets, staging = Secrets(request.plan.job), Path(request.staging)
+    if any(secrets.are_in(staging / name) for name in files_under(staging)):
+        raise WeightsmithError(
+            "its files hold a credential, and would come back through the shared cache. Leave that out of "
+            "them, or build it here with project.cluster.address=null."
+        )
     progress("sending the result")
     try:
-        return Built(output, _send(Path(request.staging), store, parcel.overwrite))
+        return Built(output, _send(staging, store, parcel.overwrite))
     except OSError as error:
         return Unfit(f"it can't write to {public_url(parcel.store)}: {error.strerror or error}")
 

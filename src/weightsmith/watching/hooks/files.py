@@ -112,7 +112,7 @@ class FileHooks:
             "os.rename": self._moved,
             "os.link": self._hard_linked,
             "os.symlink": self._linked,
-            "sqlite3.connect": lambda path: self.note("either", _database_path(path)),
+            "sqlite3.connect": self.note_database,
             "ctypes.dlopen": lambda path: self.note_words([path]),
             "subprocess.Popen": lambda _, words, folder, __: self._launched(words, folder),
             "os.exec": lambda _, words, __: self._launched(words),
@@ -155,6 +155,15 @@ class FileHooks:
             files = list(filter(os.path.isfile, _texts(words)))
         for path in files:
             self.note("either", path)
+
+    def note_database(self, given: object) -> None:
+        """SQLite gives None for an attached file whose name is a parameter or an expression."""
+        if given is not None:
+            self.note("either", _database_path(given))
+        elif not busy.depth:
+            with busy:
+                if caller := find_caller():
+                    self._report("script", "SQLite's ATTACH", None, caller)
 
     def note_launch(self, words: list[str], caller: Caller | None, folder: str = "") -> None:
         """Report what the command line of another program shows. Call it while `busy`."""

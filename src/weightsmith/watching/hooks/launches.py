@@ -6,9 +6,10 @@ import os
 import re
 
 PYTHON_PROGRAM = re.compile(r"python[\d.]*(\.exe)?")
+# These read files that their arguments don't name.
 _INTERPRETER = re.compile(
     r"((ba|da|z|k|c|tc|fi)?sh|pwsh|powershell|cmd|node|deno|bun|perl|ruby|lua|php|Rscript|julia|tclsh|g?awk"
-    r"|g?make)[\d.]*(\.exe)?"
+    r"|g?make|git)[\d.]*(\.exe)?"
 )
 SCRIPT_SUFFIXES = (".sh", ".bat", ".cmd", ".ps1", ".js", ".pl", ".rb", ".lua", ".R")
 

@@ -12,6 +12,7 @@ from .origins import busy
 
 # By module, the functions and classes that take a path. `mode` stands for those that also take open()'s mode,
 # and `linked` for those that return a part of an HDF5 file, which may be another file than the one opened.
+# `database` is for those that return a connection, whose SQL may attach further files.
 NATIVE = {
     "safetensors._safetensors_rust": {"read": "safe_open", "overwrite": "serialize_file"},
     "torch.serialization": {"overwrite": "_open_zipfile_writer_file"},
@@ -46,6 +47,8 @@ NATIVE = {
     "pyarrow.csv": {"read": "read_csv"},
     "pyarrow": {"mode": "memory_map"},
     "lxml.etree": {"read": "parse"},
+    "sqlite3": {"database": "connect"},
+    "sqlite3.dbapi2": {"database": "connect"},
 }
 _PATH_KEYWORDS = ("f", "file", "filename", "name", "path", "source", "uri", "where")
 
@@ -69,12 +72,26 @@ def _wrap(owner: Any, name: str, kind: str, files: FileHooks) -> None:
     def watched(*arguments: Any, **options: Any) -> Any:
         if kind == "linked":
             return _with_its_files_noted(arguments[0], stock(*arguments, **options), files)
+        if kind == "database":
+            return _with_attachments_noted(stock(*arguments, **options), files)
         _note(kind, arguments, options, files)
         # A class that is made in __new__ has the __init__ of object, which takes no arguments.
         return None if stock is object.__init__ else stock(*arguments, **options)
 
     is_method = name == "__init__" or hasattr(vars(owner).get(name), "__code__")
     setattr(owner, name, watched if is_method or not isinstance(owner, type) else staticmethod(watched))
+
+
+def _with_attachments_noted(connection: Any, files: FileHooks) -> Any:
+    import sqlite3
+
+    def authorize(action: int, name: str | None, *_: object) -> int:
+        if action == sqlite3.SQLITE_ATTACH:
+            files.note_database(name)
+        return sqlite3.SQLITE_OK
+
+    connection.set_authorizer(authorize)
+    return connection
 
 
 def _with_its_files_noted(group: Any, part: Any, files: FileHooks) -> Any:
