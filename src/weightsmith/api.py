@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, 
     one file, as `source.weights` does. Wrappers' prefixes are removed.
     """
     from weightsmith.engine.sources.opening import local_checkpoint
-    from weightsmith.models.bridge import to_state_dict
+    from weightsmith.models.torch_interop import to_state_dict
     from weightsmith.transforms.source import load_source
 
     given = os.fspath(path)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from weightsmith.formats.runtime.capture import exported, traced
     from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
     from weightsmith.formats.runtime.signature_file import SIGNATURE_FILE, read_signature, write_signature
-    from weightsmith.formats.search import SearchSpace
+    from weightsmith.formats.search_space import SearchSpace
     from weightsmith.formats.viewer import Contents, Viewer, zip_folder
     from weightsmith.formats.weights_format import WeightsFormat
     from weightsmith.models.batches import Batches
@@ -84,7 +84,7 @@ _HOMES = (
     "models.kinds.base",
     "formats.base",
     "formats.viewer",
-    "formats.search",
+    "formats.search_space",
     "toolchains.toolchain",
     "formats.runtime.format",
     "formats.weights_format",

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.bench.bench_project import fill
 from tests.e2e.faults import debris
 from tests.e2e.test_command_reads import script
 from tests.servers.ports import wait_until
 from tests.servers.web import Web, serving
-from tests.speed.speed_project import fill
 
 
 @pytest.mark.parametrize(

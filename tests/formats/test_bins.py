@@ -8,7 +8,7 @@ import torch
 from tests.staging import Staged
 from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.bridge import to_torch
+from weightsmith.models.torch_interop import to_torch
 from weightsmith.storage.paths import files_under
 
 

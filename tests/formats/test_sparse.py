@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.project import REPOSITORY
 from tests.staging import Staged
 from weightsmith.errors import CheckError
-from weightsmith.models.bridge import to_state_dict
+from weightsmith.models.torch_interop import to_state_dict
 
 
 def stage(root, state, **keys):

@@ -10,7 +10,7 @@ from torch import nn
 from tests.staging import Staged
 from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.bridge import from_state_dict
+from weightsmith.models.torch_interop import from_state_dict
 from weightsmith.tensors.tensor import ArrayTensor, StreamTensor
 
 ADAMW = {"_target_": "torch.optim.AdamW", "lr": 2e-4, "betas": [0.8, 0.99], "eps": 1e-9}

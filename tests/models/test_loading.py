@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.bridge import from_state_dict
 from weightsmith.models.loading import load_leniently, load_strictly
+from weightsmith.models.torch_interop import from_state_dict
 from weightsmith.schema.model import Load
 from weightsmith.schema.source import Rename, Source
 from weightsmith.transforms.rename import rename, renaming_for

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.bridge import from_state_dict, to_state_dict
 from weightsmith.models.seeding import seed_everything, seeded
 from weightsmith.models.session import ModelSession
+from weightsmith.models.torch_interop import from_state_dict, to_state_dict
 from weightsmith.schema.model import Load, ModelSpec
 
 

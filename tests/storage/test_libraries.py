@@ -1,6 +1,6 @@
 import pytest
 
-from weightsmith.engine.cluster.installation import installation
+from weightsmith.engine.cluster.versions import installation
 from weightsmith.storage.libraries import installed_versions, library_version
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.bridge import from_state_dict, to_state_dict
+from weightsmith.models.torch_interop import from_state_dict, to_state_dict
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.tensors.dtypes import DTYPES, FLOAT32
 from weightsmith.tensors.parallel import parallel_map

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.bridge import to_state_dict
+from weightsmith.models.torch_interop import to_state_dict
 from weightsmith.schema.conform import conform
 from weightsmith.schema.source import Source
 from weightsmith.transforms.source import load_source

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import prune as torch_prune
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.bridge import from_state_dict, to_state_dict
+from weightsmith.models.torch_interop import from_state_dict, to_state_dict
 from weightsmith.schema.artifact import Prune
 from weightsmith.tensors.dtypes import FLOAT32
 from weightsmith.tensors.tensor import CHUNK, StreamTensor

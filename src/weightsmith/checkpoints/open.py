@@ -15,7 +15,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.memory import without_collecting
 
 if TYPE_CHECKING:
-    from weightsmith.checkpoints.members import Members
+    from weightsmith.checkpoints.archives import Members
 
 
 def open_checkpoint(path: Path, member: str | None = None) -> Checkpoint:
@@ -125,7 +125,7 @@ def _open_file(file: SourceFile, choose: Callable[["Members"], Checkpoint] | Non
 
             return read_gguf(file)
         if kind in ("tar", "compressed"):
-            from weightsmith.checkpoints.members import Members, NestedArchive, Packed
+            from weightsmith.checkpoints.archives import Members, NestedArchive, Packed
             from weightsmith.checkpoints.readers.tar_archive import tar_members
 
             if choose is None or kind == "compressed":
@@ -156,7 +156,7 @@ def _open_zip(file: SourceFile, choose: Callable[["Members"], Checkpoint] | None
         from weightsmith.checkpoints.readers.numpy import read_npz
 
         return read_npz(archive)
-    from weightsmith.checkpoints.members import Members, NestedArchive, Packed
+    from weightsmith.checkpoints.archives import Members, NestedArchive, Packed
     from weightsmith.checkpoints.readers.exported import is_exported, read_exported
 
     packed = {

@@ -9,8 +9,8 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.ports import fits
 from weightsmith.models.runner import ModelRunner
-from weightsmith.models.store import TensorStore
 from weightsmith.models.targets import UserCodeError
+from weightsmith.models.tensor_store import TensorStore
 from weightsmith.schema.dims import derive
 
 STEPS = 4

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.attributes import same_values
 from weightsmith.models.inputs import Case, Tensors
+from weightsmith.models.saved_state import same_values
 
 DROPPED_HINT = (
     "Dropped tensors are set to NaN in this check, or changed if they hold integers: "

@@ -6,14 +6,14 @@ import torch
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import output_error, outputs_differ
-from weightsmith.checks.survey import survey
+from weightsmith.checks.traits import survey
 from weightsmith.checks.warnings import Warn
 from weightsmith.errors import listing
-from weightsmith.models.attributes import same_values
 from weightsmith.models.inputs import Case
 from weightsmith.models.observing import observe
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.saved_state import same_values
 from weightsmith.models.seeding import seeded
 from weightsmith.models.targets import UserCodeError, user_code
 

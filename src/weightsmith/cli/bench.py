@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from weightsmith.bench.messages import BenchRequest, Note
+from weightsmith.bench.process import alone, built_request, holding, replies
+from weightsmith.bench.timings import Timing, save_timing
 from weightsmith.cli.progress import progress
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.records import Records
 from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.speed.messages import BenchRequest, Note
-from weightsmith.speed.process import alone, built_request, holding, replies
-from weightsmith.speed.timings import Timing, save_timing
 from weightsmith.tasks.embedded import open_project
 from weightsmith.text import escape_controls, table
 from weightsmith.units import counted, format_milliseconds, format_size

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from weightsmith.cli.locating import located
+    from weightsmith.cli.arguments import located
     from weightsmith.cli.progress import progress
     from weightsmith.inspection.diff import diff, render_diff
 

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import weightsmith
-from weightsmith.endings import Terminated, discard_output, unwinding_on_signals
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import collect_seldom
+from weightsmith.signals import Terminated, discard_output, unwinding_on_signals
 
 COMMANDS = {
     "init": "make a project here, with a recipe fitted to a checkpoint",

@@ -24,7 +24,7 @@ def progress(name: str) -> Iterator[Activity]:
         if finished.wait(QUIET_SECONDS):
             return
         from weightsmith.tasks.board import board
-        from weightsmith.tasks.terminal import Terminal
+        from weightsmith.tasks.progress import Terminal
 
         terminal = Terminal(sys.stderr)
         with board.showing(activity):

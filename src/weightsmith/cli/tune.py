@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from weightsmith.bench.candidates import best_of, overrides, recipe_lines, unbeaten
+from weightsmith.bench.messages import Candidate, Note
+from weightsmith.bench.process import holding
+from weightsmith.bench.tune import tune
 from weightsmith.cli.progress import progress
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.formats.search import Goal
+from weightsmith.formats.search_space import Goal
 from weightsmith.release.overview import figure, percent
-from weightsmith.speed.candidates import best_of, overrides, recipe_lines, unbeaten
-from weightsmith.speed.messages import Candidate, Note
-from weightsmith.speed.process import holding
-from weightsmith.speed.tune import tune
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
 from weightsmith.text import escape_controls, table

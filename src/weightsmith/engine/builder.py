@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-from weightsmith.engine import recovery
+from weightsmith.engine import cleanup as recovery
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.attempt import Attempt
+from weightsmith.engine.build import Attempt
 from weightsmith.engine.dispatch import Executor
 from weightsmith.engine.failures import InputChangedError, failure_log, failure_message
 from weightsmith.engine.project.plan import Plan

@@ -3,7 +3,7 @@
 from weightsmith.engine.cache.cache import Cache, repeats_a_secret
 from weightsmith.engine.project.lock import exclusive
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.records import Records
 from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError
 from weightsmith.units import counted

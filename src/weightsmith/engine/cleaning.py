@@ -5,7 +5,7 @@ from pathlib import Path
 
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.publish.folder import ArtifactsFolder
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.records import Records
 
 
 def clean_artifact(project: Project, recipe: str, name: str, dry_run: bool) -> list[Path]:

@@ -14,7 +14,7 @@ from weightsmith.storage.libraries import library_version
 from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.stamps import Stamp, settled_stamp
-from weightsmith.watching.modules import module_location, version_in_folder
+from weightsmith.tracking.modules import module_location, version_in_folder
 
 # What decides a result, as text under keys like `KIND:NAME`. None means that the thing doesn't exist.
 Facts = dict[str, str | None]

@@ -12,7 +12,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from weightsmith.watching.modules import usual_path
+from weightsmith.tracking.modules import usual_path
 
 HUB, TORCH, SITE, HOME = "$HF_HUB_CACHE", "$TORCH_HOME", "$SITE", "~"
 ANCHORS = (HUB, TORCH, SITE, HOME)

@@ -13,10 +13,10 @@ from weightsmith.engine.entry import Entry
 from weightsmith.engine.facts import kind_of, name_of
 from weightsmith.engine.failures import InputChangedError
 from weightsmith.engine.guard import Guard
+from weightsmith.engine.records import Record, Snapshot, files_digest
 from weightsmith.engine.results import Outcome, Result, ShownResult
 from weightsmith.engine.staleness.assessment import Assessment, BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
-from weightsmith.engine.staleness.records import Record, Snapshot, files_digest
 from weightsmith.schema.source import parts_of
 from weightsmith.storage.atomic import sync_contents
 from weightsmith.storage.ownership import discard

@@ -23,7 +23,7 @@ from weightsmith.schema.job import Job
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
-    from weightsmith.formats.search import SearchSpace
+    from weightsmith.formats.search_space import SearchSpace
     from weightsmith.models.inputs import Tensors
     from weightsmith.models.runner import Runner
     from weightsmith.tensors.weights import Weights

@@ -21,7 +21,7 @@ from weightsmith.processes import GuardedProcess, describe_exit, last_lines, wit
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import FilePath, Target, doc
 from weightsmith.storage.paths import expand, files_under
-from weightsmith.watching.hooks.launches import SCRIPT_SUFFIXES, is_python
+from weightsmith.tracking.hooks.launches import SCRIPT_SUFFIXES, is_python
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -88,7 +88,7 @@ class CommandFormat(Format[CommandOptions]):
         return {f"the program {Path(self.options.run[0]).name}": self._program(root)} | files
 
     def write(self, materials: Materials, path: Path) -> Details:
-        from weightsmith.watching.watch import watch
+        from weightsmith.tracking.tracker import watch
 
         with command_files(materials.root, self.job.recipe, self.job.name) as files:
             places = {"{output}": files.output(self.job.file)}
@@ -116,7 +116,7 @@ class CommandFormat(Format[CommandOptions]):
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
         from weightsmith.formats.command_loading import loaded
-        from weightsmith.formats.runtime.running import running
+        from weightsmith.formats.runtime.runner import running
 
         target = self.options.load
         assert target is not None
@@ -146,7 +146,7 @@ class CommandFormat(Format[CommandOptions]):
         return files.artifact_input(materials.parent.path, files_of(self.job.parent, materials.parent.path))
 
     def _run(self, arguments: list[str], materials: Materials, files: CommandFiles) -> None:
-        from weightsmith.watching.programs import watched_command, watched_environment
+        from weightsmith.tracking.programs import watched_command, watched_environment
 
         with tempfile.TemporaryFile() as output:
             code = GuardedProcess(

@@ -20,9 +20,9 @@ from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import walk_with_links
 from weightsmith.storage.stamps import settled_stamp, stamp
 from weightsmith.storage.store import copy_file
-from weightsmith.watching.hooks.files import stamp_of, type_of
-from weightsmith.watching.hooks.inputs import STEM, InputFolder
-from weightsmith.watching.watch import Event
+from weightsmith.tracking.hooks.commands import STEM, InputFolder
+from weightsmith.tracking.hooks.files import stamp_of, type_of
+from weightsmith.tracking.tracker import Event
 
 COMMAND_STAGING = ".weightsmith/staging"
 # What stands beside a checkpoint is copied beforehand only if it is smaller than this.

@@ -11,7 +11,7 @@ from weightsmith.formats.runtime.format import Loaded
 from weightsmith.models.binding import Binding
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.targets import instantiate
-from weightsmith.watching.watch import watch
+from weightsmith.tracking.tracker import watch
 
 
 @contextmanager

@@ -14,12 +14,12 @@ from weightsmith.checks.evidence import (
     warn_of_weak_outputs,
     warn_of_what_a_graph_loses,
 )
+from weightsmith.checks.inputs import Trials
 from weightsmith.checks.measures import measure
 from weightsmith.checks.metric import Metric
-from weightsmith.checks.noise import Noise, check_noise, noise_of
 from weightsmith.checks.overflow import OverflowWatch
+from weightsmith.checks.random_ops import Noise, check_noise, noise_of
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, open_labels, sample_cases
-from weightsmith.checks.trials import Trials
 from weightsmith.checks.verdicts import BudgetError, OutputsDifferError, Standard, judge
 from weightsmith.errors import CheckError
 from weightsmith.formats.base import Details

@@ -19,8 +19,8 @@ from weightsmith.transforms.source import LoadedSource
 if TYPE_CHECKING:
     import torch
 
+    from weightsmith.checks.inputs import Trials
     from weightsmith.checks.measures import Measurements
-    from weightsmith.checks.trials import Trials
     from weightsmith.models.kinds.base import ModelKind
     from weightsmith.models.runner import ModelRunner
     from weightsmith.models.session import ModelSession
@@ -159,7 +159,7 @@ class Materials:
 
     def trials(self, dynamic: Collection[str] | None) -> Trials:
         """The cases for a file that takes these dimensions at any size."""
-        from weightsmith.checks.trials import Trials
+        from weightsmith.checks.inputs import Trials
 
         key = self.graph, None if dynamic is None else frozenset(dynamic)
         return self._loaded.trials.setdefault(key, Trials(self.model(), key[1]))

@@ -10,7 +10,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Format
 from weightsmith.formats.graphs import graph_formats, is_folder
 from weightsmith.models.kinds.base import NoSignatureError
-from weightsmith.models.kinds.supplying import Signature, refuse_misspelled_dims, with_samples, with_signature
+from weightsmith.models.merge_signature import Signature, refuse_misspelled_dims, with_samples, with_signature
 from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import GraphSpec, ModelSpec
 from weightsmith.schema.signature import artifact_spec

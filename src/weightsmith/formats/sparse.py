@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from weightsmith.errors import listing
 from weightsmith.formats.base import Details
-from weightsmith.formats.search import SearchSpace, Step
+from weightsmith.formats.search_space import SearchSpace, Step
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc

@@ -67,7 +67,7 @@ class WeightsFormat(Format[OptionsT]):
         return details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.read_back import compare_state_dicts, compare_tensors, reading_back
+        from weightsmith.checks.read_back import compare_state_dicts, compare_tensors, reading_back
 
         expected = self.expected(materials)
         with reading_back():
@@ -94,7 +94,7 @@ class WeightsFormat(Format[OptionsT]):
     def _cast_once(self, materials: Materials) -> tuple[Weights, CastReport]:
         from msgspec.structs import replace
 
-        from weightsmith.formats.read_back import with_checksums
+        from weightsmith.checks.read_back import with_checksums
         from weightsmith.transforms.cast import cast
         from weightsmith.transforms.scales import cast_without_scales
 

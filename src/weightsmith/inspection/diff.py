@@ -9,7 +9,7 @@ from weightsmith.checkpoints.find import TOP, candidates, find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
-from weightsmith.inspection import graph_folders
+from weightsmith.inspection import artifacts as graph_folders
 from weightsmith.inspection.recognition import format_among
 from weightsmith.tensors.differences import compare_weights
 from weightsmith.tensors.differences_text import comparison_lines

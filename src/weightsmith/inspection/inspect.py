@@ -7,14 +7,14 @@ from typing import Any
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.search.oddities import oddity_notes, option_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
+from weightsmith.checkpoints.search.pitfalls import oddity_notes, option_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.roles import Role, role_of
 from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.tree import BRANCHES, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
-from weightsmith.inspection.graph_folders import graphs_in, inspect_graphs
+from weightsmith.inspection.artifacts import graphs_in, inspect_graphs
 from weightsmith.inspection.recognition import format_among
 from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.statistics import tensor_statistics

@@ -4,7 +4,7 @@ from typing import Any
 
 from weightsmith.errors import listing
 from weightsmith.formats.registry import viewer_of
-from weightsmith.inspection import graph_folders
+from weightsmith.inspection import artifacts as graph_folders
 from weightsmith.tensors.statistics import tensor_row
 from weightsmith.text import escape_controls, left_out, table
 from weightsmith.units import counted, format_size

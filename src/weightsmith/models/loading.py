@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.models.bridge import to_state_dict
 from weightsmith.models.custom_loading import has_own_loader, load_watched
-from weightsmith.models.remedies import WRONG_ENTRY, remedies
+from weightsmith.models.load_hints import WRONG_ENTRY, remedies
 from weightsmith.models.targets import user_code
+from weightsmith.models.torch_interop import to_state_dict
 from weightsmith.models.wrappers import bare, model_names
 from weightsmith.schema.model import Load
 from weightsmith.tensors.digests import tensor_digest

@@ -13,7 +13,6 @@ import torch
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.batches import Batches
 from weightsmith.models.binding import Binding
-from weightsmith.models.bridge import from_torch
 from weightsmith.models.data import Samples, open_data
 from weightsmith.models.inputs import (
     Case,
@@ -28,6 +27,7 @@ from weightsmith.models.outputs import name_outputs
 from weightsmith.models.seeding import seeded
 from weightsmith.models.session import ModelSession
 from weightsmith.models.targets import UserCodeError, user_code
+from weightsmith.models.torch_interop import from_torch
 from weightsmith.schema.base import Data
 from weightsmith.schema.dims import derive, example_sizes
 from weightsmith.schema.kind import FROM_KIND

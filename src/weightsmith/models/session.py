@@ -10,15 +10,15 @@ import torch
 
 from weightsmith.errors import CheckError, listing
 from weightsmith.memory import give_back, job_memory
-from weightsmith.models.attributes import SavedState, same_values
-from weightsmith.models.bridge import from_state_dict, to_torch
 from weightsmith.models.construction import construct
 from weightsmith.models.kinds.base import ModelKind, Opened
-from weightsmith.models.kinds.supplying import Signature
 from weightsmith.models.loading import load_leniently, load_strictly, not_allowed, refuse_misfits
+from weightsmith.models.merge_signature import Signature
+from weightsmith.models.saved_state import SavedState, same_values
 from weightsmith.models.seeding import seeded
-from weightsmith.models.store import TensorStore
 from weightsmith.models.targets import user_code
+from weightsmith.models.tensor_store import TensorStore
+from weightsmith.models.torch_interop import from_state_dict, to_torch
 from weightsmith.models.wrappers import bare
 from weightsmith.schema.model import ModelSpec
 from weightsmith.tensors.weights import Weights

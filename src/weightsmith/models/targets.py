@@ -114,6 +114,6 @@ def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any
 def _as_argument(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    from weightsmith.models.bridge import to_torch
+    from weightsmith.models.torch_interop import to_torch
 
     return to_torch(value).clone()

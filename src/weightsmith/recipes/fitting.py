@@ -9,7 +9,7 @@ import numpy as np
 
 from weightsmith.checkpoints.find import candidates
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.search.oddities import possible_folds
+from weightsmith.checkpoints.search.pitfalls import possible_folds
 from weightsmith.recipes.interpolation import literal
 from weightsmith.recipes.names import RESERVED, plain_name
 from weightsmith.recipes.scaffold import RECIPE_MODELINE

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.search.oddities import averaged_model_prefix
 from weightsmith.checkpoints.search.passed_over import mask_place
+from weightsmith.checkpoints.search.pitfalls import averaged_model_prefix
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.source import Mask, Source
 from weightsmith.storage.paths import portable_path

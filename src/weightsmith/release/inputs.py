@@ -10,10 +10,10 @@ from weightsmith.engine.facts import Facts, kind_of, name_of
 from weightsmith.engine.places import locate, shown
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
+from weightsmith.engine.records import Records
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
-from weightsmith.engine.staleness.records import Records
 from weightsmith.formats.registry import format_of
 from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.recorded import ELSEWHERE, public

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from weightsmith.bench.timings import Timing
 from weightsmith.formats.registry import viewer_of
-from weightsmith.speed.timings import Timing
 from weightsmith.units import counted, format_size
 
 # Results that read better after their number.

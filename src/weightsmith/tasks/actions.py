@@ -15,7 +15,7 @@ from doit.exceptions import TaskFailed
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.staleness.records import Records, files_digest
+from weightsmith.engine.records import Records, files_digest
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.storage.paths import files_under, portable_path

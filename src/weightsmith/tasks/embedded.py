@@ -13,8 +13,8 @@ from doit.exceptions import InvalidDodoFile
 from doit.loader import get_module
 
 from weightsmith.engine.project.project import Project, find_root
+from weightsmith.engine.records import Records
 from weightsmith.engine.results import Result
-from weightsmith.engine.staleness.records import Records
 from weightsmith.errors import WeightsmithError
 from weightsmith.tasks.board import board
 from weightsmith.tasks.invocation import Invocation

@@ -6,7 +6,7 @@ from typing import Any
 from doit import Globals
 
 from weightsmith.engine.project.plan import Plan
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.records import Records
 
 
 def forget_along(records: Records, plans: Mapping[str, Sequence[Plan]]) -> None:

@@ -12,10 +12,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from weightsmith.engine.cleanup import recover
 from weightsmith.engine.project.plan import Plan, RecipePlan
 from weightsmith.engine.project.project import SETTINGS_KEYS, Project
 from weightsmith.engine.project.state import State
-from weightsmith.engine.recovery import recover
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners, recipe_files
 from weightsmith.storage.urls import redact
@@ -83,7 +83,7 @@ class Graph:
             yield {"basename": "_leftovers", "actions": None, "clean": self._actions.clean_leftovers(None)}
 
     def _forget_with_doit(self) -> None:
-        from weightsmith.engine.staleness.records import Records
+        from weightsmith.engine.records import Records
         from weightsmith.tasks.forgetting import forget_along, forget_everything
 
         plans: dict[str, list[Plan]] = {}

@@ -12,9 +12,9 @@ from types import TracebackType
 
 from doit import Globals
 
-from weightsmith.endings import outlast_closed_pipes, unwinding_on_signals
 from weightsmith.engine.project.lock import ReadOnlyError, exclusive
 from weightsmith.engine.project.state import State
+from weightsmith.signals import outlast_closed_pipes, unwinding_on_signals
 from weightsmith.storage.ownership import discard
 from weightsmith.tasks.command_line import CommandLine, read_command_line
 

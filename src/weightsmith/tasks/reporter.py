@@ -11,7 +11,7 @@ from doit.reporter import ConsoleReporter
 
 from weightsmith.checks.warnings import describe, warnings_in
 from weightsmith.tasks.board import board
-from weightsmith.tasks.terminal import Terminal
+from weightsmith.tasks.progress import Terminal
 from weightsmith.text import escape_controls
 from weightsmith.units import counted, format_size
 

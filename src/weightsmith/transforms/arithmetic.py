@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from weightsmith.checkpoints.views import Box, boxes
-from weightsmith.tensors.coordinates import Cursor
 from weightsmith.tensors.dtypes import FLOAT32, FLOAT64, DType
+from weightsmith.tensors.elements import Cursor
 from weightsmith.tensors.tensor import CHUNK, Array, StreamTensor, Tensor
 from weightsmith.transforms.cast_kernels import numbers, rounded
 

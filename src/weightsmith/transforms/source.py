@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.search.oddities import oddity_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.passed_over import passed_over_notes
+from weightsmith.checkpoints.search.pitfalls import oddity_notes, stray_tensor_notes
 from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children
@@ -131,7 +131,7 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
 
 
 def _fold_norm(weights: Weights, kind: Fold) -> Weights:
-    from weightsmith.transforms.norms import fold_spectral_norm, fold_weight_norm
+    from weightsmith.transforms.fold import fold_spectral_norm, fold_weight_norm
 
     folds = {"weight_norm": fold_weight_norm, "spectral_norm": fold_spectral_norm}
     return folds[kind](weights) if kind in folds else weights

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.kinds import tiny
-from weightsmith.formats.gguf.texts import AWKWARD, WITH_MARKS
+from weightsmith.formats.gguf.prompts import AWKWARD, WITH_MARKS
 from weightsmith.models.kinds.transformers.sentences import SENTENCES
 
 ROWS = 1024

@@ -19,7 +19,7 @@ from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.footprint import loading_bytes
 from weightsmith.formats.onnx.layers import names_in, weights_of
 from weightsmith.formats.onnx.runtime import open_copy, open_session
-from weightsmith.formats.onnx.ties import multiply_without_transposing
+from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
 from weightsmith.models import session
 
 MADE = weakref.WeakSet()

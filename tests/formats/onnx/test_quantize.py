@@ -15,7 +15,7 @@ from tests.formats.onnx.models import IMAGE, TOKENS, Classifier, arrays, session
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.quantizers.calibration import least_divergence
+from weightsmith.formats.onnx.quantization.calibration import least_divergence
 from weightsmith.formats.writing import summary_of
 
 PIXELS = {"image": {"shape": ["batch", 3, 8, 8], "range": [0, 1]}}

@@ -23,7 +23,7 @@ from weightsmith.checkpoints.sparse.layout import (
 )
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.tensors.bits import bits, negative_zero
-from weightsmith.tensors.coordinates import Cursor, scatter
+from weightsmith.tensors.elements import Cursor, scatter
 from weightsmith.tensors.tensor import CHUNK, Array, Tensor
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.engine.cache.cache import blob_name
-from weightsmith.engine.cluster.installation import library_difference
 from weightsmith.engine.cluster.messages import SITE, Built, Corrupt, Failed, Unfit, site_path_of
+from weightsmith.engine.cluster.missing_inputs import Wanted
 from weightsmith.engine.cluster.packing import Packer
 from weightsmith.engine.cluster.scheduler import Scheduler
-from weightsmith.engine.cluster.wanted import Wanted
+from weightsmith.engine.cluster.versions import library_difference
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.facts import WITHOUT, Facts, Observer, kind_of, name_of
 from weightsmith.engine.places import shown

@@ -25,7 +25,7 @@ from weightsmith.engine.cluster.messages import (
     Unfit,
     moved,
 )
-from weightsmith.engine.cluster.site import CorruptInputError, Site, Sites
+from weightsmith.engine.cluster.sandbox import CorruptInputError, Site, Sites
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.facts import WITHOUT, Facts, kind_of
 from weightsmith.engine.failures import failure_message

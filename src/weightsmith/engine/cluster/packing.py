@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from weightsmith.engine.cache.cache import blob_name
 from weightsmith.engine.cluster.code import bundle, code_files
 from weightsmith.engine.cluster.messages import Parcel, Shipped, moved, site_path_of
-from weightsmith.engine.cluster.wanted import Extras
+from weightsmith.engine.cluster.missing_inputs import Extras
 from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobRequest

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from weightsmith.engine.cluster.installation import Installation, difference, installation, libraries_of
 from weightsmith.engine.cluster.job import run_parcel
 from weightsmith.engine.cluster.messages import PROGRESS_TOPIC, Lost, Parcel, Reply
+from weightsmith.engine.cluster.versions import Installation, difference, installation, libraries_of
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.storage.urls import public_url, without_secrets
 from weightsmith.units import counted

@@ -23,10 +23,10 @@ from weightsmith.formats.registry import format_class
 from weightsmith.processes import THREAD_VARIABLES, with_users_threads
 from weightsmith.storage.libraries import distributions_of
 from weightsmith.storage.ownership import STATE_FOLDER
-from weightsmith.watching.hooks.files import is_unchanged
-from weightsmith.watching.hooks.origins import is_below, upward
-from weightsmith.watching.modules import module_location
-from weightsmith.watching.watch import Event
+from weightsmith.tracking.hooks.files import is_unchanged
+from weightsmith.tracking.hooks.origins import is_below, upward
+from weightsmith.tracking.modules import module_location
+from weightsmith.tracking.tracker import Event
 
 _READS = ("code", "read", "either")
 _ON_DISK = (*_READS, "log", "list", "probe", "missing", "link", "package", "absent")

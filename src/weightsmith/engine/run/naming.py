@@ -11,8 +11,8 @@ import msgspec
 
 from weightsmith.engine.places import ANCHORS, HOME, HUB, SITE, TORCH, anchor_path, storable
 from weightsmith.engine.run.execute import JobRequest
-from weightsmith.watching.hooks.origins import is_below, is_installed
-from weightsmith.watching.modules import usual_path
+from weightsmith.tracking.hooks.origins import is_below, is_installed
+from weightsmith.tracking.modules import usual_path
 
 # Files of these kinds may spell out where other files are.
 _TEXT_SUFFIXES = (".py", ".sh", ".json", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".txt", ".csv", ".env")

@@ -20,8 +20,8 @@ from weightsmith.formats.registry import BUILT_IN, format_class, format_of, inst
 from weightsmith.memory import collect_seldom, without_collecting
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.schema.job import Job
-from weightsmith.watching.hooks.origins import busy
-from weightsmith.watching.watch import Event, watch
+from weightsmith.tracking.hooks.origins import busy
+from weightsmith.tracking.tracker import Event, watch
 
 
 class _Worker:

@@ -13,11 +13,11 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.publish.folder import ArtifactsFolder
 from weightsmith.engine.publish.manifest import manifest_bytes
+from weightsmith.engine.records import Record, Records
 from weightsmith.engine.sources.downloads import Downloads, Network
 from weightsmith.engine.sources.opening import Sources
 from weightsmith.engine.staleness.dependencies import Dependencies
 from weightsmith.engine.staleness.reasons import differences, tensor_changes
-from weightsmith.engine.staleness.records import Record, Records
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME, with_checkpoint_name, with_file_name
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import Member, Parent

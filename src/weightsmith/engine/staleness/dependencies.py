@@ -42,7 +42,7 @@ from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.stamps import Stamp, settled_stamp, stamp
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.tensors.weights import Weights
-from weightsmith.watching.hooks.companions import log_of
+from weightsmith.tracking.hooks.companions import log_of
 
 # These keys are covered by other facts: the job's file, its parent's digest, and its merged inputs.
 _INDIRECT_OPTIONS = ("from", "file", "check", *SIGNATURE_KEYS)

@@ -12,16 +12,17 @@ import torch
 
 from weightsmith.checks.measures import Measurements, OutputMeasure, Piece
 from weightsmith.checks.metric import Metric
+from weightsmith.checks.read_back import compare_tensors, reading_back
 from weightsmith.checks.samples import FEW_SAMPLES
 from weightsmith.checks.verdicts import DEFAULT_TOLERANCES, Standard, figure
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Format
-from weightsmith.formats.gguf import consumers, llama_cpp
+from weightsmith.formats.gguf import inference as consumers
+from weightsmith.formats.gguf import llama_cpp
 from weightsmith.formats.gguf.files import open_gguf
-from weightsmith.formats.gguf.texts import Encoder
+from weightsmith.formats.gguf.prompts import Encoder
 from weightsmith.formats.gguf.tokenizer import read_tokenizer
 from weightsmith.formats.materials import Materials
-from weightsmith.formats.read_back import compare_tensors, reading_back
 from weightsmith.formats.settling import settle
 from weightsmith.models.kinds.base import Opened
 from weightsmith.models.kinds.samples import read_texts

@@ -12,7 +12,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.gguf import llama_cpp
 from weightsmith.formats.gguf.viewer import GgufViewer
-from weightsmith.formats.search import SearchSpace
+from weightsmith.formats.search_space import SearchSpace
 from weightsmith.schema.artifact import CAST_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.storage.libraries import library_version

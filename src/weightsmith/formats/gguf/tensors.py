@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 from msgspec.structs import replace
 
+from weightsmith.checks.read_back import with_checksums
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.gguf.architecture import Architecture
-from weightsmith.formats.read_back import with_checksums
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.tensors.digests import tensor_digests
 from weightsmith.tensors.dtypes import FLOAT32

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from weightsmith.checks.read_back import reading_back
 from weightsmith.errors import CheckError
 from weightsmith.formats.m2m.layout import matrix_entries, matrix_names
-from weightsmith.formats.read_back import reading_back
 from weightsmith.tensors.dtypes import DType
 from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import CHUNK, Array, Tensor, rechunk

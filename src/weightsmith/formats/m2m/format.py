@@ -70,9 +70,9 @@ class M2MFormat(WeightsFormat[M2MOptions]):
         return find_weights(open_checkpoint(path), "")[1]
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        from weightsmith.checks.read_back import compare_tensors, reading_back
         from weightsmith.formats.m2m.check import check_convolutions
         from weightsmith.formats.m2m.layout import from_m2m, without_negative_zeros
-        from weightsmith.formats.read_back import compare_tensors, reading_back
 
         expected = self.expected(materials)
         names = self._convolutions(expected, materials)

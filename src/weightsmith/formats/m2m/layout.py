@@ -8,8 +8,8 @@ import numpy as np
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.tensors.bits import keep_where
-from weightsmith.tensors.coordinates import Cursor, kept_positions, kept_values, scatter
 from weightsmith.tensors.dtypes import INT64
+from weightsmith.tensors.elements import Cursor, kept_positions, kept_values, scatter
 from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.tensors.zeros import not_zero

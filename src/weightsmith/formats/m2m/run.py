@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.m2m.layout import matrix_names
-from weightsmith.models.bridge import to_torch
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.torch_interop import to_torch
 from weightsmith.tensors.weights import Weights
 
 

@@ -16,12 +16,12 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from weightsmith.checks.noise import noise_of
+from weightsmith.checks.random_ops import noise_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.noise import take_noise_as_input
+from weightsmith.formats.onnx.random_ops import take_noise_as_input
 from weightsmith.formats.onnx.runtime import feed, open_copy, with_noise
-from weightsmith.formats.onnx.ties import multiply_without_transposing
+from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.outputs import flatten
 from weightsmith.models.runner import ModelRunner

@@ -18,7 +18,7 @@ from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import ROOT, restore_names
 from weightsmith.formats.onnx.ports import Signature, name_ports
-from weightsmith.formats.onnx.ties import share_transposed
+from weightsmith.formats.onnx.tied_weights import share_transposed
 from weightsmith.models.graph import Graph
 
 # Above this opset, the TorchScript exporter still writes older operators, under the newer number.

@@ -17,7 +17,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from weightsmith.formats.onnx.wire import with_weights_replaced
+from weightsmith.formats.onnx.protobuf_stream import with_weights_replaced
 
 # Protocol buffers can't hold more.
 LARGEST_FILE = 2**31 - 1

@@ -125,7 +125,7 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         return [*self.options.initializers.values(), *calibration]
 
     def write(self, materials: Materials, path: Path) -> Details:
-        from weightsmith.formats.onnx.pipeline import write_onnx
+        from weightsmith.formats.onnx.write import write_onnx
 
         if self.base:
             export = self.base
@@ -145,8 +145,8 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
 
     def _write_graph(self, make_graph: Callable[[], Graph], path: Path) -> Details:
         """Each exporter gets a graph of its own, so that the model can be freed while its file is judged."""
-        from weightsmith.formats.onnx.pipeline import write_onnx
-        from weightsmith.formats.runtime.exporting import failing_briefly
+        from weightsmith.formats.onnx.write import write_onnx
+        from weightsmith.formats.runtime.export import failing_briefly
 
         materials = self.materials
         with failing_briefly():
@@ -169,12 +169,12 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
         return OnnxSpace(self.options, self.allows_int4())
 
     def keeps_noise(self, operator: str) -> bool:
-        from weightsmith.formats.onnx.noise import REPLAYED
+        from weightsmith.formats.onnx.random_ops import REPLAYED
 
         return operator.removesuffix("_like") in REPLAYED
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.onnx.readback import check_file
+        from weightsmith.formats.onnx.read_back import check_file
 
         # A lossy artifact's export was held to the model with the same weights when it was chosen.
         self.runtime.check_validity(path)
@@ -185,8 +185,8 @@ class OnnxFormat(RuntimeFormat[OnnxOptions]):
 
     def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
         from weightsmith.checks.verdicts import Standard
-        from weightsmith.formats.onnx.choice import narrow_model_hint
         from weightsmith.formats.onnx.divergence import locate_divergence
+        from weightsmith.formats.onnx.export import narrow_model_hint
 
         sentences = [narrow_model_hint(materials.model())]
         # Quantizing and pruning change every layer's output, so finding the first that differs wouldn't help.

@@ -15,8 +15,8 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import name_nodes
-from weightsmith.formats.onnx.noise import is_random
 from weightsmith.formats.onnx.options import OnnxOptions
+from weightsmith.formats.onnx.random_ops import is_random
 from weightsmith.formats.onnx.rewriting import all_nodes
 from weightsmith.formats.onnx.widening import Widener
 from weightsmith.tensors.tensor import Array

@@ -12,8 +12,8 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.names import module_path
-from weightsmith.formats.onnx.ties import TRANSPOSED
-from weightsmith.models.bridge import tie_key
+from weightsmith.formats.onnx.tied_weights import TRANSPOSED
+from weightsmith.models.torch_interop import tie_key
 from weightsmith.transforms.select import matching
 
 # Where each of these operators takes its weights.

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from weightsmith.checks.trials import Trials
+from weightsmith.checks.inputs import Trials
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.cast_up import nodes_cast_up

@@ -14,10 +14,10 @@ import onnx_ir as ir
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from weightsmith.checks.cases import Cases
+from weightsmith.checks.inputs import Trials
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, sample_cases
-from weightsmith.checks.trials import Trials
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.noise import is_random
+from weightsmith.formats.onnx.random_ops import is_random
 from weightsmith.formats.onnx.rewriting import (
     Nodes,
     all_graphs,
@@ -28,7 +28,7 @@ from weightsmith.formats.onnx.rewriting import (
     value_types,
 )
 from weightsmith.formats.onnx.runtime import feed, open_copy
-from weightsmith.formats.onnx.ties import multiply_without_transposing
+from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
 from weightsmith.models.inputs import Tensors
 
 LARGEST = 65504.0

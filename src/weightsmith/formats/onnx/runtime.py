@@ -11,18 +11,18 @@ import onnx
 import onnxruntime
 import torch
 
-from weightsmith.checks.noise import noise_of
+from weightsmith.checks.random_ops import noise_of
 from weightsmith.errors import CheckError, RunError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.noise import streams, take_noise_as_input
+from weightsmith.formats.onnx.random_ops import streams, take_noise_as_input
 from weightsmith.formats.runtime.format import Loaded
 from weightsmith.memory import leaving_no_holes, trim_heap
-from weightsmith.models.bridge import from_torch
 from weightsmith.models.draws import record_draws
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.ports import fits
 from weightsmith.models.runner import ModelRunner
-from weightsmith.models.store import TensorStore
+from weightsmith.models.tensor_store import TensorStore
+from weightsmith.models.torch_interop import from_torch
 from weightsmith.storage.digests import digest_file
 from weightsmith.tensors.digests import data_digest
 

@@ -16,7 +16,7 @@ from weightsmith.formats.onnx.options import (
     OnnxOptions,
     quantization_name,
 )
-from weightsmith.formats.search import Ladder, Search, SearchSpace, Step
+from weightsmith.formats.search_space import Ladder, Search, SearchSpace, Step
 
 if TYPE_CHECKING:
     from weightsmith.formats.onnx.sensitivity import Layers

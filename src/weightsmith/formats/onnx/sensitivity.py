@@ -17,11 +17,11 @@ from weightsmith.checks.samples import sample_cases
 from weightsmith.formats.graphs import Part
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.layers import WEIGHT_INPUTS, is_weight, layers_of
-from weightsmith.formats.onnx.quantizers.dynamic import as_int8, needs_unsigned
-from weightsmith.formats.onnx.quantizers.int4 import as_int4
+from weightsmith.formats.onnx.quantization.dynamic import as_int8, needs_unsigned
+from weightsmith.formats.onnx.quantization.int4 import as_int4
 from weightsmith.formats.onnx.runtime import feed, open_session
-from weightsmith.formats.onnx.ties import unshare_transposed
-from weightsmith.formats.search import Search
+from weightsmith.formats.onnx.tied_weights import unshare_transposed
+from weightsmith.formats.search_space import Search
 from weightsmith.tensors.tensor import Array
 
 _SAMPLES = 64

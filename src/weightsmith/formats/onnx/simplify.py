@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.noise import is_random
+from weightsmith.formats.onnx.random_ops import is_random
 
 
 def simplify(model: ir.Model) -> ir.Model:

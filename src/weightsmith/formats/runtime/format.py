@@ -77,7 +77,7 @@ class RuntimeFormat(Format[OptionsT]):
         and details for the manifest. It holds a copy of the model, and its ports keep their types."""
         if self.options.dtype is None:
             return graph, {}
-        from weightsmith.formats.runtime.casting import cast_graph
+        from weightsmith.formats.runtime.cast import cast_graph
 
         return cast_graph(graph, self.options, self.materials.threads)
 
@@ -107,8 +107,8 @@ class RuntimeFormat(Format[OptionsT]):
         return True
 
     def write(self, materials: Materials, path: Path) -> Details:
-        from weightsmith.checks.noise import refuse_lost_noise
-        from weightsmith.formats.runtime.exporting import graph_maker
+        from weightsmith.checks.random_ops import refuse_lost_noise
+        from weightsmith.formats.runtime.export import graph_maker
 
         self.materials = materials
         require_toolchain(self)
@@ -119,7 +119,7 @@ class RuntimeFormat(Format[OptionsT]):
 
     def _write_graph(self, make_graph: Callable[[], Graph], path: Path) -> Details:
         """A graph holds the model, which can't be freed as long as the graph is in use."""
-        from weightsmith.formats.runtime.exporting import exporting
+        from weightsmith.formats.runtime.export import exporting
         from weightsmith.formats.runtime.operators import naming_operators
 
         graph, model = make_graph(), self.materials.model()
@@ -129,7 +129,7 @@ class RuntimeFormat(Format[OptionsT]):
         return {side: [port.as_data() for port in ports] for side, ports in signature.items()} | details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.runtime.exporting import hold_to_own_weights
+        from weightsmith.formats.runtime.export import hold_to_own_weights
 
         if self.options.prune or (self.parent and self.parent.holds_weights and self.parent.is_lossy()):
             hold_to_own_weights(materials, self.dynamic_dims(), lambda: self.runner(materials, path, details))
@@ -137,7 +137,7 @@ class RuntimeFormat(Format[OptionsT]):
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        from weightsmith.formats.runtime.running import running
+        from weightsmith.formats.runtime.runner import running
 
         self.materials, self.details = materials, details
         with running(materials.model(), lambda: self.load(path, self.tools)) as run:

@@ -8,7 +8,7 @@ import torch
 
 from weightsmith.checks.compare import relative_error
 from weightsmith.checks.sizes import draws
-from weightsmith.checks.survey import survey
+from weightsmith.checks.traits import survey
 from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Layer, encode_index

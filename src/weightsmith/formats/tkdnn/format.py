@@ -96,7 +96,7 @@ class TkdnnFormat(Format[TkdnnOptions]):
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        from weightsmith.formats.runtime.running import running
+        from weightsmith.formats.runtime.runner import running
         from weightsmith.formats.tkdnn.replay import Replay
 
         replay, self._checked = self._checked or Replay(path, read_index(path)), None

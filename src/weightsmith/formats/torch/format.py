@@ -83,7 +83,7 @@ def _check_envelope(envelope: Envelope, materials: Materials, path: Path) -> Det
     from weightsmith.checkpoints.find import entry_at
     from weightsmith.checkpoints.open import open_checkpoint
     from weightsmith.checkpoints.plain import to_plain
-    from weightsmith.formats.read_back import reading_back
+    from weightsmith.checks.read_back import reading_back
     from weightsmith.tensors.digests import data_digest
 
     expected = {place: data_digest(value) for place, value in entries(envelope, materials).items()}

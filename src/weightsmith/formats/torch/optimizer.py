@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.bridge import from_state_dict
 from weightsmith.models.targets import instantiate, user_code
+from weightsmith.models.torch_interop import from_state_dict
 
 _KEY = "envelope.optimizer"
 # Settings that loading would fill in too, but that every supported torch writes.

@@ -113,9 +113,9 @@ class LightningKind(ModelKind[KindOptions]):
     def load(self, weights: Weights) -> Opened | None:
         if self._class().on_load_checkpoint.__qualname__.startswith("CheckpointHooks."):
             return None
-        from weightsmith.models.bridge import from_state_dict
         from weightsmith.models.loading import load_leniently
         from weightsmith.models.targets import user_code
+        from weightsmith.models.torch_interop import from_state_dict
 
         module: Any = self.build()
         checkpoint = _for_torch(self._slim(), weights)
@@ -292,7 +292,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _for_torch(entries: dict[str, Any], weights: Weights) -> dict[str, Any]:
-    from weightsmith.models.bridge import to_state_dict, to_torch
+    from weightsmith.models.torch_interop import to_state_dict, to_torch
     from weightsmith.tensors.tensor import Tensor
 
     converted = Saved(entries).converted(lambda x: to_torch(x).clone() if isinstance(x, Tensor) else x)

@@ -13,14 +13,14 @@ from weightsmith.engine.entry import OutputFile
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.publish.manifest import manifest_bytes
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.records import Records
 from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.release.assemble.archive import write_archive
 from weightsmith.release.assemble.documents import documents, listed_artifact
 from weightsmith.release.assemble.machine_paths import MachinePaths
-from weightsmith.release.assemble.publishing import publish, staging
+from weightsmith.release.assemble.publish import publish, staging
 from weightsmith.release.assemble.selection import release_folder
 from weightsmith.release.inputs import InputFinder
 from weightsmith.release.manifest import File, Model, Release

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from weightsmith.bench.timings import load_timings
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.project.state import STAGING
 from weightsmith.engine.publish.manifest import read_manifest
-from weightsmith.engine.staleness.records import Records
+from weightsmith.engine.records import Records
 from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.release.inputs import source_files
@@ -16,7 +17,6 @@ from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
 from weightsmith.release.recorded import public
 from weightsmith.release.report.page import is_our_page, render_page
 from weightsmith.schema.source import parts_of
-from weightsmith.speed.timings import load_timings
 from weightsmith.storage.ownership import Owned, remove_if_empty
 from weightsmith.storage.paths import portable_path
 from weightsmith.units import counted

@@ -46,13 +46,13 @@ from weightsmith.release.recorded import (
     with_variables,
 )
 from weightsmith.release.report.page import is_drawn_otherwise
-from weightsmith.release.reproduce.chains import Chains
 from weightsmith.release.reproduce.comparison import (
     RebuiltArtifact,
     changed_inputs,
     changed_libraries,
     compare_artifact,
 )
+from weightsmith.release.reproduce.plans import Chains
 from weightsmith.release.source_parts import recorded_parts
 from weightsmith.schema.job import EnvText
 from weightsmith.schema.settings import CacheSettings, ProjectSettings, Settings

@@ -110,7 +110,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return callee(module, call)
 
     def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
-        from weightsmith.models.kinds.transformers.prompts import batches_for
+        from weightsmith.models.kinds.transformers.decoder_inputs import batches_for
 
         return batches_for(graph.call, module, self._encoded(module()))
 

@@ -12,10 +12,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.models.bridge import to_state_dict
 from weightsmith.models.kinds.base import NoSignatureError, Opened
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.tasks import TASKS
+from weightsmith.models.torch_interop import to_state_dict
 from weightsmith.tensors.weights import Weights
 
 # Parts of pretraining that published checkpoints keep or lack at will. No task's outputs read them.

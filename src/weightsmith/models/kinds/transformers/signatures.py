@@ -11,8 +11,8 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.inputs import Tensors, shape_at
 from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.models.kinds.transformers import generation
+from weightsmith.models.kinds.transformers.decoder_inputs import PAST, Translations
 from weightsmith.models.kinds.transformers.preprocessing import BATCH, BATCH_SIZES, SEQUENCE, Encoded, Texts
-from weightsmith.models.kinds.transformers.prompts import PAST, Translations
 from weightsmith.models.kinds.transformers.tasks import TASKS, Task
 from weightsmith.models.outputs import flatten
 from weightsmith.schema.dims import DimSpec, example_sizes

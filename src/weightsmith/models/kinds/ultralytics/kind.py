@@ -55,7 +55,7 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
         return ("version", "license", "docs")
 
     def build(self) -> nn.Module:
-        from weightsmith.models.kinds.ultralytics.building import build
+        from weightsmith.models.kinds.ultralytics.library import build
 
         module: nn.Module = build(self._described)
         return module
@@ -78,13 +78,13 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
         )
 
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
-        from weightsmith.models.kinds.ultralytics.building import exported_call
+        from weightsmith.models.kinds.ultralytics.library import exported_call
 
         return functools.partial(exported_call, module) if call == _CALL else None
 
     def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
         from weightsmith.models.kinds.pictures import Pictures
-        from weightsmith.models.kinds.ultralytics.building import preprocess
+        from weightsmith.models.kinds.ultralytics.library import preprocess
 
         process = functools.partial(preprocess, self._described.task)
         return Pictures(_INPUT, self.spec.samples, self.source.root, process)
@@ -115,7 +115,7 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
     def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
         import torch
 
-        from weightsmith.models.bridge import to_state_dict
+        from weightsmith.models.torch_interop import to_state_dict
 
         model = self.build().eval().requires_grad_(False)
         state = {name: tensor.clone() for name, tensor in to_state_dict(weights).items()}
