@@ -14,9 +14,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START = """
 import os, sys
 from pathlib import Path
-from weightsmith.formats.gguf import tensors, tokenizer, writer
-from weightsmith.formats.registry import format_of
-from weightsmith.formats.writing import write_artifact
+from weightsmith.formats.gguf import tokenizer
+from weightsmith.formats.gguf import writer
+from weightsmith.formats.materials import JobContext
+from weightsmith.pipeline.artifact import Artifact
+from weightsmith.pipeline.write import write_artifact
 from weightsmith.models.kinds.base import KindSource
 from weightsmith.models.kinds.registry import kind_of
 from weightsmith.recipes.recipe import read_recipe
@@ -29,9 +31,7 @@ job = read_recipe("lm", recipe, "lm.yaml", root).jobs["out"]
 WRITE = """
 source = load_source(job.spec.source, Path)
 kind = kind_of(job.spec, KindSource(root, {file.name: file for file in folder.iterdir()}, lambda: source))
-format_ = format_of(job)
-materials = format_.make_materials(root, open_source=lambda: source, open_session=None, kind=lambda: kind)
-write_artifact(format_, materials, root / "out.gguf")
+write_artifact(Artifact(job, JobContext(root, lambda: source, lambda: folder, lambda: kind)), root)
 with open("out.gguf", "rb+") as output:
     os.fsync(output.fileno())
 assert "torch" not in sys.modules

@@ -19,7 +19,7 @@ from benchmarks.measure import (
     program,
     race,
 )
-from weightsmith.units import format_size
+from weightsmith.text import format_size
 
 SOURCE = "last.ckpt"
 RECIPE = f"source: {{path: {SOURCE}}}\nartifacts:\n  half: {{format: torch, dtype: float16}}\n"

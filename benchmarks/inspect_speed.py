@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import GPT2_PARAMETERS, flat_checkpoint, training_checkpoint
 from benchmarks.measure import Contender, peak_megabytes, print_race, program, race
-from weightsmith.units import format_size
+from weightsmith.text import format_size
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from benchmarks.measure import (
     race,
 )
 from weightsmith.checkpoints.writers.safetensors import write_safetensors
-from weightsmith.units import format_size
+from weightsmith.text import format_size
 
 EPOCHS = 5
 RANK = 16

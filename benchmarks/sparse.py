@@ -24,8 +24,8 @@ from weightsmith.checkpoints.writers.torch import write_torch
 from weightsmith.schema.artifact import Prune
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import StreamTensor, Tensor
+from weightsmith.text import format_size
 from weightsmith.transforms.prune import prune
-from weightsmith.units import format_size
 
 SPARSITY = 0.9
 PLAIN = """

@@ -15,7 +15,7 @@ from weightsmith.cli.main import COMMANDS
 from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.recipes.recipe import RecipeKeys
-from weightsmith.recipes.scaffold import schema_files
+from weightsmith.scaffold.project_files import schema_files
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.conform import describe
 from weightsmith.schema.kind import KindOptions

@@ -43,3 +43,8 @@ def save_checkpoint(path, body=0, head=0, optimizer=0, prefix=""):
     }
     torch.save({"epoch": 3, "state_dict": weights, "optimizer": moments}, path)
     return path
+
+
+def messages(conversion):
+    """What `convert` has to say about its source and its result."""
+    return [finding.message for finding in conversion.findings]

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from weightsmith.background import in_background
+from weightsmith.threads import in_background
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -14,7 +14,7 @@ import weightsmith
 from scripts.refresh_generated import generated_files
 from tests.checkpoint_files import save_checkpoint, state_dict
 from tests.project import REPOSITORY
-from weightsmith.recipes.json_schema import recipe_schema, settings_schema
+from weightsmith.scaffold.json_schema import recipe_schema, settings_schema
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")])
 
@@ -132,3 +132,23 @@ def test_yaml_is_valid_and_links_lead_somewhere(page):
 def test_the_reference_and_the_schemas_follow_from_the_code():
     stale = [name for name, text in generated_files().items() if (REPOSITORY / name).read_text() != text]
     assert not stale, "run: python -m scripts.refresh_generated"
+
+
+def test_the_readme_gives_the_accepted_and_the_tested_versions():
+    rows = re.findall(
+        r"^\| (\w+) \| `(>=.*,<\d+)` \| ([\d.]+) \|$", (REPOSITORY / "README.md").read_text(), re.M
+    )
+    assert [name for name, _, _ in rows] == ["torch", "transformers", "huggingface_hub"]
+    declared = (REPOSITORY / "pyproject.toml").read_text()
+    pins = (REPOSITORY / "requirements.txt").read_text() + (REPOSITORY / "requirements-dev.txt").read_text()
+    for name, accepted, tested in rows:
+        assert set(re.findall(rf'"{name}([<>=][^"]*)"', declared)) == {accepted}
+        assert f"{name.replace('_', '-')}=={tested}" in pins.split()
+
+
+def test_the_architecture_names_only_what_exists():
+    source, page = REPOSITORY / "src/weightsmith", (REPOSITORY / "docs/architecture.md").read_text()
+    paths = set(re.findall(r"`([a-z_]+(?:/[a-z_0-9]+)*(?:/|\.py))`", page)) - {"__init__.py"}
+    assert len(paths) > 50 and [path for path in paths if not (source / path).exists()] == []
+    packages = {f"{path.parent.name}/" for path in source.glob("*/__init__.py")}
+    assert packages - paths == set()

@@ -9,9 +9,9 @@ SOURCE = Path(weightsmith.__file__).parent
 EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command", "native", "bundle"}
 # checkpoints/ reads and writes containers, and says what a file is that is none of them. The rest speak of
 # libraries, and of the arguments and files that users' own code has.
-APART = ("formats/", "checkpoints/", "models/", "tracking/", "engine/run/found.py", "telemetry.py")
+APART = ("formats/", "checkpoints/", "models/", "tracking/", "telemetry.py")
 # It lists the codes of all warnings.
-APART += ("checks/warnings.py",)
+APART += ("findings.py",)
 
 
 def lines_that_match(pattern, apart):

@@ -59,11 +59,10 @@ def test_what_the_first_release_documented_still_imports(path):
     assert found is getattr(plugin, name) if name else found is not None
 
 
-# As a plugin for the first release would be written: without `honours`, and from the modules of that time.
 PLUGINS = """
     from contextlib import contextmanager
 
-    from weightsmith.formats.base import Format
+    from weightsmith.plugin import Format
 
 
     class Raw(Format):
@@ -77,7 +76,15 @@ PLUGINS = """
             return {}
 
 
+    class Blind(Raw):
+        def write(self, materials, path):
+            path.write_text("no weights")
+            return {}
+
+
     class Casting(Raw):
+        honours = frozenset({"dtype"})
+
         def write(self, materials, path):
             materials.weights()["weight"].array().astype(self.options.dtype or "float32").tofile(path)
             return {}
@@ -101,7 +108,7 @@ PLUGINS = """
 
 def test_a_runner_is_called_and_an_ignored_key_is_refused(project):
     project.write("site/careless.py", PLUGINS)
-    classes = ("Raw", "Casting", "Running", "Wrong")
+    classes = ("Raw", "Blind", "Casting", "Running", "Wrong")
     project.install("site", "careless", {name.lower(): f"careless:{name}" for name in classes})
     weight = torch.linspace(-1, 1, 8).reshape(2, 4)
     torch.save({"weight": weight}, project / "net.pt")
@@ -110,16 +117,19 @@ def test_a_runner_is_called_and_an_ignored_key_is_refused(project):
         "model": {"_target_": "torch.nn.Linear", "in_features": 4, "out_features": 2, "bias": False},
         "inputs": {"x": {"shape": ["batch", 4]}},
         "artifacts": {
-            "ignores": {"format": "raw", "dtype": "float16"},
+            "ignores": {"format": "blind", "prune": {"sparsity": 0.5}},
             "casts": {"format": "casting", "dtype": "float16"},
             "right": {"format": "running"},
             "wrong": {"format": "wrong"},
         },
     }
     project.recipe("net", recipe)
-    run = project.doit("--continue", env={"PYTHONPATH": str(project / "site")}, ok=False)
+    env = {"PYTHONPATH": str(project / "site")}
+    refused = " ".join(project.doit("net.artifacts.right.dtype=float16", env=env, ok=False).output.split())
+    assert "dtype can't be used here: format running doesn't apply it" in refused and "`honours`" in refused
+    run = project.doit("--continue", env=env, ok=False)
     outcomes = {"ignores": "failed", "casts": "built", "right": "built", "wrong": "failed"}
     assert run.outcomes == {f"net:{name}": outcome for name, outcome in outcomes.items()}
-    assert "dtype can't be used here: format raw wrote its file without" in " ".join(run.output.split())
+    assert "prune can't be used here: format blind wrote its file without" in " ".join(run.output.split())
     assert project.artifacts()["net/casts.raw"] == weight.half().numpy().tobytes()
     assert project.manifest("net:right")["checks"]["outputs"]["error"] < 1e-6

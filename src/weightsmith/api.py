@@ -45,43 +45,58 @@ def build(
 
     A mistake that stops the whole build, such as a misspelt key, raises WeightsmithError.
     """
-    from weightsmith.recipes.overrides import parse_override
-
-    tasks, overrides = ([given] if isinstance(given, str) else list(given) for given in (tasks, overrides))
+    tasks = _as_list(tasks)
+    overrides = _as_list(overrides)
     if not (Path(project) / "dodo.py").is_file():
         raise WeightsmithError(f"there is no dodo.py in {project}. Make a project with: weightsmith init")
-    if options := [word for word in (*tasks, *overrides) if word.startswith("-") or not word]:
-        raise WeightsmithError(f"'{redact(options[0])}' is neither a task nor an override")
+    _check_arguments(tasks, overrides)
+    with tempfile.TemporaryDirectory() as scratch:
+        results_file = Path(scratch, "results.json")
+        doit = _run_doit(project, [*tasks, *overrides], results_file)
+        results = _read_results(results_file)
+    if doit.returncode and not any(result.outcome == "failed" for result in results):
+        raise WeightsmithError(redact(doit.stderr or doit.stdout).strip().removeprefix("ERROR: "))
+    return results
+
+
+def _as_list(words: Sequence[str]) -> list[str]:
+    """A single string counts as one word, not as a sequence of letters."""
+    if isinstance(words, str):
+        return [words]
+    return list(words)
+
+
+def _check_arguments(tasks: list[str], overrides: list[str]) -> None:
+    from weightsmith.recipes.overrides import parse_override
+
+    for word in (*tasks, *overrides):
+        if not word or word.startswith("-"):
+            raise WeightsmithError(f"'{redact(word)}' is neither a task nor an override")
     for override in overrides:
         try:
             parse_override(override)
         except WeightsmithError as error:
             raise WeightsmithError(redact(str(error))) from None
-    # In a process of its own, because doit changes the working folder and imports dodo.py.
-    with tempfile.TemporaryDirectory() as scratch:
-        results = Path(scratch, "results.json")
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "weightsmith.tasks.embedded",
-            str(results),
-            "run",
-            "--continue",
-        ]
-        done = subprocess.run(
-            [*command, *tasks, *overrides],
-            cwd=project,
-            env={**os.environ, "PYTHONIOENCODING": "utf-8"},
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        found: tuple[Result, ...] = ()
-        if results.exists():
-            found = msgspec.json.decode(
-                results.read_bytes(), type=tuple[Result, ...], dec_hook=lambda _, text: Path(text)
-            )
-    if done.returncode and not any(result.outcome == "failed" for result in found):
-        raise WeightsmithError(redact(done.stderr or done.stdout).strip().removeprefix("ERROR: "))
-    return found
+
+
+def _run_doit(
+    project: str | os.PathLike[str], arguments: list[str], results_file: Path
+) -> subprocess.CompletedProcess[str]:
+    """Run doit in a process of its own, because it changes the working folder and imports dodo.py."""
+    program = [sys.executable, "-P", "-m", "weightsmith.tasks.embedded", str(results_file)]
+    return subprocess.run(
+        [*program, "run", "--continue", *arguments],
+        cwd=project,
+        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+
+
+def _read_results(file: Path) -> tuple[Result, ...]:
+    if not file.exists():
+        return ()
+    return msgspec.json.decode(
+        file.read_bytes(), type=tuple[Result, ...], dec_hook=lambda _, text: Path(text)
+    )

@@ -7,6 +7,10 @@ class WeightsmithError(Exception):
     """A mistake in the user's input. Its message is shown as it is, without a traceback."""
 
 
+class NeedsModelError(WeightsmithError):
+    """An artifact needs one of the model's keys, such as `model`, `kind` or `inputs`, which is missing."""
+
+
 class CheckError(WeightsmithError):
     """A staged artifact is not what it should be, so it is not published."""
 
@@ -25,7 +29,9 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
-    return by_folded[matches[0]] if matches else None
+    if not matches:
+        return None
+    return by_folded[matches[0]]
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -33,14 +39,18 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     if match := nearest(word, known):
         return f" Did you mean '{match}'?"
-    return f" Choose from: {listing(known, 24)}." if known else ""
+    if not known:
+        return ""
+    return f" Choose from: {listing(known, 24)}."
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
     """The first few names, and a count of the rest."""
     items = list(names)
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+    text = ", ".join(items[:most])
+    if len(items) > most:
+        text += f" and {len(items) - most} more"
+    return text
 
 
 def missing_extra(feature: str, package: str, extra: str) -> WeightsmithError:

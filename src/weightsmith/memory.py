@@ -1,4 +1,4 @@
-"""This process's memory, and the machine's."""
+"""Tuning this process's garbage collector and heap, and estimating the memory for jobs."""
 
 import gc
 import sys
@@ -7,19 +7,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # A container's limit, under version 2 and version 1 of Linux's control groups.
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # From malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def collect_seldom() -> None:
-    """By default, Python scans a large library or checkpoint many times while it makes its objects."""
+    """Run the garbage collector less often.
+
+    By default, it scans a large library or checkpoint many times while their objects are being made.
+    """
     gc.set_threshold(50_000)
 
 
 @contextmanager
 def without_collecting(freeze: bool = False) -> Iterator[None]:
-    """For a block that makes many lasting objects, which the collector would scan again and again.
+    """Pause the garbage collector for a block that makes many lasting objects.
 
     With `freeze`, it never scans what exists at the end of the block.
     """
@@ -35,12 +39,12 @@ def without_collecting(freeze: bool = False) -> Iterator[None]:
 
 
 def with_huge_pages(environment: dict[str, str]) -> dict[str, str]:
-    """Has a new process's malloc ask for huge pages. Filling a large tensor then takes far fewer faults."""
+    """An environment in which malloc asks for huge pages, so that large tensors cause far fewer faults."""
     return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | environment
 
 
-def give_back() -> None:
-    """Free what only cycles hold, such as a model, and return it to the system."""
+def release_memory() -> None:
+    """Free what only reference cycles hold, such as a model, and return the memory to the system."""
     gc.collect()
     trim_heap()
 
@@ -51,8 +55,11 @@ def trim_heap() -> None:
 
 
 @contextmanager
-def leaving_no_holes() -> Iterator[None]:
-    """For a block that copies and frees many weights. In the heap, each would leave a hole that stays."""
+def avoid_fragmentation() -> Iterator[None]:
+    """Avoid heap fragmentation in a block that copies and frees many weights.
+
+    Allocations from 1 MiB up are mapped separately. In the heap, each would leave a hole that stays.
+    """
     trim_heap()
     _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
     try:
@@ -64,23 +71,26 @@ def leaving_no_holes() -> Iterator[None]:
         trim_heap()
 
 
+def available_memory() -> int:
+    """The bytes that are free on the machine, or the container's limit if that is less."""
+    import psutil
+
+    available = int(psutil.virtual_memory().available)
+    for file in _CGROUP_LIMIT_FILES:
+        # Without a limit, the file is missing or says "max".
+        with suppress(OSError, ValueError):
+            available = min(available, int(Path(file).read_text()))
+    return available
+
+
+def job_memory(parameters: int) -> int:
+    """The bytes that a job with a model takes at its peak: three times the float32 weights, and libraries."""
+    return 3 * 4 * parameters + 500_000_000
+
+
 def _call_glibc(name: str, *arguments: int) -> None:
+    """Call a function of the C library if it has one of this name, as only glibc does."""
     import ctypes
 
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
         function(*arguments)
-
-
-def available_memory() -> int:
-    import psutil
-
-    found = [int(psutil.virtual_memory().available)]
-    for limit in _LIMITS:
-        with suppress(OSError, ValueError):
-            found.append(int(Path(limit).read_text()))
-    return min(found)
-
-
-def job_memory(parameters: int) -> int:
-    """What a job with a model takes at its peak: three times the float32 weights, and the libraries."""
-    return 3 * 4 * parameters + 500_000_000

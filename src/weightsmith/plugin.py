@@ -1,4 +1,4 @@
-"""The public names for formats and kinds of other packages. Each is imported on first use."""
+"""The public names for formats and kinds of other packages. docs/how-to/write-a-format.md describes them."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -10,15 +10,13 @@ if TYPE_CHECKING:
     from weightsmith.formats.base import Details, Format, Uses
     from weightsmith.formats.materials import Materials
     from weightsmith.formats.runtime.capture import exported, traced
+    from weightsmith.formats.runtime.files import SIGNATURE_FILE, read_signature, write_signature
     from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
-    from weightsmith.formats.runtime.signature_file import SIGNATURE_FILE, read_signature, write_signature
     from weightsmith.formats.search_space import SearchSpace
     from weightsmith.formats.viewer import Contents, Viewer, zip_folder
     from weightsmith.formats.weights_format import WeightsFormat
-    from weightsmith.models.batches import Batches
-    from weightsmith.models.call_source import CallSource, call_source
-    from weightsmith.models.graph import Graph
-    from weightsmith.models.kinds.base import ModelKind, NoSignatureError, Opened, Recognized
+    from weightsmith.models.graph import CallSource, Graph, call_source
+    from weightsmith.models.kinds.base import Batches, ModelKind, NoSignatureError, Opened, Recognized
     from weightsmith.models.ports import Port
     from weightsmith.schema.artifact import ArtifactOptions
     from weightsmith.schema.base import doc
@@ -73,35 +71,35 @@ __all__ = [
     "zip_folder",
 ]
 
-# The lightest first, so that planning a recipe imports neither NumPy nor torch.
-_HOMES = (
-    "errors",
-    "schema.base",
-    "schema.artifact",
-    "schema.kind",
-    "schema.model",
-    "models.batches",
-    "models.kinds.base",
-    "formats.base",
-    "formats.viewer",
-    "formats.search_space",
-    "toolchains.toolchain",
-    "formats.runtime.format",
-    "formats.weights_format",
-    "models.ports",
-    "formats.runtime.signature_file",
-    "tensors.tensor",
-    "formats.materials",
-    "checkpoints.open",
-    "checkpoints.find",
-    "models.graph",
-    "models.call_source",
-    "formats.runtime.capture",
-)
+# Where each name is. They are imported on first use, so that planning imports neither NumPy nor torch.
+_MODULES = {
+    "weightsmith.checkpoints.find": ("find_weights",),
+    "weightsmith.checkpoints.open": ("open_checkpoint",),
+    "weightsmith.errors": ("CheckError", "WeightsmithError"),
+    "weightsmith.formats.base": ("Details", "Format", "Uses"),
+    "weightsmith.formats.materials": ("Materials",),
+    "weightsmith.formats.runtime.capture": ("exported", "traced"),
+    "weightsmith.formats.runtime.files": ("SIGNATURE_FILE", "read_signature", "write_signature"),
+    "weightsmith.formats.runtime.format": ("Loaded", "RuntimeFormat", "RuntimeOptions"),
+    "weightsmith.formats.search_space": ("SearchSpace",),
+    "weightsmith.formats.viewer": ("Contents", "Viewer", "zip_folder"),
+    "weightsmith.formats.weights_format": ("WeightsFormat",),
+    "weightsmith.models.graph": ("CallSource", "Graph", "call_source"),
+    "weightsmith.models.kinds.base": ("Batches", "ModelKind", "NoSignatureError", "Opened", "Recognized"),
+    "weightsmith.models.ports": ("Port",),
+    "weightsmith.schema.artifact": ("ArtifactOptions",),
+    "weightsmith.schema.base": ("doc",),
+    "weightsmith.schema.kind": ("FROM_KIND", "KindOptions"),
+    "weightsmith.schema.model": ("GraphSpec", "Input", "Output"),
+    "weightsmith.tensors.dtypes": ("DTYPES",),
+    "weightsmith.tensors.tensor": ("StreamTensor",),
+    "weightsmith.tensors.weights": ("Weights",),
+    "weightsmith.toolchains.toolchain": ("Toolchain",),
+}
 
 
 def __getattr__(name: str) -> object:
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"weightsmith.{home}"), name):
-            return getattr(module, name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'weightsmith.plugin' has no attribute {name!r}")

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
+from weightsmith.errors import WeightsmithError
+
 # The guard is a small process that waits for our end of its pipe to close, which happens however we die. It
 # then kills the child's process group. A thread in the child could not do this: it would need the GIL, and
 # the child may be any program.
@@ -20,20 +22,32 @@ except OSError: pass
 """
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_USERS = "WEIGHTSMITH_USERS_"
+# `with_threads` saves the user's value of each of those under its name with this prefix.
+_SAVED_PREFIX = "WEIGHTSMITH_USERS_"
+
+
+class ProcessError(WeightsmithError):
+    """A child process failed. `status` is its exit status, or minus the signal that ended it."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def with_threads(environment: Mapping[str, str], threads: int) -> dict[str, str]:
     """Fix the number of threads, so that a process's sums don't depend on the number of cores."""
-    saved = {f"{_USERS}{name}": environment.get(name, "") for name in THREAD_VARIABLES}
+    saved = {f"{_SAVED_PREFIX}{name}": environment.get(name, "") for name in THREAD_VARIABLES}
     return {**environment, **saved, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
 
 
 def with_users_threads(environment: Mapping[str, str]) -> dict[str, str]:
     """Undo `with_threads`, for a program that may use all the cores that the user allows."""
-    own = {name: environment.get(f"{_USERS}{name}", environment.get(name)) for name in THREAD_VARIABLES}
-    others = {name: value for name, value in environment.items() if name not in own}
-    return others | {name: value for name, value in own.items() if value}
+    restored = dict(environment)
+    for name in THREAD_VARIABLES:
+        current = restored.pop(name, None)
+        if value := environment.get(f"{_SAVED_PREFIX}{name}", current):
+            restored[name] = value
+    return restored
 
 
 class GuardedProcess:
@@ -42,10 +56,13 @@ class GuardedProcess:
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         self._guard = None
         if hasattr(os, "killpg"):
-            guard = [sys.executable, "-I", "-S", "-c", _GUARD]
-            quiet = subprocess.DEVNULL
             self._guard = subprocess.Popen(
-                guard, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, bufsize=0, start_new_session=True
+                [sys.executable, "-I", "-S", "-c", _GUARD],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
             )
         try:
             self.process = subprocess.Popen(command, start_new_session=self._guard is not None, **options)
@@ -63,12 +80,14 @@ class GuardedProcess:
             self.kill()
 
     def kill(self) -> None:
+        """End the child and its whole process group."""
         with contextlib.suppress(OSError):
             self.process.kill()
         self._dismiss_guard()
         self.process.wait()
 
     def _dismiss_guard(self) -> None:
+        """Close the guard's pipe, upon which it kills the group and exits."""
         if self._guard and self._guard.stdin:
             self._guard.stdin.close()
             self._guard.wait()
@@ -76,7 +95,8 @@ class GuardedProcess:
 
 def last_lines(output: IO[bytes], count: int = 8) -> list[str]:
     """The end of what a program has written to a file."""
-    output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
+    size = output.seek(0, os.SEEK_END)
+    output.seek(max(size - 2000, 0))
     return output.read().decode(errors="replace").strip().splitlines()[-count:]
 
 

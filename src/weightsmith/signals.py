@@ -15,20 +15,18 @@ class Terminated(KeyboardInterrupt):
 
     def __init__(self, number: int) -> None:
         super().__init__()
+        # The exit status, as a shell would report it.
         self.status = 128 + number
 
 
 @contextmanager
-def unwinding_on_signals() -> Iterator[None]:
+def raise_on_signals() -> Iterator[None]:
     """Raise `Terminated` on SIGTERM and SIGHUP, unless someone else handles or ignores them."""
 
     def terminate(number: int, frame: object) -> None:
         raise Terminated(number)
 
-    numbers = []
-    if threading.current_thread() is threading.main_thread():
-        known = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-        numbers = [number for number in known if signal.getsignal(number) == signal.SIG_DFL]
+    numbers = _unhandled_signals()
     for number in numbers:
         signal.signal(number, terminate)
     try:
@@ -38,21 +36,31 @@ def unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def outlast_closed_pipes() -> None:
+def ignore_broken_pipes() -> None:
     """If the reader of our output goes away, as with `| head`, discard the rest of it and work on."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # The streams are changed in place, because doit has taken references to them already.
             for method in ("write", "flush"):
-                setattr(stream, method, _tolerant(getattr(stream, method), stream))
+                setattr(stream, method, _ignoring_broken_pipe(getattr(stream, method), stream))
 
 
 def discard_output(stream: Any) -> None:
+    """Send all that is written to the stream from here on to the null device."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def _tolerant(method: Callable[..., Any], stream: io.TextIOWrapper) -> Callable[..., Any]:
+def _unhandled_signals() -> list[signal.Signals]:
+    """Those of SIGTERM and SIGHUP that have no handler, and that this thread can give one."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    # Windows has no SIGHUP.
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    return [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+
+
+def _ignoring_broken_pipe(method: Callable[..., Any], stream: io.TextIOWrapper) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         try:
             return method(*arguments)

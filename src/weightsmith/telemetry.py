@@ -17,5 +17,6 @@ OPT_OUTS = {
 
 
 def turn_off_telemetry() -> None:
+    """Set each variable in `OPT_OUTS` that the user has not set."""
     for name, value in OPT_OUTS.items():
         os.environ.setdefault(name, value)

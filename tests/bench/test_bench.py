@@ -81,7 +81,7 @@ def test_calls_take_turns_and_a_cold_first_call_does_not_count(monkeypatch):
     fast, slow = in_turns([taking("fast", 0.001), taking("slow", 0.004)], 0.8)
     assert sum(a != b for a, b in itertools.pairwise(order)) > 12
     assert (fast.median_ms, fast.percentile_ms(95), slow.median_ms) == (1, 1.5, 4)
-    assert fast.noise == 0.25
+    assert fast.spread == 0.25
 
 
 def test_memory_that_is_freed_again_counts_towards_the_peak():

@@ -8,7 +8,7 @@ from tests.bench.bench_project import fill
 from weightsmith.bench.candidates import best_of, changes, overrides, recipe_lines, unbeaten, within_size
 from weightsmith.bench.messages import Candidate
 from weightsmith.bench.search import Searcher, too_close
-from weightsmith.checks.samples import half_of
+from weightsmith.checks.samples import rows_of_split
 from weightsmith.formats.search_space import Trial
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.schema.job import Job
@@ -157,7 +157,7 @@ def test_a_mixed_candidate_must_clear_the_budget_by_a_margin():
 
 
 def test_the_halves_share_no_sample_and_each_has_both_alternating_classes():
-    first, second = (half_of(list(range(201)), half) for half in (0, 1))
+    first, second = (rows_of_split(list(range(201)), half) for half in (0, 1))
     assert sorted(first + second) == list(range(201))
     assert 35 < sum(row % 2 for row in first) < 65
 

@@ -33,8 +33,7 @@ from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.checkpoints.plain import to_plain
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
-from weightsmith.inspection.inspect import inspect_checkpoint
-from weightsmith.inspection.inspect_text import render_inspection
+from weightsmith.inspection.inspect import inspect_checkpoint, render_inspection
 from weightsmith.tensors.digests import data_digest, tensor_digest
 
 # A mutated shape may rightly stand for more than is worth reading.

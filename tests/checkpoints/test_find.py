@@ -10,9 +10,10 @@ import torch
 from omegaconf import OmegaConf
 
 from tests.checkpoints.oracle import adam_state, assert_same, network, refusal, saved, weights_of
-from weightsmith.checkpoints.find import candidates, entry_at, find_weights, notes_on, top_level_keys
+from weightsmith.checkpoints.find import candidates, entry_at, find_weights, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.plain import to_plain
+from weightsmith.checkpoints.search.pitfalls import loader_findings
 from weightsmith.errors import WeightsmithError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -120,7 +121,7 @@ def test_yolo(opened, place):
     assert found == place
     assert_same(weights, model.state_dict())
     assert weights["shared.weight"] is weights["0.weight"]
-    assert "wants the module back" in notes_on(checkpoint, place)[0]
+    assert "wants the module back" in loader_findings(checkpoint, entry_at(checkpoint, place))[0].message
     assert f"There are some at: '{place}'" in refusal(checkpoint.path, "ema" if place == "model" else "model")
 
 
@@ -136,7 +137,10 @@ def test_rvc(opened):
     checkpoint = opened({"weight": RAW, "config": [1025, [3, 7]], "sr": "40k", "f0": 1, "version": "v2"})
     assert find_weights(checkpoint, None)[0] == "weight"
     assert to_plain(entry_at(checkpoint, "config")) == [1025, [3, 7]]
-    assert "copy: [config, sr, f0, version]" in notes_on(checkpoint, "weight")[0]
+    assert (
+        "copy: [config, sr, f0, version]"
+        in loader_findings(checkpoint, entry_at(checkpoint, "weight"))[0].message
+    )
 
 
 @pytest.mark.parametrize("prefix", ["state_dict/", ""])

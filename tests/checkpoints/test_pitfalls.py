@@ -8,7 +8,7 @@ import yaml
 from safetensors.torch import save_file
 from torch.optim.swa_utils import AveragedModel
 
-from tests.checkpoint_files import state_dict
+from tests.checkpoint_files import messages, state_dict
 from weightsmith.cli.main import main
 from weightsmith.engine.convert import convert
 from weightsmith.engine.project.project import Project
@@ -59,19 +59,21 @@ def test_all_three_say_it(tmp_path, data, said, remedy):
     first_recipes(tmp_path)
     assert said in (tmp_path / "recipes/in.yaml").read_text()
     assert said in " ".join(inspect(tmp_path / "in.pt")["weights"][0]["notes"])
-    assert said in " ".join(convert("in.pt", tmp_path / "out.pt").notes)
-    assert not remedy or not convert("in.pt", tmp_path / "out.pt", [f"source.strip_prefix={remedy}"]).notes
+    assert said in " ".join(messages(convert("in.pt", tmp_path / "out.pt")))
+    assert not remedy or not messages(
+        convert("in.pt", tmp_path / "out.pt", [f"source.strip_prefix={remedy}"])
+    )
 
 
 def test_an_ordinary_checkpoint_has_no_note(tmp_path):
     state = STATE | {"quantizer.ema.weight": torch.ones(5), "unused": torch.ones(0)}
     torch.save({"model": state, "args": dict.fromkeys(range(200), 1)}, "in.pt")
-    assert not convert("in.pt", tmp_path / "out.pt").notes
+    assert not messages(convert("in.pt", tmp_path / "out.pt"))
 
 
 def test_init_unwraps_an_averaged_model_and_a_build_says_how(tmp_path):
     torch.save({"model": NET.state_dict(), "model_ema": AveragedModel(NET).state_dict()}, "in.pt")
-    [note] = convert("in.pt", tmp_path / "out.pt", ["source.weights=model_ema"]).notes
+    [note] = messages(convert("in.pt", tmp_path / "out.pt", ["source.weights=model_ema"]))
     assert "set source.strip_prefix to 'module.'" in note
     names = {recipe: list(weights) for recipe, weights in first_recipes(tmp_path).items()}
     assert names == {"in-model": list(NET.state_dict()), "in-model_ema": list(NET.state_dict())}

@@ -27,8 +27,8 @@ from weightsmith.checkpoints.blobs import SourceFile
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.dtypes import DTYPES
-from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import CHUNK
+from weightsmith.threads import parallel_map
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -11,8 +11,7 @@ from safetensors.numpy import save_file
 from tests.project import REPOSITORY
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.sparse.encode import assemble, encode
-from weightsmith.checkpoints.sparse.sieve import Sieve
+from weightsmith.checkpoints.sparse.encode import Sieve, assemble, encode
 from weightsmith.checkpoints.writers.safetensors import write_safetensors
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.dtypes import DTYPES

@@ -30,6 +30,6 @@ def test_a_quantized_graph_that_mixes_its_samples_is_refused(tmp_path):
 
 
 def test_checks_that_see_nothing_are_found_out(tmp_path):
-    with patch("tests.staging.check_artifact", return_value={}):
+    with patch("tests.staging.Staged.check", return_value={}):
         trials = list(Bench(subjects.classifier, tmp_path).injected("weights", 5))
     assert any(trial.is_missed for trial in trials)

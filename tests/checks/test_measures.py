@@ -3,7 +3,7 @@ import torch
 
 from tests.checks.models import edit_weights, noise, staged, with_data
 from weightsmith.checks.classes import Predictions
-from weightsmith.checks.rows import match_rows
+from weightsmith.checks.compare import match_rows
 from weightsmith.errors import CheckError
 from weightsmith.models.inputs import Case
 from weightsmith.schema.model import ModelSpec, Output
@@ -92,7 +92,7 @@ def test_a_metric_decides_also_when_lengths_differ(tmp_path):
 def agreement(actual, expected, input_shape, **declared):
     spec = ModelSpec("model", outputs={"y": Output(**declared)})
     case = Case({}, {"x": torch.zeros(input_shape)})
-    predictions = Predictions(spec, case, {"y": expected}, None)
+    predictions = Predictions.for_model(spec, case, {"y": expected}, None)
     predictions.add(case, actual, expected)
     return predictions.agreement()
 

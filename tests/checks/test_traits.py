@@ -10,7 +10,7 @@ import torch
 from tests.checks.models import Plain
 from tests.staging import Staged
 from weightsmith.checks.evidence import warn_of_what_a_graph_loses
-from weightsmith.checks.traits import survey
+from weightsmith.checks.traits import traits_of
 from weightsmith.errors import CheckError
 
 TKDNN = {"format": "tkdnn"}
@@ -100,8 +100,8 @@ def test_checking_an_export_takes_at_most_three_more_calls(tmp_path):
 def test_state_is_seen_wherever_it_is_kept(tmp_path, call, is_second_between):
     materials = staged(tmp_path, {"format": "torch"}, call).materials
     model, warnings = materials.model(), {}
-    first, second = materials.trials(()).usual
-    survey(model, second if is_second_between else None)
+    first, second = materials.test_inputs(()).usual
+    traits_of(model, second if is_second_between else None)
     warn_of_what_a_graph_loses(model, first, second, warnings.__setitem__)
     assert list(warnings) == ["stateful-model"]
 

@@ -16,6 +16,11 @@ import torch
 
 import weightsmith
 from tests.project import Project
+from tests.release.releasing import reseal
+from weightsmith.engine.project.project import Project as OpenedProject
+from weightsmith.release.assemble.documents import documents
+from weightsmith.release.manifest import read_release
+from weightsmith.release.reproduce.plans import RebuildPlanner
 
 # Their bytes hold no result of floating-point arithmetic, so they are the same on every CPU.
 EXACT = ("half.pt", "safe.safetensors", "sparse.sparse.safetensors", "m2m.pt", "bins/", "copy.", "arrays.npz")
@@ -87,6 +92,37 @@ def test_its_release_is_reproduced(old):
         assert verdicts[f"net:{name}"] == "identical", report
     # Its activations are signed, as they then were by default. Another CPU may round their scales otherwise.
     assert verdicts["net:int8"] in ("identical", "equivalent"), report
+
+
+@pytest.mark.slow
+def test_a_file_of_the_removed_quantizer_names_the_version_that_reproduces_it(old):
+    def make_dynamic(manifest):
+        manifest["models"]["net"]["recipe"]["artifacts"]["int8"]["quantize"] = "dynamic"
+
+    reseal(old / "releases/1.0", make_dynamic)
+    output = old.weightsmith("reproduce", "releases/1.0", ok=False).output
+    assert "failed      net:int8" in output and "identical   net:onnx" in output
+    assert "onnxruntime's dynamic quantizer" in output and "Reproduce it with Weightsmith 0.1.0." in output
+
+
+@pytest.mark.parametrize("quantizer", [None, "weightsmith", "onnxruntime"])
+def test_a_recorded_choice_of_quantizer_is_understood(with_kinds, tmp_path, quantizer):
+    folder = with_kinds / "releases/1.0"
+    release = read_release(folder)
+    release.models["bert"].recipe["artifacts"]["onnx"] |= {"quantize": "dynamic", "quantizer": quantizer}
+    planner = RebuildPlanner(release, folder, OpenedProject(with_kinds.root), [])
+    plans, unsupported = planner.plan("bert", tmp_path / "rebuilt")
+    assert "bert:onnx" in [plan.task for plan in plans]
+    if quantizer == "onnxruntime":
+        assert unsupported.keys() == {"onnx"} and "with Weightsmith 0.2.0" in unsupported["onnx"]
+    else:
+        assert unsupported == {}
+
+
+def test_the_card_and_the_report_can_be_made_from_an_old_release(old):
+    folder = old / "releases/1.0"
+    contents = documents(read_release(folder), folder)
+    assert b"static int8" in contents["README.md"] and b"static int8" in contents["report.html"]
 
 
 def test_what_a_kind_and_a_runtime_stored_opens(with_kinds):

@@ -292,3 +292,15 @@ def test_what_git_reads_needs_deps(project):
     subprocess.run(["git", "checkout", "-q", "-b", "two"], cwd=project.root, check=True)
     project.doit()
     assert project.artifacts()["net/out"] == b"two\n"
+
+
+@pytest.mark.parametrize("deps", [None, []])
+def test_a_library_whose_reader_has_moved_is_never_up_to_date_and_says_why(project, tmp_path, deps):
+    install(tmp_path / "site", "soundfile", "99.0", "__version__ = '99.0'")
+    script(project, "import soundfile")
+    if deps is not None:
+        project.append("recipes/net.yaml", "deps: []\n")
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    message = "can't watch soundfile.SoundFile in soundfile 99.0, so it runs every time: install another"
+    assert message in project.doit(env=env).output
+    assert message in reasons(project, env=env)["net:out"]

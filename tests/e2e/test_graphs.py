@@ -14,7 +14,7 @@ from tests.staging import Staged
 from weightsmith.errors import CheckError
 from weightsmith.inspection.diff import diff, render_diff
 from weightsmith.inspection.inspect import inspect
-from weightsmith.release.reproduce.rounding import rounding_only
+from weightsmith.release.reproduce.comparison import rounding_only
 
 
 @pytest.mark.slow

@@ -88,6 +88,7 @@ def test_offline_the_build_goes_on_with_the_copy_and_says_so(project, tmp_path):
     run = project.doit("release", "release.version=1")
     assert run.outcomes == {"net:full": "built"}
     assert run.output.count("could not be checked for changes, so the earlier download is used") == 1
+    assert "not-checked" not in (project / "artifacts/net/full.manifest.json").read_text()
     assert "could not be checked" in project.weightsmith("status", "--exit-code").output
 
 

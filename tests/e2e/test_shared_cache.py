@@ -10,7 +10,7 @@ from tests.servers.web import Web, serving
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.remote_store import RemoteStore
+from weightsmith.storage.remote.store import RemoteStore
 
 TASKS = ("net:half", "net:body", "net:bins")
 BUILT, RESTORED = (dict.fromkeys(TASKS, outcome) for outcome in ("built", "restored"))
@@ -129,8 +129,8 @@ def test_an_unreachable_cache_is_one_warning(colleague, tmp_path):
             [f"project.cache.remote={tmp_path / 'file'}"],
             ["project.cache.remote=s4://bucket"],
         ):
-            run = colleague().doit("-n", "2", *settings)
-            assert run.outcomes == BUILT
+            run = colleague().doit("-n", "2", "project.strict=true", *settings)
+            assert run.outcomes == BUILT and "cache-unavailable: the shared cache" in run.output
             assert run.output.count("the shared cache") == 1, run.output
             assert "hunter" not in run.output
 

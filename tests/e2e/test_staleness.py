@@ -125,7 +125,7 @@ def test_an_environment_variable_a_shard_and_a_mask_each_count(project):
     assert "dtype: float32 → float16" in project.doit(env={"KIND": "half"}).output
 
 
-def test_libraries_and_our_own_code_count_only_where_a_format_uses_them(built, tmp_path):
+def test_libraries_count_where_a_format_uses_them_and_our_own_code_everywhere(built, tmp_path):
     site = tmp_path / "site"
     shutil.copytree(Path(weightsmith.__file__).parent, site / "weightsmith")
     env = {"PYTHONPATH": str(site)}
@@ -133,9 +133,13 @@ def test_libraries_and_our_own_code_count_only_where_a_format_uses_them(built, t
     assert stale(built, env=env) == {}
     with open(site / "weightsmith/formats/safetensors.py", "a") as file:
         file.write("# changed\n")
-    assert stale(built, env=env) == {"net:body": "Weightsmith's code changed"}
+    assert stale(built, env=env) == {
+        "net:half": "Weightsmith's code changed",
+        "net:body": "Weightsmith's code changed",
+        "net:bins": "net:half is stale",
+    }
     (site / "numpy-99.0.dist-info").mkdir()
-    assert stale(built, env=env)["net:half"].endswith(" → 99.0")
+    assert " → 99.0" in stale(built, env=env)["net:half"]
 
 
 def test_files_that_an_artifact_no_longer_has_are_removed(built):

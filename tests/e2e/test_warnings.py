@@ -3,9 +3,12 @@
 import json
 import re
 
+import torch
+
+from tests.checkpoint_files import save_checkpoint, state_dict
 from tests.project import REPOSITORY
 from tests.test_docs import follow
-from weightsmith.checks.warnings import CODES
+from weightsmith.findings import SEVERITIES
 
 LINE = re.compile(r"^warning +rough:pruned +noise-samples: .*real samples", re.MULTILINE)
 
@@ -38,8 +41,78 @@ def test_a_warning_persists_can_be_accepted_and_fails_a_strict_build(project):
     assert "Did you mean 'noise-samples'" in typo.output
 
 
+def test_a_warning_about_the_source_goes_everywhere_that_one_from_a_check_does(project):
+    weights = state_dict()
+    masks = {name: tensor > 0 for name, tensor in weights.items() if name.endswith("weight")}
+    torch.save({"state_dict": weights, "masks": masks}, project / "last.ckpt")
+    project.recipe("net", {"source": {"path": "last.ckpt"}, "artifacts": {"plain": {"format": "torch"}}})
+    line = re.compile(r"^warning +net:plain +masks-not-applied: .*source\.mask\.key", re.MULTILINE)
+
+    built = project.doit()
+    assert line.search(built.output) and "1 built, 1 warning in" in built.output
+    assert [warning["code"] for warning in project.manifest("net:plain")["warnings"]] == ["masks-not-applied"]
+    assert "1 up to date, 1 warning in" in project.doit().output
+    assert line.search(project.weightsmith("status").output)
+    project.doit("clean", "net")
+    restored = project.doit()
+    assert restored.outcomes == {"net:plain": "restored"} and line.search(restored.output)
+
+    project.doit("release", "release.version=1")
+    assert "`plain`, warning `masks-not-applied`" in (project / "releases/1/README.md").read_text()
+    page = (project / "releases/1/report.html").read_text()
+    assert "<code>masks-not-applied</code>" in page and '<dd class="warned">1</dd>' in page
+
+    strict = project.doit("project.strict=true", ok=False)
+    assert strict.outcomes == {"net:plain": "failed"} and "accept: [masks-not-applied]" in strict.output
+    accepted = project.doit("project.strict=true", "net.artifacts.plain.check.accept=[masks-not-applied]")
+    assert "warning" not in accepted.output and project.manifest("net:plain")["warnings"] == []
+
+    # The weights stay the same, so only the warning can tell the two checkpoints apart.
+    assert line.search(project.doit().output)
+    torch.save({"state_dict": weights}, project / "last.ckpt")
+    assert "warning" not in project.doit("project.strict=true").output
+    assert project.manifest("net:plain")["warnings"] == []
+    assert "warning" not in project.weightsmith("status").output
+
+
+def test_a_note_is_shown_apart_from_warnings_and_never_fails_a_strict_build(project):
+    save_checkpoint(project / "a.ckpt")
+    save_checkpoint(project / "b.ckpt", head=1)
+    artifacts = {"plain": {"format": "torch"}, "safe": {"format": "safetensors"}}
+    project.recipe("net", {"source": {"average": ["a.ckpt", "b.ckpt"]}, "artifacts": artifacts})
+
+    output = project.doit("release", "release.version=1", "project.strict=true").output
+    assert "averaged-checkpoints" in output and "warning" not in output
+    manifest = project.manifest("net:plain")
+    assert manifest["warnings"] == []
+    assert [note["code"] for note in manifest["notes"]] == ["averaged-checkpoints"]
+
+    card = (project / "releases/1/README.md").read_text()
+    assert "- `plain`, `safe`, note `averaged-checkpoints`: The weights are the average" in card
+    assert "warning" not in card
+    page = (project / "releases/1/report.html").read_text()
+    assert page.count('<p class="note">') == 1 and "<code>averaged-checkpoints</code>" in page
+    assert 'class="warning"' not in page and 'class="warned"' not in page
+
+
 def test_every_code_is_listed_and_explained():
     page = (REPOSITORY / "docs/reference/checks.md").read_text()
     source = "".join(file.read_text() for file in (REPOSITORY / "src").rglob("*.py"))
-    assert set(re.findall(r"warn\(\s*\"([a-z-]+)\",", source)) <= set(CODES)
-    assert [code for code in CODES if f"| `{code}` |" not in page] == []
+    assert set(re.findall(r"(?:warn|Finding)\(\s*\"([a-z-]+)\",", source)) <= set(SEVERITIES)
+    assert [code for code in SEVERITIES if f"| `{code}` |" not in page] == []
+
+
+def test_an_artifact_that_is_released_without_its_parent_keeps_the_warnings_about_its_weights(project):
+    weights = state_dict()
+    masks = {name: tensor > 0 for name, tensor in weights.items() if name.endswith("weight")}
+    torch.save({"state_dict": weights, "masks": masks}, project / "last.ckpt")
+    artifacts = {
+        "plain": {"format": "torch"},
+        "half": {"format": "torch", "from": "plain", "dtype": "float16"},
+    }
+    project.recipe("net", {"source": {"path": "last.ckpt"}, "artifacts": artifacts})
+
+    project.doit("release", "release.version=1", "release.include=net:half")
+    assert "`half`, warning `masks-not-applied`" in (project / "releases/1/README.md").read_text()
+    project.doit("project.strict=true", "net.artifacts.plain.check.accept=[masks-not-applied]")
+    assert project.manifest("net:half")["warnings"] == []

@@ -1,7 +1,7 @@
 import pytest
 
-from weightsmith.engine.cluster import code as cluster_code
-from weightsmith.engine.cluster.code import code_files
+from weightsmith.engine.cluster import packing as cluster_code
+from weightsmith.engine.cluster.packing import code_files
 from weightsmith.errors import WeightsmithError
 
 

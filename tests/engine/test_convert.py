@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from blake3 import blake3
 
+from tests.checkpoint_files import messages
 from weightsmith.checkpoints.writers import file as write_file
 from weightsmith.cli.main import main
 from weightsmith.engine.activity import Activity
@@ -100,7 +101,7 @@ def test_the_source_is_never_overwritten(link):
 
 def test_what_a_whole_modules_loader_will_miss_is_said():
     torch.save({"model": torch.nn.Linear(2, 2), "ema": None}, "yolo.pt")
-    assert "wants the module back" in run("yolo.pt", "a.pt").notes[0]
+    assert "wants the module back" in messages(run("yolo.pt", "a.pt"))[0]
 
 
 def test_a_download_does_not_outlast_the_command(folder):
@@ -137,6 +138,8 @@ def test_in_a_folder_only_the_earlier_result_is_replaced():
         (["last.ckpt", "a.foo"], "format= with one of torch, safetensors, sparse, m2m, bins"),
         (["last.ckpt", "last.ckpt/a.pt"], "was not written"),
         (["last.ckpt", "a.onnx"], "convert runs no model"),
+        (["last.ckpt", "a.gguf"], "convert runs no model"),
+        (["last.ckpt", "a", "format=native"], "convert runs no model"),
         (["last.ckpt", "a.pt", "model._target_=a.B"], "convert runs no model"),
         (["last.ckpt", "a.pt", "check.tolerance=0.1"], "convert runs no model"),
         (["last.ckpt", "a.pt", "float16"], "write KEY=VALUE"),
@@ -292,16 +295,16 @@ SOFT = {"fc.weight": ONES, "fc.mask_weight": -ONES, "fc.init_weight": ONES * 2}
 )
 def test_what_was_passed_over_is_said(tree, note, remedy, capsys):
     torch.save(tree, "in.pt")
-    (said,) = run("in.pt", "a.pt").notes
+    (said,) = messages(run("in.pt", "a.pt"))
     assert note in said
-    assert run("in.pt", "a.pt", *remedy).notes == []
+    assert messages(run("in.pt", "a.pt", *remedy)) == []
     main(["inspect", "in.pt", "--json"])
     assert json.loads(capsys.readouterr().out)["weights"][0]["notes"] == [said]
 
 
 def test_a_rule_that_renames_nothing_is_said():
     rules = "[{pattern:fc,to:head},{pattern:head,to:top},{pattern:fc,to:x}]"
-    assert run("last.ckpt", "a.pt", f"source.rename={rules}").notes == [
+    assert messages(run("last.ckpt", "a.pt", f"source.rename={rules}")) == [
         "source.rename: 'fc' matches no name, and so changes nothing."
     ]
 

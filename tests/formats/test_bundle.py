@@ -5,8 +5,9 @@ from safetensors.torch import load_file
 
 from tests.checkpoint_files import save_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats.materials import Member
-from weightsmith.formats.registry import format_of
+from weightsmith.findings import Finding
+from weightsmith.formats.materials import JobContext, Member
+from weightsmith.pipeline.artifact import Artifact
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.storage.digests import digest_file
 
@@ -44,15 +45,15 @@ def test_a_bundle_follows_the_files_that_it_takes_and_is_reproduced(project):
 
 
 def prepared(root, files):
-    format_ = format_of(read_recipe("net", recipe(files), "net.yaml", root).jobs["web"])
-    materials = format_.make_materials(root, open_source=None, open_session=None)
+    job = read_recipe("net", recipe(files), "net.yaml", root).jobs["web"]
     paths = [root / "raw" / name for name in ("a.onnx", "a.onnx.data", "sub/b.json")]
     for path in paths:
         path.parent.mkdir(exist_ok=True)
         path.write_text(path.name)
-    warning = {"code": "noise-samples", "message": "noise"}
-    materials.members["raw"] = Member(root / "raw", {path: digest_file(path) for path in paths}, [warning])
-    return format_, materials, root / "web"
+    warning = Finding("noise-samples", "noise")
+    raw = Member(root / "raw", {path: digest_file(path) for path in paths}, [warning])
+    artifact = Artifact(job, JobContext(root, None, None, members={"raw": raw}))
+    return artifact.format, artifact.materials, root / "web"
 
 
 def test_a_data_file_and_a_warning_come_along_and_a_wrong_copy_fails(tmp_path):
@@ -60,7 +61,7 @@ def test_a_data_file_and_a_warning_come_along_and_a_wrong_copy_fails(tmp_path):
     details = format_.write(materials, web)
     format_.check(materials, web, details)
     assert (web / "x/a.onnx.data").is_file() and (web / "y/sub/b.json").is_file()
-    assert materials.warnings == {"noise-samples": "of 'raw': noise"}
+    assert materials.take_findings() == [Finding("noise-samples", "of 'raw': noise")]
     (web / "x/model.onnx").write_text("other")
     with pytest.raises(CheckError, match=r"x/model\.onnx is not the file"):
         format_.check(materials, web, details)

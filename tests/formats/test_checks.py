@@ -62,7 +62,7 @@ def test_the_error_is_the_relative_l2_of_the_worst_output(tmp_path):
     artifact = staged(tmp_path, PRUNED | {"check": {"tolerance": 9}, "dims": {"batch": [3]}})
     model, pruned = artifact.materials.model(), Net()
     pruned.load_state_dict(torch.load(artifact.path))
-    x = torch.cat([case.inputs["x"] for case in artifact.materials.trials(None).usual])
+    x = torch.cat([case.inputs["x"] for case in artifact.materials.test_inputs(None).usual])
     pairs = zip(pruned(x).values(), model.module(x).values(), strict=True)
     expected = max(((new - old).norm() / old.norm()).item() for new, old in pairs)
     assert artifact.check()["outputs"]["error"] == pytest.approx(expected, rel=1e-3)

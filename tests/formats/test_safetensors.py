@@ -6,6 +6,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from tests.checkpoint_files import messages
 from tests.staging import Staged
 from weightsmith.engine.convert import convert
 from weightsmith.errors import CheckError, WeightsmithError
@@ -112,7 +113,7 @@ def test_options_that_cannot_be_honoured_are_refused(tmp_path, source, options, 
 def test_the_sources_metadata_is_kept_on_request_and_else_named(tmp_path):
     source, output = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
     save_file({"w": torch.ones(2)}, source, {"format": "pt", "rank": "4"})
-    [note] = convert(str(source), output, ["dtype=float16"]).notes
+    [note] = messages(convert(str(source), output, ["dtype=float16"]))
     assert "left out: rank." in note
-    assert not convert(str(source), output, ["metadata=keep"]).notes
+    assert not messages(convert(str(source), output, ["metadata=keep"]))
     assert safe_open(output, "pt").metadata() == {"format": "pt", "rank": "4"}

@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import subprocess
 import sys
@@ -111,7 +112,8 @@ def test_golden_bytes(tmp_path, keys, digest):
     staged = stage(tmp_path, state, **keys)
     assert hashlib.sha256(staged.path.read_bytes()).hexdigest()[:16] == digest
     for threads in (1, 4):
-        staged.materials.threads = threads
+        staged.context = dataclasses.replace(staged.context, threads=threads)
+        staged.start_again()
         assert staged.format.write(staged.materials, tmp_path / "again") == staged.details
         assert (tmp_path / "again").read_bytes() == staged.path.read_bytes()
 

@@ -115,7 +115,7 @@ def test_any_entry_of_a_state_dict_survives(tmp_path):
     assert list(torch.load(staged.path)) == ["mask", "optimizer", "a/b", "version"]
 
 
-def test_the_source_is_read_once_for_the_file_its_report_and_its_check(tmp_path, net):
+def test_the_source_is_read_once_for_the_file_its_report_and_its_check(tmp_path, net, monkeypatch):
     staged, read = stage(tmp_path, dtype="float16"), []
 
     def counting(_, tensor):
@@ -127,7 +127,7 @@ def test_the_source_is_read_once_for_the_file_its_report_and_its_check(tmp_path,
         return StreamTensor(tensor.dtype, tensor.shape, pieces)
 
     weights = staged.materials.weights().map(counting)
-    staged.materials.weights = lambda: weights
+    monkeypatch.setattr(type(staged.materials), "weights", lambda _: weights)
     staged.format.write(staged.materials, staged.path)
     staged.check()
     assert sum(read) == weights.nbytes

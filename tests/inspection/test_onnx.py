@@ -8,8 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx.inspection import inspect_onnx
 from weightsmith.inspection.diff import diff, render_diff
-from weightsmith.inspection.inspect import inspect
-from weightsmith.inspection.inspect_text import render_inspection
+from weightsmith.inspection.inspect import inspect, render_inspection
 
 WEIGHT = np.arange(8, dtype=np.float32).reshape(4, 2)
 

@@ -11,8 +11,7 @@ from weightsmith.formats import registry
 from weightsmith.formats.base import Format
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.inspection.diff import diff, render_diff
-from weightsmith.inspection.inspect import inspect
-from weightsmith.inspection.inspect_text import render_inspection
+from weightsmith.inspection.inspect import inspect, render_inspection
 from weightsmith.release.overview import ShownArtifact
 from weightsmith.tensors.dtypes import FLOAT32
 from weightsmith.tensors.tensor import StreamTensor
@@ -43,15 +42,15 @@ class ToyFormat(Format):
 @pytest.fixture
 def toy(tmp_path, monkeypatch):
     plugins = {"broken": ("no_such_module:Format", ""), "toy": (f"{__name__}:ToyFormat", "")}
-    monkeypatch.setattr(registry, "installed_formats", lambda: plugins)
+    monkeypatch.setattr(registry.FORMATS, "_installed", plugins)
+    monkeypatch.setattr(registry.FORMATS, "_classes", {})
 
     def save(name, **changes):
         data = {"inputs": ["x\x1b", "y"], "w": [0, 1], "graph": "add", "beside": []} | changes
         (tmp_path / name).write_text("TOY" + json.dumps(data))
         return tmp_path / name
 
-    yield save
-    registry.format_class.cache_clear()
+    return save
 
 
 def test_inspect_shows_the_properties_and_the_tensors(toy):

@@ -168,7 +168,7 @@ def test_a_decoder_that_ignores_padding_positions_or_its_cache_fails(decoder, ch
 
 def test_a_check_generates_the_tokens_that_the_library_would(decoder):
     built, _ = decoder
-    steps = [case for case, _ in built.materials.of_graph("model").trials(None).cases(False)][:4]
+    steps = [case for case, _ in built.materials.for_graph("model").test_inputs(None).cases(False)][:4]
     prompt = {name: steps[0].inputs[name] for name in ("input_ids", "attention_mask")}
     assert steps[0].inputs["past_key_values.0.key"].numel() == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(built.root / "hf")

@@ -10,6 +10,7 @@ from torch import nn
 from tests.checks.models import Cache
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.recipes.recipe import read_recipe
 
 X = {"shape": ["batch", 4]}
 STATE = {"tuple": [{"shape": [1, "batch", 3], "fill": 0}] * 2}
@@ -127,7 +128,7 @@ def test_a_cache_grows_from_nothing(tmp_path):
     assert {"batch": 1, "new": 3, "past": 0, "total": 3} in artifact.check()["outputs"]["dims"]
     found = run(artifact.path, x=torch.ones(2, 1, 4), mask=torch.ones(2, 8), past=torch.ones(2, 7, 4))
     assert found["present"].shape == (2, 8, 4)
-    cases = artifact.materials.trials(None).cases(with_probes=False)
+    cases = artifact.materials.test_inputs(None).cases(with_probes=False)
     assert [case.dims["past"] for case, _ in cases][:4] == [0, 3, 6, 9]
 
 
@@ -225,3 +226,17 @@ def test_tkdnn_takes_a_constant_and_graphs(tmp_path):
 def test_a_wrong_signature_is_explained(tmp_path, keys, options, message):
     with pytest.raises(WeightsmithError, match=message):
         staged(tmp_path, options, **keys).check()
+
+
+def test_an_artifacts_input_inherits_from_its_own_graph_and_not_from_one_with_a_shorter_name(tmp_path):
+    recipe = {
+        "source": "model",
+        "model": {"_target_": "torch.nn.Identity"},
+        "graphs": {
+            "dec": {"inputs": {"x": {"shape": [2, 3]}}},
+            "dec_step": {"inputs": {"x": {"shape": [1, 5]}}},
+        },
+        "artifacts": {"it": {"format": "onnx", "graphs": "dec_step", "inputs": {"x": {"range": [0, 1]}}}},
+    }
+    (graph,) = read_recipe("net", recipe, "net.yaml", tmp_path).jobs["it"].spec.by_graph().values()
+    assert graph.tensors["x"].shape == (1, 5)

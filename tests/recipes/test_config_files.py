@@ -3,8 +3,9 @@ import codecs
 import pytest
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.recipes.yaml_files import MOST_BYTES, read_yaml
-from weightsmith.schema.scalars import settle
+from weightsmith.recipes.config_files import read_yaml
+from weightsmith.schema.scalars import infer_types
+from weightsmith.tracking.facts import MOST_CONFIG_BYTES
 
 CLEAN = "# @package _global_\nsource:\n  path: 模型 v2.ckpt\nartifacts:\n  half:\n    drop: [a, b]\n"
 DATA = {"source": {"path": "模型 v2.ckpt"}, "artifacts": {"half": {"drop": ["a", "b"]}}}
@@ -19,11 +20,7 @@ DATA = {"source": {"path": "模型 v2.ckpt"}, "artifacts": {"half": {"drop": ["a
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-32"),
-        "# café\n".encode("cp1252") + CLEAN.encode(),
-        CLEAN.replace("  ", "\t").encode(),
-        CLEAN.replace(": ", ":\t").replace("\n", "\t\n").encode(),
+        codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
         f"# a comment\n---\n{CLEAN}...\n".encode(),
         f"{CLEAN}---\n".encode(),
     ],
@@ -42,7 +39,7 @@ def test_untyped_values_read_as_yaml_but_keep_what_a_number_would_lose():
     text = (
         b"{a: 1e-3, b: no, c: 0123456, d: 2:4, e: '1', f: 0.10, g: 1_000, h: ~, 3: x, on: y, i: 2024-01-02}"
     )
-    assert settle(read_yaml(text, "r.yaml").data) == {
+    assert infer_types(read_yaml(text, "r.yaml").data) == {
         "a": 0.001, "b": False, "c": "0123456", "d": "2:4", "e": "1", "f": 0.1, "g": 1000, "h": None,
         3: "x", "on": "y", "i": "2024-01-02",
     }  # fmt: skip
@@ -52,7 +49,14 @@ def test_untyped_values_read_as_yaml_but_keep_what_a_number_would_lose():
     ("content", "cause"),
     [
         ("path: café.ckpt".encode("cp1252"), "line 1: the file is not UTF-8"),
-        (b"a:\n  b: 1\nc:\n\td: 2\n", "line 4: the indentation mixes tabs and spaces"),
+        ("a: 1\r\n# café\r\n".encode("cp1252"), "line 2: the file is not UTF-8. Save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), r"line \d: .*Save it as UTF-8"),
+        (CLEAN.encode("utf-32"), "line 1: not a text file in UTF-8.*Save it as UTF-8"),
+        (CLEAN.encode() + b"\x1a", "line 7: .*U\\+001A"),
+        (b"a:\n  b: 1\nc:\n\td: 2\n", "line 4: .*Replace the file's tabs with spaces"),
+        (CLEAN.replace("  ", "\t").encode("utf-16"), "line 3: .*Replace the file's tabs with spaces"),
+        (b"a: 1\nb:\t2\n", "line 2: .*Replace the file's tabs with spaces"),
+        (b"a: [1,\r", "line 2: not valid YAML"),
         (b"a: 1\nb: 2\na: 3\n", "line 3: the key 'a' appears twice"),
         (b"a: 1\n---\nb: 2\n", "2 YAML documents"),
         (b"drop: [*.bias]\n", "Put a glob that starts with \\* in quotes"),
@@ -63,7 +67,7 @@ def test_untyped_values_read_as_yaml_but_keep_what_a_number_would_lose():
         (b"- a\n", "must be a mapping"),
         (b"a: &a [*a]\n", "cycle"),
         (b"a: " + b"[" * 5000, "levels deep"),
-        (b"#" * (MOST_BYTES + 1), "larger than"),
+        (b"#" * (MOST_CONFIG_BYTES + 1), "larger than"),
         (b"PK\x03\x04\x00\x01", "not a text file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

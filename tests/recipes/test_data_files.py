@@ -72,6 +72,28 @@ def test_each_language_reads_the_same(project, value, name, content):
     assert value(f"${{file:{name},a}}") == {"lr": 0.001, "k": [3, 3], "v": "1.10", "d": "2024-01-02"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_from_windows_reads_the_same(project, value, encoding):
+    (project / "d.yaml").write_bytes("a:\r\n  b: café\r\n".encode(encoding))
+    assert value("${file:d.yaml}") == {"a": {"b": "café"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.json", '{\n"a": "café"}'.encode("latin-1"), "d.json, line 2: the file is not UTF-8. Save it as"),
+        ("d.yaml", "a: 1\nb: café".encode("latin-1"), "d.yaml, line 2: the file is not UTF-8. Save it as"),
+        ("d.toml", "a = 1\n# café".encode("latin-1"), "d.toml, line 2: the file is not UTF-8. Save it as"),
+        ("d.toml", "a = 1".encode("utf-16"), "d.toml, line 1: the file is not UTF-8. Save it as"),
+        ("d.yaml", b"a:\n\tb: 1", "d.yaml is not valid YAML: .*line 2. Replace the file's tabs with spaces"),
+    ],
+)
+def test_other_encodings_and_tabs_name_the_line_and_the_remedy(project, value, name, content, message):
+    (project / name).write_bytes(content)
+    with pytest.raises(WeightsmithError, match=message):
+        value(f"${{file:{name}}}")
+
+
 def test_files_serve_shapes_dims_families_and_settings(project, composed):
     project.write("sizes.yaml", "- {name: s, config: c}\n")
     project.write("conf/config.yaml", "release:\n  version: ${file:c.json,model.version}\n")

@@ -3,7 +3,7 @@ import pytest
 import yaml
 
 from tests.project import REPOSITORY
-from weightsmith.recipes.json_schema import recipe_schema, settings_schema
+from weightsmith.scaffold.json_schema import recipe_schema, settings_schema
 
 
 @pytest.mark.parametrize("file", sorted((REPOSITORY / "recipes").glob("*.yaml")), ids=lambda file: file.name)

@@ -13,7 +13,7 @@ from weightsmith.engine.builder import Builder
 from weightsmith.engine.project.project import Project
 from weightsmith.release.assemble.release import assemble_release
 from weightsmith.release.assemble.selection import included
-from weightsmith.release.verify.checksums import checksums_bytes
+from weightsmith.release.verify.folder import checksums_bytes
 
 ARTIFACTS = {
     "stripped": {"format": "torch"},

@@ -8,7 +8,7 @@ import pytest
 from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel, figure, percent
-from weightsmith.release.report.layers import MOST_COLUMNS, LayerCharts
+from weightsmith.release.report.layers import MAX_COLUMNS, LayerCharts
 from weightsmith.release.report.page import render_page
 from weightsmith.release.report.project_report import remove_report, write_report
 from weightsmith.release.report.scatter import scatters
@@ -148,7 +148,7 @@ def test_very_many_tensors_share_columns_and_the_worst_still_shows():
     twins = [artifact(name, "torch", 1, 0.0, errors) for name in "ab"]
     charts = LayerCharts(ShownModel("net", None, None, [], twins))
     (chart,) = charts.charts
-    assert (len(charts.names), chart.artifacts, chart.highest) == (MOST_COLUMNS, ["a", "b"], "0.5 in t77777")
+    assert (len(charts.names), chart.artifacts, chart.highest) == (MAX_COLUMNS, ["a", "b"], "0.5 in t77777")
 
 
 def test_without_a_model_a_pruned_artifact_is_not_plotted_as_exact():

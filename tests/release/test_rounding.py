@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from weightsmith.release.reproduce.rounding import rounding_only
+from weightsmith.release.reproduce.comparison import rounding_only
 
 TKDNN = {"format": "tkdnn", "options": {"file": "t"}, "details": {"activations": "debug"}}
 INT8 = {"format": "onnx", "options": {"file": "m.onnx", "quantize": "static"}, "details": {}}

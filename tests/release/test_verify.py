@@ -95,7 +95,7 @@ def test_what_is_no_release_gets_a_message(folder, original, tmp_path, monkeypat
     }.items():
         with pytest.raises(WeightsmithError, match=message):
             verify_release(path)
-    monkeypatch.setattr(manifest, "MOST_BYTES", 10)
+    monkeypatch.setattr(manifest, "MAX_BYTES", 10)
     with pytest.raises(WeightsmithError, match="larger than 10 bytes"):
         verify_release(folder)
 

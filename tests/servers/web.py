@@ -106,11 +106,13 @@ class _Handler(BaseHTTPRequestHandler):
         length = {} if fault == "cut unnoticed" else {"Content-Length": str(len(body))}
         for name, value in (headers | length).items():
             self.send_header(name, value)
-        self.end_headers()
         if self.command == "GET":
             body = fault(body) if callable(fault) else body
             body = body[: len(body) // 2] if fault in ("cut", "cut unnoticed", "stall") else body
+            # Before the headers, after which a client may go on without reading the body.
             web.sent.append(len(body))
+        self.end_headers()
+        if self.command == "GET":
             with contextlib.suppress(OSError):
                 self.wfile.write(body)
         if fault == "cut" and headers:

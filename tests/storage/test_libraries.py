@@ -1,6 +1,6 @@
 import pytest
 
-from weightsmith.engine.cluster.versions import installation
+from weightsmith.engine.cluster.versions import current_versions
 from weightsmith.storage.libraries import installed_versions, library_version
 
 
@@ -14,4 +14,4 @@ def test_a_variant_answers_for_a_distribution_only_if_it_brings_the_module(
     (tmp_path / module).mkdir()
     (tmp_path / module / "__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    assert installation()["engine9"] == library_version("engine9") == version
+    assert current_versions()["engine9"] == library_version("engine9") == version

@@ -8,8 +8,9 @@ import pytest
 from tests.servers.ports import closed_port, silent_port
 from tests.servers.seaweed import use_s3
 from tests.servers.web import Web, serving
-from weightsmith.storage import filesystems, remote_store
-from weightsmith.storage.remote_store import RemoteStore, open_shared_store
+from weightsmith.storage.remote import filesystems
+from weightsmith.storage.remote import store as remote_store
+from weightsmith.storage.remote.store import RemoteStore, open_shared_store
 from weightsmith.storage.store import FolderStore
 
 

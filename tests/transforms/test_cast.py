@@ -8,9 +8,9 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.torch_interop import from_state_dict, to_state_dict
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.tensors.dtypes import DTYPES, FLOAT32
-from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import CHUNK, StreamTensor
 from weightsmith.tensors.weights import Weights
+from weightsmith.threads import parallel_map
 from weightsmith.transforms import cast_kernels
 from weightsmith.transforms.cast import cast, describe_cast
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize
 
+from tests.checkpoint_files import messages
 from tests.staging import Staged
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
@@ -21,9 +22,9 @@ def fold(tmp_path):
 
     def run(state, kinds, *settings):
         torch.save(state, tmp_path / "in.pt")
-        run.notes = convert(
-            str(tmp_path / "in.pt"), tmp_path / "out.pt", [f"source.fold={kinds}", *settings]
-        ).notes
+        run.notes = messages(
+            convert(str(tmp_path / "in.pt"), tmp_path / "out.pt", [f"source.fold={kinds}", *settings])
+        )
         return torch.load(tmp_path / "out.pt")
 
     return run
@@ -202,5 +203,5 @@ def test_casting_scaled_weights_without_folding_is_a_warning(tmp_path, fold, key
     staged = Staged(tmp_path, {"source": {"path": "in.pt", "fold": fold}, "artifacts": {"half": half}})
     assert [warning["code"] for warning in staged.check().get("warnings", [])] == codes
     settings = [f"source.fold={fold}", *(f"{key}={value}" for key, value in half.items())]
-    warnings = convert(str(tmp_path / "in.pt"), tmp_path / "out.pt", settings).warnings
-    assert [warning.partition(":")[0] for warning in warnings] == codes
+    findings = convert(str(tmp_path / "in.pt"), tmp_path / "out.pt", settings).findings
+    assert [finding.code for finding in findings] == codes

@@ -13,9 +13,7 @@ from weightsmith.schema.artifact import Prune
 from weightsmith.tensors.dtypes import FLOAT32
 from weightsmith.tensors.tensor import CHUNK, StreamTensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.transforms import threshold
-from weightsmith.transforms.prune import prune
-from weightsmith.transforms.sparsity import describe_sparsity, measure_sparsity
+from weightsmith.transforms.prune import describe_sparsity, measure_sparsity, prune
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 
@@ -68,7 +66,7 @@ def test_is_exact_for_any_dtypes_ties_and_number_of_passes(dtypes, sparsity, mos
         tensor = torch.randn(5, 7, dtype=torch.float64)
         state[f"w{index}"] = (tensor.round() if coarse else tensor).to(dtype)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(threshold, "MOST_CANDIDATES", most)
+        patch.setattr("weightsmith.transforms.prune.MOST_CANDIDATES", most)
         found = pruned(state, sparsity=sparsity)
     assert [tensor.dtype for tensor in found.values()] == dtypes
     assert_same_numbers(found.values(), by_stable_sort(state.values(), sparsity))
@@ -76,7 +74,7 @@ def test_is_exact_for_any_dtypes_ties_and_number_of_passes(dtypes, sparsity, mos
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_equal_magnitudes_go_in_order_across_chunks_and_tensors(threads, monkeypatch):
-    monkeypatch.setattr(threshold, "MOST_CANDIDATES", 1000)
+    monkeypatch.setattr("weightsmith.transforms.prune.MOST_CANDIDATES", 1000)
     state = {"a": torch.ones(2, 100), "b": -torch.ones(3, CHUNK), "c": torch.ones(2, 100)}
     flat = torch.cat([tensor.flatten() for tensor in pruned(state, threads, sparsity=0.5).values()])
     assert not flat[: len(flat) // 2].any()
@@ -85,7 +83,7 @@ def test_equal_magnitudes_go_in_order_across_chunks_and_tensors(threads, monkeyp
 
 @pytest.mark.parametrize("most", [0, 100])
 def test_nan_and_infinity_are_the_largest(most, monkeypatch):
-    monkeypatch.setattr(threshold, "MOST_CANDIDATES", most)
+    monkeypatch.setattr("weightsmith.transforms.prune.MOST_CANDIDATES", most)
     weight = torch.tensor([[-float("nan"), 1e38, -float("inf"), 1e-45]])
     for sparsity in (0.25, 0.5, 0.75, 1):
         assert_same_numbers(

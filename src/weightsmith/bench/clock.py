@@ -1,7 +1,9 @@
-"""Times several things in turns, so that a slow moment of the machine falls on all of them."""
+"""Timing calls, and measuring their memory.
+
+Several calls are timed in turns, so that a slow moment of the machine falls on all of them.
+"""
 
 import contextlib
-import ctypes
 import gc
 import statistics
 import threading
@@ -12,7 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import psutil
 
-from weightsmith.background import in_background
+from weightsmith.memory import release_memory
+from weightsmith.threads import in_background
 
 # Makes one call, and returns the seconds that it took without its preparation.
 Call = Callable[[], float]
@@ -20,85 +23,97 @@ Call = Callable[[], float]
 _TURN_SECONDS = 0.03
 _FEWEST_TURNS = 7
 # A runtime's threads spin for a while after a call, on the cores that the next one needs.
-_SETTLING_SECONDS = 0.05
+_PAUSE_SECONDS = 0.05
 _WARM_UP_CALLS = 3
 
 
 @dataclass
 class Times:
+    """The seconds that each call of one thing took, turn by turn."""
+
     turns: list[list[float]] = field(default_factory=list)
 
     def percentile_ms(self, percent: float) -> float:
-        return 1000 * float(np.percentile([each for turn in self.turns for each in turn], percent))
+        """A percentile over all the calls."""
+        seconds = [call for turn in self.turns for call in turn]
+        return 1000 * float(np.percentile(seconds, percent))
 
     @property
     def median_ms(self) -> float:
         return self.percentile_ms(50)
 
     @property
-    def noise(self) -> float:
-        """Half the spread of the middle half of the turns' medians, as a share of their median."""
+    def spread(self) -> float:
+        """The semi-interquartile range of the turns' medians, as a share of their median."""
         low, middle, high = statistics.quantiles(map(statistics.median, self.turns), n=4, method="inclusive")
         return (high - low) / 2 / middle
 
 
 def warm_up(call: Call) -> None:
-    """Runtimes allocate, compile and choose kernels in their first calls."""
+    """Make a few untimed calls. Runtimes allocate, compile and choose kernels in their first ones."""
     for _ in range(_WARM_UP_CALLS):
         call()
 
 
 def in_turns(calls: Sequence[Call], seconds_each: float, threads: int = 1) -> list[Times]:
-    times, end = [Times() for _ in calls], time.perf_counter() + seconds_each * len(calls)
-    pairs = list(zip(calls, times, strict=True))
+    """Time the calls for about `seconds_each` each, with the garbage collector off."""
+    all_times = [Times() for _ in calls]
+    order = list(zip(calls, all_times, strict=True))
+    pause = _PAUSE_SECONDS if threads > 1 else 0
+    end = time.perf_counter() + seconds_each * len(calls)
+    rounds = 0
     gc.disable()
     try:
-        while len(times[0].turns) < _FEWEST_TURNS or time.perf_counter() < end:
-            for call, found in pairs:
-                time.sleep(_SETTLING_SECONDS if threads > 1 else 0)
-                found.turns.append(_turn(call))
+        while rounds < _FEWEST_TURNS or time.perf_counter() < end:
+            for call, times in order:
+                time.sleep(pause)
+                times.turns.append(_take_turn(call))
+            rounds += 1
             # The order varies, so that no artifact always runs after the same one.
-            pairs = pairs[::-1] if len(times[0].turns) % 2 else pairs[1:] + pairs[:1]
+            if rounds % 2:
+                order.reverse()
+            else:
+                order.append(order.pop(0))
             gc.collect(0)
     finally:
         gc.enable()
-    return times
-
-
-def _turn(call: Call) -> list[float]:
-    end, found = time.perf_counter() + _TURN_SECONDS, [call()]
-    while time.perf_counter() < end:
-        found.append(call())
-    # The first call is slower, since the processor's caches still hold another artifact's weights.
-    return found[1:] or found
+    return all_times
 
 
 @contextlib.contextmanager
 def watching_memory() -> Iterator[Callable[[], float]]:
-    """Gives the most megabytes that this process and its children have had since, above what they had."""
-    gc.collect()
+    """Gives a function that tells how far this process and its children have grown at their peak, in MB."""
     # glibc keeps freed memory, and what fits into that would seem to take none.
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
-    before = _resident()
+    release_memory()
+    before = _resident_bytes()
     peak = before + 1000
 
-    def look() -> float:
+    def peak_mb() -> float:
         nonlocal peak
-        peak = max(peak, _resident())
+        peak = max(peak, _resident_bytes())
         return (peak - before) / 1e6
 
     def watch(finished: threading.Event) -> None:
         while not finished.wait(0.002):
-            look()
+            peak_mb()
 
     with in_background(watch):
-        yield look
+        yield peak_mb
 
 
-def _resident() -> int:
-    ours, total = psutil.Process(), 0
-    for process in (ours, *ours.children(recursive=True)):
+def _take_turn(call: Call) -> list[float]:
+    end = time.perf_counter() + _TURN_SECONDS
+    seconds = [call()]
+    while time.perf_counter() < end:
+        seconds.append(call())
+    # The first call is slower, since the processor's caches still hold another artifact's weights.
+    return seconds[1:] or seconds
+
+
+def _resident_bytes() -> int:
+    this_process = psutil.Process()
+    total = 0
+    for process in (this_process, *this_process.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total

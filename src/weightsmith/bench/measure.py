@@ -1,24 +1,35 @@
-"""Times one recipe's artifacts in turns with its source model."""
+"""Timing one recipe's artifacts in turns with its source model.
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+What is timed is one call of each of the recipe's graphs, at its example size.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import torch
 from msgspec.structs import replace
 
-from weightsmith.bench.calls import artifact_call, source_call
 from weightsmith.bench.clock import Call, Times, in_turns, warm_up, watching_memory
-from weightsmith.bench.messages import BenchRequest, Note, Reply
+from weightsmith.bench.messages import BenchRequest, Note
 from weightsmith.bench.timings import Timing
 from weightsmith.checks.verdicts import figure
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Progress
+from weightsmith.engine.run.process import SendReply
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
-from weightsmith.formats.settling import settle
+from weightsmith.models.inputs import Tensors
+from weightsmith.models.runner import ModelRunner
+from weightsmith.models.targets import user_code
+from weightsmith.pipeline.artifact import Artifact
+from weightsmith.pipeline.resolve import resolve
+from weightsmith.pipeline.write import Written
 from weightsmith.schema.job import Job
 
 _SECONDS_EACH = 1.0
@@ -26,87 +37,152 @@ _SECONDS_EACH = 1.0
 
 @dataclass
 class _Subject:
+    """A loaded artifact or source model, and what is measured of it."""
+
     call: Call
     peak_mb: float
-    times: Times | None = None
+    times: Times = field(default_factory=Times)
 
 
-def bench(request: BenchRequest, tell: Callable[[Reply], None]) -> None:
-    threads = request.threads or request.artifacts[0].plan.job.spec.threads
+def bench(request: BenchRequest, send_reply: SendReply) -> None:
+    """Load all the artifacts and their source model, time them, and send a `Timing` for each artifact."""
+    threads = request.model_threads
+    artifact_loader = Loader()
+    source_loader = Loader()
+    # An artifact may have its own call, inputs or sizes, so the source model is timed once for each of those.
     sources: dict[bytes, _Subject] = {}
+    # Each artifact, and the source model's run that it is compared with, by task.
     pairs: dict[str, tuple[_Subject, _Subject]] = {}
-    for_graphs, for_sources = Loader(), Loader()
     with ExitStack() as stack:
-        for given in request.artifacts:
-            job = _with_threads(given.plan.job, threads)
-            given = replace(given, plan=replace(given.plan, job=job))
-            tell(Progress(f"loading {job.task}"))
-            format_ = format_of(job)
-            if format_.compares_by_itself:
-                tell(Note(f"{job.task} is not timed: its runtime doesn't take the model's inputs"))
+        for built in request.artifacts:
+            job = _with_threads(built.plan.job, threads)
+            built = replace(built, plan=replace(built.plan, job=job))
+            send_reply(Progress(f"loading {job.task}"))
+            if format_of(job).compares_by_itself:
+                send_reply(Note(f"{job.task} is not timed: its runtime doesn't take the model's inputs"))
                 continue
-            # A weights file is loaded into a model, so it needs a session that holds no other.
-            materials = (for_graphs if format_.is_graph() else Loader()).materials(given, format_)
-            settle(format_, materials)
-            if not format_.job.spec.runnable:
-                tell(Note(f"{job.task} is not timed: its recipe has no inputs"))
+            context = artifact_loader.context(built)
+            job = resolve(job, context)
+            if not job.spec.runnable:
+                send_reply(Note(f"{job.task} is not timed: its recipe has no inputs"))
                 continue
-            path = Path(given.staging, job.file)
-            opened = partial(artifact_call, format_, materials, path, given.details or {})
-            artifact = _loaded(opened, materials, stack)
-            # An artifact may have its own call, inputs or sizes.
-            signature = msgspec.json.encode(format_.job.spec.by_graph(), order="sorted")
+
+            artifact = Artifact(job, context)
+            written = Written(Path(built.staging), built.details or {})
+            subject = _load(partial(artifact_call, artifact, written), artifact.materials, stack)
+            signature = msgspec.json.encode(job.spec.by_graph(), order="sorted")
             if signature not in sources:
-                own = for_sources.materials(given, format_)
-                sources[signature] = _loaded(partial(_source, own), own, stack)
-            pairs[job.task] = artifact, sources[signature]
-        subjects = [*sources.values(), *(artifact for artifact, _ in pairs.values())]
-        if not subjects:
-            return
-        tell(Progress("timing"))
-        found = in_turns([each.call for each in subjects], _SECONDS_EACH, threads)
-        for subject, times in zip(subjects, found, strict=True):
-            subject.times = times
-    for task, (artifact, source) in pairs.items():
-        tell(_timing(task, artifact, source, threads))
+                materials = Artifact(job, source_loader.context(built)).materials
+                sources[signature] = _load(partial(_open_source_call, materials), materials, stack)
+            pairs[job.task] = subject, sources[signature]
+
+        if pairs:
+            send_reply(Progress("timing"))
+            _time_all([*sources.values(), *(subject for subject, _ in pairs.values())], threads)
+    for task, (subject, source) in pairs.items():
+        send_reply(_timing(task, subject, source, threads))
+
+
+def models_of(materials: Materials) -> list[ModelRunner]:
+    """The source model, once for each of the recipe's graphs."""
+    return [materials.for_graph(name).model() for name in materials.job.spec.by_graph()]
+
+
+def source_call(materials: Materials) -> Call:
+    """A timed call of the source model."""
+    return _in_sequence([_module_call(model) for model in models_of(materials)])
+
+
+@contextmanager
+def artifact_call(artifact: Artifact, written: Written) -> Iterator[Call]:
+    """A timed call of the artifact, which its runtime keeps loaded for the block."""
+    with ExitStack() as stack:
+        calls = []
+        for graph in artifact.graphs:
+            path = graph.path_in(written.folder / artifact.job.file)
+            inputs = graph.materials.model().example().inputs
+            run = stack.enter_context(
+                graph.format.timed(graph.materials, path, graph.details_in(written.details))
+            )
+            if isinstance(run, ModelRunner):
+                # One model with the file's weights serves every graph.
+                models = [model.with_instance(run.instance) for model in models_of(artifact.materials)]
+                calls = [_module_call(model) for model in models]
+                break
+            calls.append(_timed(run, inputs))
+        yield _in_sequence(calls)
+
+
+def _module_call(model: ModelRunner) -> Call:
+    """A timed call of a torch module, without the seeding and copying that the checks put around one."""
+    call = _timed(lambda inputs: model.call(*inputs.values()), model.example().inputs)
+
+    def call_and_restore() -> float:
+        with model.instance.restoring(), user_code("running the model"):
+            return call()
+
+    return call_and_restore
+
+
+def _timed(run: Callable[[Tensors], Any], inputs: Tensors) -> Call:
+    def call() -> float:
+        # Some models and runtimes write to their inputs.
+        copies = {name: value.clone(memory_format=torch.contiguous_format) for name, value in inputs.items()}
+        with torch.no_grad():
+            start = time.perf_counter()
+            run(copies)
+            return time.perf_counter() - start
+
+    return call
+
+
+def _in_sequence(calls: list[Call]) -> Call:
+    return lambda: sum(call() for call in calls)
 
 
 def _with_threads(job: Job, threads: int) -> Job:
-    parent = job.parent and _with_threads(job.parent, threads)
+    parent = _with_threads(job.parent, threads) if job.parent else None
     return replace(job, spec=replace(job.spec, threads=threads), parent=parent)
 
 
-def _source(materials: Materials) -> AbstractContextManager[Call]:
+def _open_source_call(materials: Materials) -> AbstractContextManager[Call]:
     return nullcontext(source_call(materials))
 
 
-def _loaded(
-    open_: Callable[[], AbstractContextManager[Call]], materials: Materials, stack: ExitStack
+def _load(
+    open_call: Callable[[], AbstractContextManager[Call]], materials: Materials, stack: ExitStack
 ) -> _Subject:
-    # Once before, so that importing its runtime doesn't count as the first artifact's memory.
-    with open_() as call:
+    """Load and warm up a subject, which stays loaded until `stack` closes, and measure its memory."""
+    # It is loaded once beforehand, so that importing its runtime doesn't count as its memory.
+    with open_call() as call:
         call()
     del call
-    materials.open_session().unload()
+    materials.session().reference().unload()
     with watching_memory() as peak_mb:
-        call = stack.enter_context(open_())
+        call = stack.enter_context(open_call())
         warm_up(call)
         return _Subject(call, peak_mb())
 
 
+def _time_all(subjects: list[_Subject], threads: int) -> None:
+    all_times = in_turns([subject.call for subject in subjects], _SECONDS_EACH, threads)
+    for subject, times in zip(subjects, all_times, strict=True):
+        subject.times = times
+
+
 def _timing(task: str, artifact: _Subject, source: _Subject, threads: int) -> Timing:
-    assert artifact.times and source.times
     return Timing(
         task=task,
         median_ms=figure(artifact.times.median_ms),
         p95_ms=figure(artifact.times.percentile_ms(95)),
         speedup=figure(source.times.median_ms / artifact.times.median_ms),
         peak_mb=figure(artifact.peak_mb),
+        # The command fills this in from the record.
         size=0,
-        noise=round(artifact.times.noise, 4),
+        noise=round(artifact.times.spread, 4),
         threads=threads,
         source_ms=figure(source.times.median_ms),
         source_p95_ms=figure(source.times.percentile_ms(95)),
         source_peak_mb=figure(source.peak_mb),
-        source_noise=round(source.times.noise, 4),
+        source_noise=round(source.times.spread, 4),
     )

@@ -1,223 +1,273 @@
 """The search of `weightsmith tune`: it builds a format's steps, and bisects its ladders.
 
-Half of the check's samples steer it. The other half only confirm what has passed on the first.
+A *step* is one set of options, and a *ladder* is a list of steps from the most lossy to the least. The
+check's samples are split in two. One part steers the search. The other is held back, and only confirms what
+has passed on the first.
 """
 
 import json
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from weightsmith.bench.calls import artifact_call, models_of, source_call
-from weightsmith.bench.candidates import changes, standing, within_size
+from weightsmith.bench.candidates import changes, rank, within_size
 from weightsmith.bench.clock import in_turns, warm_up
-from weightsmith.bench.messages import NO_SAMPLES, Candidate, Note, Reply, TuneRequest
+from weightsmith.bench.measure import artifact_call, models_of, source_call
+from weightsmith.bench.messages import NO_SAMPLES, Candidate, Note, TuneRequest
+from weightsmith.checks.measures import Measurements
+from weightsmith.checks.plan import Split
 from weightsmith.checks.verdicts import figure
-from weightsmith.checks.warnings import refuse_warnings
 from weightsmith.engine.publish.manifest import strict_json
+from weightsmith.engine.run.execute import ParentFile
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Progress
+from weightsmith.engine.run.process import SendReply
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats.base import Details, Format
-from weightsmith.formats.checks import check_artifact
-from weightsmith.formats.graphs import parts
+from weightsmith.findings import refuse_warnings
+from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
-from weightsmith.formats.search_space import Ladder, Step, Trial
-from weightsmith.formats.settling import settle
-from weightsmith.formats.writing import write_artifact
+from weightsmith.formats.search_space import Ladder, PlainGraph, Step, Trial
+from weightsmith.pipeline.artifact import Artifact, ArtifactGraph
+from weightsmith.pipeline.check import check_artifact
+from weightsmith.pipeline.resolve import resolve, validate
+from weightsmith.pipeline.write import Written, write_artifact
 from weightsmith.schema.artifact import SIGNATURE_KEYS
 from weightsmith.storage.paths import files_under
 
-_SEARCHED, _HELD_BACK = 0, 1
+# How long each candidate is timed for, by goal.
 _TIMING_SECONDS = {"size": 0.1, "latency": 0.6}
+_TOO_CLOSE = "it is too close to the budget to hold on other samples"
 
 
 class Searcher:
-    def __init__(self, request: TuneRequest, tell: Callable[[Reply], None]) -> None:
-        self._request, self._tell, self.goal = request, tell, request.goal
+    """Runs one search in the worker, and sends each candidate to the command as it is measured.
+
+    The format's search space is given this object, and chooses its ladders from the public members.
+    """
+
+    def __init__(self, request: TuneRequest, send_reply: SendReply) -> None:
+        self._request = request
+        self._send_reply = send_reply
         self._deadline = time.monotonic() + request.seconds
-        self._loader, self._for_timing = Loader(), Loader()
-        self._own = format_of(request.job)
-        space = self._own.search_space()
+        self._loader = Loader()
+        # The source model that is timed is a second one, which no check has used.
+        self._timing_loader = Loader()
+        self._format = format_of(request.job)
+        space = self._format.search_space()
         assert space is not None
         self._space = space
+        # By step. None stands for a step that could not be built.
         self._trials: dict[str, Trial | None] = {}
-        self._source_ms: float | None = None
+        self._first_source_ms: float | None = None
+        self.goal = request.goal
         self.best: Trial | None = None
 
-        format_, details = format_of(request.plain.plan.job), request.plain.details or {}
-        materials = self._loader.materials(request.plain, format_, self._progress)
-        settle(format_, materials)
-        materials.half = _SEARCHED
-        self._path = Path(request.plain.staging, format_.job.file)
-        self._has_samples = self._look_for_samples(materials)
-        self.plain = [(part, part.details(details)) for part in parts(format_, materials, self._path)]
-        plain = replace(request.candidate, median_ms=self._time(format_, materials, self._path, details))
-        self._record({}, plain, 0, True)
+        context = self._loader.context(request.plain, self._progress)
+        artifact = Artifact(resolve(request.plain.plan.job, context, needs_inputs=True), context)
+        written = Written(Path(request.plain.staging), request.plain.details or {})
+        self._plain_path = written.folder / artifact.job.file
+        self._has_samples = self._has_samples_to_split(artifact.materials)
+        self.plain = [_plain_graph(graph, self._plain_path, written.details) for graph in artifact.graphs]
+        plain = replace(request.candidate, median_ms=self._time(artifact, written))
+        self._record({}, plain, error=0, fits=True)
 
     @property
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     def trial(self, step: Step) -> Trial | None:
+        """How a step did, or None if it has not been tried or could not be built."""
         return self._trials.get(_key(step))
 
     def run(self) -> None:
+        """Search each of the format's ladders."""
         for ladder in self._space.ladders(self):
             self._bisect(ladder)
 
     def _bisect(self, ladder: Ladder) -> None:
-        low, high = 0, len(ladder)
+        """Find the most lossy step that fits the budget, and go on from there until one is confirmed."""
+        low = 0
+        high = len(ladder)
         while low < high:
             middle = (low + high - 1) // 2
             trial = self._try(ladder[middle], with_margin=len(ladder) > 1)
-            low, high = (low, middle) if trial and trial.fits else (middle + 1, high)
-        # If the result fails on the held-back samples, try safer steps at growing distances.
+            if trial and trial.fits:
+                high = middle
+            else:
+                low = middle + 1
+
+        # If that step fails on the held-back samples, try less lossy ones at growing distances.
         rest = ladder[high:]
-        for step in [*(rest[2**n - 1] for n in range(len(rest).bit_length())), *rest[-1:]]:
-            if (trial := self._try(step, with_margin=True)) and trial.passes:
+        steps = [rest[2**power - 1] for power in range(len(rest).bit_length())]
+        for step in (*steps, *rest[-1:]):
+            trial = self._try(step, with_margin=True)
+            if trial and trial.passes:
                 return
 
     def _try(self, step: Step, with_margin: bool) -> Trial | None:
+        """How a step does. It is built only the first time that it is asked for."""
         if _key(step) not in self._trials:
             with tempfile.TemporaryDirectory(dir=self._request.plain.staging) as folder:
                 self._build(step, Path(folder), with_margin)
         return self.trial(step)
 
     def _build(self, step: Step, folder: Path, with_margin: bool) -> None:
-        label, wanted = self._space.label(step), self._space.plain | step
-        candidate = Candidate(changes(self._request.job.options, wanted), label, None, None, {}, False)
+        """Write, check and time one step. With `with_margin`, it must not be `too_close` to the budget."""
+        label = self._space.label(step)
+        options = self._space.plain | step
+        candidate = Candidate(changes(self._request.job.options, options), label, None, None, {}, False)
         try:
-            format_, materials = self._prepare(wanted, label)
-            path = folder / format_.job.file
-            details = strict_json(write_artifact(format_, materials, path))
-            candidate = replace(
-                candidate, size=sum((folder / file).stat().st_size for file in files_under(folder))
-            )
-            checks, reason = self._check(format_, materials, folder, details, _SEARCHED)
-            if with_margin and self._has_samples and not reason:
-                reason = too_close(checks)
+            artifact = self._artifact_with(options, label)
+            written = Written(folder, strict_json(write_artifact(artifact, folder).details))
+            size = sum((folder / file).stat().st_size for file in files_under(folder))
+            candidate = replace(candidate, size=size)
+
+            checks, reason = self._check(artifact, written, Split.SEARCH)
+            if with_margin and self._has_samples and not reason and too_close(checks):
+                reason = _TOO_CLOSE
             candidate = replace(candidate, checks=checks, reason=reason, passes=not reason)
-            fits, error = not reason, candidate.error
+            # Only these two steer the search, so they are taken before the held-back samples are seen.
+            fits = candidate.passes
+            error = math.inf if candidate.error is None else candidate.error
+
             if fits and self._has_samples:
-                checks, reason = self._check(format_, materials, folder, details, _HELD_BACK)
-                reason = reason and f"on the samples that were held back, {reason}"
-                candidate = replace(
-                    candidate, checks=checks, reason=reason, passes=not reason, confirmed=True
-                )
-            candidate = replace(candidate, median_ms=self._time(format_, materials, path, details))
+                candidate = self._confirm(candidate, artifact, written)
+            candidate = replace(candidate, median_ms=self._time(artifact, written))
         except WeightsmithError as failure:
             self._trials[_key(step)] = None
-            self._tell(replace(candidate, passes=False, reason=str(failure)))
+            self._send_reply(replace(candidate, passes=False, reason=str(failure)))
         else:
-            self._record(step, candidate, math.inf if error is None else error, fits)
+            self._record(step, candidate, error, fits)
+
+    def _confirm(self, candidate: Candidate, artifact: Artifact, written: Written) -> Candidate:
+        """The candidate with its results on the held-back samples."""
+        checks, reason = self._check(artifact, written, Split.HELD_BACK)
+        if reason:
+            reason = f"on the samples that were held back, {reason}"
+        return replace(candidate, checks=checks, reason=reason, passes=not reason, confirmed=True)
 
     def _record(self, step: Step, candidate: Candidate, error: float, fits: bool) -> None:
         trial = Trial(candidate.size or 0, candidate.median_ms or 0, error, fits, candidate.passes)
         self._trials[_key(step)] = trial
-        candidate = within_size(candidate, self._own.options.check.max_size)
-        if candidate.passes and (
-            not self.best or standing(trial, self.goal) < standing(self.best, self.goal)
-        ):
+        candidate = within_size(candidate, self._format.options.check.max_size)
+        is_best = self.best is None or rank(trial, self.goal) < rank(self.best, self.goal)
+        if candidate.passes and is_best:
             self.best = trial
-        self._tell(candidate)
+        self._send_reply(candidate)
 
-    def _prepare(self, wanted: Step, label: str) -> tuple[Format[Any], Materials]:
-        request, plain = self._request.plain, self._request.plain.plan.job
-        job = replace(plain, options=plain.options | wanted)
+    def _artifact_with(self, options: Step, label: str) -> Artifact:
+        """The artifact with these options. If the format can, it starts from the plain artifact's file."""
+        request = self._request.plain
+        plain = request.plan.job
+        job = replace(plain, options=plain.options | options)
         if variant := self._space.as_variant(job.options):
             variant = {key: value for key, value in variant.items() if key not in SIGNATURE_KEYS}
             job = replace(job, options=variant | {"from": plain.name}, parent=plain)
-            request = replace(request, parent=(str(self._path), request.details or {}))
-        job = replace(job, options=msgspec.to_builtins(msgspec.convert(job.options, self._own.options_type)))
-        format_ = format_of(job)
-        if format_.is_settled:
-            format_.validate_artifact()
-            format_.validate()
-        return format_, self._loader.materials(
-            request, format_, lambda stage: self._progress(f"{label}: {stage}")
-        )
+            request = replace(request, parent=ParentFile(str(self._plain_path), request.details or {}))
+        # Converting to the format's type and back fills in the defaults.
+        typed_options = msgspec.convert(job.options, self._format.options_type)
+        job = replace(job, options=msgspec.to_builtins(typed_options))
+        validate(format_of(job))
+        context = self._loader.context(request, lambda stage: self._progress(f"{label}: {stage}"))
+        return Artifact(resolve(job, context), context)
 
-    def _check(
-        self, format_: Format[Any], materials: Materials, folder: Path, details: Details, half: int
-    ) -> tuple[Details, str]:
-        """The figures, and why it fails if it does."""
-        materials.half = half if self._has_samples else None
-        materials.measured.clear()
+    def _check(self, artifact: Artifact, written: Written, split: Split) -> tuple[Details, str]:
+        """The check's figures on one part of the samples, and why it fails if it does."""
+        result = check_artifact(artifact, written, split if self._has_samples else None)
         try:
-            checks = check_artifact(format_, materials, folder, details)
+            checks = result.results()
             if self._request.strict:
                 refuse_warnings(checks)
         except CheckError as error:
-            return _figures(materials), str(error)
+            return _figures_of_failure(result.measurements), str(error)
         return strict_json(checks), ""
 
-    def _time(self, format_: Format[Any], materials: Materials, path: Path, details: Details) -> float | None:
-        if format_.compares_by_itself:
+    def _time(self, artifact: Artifact, written: Written) -> float | None:
+        """The artifact's median latency in milliseconds, or None if its runtime can't be timed."""
+        if artifact.format.compares_by_itself:
             return None
-        materials.progress("timing")
-        with artifact_call(format_, materials, path, details) as call:
-            calls = [call]
+        artifact.materials.progress("timing")
+        with artifact_call(artifact, written) as timed_artifact:
+            calls = [timed_artifact]
             if self.goal == "latency":
-                # The source model runs in turns with each, and shows how the machine's speed has drifted.
-                source = self._for_timing.materials(self._request.plain, format_)
-                calls.append(source_call(source))
-            for each in calls:
-                warm_up(each)
-            times = in_turns(calls, _TIMING_SECONDS[self.goal], materials.job.spec.threads)
-        self._source_ms = self._source_ms or times[-1].median_ms
-        return figure(times[0].median_ms * (self._source_ms / times[1].median_ms if times[1:] else 1))
+                source = Artifact(artifact.job, self._timing_loader.context(self._request.plain))
+                calls.append(source_call(source.materials))
+            for call in calls:
+                warm_up(call)
+            times = in_turns(calls, _TIMING_SECONDS[self.goal], artifact.job.spec.threads)
+        if self.goal != "latency":
+            return figure(times[0].median_ms)
 
-    def _look_for_samples(self, materials: Materials) -> bool:
-        counts = [each.shape[0] for model in models_of(materials)[:1] for each in model.data.values()]
-        check = self._own.options.check
-        has_samples = min(max(counts, default=0), check.samples or 2) >= 2
+        # The source model runs in turns with each candidate, and shows how the machine's speed has drifted.
+        source_ms = times[1].median_ms
+        if self._first_source_ms is None:
+            self._first_source_ms = source_ms
+        return figure(times[0].median_ms * (self._first_source_ms / source_ms))
+
+    def _has_samples_to_split(self, materials: Materials) -> bool:
+        """Whether the check has two real samples or more. Raises if it has neither those nor a metric."""
+        check = self._format.options.check
+        data = models_of(materials)[0].inputs.data
+        available = max((values.shape[0] for values in data.values()), default=0)
+        has_samples = min(available, check.samples or 2) >= 2
         if not (has_samples or check.metric):
             raise WeightsmithError(NO_SAMPLES)
         if check.metric:
-            self._tell(Note("check.metric has its own data, which can't be split: the search sees all of it"))
+            note = "check.metric has its own data, which can't be split: the search sees all of it"
+            self._send_reply(Note(note))
         return has_samples
 
     def _progress(self, stage: str) -> None:
-        self._tell(Progress(stage))
+        self._send_reply(Progress(stage))
 
 
-def too_close(checks: Details) -> str:
-    """Bisecting ends at the very edge of the budget, where the next samples would fail half the time.
+def too_close(checks: Details) -> bool:
+    """Whether a passed check has used nearly all of its budget for top-1 agreement or for accuracy.
 
-    So a share must clear it by one standard error, or by half the budget if that is less.
+    Bisecting ends at the very edge of the budget, where other samples would fail as often as not. So a share
+    must clear the budget by one standard error, or by 50% of the budget if that is less.
     """
     samples = max(checks["outputs"]["samples"], 1)
-    used = []
+    losses_and_budgets = []
     if top1 := checks.get("top1"):
-        used.append((1 - top1["agreement"], 1 - top1["least"]))
+        losses_and_budgets.append((1 - top1["agreement"], 1 - top1["least"]))
     if accuracy := checks.get("accuracy"):
-        used.append((accuracy["source"] - accuracy["artifact"], accuracy["max_drop"]))
-    is_close = any(
-        lost > most - min(math.sqrt(most * (1 - most) / samples), most / 2) + 1e-9 for lost, most in used
-    )
-    return "it is too close to the budget to hold on other samples" if is_close else ""
+        losses_and_budgets.append((accuracy["source"] - accuracy["artifact"], accuracy["max_drop"]))
+    for loss, budget in losses_and_budgets:
+        standard_error = math.sqrt(budget * (1 - budget) / samples)
+        if loss > budget - min(standard_error, budget / 2) + 1e-9:
+            return True
+    return False
 
 
-def _figures(materials: Materials) -> Details:
-    """What was measured before a check failed, under the names of a passed one."""
-    if not materials.measured or any(each.problem for each in materials.measured):
+def _plain_graph(graph: ArtifactGraph, artifact: Path, artifact_details: Details) -> PlainGraph:
+    path = graph.path_in(artifact)
+    details = graph.details_in(artifact_details)
+    plan = graph.format.check_plan(graph.materials, path, details)
+    return PlainGraph(graph.materials, path, details, plan.dynamic_dims)
+
+
+def _figures_of_failure(measurements: Sequence[Measurements]) -> Details:
+    """What was measured before a check failed, under the names that a passed check has for it."""
+    if not measurements or any(graph.problem for graph in measurements):
         return {}
-    first, outputs = materials.measured[0], (o for each in materials.measured for o in each.outputs.values())
-    error = max((each.pooled().error for each in outputs), default=0.0)
+    error = max(graph.error() for graph in measurements)
+    if not math.isfinite(error):
+        return {}
+    first = measurements[0]
     figures: Details = {"outputs": {"error": figure(error), "samples": first.samples, "real": first.real}}
-    if first.predictions and (agreement := first.predictions.agreement()) is not None:
+    if (agreement := first.agreement()) is not None:
         figures["top1"] = {"agreement": figure(agreement)}
-    if first.predictions and (accuracies := first.predictions.accuracies()):
-        figures["accuracy"] = dict(zip(("source", "artifact"), map(figure, accuracies), strict=True))
-    return figures if math.isfinite(error) else {}
+    if accuracies := first.accuracies():
+        source, artifact = accuracies
+        figures["accuracy"] = {"source": figure(source), "artifact": figure(artifact)}
+    return figures
 
 
 def _key(step: Step) -> str:

@@ -12,6 +12,8 @@ from weightsmith.storage.digests import digest_json
 
 
 class Timing(msgspec.Struct, frozen=True, tag=True):
+    """One artifact's figures. `bench --json` prints them under these names."""
+
     task: str
     median_ms: float
     p95_ms: float
@@ -28,24 +30,27 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     source_noise: float
 
 
-class _Kept(msgspec.Struct):
+class _SavedTiming(msgspec.Struct):
     key: str
     timing: Timing
 
 
 def save_timing(project: Project, plan: Plan, timing: Timing) -> None:
-    project.state.save(_name(plan), _Kept(_key(project, plan), timing))
+    """Keep a timing for the report, until the artifact's files or its recipe's model change."""
+    project.state.save(_state_file(plan), _SavedTiming(_key(project, plan), timing))
 
 
 def load_timings(project: Project, plans: Mapping[str, Plan]) -> dict[str, Timing]:
-    """By the same names, for those that were timed here as they are now."""
-    kept = {name: project.state.load(_name(plan), _Kept) for name, plan in plans.items()}
-    return {
-        name: each.timing for name, each in kept.items() if each and each.key == _key(project, plans[name])
-    }
+    """The timings of those plans that were timed on this machine as they are now, under the same names."""
+    timings = {}
+    for name, plan in plans.items():
+        saved = project.state.load(_state_file(plan), _SavedTiming)
+        if saved and saved.key == _key(project, plan):
+            timings[name] = saved.timing
+    return timings
 
 
-def _name(plan: Plan) -> str:
+def _state_file(plan: Plan) -> str:
     # A project on a shared disk is used from several machines.
     machine = digest_json([platform.node(), platform.machine()])[:12]
     return f"timings/{machine}/{plan.job.recipe}/{plan.job.name}"
@@ -53,4 +58,5 @@ def _name(plan: Plan) -> str:
 
 def _key(project: Project, plan: Plan) -> str:
     record = Records(project).load(plan.job.recipe, plan.job.name)
-    return digest_json([record and files_digest(record.entry), msgspec.to_builtins(plan.job.spec)])
+    files = files_digest(record.entry) if record else None
+    return digest_json([files, msgspec.to_builtins(plan.job.spec)])

@@ -1,35 +1,29 @@
-"""The process that runs models for `bench` and `tune`. It serves one request."""
+"""What runs in the worker process of `bench` and `tune`. It is given one request, and tracks no reads."""
 
 import os
 import sys
 
 from weightsmith.bench.messages import BenchRequest, Finished, Request
-from weightsmith.engine.failures import failure_log, failure_message
-from weightsmith.engine.run.messages import Failed, receive, send, take_pipes
-from weightsmith.memory import collect_seldom
+from weightsmith.engine.run.messages import Failed, report_failure
+from weightsmith.engine.run.process import SendReply, serve
 
 
-def main() -> None:
-    collect_seldom()
-    requests, replies = take_pipes()
-    request: Request = receive(requests, Request)
-    first = request.artifacts[0] if isinstance(request, BenchRequest) else request.plain
-    os.chdir(first.root)
-    sys.path[:0] = [os.path.abspath(folder) for folder in first.import_roots]
+def _handle(request: Request, send_reply: SendReply) -> Finished | Failed:
+    os.chdir(request.first_job.root)
+    sys.path[:0] = [os.path.abspath(folder) for folder in request.first_job.import_roots]
     try:
         if isinstance(request, BenchRequest):
             from weightsmith.bench.measure import bench
 
-            bench(request, lambda reply: send(replies, reply))
+            bench(request, send_reply)
         else:
             from weightsmith.bench.search import Searcher
 
-            Searcher(request, lambda reply: send(replies, reply)).run()
-        send(replies, Finished())
+            Searcher(request, send_reply).run()
     except (Exception, SystemExit) as error:
-        print(failure_log(error), end="", file=sys.stderr)
-        send(replies, Failed(failure_message(error), {}))
+        return report_failure(error, found={})
+    return Finished()
 
 
 if __name__ == "__main__":
-    main()
+    serve(Request, _handle)

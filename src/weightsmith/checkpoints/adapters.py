@@ -7,17 +7,19 @@ from typing import Any
 
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS, inner_checkpoints_hint
-from weightsmith.checkpoints.json_text import parse_json
-from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
+from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json, refusal
 from weightsmith.errors import WeightsmithError
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
 def adapter_names(names: Collection[str]) -> list[str]:
-    """Of a folder's files, the configuration and the weights; nothing unless it has both."""
-    weights = [name for name in ADAPTER_WEIGHTS if name in names]
-    return [ADAPTER_CONFIG, weights[0]] if weights and ADAPTER_CONFIG in names else []
+    """The configuration and the weights among a folder's file names. Empty unless it has both."""
+    if ADAPTER_CONFIG in names:
+        for weights in ADAPTER_WEIGHTS:
+            if weights in names:
+                return [ADAPTER_CONFIG, weights]
+    return []
 
 
 def is_adapter_folder(path: Path) -> bool:
@@ -35,6 +37,7 @@ def adapter_files(path: Path) -> list[Path]:
 
 
 def not_an_adapter(folder: object, hint: str = "") -> WeightsmithError:
+    """The error for a `source.lora` that lacks an adapter's files. `hint` replaces the usual remedy."""
     return WeightsmithError(
         f"source.lora: {folder} is not a PEFT adapter, which has {ADAPTER_CONFIG} beside "
         f"{' or '.join(ADAPTER_WEIGHTS)}. {hint or 'Use the folder that save_pretrained wrote.'}"
@@ -42,6 +45,7 @@ def not_an_adapter(folder: object, hint: str = "") -> WeightsmithError:
 
 
 def read_adapter_config(file: Path) -> dict[str, Any]:
+    """Parse an adapter_config.json, within the limits for checkpoints."""
     try:
         if file.stat().st_size > limits.DESCRIPTION_BYTES:
             raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of configuration")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,17 +13,16 @@ from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import FileBlob, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.folders import leaves_folder
-from weightsmith.checkpoints.json_text import parse_json
-from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
+from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json, refusal
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.flat_names import check_file_names, dashed, file_stem
 from weightsmith.tensors.batches import tensor_bytes
 from weightsmith.tensors.dtypes import DTYPES
-from weightsmith.tensors.parallel import parallel_map
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
+from weightsmith.threads import parallel_map
 
 INDEX_FILE = "index.json"
 FORMAT = "weightsmith.bins"
@@ -37,16 +37,20 @@ class _IndexedTensor(msgspec.Struct, frozen=True):
 
 
 def file_name(tensor_name: str) -> str:
-    """`a.b.weight` is `a-b.bin`, and any other `a.b.c` is `a-b.c.bin`."""
+    """The name of a tensor's file: `a.b.weight` is `a-b.bin`, and any other `a.b.c` is `a-b.c.bin`."""
     module, dot, leaf = tensor_name.rpartition(".")
     if not dot:
         return f"{file_stem(leaf)}.bin"
-    return f"{file_stem(module)}.bin" if leaf == "weight" else f"{file_stem(module)}.{dashed(leaf)}.bin"
+    if leaf == "weight":
+        return f"{file_stem(module)}.bin"
+    return f"{file_stem(module)}.{dashed(leaf)}.bin"
 
 
 def write_bins(weights: Weights, folder: Path, threads: int | None = None) -> None:
+    """Write each tensor's file and the index. Names that would share a file are refused first."""
     entries = [
-        _IndexedTensor(file_name(name), name, each.dtype.name, each.shape) for name, each in weights.items()
+        _IndexedTensor(file_name(name), name, tensor.dtype.name, tensor.shape)
+        for name, tensor in weights.items()
     ]
     check_file_names(
         ((entry.file, entry.tensor) for entry in entries), "Use source.rename, or drop to leave one out."
@@ -61,18 +65,16 @@ def write_bins(weights: Weights, folder: Path, threads: int | None = None) -> No
                 offset += len(data)
 
     parallel_map(write, entries, threads)
-    rows = ",\n".join(f"    {json.dumps(msgspec.structs.asdict(entry))}" for entry in entries)
-    text = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "files": [\n{rows}\n  ]\n}}\n'
-    (folder / INDEX_FILE).write_bytes(text.encode())
+    (folder / INDEX_FILE).write_bytes(_index_text(entries).encode())
 
 
 def is_bins_folder(path: Path) -> bool:
-    """Judged without parsing the index, so that a truncated one is reported as that."""
+    """Whether the folder has our index. It is not parsed here, so that a truncated one counts too."""
     try:
         with open(path / INDEX_FILE, "rb") as file:
             head = file.read(4096)
             # A tool that sorts the keys moves `format` behind `files`.
-            file.seek(max(file.seek(0, 2) - 4096, 0))
+            file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
             return f'"{FORMAT}"'.encode() in head + file.read()
     except OSError:
         return False
@@ -85,6 +87,7 @@ def bins_files(path: Path) -> list[Path]:
 
 
 def open_bins(path: Path) -> Checkpoint:
+    """Open the folder as a checkpoint, and check each file's size against the index."""
     with _reading(path):
         entries = _read_index(path)
         tensors = {entry.tensor: _open_tensor(path, entry) for entry in entries}
@@ -132,11 +135,20 @@ def _read_index(folder: Path) -> list[_IndexedTensor]:
 def _open_tensor(folder: Path, entry: _IndexedTensor) -> Tensor:
     if entry.dtype not in DTYPES:
         raise Malformed(f"'{entry.tensor}' has the unknown dtype '{entry.dtype}'")
-    dtype, shape, file = DTYPES[entry.dtype], checked_shape(entry.shape), SourceFile(folder / entry.file)
+    dtype = DTYPES[entry.dtype]
+    shape = checked_shape(entry.shape)
+    file = SourceFile(folder / entry.file)
+    needed = math.prod(shape) * dtype.itemsize
     # The size must be exact. Without a header, a file that is too long is as wrong as a short one.
-    if file.size != (needed := math.prod(shape) * dtype.itemsize):
+    if file.size != needed:
         raise Malformed(
             f"{entry.file} has {file.size:,} bytes, "
             f"and '{entry.tensor}' ({dtype} {list(shape)}) takes {needed:,}"
         )
     return StoredTensor(dtype, shape, FileBlob(file, 0, file.size))
+
+
+def _index_text(entries: list[_IndexedTensor]) -> str:
+    """JSON with one line for each tensor."""
+    rows = ",\n".join(f"    {json.dumps(msgspec.structs.asdict(entry))}" for entry in entries)
+    return f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "files": [\n{rows}\n  ]\n}}\n'

@@ -12,8 +12,8 @@ import numpy as np
 
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.errors import WeightsmithError
-from weightsmith.tensors.parallel import MOST_THREADS
 from weightsmith.tensors.tensor import Array
+from weightsmith.threads import MOST_THREADS
 
 # Gives `length` bytes from `start` in a new array.
 ReadAt = Callable[[int, int], Array]
@@ -25,7 +25,10 @@ _BLOCK = 64 << 10
 
 
 class SourceFile:
-    """A file as it was when the checkpoint was opened. Offsets into any later one would mean nothing."""
+    """A file as it was when the checkpoint was opened.
+
+    Reading fails once the file has changed, because the checkpoint's offsets would then mean nothing.
+    """
 
     __slots__ = ("_absolute", "_blocks", "_identity", "_lock", "path", "size")
 
@@ -33,7 +36,11 @@ class SourceFile:
         if "\0" in str(path):
             raise Malformed("it names a file with a NUL character")
         self.path = path
-        self._absolute = os.path.abspath(path) if ".." not in path.parts else os.path.realpath(path)
+        if ".." in path.parts:
+            # abspath would drop the part before "..", which is wrong where that is a link.
+            self._absolute = os.path.realpath(path)
+        else:
+            self._absolute = os.path.abspath(path)
         status = os.stat(self._absolute)
         self.size = status.st_size
         self._identity = (status.st_size, status.st_mtime_ns)
@@ -42,6 +49,7 @@ class SourceFile:
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:
+        """A stream to pass to `read`, for several reads with one opening."""
         try:
             with io.FileIO(self._absolute) as stream:
                 status = os.fstat(stream.fileno())
@@ -54,6 +62,7 @@ class SourceFile:
             raise WeightsmithError(f"{self.path} can't be read: {error.strerror or error}") from None
 
     def read(self, stream: io.RawIOBase, start: int, length: int) -> Array:
+        """Exactly `length` bytes from `start`, in a new array. `stream` comes from `open`."""
         if not 0 <= start <= self.size - length:
             raise refusal(self.path, f"it ends at byte {self.size:,}, before its data does (truncated)")
         data = read_array(stream, start, length)
@@ -62,12 +71,15 @@ class SourceFile:
         return data
 
     def read_bytes(self, start: int, length: int) -> bytes:
+        """Exactly `length` bytes from `start`. Small reads come from a cache of recent blocks."""
         if length > _SMALL_READ or not 0 <= start < self.size - length:
             with self.open() as stream:
                 return self.read(stream, start, length).tobytes()
         number, at = divmod(start, _BLOCK)
         with self._lock:
-            block = self._blocks[number] = self._blocks.pop(number, b"") or self._read_block(number)
+            # Taking the block out and putting it back makes it the most recently used.
+            block = self._blocks.pop(number, None) or self._read_block(number)
+            self._blocks[number] = block
             # One block is kept for each thread, or they would keep taking it from each other.
             if len(self._blocks) > MOST_THREADS:
                 del self._blocks[next(iter(self._blocks))]
@@ -80,25 +92,13 @@ class SourceFile:
             return self.read(stream, start, min(_BLOCK + _SMALL_READ, self.size - start)).tobytes()
 
     def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
+        """A range of the file, in arrays of `step` bytes."""
         if 0 < length <= min(step, _SMALL_READ):
             yield np.frombuffer(self.read_bytes(start, length), np.uint8)
             return
         with self.open() as stream:
             for at in range(start, start + length, step):
                 yield self.read(stream, at, min(step, start + length - at))
-
-
-def read_array(stream: io.RawIOBase, start: int, length: int) -> Array:
-    """Straight into a new array, which is short only at the end of the file."""
-    data = np.empty(length, np.uint8)
-    stream.seek(start)
-    done = stream.readinto(data.data) or 0
-    while done < length:
-        more = stream.readinto(data[done:].data)
-        if not more:
-            return data[:done]
-        done += more
-    return data
 
 
 class Blob(ABC):
@@ -112,7 +112,7 @@ class Blob(ABC):
 
     @abstractmethod
     def reader(self) -> AbstractContextManager[ReadAt]:
-        """Random access. The checksum, if there is one, has been checked."""
+        """Random access to the bytes. Their checksum, if there is one, has been checked by then."""
 
     def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
         """A range in arrays of `step` bytes. A wrong checksum is raised before the last one."""
@@ -121,11 +121,12 @@ class Blob(ABC):
                 yield read(at, min(step, start + length - at))
 
     def read_bytes(self, start: int, length: int) -> bytes:
+        """A range as one `bytes` object."""
         return b"".join(piece.data for piece in self.pieces(start, length, 1 << 20))
 
 
 class FileBlob(Blob):
-    """Bytes without a checksum."""
+    """A range of a file, without a checksum."""
 
     __slots__ = ("start",)
 
@@ -151,8 +152,12 @@ class InnerFile(SourceFile):
     __slots__ = ("_reader",)
 
     def __init__(self, path: Path, size: int, reader: Callable[[], AbstractContextManager[ReadAt]]) -> None:
-        self.path, self.size, self._reader = path, size, reader
-        self._blocks, self._lock = {}, threading.Lock()
+        # SourceFile.__init__ is not called, because there is no file at `path` to stat.
+        self.path = path
+        self.size = size
+        self._reader = reader
+        self._blocks = {}
+        self._lock = threading.Lock()
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:
@@ -165,21 +170,6 @@ class InnerFile(SourceFile):
         return super().read(stream, start, length)
 
 
-class _InnerStream(io.RawIOBase):
-    def __init__(self, read_at: ReadAt, size: int) -> None:
-        self.read_at, self._size, self._position = read_at, size, 0
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1, /) -> bytes:
-        left = max(self._size - self._position, 0)
-        length = left if size < 0 else min(size, left)
-        self._position += length
-        return self.read_at(self._position - length, length).tobytes() if length else b""
-
-
 class Scratch:
     """A nameless temporary file, made on first use and gone with its last user, even after a kill."""
 
@@ -189,12 +179,14 @@ class Scratch:
         self.size = 0
 
     def append(self, data: Array) -> None:
+        """Add an array's bytes at the end, which is at `size`."""
         import tempfile
 
         rest = data.reshape(-1).view(np.uint8)
         with self._lock:
             try:
-                self._stream = self._stream or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                if self._stream is None:
+                    self._stream = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 self._stream.seek(self.size)
                 while rest.size:
                     rest = rest[self._stream.write(rest.data) :]
@@ -212,3 +204,40 @@ class Scratch:
     def __del__(self) -> None:
         if self._stream is not None:
             self._stream.close()
+
+
+class _InnerStream(io.RawIOBase):
+    """A file object over a function that reads at an offset."""
+
+    def __init__(self, read_at: ReadAt, size: int) -> None:
+        self.read_at = read_at
+        self._size = size
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1, /) -> bytes:
+        start = self._position
+        length = max(self._size - start, 0)
+        if size >= 0:
+            length = min(size, length)
+        if not length:
+            return b""
+        self._position += length
+        return self.read_at(start, length).tobytes()
+
+
+def read_array(stream: io.RawIOBase, start: int, length: int) -> Array:
+    """Read straight into a new array, which is shorter than `length` only at the end of the file."""
+    data = np.empty(length, np.uint8)
+    stream.seek(start)
+    done = stream.readinto(data.data) or 0
+    while done < length:
+        more = stream.readinto(data[done:].data)
+        if not more:
+            return data[:done]
+        done += more
+    return data

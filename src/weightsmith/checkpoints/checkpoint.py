@@ -11,6 +11,7 @@ class Checkpoint:
     """An opened checkpoint. It holds no file open, and has read no tensor's elements."""
 
     path: Path
+    # The kind of file, such as "torch", "safetensors" or "shards".
     container: str
     files: tuple[Path, ...]
     # The top level: plain data, lazy tensors and inert objects. It may have cycles.

@@ -15,16 +15,20 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.memory import without_collecting
 
 if TYPE_CHECKING:
-    from weightsmith.checkpoints.archives import Members
+    from weightsmith.checkpoints.archives import ArchiveMembers
+    from weightsmith.checkpoints.readers.zip_archive import Archive
+
+# Opens the wanted checkpoint among an archive's files.
+_Chooser = Callable[["ArchiveMembers"], Checkpoint]
 
 
 def open_checkpoint(path: Path, member: str | None = None) -> Checkpoint:
-    """A file, an index of shards, or a folder. Nothing that it names is imported, and no tensor is read.
+    """Open a file, an index of shards, or a folder. Nothing that it names is imported, and no tensor is read.
 
     `member` chooses the checkpoint in a tar or zip archive.
     """
     with _reading(path):
-        checkpoint = _open_folder(path) if path.is_dir() else _open_entry(path, member)
+        checkpoint = _open_path(path, member)
     if member is not None and checkpoint.member is None:
         raise WeightsmithError(
             f"source.member: {path} is a checkpoint itself, not an archive with one inside"
@@ -36,8 +40,10 @@ def checkpoint_files(path: Path) -> list[Path]:
     """Every file that opening `path` would read. No pickle is read to find out."""
     with _reading(path):
         if not path.is_dir():
-            shards = shard_names(path).values() if sniff(path) == "json" else ()
-            return [path, *(path.parent / name for name in dict.fromkeys(shards))]
+            if sniff(path) != "json":
+                return [path]
+            shards = dict.fromkeys(shard_names(path).values())
+            return [path, *(path.parent / name for name in shards)]
         if is_distributed_folder(path):
             return distributed_files(path)
         if _is_bins(path):
@@ -57,8 +63,9 @@ def _is_bins(folder: Path) -> bool:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn flaws and failed reads into errors that name the file."""
     try:
-        # The collector would spend half the time on the growing tree.
+        # Python's garbage collector would double the time, by scanning the growing tree.
         with without_collecting():
             yield
     except Malformed as flaw:
@@ -72,8 +79,9 @@ def _open_folder(folder: Path) -> Checkpoint:
         from weightsmith.checkpoints.readers.distributed import read_distributed
 
         files = [SourceFile(path) for path in distributed_files(folder)]
-        ranks = [file for file in files if file.path.suffix == ".distcp"]
-        return read_distributed(folder, files[: -len(ranks)], ranks)
+        rank_files = [file for file in files if file.path.suffix == ".distcp"]
+        metadata_files = files[: -len(rank_files)]
+        return read_distributed(folder, metadata_files, rank_files)
     if _is_bins(folder):
         from weightsmith.checkpoints.bins import open_bins
 
@@ -81,7 +89,9 @@ def _open_folder(folder: Path) -> Checkpoint:
     return open_checkpoint(entry_file(folder))
 
 
-def _open_entry(path: Path, member: str | None) -> Checkpoint:
+def _open_path(path: Path, member: str | None) -> Checkpoint:
+    if path.is_dir():
+        return _open_folder(path)
     if path.name.endswith((".distcp", ".metadata")) and is_distributed_folder(path.parent):
         raise WeightsmithError(f"{path} is one part of a distributed checkpoint. Give its folder.")
     kind = sniff(path)
@@ -98,24 +108,31 @@ def _open_entry(path: Path, member: str | None) -> Checkpoint:
 
 
 def _open_shard(path: Path) -> Checkpoint | None:
-    return _open_file(SourceFile(path)) if path.is_file() else None
+    if not path.is_file():
+        return None
+    return _open_file(SourceFile(path))
 
 
-def _open_file(file: SourceFile, choose: Callable[["Members"], Checkpoint] | None = None) -> Checkpoint:
-    """`choose` gives the checkpoint in an archive. Without it, an archive is refused."""
+def _open_file(file: SourceFile, choose: _Chooser | None = None) -> Checkpoint:
+    """Open one file with the reader for its kind. Without `choose`, an archive of other files is refused."""
     path = file.path
     with _reading(path):
-        kind = kind_of(head := _head(file))
+        head = _head(file)
+        kind = kind_of(head)
         if kind == "safetensors":
             from weightsmith.checkpoints.readers.safetensors import read_safetensors
 
             return read_safetensors(file)
         if kind == "zip":
             return _open_zip(file, choose)
-        if kind in ("legacy", "pickle"):
-            from weightsmith.checkpoints.readers.legacy import read_legacy, read_pickle
+        if kind == "legacy":
+            from weightsmith.checkpoints.readers.torch import read_legacy
 
-            return read_legacy(file) if kind == "legacy" else read_pickle(file)
+            return read_legacy(file)
+        if kind == "pickle":
+            from weightsmith.checkpoints.readers.torch import read_pickle
+
+            return read_pickle(file)
         if kind == "npy":
             from weightsmith.checkpoints.readers.numpy import read_npy
 
@@ -125,13 +142,15 @@ def _open_file(file: SourceFile, choose: Callable[["Members"], Checkpoint] | Non
 
             return read_gguf(file)
         if kind in ("tar", "compressed"):
-            from weightsmith.checkpoints.archives import Members, NestedArchive, Packed
+            from weightsmith.checkpoints.archives import ArchiveMembers, NestedArchive, PackedFile
             from weightsmith.checkpoints.readers.tar_archive import tar_members
 
             if choose is None or kind == "compressed":
                 raise NestedArchive(path)
-            packed = {name: Packed(inner, partial(_head, inner)) for name, inner in tar_members(file).items()}
-            return choose(Members(path, packed, _open_file))
+            packed = {
+                name: PackedFile(inner, partial(_head, inner)) for name, inner in tar_members(file).items()
+            }
+            return choose(ArchiveMembers(path, packed, _open_file))
     if kind == "onnx":
         raise WeightsmithError(
             f"{path} is an ONNX model, not a checkpoint. Use the one it was exported from."
@@ -145,32 +164,36 @@ def _head(file: SourceFile) -> bytes:
     return file.read_bytes(0, min(file.size, HEAD_BYTES))
 
 
-def _open_zip(file: SourceFile, choose: Callable[["Members"], Checkpoint] | None) -> Checkpoint:
-    from weightsmith.checkpoints.readers.torch import read_torch_zip, torch_folder
+def _open_zip(file: SourceFile, choose: _Chooser | None) -> Checkpoint:
+    """A zip file is torch.save's, NumPy's or torch.export's, or else an archive of other files."""
+    from weightsmith.checkpoints.readers.torch import is_exported, read_exported, read_torch_zip, torch_folder
     from weightsmith.checkpoints.readers.zip_archive import Archive
 
     archive = Archive(file)
-    if (folder := torch_folder(archive)) is not None:
+    folder = torch_folder(archive)
+    if folder is not None:
         return read_torch_zip(archive, folder)
     if all(name.endswith(".npy") for name in archive.members):
         from weightsmith.checkpoints.readers.numpy import read_npz
 
         return read_npz(archive)
-    from weightsmith.checkpoints.archives import Members, NestedArchive, Packed
-    from weightsmith.checkpoints.readers.exported import is_exported, read_exported
-
-    packed = {
-        name: Packed(
-            InnerFile(Path(f"{file.path}/{name}"), blob.size, blob.reader), partial(blob.head, HEAD_BYTES)
-        )
-        for name, blob in archive.members.items()
-    }
     if is_exported(archive):
         # The file inside must be torch.save's own, or archives could nest without end.
-        return read_exported(archive, lambda name: _open_torch_zip(packed[name].file))
+        return read_exported(archive, lambda name: _open_torch_zip(_zipped_file(archive, name)))
+    from weightsmith.checkpoints.archives import ArchiveMembers, NestedArchive, PackedFile
+
     if choose is None:
         raise NestedArchive(file.path)
-    return choose(Members(file.path, packed, _open_file))
+    packed = {
+        name: PackedFile(_zipped_file(archive, name), partial(member.head, HEAD_BYTES))
+        for name, member in archive.members.items()
+    }
+    return choose(ArchiveMembers(file.path, packed, _open_file))
+
+
+def _zipped_file(archive: "Archive", name: str) -> InnerFile:
+    member = archive.members[name]
+    return InnerFile(Path(f"{archive.file.path}/{name}"), member.size, member.reader)
 
 
 def _open_torch_zip(file: SourceFile) -> Checkpoint:
@@ -178,6 +201,7 @@ def _open_torch_zip(file: SourceFile) -> Checkpoint:
     from weightsmith.checkpoints.readers.zip_archive import Archive
 
     archive = Archive(file)
-    if (folder := torch_folder(archive)) is None:
+    folder = torch_folder(archive)
+    if folder is None:
         raise Malformed("its state dict is not a file of torch.save")
     return read_torch_zip(archive, folder)

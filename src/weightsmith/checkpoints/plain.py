@@ -6,17 +6,16 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from weightsmith.checkpoints import limits
-from weightsmith.checkpoints.inert import Global, Inert, Unreadable
 from weightsmith.checkpoints.limits import Malformed
 from weightsmith.checkpoints.pickles.numpy_objects import ARRAY_MAKERS, SCALAR_MAKERS, decode
 from weightsmith.checkpoints.search.state_dicts import Flattener
-from weightsmith.checkpoints.tree import is_module
+from weightsmith.checkpoints.tree import Global, Inert, Unreadable, is_module
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Tensor
 
 
 def to_plain(value: Any) -> Any:
-    """None, bool, int, float, str, bytes, list, tuple, dict and lazy tensors, and nothing else.
+    """Convert to None, bool, int, float, str, bytes, list, tuple, dict and lazy tensors, and nothing else.
 
     An object becomes the dict of its attributes. A reference back to something that holds it becomes None.
     """
@@ -27,29 +26,35 @@ def to_plain(value: Any) -> Any:
 
 
 class _Converter:
+    """One conversion, held to the limits on size and depth."""
+
     def __init__(self) -> None:
-        self._open: set[int] = set()
+        # The ids of the containers that hold the value being converted.
+        self._ancestors: set[int] = set()
         self._values = 0
         self._bytes = 0
         self._flattener = Flattener()
 
     def convert(self, value: Any) -> Any:
-        self._count(1, len(value) if isinstance(value, str | bytes) else 0)
-        if value is None or isinstance(value, bool | int | float | str | bytes | Tensor):
+        if isinstance(value, str | bytes):
+            self._count(1, len(value))
+            return value
+        self._count(1, 0)
+        if value is None or isinstance(value, bool | int | float | Tensor):
             return value
         if isinstance(value, Global):
             return self.convert(value.name)
         if isinstance(value, Unreadable):
             raise Malformed(f"a tensor in it {value.reason}")
-        if id(value) in self._open:
+        if id(value) in self._ancestors:
             return None
-        if len(self._open) > limits.NESTING:
+        if len(self._ancestors) > limits.NESTING:
             raise limits.PastLimit(limits.NESTING, "levels of nesting")
-        self._open.add(id(value))
+        self._ancestors.add(id(value))
         try:
             return self._container(value)
         finally:
-            self._open.remove(id(value))
+            self._ancestors.remove(id(value))
 
     def _count(self, values: int, size: int) -> None:
         self._values += values
@@ -71,9 +76,12 @@ class _Converter:
         raise Malformed("it holds a bare storage, which is not a tensor")
 
     def _object(self, value: Inert) -> Any:
-        kind, arguments, attributes = value.kind, value.arguments, value.attributes
+        kind = value.kind
+        arguments = value.arguments
+        attributes = value.attributes
         if kind in SCALAR_MAKERS and len(arguments) == 2:
-            return self._numpy(arguments[1], arguments[0], (), False)
+            dtype, data = arguments
+            return self._numpy(data, dtype, shape=(), fortran=False)
         if kind in ARRAY_MAKERS and isinstance(value.state, tuple) and len(value.state) == 5:
             _, shape, dtype, fortran, data = value.state
             return self._numpy(data, dtype, shape, bool(fortran))
@@ -90,25 +98,32 @@ class _Converter:
                 return self.convert(content)
         if attributes:
             return self.convert(attributes)
-        if not arguments:
-            return self.convert(value.state) if value.state is not None else {}
-        return _from_arguments(kind, self.convert(arguments))
+        if arguments:
+            return _from_arguments(kind, self.convert(arguments))
+        if value.state is not None:
+            return self.convert(value.state)
+        return {}
 
     def _numpy(self, data: Any, dtype: Any, shape: Any, fortran: bool) -> Any:
-        array = decode(data, dtype, shape, "F" if fortran else "C")
+        array = decode(data, dtype, shape, fortran)
         if array is None:
             # An array of objects has them in a flat list.
             items = self.convert(data)
-            return items[0] if shape == () and isinstance(items, list) and items else items
+            if shape == () and isinstance(items, list) and items:
+                return items[0]
+            return items
         self._count(math.prod(size or 1 for size in array.shape), array.nbytes)
         if array.dtype.kind == "c":
-            return (float(array.real), float(array.imag)) if not array.ndim else None
+            # A complex scalar becomes a pair, and an array of them is left out.
+            if array.ndim:
+                return None
+            return float(array.real), float(array.imag)
         if array.dtype.kind == "U":
             _require_unicode(array)
         return array.tolist()
 
     def _sorted(self, elements: Iterable[Any]) -> list[Any]:
-        """A set is pickled in an order that depends on the hash seed."""
+        """A set's elements in a fixed order. They are pickled in one that depends on the hash seed."""
         items = [self.convert(element) for element in elements]
         if all(isinstance(item, int | float) for item in items):
             return sorted(items)
@@ -124,7 +139,9 @@ def _require_unicode(array: Any) -> None:
 def _from_arguments(kind: str, arguments: tuple[Any, ...]) -> Any:
     """Objects that are pickled as a call: paths, devices, dates, enums, named tuples."""
     if kind.startswith("pathlib.") and all(isinstance(part, str) for part in arguments):
-        return str((PureWindowsPath if "Windows" in kind else PurePosixPath)(*arguments))
+        if "Windows" in kind:
+            return str(PureWindowsPath(*arguments))
+        return str(PurePosixPath(*arguments))
     if kind == "torch.device":
         return ":".join(map(str, arguments))
     if kind == "numpy.dtype":
@@ -132,15 +149,29 @@ def _from_arguments(kind: str, arguments: tuple[Any, ...]) -> Any:
     if kind == "builtins.getattr" and len(arguments) == 2:
         # An enum's member by name, or a nested class.
         return arguments[1]
-    if kind in ("datetime.datetime", "datetime.date") and isinstance(raw := arguments[0], bytes):
-        if len(raw) == 4:
-            return "{:04}-{:02}-{:02}".format(raw[0] << 8 | raw[1], *raw[2:])
-        if len(raw) == 10:
-            return "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}".format(raw[0] << 8 | raw[1], raw[2] & 127, *raw[3:7])
-    return arguments[0] if len(arguments) == 1 else arguments
+    first = arguments[0]
+    if kind in ("datetime.datetime", "datetime.date") and isinstance(first, bytes) and len(first) in (4, 10):
+        return _iso_date(first)
+    if len(arguments) == 1:
+        return first
+    return arguments
+
+
+def _iso_date(packed: bytes) -> str:
+    """ISO 8601 for the 4 bytes that a date is pickled as, or the 10 of a datetime."""
+    year = int.from_bytes(packed[:2], "big")
+    month, day = packed[2:4]
+    if len(packed) == 4:
+        return f"{year:04}-{month:02}-{day:02}"
+    hour, minute, second = packed[4:7]
+    # The month's top bit is the datetime's `fold`.
+    return f"{year:04}-{month & 127:02}-{day:02}T{hour:02}:{minute:02}:{second:02}"
 
 
 def _hashable(key: Any) -> Any:
+    """A converted value in a form that can be a dict's key."""
     if isinstance(key, list | tuple):
         return tuple(map(_hashable, key))
-    return repr(key) if isinstance(key, dict | Tensor) else key
+    if isinstance(key, dict | Tensor):
+        return repr(key)
+    return key

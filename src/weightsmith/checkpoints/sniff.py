@@ -1,4 +1,4 @@
-"""What a file is, by its first bytes. Suffixes say nothing."""
+"""Tells what kind of file a path is by its first bytes. Its suffix is ignored."""
 
 import codecs
 import re
@@ -14,12 +14,17 @@ HEAD_BYTES = 512
 # The module of the standard library for each signature.
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 
+# The number that torch.save pickled first before torch 1.6, and its start as protocols 0 and 1 spell it.
+_LEGACY_MAGIC_TEXT = b"L1195470371460388013"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # ir_version, then one of ModelProto's other fields.
 _ONNX = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 # The first character of text may follow a byte order mark, zeros and spaces.
-_FIRST = rb"[\xef\xbb\xbf\xfe\xff]{0,3}[\0\s]*"
-_JSON, _MARKUP = re.compile(_FIRST + rb"\{"), re.compile(_FIRST + b"<")
+_TEXT_START = rb"[\xef\xbb\xbf\xfe\xff]{0,3}[\0\s]*"
+_JSON = re.compile(_TEXT_START + rb"\{")
+_MARKUP = re.compile(_TEXT_START + b"<")
+# Protocols 2 to 5 start with their number. For 0 and 1, this is the start of a dict.
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(dp\d|\}q[\0\1][(XU]")
 _UNPACK = "Unpack it, and use the checkpoint inside."
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file that it points to. Run: git lfs pull",
@@ -32,7 +37,7 @@ _OTHER_FILES = {
 
 
 def sniff(path: Path) -> Kind:
-    """Raises an error that says what the file is instead, if it is none of these."""
+    """The kind of the file. If it is of no known kind, the error says what it seems to be."""
     head = _head(path)
     if kind := kind_of(head):
         return kind
@@ -40,22 +45,23 @@ def sniff(path: Path) -> Kind:
 
 
 def not_a_checkpoint(path: Path, head: bytes) -> WeightsmithError:
-    return WeightsmithError(f"{path} is {_what_else(head)}")
+    """The error for a file of no known kind that starts with `head`."""
+    return WeightsmithError(f"{path} is {_describe_other_file(head)}")
 
 
 def kind_of(head: bytes) -> Kind | None:
-    """`head` is a file's first HEAD_BYTES."""
+    """The kind of a file whose first HEAD_BYTES are `head`, or None if it is unknown."""
     # A tar starts with its first member's name, which can be anything.
     if head[257:265] in (b"ustar\x0000", b"ustar  \0") and re.fullmatch(rb" *[0-7]+[\0 ]+", head[148:156]):
         return "tar"
-    # Early, because a header's length can look like any other signature.
+    # safetensors is tested early, because the length that it starts with can look like any other signature.
     if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(b"PK\x03\x04"):
         return "safetensors"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
-    if (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:24]) or head.startswith(b"L1195470371460388013"):
+    if (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:24]) or head.startswith(_LEGACY_MAGIC_TEXT):
         return "legacy"
-    if re.match(rb"\x80[\x02-\x05]|\(dp\d|\}q[\0\1][(XU]", head):
+    if _PICKLE.match(head):
         return "pickle"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
@@ -65,10 +71,13 @@ def kind_of(head: bytes) -> Kind | None:
         return "onnx"
     if _JSON.match(head):
         return "json"
-    return "compressed" if head.startswith(tuple(COMPRESSIONS)) else None
+    if head.startswith(tuple(COMPRESSIONS)):
+        return "compressed"
+    return None
 
 
 def is_onnx(path: Path) -> bool:
+    """Whether the path is an ONNX file. It raises as `sniff` does for a file of no known kind."""
     return not path.is_dir() and sniff(path) == "onnx"
 
 
@@ -79,13 +88,15 @@ def _head(path: Path) -> bytes:
         with path.open("rb") as stream:
             return stream.read(HEAD_BYTES)
     except FileNotFoundError:
-        link = f": it is a link to {path.readlink()}, which is missing" if path.is_symlink() else ""
-        raise WeightsmithError(f"{path} does not exist{link}") from None
+        message = f"{path} does not exist"
+        if path.is_symlink():
+            message += f": it is a link to {path.readlink()}, which is missing"
+        raise WeightsmithError(message) from None
     except OSError as error:
         raise WeightsmithError(f"{path} can't be read: {error.strerror}") from None
 
 
-def _what_else(head: bytes) -> str:
+def _describe_other_file(head: bytes) -> str:
     if not head:
         return "empty (0 bytes). Download, copy or save it again."
     for signature, description in _OTHER_FILES.items():
@@ -93,7 +104,9 @@ def _what_else(head: bytes) -> str:
             return description
     text = head.decode("utf-8-sig", "replace").lstrip()
     if _MARKUP.match(head):
-        page = "an XML document" if text.startswith("<?xml") and "<html" not in text else "an HTML page"
+        page = "an HTML page"
+        if text.startswith("<?xml") and "<html" not in text:
+            page = "an XML document"
         return f"{page}, not a checkpoint. The download probably gave a web page: use the file's direct link."
     if not any(head):
         return "damaged: it starts with zeros, as an unfinished download does. Download or copy it again."

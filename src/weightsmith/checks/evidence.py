@@ -1,53 +1,58 @@
-"""Notices when agreeing with the source model on the cases would prove little."""
+"""Warnings for an artifact that agrees with the source model where that proves little.
 
+The cases may show nothing of the weights, the model may do what no file can, or the reference itself may not
+be the model that was trained.
+"""
+
+import inspect
 from contextlib import suppress
+from typing import Any
 
 import torch
 
+from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import output_error, outputs_differ
-from weightsmith.checks.traits import survey
-from weightsmith.checks.warnings import Warn
+from weightsmith.checks.traits import traits_of
 from weightsmith.errors import listing
+from weightsmith.findings import Warn
+from weightsmith.models.analysis.control_flow import observe
+from weightsmith.models.hyperparameters import contradictions
 from weightsmith.models.inputs import Case
-from weightsmith.models.observing import observe
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.saved_state import same_values
 from weightsmith.models.seeding import seeded
-from weightsmith.models.targets import UserCodeError, user_code
+from weightsmith.models.session import ModelSession
+from weightsmith.models.targets import UserCodeError, locate, user_code
+from weightsmith.models.torch_internals import change_count
 
+# A model that counts its calls is called this often, to see whether a later call differs.
 _COUNTED_CALLS = 32
 
 
 def warn_of_weak_outputs(cases: Cases, has_metric: bool, warn: Warn) -> None:
+    """Warn of outputs that a wrong artifact would give too. With a metric, that decides instead."""
+    if has_metric:
+        return
     model = cases.model
-    example, first = cases[0]
-    unchecked = [name for name in first if model.spec.output(name).compare == "metric"]
-    if unchecked and not has_metric:
+    example, outputs = cases[0]
+    unchecked = [name for name in outputs if model.spec.output(name).compare == "metric"]
+    if unchecked:
         warn(
             "unchecked-output",
             f"{_outputs(unchecked)} left to check.metric, and this artifact has none. Give it one.",
         )
-    names = [name for name in first if name not in unchecked]
-    empty, flat, fixed, inputs_vary = set(names), set(names), set(names), False
-    for case, outputs in cases:
-        inputs_vary = inputs_vary or not all(_repeats(example.inputs[n], x) for n, x in case.inputs.items())
-        empty -= {name for name in empty if outputs[name].numel()}
-        flat -= {name for name in flat if not _is_flat(first[name], outputs[name])}
-        fixed -= {name for name in fixed if not _repeats(first[name], outputs[name])}
-        if not (empty or flat) and len(fixed) < len(names):
-            break
+    empty, constant = _empty_and_constant(cases, [name for name in outputs if name not in unchecked])
     remedy = "Give the inputs real data on which the model has something to say."
-    constant = [name for name in names if name in flat or (inputs_vary and len(fixed) == len(names))]
-    if has_metric:
-        return
     if empty:
-        found = _outputs([name for name in names if name in empty])
-        warn("empty-output", f"{found} empty for every input tried, so any artifact would pass. {remedy}")
+        warn(
+            "empty-output",
+            f"{_outputs(empty)} empty for every input tried, so any artifact would pass. {remedy}",
+        )
     elif constant:
         warn("constant-output", f"{_outputs(constant)} the same for every input tried. {remedy}")
-    elif model.parameter_dtypes() and not observe(model, example, False).uses_weights:
+    elif model.parameter_dtypes() and not observe(model, example, traced=False).uses_weights:
         warn(
             "weights-unused",
             "no output depends on the weights, so any weights would pass. Check `call` and `outputs`.",
@@ -55,36 +60,34 @@ def warn_of_weak_outputs(cases: Cases, has_metric: bool, warn: Warn) -> None:
 
 
 def warn_of_what_a_graph_loses(model: ModelRunner, first: Case, second: Case, warn: Warn) -> None:
-    """For a file that takes the model's place: it has only tensors in and out."""
-    if lost := survey(model, between=second).lost:
+    """Warn of results and state that a file in the model's place lacks: it has only tensors in and out."""
+    if lost := traits_of(model, between=second).left_out:
         warn(
             "left-out-output",
             f"the model also returns {listing(lost, 3)}, and a file gives only tensors. "
             "Pick what you need with `outputs: {NAME: {at: PLACE}}`.",
         )
-    if carried := model.remembered(["state", model.key(first)], lambda: _carried(model, first, second)):
-        warn(
-            "stateful-model",
-            f"a call leaves state on the model ({carried}) that changes the next call, and the file starts "
-            "afresh each time. Pass the state in and out, with `outputs.NAME.feeds`.",
-        )
+    if state := carried_state(model, first, second):
+        warn("stateful-model", state)
+
+
+def carried_state(model: ModelRunner, first: Case, second: Case) -> str:
+    """A sentence on state that a call on `first` leaves for the call on `second`. Empty if there is none."""
+    place = model.remembered(["state", model.key(first)], lambda source: _carried(source, first, second))
+    if not place:
+        return ""
+    return (
+        f"a call leaves state on the model ({place}) that changes the next call, and the file starts "
+        "afresh each time. Pass the state in and out, with `outputs.NAME.feeds`."
+    )
 
 
 def warn_of_fused_attention(model: ModelRunner, cases: list[Case], warn: Warn) -> None:
     """The checks and the exporters turn torch's fused attention off, and a consumer of the model doesn't."""
 
-    def differs(case: Case) -> bool:
-        expected = model.reference(case)
-        with suppress(UserCodeError), model.isolated(), user_code("running the model"):
-            torch.backends.mha.set_fastpath_enabled(True)
-            result = model.call(*(each.clone() for each in case.inputs.values()))
-            found = name_outputs(result, model.spec.outputs)
-            return any(output_error(found[name], expected[name]) > 1e-2 for name in found)
-        return False
-
-    def any_differs() -> bool:
-        is_fused = any(isinstance(each, torch.nn.TransformerEncoder) for each in model.module.modules())
-        return is_fused and any(map(differs, cases))
+    def any_differs(source: ModelRunner) -> bool:
+        is_fused = any(isinstance(each, torch.nn.TransformerEncoder) for each in source.module.modules())
+        return is_fused and any(_differs_when_fused(source, case) for case in cases)
 
     if model.remembered(["fused", [model.key(case) for case in cases]], any_differs):
         warn(
@@ -94,12 +97,98 @@ def warn_of_fused_attention(model: ModelRunner, cases: list[Case], warn: Warn) -
         )
 
 
+def warn_of_random_inputs(model: ModelRunner, has_samples: bool, warn: Warn) -> None:
+    """For a lossy artifact, whose error on noise says little about its error on real inputs."""
+    if has_samples:
+        if name := _input_without_values(model):
+            warn(
+                "noise-samples",
+                f"it is lossy, and its input '{name}' was noise beside the real samples of the others. "
+                "Give that input `data`, or a `range` or `fill` that fits its real values.",
+            )
+    elif model.inputs.data:
+        warn(
+            "noise-samples",
+            "its samples had to be repeated to fill the inputs' sizes, so the error says little about real "
+            "ones. Give it longer samples, or make the axis dynamic.",
+        )
+    else:
+        key = "samples" if model.spec.kind else f"inputs.{next(iter(model.tensors))}.data"
+        warn(
+            "noise-samples",
+            "it is lossy, and was compared on noise, which says little about its error on real inputs. "
+            f"Give `{key}` some real samples.",
+        )
+
+
+def warn_of_untrained_reference(session: ModelSession, checkpoint: Checkpoint | None, warn: Warn) -> None:
+    """The reference is the model that the recipe makes, which may not be the one that was trained."""
+    if checkpoint is not None and session.spec.model is not None:
+        defaults = _default_arguments(locate(session.spec.model["_target_"], "model"))
+        if found := contradictions(session.kind.arguments(), checkpoint, defaults):
+            warn("hyperparameters", " ".join(map(str, found[:3])))
+    if session.new_weights:
+        warn(
+            "new-weights",
+            f"the model's constructor reports that it initialised {session.new_weights} anew, so the "
+            "artifact holds random values. Use a checkpoint that has them, or the class that it was "
+            "trained with.",
+        )
+
+
+def _empty_and_constant(cases: Cases, names: list[str]) -> tuple[list[str], list[str]]:
+    """Which of these outputs are empty in every case, and which are the same in every case."""
+    example, first = cases[0]
+    empty, flat, repeated = names, names, names
+    inputs_vary = False
+    for case, outputs in cases:
+        if not inputs_vary:
+            inputs_vary = not all(_repeats(example.inputs[name], x) for name, x in case.inputs.items())
+        empty = [name for name in empty if not outputs[name].numel()]
+        flat = [name for name in flat if _is_flat(first[name], outputs[name])]
+        repeated = [name for name in repeated if _repeats(first[name], outputs[name])]
+        if not (empty or flat) and repeated != names:
+            break
+    # One output that never changes is ordinary, as a table of anchors is. All of them together are not.
+    if inputs_vary and repeated == names:
+        return empty, names
+    return empty, flat
+
+
+def _default_arguments(target: Any) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def _input_without_values(model: ModelRunner) -> str | None:
+    """The name of a float input that gets noise: the recipe gives it no values, and no output feeds it."""
+    fed = model.spec.feeds.values()
+    for name, spec in model.tensors.items():
+        has_values = any(key is not None for key in (spec.data, spec.range, spec.fill))
+        if "float" in spec.dtype and not has_values and name not in fed:
+            return name
+    return None
+
+
+def _differs_when_fused(model: ModelRunner, case: Case) -> bool:
+    expected = model.reference(case)
+    with suppress(UserCodeError), model.isolated(), user_code("running the model"):
+        torch.backends.mha.set_fastpath_enabled(True)
+        result = model.call(*(each.clone() for each in case.inputs.values()))
+        fused = name_outputs(result, model.spec.outputs)
+        return any(output_error(fused[name], expected[name]) > 1e-2 for name in fused)
+    return False
+
+
 def _carried(model: ModelRunner, first: Case, second: Case) -> str:
     """Where a call on the example leaves state that changes the next call, if it does."""
-    expected, seen = model.reference(second), survey(model)
+    expected, traits = model.reference(second), traits_of(model)
     # State that can't be undone shows as a call that doesn't repeat.
-    is_clean = seen.is_repeatable and not seen.leaves_state
-    if is_clean and seen.between == model.key(second) and first.dims == second.dims:
+    is_clean = traits.is_repeatable and not traits.leaves_state
+    if is_clean and traits.between == model.key(second) and first.dims == second.dims:
         return ""
     changed = ""
     try:
@@ -125,37 +214,48 @@ def _carried(model: ModelRunner, first: Case, second: Case) -> str:
 
 
 def _counts(model: torch.nn.Module) -> list[object]:
-    """The model's whole numbers, and the lengths of its lists."""
-    found: list[object] = []
+    """What could count the model's calls: its integers, and the lengths of its lists."""
+    counts: list[object] = []
     for module in model.modules():
         for value in (*vars(module).values(), *module.buffers(recurse=False)):
-            if (
-                isinstance(value, torch.Tensor)
-                and not torch.nn.parameter.is_lazy(value)
-                and value.numel() == 1
-            ):
-                found.append(None if value.is_floating_point() or value.is_meta else value.item())
-            elif type(value) in (int, list):
-                found.append(len(value) if isinstance(value, list) else value)
-    return found
+            if type(value) is int:
+                counts.append(value)
+            elif type(value) is list:
+                counts.append(len(value))
+            elif _is_one_integer(value):
+                counts.append(value.item())
+    return counts
+
+
+def _is_one_integer(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return value.numel() == 1 and not value.is_floating_point() and not value.is_meta
 
 
 def _attributes(model: torch.nn.Module) -> dict[str, object]:
-    found: dict[str, object] = {}
+    """For each attribute and buffer, something that changes when it is replaced or changed in place."""
+    marks: dict[str, object] = {}
     for prefix, module in model.named_modules():
         for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items():
-            version = value._version if isinstance(value, torch.Tensor) else None
-            found[f"{prefix}.{name}".lstrip(".")] = id(value), version, isinstance(value, list) and len(value)
-    return found
+            changes = 0
+            if isinstance(value, torch.Tensor):
+                changes = change_count(value)
+            elif isinstance(value, list):
+                changes = len(value)
+            marks[f"{prefix}.{name}".lstrip(".")] = id(value), changes
+    return marks
 
 
 def _outputs(names: list[str]) -> str:
     quoted = listing(f"'{name}'" for name in names)
-    return f"output {quoted} is" if len(names) == 1 else f"outputs {quoted} are"
+    if len(names) == 1:
+        return f"output {quoted} is"
+    return f"outputs {quoted} are"
 
 
 def _is_flat(first: torch.Tensor, output: torch.Tensor) -> bool:
-    """One number throughout. That is ordinary for a length or a mask, so only floats count."""
+    """Whether it is one number throughout. That is ordinary for a length or a mask, so only floats count."""
     if not (output.is_floating_point() and first.numel()):
         return False
     return bool((output == first.flatten()[0]).all())

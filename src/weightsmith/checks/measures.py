@@ -1,4 +1,4 @@
-"""Runs an artifact on the cases and keeps running sums. These are numbers only: verdicts.py judges them."""
+"""Running an artifact on the cases, and keeping sums of its errors. verdicts.py judges these numbers."""
 
 import math
 import statistics
@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from weightsmith.checks.cases import Cases
-from weightsmith.checks.channels import Channels
 from weightsmith.checks.classes import Predictions
-from weightsmith.checks.compare import Difference, MismatchError, ShapeError, comparable
-from weightsmith.checks.rows import match_rows
+from weightsmith.checks.compare import Channels, Difference, MismatchError, ShapeError, comparable, match_rows
 from weightsmith.errors import CheckError, RunError
 from weightsmith.models.data import Samples
 from weightsmith.models.inputs import Case, Tensors, batch_size
@@ -25,10 +23,12 @@ _ROWS = "a share of unmatched rows"
 class Piece:
     """One sample's part in an output, or a whole case's where samples can't be told apart."""
 
+    # The case's place among the cases, and words for it such as ` on sample 3`.
     index: int
     where: str
     # Whether it counts towards the error. The others only try another size or another branch.
     is_pooled: bool
+    # The number of elements in the two sums.
     count: int
     squared_error: float = 0.0
     squared_norm: float = 0.0
@@ -39,41 +39,79 @@ class Piece:
 
 @dataclass
 class OutputMeasure:
+    """The errors of one output, over all cases."""
+
     name: str
     # What `unequal` counts in its pieces.
     counted: str = _LABELS
     pieces: list[Piece] = field(default_factory=list)
+    # By the axis and its size.
     channels: dict[tuple[int, int], Channels] = field(default_factory=dict)
+    # The largest magnitude among the source model's values.
     peak: float = 0.0
 
-    def pooled(self, spare: int = 0) -> Difference:
-        """The error over all compared samples together. `spare` labels or rows may differ for free."""
+    def add_values(
+        self, actual: torch.Tensor, expected: torch.Tensor, places: list[str], index: int, is_pooled: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Add the values of the case at `index`, as finite float64. Every format's values come through here.
+
+        They are cut into equal pieces, one for each of `places`. Returns the squared errors and the squared
+        expected values, element by element.
+        """
+        errors, norms = (actual - expected).square_(), expected.square()
+        error_sums = errors.reshape(len(places), -1).sum(1).tolist()
+        norm_sums = norms.reshape(len(places), -1).sum(1).tolist()
+        count = expected.numel() // len(places)
+        for where, error, norm in zip(places, error_sums, norm_sums, strict=True):
+            self.pieces.append(Piece(index, where, is_pooled, count, error, norm))
+        return errors, norms
+
+    def pooled(self, may_differ: int = 0) -> Difference:
+        """The error over all compared samples together. `may_differ` labels or rows are not counted."""
         pieces = [piece for piece in self.pieces if piece.is_pooled]
-        error = math.sqrt(sum(p.squared_error for p in pieces) / (sum(p.squared_norm for p in pieces) or 1.0))
-        share = max(sum(p.unequal for p in pieces) - spare, 0) / (sum(p.total for p in pieces) or 1)
-        worst = max(pieces, key=lambda p: (p.unequal, p.squared_error / (p.squared_norm or 1)), default=None)
-        index = worst.index if worst else 0
+        if not pieces:
+            return Difference(self.name, 0.0)
+        squared_norm = sum(piece.squared_norm for piece in pieces) or 1.0
+        error = math.sqrt(sum(piece.squared_error for piece in pieces) / squared_norm)
+        unequal = max(sum(piece.unequal for piece in pieces) - may_differ, 0)
+        share = unequal / (sum(piece.total for piece in pieces) or 1)
+        worst = max(
+            pieces, key=lambda piece: (piece.unequal, piece.squared_error / (piece.squared_norm or 1))
+        )
         if share > error:
-            return Difference(self.name, share, index, measure=self.counted)
-        return Difference(self.name, error, index)
+            return Difference(self.name, share, worst.index, measure=self.counted)
+        return Difference(self.name, error, worst.index)
 
     def worst_piece(self, is_pooled: bool, floored: bool = True) -> Difference | None:
-        """Near zero a relative error means little, so each is held to the usual size at least."""
-        sizes = [p.squared_norm / p.count for p in self.pieces if p.is_pooled and p.count and p.squared_norm]
-        usual = statistics.median(sizes) if sizes and floored else 0.0
-        found = []
-        for piece in (piece for piece in self.pieces if piece.is_pooled == is_pooled):
+        """The largest error among the pieces that are pooled, or among those that aren't.
+
+        Near zero a relative error means little. So if `floored`, it is relative to the usual size at least.
+        """
+        usual = self._usual_square() if floored else 0.0
+        differences = []
+        for piece in self.pieces:
+            if piece.is_pooled != is_pooled:
+                continue
             error = math.sqrt(piece.squared_error / (max(piece.squared_norm, usual * piece.count) or 1.0))
-            found.append(Difference(self.name, error, piece.index, piece.where))
+            differences.append(Difference(self.name, error, piece.index, piece.where))
             # Rounding can always change one label, where two scores are nearly equal.
             if piece.unequal > 1:
                 share = (piece.unequal - 1) / piece.total
-                found.append(Difference(self.name, share, piece.index, piece.where, measure=self.counted))
-        return max(found, key=lambda each: each.error, default=None)
+                differences.append(
+                    Difference(self.name, share, piece.index, piece.where, measure=self.counted)
+                )
+        return max(differences, key=lambda difference: difference.error, default=None)
+
+    def _usual_square(self) -> float:
+        """The median, over the pooled pieces, of the mean square of the source model's values."""
+        pieces = (piece for piece in self.pieces if piece.is_pooled and piece.count and piece.squared_norm)
+        return statistics.median([piece.squared_norm / piece.count for piece in pieces] or [0.0])
 
 
 @dataclass
 class Measurements:
+    """How one graph of an artifact differs from the source model."""
+
     outputs: dict[str, OutputMeasure] = field(default_factory=dict)
     # The first case that couldn't be run or compared. Measuring stops there.
     problem: Difference | None = None
@@ -81,7 +119,38 @@ class Measurements:
     other_shape: Difference | None = None
     predictions: Predictions | None = None
     samples: int = 0
+    # Whether they are real ones, and not noise.
     real: bool = False
+    # For a language model's logits: the mean KL divergence from the source model's probabilities, in nats.
+    kl_divergence: float | None = None
+    # The name of what ran the artifact, for a format that has a choice.
+    runtime: str = ""
+
+    def error(self) -> float:
+        """The pooled error of the worst output."""
+        return max((output.pooled().error for output in self.outputs.values()), default=0.0)
+
+    def agreement(self) -> float | None:
+        """The top-1 agreement, if classes were counted."""
+        if self.predictions is None:
+            return None
+        return self.predictions.agreement()
+
+    def accuracies(self) -> tuple[float, float] | None:
+        """The source model's accuracy and the artifact's, if labels were counted."""
+        if self.predictions is None:
+            return None
+        return self.predictions.accuracies()
+
+    def describe(self) -> str:
+        """The figures over all samples, as a list in words."""
+        figures = f"relative L2 error {self.error():.3g}"
+        if self.kl_divergence is not None:
+            figures += f", KL divergence {self.kl_divergence:.3g}"
+        agreement = self.agreement()
+        if agreement is not None:
+            figures += f", and top-1 agreement {agreement:.1%}"
+        return figures
 
     def worst(self) -> Difference:
         """The largest error of any output in any one case or sample."""
@@ -97,40 +166,51 @@ def measure(
     labels: Samples | None = None,
     any_shape: bool = False,
 ) -> Measurements:
-    """Where there are real samples, only they are pooled. `classes` also counts top-1 and accuracy."""
-    found, spec = Measurements(real=cases.has_samples), cases.model.spec
+    """Run the artifact on each case, until one can't be run or compared.
+
+    Where there are real samples, only they are pooled. `classes` also counts top-1 agreement and accuracy.
+    With `any_shape`, an output of another shape is skipped.
+    """
+    measured, spec = Measurements(real=cases.has_samples), cases.model.spec
     outputs: Tensors = {}
     for index, (case, expected) in enumerate(cases):
-        state = {fed: outputs[name] for name, fed in spec.feeds.items()} if case.step else {}
+        inputs = case.inputs
+        if case.step:
+            # The artifact goes on from its own state, as it will for its consumer.
+            inputs = inputs | {fed: outputs[name] for name, fed in spec.feeds.items()}
         try:
-            outputs = run(case.inputs | state)
+            outputs = run(inputs)
         except (RunError, UserCodeError) as error:
-            found.problem = Difference("", math.inf, index, case.label, str(error))
+            measured.problem = Difference("", math.inf, index, case.label, str(error))
             break
         if list(outputs) != list(expected):
             raise CheckError(f"its outputs are {list(outputs)}, and the source model's {list(expected)}")
-        if classes and found.predictions is None:
-            found.predictions = Predictions(spec, case, expected, labels)
-        _CaseMeasure(found, cases, index, case).add(outputs, expected, any_shape)
-        if found.problem:
+        if classes and measured.predictions is None:
+            measured.predictions = Predictions.for_model(spec, case, expected, labels)
+        _CaseMeasure(measured, cases, index, case).add(outputs, expected, any_shape)
+        if measured.problem:
             break
-    return found
+    return measured
 
 
 class _CaseMeasure:
-    def __init__(self, found: Measurements, cases: Cases, index: int, case: Case) -> None:
-        self._found, self._spec, self._index, self._case = found, cases.model.spec, index, case
-        self._is_pooled = not case.probe and (bool(case.rows) or not found.real)
-        data, self._batches = cases.model.data, cases.model.batches
-        sampled = (batch_size(data[name], tuple(case.inputs[name].shape)) for name in data)
-        self._batch = next(sampled, None) or next((len(x) for x in case.inputs.values() if x.ndim), 1)
+    """Adds the outputs of one case to the measurements."""
+
+    def __init__(self, measured: Measurements, cases: Cases, index: int, case: Case) -> None:
+        self._measured = measured
+        self._spec = cases.model.spec
+        self._batches = cases.model.inputs.batches
+        self._index = index
+        self._case = case
+        self._is_pooled = not case.probe and (bool(case.rows) or not measured.real)
+        self._batch = _samples_in(case, cases.model.inputs.data)
 
     def add(self, actual: Tensors, expected: Tensors, any_shape: bool) -> None:
-        found, case = self._found, self._case
+        measured, case = self._measured, self._case
         if self._batches:
             actual, expected = (self._batches.compared(case.inputs, each) for each in (actual, expected))
         if self._is_pooled and not case.step:
-            found.samples += len(case.rows) or self._batch
+            measured.samples += len(case.rows) or self._batch
         as_rows = [name for name in expected if self._spec.output(name).compare == "rows"]
         for name in [*(name for name in expected if name not in as_rows), *as_rows[:1]]:
             try:
@@ -139,72 +219,93 @@ class _CaseMeasure:
                 elif self._spec.output(name).compare != "metric":
                     self._add_output(name, actual[name], expected[name])
             except MismatchError as error:
-                difference = Difference(name, math.inf, self._index, case.label, str(error))
-                if not (any_shape and isinstance(error, ShapeError)):
-                    found.problem = difference
+                is_other_shape = isinstance(error, ShapeError)
+                difference = Difference(
+                    name, math.inf, self._index, case.label, str(error), is_other_shape=is_other_shape
+                )
+                if not (any_shape and is_other_shape):
+                    measured.problem = difference
                     return
-                found.other_shape = found.other_shape or difference
-        if found.predictions and self._is_pooled:
-            name = found.predictions.output
-            found.predictions.add(case, self._real_rows(actual[name]), self._real_rows(expected[name]))
+                measured.other_shape = measured.other_shape or difference
+        if measured.predictions and self._is_pooled:
+            name = measured.predictions.output
+            measured.predictions.add(case, self._real_rows(actual[name]), self._real_rows(expected[name]))
 
     def _real_rows(self, output: torch.Tensor) -> torch.Tensor:
         """Without the repeated samples that fill up the last batch."""
         count = len(self._case.rows)
-        return output[:count] if 0 < count < self._batch and self._has_samples(output) else output
+        if 0 < count < self._batch and self._has_samples(output):
+            return output[:count]
+        return output
 
     def _has_samples(self, output: torch.Tensor) -> bool:
         """Whether the output has a row for each sample of the batch."""
         return output.ndim > 0 and len(output) == self._batch
 
     def _add_output(self, name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        measured = self._found.outputs.setdefault(name, OutputMeasure(name))
+        output = self._measured.outputs.setdefault(name, OutputMeasure(name))
         if actual.shape != expected.shape:
             raise ShapeError(actual, expected)
         has_samples = self._has_samples(expected)
         actual, expected = self._real_rows(actual), self._real_rows(expected)
         if _are_labels(self._spec.output(name).compare, actual, expected):
             unequal = int((actual != expected).sum())
-            measured.pieces.append(self._piece(None, 0, unequal=unequal, total=expected.numel()))
+            output.pieces.append(self._counted_piece(unequal, expected.numel()))
         else:
-            self._add_values(measured, actual, expected, has_samples)
+            self._add_values(output, actual, expected, has_samples)
 
     def _add_rows(self, actual: Tensors, expected: Tensors, names: list[str]) -> None:
         for name, rows in match_rows(actual, expected, names, self._batch).items():
-            measured = self._found.outputs.setdefault(name, OutputMeasure(name, _ROWS))
+            output = self._measured.outputs.setdefault(name, OutputMeasure(name, _ROWS))
             total = len(rows.expected) + rows.unmatched
-            measured.pieces.append(self._piece(None, 0, unequal=rows.unmatched, total=total))
+            output.pieces.append(self._counted_piece(rows.unmatched, total))
             if rows.expected.is_floating_point():
-                self._add_values(measured, rows.actual, rows.expected, has_samples=False)
+                self._add_values(output, rows.actual, rows.expected, has_samples=False)
 
     def _add_values(
-        self, measured: OutputMeasure, actual: torch.Tensor, expected: torch.Tensor, has_samples: bool
+        self, output: OutputMeasure, actual: torch.Tensor, expected: torch.Tensor, has_samples: bool
     ) -> None:
         actual, expected = comparable(actual, expected)
         if not expected.numel():
             return
-        errors, norms = (actual - expected).square_(), expected.square()
-        count = len(expected) if has_samples and self._case.rows else 1
-        sums = (each.reshape(count, -1).sum(1).tolist() for each in (errors, norms))
-        for place, (error, norm) in enumerate(zip(*sums, strict=True)):
-            row = self._case.rows[place] if count == len(self._case.rows) else None
-            measured.pieces.append(self._piece(row, expected.numel() // count, error, norm))
+        samples = len(expected) if has_samples and self._case.rows else 1
+        errors, norms = output.add_values(
+            actual, expected, self._places(samples), self._index, self._is_pooled
+        )
         if not self._is_pooled:
             return
-        measured.peak = max(measured.peak, math.sqrt(float(norms.max())))
+        output.peak = max(output.peak, math.sqrt(float(norms.max())))
         # The first axis counts samples or rows, unless it is the only one.
-        for axis in {min(1, expected.ndim - 1), expected.ndim - 1} - {-1, 0 if has_samples else -1}:
-            if (size := expected.shape[axis]) > 1:
-                if (axis, size) not in measured.channels:
-                    measured.channels[axis, size] = Channels(axis, size)
-                measured.channels[axis, size].add(errors, norms)
+        axes = {min(1, expected.ndim - 1), expected.ndim - 1} - {-1}
+        if has_samples:
+            axes.discard(0)
+        for axis in axes:
+            size = expected.shape[axis]
+            if size > 1:
+                if (axis, size) not in output.channels:
+                    output.channels[axis, size] = Channels(axis, size)
+                output.channels[axis, size].add(errors, norms)
 
-    def _piece(self, row: int | None, count: int, error: float = 0, norm: float = 0, **counts: int) -> Piece:
-        where = self._case.label if row is None or self._case.step else f" on sample {row}"
-        return Piece(self._index, where, self._is_pooled, count, error, norm, **counts)
+    def _places(self, count: int) -> list[str]:
+        """Words for each of the case's `count` pieces: its sample, where each has one."""
+        case = self._case
+        if count == len(case.rows) and not case.step:
+            return [f" on sample {row}" for row in case.rows]
+        return [case.label] * count
+
+    def _counted_piece(self, unequal: int, total: int) -> Piece:
+        return Piece(self._index, self._case.label, self._is_pooled, 0, unequal=unequal, total=total)
+
+
+def _samples_in(case: Case, data: dict[str, Samples]) -> int:
+    """The size of the case's batch: by the first input that has data, or else by the first with an axis."""
+    sampled = (batch_size(data[name], tuple(case.inputs[name].shape)) for name in data)
+    leading = (len(tensor) for tensor in case.inputs.values() if tensor.ndim)
+    return next(sampled, None) or next(leading, 1)
 
 
 def _are_labels(declared: str | None, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether an output is compared by the share of unequal elements. `declared` is its `compare` key."""
     if declared or expected.is_floating_point() or expected.is_complex():
         return declared == "labels"
     # Pixels and sound are stored in narrow integers, and rounding moves them by one.

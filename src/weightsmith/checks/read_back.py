@@ -43,6 +43,7 @@ class _ChecksummedTensor(Tensor):
 
 
 def with_checksums(weights: Weights) -> Weights:
+    """The same weights. Each notes its checksum when it is streamed, for `compare_tensors`."""
     return weights.wrap(_ChecksummedTensor)
 
 
@@ -58,12 +59,12 @@ def reading_back() -> Iterator[None]:
 
 
 def compare_tensors(found: Weights, expected: Weights, threads: int | None) -> None:
-    """The names, dtypes, shapes and bytes."""
+    """Raise CheckError unless both have the same names, dtypes, shapes and bytes."""
     if missing := [name for name in expected if name not in found]:
         raise CheckError(f"read back, it lacks {listing(missing)}")
     if len(found) > len(expected):
-        strangers = [name for name in found if name not in expected]
-        raise CheckError(f"read back, it has tensors that it shouldn't: {listing(strangers)}")
+        unknown = [name for name in found if name not in expected]
+        raise CheckError(f"read back, it has tensors that it shouldn't: {listing(unknown)}")
     stored = [found[name] for name in expected]
     for (name, wanted), tensor in zip(expected.items(), stored, strict=True):
         if tensor.shape != wanted.shape or tensor.dtype.name != wanted.dtype.name:
@@ -76,7 +77,7 @@ def compare_tensors(found: Weights, expected: Weights, threads: int | None) -> N
 
 
 def compare_state_dicts(found: Weights, expected: Weights) -> None:
-    """What a state dict has besides its tensors."""
+    """Raise CheckError unless both have the same order, ties, `_metadata` and entries that aren't tensors."""
     if list(found) != list(expected):
         raise CheckError("read back, its tensors are in another order")
     if _ties(found) != _ties(expected):
@@ -91,15 +92,18 @@ def compare_state_dicts(found: Weights, expected: Weights) -> None:
 
 
 def _ties(weights: Weights) -> set[tuple[str, ...]]:
-    has_ties = len(set(weights.values())) < len(weights)
-    groups = weights.names_by_tensor().items() if has_ties else ()
+    if len(set(weights.values())) == len(weights):
+        return set()
+    groups = weights.names_by_tensor().items()
     return {tuple(names) for tensor, names in groups if len(names) > 1 and tensor.size}
 
 
 def _checksums(tensors: list[Tensor], threads: int | None) -> list[int | None]:
     """A tied tensor is read once, and one that a writer has streamed is not read again."""
-    known = {each: each.checksum if isinstance(each, _ChecksummedTensor) else None for each in tensors}
-    unread = [tensor for tensor, checksum in known.items() if checksum is None]
+    known: dict[Tensor, int | None] = {
+        tensor: tensor.checksum for tensor in tensors if isinstance(tensor, _ChecksummedTensor)
+    }
+    unread = [tensor for tensor in dict.fromkeys(tensors) if known.get(tensor) is None]
     known.update(zip(unread, map_bytes(_checksum, unread, threads), strict=True))
     return [known[tensor] for tensor in tensors]
 

@@ -1,1 +1,6 @@
-"""The weightsmith command: one module per subcommand."""
+"""The `weightsmith` command.
+
+main.py chooses the subcommand, and imports only its module. Each such module has `configure(parser)`, which
+adds its arguments, and `run(arguments)`, which returns the exit status. They share arguments.py and
+progress.py.
+"""

@@ -1,28 +1,39 @@
-"""weightsmith bench [TASK...] [OVERRIDE...] [--threads N] [--json]"""
+"""`weightsmith bench`: time the artifacts beside their source model."""
 
 import argparse
 import itertools
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from weightsmith.bench.messages import BenchRequest, Note
-from weightsmith.bench.process import alone, built_request, holding, replies
+from weightsmith.bench.process import built_request, locked_project, run_in_worker, timing_lock
 from weightsmith.bench.timings import Timing, save_timing
-from weightsmith.cli.progress import progress
+from weightsmith.cli.arguments import split_tasks_and_overrides
+from weightsmith.cli.progress import print_message, progress
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.records import Records
 from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.tasks.embedded import open_project
-from weightsmith.text import escape_controls, table
-from weightsmith.units import counted, format_milliseconds, format_size
+from weightsmith.text import counted, format_milliseconds, format_size, table
 
-_NOISY = 0.1
+# The user is told of timings whose spread is more than this share of their median.
+_MAX_QUIET_SPREAD = 0.1
+
+
+class _Measured(NamedTuple):
+    """What was measured for one row of the table: an artifact, or the source model."""
+
+    median_ms: float
+    p95_ms: float
+    spread: float
+    peak_mb: float
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,38 +49,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Build what is stale, and time it. Returns 1 if anything could not be built or timed."""
     if arguments.threads is not None and arguments.threads < 1:
         raise WeightsmithError("--threads must be 1 or more")
-    overrides = [word for word in arguments.words if "=" in word]
+    tasks, overrides = split_tasks_and_overrides(arguments.words)
     project = open_project(overrides)
-    plans = _runnable(project, [word for word in arguments.words if "=" not in word])
+    plans = _runnable_plans(project, tasks)
     timings: list[Timing] = []
-    with holding(project):
-        built = _built(project, plans, overrides)
+    with locked_project(project):
+        built = _build_stale(project, plans, overrides)
         has_failed = len(built) < len(plans)
-        with alone():
-            for recipe, own in itertools.groupby(built, lambda plan: plan.job.recipe):
+        with timing_lock():
+            for recipe, recipe_plans in itertools.groupby(built, lambda plan: plan.job.recipe):
                 try:
-                    found = list(_time(project, list(own), arguments.threads))
+                    recipe_timings = _time_recipe(project, list(recipe_plans), arguments.threads)
                 except WeightsmithError as error:
-                    _say(f"failed  {recipe}  {error}")
-                    has_failed, found = True, []
-                timings += found
-                if found and not arguments.json:
-                    print(*_lines(recipe, found), sep="\n", flush=True)
+                    print_message(f"failed  {recipe}  {error}")
+                    has_failed = True
+                    continue
+                timings += recipe_timings
+                if recipe_timings and not arguments.json:
+                    print(*_table_lines(recipe, recipe_timings), sep="\n", flush=True)
     if arguments.json:
-        print(json.dumps([msgspec.structs.asdict(each) for each in timings], indent=1))
-    if noisy := [each.task for each in timings if max(each.noise, each.source_noise) > _NOISY]:
-        _say(
-            f"note  the timings of {listing(noisy, 3)} are noisy. Run it again while nothing else is running."
-        )
+        print(json.dumps([msgspec.structs.asdict(timing) for timing in timings], indent=1))
+    _report_unsteady(timings)
     return int(has_failed)
 
 
-def _runnable(project: Project, tasks: Sequence[str]) -> list[Plan]:
-    plans = project.select(tasks) if tasks else project.default_plans()
-    named = {recipe.plans[name].task for task in tasks for recipe, name in project.matching(task)}
-    plans = [plan for plan in plans if not tasks or plan.task in named]
+def _runnable_plans(project: Project, tasks: Sequence[str]) -> list[Plan]:
+    """The plans to time, sorted by recipe. A parent is timed only if it is named itself."""
+    if tasks:
+        with_parents = project.select(tasks)
+        named = {recipe.plans[name].task for task in tasks for recipe, name in project.matching(task)}
+        plans = [plan for plan in with_parents if plan.task in named]
+    else:
+        plans = project.default_plans()
     runnable = [plan for plan in plans if plan.compares and (plan.job.spec.runnable or plan.job.spec.kind)]
     if not runnable:
         raise WeightsmithError(
@@ -77,73 +91,85 @@ def _runnable(project: Project, tasks: Sequence[str]) -> list[Plan]:
             "and an artifact that can be run."
         )
     if others := [plan.task for plan in plans if plan not in runnable]:
-        _say(f"note  not timed, since nothing here can run them: {listing(others)}")
+        print_message(f"note  not timed, since nothing here can run them: {listing(others)}")
     return sorted(runnable, key=lambda plan: plan.job.recipe)
 
 
-def _built(project: Project, plans: list[Plan], overrides: Sequence[str]) -> list[Plan]:
+def _build_stale(project: Project, plans: list[Plan], overrides: Sequence[str]) -> list[Plan]:
     """Build the stale plans, and return those that are then up to date.
 
     It runs doit itself, because one of the project's own tasks may make a source.
     """
-
-    def stale(just_built: bool = False) -> list[str]:
-        tasks = [plan.task for plan in plans]
-        return [each.task for each in statuses(project, project.select(tasks), just_built) if each.stale]
-
-    if tasks := stale():
-        command = [sys.executable, "-m", "doit", "run", "--continue", *tasks, *overrides]
+    stale = _stale_tasks(project, plans, just_built=False)
+    if stale:
+        command = [sys.executable, "-m", "doit", "run", "--continue", *stale, *overrides]
         subprocess.run(command, cwd=project.root, stdout=sys.stderr, check=False)
-        tasks = stale(just_built=True)
-    return [plan for plan in plans if plan.task not in tasks]
+        stale = _stale_tasks(project, plans, just_built=True)
+    return [plan for plan in plans if plan.task not in stale]
 
 
-def _time(project: Project, plans: list[Plan], threads: int | None) -> Iterator[Timing]:
-    by_task = {plan.task: plan for plan in plans}
+def _stale_tasks(project: Project, plans: list[Plan], just_built: bool) -> list[str]:
+    with_parents = project.select([plan.task for plan in plans])
+    return [status.task for status in statuses(project, with_parents, just_built) if status.stale]
+
+
+def _time_recipe(project: Project, plans: list[Plan], threads: int | None) -> list[Timing]:
+    """Time one recipe's artifacts, and save the timings for the report."""
     with progress(plans[0].job.recipe) as activity:
         request = BenchRequest([built_request(project, plan, activity, "bench") for plan in plans], threads)
-        received = list(replies(project, request, activity))
+        received = list(run_in_worker(project, request, activity))
+    by_task = {plan.task: plan for plan in plans}
+    timings = []
     for reply in received:
         if isinstance(reply, Note):
-            _say(f"note  {reply.text}")
+            print_message(f"note  {reply.text}")
         elif isinstance(reply, Timing):
             plan = by_task[reply.task]
-            record = Records(project).load(plan.job.recipe, plan.job.name)
-            size = sum(file.size for file in record.entry.files) if record else 0
-            save_timing(project, plan, timing := msgspec.structs.replace(reply, size=size))
-            yield timing
+            timing = msgspec.structs.replace(reply, size=_artifact_size(project, plan))
+            save_timing(project, plan, timing)
+            timings.append(timing)
+    return timings
 
 
-def _lines(recipe: str, timings: list[Timing]) -> list[str]:
-    rows = [
-        [
-            f"{recipe}, {counted(timings[0].threads, 'thread')}",
-            "median",
-            "p95",
-            "noise",
-            "speedup",
-            "memory",
-            "size",
-        ]
-    ]
+def _artifact_size(project: Project, plan: Plan) -> int:
+    record = Records(project).load(plan.job.recipe, plan.job.name)
+    if record is None:
+        return 0
+    return sum(file.size for file in record.entry.files)
 
-    def add(
-        name: str, median: float, p95: float, noise: float, speedup: float, peak: float, size: str
-    ) -> None:
-        times = map(format_milliseconds, (median, p95))
-        rows.append([f"  {name}", *times, f"±{noise:.1%}", f"{speedup:.2f}×", format_size(peak * 1e6), size])
 
-    for source in dict.fromkeys(_source_of(each) for each in timings):
-        add("source model in torch", *source[:3], 1, source[3], "")
-        for each in (each for each in timings if _source_of(each) == source):
-            figures = each.median_ms, each.p95_ms, each.noise, each.speedup, each.peak_mb
-            add(each.task, *figures, format_size(each.size))
+def _table_lines(recipe: str, timings: list[Timing]) -> list[str]:
+    """One recipe's table. Each artifact stands below the source model's run that it was timed with."""
+    by_source: dict[_Measured, list[Timing]] = {}
+    for timing in timings:
+        source = _Measured(timing.source_ms, timing.source_p95_ms, timing.source_noise, timing.source_peak_mb)
+        by_source.setdefault(source, []).append(timing)
+
+    title = f"{recipe}, {counted(timings[0].threads, 'thread')}"
+    rows = [[title, "median", "p95", "noise", "speedup", "memory", "size"]]
+    for source, compared in by_source.items():
+        rows.append(_row("source model in torch", source, speedup=1, size=""))
+        for timing in compared:
+            measured = _Measured(timing.median_ms, timing.p95_ms, timing.noise, timing.peak_mb)
+            rows.append(_row(timing.task, measured, timing.speedup, format_size(timing.size)))
     return table(rows, right=range(1, 7), indent="")
 
 
-def _source_of(timing: Timing) -> tuple[float, float, float, float]:
-    return timing.source_ms, timing.source_p95_ms, timing.source_noise, timing.source_peak_mb
+def _row(name: str, measured: _Measured, speedup: float, size: str) -> list[str]:
+    return [
+        f"  {name}",
+        format_milliseconds(measured.median_ms),
+        format_milliseconds(measured.p95_ms),
+        f"±{measured.spread:.1%}",
+        f"{speedup:.2f}×",
+        format_size(measured.peak_mb * 1e6),
+        size,
+    ]
 
 
-def _say(text: str) -> None:
-    print(escape_controls(text, keep="\n"), file=sys.stderr, flush=True)
+def _report_unsteady(timings: list[Timing]) -> None:
+    tasks = [timing.task for timing in timings if max(timing.noise, timing.source_noise) > _MAX_QUIET_SPREAD]
+    if tasks:
+        print_message(
+            f"note  the timings of {listing(tasks, 3)} are noisy. Run it again while nothing else is running."
+        )

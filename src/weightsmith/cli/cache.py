@@ -1,14 +1,15 @@
-"""weightsmith cache info | prune | push"""
+"""`weightsmith cache`: show, prune or push the cache of earlier results."""
 
 import argparse
 
-from weightsmith.engine.cache.cache import Cache
+from weightsmith.engine.cache import Cache
 from weightsmith.engine.cache_push import push_artifacts
-from weightsmith.engine.project.lock import exclusive
+from weightsmith.engine.project.project import Project
+from weightsmith.engine.project.state import project_lock
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
-from weightsmith.units import counted, format_size, parse_size
+from weightsmith.text import counted, format_size, parse_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,26 +25,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Push, prune or show the cache. Pruning also shows what is left."""
     project = open_project(arguments.overrides)
     if arguments.action == "push":
         print(push_artifacts(project))
         return 0
-    settings, cache = project.settings.project.cache, Cache(project)
+    cache = Cache(project)
     if arguments.action == "prune":
-        try:
-            limit = settings.max_size if arguments.max_size is None else parse_size(arguments.max_size)
-        except ValueError as error:
-            raise WeightsmithError(f"--max-size: {error}") from None
-        with exclusive(project.root):
-            before = cache.usage()
-            cache.prune(limit)
-        after = cache.usage()
-        results = counted(before.entries - after.entries, "result")
-        print(f"removed  {results}, {format_size(before.size - after.size)}")
+        _prune(project, cache, _size_limit(project, arguments.max_size))
+    _print_info(project, cache)
+    return 0
+
+
+def _size_limit(project: Project, max_size: str | None) -> int:
+    if max_size is None:
+        return project.settings.project.cache.max_size
+    try:
+        return parse_size(max_size)
+    except ValueError as error:
+        raise WeightsmithError(f"--max-size: {error}") from None
+
+
+def _prune(project: Project, cache: Cache, limit: int) -> None:
+    with project_lock(project.root):
+        before = cache.usage()
+        cache.prune(limit)
+    after = cache.usage()
+    results = counted(before.entries - after.entries, "result")
+    print(f"removed  {results}, {format_size(before.size - after.size)}")
+
+
+def _print_info(project: Project, cache: Cache) -> None:
+    settings = project.settings.project.cache
     usage = cache.usage()
     print(f"folder   {settings.dir}")
     print(f"holds    {counted(usage.entries, 'result')} in {counted(usage.files, 'file')}")
     print(f"size     {format_size(usage.size)} of at most {format_size(settings.max_size)}")
     if settings.remote:
-        print(f"shared   {redact(settings.remote)}{'' if settings.push else ' (read only)'}")
-    return 0
+        line = f"shared   {redact(settings.remote)}"
+        if not settings.push:
+            line += " (read only)"
+        print(line)

@@ -1,4 +1,4 @@
-"""weightsmith config RECIPE [OVERRIDE...]"""
+"""`weightsmith config`: show a composed recipe or the settings as YAML, with secrets hidden."""
 
 import argparse
 import contextlib
@@ -23,30 +23,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    project, name = open_project(arguments.overrides), arguments.recipe
-    if name in ("project", "release"):
-        documents = {"settings": as_lists(msgspec.to_builtins(project.settings))}
-        if variables := documents["settings"]["project"]["vars"]:
-            documents["settings"]["project"]["vars"] = _secrets_of_recipes(project).hide_in(
-                variables, is_variable=True
-            )
+    """Print one YAML document for the settings, for the recipe, or for each member of the family."""
+    project = open_project(arguments.overrides)
+    if arguments.recipe in ("project", "release"):
+        documents = {"settings": _settings_data(project)}
     else:
-        recipes = [
-            (stem, each) for stem in possible_owners(name, project.files) for each in project.compose(stem)
-        ]
-        documents = {
-            recipe.name: Secrets(recipe.env_texts).with_placeholders(recipe.resolved)
-            for stem, recipe in recipes
-            if name in (stem, recipe.name)
-        }
+        documents = _recipe_data(project, arguments.recipe)
     if not documents:
-        raise project.unknown_task(name)
-    texts = (
-        f"# {title}\n" + _as_yaml(Secrets(data).hide_in(data if arguments.all else _without_unset(data)))
-        for title, data in documents.items()
-    )
+        raise project.unknown_task(arguments.recipe)
+    texts = []
+    for title, data in documents.items():
+        shown = data if arguments.all else _without_unset(data)
+        texts.append(f"# {title}\n{_as_yaml(Secrets(data).hide_in(shown))}")
     print("---\n".join(texts), end="")
     return 0
+
+
+def _settings_data(project: Project) -> Any:
+    settings = as_lists(msgspec.to_builtins(project.settings))
+    if variables := settings["project"]["vars"]:
+        settings["project"]["vars"] = _secrets_of_recipes(project).hide_in(variables, is_variable=True)
+    return settings
+
+
+def _recipe_data(project: Project, name: str) -> dict[str, Any]:
+    """The resolved recipe of that name, or each member of that family, by name."""
+    resolved = {}
+    for stem in possible_owners(name, project.files):
+        for recipe in project.compose(stem):
+            if name in (stem, recipe.name):
+                resolved[recipe.name] = Secrets(recipe.env_texts).with_placeholders(recipe.resolved)
+    return resolved
 
 
 def _secrets_of_recipes(project: Project) -> Secrets:
@@ -67,11 +74,15 @@ def _without_unset(data: Any) -> Any:
     """Leave out null and empty keys, except in free-form data such as a target's arguments."""
     if not isinstance(data, dict) or "_target_" in data:
         return data
-    kept = {key: value if key in ("set", "value") else _without_unset(value) for key, value in data.items()}
-    return {key: value for key, value in kept.items() if value not in (None, [], {}) or _is_set(key, data)}
+    kept = {}
+    for key, value in data.items():
+        shown = value if key in ("set", "value") else _without_unset(value)
+        if shown not in (None, [], {}) or _is_meaningful_when_empty(key, value):
+            kept[key] = shown
+    return kept
 
 
-def _is_set(key: str, data: dict[str, Any]) -> bool:
-    """Whether an empty value means something: a null constant, no graphs, axes or deps, or an output."""
-    is_output = isinstance(data[key], dict) and "feeds" in data[key]
-    return key == "value" or is_output or (key in ("graphs", "shape", "deps") and data[key] == [])
+def _is_meaningful_when_empty(key: str, value: Any) -> bool:
+    """True for a null constant, for an output, and for a list that says there are no graphs, axes or deps."""
+    is_output = isinstance(value, dict) and "feeds" in value
+    return key == "value" or is_output or (key in ("graphs", "shape", "deps") and value == [])

@@ -1,10 +1,10 @@
-"""Write one artifact from one checkpoint, without a project."""
+"""`weightsmith convert`: write one artifact from one checkpoint, without a project."""
 
 import argparse
 import time
 from pathlib import Path
 
-from weightsmith.units import format_size
+from weightsmith.text import escape_controls, format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +29,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Convert the checkpoint, and print a line of figures and then any warnings and notes."""
     start = time.perf_counter()
     from weightsmith.cli.progress import progress
     from weightsmith.engine.convert import convert
-    from weightsmith.text import escape_controls
 
     with progress("convert") as activity:
-        done = convert(
+        conversion = convert(
             arguments.source,
             arguments.destination,
             arguments.settings,
@@ -43,17 +43,15 @@ def run(arguments: argparse.Namespace) -> int:
             activity,
             arguments.force,
         )
-    error = done.details.get("cast", {}).get("error")
-    figures = [
-        f"{format_size(done.size)} ({done.size / done.source_size:.0%} of {format_size(done.source_size)})",
-        f"cast error {error:.2g}" if error else "",
-        done.summary,
-        "checked",
-        f"{time.perf_counter() - start:.1f} s",
-    ]
-    print(escape_controls(f"wrote {done.path}: {', '.join(filter(None, figures))}"))
-    for warning in done.warnings:
-        print(escape_controls(f"warning: {warning}"))
-    for note in done.notes:
-        print(escape_controls(f"note: {note}"))
+    size = conversion.size
+    source_size = conversion.source_size
+    figures = [f"{format_size(size)} ({size / source_size:.0%} of {format_size(source_size)})"]
+    if cast_error := conversion.details.get("cast", {}).get("error"):
+        figures.append(f"cast error {cast_error:.2g}")
+    if conversion.summary:
+        figures.append(conversion.summary)
+    figures += ["checked", f"{time.perf_counter() - start:.1f} s"]
+    print(escape_controls(f"wrote {conversion.path}: {', '.join(figures)}"))
+    for finding in conversion.findings:
+        print(escape_controls(f"{finding.severity}: {finding}"))
     return 0

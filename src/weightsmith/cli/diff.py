@@ -1,4 +1,4 @@
-"""Compare two checkpoints or artifacts tensor by tensor. Exits with 0 if they are equal, and 1 if not."""
+"""`weightsmith diff`: compare two checkpoints or artifacts tensor by tensor."""
 
 import argparse
 import json
@@ -21,21 +21,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the differences. Returns 0 if the two are equal, and 1 if not."""
     from weightsmith.cli.arguments import located
     from weightsmith.cli.progress import progress
     from weightsmith.inspection.diff import diff, render_diff
 
-    places = (
-        arguments.weights if arguments.weights_a is None else arguments.weights_a,
-        arguments.weights if arguments.weights_b is None else arguments.weights_b,
-    )
+    place_a = arguments.weights if arguments.weights_a is None else arguments.weights_a
+    place_b = arguments.weights if arguments.weights_b is None else arguments.weights_b
     with (
         progress("diff") as activity,
-        located(arguments.a, activity) as (a, name_a),
-        located(arguments.b, activity) as (b, name_b),
+        located(arguments.a, activity) as (path_a, name_a),
+        located(arguments.b, activity) as (path_b, name_b),
     ):
         activity.set("comparing")
-        report = diff(a, b, arguments.tolerance, places, not arguments.no_unwrap)
-    report |= {side: name for side, path, name in (("a", a, name_a), ("b", b, name_b)) if name != str(path)}
-    print(json.dumps(report, indent=2) if arguments.json else render_diff(report, arguments.all))
-    return 0 if report["equal"] else 1
+        report = diff(path_a, path_b, arguments.tolerance, (place_a, place_b), not arguments.no_unwrap)
+    # A download is reported by its URL, and not by its temporary path.
+    if name_a != str(path_a):
+        report["a"] = name_a
+    if name_b != str(path_b):
+        report["b"] = name_b
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(render_diff(report, arguments.all))
+    return int(not report["equal"])

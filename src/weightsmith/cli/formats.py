@@ -1,20 +1,34 @@
-"""weightsmith formats [OVERRIDE...] [--json]"""
+"""`weightsmith formats`: list the formats and kinds, and how to install those that are missing."""
 
 import argparse
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal
+
+import msgspec
 
 from weightsmith.engine.project.project import Project, find_root
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.registry import format_class, format_names, takes_toolchain
-from weightsmith.formats.runtime.toolchains import install_command
+from weightsmith.formats.runtime.format import install_command
 from weightsmith.models.kinds.registry import kind_class, kind_names
 from weightsmith.schema.job import OtherPython
 from weightsmith.storage.libraries import canonical, library_version
 from weightsmith.text import table
+
+
+class _Availability(msgspec.Struct):
+    """Whether a format or a kind can be used here. The fields are the keys of the JSON output."""
+
+    type: Literal["format", "kind"]
+    name: str
+    usable: bool
+    # The libraries that it needs. A missing one has None.
+    versions: dict[str, str | None]
+    # The other Python that holds its tools, if the project names one.
+    python: str | None
+    remedy: str | None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,66 +39,86 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    root = None
-    with contextlib.suppress(WeightsmithError):
-        root = find_root(Path.cwd())
-    if root is None and arguments.overrides:
-        find_root(Path.cwd())
-    toolchains = Project(root, arguments.overrides).toolchains if root else {}
-    found = [_format(name, toolchains.get(name)) for name in format_names()]
-    found += map(_kind, kind_names())
-    print(json.dumps(found, indent=1) if arguments.json else "\n".join(_lines(found)))
+    """Print every format and kind, as a table or as JSON."""
+    toolchains = _toolchains(arguments.overrides)
+    entries = [_format_entry(name, toolchains.get(name)) for name in format_names()]
+    entries += [_kind_entry(name) for name in kind_names()]
+    if arguments.json:
+        print(json.dumps(msgspec.to_builtins(entries), indent=1))
+    else:
+        print(*_table_lines(entries), sep="\n")
     return 0
 
 
-def _format(name: str, toolchain: OtherPython | None) -> dict[str, Any]:
+def _toolchains(overrides: Sequence[str]) -> dict[str, OtherPython]:
+    """The toolchains of the project around here. The command needs a project only if it has overrides."""
     try:
-        requires = format_class(name).requires
+        root = find_root(Path.cwd())
+    except WeightsmithError:
+        if overrides:
+            raise
+        return {}
+    return Project(root, overrides).toolchains
+
+
+def _format_entry(name: str, toolchain: OtherPython | None) -> _Availability:
+    try:
+        libraries = format_class(name).requires
     except WeightsmithError as error:
-        return _entry("format", name, {}, None, str(error))
+        return _broken_entry("format", name, str(error))
     if toolchain is None:
-        return _entry("format", name, {each: library_version(each) for each in requires})
+        return _entry("format", name, {library: library_version(library) for library in libraries})
     if not toolchain.versions:
         problem = f"project.toolchains.{name}: {toolchain.path} is not a Python that starts"
-        return _entry("format", name, {}, toolchain.path, problem)
-    return _entry(
-        "format", name, {each: toolchain.versions.get(canonical(each)) for each in requires}, toolchain.path
-    )
+        return _broken_entry("format", name, problem, toolchain.path)
+    versions = {library: toolchain.versions.get(canonical(library)) for library in libraries}
+    return _entry("format", name, versions, toolchain.path)
 
 
-def _kind(name: str) -> dict[str, Any]:
+def _kind_entry(name: str) -> _Availability:
     try:
-        return _entry("kind", name, {each: library_version(each) for each in kind_class(name).libraries})
+        libraries = kind_class(name).libraries
     except WeightsmithError as error:
-        return _entry("kind", name, {}, None, str(error))
+        return _broken_entry("kind", name, str(error))
+    return _entry("kind", name, {library: library_version(library) for library in libraries})
 
 
 def _entry(
-    type_: str, name: str, versions: Mapping[str, str | None], python: str | None = None, problem: str = ""
-) -> dict[str, Any]:
-    missing = [each for each, version in versions.items() if not version]
-    remedy = install_command(missing, python) if missing else problem or None
-    return {
-        "type": type_,
-        "name": name,
-        "usable": not remedy,
-        "versions": versions,
-        "python": python,
-        "remedy": remedy,
-    }
+    type_: Literal["format", "kind"], name: str, versions: dict[str, str | None], python: str | None = None
+) -> _Availability:
+    missing = [library for library, version in versions.items() if not version]
+    remedy = install_command(missing, python) if missing else None
+    return _Availability(type_, name, not missing, versions, python, remedy)
 
 
-def _lines(found: list[dict[str, Any]]) -> Iterator[str]:
-    for type_ in dict.fromkeys(each["type"] for each in found):
-        yield f"{type_}s"
-        yield from table([_row(each) for each in found if each["type"] == type_])
-    missing = (each for each in found if each["type"] == "format" and each["versions"] and not each["usable"])
-    if names := [each["name"] for each in missing if takes_toolchain(each["name"]) and not each["python"]]:
-        yield f"\nThe tools of {listing(names)} can also be in another Python: set project.toolchains.FORMAT."
+def _broken_entry(
+    type_: Literal["format", "kind"], name: str, problem: str, python: str | None = None
+) -> _Availability:
+    return _Availability(type_, name, usable=False, versions={}, python=python, remedy=problem)
 
 
-def _row(entry: dict[str, Any]) -> tuple[str, str, str]:
-    if not entry["usable"]:
-        return entry["name"], "missing", entry["remedy"]
-    versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
-    return entry["name"], "usable", versions + (f", in {entry['python']}" if entry["python"] else "")
+def _table_lines(entries: list[_Availability]) -> list[str]:
+    lines = []
+    for type_ in dict.fromkeys(entry.type for entry in entries):
+        lines.append(f"{type_}s")
+        lines += table([_row(entry) for entry in entries if entry.type == type_])
+    if names := [entry.name for entry in entries if _could_use_toolchain(entry)]:
+        lines.append(
+            f"\nThe tools of {listing(names)} can also be in another Python: set project.toolchains.FORMAT."
+        )
+    return lines
+
+
+def _could_use_toolchain(entry: _Availability) -> bool:
+    """Whether it is a format that lacks libraries here, and could find them in another Python."""
+    lacks_libraries = bool(entry.versions) and not entry.usable
+    return entry.type == "format" and lacks_libraries and takes_toolchain(entry.name) and not entry.python
+
+
+def _row(entry: _Availability) -> tuple[str, str, str]:
+    if entry.remedy:
+        return entry.name, "missing", entry.remedy
+    versions = ", ".join(f"{library} {version}" for library, version in entry.versions.items())
+    if entry.python:
+        versions += f", in {entry.python}"
+    return entry.name, "usable", versions

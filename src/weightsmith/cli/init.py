@@ -1,22 +1,28 @@
-"""weightsmith init [CHECKPOINT]"""
+"""`weightsmith init`: make a project in this folder, with a recipe for a checkpoint."""
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
 from weightsmith.checkpoints.adapters import is_adapter_folder
 from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS
-from weightsmith.cli.recognizing import adapter_recipe, kind_recipe
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.sources.adapters import AdapterLayout
-from weightsmith.engine.sources.downloads import Downloads
-from weightsmith.engine.sources.pins import checkpoint_digests
+from weightsmith.engine.sources.downloads import Downloads, checkpoint_digests
+from weightsmith.engine.sources.layouts import AdapterLayout
 from weightsmith.recipes.catalog import recipe_files
-from weightsmith.recipes.fitting import fit_adapter_recipe, fit_recipe, recipe_name
-from weightsmith.recipes.scaffold import make_project
+from weightsmith.scaffold.kinds import adapter_recipe, kind_recipe
+from weightsmith.scaffold.project_files import make_project
+from weightsmith.scaffold.recipe import fit_adapter_recipe, fit_recipe, recipe_name
 from weightsmith.schema.source import is_url
 from weightsmith.storage.ownership import Owned
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.pins import pin_of
+
+
+class _NewRecipe(NamedTuple):
+    # Relative to the project.
+    file: str
+    text: str
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,41 +32,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the project's files and the recipe. A file that exists is left as it is."""
     root = Path.cwd()
     # Read the checkpoint first, so that a bad one leaves the folder as it was.
-    recipe = _recipe(root, arguments.checkpoint) if arguments.checkpoint else None
+    recipe = _new_recipe(root, arguments.checkpoint) if arguments.checkpoint else None
     for name in make_project(root):
         print(f"wrote {name}")
-    if recipe and not (root / recipe[0]).exists():
-        Owned(root / "recipes").write(Path(recipe[0]).name, recipe[1].encode())
-        print(f"wrote {recipe[0]}")
-    print(
-        "Next: doit"
-        if recipe_files(root)
-        else "Next: weightsmith init CHECKPOINT, or write a recipe in recipes/"
-    )
+    if recipe and not (root / recipe.file).exists():
+        Owned(root / "recipes").write(Path(recipe.file).name, recipe.text.encode())
+        print(f"wrote {recipe.file}")
+    if recipe_files(root):
+        print("Next: doit")
+    else:
+        print("Next: weightsmith init CHECKPOINT, or write a recipe in recipes/")
     return 0
 
 
-def _recipe(root: Path, given: str) -> tuple[str, str]:
-    """A recipe's file and text."""
-    path, local, pin = given, Path(given), None
-    if is_url(given):
-        local = Downloads(root, "download").locate(given, None, Activity())
-        if any((local / name).is_file() for name in ADAPTER_WEIGHTS):
-            local = Downloads(root, "download").locate(given, None, Activity(), AdapterLayout())
-        pin = pin_of(checkpoint_digests(local)) if local.is_file() else None
-    elif local.is_absolute():
-        path = portable_path(local, root)
+def _new_recipe(root: Path, checkpoint: str) -> _NewRecipe:
+    """A recipe for a checkpoint's path or URL. It gets a free name, unless the same recipe exists already."""
+    # `path` is what the recipe says, and `local` is where the checkpoint can be read.
+    pin = None
+    if is_url(checkpoint):
+        path = checkpoint
+        local = _download(root, checkpoint)
+        if local.is_file():
+            pin = pin_of(checkpoint_digests(local))
     else:
-        path = local.as_posix()
-    files = recipe_files(root)
+        local = Path(checkpoint)
+        path = portable_path(local, root) if local.is_absolute() else local.as_posix()
+
+    existing = recipe_files(root)
     name = recipe_name(path, ())
     if is_adapter_folder(local):
         text = adapter_recipe(name, path, local, root) or fit_adapter_recipe(name, path, local, root)
     else:
         text = kind_recipe(name, path, local, pin, root) or fit_recipe(name, path, local, pin)
-    if name in files and (root / files[name]).read_bytes() == text.encode():
-        return files[name], text
-    free = recipe_name(path, files)
-    return f"recipes/{free}.yaml", text.replace(f"# doit {name}\n", f"# doit {free}\n", 1)
+    if name in existing and (root / existing[name]).read_bytes() == text.encode():
+        return _NewRecipe(existing[name], text)
+    free_name = recipe_name(path, existing)
+    text = text.replace(f"# doit {name}\n", f"# doit {free_name}\n", 1)
+    return _NewRecipe(f"recipes/{free_name}.yaml", text)
+
+
+def _download(root: Path, url: str) -> Path:
+    """Download a checkpoint. If it is an adapter, it is fetched again with all of an adapter's files."""
+    local = Downloads(root, "download").locate(url, None, Activity())
+    if any((local / name).is_file() for name in ADAPTER_WEIGHTS):
+        return Downloads(root, "download").locate(url, None, Activity(), AdapterLayout())
+    return local

@@ -1,4 +1,4 @@
-"""Show what a checkpoint or an artifact holds, without running its code."""
+"""`weightsmith inspect`: show what a checkpoint or an artifact holds, without running its code."""
 
 import argparse
 import json
@@ -19,15 +19,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the report on one file, as text or as JSON."""
     from weightsmith.cli.arguments import located
     from weightsmith.cli.progress import progress
-    from weightsmith.inspection.inspect import inspect
-    from weightsmith.inspection.inspect_text import render_inspection
+    from weightsmith.inspection.inspect import inspect, render_inspection
 
     with progress("inspect") as activity, located(arguments.file, activity) as (path, name):
         activity.set("reading")
         report = inspect(path, arguments.stats, arguments.weights, arguments.member) | {"path": name}
+    # The temporary folder of a download is left out.
     if name != str(path) and "files" in report:
         report["files"] = [os.path.basename(file) for file in report["files"]]
-    print(json.dumps(report, indent=2) if arguments.json else render_inspection(report, arguments.all))
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(render_inspection(report, arguments.all))
     return 0

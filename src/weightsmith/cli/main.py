@@ -1,4 +1,4 @@
-"""Chooses the subcommand, and turns a user's mistake into one message."""
+"""The entry point of `weightsmith`: it runs the subcommand, and turns a mistake into one message."""
 
 import argparse
 import atexit
@@ -13,7 +13,7 @@ from typing import NoReturn
 import weightsmith
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import collect_seldom
-from weightsmith.signals import Terminated, discard_output, unwinding_on_signals
+from weightsmith.signals import Terminated, discard_output, raise_on_signals
 
 COMMANDS = {
     "init": "make a project here, with a recipe fitted to a checkpoint",
@@ -31,35 +31,40 @@ COMMANDS = {
 }
 # The exit status for a user's mistake. Status 1 means "no": files differ, or a release is wrong.
 MISTAKE = 2
+# What a shell reports for a process that SIGINT or SIGPIPE has ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    """Run the command with these arguments, or with those of the process, and return its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with unwinding_on_signals():
+        with raise_on_signals():
             try:
-                return _run(words)
+                return _run(list(argv))
             finally:
                 sys.stdout.flush()
     except BrokenPipeError:
         # The reader has gone, as with `| head`, and Python would flush the output again at exit.
         discard_output(sys.stdout)
         discard_output(sys.stderr)
-        return 141
+        return _BROKEN_PIPE
     except (WeightsmithError, OSError, MemoryError) as error:
-        from weightsmith.engine.failures import failure_message
+        from weightsmith.engine.results import failure_message
 
         print(f"error: {failure_message(error)}", file=sys.stderr)
         return MISTAKE
     except Terminated as signal:
         return signal.status
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except Exception as error:
-        from weightsmith.engine.failures import failure_log
+        from weightsmith.engine.results import failure_log
 
         # Print the traceback as Python would, but hide the secrets of any URL in it.
         print(failure_log(error), end="", file=sys.stderr)
@@ -68,7 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int:
     if not words or words[0] not in COMMANDS:
-        _overview().parse_args(words or ["--help"])
+        # This prints the help, the version or an error, and exits.
+        _overview_parser().parse_args(words or ["--help"])
     # We never call BLAS, and starting its threads is a good part of a short command's time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     collect_seldom()
@@ -82,13 +88,15 @@ def _run(words: list[str]) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Hides the secrets of any URL that an error message quotes."""
+
     def error(self, message: str) -> NoReturn:
         from weightsmith.storage.urls import redact
 
         super().error(redact(message))
 
 
-def _overview() -> argparse.ArgumentParser:
+def _overview_parser() -> argparse.ArgumentParser:
     parser = _Parser("weightsmith", description="Make for model weights. To build, run doit.")
     parser.add_argument("--version", action="version", version=f"weightsmith {weightsmith.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)

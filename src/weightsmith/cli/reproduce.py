@@ -1,4 +1,4 @@
-"""weightsmith reproduce DIR [OVERRIDE...] [--project DIR] [--keep DIR] [--hash-seed N] [--json]"""
+"""`weightsmith reproduce`: build a release afresh, and compare the bytes."""
 
 import argparse
 import contextlib
@@ -8,23 +8,19 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from weightsmith.engine.project.project import Project, find_root
 from weightsmith.errors import WeightsmithError
-from weightsmith.release.manifest import json_bytes, release_around
-from weightsmith.release.reproduce.rebuild import (
-    Rebuilt,
-    Reproduction,
-    another_hash_seed,
-    is_about_toolchains,
-)
+from weightsmith.release.manifest import Release, json_bytes, release_around
+from weightsmith.release.reproduce.plans import is_about_toolchains
+from weightsmith.release.reproduce.rebuild import RebuiltRecipe, Reproduction, another_hash_seed
 from weightsmith.release.verify.folder import verify_files
+from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.tasks.embedded import open_project
 from weightsmith.text import escape_controls
 
-_GOOD = ("identical", "equivalent")
-_TALLIED = {"differs": "different"}
+_GOOD_VERDICTS = ("identical", "equivalent")
+# How a verdict is written after a count, where that is another word.
+_COUNTED_AS = {"differs": "different"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,58 +40,69 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    seed = another_hash_seed() if arguments.hash_seed is None else arguments.hash_seed
+    """Rebuild the release and print the verdicts. Returns 1 unless all of it was reproduced."""
+    seed = arguments.hash_seed
+    if seed is None:
+        seed = another_hash_seed()
     if not 0 <= seed < 2**32:
         raise WeightsmithError(f"--hash-seed must be from 0 to {2**32 - 1}")
-    verified = verify_files(arguments.folder)
-    if verified.problems or verified.release is None:
-        problems = "".join(f"\n  {problem}" for problem in verified.problems)
-        raise WeightsmithError(
-            f"{arguments.folder} is damaged, so there is nothing to compare with:{problems}"
-        )
-    folder, keep = arguments.folder.resolve(), arguments.keep and arguments.keep.resolve()
-    project = _project(arguments.project, folder, list(filter(is_about_toolchains, arguments.overrides)))
+    release = _verified_release(arguments.folder)
+    # Resolved first, because opening the project changes the working directory.
+    folder = arguments.folder.resolve()
+    keep = arguments.keep.resolve() if arguments.keep else None
+    os.chdir(_project_root(arguments.project, folder))
+    project = open_project([text for text in arguments.overrides if is_about_toolchains(text)])
+
     results = []
-    with _scratch(keep, project) as scratch:
-        reproduction = Reproduction(verified.release, folder, project, scratch, arguments.overrides)
+    with _scratch_folder(keep, project) as scratch:
+        reproduction = Reproduction(release, folder, project, scratch, arguments.overrides)
         if not arguments.json:
             print(f"rebuilding {arguments.folder} without a cache, with hash seed {seed}", flush=True)
         for result in reproduction.rebuild(seed):
             results.append(result)
             if not arguments.json:
-                print(*map(escape_controls, _lines(result, has_logs=bool(keep))), sep="\n", flush=True)
-        documents = reproduction.changed_documents()
-    counts = Counter(artifact.verdict for result in results for artifact in result.artifacts)
-    is_good = not documents and all(verdict in _GOOD for verdict in counts)
+                lines = _recipe_lines(result, has_logs=keep is not None)
+                print(*map(escape_controls, lines), sep="\n", flush=True)
+        changed_documents = reproduction.changed_documents()
+
+    is_reproduced = not changed_documents and all(_is_reproduced(result) for result in results)
     if arguments.json:
-        data = {"reproduced": is_good, "hash_seed": seed, "documents": documents, "models": results}
-        print(json_bytes(msgspec.to_builtins(data)).decode(), end="")
+        data = {
+            "reproduced": is_reproduced,
+            "hash_seed": seed,
+            "documents": changed_documents,
+            "models": results,
+        }
+        print(json_bytes(data).decode(), end="")
     else:
-        for name in documents or ():
-            print(f"{'differs':10}  {name}  it is not what the artifacts and their inputs give")
-        if documents is None:
-            print("the report, card and provenance were not compared: Weightsmith or Matplotlib has changed")
-        tally = ", ".join(f"{count} {_TALLIED.get(verdict, verdict)}" for verdict, count in counts.items())
-        print(f"{'reproduced' if is_good else 'NOT reproduced'}: {tally}")
-    return int(not is_good)
+        _print_summary(results, changed_documents, is_reproduced)
+    return int(not is_reproduced)
 
 
-def _project(given: Path | None, release: Path, overrides: list[str]) -> Project:
-    for start in [given] if given else [Path.cwd(), release]:
-        with contextlib.suppress(WeightsmithError):
-            if start.is_dir():
-                os.chdir(find_root(start))
-                break
-    else:
-        raise WeightsmithError(
-            f"reproducing needs the sources and the model's code, and there is no dodo.py in or above "
-            f"{given or 'this folder or the release'}. Name the project with --project."
-        )
-    return open_project(overrides)
+def _verified_release(folder: Path) -> Release:
+    verified = verify_files(folder)
+    if verified.problems or verified.release is None:
+        problems = "".join(f"\n  {problem}" for problem in verified.problems)
+        raise WeightsmithError(f"{folder} is damaged, so there is nothing to compare with:{problems}")
+    return verified.release
+
+
+def _project_root(given: Path | None, release: Path) -> Path:
+    """The project around --project, or else around the working directory or the release."""
+    starts = [given] if given else [Path.cwd(), release]
+    for start in starts:
+        if start.is_dir():
+            with contextlib.suppress(WeightsmithError):
+                return find_root(start)
+    raise WeightsmithError(
+        f"reproducing needs the sources and the model's code, and there is no dodo.py in or above "
+        f"{given or 'this folder or the release'}. Name the project with --project."
+    )
 
 
 @contextlib.contextmanager
-def _scratch(keep: Path | None, project: Project) -> Iterator[Path]:
+def _scratch_folder(keep: Path | None, project: Project) -> Iterator[Path]:
+    """The empty folder to build in: that of --keep, or else a temporary one."""
     if keep is None:
         with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
             yield Path(folder)
@@ -104,22 +111,50 @@ def _scratch(keep: Path | None, project: Project) -> Iterator[Path]:
         raise WeightsmithError(f"--keep: {keep} is not empty. Name a new folder.")
     if release_around(keep) or keep.is_relative_to(project.artifacts_dir.resolve()):
         raise WeightsmithError(f"--keep: {keep} is inside a release or the project's artifacts")
+    for name in ("recipes", "conf", STATE_FOLDER):
+        if keep.is_relative_to((project.root / name).resolve()):
+            raise WeightsmithError(f"--keep: {keep} is inside {name}, which Weightsmith uses itself")
     keep.mkdir(parents=True, exist_ok=True)
     yield keep
 
 
-def _lines(result: Rebuilt, has_logs: bool) -> Iterator[str]:
+def _is_reproduced(result: RebuiltRecipe) -> bool:
+    return all(artifact.verdict in _GOOD_VERDICTS for artifact in result.artifacts)
+
+
+def _recipe_lines(result: RebuiltRecipe, has_logs: bool) -> list[str]:
+    """Each artifact's verdict, and then what has changed and what else could explain a difference."""
+    lines = []
     for artifact in result.artifacts:
-        yield f"{artifact.verdict:10}  {artifact.task}"
-        yield from (f"{'':14}{line}" for line in artifact.lines if has_logs or not line.startswith("log: "))
-    is_good = all(artifact.verdict in _GOOD for artifact in result.artifacts)
-    yield from (f"{'note' if is_good else 'because':10}  {result.name}: {each}" for each in result.changes)
-    if not is_good:
-        yield from (f"{'perhaps':10}  {result.name}: {hint}" for hint in result.hints)
-        if not (result.changes or result.hints) and any(
-            artifact.verdict == "differs" for artifact in result.artifacts
-        ):
-            yield (
-                f"{'perhaps':10}  {result.name}: the recorded inputs and libraries are the same, so look for "
-                "code that loops over a set, or reads the clock or a file that can't be seen"
-            )
+        lines.append(f"{artifact.verdict:10}  {artifact.task}")
+        lines += [f"{'':14}{line}" for line in artifact.lines if has_logs or not line.startswith("log: ")]
+
+    def labelled(label: str, texts: list[str]) -> list[str]:
+        return [f"{label:10}  {result.name}: {text}" for text in texts]
+
+    if _is_reproduced(result):
+        return lines + labelled("note", result.changes)
+    hints = result.hints
+    has_difference = any(artifact.verdict == "differs" for artifact in result.artifacts)
+    if has_difference and not result.changes and not hints:
+        hints = [
+            "the recorded inputs and libraries are the same, so look for code that loops over a set, or "
+            "reads the clock or a file that can't be seen"
+        ]
+    return lines + labelled("because", result.changes) + labelled("perhaps", hints)
+
+
+def _print_summary(
+    results: list[RebuiltRecipe], changed_documents: list[str] | None, is_reproduced: bool
+) -> None:
+    if changed_documents is None:
+        print("the report, card and provenance were not compared: Weightsmith or Matplotlib has changed")
+    else:
+        for name in changed_documents:
+            print(f"{'differs':10}  {name}  it is not what the artifacts and their inputs give")
+    counts = Counter(artifact.verdict for result in results for artifact in result.artifacts)
+    tally = ", ".join(f"{count} {_COUNTED_AS.get(verdict, verdict)}" for verdict, count in counts.items())
+    if is_reproduced:
+        print(f"reproduced: {tally}")
+    else:
+        print(f"NOT reproduced: {tally}")

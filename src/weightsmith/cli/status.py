@@ -1,14 +1,16 @@
-"""weightsmith status [TASK...] [OVERRIDE...] [--json]"""
+"""`weightsmith status`: show which artifacts are stale, and why."""
 
 import argparse
-import dataclasses
 import json
 
-from weightsmith.checks.warnings import describe
-from weightsmith.engine.staleness.status import statuses
+import msgspec
+
+from weightsmith.cli.arguments import split_tasks_and_overrides
+from weightsmith.engine.staleness.status import Status, statuses
 from weightsmith.tasks.embedded import open_project
 from weightsmith.text import escape_controls
 
+# What follows the reason, by what the next build would do.
 _OUTLOOK = {"restore": " (can be restored)", "check": " (only its checks will run)", "fail": " (will fail)"}
 
 
@@ -25,18 +27,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    project = open_project([word for word in arguments.words if "=" in word])
-    tasks = [word for word in arguments.words if "=" not in word]
-    found = list(statuses(project, project.select(tasks) if tasks else project.default_plans()))
-    stale = sum(status.stale for status in found)
+    """Print each artifact's status. Returns 1 if one is stale and --exit-code is given."""
+    tasks, overrides = split_tasks_and_overrides(arguments.words)
+    project = open_project(overrides)
+    plans = project.select(tasks) if tasks else project.default_plans()
+    results = list(statuses(project, plans))
     if arguments.json:
-        print(json.dumps([dataclasses.asdict(each) | {"reason": each.reason} for each in found], indent=1))
+        data = [msgspec.to_builtins(status) | {"reason": status.reason} for status in results]
+        print(json.dumps(data, indent=1))
     else:
-        width = max((len(status.task) for status in found), default=0)
-        for status in found:
-            word = "stale" if status.stale else "fresh"
-            print(f"{word}  {status.task:{width}}  {status.reason}{_OUTLOOK.get(status.action, '')}".rstrip())
-            for warning in status.warnings:
-                print(f"warning  {status.task}  {escape_controls(describe(warning))}")
-        print(f"{stale} of {len(found)} stale")
-    return int(bool(stale) and arguments.exit_code)
+        _print_table(results)
+    return int(arguments.exit_code and any(status.stale for status in results))
+
+
+def _print_table(results: list[Status]) -> None:
+    width = max((len(status.task) for status in results), default=0)
+    for status in results:
+        word = "stale" if status.stale else "fresh"
+        print(f"{word}  {status.task:{width}}  {status.reason}{_OUTLOOK.get(status.action, '')}".rstrip())
+        for warning in status.warnings:
+            print(f"warning  {status.task}  {escape_controls(str(warning))}")
+    print(f"{sum(status.stale for status in results)} of {len(results)} stale")

@@ -1,29 +1,30 @@
-"""weightsmith tune RECIPE:ARTIFACT [OVERRIDE...] --for size|latency [--minutes N] [--json]"""
+"""`weightsmith tune`: find an artifact's smallest or fastest options that pass its check."""
 
 import argparse
 import contextlib
 import json
 import math
 import shlex
-import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from weightsmith.bench.candidates import best_of, overrides, recipe_lines, unbeaten
 from weightsmith.bench.messages import Candidate, Note
-from weightsmith.bench.process import holding
+from weightsmith.bench.process import locked_project
 from weightsmith.bench.tune import tune
-from weightsmith.cli.progress import progress
+from weightsmith.cli.progress import print_message, progress
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.findings import warnings_in
 from weightsmith.formats.search_space import Goal
 from weightsmith.release.overview import figure, percent
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
-from weightsmith.text import escape_controls, table
-from weightsmith.units import counted, format_milliseconds, format_size
+from weightsmith.text import counted, escape_controls, format_milliseconds, format_size, table
+
+# Why a search was cut short.
+StopReason = Literal["minutes", "interrupted", "failed"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,130 +38,159 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Search and print the result. Returns 1 if nothing passes or the search fails, and 130 on Ctrl-C."""
     if not 0 < arguments.minutes < 1e6:
         raise WeightsmithError("--minutes must be a number above 0")
     deadline = time.monotonic() + 60 * arguments.minutes
     project = open_project(arguments.overrides)
-    plan = _plan(project, arguments.task)
+    plan = _only_plan(project, arguments.task)
     candidates, stopped = _search(project, plan, arguments.goal, deadline)
     best = best_of(candidates, arguments.goal)
     if arguments.json:
-        data: dict[str, Any] = {"candidates": [_as_data(plan, each) for each in candidates]}
-        print(json.dumps(data | {"best": best and _as_data(plan, best), "stopped": stopped}, indent=1))
+        _print_json(plan, candidates, best, stopped)
     else:
-        lines = _result(project, plan, candidates, best, arguments.goal)
+        lines = _table_lines(candidates, best, arguments.goal)
+        if best is not None:
+            lines += _advice_lines(project, plan, best)
         print(*(escape_controls(line) for line in lines), sep="\n")
     if best is None:
-        _say(f"nothing passes the check of {plan.task}, of {counted(len(candidates), 'candidate')} tried")
-    return 130 if stopped == "interrupted" else int(best is None or stopped == "failed")
+        tried = counted(len(candidates), "candidate")
+        print_message(f"nothing passes the check of {plan.task}, of {tried} tried")
+    if stopped == "interrupted":
+        return 130
+    return int(best is None or stopped == "failed")
 
 
-def _plan(project: Project, task: str) -> Plan:
-    found = [recipe.plans[name] for recipe, name in project.matching(task)]
-    if not found:
+def _only_plan(project: Project, task: str) -> Plan:
+    plans = [recipe.plans[name] for recipe, name in project.matching(task)]
+    if not plans:
         raise project.unknown_task(task)
-    if len(found) > 1:
-        raise WeightsmithError(
-            f"tune takes one artifact. Name one of {listing([each.task for each in found])}."
-        )
-    return found[0]
+    if len(plans) > 1:
+        tasks = [plan.task for plan in plans]
+        raise WeightsmithError(f"tune takes one artifact. Name one of {listing(tasks)}.")
+    return plans[0]
 
 
-def _search(project: Project, plan: Plan, goal: Goal, deadline: float) -> tuple[list[Candidate], str | None]:
-    """The candidates, and why the search was cut short if it was."""
-    found: dict[str, Candidate] = {}
+def _search(
+    project: Project, plan: Plan, goal: Goal, deadline: float
+) -> tuple[list[Candidate], StopReason | None]:
+    """Run the search and print its progress. Returns the candidates, and why it was cut short if it was."""
+    candidates: dict[str, Candidate] = {}
+    stopped: StopReason | None = None
     try:
         with (
-            holding(project),
+            locked_project(project),
             progress(plan.task) as activity,
             contextlib.closing(tune(project, plan, goal, deadline, activity)) as replies,
         ):
             for reply in replies:
                 if isinstance(reply, Note):
-                    _say(f"note    {reply.text}")
+                    print_message(f"note    {reply.text}")
                     continue
-                if (key := json.dumps([reply.label, reply.changes])) not in found:
-                    _say(_progress_line(reply))
-                found[key] = reply
-        return list(found.values()), None
+                # A candidate that comes again, with more figures, replaces the earlier one.
+                key = json.dumps([reply.label, reply.changes])
+                if key not in candidates:
+                    print_message(_progress_line(reply))
+                candidates[key] = reply
     except TimeoutError:
-        _say("the time is up (see --minutes), so this is the best so far")
-        return list(found.values()), "minutes"
+        print_message("the time is up (see --minutes), so this is the best so far")
+        stopped = "minutes"
     except KeyboardInterrupt:
-        _say("interrupted, so this is the best so far")
-        return list(found.values()), "interrupted"
+        print_message("interrupted, so this is the best so far")
+        stopped = "interrupted"
     except WeightsmithError as error:
-        if len(found) < 2:
+        if len(candidates) < 2:
             raise
-        _say(f"error: {error}\nthis is the best so far")
-        return list(found.values()), "failed"
+        print_message(f"error: {error}\nthis is the best so far")
+        stopped = "failed"
+    return list(candidates.values()), stopped
 
 
 def _progress_line(candidate: Candidate) -> str:
-    size = format_size(candidate.size) if candidate.size else ""
-    figures = ", ".join(filter(None, [size, _figures(candidate)]))
-    reason = candidate.reason.partition("\n")[0]
-    return f"{'passes' if candidate.passes else 'fails ':6}  {candidate.label}  {figures}" + (
-        reason and f": {reason}"
-    )
+    figures = _figures(candidate)
+    if candidate.size:
+        figures.insert(0, format_size(candidate.size))
+    line = f"{_verdict(candidate):6}  {candidate.label}  {', '.join(figures)}"
+    if reason := candidate.reason.partition("\n")[0]:
+        line += f": {reason}"
+    return line
 
 
-def _result(
-    project: Project, plan: Plan, candidates: list[Candidate], best: Candidate | None, goal: Goal
-) -> Iterator[str]:
-    rows = [
-        [
-            "best" if each is best else "passes" if each.passes else "fails",
-            format_size(each.size or 0),
-            format_milliseconds(each.median_ms) if each.median_ms else "",
-            _figures(each),
-            each.label,
-        ]
-        for each in unbeaten(candidates, goal)
-    ]
-    if rows:
-        yield from ["", *table([["", "size", "median", "measured", "candidate"], *rows], (1, 2), ""), ""]
-    if best is None:
-        return
+def _table_lines(candidates: list[Candidate], best: Candidate | None, goal: Goal) -> list[str]:
+    """A table of the candidates that no other one beats, between blank lines."""
+    rows = []
+    for candidate in unbeaten(candidates, goal):
+        verdict = "best" if candidate is best else _verdict(candidate)
+        median = format_milliseconds(candidate.median_ms) if candidate.median_ms else ""
+        size = format_size(candidate.size or 0)
+        rows.append([verdict, size, median, ", ".join(_figures(candidate)), candidate.label])
+    if not rows:
+        return []
+    header = ["", "size", "median", "measured", "candidate"]
+    return ["", *table([header, *rows], right=(1, 2), indent=""), ""]
+
+
+def _advice_lines(project: Project, plan: Plan, best: Candidate) -> list[str]:
+    """How to give the artifact the best candidate's options."""
+    lines = []
     if best.confirmed:
         samples = counted(best.checks["outputs"]["samples"], "sample")
-        yield f"The best also passes on {samples} that the search never saw."
+        lines.append(f"The best also passes on {samples} that the search never saw.")
     if not best.changes:
-        yield f"{plan.task} has these options already."
-        return
+        return [*lines, f"{plan.task} has these options already."]
     stem = project.recipes_named(plan.job.recipe)[0].stem
-    yield f"In {project.files[stem]}, set these keys of artifacts.{plan.job.name}:"
-    yield from ["", *(f"    {line}" for line in recipe_lines(best)), ""]
-    words = [plan.task, *(each.text for each in project.overrides), *overrides(plan.job, best)]
-    yield f"Or try it with: doit {redact(shlex.join(words))}"
+    words = [plan.task, *(override.text for override in project.overrides), *overrides(plan.job, best)]
+    return [
+        *lines,
+        f"In {project.files[stem]}, set these keys of artifacts.{plan.job.name}:",
+        "",
+        *(f"    {line}" for line in recipe_lines(best)),
+        "",
+        f"Or try it with: doit {redact(shlex.join(words))}",
+    ]
 
 
-def _figures(candidate: Candidate) -> str:
-    checks, words = candidate.checks, []
+def _verdict(candidate: Candidate) -> str:
+    if candidate.passes:
+        return "passes"
+    return "fails"
+
+
+def _figures(candidate: Candidate) -> list[str]:
+    """What its checks measured and warned of, in a few words each."""
+    checks = candidate.checks
+    figures = []
     if candidate.error is not None and math.isfinite(candidate.error):
-        words.append(f"error {figure(float(candidate.error))}")
-    if "top1" in checks:
-        words.append(f"top-1 {percent(checks['top1']['agreement'])}")
-    if "accuracy" in checks:
-        words.append(
-            f"accuracy {percent(checks['accuracy']['source'])} → {percent(checks['accuracy']['artifact'])}"
-        )
-    if "metric" in checks:
-        words.append(
-            f"metric {figure(checks['metric']['source'], 4)} → {figure(checks['metric']['artifact'], 4)}"
-        )
-    return ", ".join([*words, *(f"warning {each['code']}" for each in checks.get("warnings", ()))])
+        figures.append(f"error {figure(float(candidate.error))}")
+    if top1 := checks.get("top1"):
+        figures.append(f"top-1 {percent(top1['agreement'])}")
+    if accuracy := checks.get("accuracy"):
+        figures.append(f"accuracy {percent(accuracy['source'])} → {percent(accuracy['artifact'])}")
+    if metric := checks.get("metric"):
+        figures.append(f"metric {figure(metric['source'], 4)} → {figure(metric['artifact'], 4)}")
+    figures += [f"warning {warning.code}" for warning in warnings_in(checks)]
+    return figures
+
+
+def _print_json(
+    plan: Plan, candidates: list[Candidate], best: Candidate | None, stopped: StopReason | None
+) -> None:
+    best_data = None if best is None else _as_data(plan, best)
+    data = {
+        "candidates": [_as_data(plan, candidate) for candidate in candidates],
+        "best": best_data,
+        "stopped": stopped,
+    }
+    print(json.dumps(data, indent=1))
 
 
 def _as_data(plan: Plan, candidate: Candidate) -> dict[str, Any]:
     return {
         "overrides": overrides(plan.job, candidate),
-        **{
-            key: getattr(candidate, key)
-            for key in ("size", "median_ms", "checks", "passes", "confirmed", "reason")
-        },
+        "size": candidate.size,
+        "median_ms": candidate.median_ms,
+        "checks": candidate.checks,
+        "passes": candidate.passes,
+        "confirmed": candidate.confirmed,
+        "reason": candidate.reason,
     }
-
-
-def _say(text: str) -> None:
-    print(escape_controls(text, keep="\n"), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""weightsmith verify DIR [--key FILE] [--signature FILE] [--json]"""
+"""`weightsmith verify`: check a release against its manifest and its signature."""
 
 import argparse
 import dataclasses
@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 
 from weightsmith.release.verify.folder import verify_release
-from weightsmith.units import counted
+from weightsmith.text import counted
 
-_SIGNATURES = {
+_SIGNATURE_TEXTS = {
     "absent": "It is not signed.",
     "unchecked": "Its signature was NOT checked: that needs Weightsmith's 'signing' extra.",
     "valid": "Its signature fits the key that came with it ({}).\n"
@@ -25,11 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the problems, or that the release is intact. Returns 1 if there are problems."""
     result = verify_release(arguments.folder, arguments.key, arguments.signature)
     if arguments.json:
+        version = result.release.version if result.release else None
         data = {
             "ok": not result.problems,
-            "version": result.release.version if result.release else None,
+            "version": version,
             "files": result.files,
             "signature": result.signature,
             "fingerprint": result.fingerprint,
@@ -41,5 +43,5 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{arguments.folder} fails: {counted(len(result.problems), 'problem')}")
     else:
         print(f"{arguments.folder} is intact: {counted(result.files, 'file')} match its manifest.")
-        print(_SIGNATURES[result.signature].format(f"SHA-256 {result.fingerprint}"))
+        print(_SIGNATURE_TEXTS[result.signature].format(f"SHA-256 {result.fingerprint}"))
     return int(bool(result.problems))

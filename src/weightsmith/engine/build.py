@@ -1,82 +1,312 @@
-"""Bringing one artifact up to date by the least work: none, a restore, the checks alone, or a build."""
+"""Bringing one artifact up to date with the least work.
 
-from collections.abc import Collection, Sequence
+1. Look for an earlier result with the same facts, in the artifact's record and in the cache.
+2. If there is one, restore its files, and run its checks again if they no longer hold. Otherwise run the job,
+   in this process, in a worker or on a cluster.
+3. Make sure that no input has changed meanwhile. If one has, builder.py starts again.
+4. Cache the result, move its files into the artifacts folder, and record what it was made from.
+"""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.dispatch import Dispatch, Executor
+from weightsmith.engine.cache import repeats_a_secret
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.facts import CHANGED, name_of, path_name
-from weightsmith.engine.failures import InputChangedError, failure_message
-from weightsmith.engine.guard import Guard
+from weightsmith.engine.inputs import InputStamps
 from weightsmith.engine.project.plan import Plan
-from weightsmith.engine.publication import Publication
-from weightsmith.engine.results import ShownResult
-from weightsmith.engine.run.workers import JobFailedError
-from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.engine.publish.guard import OverwriteGuard
+from weightsmith.engine.publish.manifest import describe_files
+from weightsmith.engine.records import Record, Snapshot, files_digest
+from weightsmith.engine.results import InputChangedError, Outcome, Result, ShownResult, failure_message
+from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
+from weightsmith.engine.run.process import JobFailedError
+from weightsmith.engine.staleness.assessment import Assessment
+from weightsmith.engine.staleness.context import BuildContext
+from weightsmith.engine.staleness.reasons import in_brief
+from weightsmith.findings import Finding, refuse_warnings, warnings_in
 from weightsmith.schema.job import Job
+from weightsmith.storage.atomic import sync_contents
 from weightsmith.storage.digests import digest_file
+from weightsmith.storage.ownership import discard
+from weightsmith.storage.paths import portable_path
 from weightsmith.storage.store import copy_file, make_executable
+from weightsmith.text import escape_controls
+from weightsmith.threads import parallel_map, threads_for
+from weightsmith.tracking.facts import CHANGED, Facts, kind_of, name_of, path_name
+
+# Given a task and paths that it reads, runs the tasks that make them. Returns whether one is new to it.
+MakeFirst = Callable[[str, Iterable[str]], bool]
+
+# How a result came about.
+_Work = Literal["built", "checked", "restored"]
 
 
-class Attempt:
+class Executor(Protocol):
+    """Runs jobs in other processes: local workers, or a cluster."""
+
+    def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput:
+        """Run one job, and leave its files in the request's staging folder."""
+
+    def take_findings(self) -> list[Finding]:
+        """The warnings about the run that have come up since the last call."""
+
+    def retire(self) -> None:
+        """Forget loaded code and models, because their files have changed."""
+
+    def close(self) -> None:
+        """End the workers, and any job that is still running."""
+
+
+class BuildAttempt:
+    """One attempt to bring one artifact up to date. Its inputs are opened and stamped once."""
+
     def __init__(
         self,
         context: BuildContext,
         executor: Executor,
+        make_first: MakeFirst,
         plan: Plan,
         activity: Activity,
         siblings: Sequence[Job],
-        log: Path,
         self_updating: Collection[str],
     ) -> None:
-        """`self_updating` names the inputs that changed during each earlier attempt, if this is the last."""
-        self._context, self._activity = context, activity
-        self._assessment = assessment = Assessment(context, plan, activity)
-        known = (name_of(key) for key in assessment.dependencies.expected if key.startswith("updates:"))
-        assessment.dependencies.self_updating = {*self_updating, *known}
-        guard = Guard(context, assessment.dependencies, siblings)
-        self._dispatch = Dispatch(context, assessment.dependencies, guard, executor, activity, log)
-        self._publish = Publication(context, assessment, guard, activity).publish
+        """`siblings` are the recipe's artifacts. `self_updating` names inputs that the job itself changes."""
+        self._context = context
+        self._executor = executor
+        self._make_first = make_first
+        self._plan = plan
+        self._job = plan.job
+        self._activity = activity
+        self._siblings = siblings
+
+        self._inputs = context.inputs_of(plan, activity)
+        self._assessment = Assessment(context, self._inputs, activity)
+        self._dependencies = self._assessment.dependencies
+        self._tracked = self._assessment.tracked
+        self._guard = OverwriteGuard(context.project.root, context.project.artifacts_dir, plan.job, siblings)
+
+        record = self._assessment.record
+        self._last_found: Facts = record.entry.found if record else {}
+        known_to_update = [name_of(key) for key in self._last_found if key.startswith("updates:")]
+        self._self_updating = {*self_updating, *known_to_update}
 
     def run(self) -> ShownResult:
+        """Restore, check or build the artifact. Raises InputChangedError if it is worth trying again."""
         try:
-            return self._reuse_or_build()
+            return self._reuse() or self._build()
         except InputChangedError:
             raise
         except Exception as error:
-            # An input that is missing, or that someone is still writing, may be why it failed.
-            dependencies = self._assessment.dependencies
-            found = error.found if isinstance(error, JobFailedError) else {}
-            was_remade = self._context.make_first(dependencies.plan.task, dependencies.paths_in(found))
-            changed = dependencies.changed() + [path_name(key) for key in found if found[key] == CHANGED]
-            if changed or was_remade:
-                last = f"\nThe last attempt said: {failure_message(error)}"
-                raise InputChangedError(changed, last, was_remade) from None
+            self._raise_if_inputs_explain(error)
             raise
 
-    def _reuse_or_build(self) -> ShownResult:
-        for entry, is_checked in () if self._context.afresh else self._assessment.reusable():
+    def _reuse(self) -> ShownResult | None:
+        """Publish the first earlier result whose files can be found. None if there is none."""
+        if self._context.afresh:
+            return None
+        for entry, is_checked in self._assessment.reusable():
             with self._context.folder.staging() as staged:
-                if is_checked and not self._assessment.damage(entry):
+                is_in_place = is_checked and not self._assessment.damage(entry)
+                if not is_in_place and not self._restore(entry, staged):
+                    continue
+                if is_checked:
                     return self._publish(entry, staged, "restored")
-                if self._restore(entry, staged):
-                    if is_checked:
-                        return self._publish(entry, staged, "restored")
-                    return self._publish(self._dispatch.run(staged, entry), staged, "checked")
+                return self._publish(self._check_again(entry, staged), staged, "checked")
+        return None
+
+    def _build(self) -> ShownResult:
         with self._context.folder.staging() as staged:
-            return self._publish(self._dispatch.run(staged, None), staged, "built")
+            output = self._run_job(staged, details=None)
+            return self._publish(self._entry_of(output, staged), staged, "built")
+
+    # Getting a checked result into the staging folder.
 
     def _restore(self, entry: Entry, staged: Path) -> bool:
-        """Stage the entry's files, from the artifacts folder or the cache. Says whether all were found."""
+        """Stage the entry's files, from the artifacts folder or the cache. Returns whether all were found."""
         self._activity.set("restoring")
         for file in entry.files:
             target = staged / file.path
+            is_intact = False
             if copy := self._assessment.published_copy(entry, file):
                 copy_file(copy, target)
-            is_intact = copy is not None and digest_file(target) == file.blake3
-            if not is_intact and not self._context.cache.fetch(file, target, self._activity.warnings.append):
+                is_intact = digest_file(target) == file.blake3
+            if not is_intact and not self._context.cache.fetch(file, target, self._activity.warn):
                 return False
             if file.executable:
                 make_executable(target)
         return True
+
+    def _check_again(self, restored: Entry, staged: Path) -> Entry:
+        """Run only the checks on a restored result, and return it with their new outcome."""
+        return self._entry_of(self._run_job(staged, restored.details), staged, restored)
+
+    def _run_job(self, staged: Path, details: dict[str, Any] | None) -> JobOutput:
+        """Write and check the artifact. With `details`, its files are staged, and only the checks run."""
+        project = self._context.project
+        stamps = self._dependencies.stamp_inputs()
+        self._guard.refuse_overwrites([self._job.file], stamps.files)
+
+        needs_executor = self._plan.needs_worker or project.settings.project.cluster.address
+        # A job with members only copies other artifacts' files, which is done where they lie.
+        if needs_executor and not self._job.members:
+            request = self._inputs.request(
+                stamps, staged, project.log_file(self._job), details, expected=self._last_found
+            )
+            self._activity.set("starting a worker")
+            output = self._executor.run(request, self._activity.set)
+            self._activity.warnings += self._executor.take_findings()
+            return output
+
+        stage = "writing" if details is None else "checking"
+        self._inputs.show_reading(stage)
+        return execute(self._job, self._inputs.context(self._activity.set), staged, details)
+
+    def _entry_of(self, output: JobOutput, staged: Path, restored: Entry | None = None) -> Entry:
+        """A job's output with its facts. If it only checked `restored`, that one's files are kept."""
+        self._activity.set("hashing")
+        if restored:
+            build_found = restored.build_found
+        else:
+            build_found = self._tracked.from_worker(output.build_found, self._self_updating)
+        check_found = self._tracked.from_worker(output.check_found, self._self_updating)
+        build = self._dependencies.build_facts()
+        check = self._dependencies.check_facts()
+        files = restored.files if restored else describe_files(staged)
+        return Entry(
+            build=build,
+            build_found=build_found,
+            check=check,
+            check_found=check_found,
+            files=files,
+            details=output.details,
+            checks=output.checks,
+            dropped=output.dropped,
+            tensors=build.get("tensors:used") or output.tensors,
+            summary=output.summary,
+        )
+
+    # Making that result the artifact.
+
+    def _publish(self, entry: Entry, staged: Path, work: _Work) -> ShownResult:
+        """Cache, move in and record a result. `staged` holds its files, unless they are in place."""
+        context = self._context
+        stamps = self._confirm_inputs(entry)
+        self._activity.set("publishing")
+        self._guard.refuse_overwrites([file.path for file in entry.files], stamps.files)
+
+        reason = "asked to build afresh" if context.afresh else in_brief(self._assessment.reasons())
+        self._warn_of_untracked_reads(entry, reason)
+        manifest = self._assessment.manifest(entry)
+        needs_files = bool(self._assessment.damage(entry))
+        self._cache_and_sync(entry, staged, needs_files)
+        # The result is cached first, so that accepting the warning needs no new build.
+        if context.project.settings.project.strict:
+            refuse_warnings(entry.checks)
+
+        if not needs_files:
+            # The right bytes are there already, so whatever watches those files sees no change.
+            discard(staged)
+        needs_manifest = needs_files or not context.folder.has_manifest(self._job, manifest)
+        if needs_manifest:
+            record = self._assessment.record
+            old_files = record.entry.files if record else []
+            context.records.drop_snapshot(self._plan)
+            context.folder.publish(self._job, staged, entry.files, manifest, old_files, self._siblings)
+        self._save_record(entry, stamps)
+
+        outcome, reason = _outcome(work, reason, needs_files, needs_manifest)
+        return self._shown_result(entry, outcome, reason, rechecked=work == "checked" and not needs_files)
+
+    def _confirm_inputs(self, entry: Entry) -> InputStamps:
+        """The stamps of all that the result was made from. Raises if any of it has changed since."""
+        was_remade = self._make_first(self._job.task, self._tracked.paths(entry.found))
+        stamps = self._dependencies.stamp_inputs().merged(self._tracked.stamp(entry.found))
+        changed = [
+            *stamps.changed(self._inputs.folders),
+            *self._tracked.changed(entry.build_found),
+            *self._tracked.changed(entry.check_found),
+        ]
+        if changed:
+            raise InputChangedError(list(dict.fromkeys(changed)), was_remade=was_remade)
+        return stamps
+
+    def _warn_of_untracked_reads(self, entry: Entry, reason: str) -> None:
+        """Say why the job will run every time, unless the reason for this build says so already."""
+        for key in self._tracked.untracked(entry.found):
+            text = kind_of(key).change(name_of(key), None, None)
+            if text not in reason:
+                self._activity.warn("untracked-reads", f"{self._job.task}: {text}")
+
+    def _cache_and_sync(self, entry: Entry, staged: Path, needs_files: bool) -> None:
+        """Copy the staged files to the cache, and meanwhile flush them to disk if they will be published."""
+        steps: list[Callable[[], None]] = []
+        if os.listdir(staged) and not repeats_a_secret(self._job, entry, staged):
+            steps.append(functools.partial(self._context.cache.keep, entry, staged, self._activity.warn))
+        if needs_files:
+            steps.append(functools.partial(sync_contents, staged))
+        size = sum(file.size for file in entry.files)
+        parallel_map(operator.call, steps, threads_for([size], len(steps)))
+
+    def _save_record(self, entry: Entry, inputs: InputStamps) -> None:
+        """Record the published result, with the stamps that let the next build skip it."""
+        records = self._context.records
+        root = self._context.project.root
+        outputs = self._context.folder.stamps(self._job, entry.files)
+        stamps = inputs.all_paths | {portable_path(path, root): stamp for path, stamp in outputs.items()}
+        # No plan has an empty key, so such a snapshot is never taken for proof.
+        key = records.key(self._plan) if inputs.is_complete else ""
+        outside_root = str(root) if any(map(os.path.isabs, stamps)) else None
+        snapshot = Snapshot(
+            key=key,
+            stamps=stamps,
+            globs=inputs.globs,
+            ambient=inputs.ambient,
+            root=outside_root,
+            digest=files_digest(entry),
+            warnings=len(warnings_in(entry.checks)),
+            found=self._tracked.paths(entry.found),
+            is_remote=self._inputs.is_remote(),
+        )
+        record = Record(entry, self._assessment.tensors_digest(entry), self._dependencies.tensor_digests())
+        records.save(self._plan, record, snapshot)
+
+    def _shown_result(self, entry: Entry, outcome: Outcome, reason: str, rechecked: bool) -> ShownResult:
+        folder = self._context.recipe_folder(self._job)
+        files = tuple(folder / file.path for file in entry.files)
+        return ShownResult(
+            Result(self._job.task, outcome, reason, files, folder / self._plan.manifest_file),
+            rechecked=rechecked,
+            size=sum(file.size for file in entry.files),
+            source_size=self._inputs.source_size(),
+            checks=entry.checks,
+            summary=escape_controls(entry.summary),
+        )
+
+    # After a failure.
+
+    def _raise_if_inputs_explain(self, error: Exception) -> None:
+        """Raise InputChangedError if an input was still being written, or has only now been made."""
+        found = error.found if isinstance(error, JobFailedError) else {}
+        was_remade = self._make_first(self._job.task, self._tracked.paths(found))
+        changed = self._dependencies.stamps_so_far().changed(self._inputs.folders)
+        changed += [path_name(key) for key, value in found.items() if value == CHANGED]
+        if changed or was_remade:
+            raise InputChangedError(changed, failure_message(error), was_remade) from None
+
+
+def _outcome(work: _Work, reason: str, wrote_files: bool, wrote_manifest: bool) -> tuple[Outcome, str]:
+    """The outcome and the reason to report, from what was done and what that changed on disk."""
+    if work == "built":
+        if wrote_files:
+            return "built", reason
+        return "built", f"{reason}; same bytes"
+    if work == "checked" and not wrote_files:
+        return "fresh", reason
+    if wrote_manifest:
+        return "restored", reason
+    return "fresh", ""

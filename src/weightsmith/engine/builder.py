@@ -1,35 +1,36 @@
-"""Runs one command's jobs: it owns the workers, repeats a job whose inputs moved, and words its failure."""
+"""Running one command's jobs: it owns the workers, repeats a job whose inputs changed, and words failures."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from pathlib import Path
 
-from weightsmith.engine import cleanup as recovery
+from weightsmith.engine import cleanup
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.build import Attempt
-from weightsmith.engine.dispatch import Executor
-from weightsmith.engine.failures import InputChangedError, failure_log, failure_message
+from weightsmith.engine.build import BuildAttempt, Executor, MakeFirst
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.results import Result, ShownResult
+from weightsmith.engine.results import InputChangedError, Result, ShownResult, failure_log, failure_message
+from weightsmith.engine.run.messages import failure_cause
+from weightsmith.engine.run.process import JobFailedError
 from weightsmith.engine.run.workers import Workers
 from weightsmith.engine.sources.downloads import Network
-from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.errors import WeightsmithError
+from weightsmith.findings import Finding
 from weightsmith.memory import collect_seldom
 from weightsmith.schema.job import Job
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import portable_path
 from weightsmith.storage.secrets import Secrets
-from weightsmith.tensors.parallel import usable_cores
 from weightsmith.text import escape_controls
+from weightsmith.threads import usable_cores
 
-ATTEMPTS = 3
+_MOST_ATTEMPTS = 3
 
 
 class Builder:
-    """Use it while holding the project's lock. `build` may be called from `parallel` threads at once."""
+    """Builds artifacts. Use it while holding the project's lock, and close it afterwards."""
 
     def __init__(
         self,
@@ -37,94 +38,123 @@ class Builder:
         parallel: int = 1,
         afresh: bool = False,
         network: Network = "download",
-        make_first: Callable[[str, Iterable[str]], bool] | None = None,
+        make_first: MakeFirst = lambda task, paths: False,
     ) -> None:
-        """For `make_first`, see BuildContext."""
+        """`build` may be called from `parallel` threads at once. For `afresh`, see BuildContext."""
         collect_seldom()
-        self._context = BuildContext(project, max(1, usable_cores() // parallel), afresh, network)
-        if make_first:
-            self._context.make_first = make_first
-        # Jobs that are running, or that Ctrl-C cut short.
-        self._unsettled: set[str] = set()
-        self._executor: Executor = Workers(
-            parallel, project.state.scratch, project.settings.project.max_memory
-        )
-        if project.settings.project.cluster.address:
-            from weightsmith.engine.cluster.executor import Cluster
-
-            self._executor = Cluster(project)
-        recovery.note_unfinished(project)
+        threads = max(1, usable_cores() // parallel)
+        self._project = project
+        self._context = BuildContext(project, threads, afresh, network)
+        self._make_first = make_first
+        self._executor = _new_executor(project, parallel)
+        # The tasks that are running, or that Ctrl-C cut short.
+        self._unfinished: set[str] = set()
+        cleanup.note_unfinished(project)
 
     def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> ShownResult:
-        """Never raises for a failure of the job. `siblings` are the recipe's other artifacts."""
-        project = self._context.project
-        log = project.state.folder / "logs" / plan.job.recipe / f"{plan.job.name}.log"
-        secrets = Secrets(plan.job, project.settings)
-        self._unsettled.add(plan.task)
+        """Bring one artifact up to date. A failure of the job is returned as a result, and never raised.
+
+        `siblings` are the recipe's other artifacts, whose files it must not overwrite.
+        """
+        log = self._project.log_file(plan.job)
+        secrets = Secrets(plan.job, self._project.settings)
+        self._unfinished.add(plan.task)
         try:
-            if (report := self._if_still_fresh(plan, activity)) is None:
-                project.state.make_folder(log.parent)
+            shown = self._result_if_fresh(plan, activity)
+            if shown is None:
+                self._project.state.make_folder(log.parent)
                 discard(log)
-                report = self._build_until_settled(
-                    partial(Attempt, self._context, self._executor, plan, activity, siblings, log)
-                )
+                shown = self._build_until_stable(plan, activity, siblings)
         except Exception as error:
-            message = failure_message(error)
-            with contextlib.suppress(OSError), open(log, "a", encoding="utf-8", errors="replace") as file:
-                file.write(failure_log(error))
-                message += f"\nlog: {portable_path(log, project.root)}" if file.tell() else ""
-            report = ShownResult(Result(plan.task, "failed", message))
+            shown = self._failure(plan, error, log)
         finally:
             secrets.hide_in_file(log)
-        self._unsettled.discard(plan.task)
-        warnings = (escape_controls(secrets.hide(each), keep="\n\t") for each in activity.warnings)
+        self._unfinished.discard(plan.task)
+
+        warnings = [
+            Finding(warning.code, escape_controls(secrets.hide(warning.message), keep="\n\t"))
+            for warning in activity.warnings
+        ]
         return dataclasses.replace(
-            report,
-            result=dataclasses.replace(report.result, reason=secrets.hide(report.result.reason)),
-            summary=secrets.hide(report.summary),
+            shown,
+            result=dataclasses.replace(shown.result, reason=secrets.hide(shown.result.reason)),
+            summary=secrets.hide(shown.summary),
             seconds=activity.seconds,
             warnings=tuple(dict.fromkeys(warnings)),
         )
 
     def close(self) -> None:
+        """End the workers, prune the cache, and finish syncing the artifacts folder."""
         self._executor.close()
         self._context.cache.close()
         self._context.folder.close()
-        if not self._unsettled:
-            recovery.note_finished(self._context.project)
+        if not self._unfinished:
+            cleanup.note_finished(self._project)
 
-    def _if_still_fresh(self, plan: Plan, activity: Activity) -> ShownResult | None:
-        """Run the tasks that make what it last read, and ask its servers. Gives a result if that is all."""
-        context, job = self._context, plan.job
+    def _result_if_fresh(self, plan: Plan, activity: Activity) -> ShownResult | None:
+        """Run the tasks that make what the job last read, and ask its servers. None if it is then stale."""
+        context = self._context
+        job = plan.job
         snapshot = context.records.snapshot(job.recipe, job.name)
         if snapshot is None:
             return None
         try:
-            context.make_first(plan.task, snapshot.found)
+            self._make_first(plan.task, snapshot.found)
         except WeightsmithError:
             # The job may not read that any more. If it does, it fails then.
             return None
         if context.afresh or not context.records.is_fresh(plan):
             return None
-        seen = Assessment(context, plan, activity)
-        if snapshot.is_remote:
-            seen.dependencies.ask_servers()
-        if seen.record is None or not context.records.is_fresh(plan):
-            return None
-        files = tuple(seen.folder / file.path for file in seen.record.entry.files)
-        result = Result(plan.task, "fresh", "", files, seen.folder / plan.manifest_file)
-        return ShownResult(result, checks=seen.record.entry.checks)
 
-    def _build_until_settled(self, attempt: Callable[[Collection[str]], Attempt]) -> ShownResult:
-        """A file that changes during every attempt is taken to be one that the job's own programs update."""
+        inputs = context.inputs_of(plan, activity)
+        if snapshot.is_remote:
+            inputs.ask_servers()
+        record = context.records.load(job.recipe, job.name)
+        if record is None or not context.records.is_fresh(plan):
+            return None
+        folder = context.recipe_folder(job)
+        files = tuple(folder / file.path for file in record.entry.files)
+        result = Result(plan.task, "fresh", "", files, folder / plan.manifest_file)
+        return ShownResult(result, checks=record.entry.checks)
+
+    def _build_until_stable(self, plan: Plan, activity: Activity, siblings: Sequence[Job]) -> ShownResult:
+        """Try again while the job's inputs change under it.
+
+        A file that has changed during every attempt is taken to be one that the job's own programs update.
+        """
         changes: list[set[str]] = []
         while True:
-            is_last = len(changes) == ATTEMPTS - 1
+            is_last = len(changes) == _MOST_ATTEMPTS - 1
+            self_updating = set.intersection(*changes) if is_last else set()
+            attempt = BuildAttempt(
+                self._context, self._executor, self._make_first, plan, activity, siblings, self_updating
+            )
             try:
-                return attempt(set.intersection(*changes) if is_last else ()).run()
+                return attempt.run()
             except InputChangedError as error:
                 self._executor.retire()
-                if not error.was_remade:
-                    if is_last:
-                        raise
-                    changes.append(set(error.names))
+                if error.was_remade:
+                    # Another task has made an input only now, so this attempt doesn't count.
+                    continue
+                if is_last:
+                    raise
+                changes.append(set(error.names))
+
+    def _failure(self, plan: Plan, error: Exception, log: Path) -> ShownResult:
+        """Add the error's traceback to the log. The message names the log if anything is in it."""
+        message = failure_message(error)
+        with contextlib.suppress(OSError), open(log, "a", encoding="utf-8", errors="replace") as file:
+            file.write(failure_log(error))
+            if file.tell():
+                message += f"\nlog: {portable_path(log, self._project.root)}"
+        cause = error.cause if isinstance(error, JobFailedError) else failure_cause(error)
+        return ShownResult(Result(plan.task, "failed", message), failed_its_check=cause == "check")
+
+
+def _new_executor(project: Project, parallel: int) -> Executor:
+    settings = project.settings.project
+    if settings.cluster.address:
+        from weightsmith.engine.cluster.executor import Cluster
+
+        return Cluster(project)
+    return Workers(parallel, project.state.scratch, settings.max_memory)

@@ -1,44 +1,61 @@
-"""One artifact without a project: staged beside its destination, checked, and then moved into place."""
+"""`weightsmith convert`: one artifact without a project.
 
+The command's arguments become a job, by way of a recipe with one artifact. That is staged beside its
+destination, checked, and then moved into place.
+"""
+
+import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from weightsmith.checks.warnings import describe, warnings_in
+from msgspec.structs import replace
+
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_destination import Destination
-from weightsmith.engine.convert_job import conversion_job
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.publish.manifest import describe_files, manifest_bytes, read_manifest
 from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
-from weightsmith.errors import CheckError, WeightsmithError, nearest
-from weightsmith.formats.base import Details, Format
-from weightsmith.formats.materials import Materials
-from weightsmith.formats.registry import format_of
-from weightsmith.schema.job import MANIFEST_SUFFIX
-from weightsmith.schema.source import Source, is_url
+from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, nearest
+from weightsmith.findings import Finding, notes_in, warnings_in
+from weightsmith.formats.base import Details
+from weightsmith.formats.materials import JobContext
+from weightsmith.formats.registry import BUILT_IN, format_class, format_of
+from weightsmith.formats.weights_format import WeightsFormat
+from weightsmith.pipeline.artifact import Artifact
+from weightsmith.recipes.overrides import apply_override, parse_override
+from weightsmith.recipes.recipe import validate_recipe
+from weightsmith.schema.conform import SchemaError
+from weightsmith.schema.job import MANIFEST_SUFFIX, Job
+from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Source, is_url, parts_of
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.ownership import temporary_path
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
+from weightsmith.transforms.source import LoadedSource
+
+# The names of the made-up recipe and of its artifact.
+_RECIPE = "convert"
+_ARTIFACT = "output"
+_USE_A_RECIPE = "convert runs no model. For that, make a project with a recipe: weightsmith init CHECKPOINT"
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """What `convert` has written."""
+
     # The file or folder that a consumer opens.
     path: Path
     size: int
     source_size: int
     details: Details
     summary: str
-    # What someone should know about weights from this kind of checkpoint.
-    notes: list[str]
-    # Each with its code.
-    warnings: list[str]
+    findings: list[Finding]
 
 
 def convert(
@@ -49,79 +66,68 @@ def convert(
     activity: Activity | None = None,
     force: bool = False,
 ) -> Conversion:
-    """`settings` are KEY=VALUE overrides of the artifact's keys and of `source.*`.
+    """Write and check one artifact. `settings` are KEY=VALUE overrides of its keys and of `source.*`.
 
     A manifest of ours that stands beside the destination already is renewed, so that it stays true.
     With `force`, files are replaced that would otherwise be protected.
     """
-    activity = activity or Activity()
-    job = conversion_job(source, destination, settings)
-    assert isinstance(job.spec.source, Source)
-    spec, folder, format_ = job.spec.source, destination.parent, format_of(job)
-    for part in spec.parts():
-        if part.key != "source.average":
-            _check_exists(part.path)
-    manifest_name = destination.name + MANIFEST_SUFFIX
-    manifest = manifest or (
-        os.path.isfile(folder / manifest_name) and bool(read_manifest(folder / manifest_name))
-    )
+    job = _conversion_job(source, destination, settings)
+    manifest_file = destination.with_name(destination.name + MANIFEST_SUFFIX)
+    if os.path.isfile(manifest_file) and read_manifest(manifest_file):
+        manifest = True
     try:
-        with temporary_path(folder) as area:
-            staged = area / "files"
-            staged.mkdir(parents=True)
-            # With no project to keep a download in, it goes when the staging area does.
-            opened = OpenSource(spec, Path(), Downloads(area), activity)
-            opened.check_pin(activity)
-            target = Destination(folder / job.file, folder / manifest_name, opened.files, force)
-            target.refuse_early(is_file=bool(format_.suffix))
-
-            def progress(stage: str) -> None:
-                if stage == "writing" and format_.uses().weights:
-                    activity.follow(stage, lambda: opened.bytes_read, materials.selected().nbytes)
-                else:
-                    activity.set(stage)
-
-            activity.set("reading")
-            materials = format_.make_materials(
-                Path.cwd(),
-                # Only a manifest needs the digests that `loaded` takes.
-                open_source=lambda: opened.loaded if manifest else opened.loaded_without_digests,
-                open_session=_no_model,
-                progress=progress,
-                source_file=lambda: opened.main,
-            )
-            try:
-                output = execute(format_, materials, staged)
-            except CheckError as error:
-                raise CheckError(f"{destination} was not written: {error}") from None
-            size = sum((staged / name).stat().st_size for name in files_under(staged))
-            if manifest:
-                (staged / manifest_name).write_bytes(_manifest(format_, materials, staged, output))
-            if not opened.is_unchanged():
-                raise WeightsmithError(
-                    "the source changed while it was read. Try again once nothing writes there."
-                )
-            notes = materials.source().notes_for(job) if format_.uses().weights else []
-            activity.set("flushing to disk")
-            target.publish(staged)
+        with temporary_path(destination.parent) as area:
+            return _convert_in(area, job, manifest_file, manifest, activity or Activity(), force)
+    except CheckError as error:
+        raise CheckError(f"{destination} was not written: {error}") from None
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
-    warnings = [describe(warning) for warning in warnings_in(output.checks)]
-    return Conversion(folder / job.file, size, opened.size, output.details, output.summary, notes, warnings)
 
 
-def _check_exists(path: str) -> None:
-    local = Path(path)
-    if not is_url(path) and not local.exists():
-        match = nearest(local.name, os.listdir(local.parent)) if local.parent.is_dir() else None
-        hint = f" Did you mean '{local.with_name(match)}'?" if match and match != local.name else ""
-        raise WeightsmithError(f"{path} does not exist.{hint}")
+def _convert_in(
+    area: Path, job: Job, manifest_file: Path, writes_manifest: bool, activity: Activity, force: bool
+) -> Conversion:
+    """Run the job in `area`, a temporary folder beside the destination, and move its files into place."""
+    staged = area / "files"
+    staged.mkdir(parents=True)
+    assert isinstance(job.spec.source, Source)
+    # With no project to keep a download in, it goes when the temporary folder does.
+    source = OpenSource(job.spec.source, Path(), Downloads(area), activity)
+    source.check_pin(activity)
+    main = manifest_file.parent / job.file
+    destination = Destination(main, manifest_file, source.files, force)
+    destination.refuse_early(is_file=bool(format_of(job).suffix))
+
+    def open_source() -> LoadedSource:
+        # Only a manifest needs the tensors' digests.
+        return source.loaded if writes_manifest else source.loaded_without_digests
+
+    def progress(stage: str) -> None:
+        if stage == "writing" and artifact.format.uses().weights:
+            activity.follow(stage, lambda: source.bytes_read, artifact.materials.selected().nbytes)
+        else:
+            activity.set(stage)
+
+    activity.set("reading")
+    context = JobContext(Path.cwd(), open_source, locate_source=lambda: source.main, progress=progress)
+    artifact = Artifact(job, context)
+    output = execute(job, context, staged)
+    size = sum((staged / name).stat().st_size for name in files_under(staged))
+    if writes_manifest:
+        (staged / manifest_file.name).write_bytes(_manifest_of(artifact, staged, output))
+
+    if not source.is_unchanged():
+        raise WeightsmithError("the source changed while it was read. Try again once nothing writes there.")
+    activity.set("flushing to disk")
+    destination.publish(staged)
+    findings = [*warnings_in(output.checks), *notes_in(output.checks)]
+    return Conversion(main, size, source.size, output.details, output.summary, findings)
 
 
-def _manifest(format_: Format[Any], materials: Materials, staged: Path, output: JobOutput) -> bytes:
-    used = materials.selected()
+def _manifest_of(artifact: Artifact, staged: Path, output: JobOutput) -> bytes:
+    weights = artifact.materials.selected()
     entry = Entry(
-        build={f"library:{name}": library_version(name) for name in format_.libraries()},
+        build={f"library:{name}": library_version(name) for name in artifact.format.libraries()},
         build_found={},
         check={},
         check_found={},
@@ -129,11 +135,113 @@ def _manifest(format_: Format[Any], materials: Materials, staged: Path, output: 
         details=output.details,
         checks=output.checks,
         dropped=output.dropped,
-        tensors=weights_digest(used, tensor_digests(used)),
+        tensors=weights_digest(weights, tensor_digests(weights)),
         summary=output.summary,
     )
-    return manifest_bytes(format_.job, entry, entry.tensors, materials.root)
+    return manifest_bytes(artifact.job, entry, entry.tensors, artifact.materials.root)
 
 
-def _no_model() -> NoReturn:
-    raise WeightsmithError("this format asked for the model without declaring so in `uses`")
+def _conversion_job(source: str, destination: Path, settings: Sequence[str]) -> Job:
+    """The command's arguments as a validated job."""
+    if destination.name in ("", ".."):
+        raise WeightsmithError(f"{destination} is a folder. Name the file or the new folder to write.")
+    recipe = _recipe_data(source, destination, settings)
+    try:
+        job = validate_recipe(_RECIPE, recipe, Path.cwd()).jobs[_ARTIFACT]
+    except SchemaError as error:
+        raise WeightsmithError(_message_for_arguments(error)) from None
+    job = replace(job, file=destination.name)
+    # A sharded artifact's main file is its index.
+    job = replace(job, file=format_of(job).layout().main_file)
+    format_of(job).validate()
+
+    for part in parts_of(job.spec.source):
+        # The checkpoints of an average may be globs, which are checked when they are expanded.
+        if part.key != "source.average":
+            _check_exists(part.path)
+    return job
+
+
+def _recipe_data(source: str, destination: Path, settings: Sequence[str]) -> dict[str, Any]:
+    """The command's arguments as a recipe with one artifact."""
+    artifact: dict[str, Any] = {}
+    recipe: dict[str, Any] = {"source": {}, "artifacts": {_ARTIFACT: artifact}}
+    for override in map(parse_override, settings):
+        key = override.keys[0]
+        if key in Source.__struct_fields__ and key != "path":
+            raise WeightsmithError(f"{override.text}: '{key}' is a key of the source. Write source.{key}")
+        target = recipe if key == "source" else artifact
+        apply_override(target, override, override.keys)
+        names_the_source = not isinstance(recipe.get("source"), dict) or "path" in recipe["source"]
+        if names_the_source or key in ("file", "from"):
+            raise WeightsmithError(f"{override.text}: the first two arguments name what is read and written")
+        if key != "source" and key in ModelSpec.__struct_fields__:
+            raise WeightsmithError(f"{override.text}: {_USE_A_RECIPE}")
+    recipe["source"] |= _source_keys(source, recipe["source"].get("average"))
+    if not artifact.get("format"):
+        artifact["format"] = _format_by_suffix(destination)
+    return recipe
+
+
+def _source_keys(source: str, average: Any) -> dict[str, Any]:
+    """The first argument as keys of the source.
+
+    A glob stands for the average of its matches. If `source.average` is given, the argument is averaged too.
+    """
+    if not average:
+        if not is_url(source) and glob.has_magic(source) and not os.path.exists(source):
+            return {"average": [source]}
+        return {"path": source}
+
+    checkpoints = average if isinstance(average, list) else [average]
+    averaged: set[str] = set()
+    for checkpoint in checkpoints:
+        path = checkpoint.get("path") if isinstance(checkpoint, dict) else checkpoint
+        matches = [str(path), *glob.glob(str(path), recursive=True)]
+        averaged.update(map(os.path.abspath, matches))
+    if os.path.abspath(source) in averaged:
+        return {"average": checkpoints}
+    return {"average": [source, *checkpoints]}
+
+
+def _format_by_suffix(destination: Path) -> str:
+    """The format that a file's name asks for. The longest suffix wins, and of its formats, the first."""
+    formats = {name: format_class(name) for name in BUILT_IN}
+    by_suffix: dict[str, str] = {}
+    for name, format_ in formats.items():
+        for suffix in (format_.suffix, *format_.other_suffixes):
+            if suffix and destination.name.lower().endswith(suffix):
+                by_suffix.setdefault(suffix, name)
+    if by_suffix:
+        return by_suffix[max(by_suffix, key=len)]
+
+    names = [
+        name
+        for name, format_ in formats.items()
+        if issubclass(format_, WeightsFormat) and not format_.needs_kind
+    ]
+    suffixes = dict.fromkeys(formats[name].suffix for name in names if formats[name].suffix)
+    raise WeightsmithError(
+        f"the name {destination} does not tell the format. End it in one of {', '.join(suffixes)}, "
+        f"or add format= with one of {', '.join(names)}."
+    )
+
+
+def _message_for_arguments(error: SchemaError) -> str:
+    """A mistake in the made-up recipe, in terms of the keys that were typed."""
+    if isinstance(error.problem, NeedsModelError):
+        return f"this needs the model's code, and {_USE_A_RECIPE}"
+    typed_key = error.key.removeprefix(f"artifacts.{_ARTIFACT}").removeprefix(".")
+    return str(SchemaError(typed_key, error.problem))
+
+
+def _check_exists(path: str) -> None:
+    local = Path(path)
+    if is_url(path) or local.exists():
+        return
+    message = f"{path} does not exist."
+    if local.parent.is_dir():
+        match = nearest(local.name, os.listdir(local.parent))
+        if match and match != local.name:
+            message += f" Did you mean '{local.with_name(match)}'?"
+    raise WeightsmithError(message)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import top_level_keys
+from weightsmith.checkpoints.folders import own_shards, preferred_to, spellings_of
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.roles import is_optimizer, role_of
-from weightsmith.checkpoints.shard_files import own_shards, preferred_to, spellings_of
 from weightsmith.checkpoints.tree import children, holds_tensors
 from weightsmith.engine.publish.manifest import read_manifest
 from weightsmith.errors import WeightsmithError, listing
@@ -21,42 +21,49 @@ from weightsmith.storage.atomic import sync_contents, sync_path
 from weightsmith.storage.ownership import Owned
 from weightsmith.storage.paths import files_under
 
-_WEIGHTS_ALONE = ("torch", "torch-legacy", "safetensors", "sparse", "shards", "npz")
+# The containers that hold nothing but tensors and plain data, and so no program or graph.
+_WEIGHTS_CONTAINERS = ("torch", "torch-legacy", "safetensors", "sparse", "shards", "npz")
 
 
 class Destination:
+    """The place that `convert` writes to."""
+
     def __init__(self, main: Path, manifest: Path, sources: list[Path], force: bool) -> None:
-        """`main` is the file or folder that a consumer opens."""
-        self._main, self._folder, self._manifest = main, main.parent, manifest
-        self._sources, self._force = sources, force
+        """`main` is the file or folder that a consumer opens, and `sources` are the source's files."""
+        self._main = main
+        self._folder = main.parent
+        self._manifest = manifest
+        self._sources = sources
+        self._force = force
 
     def refuse_early(self, is_file: bool) -> None:
-        """Refuse what can be seen before any work is done."""
-        self._spare_source(self._main)
+        """Refuse what can be seen before any work is done. `is_file` is False if a folder will be written."""
+        main = self._main
+        self._refuse_source(main)
         if is_file:
-            _require_file(self._main)
-        if self._main.is_file() and self._main.name not in self._listed() and _has_optimizer(self._main):
-            self._require_force(f"{self._main} holds training state, which would be lost")
+            _refuse_other_than_file(main)
+        if main.is_file() and main.name not in self._files_in_manifest() and _has_optimizer(main):
+            self._require_force(f"{main} holds training state, which would be lost")
 
     def publish(self, staged: Path) -> None:
-        """The files that describe others go first and come back last, so old and new never load together."""
-        main, manifest = self._main.name, self._manifest.name
+        """Move the staged files in, and remove what is left of an earlier result.
+
+        The manifest and the main file describe the other files. They are removed first and moved in last,
+        so that old and new files never load together.
+        """
+        main = self._main.name
+        manifest = self._manifest.name
         names = sorted(files_under(staged), key=lambda name: (name == manifest, name == main, name))
         for name in names:
-            self._spare_source(self._folder / name)
-        is_folder = (staged / main).is_dir()
-        old = self._listed() | (self._old_folder if is_folder else self._old_files)(staged / main)
-        old = {name for name in old if not self._source_at(self._folder / name)}
+            self._refuse_source(self._folder / name)
+        old = self._replaceable_files(staged, names)
         owned = Owned(self._folder, old.__contains__)
-        for name in [stranger for each in names for stranger in owned.strangers(each)]:
-            path = self._folder / name
-            if not (name in names and path.is_file() and filecmp.cmp(path, staged / name, shallow=False)):
-                self._require_force(f"{path} is in the way, and nothing shows that convert wrote it")
-            old.add(name)
         obsolete = sorted(old.difference(names))
+
         sync_contents(staged)
         owned.remove([manifest])
-        if is_folder and not any(owned.strangers(main)):
+        if (staged / main).is_dir() and not any(owned.strangers(main)):
+            # The folder holds nothing of the user's, so it is swapped whole.
             names = [main, *(name for name in names if not name.startswith(f"{main}/"))]
         elif names[0] != main:
             owned.remove([main, *sorted(old)])
@@ -65,42 +72,65 @@ class Destination:
         owned.remove(obsolete)
         sync_path(self._folder)
 
-    def _listed(self) -> set[str]:
+    def _replaceable_files(self, staged: Path, names: list[str]) -> set[str]:
+        """The files of an earlier result, and any others in the way of `names` if those may be replaced."""
+        new = staged / self._main.name
+        old = self._files_in_manifest()
+        if new.is_dir():
+            old |= self._files_of_old_folder(new)
+        else:
+            old |= self._files_of_old_checkpoint(new)
+        old = {name for name in old if not self._source_at(self._folder / name)}
+
+        owned = Owned(self._folder, old.__contains__)
+        strangers = [stranger for name in names for stranger in owned.strangers(name)]
+        for name in strangers:
+            path = self._folder / name
+            is_identical = (
+                name in names and path.is_file() and filecmp.cmp(path, staged / name, shallow=False)
+            )
+            if not is_identical:
+                self._require_force(f"{path} is in the way, and nothing shows that convert wrote it")
+        return old.union(strangers)
+
+    def _files_in_manifest(self) -> set[str]:
         """A manifest of ours, and the files that it lists, unless others have taken their names since."""
-        found = read_manifest(self._manifest) if self._manifest.is_file() else None
-        if found is None:
+        manifest = read_manifest(self._manifest) if self._manifest.is_file() else None
+        if manifest is None:
             return set()
-        sizes = {self._folder / file["path"]: file.get("size") for file in found["files"]}
+        sizes = {self._folder / file["path"]: file.get("size") for file in manifest["files"]}
         # A manifest that was copied from beside another result lists that one's files.
         if not any(path.is_relative_to(name) for path in sizes for name in spellings_of(self._main)):
             return {self._manifest.name}
-        fitting = [path for path, size in sizes.items() if path.is_file() and path.stat().st_size == size]
-        return {path.relative_to(self._folder).as_posix() for path in (self._manifest, *fitting)}
+        same_size = [path for path, size in sizes.items() if path.is_file() and path.stat().st_size == size]
+        return {path.relative_to(self._folder).as_posix() for path in (self._manifest, *same_size)}
 
-    def _old_folder(self, new: Path) -> set[str]:
-        """The files of an earlier result of the same kind in the destination folder."""
+    def _files_of_old_folder(self, new: Path) -> set[str]:
+        """The files of an earlier result in the destination folder, if it has the container of `new`."""
         if self._main.exists() and not self._main.is_dir():
             raise WeightsmithError(
                 f"{self._main} is a file, and this format writes a folder. Choose another name."
             )
-        before, after = _opened(self._main), _opened(new)
+        before = _open_if_checkpoint(self._main)
+        after = _open_if_checkpoint(new)
         if before is None or after is None or before.container != after.container:
             return set()
         return {file.relative_to(self._folder).as_posix() for file in before.files}
 
-    def _old_files(self, new: Path) -> set[str]:
+    def _files_of_old_checkpoint(self, new: Path) -> set[str]:
         """The destination, and the files that a loader would open in its place, each with its shards."""
-        _require_file(self._main)
-        named, listed = list(dict.fromkeys([self._main, *spellings_of(self._main)])), self._listed()
+        _refuse_other_than_file(self._main)
+        spellings = list(dict.fromkeys([self._main, *spellings_of(self._main)]))
+        listed = self._files_in_manifest()
         old: list[Path] = []
-        for path in filter(os.path.isfile, [*named, *preferred_to(self._main)]):
+        for path in filter(os.path.isfile, [*spellings, *preferred_to(self._main)]):
             if self._source_at(path):
                 raise WeightsmithError(
                     f"a loader would open the source {path} in place of {self._main}. Choose another folder."
                 )
-            if path not in named:
+            if path not in spellings:
                 self._require_force(f"a loader would open the older {path} in place of {self._main}")
-            elif path.name not in listed and (loss := _loss(path, new)):
+            elif path.name not in listed and (loss := _describe_loss(path, new)):
                 self._require_force(f"{path} {loss}")
             old += [path, *own_shards(path)]
         return {path.name for path in old}
@@ -109,7 +139,7 @@ class Destination:
         if not self._force:
             raise WeightsmithError(f"{problem}. Write somewhere else, or add --force to replace it.")
 
-    def _spare_source(self, target: Path) -> None:
+    def _refuse_source(self, target: Path) -> None:
         if source := self._source_at(target):
             raise WeightsmithError(
                 f"writing {target} would overwrite the source {source}. Choose another name."
@@ -117,21 +147,22 @@ class Destination:
 
     def _source_at(self, target: Path) -> Path | None:
         """The source's file that `target` is or holds, also through links."""
-        if target.exists():
-            for source in self._sources:
-                if any(map(target.samefile, (source, *source.resolve().parents))):
-                    return source
+        if not target.exists():
+            return None
+        for source in self._sources:
+            if any(map(target.samefile, (source, *source.resolve().parents))):
+                return source
         return None
 
 
-def _require_file(target: Path) -> None:
+def _refuse_other_than_file(target: Path) -> None:
+    if target.is_dir():
+        raise WeightsmithError(f"{target} is a folder. Name a file.")
     if target.exists() and not target.is_file():
-        raise WeightsmithError(
-            f"{target} is {'a folder' if target.is_dir() else 'a special file'}. Name a file."
-        )
+        raise WeightsmithError(f"{target} is a special file. Name a file.")
 
 
-def _opened(path: Path) -> Checkpoint | None:
+def _open_if_checkpoint(path: Path) -> Checkpoint | None:
     try:
         return open_checkpoint(path)
     except WeightsmithError:
@@ -139,26 +170,30 @@ def _opened(path: Path) -> Checkpoint | None:
 
 
 def _has_optimizer(path: Path) -> bool:
-    checkpoint = _opened(path)
-    return checkpoint is not None and any(
-        map(is_optimizer, [checkpoint.tree, *children(checkpoint.tree).values()])
-    )
+    checkpoint = _open_if_checkpoint(path)
+    if checkpoint is None:
+        return False
+    return any(map(is_optimizer, [checkpoint.tree, *children(checkpoint.tree).values()]))
 
 
-def _loss(old: Path, new: Path) -> str:
+def _describe_loss(old: Path, new: Path) -> str:
     """What replacing a file would lose, other than weights. Empty if nothing."""
     if not old.stat().st_size or own_shards(old):
         return ""
-    before = _opened(old)
+    before = _open_if_checkpoint(old)
     if before is None or before.member or not isinstance(before.tree, dict) or not holds_tensors(before.tree):
         return "is not a plain file of weights"
-    if before.container not in _WEIGHTS_ALONE:
+    if before.container not in _WEIGHTS_CONTAINERS:
         return f"is a {before.container} file, which holds more than weights"
+
     entries = top_level_keys(before)
-    # A lone entry only wraps the weights.
-    entries = entries if len(entries) > 1 or len(before.tree) > 1 else []
+    if len(entries) <= 1 and len(before.tree) <= 1:
+        # A lone entry only wraps the weights.
+        entries = []
     entries += [key for key, value in children(before.tree).items() if role_of(key, value) == "optimizer"]
-    after = _opened(new) if entries else None
+    if not entries:
+        return ""
+    after = _open_if_checkpoint(new)
     kept = children(after.tree) if after else {}
     if lost := [key for key in dict.fromkeys(entries) if key not in kept]:
         return f"holds training state or other entries, which would be lost: {listing(lost)}"

@@ -4,10 +4,12 @@ from typing import Any
 
 import msgspec
 
-from weightsmith.engine.facts import Facts
+from weightsmith.tracking.facts import Facts
 
 
 class OutputFile(msgspec.Struct, frozen=True):
+    """One of an artifact's files."""
+
     # Relative to artifacts/RECIPE/.
     path: str
     size: int
@@ -25,12 +27,17 @@ class Entry(msgspec.Struct, frozen=True):
     check: Facts
     check_found: Facts
     files: list[OutputFile]
+    # What the format has said about the files, and the checks' results. Both go into the manifest.
     details: dict[str, Any]
     checks: dict[str, Any]
+    # The names of the tensors and other entries that were left out.
     dropped: dict[str, list[str]]
+    # The digest of the tensors that were used, if any were.
     tensors: str | None
+    # A few words for the build's line.
     summary: str
 
     @property
     def found(self) -> Facts:
+        """All that the job was seen to use, in writing and in checking."""
         return self.build_found | self.check_found

@@ -1,21 +1,24 @@
-"""What was built, and from what. Our records decide what is stale; doit's database does not."""
+"""What each artifact was built from. Our records decide what is stale; doit's database does not."""
 
 import os
+from pathlib import Path
 
 import msgspec
 
 from weightsmith.engine.entry import Entry
-from weightsmith.engine.facts import Facts, Observer
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
+from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand
 from weightsmith.storage.stamps import Stamp, stamp
+from weightsmith.tracking.facts import Facts, Observer
 
 
 class Snapshot(msgspec.Struct, frozen=True):
     """Enough to see, without reading any file, that nothing has changed since a build."""
 
+    # `Records.key` of the plan that was built.
     key: str
     # The stamps of the inputs and outputs, by path relative to the project.
     stamps: dict[str, Stamp]
@@ -36,6 +39,8 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, frozen=True):
+    """The result that an artifact was last published from."""
+
     entry: Entry
     # The entry's digest of tensors, or else that of the artifact it is made from.
     tensors: str | None
@@ -44,10 +49,13 @@ class Record(msgspec.Struct, frozen=True):
 
 
 def files_digest(entry: Entry) -> str:
+    """One digest of the names and contents of a result's files."""
     return digest_json([(file.path, file.blake3) for file in entry.files])
 
 
 class Records:
+    """The records and snapshots of a project's artifacts. Each `artifacts_dir` has its own."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self._state = project.state
@@ -59,59 +67,84 @@ class Records:
         self._import_roots = " ".join(project.settings.project.code)
 
     def key(self, plan: Plan) -> str:
-        return f"{plan.digest} {self._import_roots if plan.needs_worker else ''}"
+        """Changes with anything that decides the artifact, other than files and the environment."""
+        import_roots = self._import_roots if plan.needs_worker else ""
+        return f"{plan.digest} {import_roots}"
 
     def is_fresh(self, plan: Plan) -> bool:
         """True proves that nothing on this machine has changed. False only means that content must tell."""
         return self.fresh_snapshot(plan) is not None
 
     def fresh_snapshot(self, plan: Plan) -> Snapshot | None:
-        snapshot, project = self.snapshot(plan.job.recipe, plan.job.name), self._project
-        if (
-            snapshot is not None
-            and snapshot.key == self.key(plan)
-            and not (snapshot.warnings and project.settings.project.strict)
-            and snapshot.root in (None, str(project.root))
-            and snapshot.record == self._record_stamp(plan)
-            and all(stamp(os.path.join(self._root, path)) == was for path, was in snapshot.stamps.items())
-            and all(self._observe(key) == was for key, was in snapshot.ambient.items())
-            and all(
-                expand(glob, project.root, project.outputs) == was for glob, was in snapshot.globs.items()
-            )
-        ):
-            self.warnings[plan.task] = snapshot.warnings
-            return snapshot
-        return None
+        """The artifact's snapshot, if it proves that nothing on this machine has changed."""
+        snapshot = self.snapshot(plan.job.recipe, plan.job.name)
+        if snapshot is None or not self._applies_to(snapshot, plan) or not self._is_unchanged(snapshot):
+            return None
+        self.warnings[plan.task] = snapshot.warnings
+        return snapshot
 
     def snapshot(self, recipe: str, name: str) -> Snapshot | None:
-        return self._state.load(f"{self._folder}/{recipe}/{name}.snapshot", Snapshot)
+        """An artifact's last snapshot, whether or not it still holds."""
+        return self._state.load(self._file(recipe, name, "snapshot"), Snapshot)
+
+    def trusted_stamps(self, job: Job) -> dict[Path, Stamp]:
+        """The stamps in the job's snapshot, by absolute path. A file that has kept its own is intact."""
+        snapshot = self.snapshot(job.recipe, job.name)
+        if snapshot is None:
+            return {}
+        return {self._project.root / path: stamp for path, stamp in snapshot.stamps.items()}
 
     def load(self, recipe: str, name: str) -> Record | None:
-        return self._state.load(f"{self._folder}/{recipe}/{name}.record", Record)
-
-    def distrust(self, plan: Plan) -> None:
-        self._state.remove(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.snapshot")
-
-    def mark_forgotten(self, plan: Plan) -> None:
-        """Have it built afresh once. The record stays, as it says which files are ours."""
-        self._state.save(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.forgotten", True)
-        self.distrust(plan)
-
-    def is_forgotten(self, plan: Plan) -> bool:
-        return bool(self._state.load(f"{self._folder}/{plan.job.recipe}/{plan.job.name}.forgotten", bool))
+        """An artifact's record, or None if it is missing or damaged."""
+        return self._state.load(self._file(recipe, name, "record"), Record)
 
     def save(self, plan: Plan, record: Record, snapshot: Snapshot) -> None:
-        name = f"{self._folder}/{plan.job.recipe}/{plan.job.name}"
-        self.forget(plan.job.recipe, plan.job.name)
-        self._state.save(f"{name}.record", record)
-        self._state.save(
-            f"{name}.snapshot", msgspec.structs.replace(snapshot, record=self._record_stamp(plan))
-        )
-        self._state.remove(f"{name}.forgotten")
+        """Store what an artifact has just been published from."""
+        recipe, name = plan.job.recipe, plan.job.name
+        self.remove(recipe, name)
+        self._state.save(self._file(recipe, name, "record"), record)
+        snapshot = msgspec.structs.replace(snapshot, record=self._record_stamp(plan))
+        self._state.save(self._file(recipe, name, "snapshot"), snapshot)
+        self._state.remove(self._file(recipe, name, "forgotten"))
 
-    def forget(self, recipe: str, name: str) -> None:
-        for suffix in ("snapshot", "record"):
-            self._state.remove(f"{self._folder}/{recipe}/{name}.{suffix}")
+    def remove(self, recipe: str, name: str) -> None:
+        """Remove an artifact's snapshot and record."""
+        self._state.remove(self._file(recipe, name, "snapshot"))
+        self._state.remove(self._file(recipe, name, "record"))
+
+    def drop_snapshot(self, plan: Plan) -> None:
+        """Make the next build compare the artifact by content."""
+        self._state.remove(self._file(plan.job.recipe, plan.job.name, "snapshot"))
+
+    def mark_forgotten(self, plan: Plan) -> None:
+        """Have the artifact built afresh once. The record stays, as it says which files are ours."""
+        self._state.save(self._file(plan.job.recipe, plan.job.name, "forgotten"), True)
+        self.drop_snapshot(plan)
+
+    def is_forgotten(self, plan: Plan) -> bool:
+        """Whether `doit forget` has named the artifact since its last build."""
+        return bool(self._state.load(self._file(plan.job.recipe, plan.job.name, "forgotten"), bool))
+
+    def _applies_to(self, snapshot: Snapshot, plan: Plan) -> bool:
+        """Whether the snapshot was taken for this plan, this place of the project and the present record."""
+        if snapshot.warnings and self._project.settings.project.strict:
+            return False
+        return (
+            snapshot.key == self.key(plan)
+            and snapshot.root in (None, str(self._project.root))
+            and snapshot.record == self._record_stamp(plan)
+        )
+
+    def _is_unchanged(self, snapshot: Snapshot) -> bool:
+        root, outputs = self._project.root, self._project.outputs
+        return (
+            all(stamp(os.path.join(self._root, path)) == before for path, before in snapshot.stamps.items())
+            and all(self._observe(key) == before for key, before in snapshot.ambient.items())
+            and all(expand(glob, root, outputs) == before for glob, before in snapshot.globs.items())
+        )
 
     def _record_stamp(self, plan: Plan) -> Stamp:
-        return stamp(f"{self._state.folder}/{self._folder}/{plan.job.recipe}/{plan.job.name}.record")
+        return stamp(f"{self._state.folder}/{self._file(plan.job.recipe, plan.job.name, 'record')}")
+
+    def _file(self, recipe: str, name: str, suffix: str) -> str:
+        return f"{self._folder}/{recipe}/{name}.{suffix}"

@@ -1,24 +1,25 @@
 """The interface of a format, for the built-in ones and for other packages'.
 
-Planning imports a format's module, so keep NumPy, torch and onnx inside the methods that do work.
+docs/how-to/write-a-format.md describes it. Planning imports a format's module, so keep NumPy, torch and onnx
+inside the methods that do work.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from weightsmith.checks.warnings import check_codes
+from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.viewer import Viewer
-from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
+from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.job import Job
 
 if TYPE_CHECKING:
@@ -52,9 +53,28 @@ class Uses:
     kind: bool = False
 
 
+@dataclass(frozen=True)
+class Layout:
+    """What an artifact's files are called, and what they stand for. `Format.layout` gives it."""
+
+    # The name of its file or folder, unless the recipe sets `file`.
+    default_file: str
+    # The file that a consumer opens. That is `job.file`, but for the index of a set of shards.
+    main_file: str
+    # Whether the file replaces a call of the model. Otherwise it only gives the model its weights.
+    is_graph: bool
+    # Given the name of the file that it is made from, the part of that name which can change its bytes.
+    significant_name: Callable[[str], str]
+    # Other artifacts of the recipe whose files it includes. It then runs in doit's own process.
+    members: tuple[str, ...] = ()
+
+
 class Format(ABC, Generic[OptionsT]):
-    """One artifact of some format. An instance lives for one job: `write` may leave notes for `check`,
-    but `check` also runs alone, on files written earlier."""
+    """How one artifact is written and checked.
+
+    An instance serves one job, which never changes. `write` may keep things on it that save `check` work,
+    but `check` also runs alone, on files that an earlier build wrote.
+    """
 
     options_type: ClassVar[type[ArtifactOptions]] = ArtifactOptions
     # Appended to the artifact's name for the default file name; empty for a folder.
@@ -63,95 +83,80 @@ class Format(ABC, Generic[OptionsT]):
     other_suffixes: ClassVar[tuple[str, ...]] = ()
     # Makes the files known to `inspect`, `diff` and releases: a Viewer class, or its `module:Class`.
     viewer: ClassVar[type[Viewer] | str] = Viewer
-    # Whether `read` gives the weights back, so that outputs can be compared and `from` can start here.
+    # True if `read` gives the weights back, so that outputs can be compared and `from` can start here.
     holds_weights: ClassVar[bool] = False
-    # Whether the bytes and details are the same under any `file`, so that a new name needs no build.
+    # True if the bytes and details are the same under any `file`, so that a new name needs no build.
     is_renamable: ClassVar[bool] = False
-    # Which of dtype, keep_dtype and on_overflow it applies. With None, one that `write` ignores is refused.
-    honours: ClassVar[frozenset[str] | None] = None
+    # Which of dtype, keep_dtype and on_overflow `write` applies. A recipe that sets another is refused.
+    honours: ClassVar[frozenset[str]] = frozenset()
     # Its own keys that only the checks read, so that a change to one rebuilds nothing.
     check_keys: ClassVar[tuple[str, ...]] = ()
-    # Whether the user's program writes it, from files: once for all `graphs`, and without the model.
+    # True if an external command writes the artifact. It runs once, even for a model with several graphs.
     runs_a_program: ClassVar[bool] = False
-    # Whether `check` compares it with the source model, because its runtime doesn't take the model's inputs.
-    # Then `runner` is never asked for, and it isn't timed.
+    # True if its runtime doesn't take the model's inputs, so that the format compares the outputs itself.
+    # Then `runner` is never called, and `weightsmith bench` doesn't time it.
     compares_by_itself: ClassVar[bool] = False
     # The distributions that it needs and Weightsmith doesn't. A built-in format's extra installs them.
     requires: ClassVar[tuple[str, ...]] = ()
-    # Where the artifact is a folder of graphs: the one that this instance writes.
-    graph = ""
 
     def __init__(self, job: Job, parent: Format[Any] | None) -> None:
         self.job = job
+        # The format of the artifact that `from` names.
         self.parent = parent
         self.options: OptionsT = msgspec.convert(job.options, self.options_type)  # type: ignore[assignment]
-        # With a kind, `job.spec` has only what the recipe wrote until formats/settling.py has finished it.
-        self.is_settled = job.spec.kind is None
 
-    @cached_property
-    def by_graph(self) -> dict[str, Format[Any]]:
-        """The instances that write its graphs. See formats/graphs.py."""
-        return {}
-
-    def make_materials(self, root: Path, **rest: Any) -> Materials:
-        from weightsmith.formats.materials import Materials
-
-        return Materials(self.job, self.options, self.parent.read if self.parent else None, root, **rest)
-
-    def validate_artifact(self) -> None:
-        """What a base class refuses. It runs before `validate`, which needn't call it."""
-        check_codes(self.options.check.accept)
-        if self.honours is not None:
-            ignored = tuple(key for key in CAST_KEYS if key not in self.honours)
-            self.refuse_keys(ignored, f"format {self.job.format} doesn't apply it")
+    # Planning: these run in doit's own process, before any work.
 
     def validate(self) -> None:
-        """Refuse, before any work, options that can't be built. The caller adds the file and artifact."""
+        """Raise WeightsmithError for options that can't be built. The caller adds the file and artifact."""
 
     def refuse_keys(self, keys: tuple[str, ...], reason: str) -> None:
-        """For `validate`: refuse those of the keys that are set."""
+        """For `validate`: raise WeightsmithError if the recipe sets one of these keys."""
         for field in _fields(self.options_type):
-            unset = field.default_factory() if callable(field.default_factory) else field.default
-            if field.encode_name in keys and getattr(self.options, field.name) != unset:
+            if field.encode_name not in keys:
+                continue
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            if getattr(self.options, field.name) != default:
                 raise WeightsmithError(f"{field.encode_name} can't be used here: {reason}")
 
-    def default_file(self) -> str:
-        return self.job.name + self.suffix
+    def layout(self) -> Layout:
+        """The names of its files, and whether they are graphs. The default follows from the other members."""
+        return Layout(
+            default_file=self.job.name + self.suffix,
+            main_file=self.job.file,
+            is_graph=not self.holds_weights and self.uses().inputs,
+            significant_name=lambda name: "" if self.is_renamable else name,
+        )
 
-    def main_file(self, file: str) -> str:
-        """The file that a consumer opens, given the `file` key or its default."""
-        return file
+    def can_run(self) -> bool:
+        """Whether its outputs can be compared with the model's."""
+        return self.holds_weights or type(self).runner is not Format.runner
 
-    def input_name(self, name: str) -> str:
-        """As much of the name of the file that it is made from as can change the bytes."""
-        return "" if self.is_renamable else name
+    def is_lossy(self) -> bool:
+        """Whether outputs move by more than rounding, so that no default tolerance is safe."""
+        return self.options.prune is not None or (self.parent is not None and self.parent.is_lossy())
+
+    # Staleness: all that decides the bytes, besides the options and Weightsmith's own code.
 
     def uses(self) -> Uses:
+        """Which parts of the recipe `write` reads."""
         return Uses()
 
     def libraries(self) -> tuple[str, ...]:
         """The distributions, besides torch for a model, whose version can change the files."""
         return ("numpy", *self.requires)
 
-    def member_names(self) -> list[str]:
-        """Other artifacts of the recipe whose files it takes. It then runs in doit's own process."""
-        return []
-
     def input_files(self) -> list[str]:
         """Paths and globs, relative to the project, of other files that `write` reads."""
         return []
 
     def implied_files(self, root: Path) -> dict[str, Path]:
-        """Files that `write` reads and that only a look at this machine finds, by a name for messages."""
+        """Files that `write` reads and the recipe doesn't name, such as a program on PATH, by title."""
         return {}
 
     def implied_check_files(self, root: Path) -> dict[str, Path | None]:
         """As `implied_files`, for the programs that only `check` runs. None stands for one that is absent."""
         return {}
-
-    def copied_entries(self) -> Collection[str]:
-        """The checkpoint's entries, besides the weights, that the artifact keeps."""
-        return ()
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         """Digests of anything else that decides the bytes, by a name that can be followed by "changed".
@@ -160,13 +165,39 @@ class Format(ABC, Generic[OptionsT]):
         """
         return {}
 
+    # Writing.
+
     @abstractmethod
     def write(self, materials: Materials, path: Path) -> Details:
         """Write the artifact at `path`, and any further files beside it. The folder is a staging area."""
 
+    def copied_entries(self) -> Collection[str]:
+        """The checkpoint's entries, besides the weights, that the artifact keeps."""
+        return ()
+
+    def summary(self, details: Details) -> str:
+        """A few words for the build's line, such as `90% zeros`."""
+        return ""
+
+    # Checking.
+
     @abstractmethod
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         """Read the files back, and raise CheckError if they are wrong. Returns the results by name."""
+
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        """How the written files are compared with the model. The default follows from the other members."""
+        is_graph, precisions = self.layout().is_graph, self.job.precisions
+        is_cast_further = self.options.dtype not in (None, "float16")
+        return CheckPlan(
+            check=self.options.check,
+            is_graph=is_graph,
+            is_lossy=self.is_lossy(),
+            precisions=precisions,
+            may_freeze=is_graph,
+            holds_float16=self.holds_weights and "float16" in precisions and not is_cast_further,
+            drops_tensors=bool(self.options.keep or self.options.drop),
+        )
 
     def read(self, path: Path) -> Weights:
         """The weights in the artifact, under their own names, where `holds_weights` is set."""
@@ -174,24 +205,11 @@ class Format(ABC, Generic[OptionsT]):
             f"{self.job.task} is of format {self.job.format}, which holds no weights to read"
         )
 
-    def can_run(self) -> bool:
-        """Whether `runner` works, given a model and inputs."""
-        return self.holds_weights or type(self).runner is not Format.runner
+    def runner(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Runner]:
+        """A function that computes the outputs from the artifact's files, for the length of a block."""
+        return materials.model_with(self.read(path))
 
-    def is_graph(self) -> bool:
-        """Whether the file takes the place of one call of the model, where others only give it weights."""
-        return self.uses().inputs and not self.holds_weights
-
-    def copies_the_source(self, materials: Materials) -> bool:
-        """Whether `check` has shown it to be the source's weights exactly, so that few cases will do."""
-        return False
-
-    @contextmanager
-    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        """A function that computes the outputs from the artifact's files."""
-        model = materials.model()
-        with model.holding(self.read(path)):
-            yield model.run
+    # `weightsmith bench` and `weightsmith tune`.
 
     def timed(
         self, materials: Materials, path: Path, details: Details
@@ -200,37 +218,5 @@ class Format(ABC, Generic[OptionsT]):
         return self.runner(materials, path, details)
 
     def search_space(self) -> SearchSpace | None:
-        """What `weightsmith tune` may try."""
+        """The options that `weightsmith tune` may try, if there are any."""
         return None
-
-    def checked_dims(self, details: Details) -> list[str] | None:
-        """The named dimensions that the artifact claims to accept at any size.
-
-        None, for formats that leave sizes to the model, checks them all as far as the model allows.
-        """
-        return None
-
-    def may_freeze(self, details: Details) -> bool:
-        """For a graph: False if the export has seen that no tensor or size became a Python value."""
-        return True
-
-    def keeps_control_flow(self) -> bool:
-        """For a graph: whether it holds the model's branches and loops, which tracing would freeze."""
-        return False
-
-    def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
-        """A sentence on where the outputs for `inputs` part from the model's, if that can be found."""
-        return ""
-
-    def is_lossy(self) -> bool:
-        """Whether outputs move by more than rounding, so that no default tolerance is safe."""
-        return self.options.prune is not None or (self.parent is not None and self.parent.is_lossy())
-
-    def precisions(self) -> set[str]:
-        """The dtypes that the weights have been cast to on their way here."""
-        inherited = self.parent.precisions() if self.parent else set()
-        return inherited | ({self.options.dtype} if self.options.dtype else set())
-
-    def summary(self, details: Details) -> str:
-        """A few words for the build's line, such as `90% zeros`."""
-        return ""

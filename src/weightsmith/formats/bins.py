@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 
 
 class BinsFormat(WeightsFormat[ArtifactOptions]):
+    """A folder with a raw file for each tensor, and an index."""
+
     is_renamable = True
 
     def target_dtype(self) -> str:
-        # The files can't say what they hold, so it must not depend on how the checkpoint was saved.
+        # The files have no header, so their dtype must not depend on how the checkpoint was saved.
         return self.options.dtype or "float32"
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
@@ -42,6 +44,8 @@ class BinsFormat(WeightsFormat[ArtifactOptions]):
         # Reading back used the index, but consumers use the files' names, so those are checked too.
         names = [INDEX_FILE, *map(file_name, self.read(path))]
         misnamed = [name for name, file in zip(names, bins_files(path), strict=True) if path / name != file]
-        if wrong := misnamed + sorted(set(files_under(path)) - set(names)):
+        unexpected = sorted(set(files_under(path)) - set(names))
+        wrong = misnamed + unexpected
+        if wrong:
             raise CheckError(f"its files are not one for each tensor, under its name: {listing(wrong)}")
         return results

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 import glob
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.formats.base import Details, Format, Uses
+from weightsmith.formats.base import Details, Format, Layout, Uses
 from weightsmith.schema.artifact import SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.storage.digests import digest_file, digest_json
 from weightsmith.storage.paths import expand, files_under, stays_inside
 from weightsmith.storage.store import copy_file
-from weightsmith.units import counted
+from weightsmith.text import counted
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials, Member
 
+# A source that starts with this is a file of the project. Any other starts with an artifact's name.
 _PROJECT = "./"
 
 
 class BundleOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: bundle`."""
+
     files: Annotated[dict[str, str], doc("For each path in the folder: ARTIFACT, ARTIFACT/GLOB or ./PATH.")]
 
 
 class BundleFormat(Format[BundleOptions]):
+    """Copies files into one folder. The artifacts that it takes files from are its members."""
+
     options_type = BundleOptions
-    honours = frozenset()
     is_renamable = True
 
     def validate(self) -> None:
@@ -39,16 +44,18 @@ class BundleFormat(Format[BundleOptions]):
         if not self.options.files:
             raise WeightsmithError("files is empty. Add an entry, such as {model.onnx: onnx}")
         for target, source in self.options.files.items():
-            if target.rstrip("/") != "." and not stays_inside(target.removeprefix(_PROJECT).rstrip("/")):
+            is_top_folder = target.rstrip("/") == "."
+            if not is_top_folder and not stays_inside(target.removeprefix(_PROJECT).rstrip("/")):
                 raise WeightsmithError(f"files: '{target}' must be a path inside the bundle, with no '..'")
             if not source.startswith(_PROJECT) and ".." in PurePosixPath(source).parts:
                 raise WeightsmithError(
                     f"files: '{source}' leaves its artifact. Write a project's file as ./PATH"
                 )
 
-    def member_names(self) -> list[str]:
+    def layout(self) -> Layout:
         sources = (source for source in self.options.files.values() if not source.startswith(_PROJECT))
-        return list(dict.fromkeys(source.partition("/")[0] for source in sources))
+        members = dict.fromkeys(source.partition("/")[0] for source in sources)
+        return dataclasses.replace(super().layout(), members=tuple(members))
 
     def uses(self) -> Uses:
         return Uses(weights=False)
@@ -61,88 +68,111 @@ class BundleFormat(Format[BundleOptions]):
         return [source.removeprefix(_PROJECT) for source in sources if source.startswith(_PROJECT)]
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
-        """Only the files that it takes count. The project's own are facts already."""
-        digests = _digests(materials)
-        taken = {
-            f"its {name}": digests[file] for name, file in self._layout(materials).items() if file in digests
-        }
-        return taken | {"a warning": digest_json([each.warnings for each in materials.members.values()])}
+        """Digests of the members' files that it takes. The project's own files are in `input_files`."""
+        digests = _member_digests(materials)
+        fingerprint = {}
+        for name, file in self._sources(materials).items():
+            if file in digests:
+                fingerprint[f"its {name}"] = digests[file]
+        warnings = [list(map(str, member.warnings)) for member in materials.members.values()]
+        fingerprint["a warning"] = digest_json(warnings)
+        return fingerprint
 
     def write(self, materials: Materials, path: Path) -> Details:
-        layout = self._layout(materials)
-        for name, file in layout.items():
+        sources = self._sources(materials)
+        for name, file in sources.items():
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             copy_file(file, path / name)
-        return {"files": len(layout)}
+        return {"files": len(sources)}
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        layout, digests = self._layout(materials), _digests(materials)
-        if odd := sorted(set(files_under(path)) ^ layout.keys()):
-            raise CheckError(f"its files are not those that `files` names: {listing(odd)}")
-        for name, file in layout.items():
+        sources = self._sources(materials)
+        missing_or_extra = sorted(set(files_under(path)) ^ sources.keys())
+        if missing_or_extra:
+            raise CheckError(f"its files are not those that `files` names: {listing(missing_or_extra)}")
+        digests = _member_digests(materials)
+        for name, file in sources.items():
             if digest_file(path / name) != (digests.get(file) or digest_file(file)):
                 raise CheckError(f"{name} is not the file that it should be a copy of")
-        # Whoever gets only the bundle should see them too.
+        # Whoever gets only the bundle should see its members' warnings too.
         for name, member in materials.members.items():
             for warning in member.warnings:
-                materials.warn(warning["code"], f"of '{name}': {warning['message']}")
-        return {"copies": {"files": len(layout)}}
+                materials.warn(warning.code, f"of '{name}': {warning.message}")
+        return {"copies": {"files": len(sources)}}
 
     def summary(self, details: Details) -> str:
         return counted(details["files"], "file")
 
-    def _layout(self, materials: Materials) -> dict[str, Path]:
+    def _sources(self, materials: Materials) -> dict[str, Path]:
         """Each path in the bundle, with the file that it is a copy of."""
-        layout: dict[PurePosixPath, tuple[str, Path]] = {}
+        # Keyed by the path in lower case, because some file systems ignore letter case.
+        entries: dict[PurePosixPath, tuple[str, Path]] = {}
         for target, source in self.options.files.items():
-            if source.startswith(_PROJECT):
-                found = _placed(target, materials.root, source.removeprefix(_PROJECT), None)
-            else:
-                name, _, pattern = source.partition("/")
-                found = _of_member(target, materials.members[name], name, pattern)
-            for name, file in found.items():
-                # Some file systems ignore letter case.
-                if layout.setdefault(PurePosixPath(name.casefold()), (name, file))[1] != file:
+            for name, file in _files_of_entry(target, source, materials).items():
+                _, first_file = entries.setdefault(PurePosixPath(name.casefold()), (name, file))
+                if first_file != file:
                     raise WeightsmithError(f"files: two different files would both be '{name}'")
-        if both := [layout[parent][0] for name in layout for parent in name.parents if parent in layout]:
-            raise WeightsmithError(f"files: '{both[0]}' would be both a file and a folder")
-        return dict(sorted(layout.values()))
+        for path in entries:
+            for folder in path.parents:
+                if folder in entries:
+                    name, _ = entries[folder]
+                    raise WeightsmithError(f"files: '{name}' would be both a file and a folder")
+        return dict(sorted(entries.values()))
 
 
-def _digests(materials: Materials) -> dict[Path, str]:
+def _member_digests(materials: Materials) -> dict[Path, str]:
     return {file: digest for member in materials.members.values() for file, digest in member.files.items()}
 
 
-def _of_member(target: str, member: Member, name: str, pattern: str) -> dict[str, Path]:
-    is_folder = member.path not in member.files
-    folder = member.path if is_folder else member.path.parent
-    found = _placed(target, folder, pattern or ("." if is_folder else member.path.name), member)
-    if not found:
-        there = listing(
-            (file.relative_to(folder).as_posix() for file in member.files if folder in file.parents), 12
+def _files_of_entry(target: str, source: str, materials: Materials) -> dict[str, Path]:
+    """The files that one entry of `files` selects, by their paths in the bundle."""
+    if source.startswith(_PROJECT):
+        return _place_files(target, materials.root, source.removeprefix(_PROJECT), None)
+    name, _, pattern = source.partition("/")
+    return _member_files(target, materials.members[name], name, pattern)
+
+
+def _member_files(target: str, member: Member, name: str, pattern: str) -> dict[str, Path]:
+    """The member's files that match the pattern, or all of them without one, by their paths in the bundle."""
+    is_single_file = member.path in member.files
+    if is_single_file:
+        folder = member.path.parent
+        placed = _place_files(target, folder, pattern or member.path.name, member)
+    else:
+        folder = member.path
+        placed = _place_files(target, folder, pattern or ".", member)
+    if not placed:
+        names = [file.relative_to(folder).as_posix() for file in member.files if folder in file.parents]
+        raise WeightsmithError(
+            f"files: '{name}/{pattern}' matches no file of '{name}', which has: {listing(names, 12)}"
         )
-        raise WeightsmithError(f"files: '{name}/{pattern}' matches no file of '{name}', which has: {there}")
-    # A data file or a shard is found by its name, which the file that it belongs to holds.
-    for placed, file in list(found.items()):
-        for other in member.files.keys() - found.values():
-            belongs = other.name.startswith(f"{file.name}.") if pattern else not is_folder
-            if belongs and other.parent == file.parent:
-                found[PurePosixPath(placed).with_name(other.name).as_posix()] = other
-    return found
+
+    # A file refers to its data files and shards by name, so they go beside it and keep their names.
+    for path, file in list(placed.items()):
+        for other in member.files.keys() - placed.values():
+            belongs_to_file = other.name.startswith(f"{file.name}.") if pattern else is_single_file
+            if belongs_to_file and other.parent == file.parent:
+                placed[PurePosixPath(path).with_name(other.name).as_posix()] = other
+    return placed
 
 
-def _placed(target: str, folder: Path, pattern: str, member: Member | None) -> dict[str, Path]:
-    """One file becomes `target`, unless that ends in a slash. A folder or a glob goes into `target`."""
+def _place_files(target: str, folder: Path, pattern: str, member: Member | None) -> dict[str, Path]:
+    """The files in `folder` that match the pattern, by their paths in the bundle.
+
+    One file becomes `target`, unless that ends in a slash. A folder or a glob goes into `target`.
+    """
     names = [name for name in expand(pattern, folder) if member is None or folder / name in member.files]
     if (folder / pattern).is_file():
-        into = target.endswith("/") or target == "."
-        path = PurePosixPath(target, PurePosixPath(pattern).name if into else "")
+        path = PurePosixPath(target)
+        if target.endswith("/") or target == ".":
+            path /= PurePosixPath(pattern).name
         return {path.as_posix(): folder / name for name in names}
-    is_fixed = (folder / pattern).is_dir()
-    fixed = PurePosixPath(
-        *takewhile(lambda part: is_fixed or not glob.has_magic(part), PurePosixPath(pattern).parts)
-    )
+
+    # The files keep their paths below the folder, or below the part of a glob that has no wildcard.
+    base = PurePosixPath(pattern)
+    if not (folder / pattern).is_dir():
+        base = PurePosixPath(*takewhile(lambda part: not glob.has_magic(part), base.parts))
     return {
-        PurePosixPath(target, PurePosixPath(name).relative_to(fixed)).as_posix(): folder / name
+        PurePosixPath(target, PurePosixPath(name).relative_to(base)).as_posix(): folder / name
         for name in names
     }

@@ -1,15 +1,16 @@
-"""What a format works from. Everything is loaded on first use, and shared with the checks."""
+"""What a format works from: the weights, the model and the parent. Each is loaded on first use."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.findings import Finding, first_of_each_code
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.job import Job
 from weightsmith.tensors.weights import Weights
@@ -19,8 +20,7 @@ from weightsmith.transforms.source import LoadedSource
 if TYPE_CHECKING:
     import torch
 
-    from weightsmith.checks.inputs import Trials
-    from weightsmith.checks.measures import Measurements
+    from weightsmith.checks.inputs import TestInputs
     from weightsmith.models.kinds.base import ModelKind
     from weightsmith.models.runner import ModelRunner
     from weightsmith.models.session import ModelSession
@@ -32,147 +32,208 @@ class Parent:
 
     path: Path
     details: dict[str, Any]
-
-
-def _no_kind() -> ModelKind[Any]:
-    raise WeightsmithError("this needs the recipe to have `kind`")
+    # Those that it doesn't accept.
+    warnings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
 class Member:
-    """A published artifact that `Format.member_names` names."""
+    """A published artifact whose files another includes. `Layout.members` names them."""
 
     path: Path
     # Each file's BLAKE3 digest.
     files: dict[Path, str]
-    warnings: list[dict[str, str]]
+    warnings: list[Finding]
+
+
+def _no_kind() -> NoReturn:
+    raise WeightsmithError("this needs the recipe to have `kind`")
+
+
+def _no_model() -> NoReturn:
+    raise WeightsmithError("this format asked for the model without declaring so in `uses`")
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """Where a job finds its inputs, in the process that runs it. The functions open each only once."""
+
+    # The folder that the recipe's paths are relative to.
+    root: Path
+    open_source: Callable[[], LoadedSource]
+    # Gives the checkpoint's file or folder, unopened.
+    locate_source: Callable[[], Path]
+    open_kind: Callable[[], ModelKind[Any]] = _no_kind
+    open_session: Callable[[], ModelSession] = _no_model
+    parent: Parent | None = None
+    members: Mapping[str, Member] = field(default_factory=dict)
+    # Threads to stream tensors with. The bytes never depend on it.
+    threads: int | None = None
+    progress: Callable[[str], None] = lambda stage: None
 
 
 @dataclass
-class _Loaded:
+class _Shared:
     """What all the graphs of one artifact share."""
 
     selected: Weights | None = None
     pruned: Weights | None = None
     models: dict[str, ModelRunner] = field(default_factory=dict)
-    trials: dict[tuple[str, frozenset[str] | None], Trials] = field(default_factory=dict)
+    test_inputs: dict[tuple[str, frozenset[str] | None], TestInputs] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Materials:
-    """`Format.make_materials` makes them."""
+    """A format's read-only view of its job's inputs. docs/how-to/write-a-format.md lists the public part."""
 
     job: Job
     options: ArtifactOptions
-    # The weights in the parent's file.
-    read_parent: Callable[[Path], Weights] | None
-    # The folder that the recipe's paths are relative to.
-    root: Path
-    open_source: Callable[[], LoadedSource]
-    open_session: Callable[[], ModelSession]
-    parent: Parent | None = None
-    # Threads to stream tensors with. The bytes never depend on it.
-    threads: int | None = None
-    # Tells the terminal what is being done: `progress("exporting")`.
-    progress: Callable[[str], None] = lambda stage: None
-    # The checkpoint's file or folder, unopened, for a format that uses it as a file.
-    source_file: Callable[[], Path] = Path
-    # The recipe's kind, with its files. Asking for it imports neither torch nor the kind's library.
-    kind: Callable[[], ModelKind[Any]] = _no_kind
-    # Where other programs' output goes, if not to our own stderr.
-    log: Path | None = None
+    _context: JobContext
+    # Reads the weights in the parent's file.
+    _read_parent: Callable[[Path], Weights] | None = None
     # Which of the recipe's `graphs` is meant by `model()`.
     graph: str = ""
-    members: dict[str, Member] = field(default_factory=dict)
-    # Each warning's message, by its code.
-    warnings: dict[str, str] = field(default_factory=dict)
-    # For `tune`: 0 or 1 to check on that half of the samples, and what was measured, also if that fails.
-    half: int | None = None
-    measured: list[Measurements] = field(default_factory=list)
-    _loaded: _Loaded = field(default_factory=_Loaded)
-
-    def warn(self, code: str, message: str) -> None:
-        """Say what can't be vouched for, with the cause and the remedy. A code keeps its first message."""
-        self.warnings.setdefault(
-            code, f"in graph '{self.graph}', {message}" if self._is_one_of_several else message
-        )
+    _shared: _Shared = field(default_factory=_Shared)
 
     @property
-    def _is_one_of_several(self) -> bool:
-        return bool(self.graph) and (self.job.spec.kind is None or len(self.job.spec.graphs) > 1)
+    def root(self) -> Path:
+        """The folder that the recipe's paths are relative to."""
+        return self._context.root
+
+    @property
+    def parent(self) -> Parent | None:
+        return self._context.parent
+
+    @property
+    def members(self) -> Mapping[str, Member]:
+        return self._context.members
+
+    @property
+    def threads(self) -> int | None:
+        """How many threads to stream tensors with. The bytes must not depend on it."""
+        return self._context.threads
+
+    def progress(self, stage: str) -> None:
+        """Tell the terminal what is being done, such as `exporting`."""
+        self._context.progress(stage)
+
+    def warn(self, code: str, message: str) -> None:
+        """Report a finding, with its cause and its remedy. A code keeps its first message."""
+        if self.is_one_of_several:
+            message = f"in graph '{self.graph}', {message}"
+        self._shared.findings.append(Finding(code, message))
+
+    def take_findings(self) -> list[Finding]:
+        """What `warn` was given since the last call. Each stage ends by taking its own."""
+        findings = first_of_each_code(self._shared.findings)
+        self._shared.findings.clear()
+        return findings
 
     def source(self) -> LoadedSource:
         """The recipe's checkpoint, and its weights after renaming and masks."""
         if self.job.spec.source == "model":
             raise WeightsmithError("this needs a checkpoint, and the recipe has `source: model`")
-        return self.open_source()
+        return self._context.open_source()
+
+    def source_file(self) -> Path:
+        """The checkpoint's file or folder, unopened, for a format that uses it as a file."""
+        return self._context.locate_source()
+
+    def kind(self) -> ModelKind[Any]:
+        """The recipe's kind, with its files. Asking for it imports neither torch nor the kind's library."""
+        return self._context.open_kind()
 
     def origin(self) -> Weights:
         """The weights that this artifact starts from: its parent's, or else the source's."""
-        if self.parent and self.read_parent:
-            return self.read_parent(self.parent.path)
+        if self.parent and self._read_parent:
+            return self._read_parent(self.parent.path)
         if self.job.spec.source == "model":
-            return self.open_session().weights()
+            return self.session().weights()
         return self.source().weights
 
     def selected(self) -> Weights:
         """The weights after keep and drop."""
-        if self._loaded.selected is None:
-            self._loaded.selected = select(self.origin(), self.options.keep, self.options.drop)
-        return self._loaded.selected
-
-    @property
-    def has_selected(self) -> bool:
-        return self._loaded.selected is not None
+        if self._shared.selected is None:
+            self._shared.selected = select(self.origin(), self.options.keep, self.options.drop)
+        return self._shared.selected
 
     def weights(self) -> Weights:
         """The weights after keep, drop and prune. Casting is left to the format."""
-        if self._loaded.pruned is None:
-            self._loaded.pruned = self.selected()
-            if self.options.prune:
-                from weightsmith.transforms.prune import prune
+        if not self.options.prune:
+            return self.selected()
+        if self._shared.pruned is None:
+            from weightsmith.transforms.prune import prune
 
-                self.progress("pruning")
-                self._loaded.pruned = prune(self.selected(), self.options.prune, self.threads)
-        return self._loaded.pruned
+            self.progress("pruning")
+            self._shared.pruned = prune(self.selected(), self.options.prune, self.threads)
+        return self._shared.pruned
+
+    @property
+    def has_selected(self) -> bool:
+        """Whether anyone has asked for the weights."""
+        return self._shared.selected is not None
 
     @property
     def has_source_weights(self) -> bool:
+        """Whether `weights()` are the source's, unchanged."""
         return not (self.parent or self.options.keep or self.options.drop or self.options.prune)
+
+    def session(self) -> ModelSession:
+        """What makes the recipe's models. The first call loads the source model."""
+        return self._context.open_session()
 
     def model(self) -> ModelRunner:
         """The source model, in eval mode, with this artifact's inputs and dims."""
-        if self.graph not in self._loaded.models:
+        if self.graph not in self._shared.models:
             from weightsmith.models.runner import ModelRunner
 
             specs = self.job.spec.by_graph()
             spec = specs.get(self.graph) or next(iter(specs.values()))
-            self._loaded.models[self.graph] = ModelRunner(self.open_session(), spec, self.root)
-        return self._loaded.models[self.graph]
+            self._shared.models[self.graph] = ModelRunner(self.session(), spec, self.root)
+        return self._shared.models[self.graph]
+
+    @contextmanager
+    def model_with(self, weights: Weights) -> Iterator[ModelRunner]:
+        """As `model`, but a new one with these weights, which is freed at the end of the block.
+
+        Float tensors that the weights lack are set to NaN, so that using one fails the check.
+        """
+        with self.session().with_weights(weights) as instance:
+            yield self.model().with_instance(instance)
+
+    @contextmanager
+    def artifact_model(self) -> Iterator[ModelRunner]:
+        """A model that has `weights()`, for the length of the block. That may be the source model itself."""
+        if self.has_source_weights:
+            yield self.model()
+        else:
+            with self.model_with(self.weights()) as model:
+                yield model
 
     @contextmanager
     def module(self) -> Iterator[torch.nn.Module]:
-        """A model that holds `weights()`, for the length of the block. What they lack is spoiled."""
-        model = self.model()
-        with model.session.as_source() if self.has_source_weights else model.holding(self.weights()):
+        """The torch module of `artifact_model`."""
+        with self.artifact_model() as model:
             yield model.module
 
-    def trials(self, dynamic: Collection[str] | None) -> Trials:
-        """The cases for a file that takes these dimensions at any size."""
-        from weightsmith.checks.inputs import Trials
+    def test_inputs(self, dynamic: Collection[str] | None) -> TestInputs:
+        """The cases for a file that takes these dimensions at any size. None leaves sizes to the model."""
+        from weightsmith.checks.inputs import TestInputs
 
-        key = self.graph, None if dynamic is None else frozenset(dynamic)
-        return self._loaded.trials.setdefault(key, Trials(self.model(), key[1]))
+        varied = None if dynamic is None else frozenset(dynamic)
+        return self._shared.test_inputs.setdefault((self.graph, varied), TestInputs(self.model(), varied))
 
-    def of_graph(self, name: str, parent: Parent | None = None) -> Materials:
-        return dataclasses.replace(self, graph=name, parent=parent or self.parent)
+    @property
+    def is_one_of_several(self) -> bool:
+        """Whether messages must name the graph. A kind's only graph has a name that the user never wrote."""
+        return bool(self.graph) and (self.job.spec.kind is None or len(self.job.spec.graphs) > 1)
 
-    @contextmanager
-    def naming_the_graph(self) -> Iterator[None]:
-        """Say in an error which graph it is about."""
-        try:
-            yield
-        except WeightsmithError as error:
-            if self._is_one_of_several:
-                error.args = (f"graph '{self.graph}': {error}",)
-            raise
+    def for_graph(self, name: str, parent: Parent | None = None) -> Materials:
+        """The same materials, for one of the recipe's graphs. `parent` is the file that it is made from."""
+        context = dataclasses.replace(self._context, parent=parent or self.parent)
+        return dataclasses.replace(self, _context=context, graph=name)
+
+    def for_ancestor(self, job: Job, options: ArtifactOptions) -> Materials:
+        """The materials of an earlier artifact in the chain of `from`, as it is made from the source."""
+        return Materials(job, options, dataclasses.replace(self._context, parent=None))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats.base import Details, Uses
+from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError
+from weightsmith.formats.base import Details, Layout, Uses
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.models.kinds.base import ModelKind, Opened
 from weightsmith.models.kinds.registry import kind_names, kind_of
@@ -22,23 +23,24 @@ if TYPE_CHECKING:
 
 
 class NativeFormat(WeightsFormat[ArtifactOptions]):
+    """Weights in a library's own layout. The kind writes and reads them."""
+
     needs_kind = True
     is_renamable = True
 
     @cached_property
     def kind(self) -> ModelKind[Any]:
-        """As planning knows it. `materials.kind()` also has the source."""
+        """The recipe's kind without its files, for planning. `materials.kind()` also has the files."""
         return kind_of(self.job.spec)
 
-    def default_file(self) -> str:
-        return self.job.name + (self.kind.native_suffix or "")
+    def layout(self) -> Layout:
+        default_file = self.job.name + (self.kind.native_suffix or "")
+        return dataclasses.replace(super().layout(), default_file=default_file)
 
     def validate(self) -> None:
         super().validate()
         if self.job.spec.kind is None:
-            raise WeightsmithError(
-                f"format native needs the recipe to have `kind`: {', '.join(kind_names())}"
-            )
+            raise NeedsModelError(f"format native needs the recipe to have `kind`: {', '.join(kind_names())}")
         if self.kind.native_suffix is None:
             raise WeightsmithError(f"kind {self.job.spec.kind_name} has no native format")
 
@@ -48,7 +50,7 @@ class NativeFormat(WeightsFormat[ArtifactOptions]):
     def copied_entries(self) -> Collection[str]:
         return self.kind.copied_entries()
 
-    def held(self, materials: Materials) -> Weights:
+    def weights_to_write(self, materials: Materials) -> Weights:
         return materials.kind().native_weights(materials.weights())
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
@@ -68,11 +70,11 @@ class NativeFormat(WeightsFormat[ArtifactOptions]):
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        model = materials.model()
-        with model.session.holding_opened(lambda: self._reopen(materials, path)):
-            yield model.run
+        with materials.session().with_loader(lambda: self._reopen(materials, path)) as instance:
+            yield materials.model().with_instance(instance)
 
     def _reopen(self, materials: Materials, path: Path) -> Opened:
+        """Load the artifact with the kind's library, as its consumer would."""
         try:
             return materials.kind().reopen(path)
         except (WeightsmithError, MemoryError):

@@ -1,15 +1,13 @@
 """Finding a format by name."""
 
 import pkgutil
-from functools import cache
 from typing import Any
 
-from weightsmith.errors import WeightsmithError, suggestion
+from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Format
 from weightsmith.formats.viewer import Viewer
+from weightsmith.registry import Registry
 from weightsmith.schema.job import Job
-
-ENTRY_POINT_GROUP = "weightsmith.formats"
 
 BUILT_IN = {
     "torch": "weightsmith.formats.torch.format:TorchFormat",
@@ -18,7 +16,7 @@ BUILT_IN = {
     "sparse": "weightsmith.formats.sparse:SparseFormat",
     "m2m": "weightsmith.formats.m2m.format:M2MFormat",
     "onnx": "weightsmith.formats.onnx.format:OnnxFormat",
-    "pt2": "weightsmith.formats.pt2.format:Pt2Format",
+    "pt2": "weightsmith.formats.pt2:Pt2Format",
     "torchscript": "weightsmith.formats.torchscript.format:TorchScriptFormat",
     "openvino": "weightsmith.formats.openvino.format:OpenvinoFormat",
     "executorch": "weightsmith.formats.executorch.format:ExecutorchFormat",
@@ -28,34 +26,21 @@ BUILT_IN = {
     "bins": "weightsmith.formats.bins:BinsFormat",
     "tkdnn": "weightsmith.formats.tkdnn.format:TkdnnFormat",
     "bundle": "weightsmith.formats.bundle:BundleFormat",
-    "command": "weightsmith.formats.command:CommandFormat",
+    "command": "weightsmith.formats.command.format:CommandFormat",
 }
 
-
-@cache
-def installed_formats() -> dict[str, tuple[str, str]]:
-    """Other packages' formats: each name's `module:Class` and distribution."""
-    from importlib.metadata import entry_points
-
-    points = entry_points(group=ENTRY_POINT_GROUP)
-    return {point.name: (point.value, point.dist.name if point.dist else "") for point in points}
+FORMATS: Registry[Format[Any]] = Registry(
+    "format", Format, "weightsmith.formats.base.Format", group="weightsmith.formats", built_in=BUILT_IN
+)
+format_class = FORMATS.load
+format_names = FORMATS.names
+installed_formats = FORMATS.installed
 
 
-@cache
-def format_class(name: str) -> type[Format[Any]]:
-    if name in BUILT_IN:
-        found: type[Format[Any]] = pkgutil.resolve_name(BUILT_IN[name])
-        return found
-    if name not in installed_formats():
-        raise WeightsmithError(f"unknown format '{name}'.{suggestion(name, format_names())}")
-    location = installed_formats()[name][0]
-    try:
-        found = pkgutil.resolve_name(location)
-    except (Exception, SystemExit) as error:
-        raise WeightsmithError(f"the format '{name}' ({location}) fails to import: {error!r}") from error
-    if not (isinstance(found, type) and issubclass(found, Format)):
-        raise WeightsmithError(f"the format '{name}' ({location}) is not a weightsmith.formats.base.Format")
-    return found
+def format_of(job: Job) -> Format[Any]:
+    """The job's format, bound to it and to the formats that it is made from."""
+    parent = format_of(job.parent) if job.parent else None
+    return format_class(job.format)(job, parent)
 
 
 def runs_other_code(name: str) -> bool:
@@ -64,26 +49,18 @@ def runs_other_code(name: str) -> bool:
 
 
 def takes_toolchain(name: str) -> bool:
-    """Whether its tools run in a process of their own, so that `project.toolchains` can say where."""
+    """Whether the format's tools run in their own process, so that `project.toolchains` can say where."""
     from weightsmith.formats.runtime.format import RuntimeFormat
 
-    return issubclass(found := format_class(name), RuntimeFormat) and bool(found.requires)
-
-
-def format_of(job: Job) -> Format[Any]:
-    """The job's format, bound to it and to the formats that it is made from."""
-    return format_class(job.format)(job, format_of(job.parent) if job.parent else None)
-
-
-def format_names() -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *installed_formats()]))
+    format_type = format_class(name)
+    return issubclass(format_type, RuntimeFormat) and bool(format_type.requires)
 
 
 def viewer_of(name: str) -> Viewer:
-    """A format that is missing or broken has the plain one: it should not keep other files from view."""
+    """The format's viewer. A missing or broken format gets the plain one, so other files still show."""
     try:
         viewer = format_class(name).viewer
     except WeightsmithError:
         return Viewer()
-    found: type[Viewer] = pkgutil.resolve_name(viewer) if isinstance(viewer, str) else viewer
-    return found()
+    viewer_type: type[Viewer] = pkgutil.resolve_name(viewer) if isinstance(viewer, str) else viewer
+    return viewer_type()

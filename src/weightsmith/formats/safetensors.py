@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.formats.base import Details
+from weightsmith.formats.base import Details, Layout
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import UNORDERED, Size, doc
 from weightsmith.storage.digests import digest_json
-from weightsmith.units import counted
+from weightsmith.text import counted
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -23,6 +24,8 @@ INDEX_SUFFIX = ".index.json"
 
 
 class SafetensorsOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: safetensors`."""
+
     metadata: Annotated[
         Annotated[dict[str, str], UNORDERED] | Literal["keep"],
         doc("Text to store in the header, or `keep` for the source's."),
@@ -31,6 +34,8 @@ class SafetensorsOptions(ArtifactOptions, frozen=True, kw_only=True):
 
 
 class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
+    """Tensors only: tied ones are written once for each name, and other entries are left out."""
+
     options_type = SafetensorsOptions
     suffix = ".safetensors"
     is_renamable = True
@@ -42,7 +47,6 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
             raise WeightsmithError("shard_size can't be 0. Give a size such as 5GB, or leave the key out.")
         if self.options.shard_size is None and self.job.file.endswith(INDEX_SUFFIX):
             raise WeightsmithError(f"'{self.job.file}' is the name of an index of shards: set shard_size")
-
         if self.options.metadata == "keep" and self.job.spec.source == "model":
             raise WeightsmithError("metadata: keep needs a checkpoint, and the recipe has `source: model`")
 
@@ -51,13 +55,18 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
             return {}
         return {"the source's metadata": digest_json(self._metadata(materials))}
 
-    def main_file(self, file: str) -> str:
-        return file.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX if self.options.shard_size else file
+    def layout(self) -> Layout:
+        if not self.options.shard_size:
+            return super().layout()
+        index = self.job.file.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX
+        return dataclasses.replace(super().layout(), main_file=index)
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
 
-        details: Details = {"omitted": list(weights.extras)} if weights.extras else {}
+        details: Details = {}
+        if weights.extras:
+            details["omitted"] = list(weights.extras)
         shards = self._shards(weights, path)
         for name, tensors in shards.items():
             write_safetensors(path.with_name(name), tensors, self._metadata(materials), materials.threads)
@@ -79,24 +88,28 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         shards = self._shards(self.expected(materials), path)
         if self.options.shard_size and json.loads(path.read_bytes()) != _index(shards):
             raise CheckError("read back, its index does not describe the shards")
-        wanted = self._metadata(materials)
+        expected = self._metadata(materials)
         for name in shards:
-            if (found := dict(open_checkpoint(path.with_name(name)).metadata)) != wanted:
-                raise CheckError(f"read back, the metadata of {name} is {found} and not {wanted}")
+            stored = dict(open_checkpoint(path.with_name(name)).metadata)
+            if stored != expected:
+                raise CheckError(f"read back, the metadata of {name} is {stored} and not {expected}")
         return results
 
     def summary(self, details: Details) -> str:
-        notes = [
-            counted(details["shards"], "shard") if "shards" in details else "",
-            f"can't hold {listing(details['omitted'], 2)}" if "omitted" in details else "",
-            super().summary(details),
-        ]
+        notes = []
+        if "shards" in details:
+            notes.append(counted(details["shards"], "shard"))
+        if "omitted" in details:
+            notes.append(f"can't hold {listing(details['omitted'], 2)}")
+        notes.append(super().summary(details))
         return ", ".join(filter(None, notes))
 
     def _metadata(self, materials: Materials) -> dict[str, str]:
-        given = self.options.metadata
         # Loaders such as transformers look for this key.
-        return {"format": "pt"} | (materials.source().metadata if given == "keep" else given)
+        required = {"format": "pt"}
+        if self.options.metadata == "keep":
+            return required | materials.source().metadata
+        return required | self.options.metadata
 
     def _shards(self, weights: Weights, path: Path) -> dict[str, dict[str, Tensor]]:
         """Each file's tensors, filled in order. A tensor larger than `shard_size` has a shard to itself."""
@@ -118,9 +131,7 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
 
 
 def _index(shards: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
-    return {
-        "metadata": {
-            "total_size": sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-        },
-        "weight_map": {name: file for file, shard in shards.items() for name in shard},
-    }
+    """The content of the index file, which says which shard holds each tensor."""
+    total_size = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
+    weight_map = {name: file for file, shard in shards.items() for name in shard}
+    return {"metadata": {"total_size": total_size}, "weight_map": weight_map}

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
+
+# What `tune` makes as small as the check allows.
 Goal = Literal["size", "latency"]
 # Keys of the artifact, as a recipe writes them. They are set over `SearchSpace.plain`.
 Step = dict[str, Any]
@@ -15,34 +20,50 @@ Ladder = Sequence[Step]
 
 @dataclass(frozen=True)
 class Trial:
-    """What became of a step. Only `passes` tells of the samples that are held back."""
+    """The result of building and checking one step."""
 
     size: int
     median_ms: float
     error: float
     # Whether it meets the check on the samples of the search.
     fits: bool
+    # Whether it also meets the check on the samples that are held back.
     passes: bool
+
+
+@dataclass(frozen=True)
+class PlainGraph:
+    """One graph of the artifact as `SearchSpace.plain` builds it."""
+
+    materials: Materials
+    path: Path
+    details: dict[str, Any]
+    # The named dimensions that it takes at any size. None leaves the sizes to the model.
+    dynamic_dims: tuple[str, ...] | None
 
 
 class Search(Protocol):
     """The running search, for a space whose next ladder depends on what has been found."""
 
     goal: Goal
-    # The plain artifact: a graphs.Part for each graph, with its details.
-    plain: list[tuple[Any, dict[str, Any]]]
+    # The graphs of the plain artifact.
+    plain: list[PlainGraph]
     # The best so far that passes.
     best: Trial | None
 
     def trial(self, step: Step) -> Trial | None:
-        """Of a step that has been tried, unless it couldn't be built."""
+        """The result of a step that has been tried. None if it couldn't be built."""
 
     @property
-    def seconds_left(self) -> float: ...
+    def seconds_left(self) -> float:
+        """The time until the search must stop."""
 
 
 class SearchSpace:
-    """For a fixed list: `SearchSpace({"quantize": None}, [{"quantize": "q4"}, {"quantize": "q8"}])`."""
+    """The options that `tune` may try. Override `ladders` if they depend on earlier results.
+
+    For a fixed list: `SearchSpace({"quantize": None}, [{"quantize": "q4"}, {"quantize": "q8"}])`.
+    """
 
     goals: tuple[Goal, ...] = ("size", "latency")
 
@@ -52,12 +73,13 @@ class SearchSpace:
         self._ladder = ladder
 
     def ladders(self, search: Search) -> Iterator[Ladder]:
-        """Each is searched before the next is asked for."""
+        """The ladders to search. Each is searched before the next is asked for."""
         if search.goal == "size":
             yield self._ladder
         else:
             # A smaller file needn't be faster, so each is tried.
-            yield from ([step] for step in self._ladder)
+            for step in self._ladder:
+                yield [step]
 
     def as_variant(self, options: dict[str, Any]) -> dict[str, Any] | None:
         """Options that make the same file `from` the plain artifact, where that saves work."""

@@ -18,21 +18,27 @@ if TYPE_CHECKING:
 
 
 class SparseOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: sparse`."""
+
     encoding: Annotated[
         Literal["auto", "bitmask", "csr", "coo"],
         doc("How tensors are stored; auto takes the smallest for each."),
     ] = "auto"
 
 
-class _Sparsities(SearchSpace):
-    # Its weights are dense again when they are loaded.
+class _SparsitySpace(SearchSpace):
+    # The weights are dense again once they are loaded, so pruning can't lower the latency.
     goals = ("size",)
 
     def label(self, step: Step) -> str:
-        return f"{step['prune']['sparsity']:.0%} pruned" if step else "not pruned"
+        if not step:
+            return "not pruned"
+        return f"{step['prune']['sparsity']:.0%} pruned"
 
 
 class SparseFormat(WeightsFormat[SparseOptions]):
+    """Stores each tensor as a bitmask, CSR or COO encoding, or dense where that is smaller."""
+
     options_type = SparseOptions
     suffix = ".sparse.safetensors"
     is_renamable = True
@@ -44,28 +50,31 @@ class SparseFormat(WeightsFormat[SparseOptions]):
         return storable(super().expected(materials))
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
-        from weightsmith.checkpoints.sparse.encode import assemble, encode, storable
-        from weightsmith.checkpoints.sparse.sieve import Sieve
+        from weightsmith.checkpoints.sparse.encode import Sieve, assemble, encode, storable
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
         from weightsmith.tensors.batches import map_tensors
-        from weightsmith.transforms.sparsity import sparsity_of
+        from weightsmith.transforms.prune import sparsity_of
 
-        held = storable(weights)
+        stored = storable(weights)
         with Sieve(path.parent) as sieve:
-            sieved = map_tensors(sieve.sieve, held.names_by_tensor(), materials.threads)
-            encoded = {each.tensor: encode(each, self.options.encoding) for each in sieved}
-            write_safetensors(path, *assemble(held, encoded), materials.threads)
-        sparsity = sparsity_of(held, {each.tensor: each.zeros for each in sieved})
-        for tensor, (name, *others) in held.names_by_tensor().items():
-            sparsity["tensors"][name] |= {
-                "encoding": encoded[tensor].encoding,
-                "size": encoded[tensor].nbytes,
-            }
-            for other in others:
-                sparsity["tensors"][other] |= {"encoding": "tied", "size": 0}
-        sparsity |= {"size": sum(each.nbytes for each in encoded.values()), "dense_size": held.nbytes}
-        omitted = [name for name in weights.extras if name not in held.extras]
-        return {"sparsity": sparsity} | ({"omitted": omitted} if omitted else {})
+            sieved = map_tensors(sieve.sieve, stored.names_by_tensor(), materials.threads)
+            encoded = {result.tensor: encode(result, self.options.encoding) for result in sieved}
+            write_safetensors(path, *assemble(stored, encoded), materials.threads)
+
+        sparsity = sparsity_of(stored, {result.tensor: result.zeros for result in sieved})
+        rows = sparsity["tensors"]
+        for tensor, (name, *tied_names) in stored.names_by_tensor().items():
+            rows[name] |= {"encoding": encoded[tensor].encoding, "size": encoded[tensor].nbytes}
+            for tied_name in tied_names:
+                rows[tied_name] |= {"encoding": "tied", "size": 0}
+        sparsity["size"] = sum(result.nbytes for result in encoded.values())
+        sparsity["dense_size"] = stored.nbytes
+
+        details: Details = {"sparsity": sparsity}
+        omitted = [name for name in weights.extras if name not in stored.extras]
+        if omitted:
+            details["omitted"] = omitted
+        return details
 
     def read(self, path: Path) -> Weights:
         from weightsmith.checkpoints.find import find_weights
@@ -74,14 +83,18 @@ class SparseFormat(WeightsFormat[SparseOptions]):
         return find_weights(open_checkpoint(path), "")[1]
 
     def search_space(self) -> SearchSpace:
-        given = self.job.options["prune"]
-        rest = given | {"pattern": None} if given else {}
-        return _Sparsities(
-            {"prune": None}, [{"prune": rest | {"sparsity": n / 100}} for n in range(99, 0, -1)]
-        )
+        # The recipe's other keys of `prune` stay in force.
+        prune = {}
+        if self.job.options["prune"]:
+            prune = self.job.options["prune"] | {"pattern": None}
+        ladder = [{"prune": prune | {"sparsity": percent / 100}} for percent in range(99, 0, -1)]
+        return _SparsitySpace({"prune": None}, ladder)
 
     def summary(self, details: Details) -> str:
-        omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""
-        pointless = details["sparsity"]["size"] > 0.99 * details["sparsity"]["dense_size"]
-        advice = ", no smaller than dense (see source.mask and prune)" if pointless else ""
-        return super().summary(details) + omitted + (advice if self.options.encoding == "auto" else "")
+        summary = super().summary(details)
+        if "omitted" in details:
+            summary += f", can't hold {listing(details['omitted'], 2)}"
+        saves_nothing = details["sparsity"]["size"] > 0.99 * details["sparsity"]["dense_size"]
+        if saves_nothing and self.options.encoding == "auto":
+            summary += ", no smaller than dense (see source.mask and prune)"
+        return summary

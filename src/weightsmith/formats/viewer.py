@@ -1,4 +1,4 @@
-"""What `inspect`, `diff` and releases know of a format's finished files. It needs no recipe or job."""
+"""`Viewer`: how `inspect`, `diff` and releases read a format's finished files, without a recipe or a job."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.storage.paths import files_under
-from weightsmith.text import escape_controls, left_out, table
-from weightsmith.units import counted, format_size
+from weightsmith.text import counted, escape_controls, format_size, left_out, table
 
 if TYPE_CHECKING:
     from weightsmith.tensors.weights import Weights
 
-_FIRST_TENSORS = 12
+# How many tensors, and how many items of a property, are shown without --all.
+_MAX_TENSORS = 12
+_MAX_ITEMS = 20
 
 
 @dataclass(frozen=True)
 class Contents:
+    """What a viewer has read from a file."""
+
     # JSON data, shown as one line for each key: inputs, outputs, operators, a version.
     properties: dict[str, Any] = field(default_factory=dict)
     # The tensors, if they can be read without running anything.
@@ -34,7 +37,10 @@ class Contents:
 
 
 class Viewer:
-    """Most formats give `title`, `recognizes` and `contents`. The reports follow from those."""
+    """Describes and compares the files of one format.
+
+    Most formats give only `title`, `recognizes` and `contents`. The reports follow from those.
+    """
 
     # Completes "FILE is ...".
     title: ClassVar[str] = ""
@@ -51,18 +57,14 @@ class Viewer:
         """What this format did, in a few words each, for the report and the model card: `static int8`."""
         return []
 
-    def former_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys that `reproduce` must add to get the file of a version with other defaults.
-
-        `options` are from that version's manifest, which lists every key that it had.
-        """
-        return {}
-
     def rounding(
         self, manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path
     ) -> tuple[str, float] | None:
-        """For `reproduce`, if the `changed` files hold values that another CPU rounds differently: what
-        those are, and their largest relative L2 distance. `old` and `new` are the recipe's two folders."""
+        """Tell `reproduce` whether another CPU's rounding could explain the `changed` files.
+
+        If so, return what the rounded values are, in words, and their largest relative L2 distance. `old` and
+        `new` are the recipe's released and rebuilt folders.
+        """
         return None
 
     def is_derived(self, file: str) -> bool:
@@ -70,24 +72,26 @@ class Viewer:
         return False
 
     def inspect(self, path: Path, stats: bool) -> dict[str, Any]:
-        """JSON data. With `stats`, the tensors' elements are read too."""
+        """Describe a file as JSON data. With `stats`, the tensors' elements are read too."""
         from weightsmith.tensors.statistics import tensor_statistics
 
         contents = self._read(path)
+        tensors = []
+        for name, tensor in (contents.weights or {}).items():
+            row = {
+                "name": name,
+                "dtype": tensor.dtype.name,
+                "shape": list(tensor.shape),
+                "bytes": tensor.nbytes,
+            }
+            if stats:
+                row |= tensor_statistics(tensor)
+            tensors.append(row)
         return {
             "path": str(path),
             "size": sum(file.stat().st_size for file in _files(path, contents)),
             "properties": contents.properties,
-            "tensors": [
-                {
-                    "name": name,
-                    "dtype": tensor.dtype.name,
-                    "shape": list(tensor.shape),
-                    "bytes": tensor.nbytes,
-                }
-                | (tensor_statistics(tensor) if stats else {})
-                for name, tensor in (contents.weights or {}).items()
-            ],
+            "tensors": tensors,
         }
 
     def render(self, report: dict[str, Any], everything: bool) -> str:
@@ -95,58 +99,62 @@ class Viewer:
         from weightsmith.tensors.statistics import tensor_row
 
         lines = [escape_controls(f"{report['path']}: {self.title}, {format_size(report['size'])}")]
-        lines += table([(key, _shown(value, everything)) for key, value in report["properties"].items()])
+        properties = report["properties"]
+        lines += table([(key, _format_property(value, everything)) for key, value in properties.items()])
         if tensors := report["tensors"]:
-            most = None if everything else _FIRST_TENSORS
-            lines += [
-                "",
-                f"{counted(len(tensors), 'tensor')}, {format_size(sum(t['bytes'] for t in tensors))}",
-            ]
-            lines += [
-                *table(list(map(tensor_row, tensors[:most])), right={3, 4}),
-                *left_out(len(tensors), most),
-            ]
+            limit = None if everything else _MAX_TENSORS
+            size = sum(tensor["bytes"] for tensor in tensors)
+            lines += ["", f"{counted(len(tensors), 'tensor')}, {format_size(size)}"]
+            lines += table([tensor_row(tensor) for tensor in tensors[:limit]], right={3, 4})
+            lines += left_out(len(tensors), limit)
         return "\n".join(lines)
 
     def compares(self, a: Path, b: Path) -> bool:
+        """Whether this viewer's `diff` takes these two files."""
         return self.recognizes(a) and self.recognizes(b)
 
     def diff(self, a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
-        """JSON data, whose `equal` is the verdict. `tolerance` is for the tensors' values."""
+        """Compare two files, as JSON data whose `equal` is the verdict. `tolerance` is for the tensors."""
         from weightsmith.tensors.differences import compare_weights
         from weightsmith.tensors.weights import Weights
 
-        first, second = self._read(a), self._read(b)
+        first = self._read(a)
+        second = self._read(b)
         properties = changed_keys(first.properties, second.properties)
         tensors = compare_weights(first.weights or Weights({}), second.weights or Weights({}), tolerance)
+        also_differs = None
         if first.structure is None:
-            ours, theirs = _files(a, first), _files(b, second)
-            same = len(ours) == len(theirs) and all(
-                filecmp.cmp(*pair, shallow=False) for pair in zip(ours, theirs, strict=True)
-            )
-        else:
-            same = first.structure == second.structure
+            if not _have_same_bytes(_files(a, first), _files(b, second)):
+                also_differs = "bytes"
+        elif first.structure != second.structure:
+            also_differs = "graphs"
         return {
             "a": str(a),
             "b": str(b),
-            "equal": same and tensors["equal"] and not properties,
-            "also_differs": None if same else "bytes" if first.structure is None else "graphs",
+            "equal": not also_differs and tensors["equal"] and not properties,
+            "also_differs": also_differs,
             "properties": properties,
             "tensors": tensors,
         }
 
     def render_diff(self, report: dict[str, Any], everything: bool) -> str:
-        from weightsmith.tensors.differences_text import comparison_lines
+        """What `diff` gave, for the terminal. Long lists are cut short, unless `everything` is set."""
+        from weightsmith.tensors.differences import comparison_lines
 
         lines = [f"A: {report['a']}", f"B: {report['b']}"]
         for key, sides in report["properties"].items():
-            lines.append(f"  {key}: {' -> '.join(_shown(side, everything) for side in sides)}")
+            lines.append(f"  {key}: {' -> '.join(_format_property(side, everything) for side in sides)}")
         lines += comparison_lines(report["tensors"], everything)
-        lines += [f"  their {report['also_differs']} differ"] if report["also_differs"] else []
-        lines.append("Equal." if report["equal"] else "Different.")
+        if report["also_differs"]:
+            lines.append(f"  their {report['also_differs']} differ")
+        if report["equal"]:
+            lines.append("Equal.")
+        else:
+            lines.append("Different.")
         return "\n".join(map(escape_controls, lines))
 
     def _read(self, path: Path) -> Contents:
+        """`contents`, with any failure of the format's library turned into a message."""
         try:
             contents = self.contents(path)
         except WeightsmithError:
@@ -165,8 +173,12 @@ def zip_folder(path: Path, *members: str) -> str | None:
             names = archive.namelist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
         return None
-    folder = names[0].partition("/")[0] + "/" if names else ""
-    return folder if {folder + member for member in members} <= set(names) else None
+    folder = ""
+    if names:
+        folder = names[0].partition("/")[0] + "/"
+    if not {folder + member for member in members} <= set(names):
+        return None
+    return folder
 
 
 def changed_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -175,12 +187,24 @@ def changed_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[A
 
 
 def _files(path: Path, contents: Contents) -> list[Path]:
-    return [*([path / name for name in files_under(path)] if path.is_dir() else [path]), *contents.beside]
+    """All the files of the artifact at `path`."""
+    if path.is_dir():
+        return [*(path / name for name in files_under(path)), *contents.beside]
+    return [path, *contents.beside]
 
 
-def _shown(value: Any, everything: bool) -> str:
+def _have_same_bytes(first: Sequence[Path], second: Sequence[Path]) -> bool:
+    if len(first) != len(second):
+        return False
+    return all(filecmp.cmp(a, b, shallow=False) for a, b in zip(first, second, strict=True))
+
+
+def _format_property(value: Any, everything: bool) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, dict):
-        value = [f"{key} {_shown(item, everything)}" for key, item in value.items()]
+        value = [f"{key} {_format_property(item, everything)}" for key, item in value.items()]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return listing(value, len(value) if everything else 20)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        limit = len(value) if everything else _MAX_ITEMS
+        return listing(value, limit)
+    return json.dumps(value, ensure_ascii=False)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from weightsmith.checks.plan import CheckPlan
 from weightsmith.formats.base import Details, Format, OptionsT
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.source import Source
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class WeightsFormat(Format[OptionsT]):
-    """A subclass gives `write_weights` and `read`."""
+    """A format whose file holds weights. A subclass gives `write_weights` and `read`."""
 
     holds_weights = True
     honours = frozenset(CAST_KEYS)
@@ -26,6 +28,7 @@ class WeightsFormat(Format[OptionsT]):
     # Whether only a recipe with a `kind` can have it, so that `weightsmith convert` doesn't offer it.
     needs_kind: ClassVar[bool] = False
 
+    # The cast weights and their report, which `write` keeps for `check`.
     _cast: tuple[Weights, CastReport] | None = None
 
     @abstractmethod
@@ -46,12 +49,12 @@ class WeightsFormat(Format[OptionsT]):
     def libraries(self) -> tuple[str, ...]:
         return ("numpy", "numkong")
 
-    def held(self, materials: Materials) -> Weights:
+    def weights_to_write(self, materials: Materials) -> Weights:
         """The weights to cast and write."""
         return materials.weights()
 
     def expected(self, materials: Materials) -> Weights:
-        """The weights that the artifact should hold. Streaming them notes checksums for `check`."""
+        """The weights that the artifact should hold. Streaming them records checksums for `check`."""
         return self._cast_once(materials)[0]
 
     def write(self, materials: Materials, path: Path) -> Details:
@@ -60,8 +63,9 @@ class WeightsFormat(Format[OptionsT]):
         materials.progress("writing")
         details = self.write_weights(weights, materials, path) | {"cast": report.details()}
         source = self.job.spec.source
-        if "sparsity" not in details and (self.options.prune or (isinstance(source, Source) and source.mask)):
-            from weightsmith.transforms.sparsity import measure_sparsity
+        is_masked = isinstance(source, Source) and source.mask
+        if "sparsity" not in details and (self.options.prune or is_masked):
+            from weightsmith.transforms.prune import measure_sparsity
 
             details["sparsity"] = measure_sparsity(weights, materials.threads)
         return details
@@ -71,22 +75,25 @@ class WeightsFormat(Format[OptionsT]):
 
         expected = self.expected(materials)
         with reading_back():
-            found = self.read(path)
-        compare_tensors(found, expected, materials.threads)
+            stored = self.read(path)
+        compare_tensors(stored, expected, materials.threads)
         if self.keeps_state_dict:
-            compare_state_dicts(found, expected)
+            compare_state_dicts(stored, expected)
         return {"read_back": {"tensors": len(expected)}}
 
-    def copies_the_source(self, materials: Materials) -> bool:
-        whole = self.keeps_state_dict or not materials.weights().extras
-        return self.holds_weights and materials.has_source_weights and not self.options.dtype and whole
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        keeps_everything = self.keeps_state_dict or not materials.weights().extras
+        is_unchanged = self.holds_weights and materials.has_source_weights and not self.options.dtype
+        return dataclasses.replace(
+            super().check_plan(materials, path, details), copies_source=is_unchanged and keeps_everything
+        )
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast
 
         notes = [describe_cast(details["cast"])]
         if "sparsity" in details:
-            from weightsmith.transforms.sparsity import describe_sparsity
+            from weightsmith.transforms.prune import describe_sparsity
 
             notes.insert(0, describe_sparsity(details["sparsity"]))
         return ", ".join(filter(None, notes))
@@ -96,12 +103,15 @@ class WeightsFormat(Format[OptionsT]):
 
         from weightsmith.checks.read_back import with_checksums
         from weightsmith.transforms.cast import cast
-        from weightsmith.transforms.scales import cast_without_scales
+        from weightsmith.transforms.fold import cast_without_scales
 
-        if self._cast is None:
-            options = replace(self.options, dtype=self.target_dtype())
-            weights, report = cast(self.held(materials), options, materials.threads)
-            self._cast = with_checksums(weights), report
-            if options.dtype and (problem := cast_without_scales(materials.origin(), weights)):
+        if self._cast is not None:
+            return self._cast
+        options = replace(self.options, dtype=self.target_dtype())
+        weights, report = cast(self.weights_to_write(materials), options, materials.threads)
+        self._cast = with_checksums(weights), report
+        if options.dtype:
+            problem = cast_without_scales(materials.origin(), weights)
+            if problem:
                 materials.warn("unfolded-scales", problem)
         return self._cast

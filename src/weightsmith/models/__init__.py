@@ -1,1 +1,10 @@
-"""Making, loading and running the user's model. This is worker-side code: it imports torch."""
+"""Making, loading and running the user's model. Most of this imports torch, so it runs in a worker.
+
+Making: session.py holds a recipe's models. construction.py and targets.py call the user's constructor, with
+saved_arguments.py for values from the checkpoint. kinds/ does it for the models of a library.
+Loading: loading.py matches the weights to the model, and load_hints.py says what to change if they don't fit.
+Running: runner.py runs one graph. Its inputs come from input_maker.py, inputs.py and data.py, binding.py
+passes them, and outputs.py names the results. seeding.py and saved_state.py make each call repeatable.
+Exporting: graph.py gives a runtime the call with flat tensors, which ports.py describes.
+analysis/ watches a call for branches, random operators and overflow.
+"""

@@ -1,4 +1,4 @@
-"""Making the recipe's model, and hearing what its constructor says about its weights."""
+"""Making the recipe's model, and noticing when its constructor reports newly initialised weights."""
 
 import logging
 import re
@@ -14,41 +14,51 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.seeding import seeded
 
-# As transformers and diffusers put it, and as timm, mmengine and a printed `load_state_dict` result do.
+# How transformers and diffusers report weights that no checkpoint supplied.
 _NEW_WEIGHTS = re.compile(r".*(newly initiali[sz]ed|\|\s*(MISSING|MISMATCH)\b).*")
+# How timm, mmengine and a printed result of `load_state_dict` do.
 _MISSING_KEYS = re.compile(r"missing[ _]key(?:(?!unexpected).)*", re.IGNORECASE)
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 
 
 def construct(kind: ModelKind[Any]) -> tuple[torch.nn.Module, str]:
-    """A new model, and the constructor's report of weights that it made up, if there is one."""
+    """A new model, and a list of the weights that its constructor reports as newly initialised, if any."""
     spec = kind.spec
-    maker = spec.model["_target_"] if spec.model else f"kind {spec.kind_name}"
-    with seeded(spec.seed), _listening() as heard:
+    with seeded(spec.seed), _recording_output() as output:
         module = kind.build() if kind.makes_model else ModelKind.build(kind)
+    maker = spec.model["_target_"] if spec.model else f"kind {spec.kind_name}"
     if not isinstance(module, torch.nn.Module):
         raise WeightsmithError(f"model: {maker} returned a {type(module).__name__}, not a torch.nn.Module")
-    if hollow := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
+    if on_meta := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
         raise WeightsmithError(
-            f"model: {maker} leaves {listing(hollow, 3)} on the meta device, where no "
+            f"model: {maker} leaves {listing(on_meta, 3)} on the meta device, where no "
             "weights can be loaded. Make the model on the CPU."
         )
-    return module, _new_weights("".join(heard), list(module.state_dict(keep_vars=True)))
+    return module, _reported_new_weights("".join(output), list(module.state_dict(keep_vars=True)))
 
 
-def _new_weights(text: str, names: list[str]) -> str:
-    """Only names of the model's own are quoted: the report may hold a path of this machine."""
-    plain = re.sub(r"\x1b\[[\d;]*m", "", text)
-    reports = [match[0] for match in _NEW_WEIGHTS.finditer(plain)]
-    words = set(re.findall(r"[\w.]+", " ".join([*reports, *_MISSING_KEYS.findall(plain)])))
-    return listing([name for name in names if name in words], 4) or ("some weights" if reports else "")
+def _reported_new_weights(output: str, model_names: list[str]) -> str:
+    """The model's tensors that `output` calls new. Its text is not quoted, since it may hold a local path."""
+    output = _COLOUR_CODE.sub("", output)
+    reports = [match[0] for match in _NEW_WEIGHTS.finditer(output)]
+    report_text = " ".join([*reports, *_MISSING_KEYS.findall(output)])
+    words = set(re.findall(r"[\w.]+", report_text))
+    if named := [name for name in model_names if name in words]:
+        return listing(named, 4)
+    if reports:
+        return "some weights"
+    return ""
 
 
-class _Echo:
-    def __init__(self, stream: Any, heard: list[str]) -> None:
-        self._stream, self._heard = stream, heard
+class _RecordingStream:
+    """Passes text on to a stream, and also appends it to `output`."""
+
+    def __init__(self, stream: Any, output: list[str]) -> None:
+        self._stream = stream
+        self._output = output
 
     def write(self, text: str) -> Any:
-        self._heard.append(text)
+        self._output.append(text)
         return self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -56,26 +66,27 @@ class _Echo:
 
 
 @contextmanager
-def _listening() -> Iterator[list[str]]:
-    """What is printed, logged or warned meanwhile. It still goes where it would have gone."""
-    heard: list[str] = []
-    make_record, show_warning = logging.getLogRecordFactory(), warnings.showwarning
+def _recording_output() -> Iterator[list[str]]:
+    """Collect what is printed, logged or warned in the block. It still goes where it would have gone."""
+    output: list[str] = []
+    make_record = logging.getLogRecordFactory()
+    show_warning = warnings.showwarning
 
     # Libraries' loggers don't pass their records up, so a handler would miss them.
-    def record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
-        made = make_record(*arguments, **keywords)
-        heard.append(f"{made.msg} {made.args or ''}\n")
-        return made
+    def on_log(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        output.append(f"{record.msg} {record.args or ''}\n")
+        return record
 
-    def warning(message: Any, *arguments: Any, **keywords: Any) -> None:
-        heard.append(f"{message}\n")
+    def on_warning(message: Any, *arguments: Any, **keywords: Any) -> None:
+        output.append(f"{message}\n")
         show_warning(message, *arguments, **keywords)
 
-    logging.setLogRecordFactory(record)
-    warnings.showwarning = warning
+    logging.setLogRecordFactory(on_log)
+    warnings.showwarning = on_warning
     try:
-        with redirect_stdout(_Echo(sys.stdout, heard)):
-            yield heard
+        with redirect_stdout(_RecordingStream(sys.stdout, output)):
+            yield output
     finally:
         logging.setLogRecordFactory(make_record)
         warnings.showwarning = show_warning

@@ -1,8 +1,12 @@
-"""A graph: one call of a model, with flat tensors in and out, as every runtime wants it."""
+"""A graph: one call of a model, with flat tensors in and out, as every runtime wants it.
+
+A tool that traces gets the call as a `FlatModule`, and one that compiles code gets it as a `CallSource`.
+"""
 
 import keyword
+import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +17,11 @@ from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.ports import Port, fits
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.torch_internals import map_leaves
 
 
 class FlatModule(torch.nn.Module):
-    """Takes the input tensors by position. It returns one output bare, and several as a tuple."""
+    """Takes the input tensors by position. It returns one output as a tensor, and several as a tuple."""
 
     def __init__(self, model: torch.nn.Module, call: Callable[..., tuple[torch.Tensor, ...]]) -> None:
         super().__init__()
@@ -25,19 +30,24 @@ class FlatModule(torch.nn.Module):
         self.call = call
 
     def train(self, mode: bool = True) -> "FlatModule":
-        # Exporters switch modes, and the model is shared with other artifacts.
+        """Do nothing: exporters switch modes, and the model is shared with other artifacts."""
         return self
 
     def outputs(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The outputs as a tuple, even if there is only one."""
         return self.call(self.model, inputs)
 
     def _forward(self, *inputs: torch.Tensor) -> Any:
         outputs = self.outputs(*inputs)
-        return outputs[0] if len(outputs) == 1 else outputs
+        if len(outputs) == 1:
+            return outputs[0]
+        return outputs
 
 
 @dataclass(frozen=True)
 class Graph:
+    """One call of the model, ready for a runtime to export."""
+
     # Empty, unless the recipe has `graphs`.
     name: str
     # Nesting, constants and the choice of outputs are hidden in here. `module.model` is the user's own.
@@ -56,37 +66,111 @@ class Graph:
         ]
 
 
+@dataclass(frozen=True)
+class CallSource:
+    """The pieces of a graph's call as Python source."""
+
+    # The path from the model to a submodule, and the method that is called on that.
+    owner: list[str]
+    method: str
+    # A name for each input tensor.
+    parameters: list[str]
+    # Such as `x, (state_0, state_1), speed=1.0`.
+    arguments: str
+    # For each output, what follows the result to pick it, such as `[1][0]`.
+    outputs: list[str]
+
+
+class _Expression(str):
+    """Source text, which `repr` leaves without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def flat_module(model: ModelRunner) -> FlatModule:
-    """The model as it is now, inside `holding` or not."""
+    """The runner's model and call, as a module that takes and returns flat tensors."""
     # The binding is worked out here, so that no tracer sees it being done.
-    outputs, _ = model.spec.outputs, model.binding
+    model.bind()
+    outputs = model.spec.outputs
 
     def call(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return tuple(name_outputs(model.call(*inputs, module=module), outputs).values())
 
     # Tools read the inputs' names from the parameters of `forward`, so it has to have real ones.
-    parameters = ", ".join(identifiers(list(model.tensors)))
+    parameters = ", ".join(_identifiers(list(model.tensors)))
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(f"def forward(self, {parameters}): return self._forward({parameters})", namespace)
-    made: FlatModule = type("Graph", (FlatModule,), {"forward": namespace["forward"]})(model.module, call)
-    return made
+    module_type: type[FlatModule] = type("Graph", (FlatModule,), {"forward": namespace["forward"]})
+    return module_type(model.module, call)
 
 
 def ports(model: ModelRunner, dynamic: Collection[str]) -> tuple[list[Port], list[Port]]:
-    """The inputs and the outputs. An output has a shape only where the recipe gives one."""
+    """The inputs and the outputs, with the example's size for each axis that is not `dynamic`.
+
+    An output has a shape only where the recipe gives one.
+    """
     example = model.example()
     fixed: dict[int | str, int] = {dim: size for dim, size in example.dims.items() if dim not in dynamic}
 
     def port(name: str, tensor: torch.Tensor, shape: Sequence[int | str] | None) -> Port:
-        axes = None if shape is None else tuple(fixed.get(axis, axis) for axis in shape)
-        return Port(name, str(tensor.dtype).removeprefix("torch."), axes)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if shape is None:
+            return Port(name, dtype, None)
+        return Port(name, dtype, tuple(fixed.get(axis, axis) for axis in shape))
 
     results = model.reference(example)
     _check_shapes(model, example, results)
-    return (
-        [port(name, example.inputs[name], spec.shape) for name, spec in model.tensors.items()],
-        [port(name, result, model.spec.output(name).shape) for name, result in results.items()],
-    )
+    inputs = [port(name, example.inputs[name], spec.shape) for name, spec in model.tensors.items()]
+    outputs = [port(name, result, model.spec.output(name).shape) for name, result in results.items()]
+    return inputs, outputs
+
+
+def call_source(model: ModelRunner) -> CallSource:
+    """The runner's call as Python source, for a tool that compiles code and doesn't trace it."""
+    owner = model.spec.call.split(".") if model.spec.call else []
+    is_module = ".".join(owner) in dict(model.module.named_modules(remove_duplicate=False))
+    method = "forward" if is_module else owner.pop()
+    parameters = _identifiers(list(model.tensors))
+    return CallSource(owner, method, parameters, _arguments_source(model, parameters), _outputs_source(model))
+
+
+def _arguments_source(model: ModelRunner, parameters: list[str]) -> str:
+    # The binding nests these names as it would nest the tensors.
+    names: list[Any] = [_Expression(name) for name in parameters]
+    positional, keywords = map_leaves(float, _float_source, model.bind().arguments(names))
+    arguments = [repr(value) for value in positional]
+    arguments += [f"{name}={value!r}" for name, value in keywords.items()]
+    return ", ".join(arguments)
+
+
+def _float_source(number: float) -> float | _Expression:
+    """The `repr` of infinity and NaN is no valid source, so they are spelled as calls."""
+    if math.isfinite(number):
+        return number
+    return _Expression(f"float('{number}')")
+
+
+def _outputs_source(model: ModelRunner) -> list[str]:
+    # Outputs are found by identity, so a tensor that is returned twice becomes two.
+    result = map_leaves(torch.Tensor, torch.Tensor.detach, model.result(model.example().inputs))
+    accessors = {id(tensor): accessor for accessor, tensor in _tensor_accessors(result, "")}
+    return [accessors[id(tensor)] for tensor in name_outputs(result, model.spec.outputs).values()]
+
+
+def _tensor_accessors(value: Any, accessor: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor in `value`, with the source that reaches it, such as `[1].logits`."""
+    if isinstance(value, torch.Tensor):
+        yield accessor, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _tensor_accessors(item, f"{accessor}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _tensor_accessors(item, f"{accessor}[{index}]")
+    else:
+        for name, item in getattr(value, "__dict__", {}).items():
+            yield from _tensor_accessors(item, f"{accessor}.{name}")
 
 
 def _check_shapes(model: ModelRunner, example: Case, results: Mapping[str, torch.Tensor]) -> None:
@@ -99,11 +183,12 @@ def _check_shapes(model: ModelRunner, example: Case, results: Mapping[str, torch
             )
 
 
-def identifiers(names: Sequence[str]) -> list[str]:
-    taken = ["self"]
+def _identifiers(names: Sequence[str]) -> list[str]:
+    """The names as distinct, valid names of a method's parameters."""
+    identifiers: list[str] = []
     for name in names:
-        word = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
-        while word in taken or keyword.iskeyword(word):
-            word += "_"
-        taken.append(word)
-    return taken[1:]
+        identifier = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
+        while identifier == "self" or identifier in identifiers or keyword.iskeyword(identifier):
+            identifier += "_"
+        identifiers.append(identifier)
+    return identifiers

@@ -1,9 +1,8 @@
-"""Where the recipe makes the model differently from what the checkpoint says about its training."""
+"""Finding the arguments of a recipe's model that contradict the hyperparameters in its checkpoint."""
 
-import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +11,15 @@ from weightsmith.checkpoints.entries import inside, is_mapping, plain_entry, top
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.saved_arguments import as_json
 
-# These hold what a constructor was given. The others hold a whole run's settings, perhaps the model's too.
+# Entries of a checkpoint that hold what a constructor was given.
 _ARGUMENTS = ("hyper_parameters", "hparams", "init_args", "model_args", "model_kwargs", "model_params")
+# Entries that hold a whole run's settings, perhaps the model's too.
 _SETTINGS = ("args", "config", "cfg", "conf", "opt", "opts", "hps", "model_config", "model_cfg", "metadata")
+# Entries inside those, which may hold the model's settings.
 _MODEL_PARTS = ("model", "net", "network", "arch", "params", *_ARGUMENTS, *_SETTINGS)
 
 # Words in the name of an argument that matters only to training, to initialisation or to the machine.
-_IDLE_WORDS = re.compile(
+_IGNORED_ARGUMENTS = re.compile(
     r"(^|_)("
     r"lr|lrs|learning_rate|weight_decay|wd|momentum|betas|beta[12]|nesterov|adam\w*|optim\w*|sched\w*|warmup"
     r"|milestones|patience|epochs?|(max|total|train|training)_(steps|iters)|batch_size|workers|seed|ema|grad\w*"
@@ -31,9 +32,14 @@ _IDLE_WORDS = re.compile(
     r")(_|$)"
 )
 
+# A checkpoint's mappings of settings, by their places.
+_Sections = Mapping[str, Mapping[str, Any]]
+
 
 @dataclass(frozen=True)
 class Contradiction:
+    """An argument that has another value in the recipe than in the checkpoint."""
+
     # As in the recipe: `model.encoder.slope`.
     key: str
     value: Any
@@ -54,85 +60,146 @@ class Contradiction:
 def contradictions(
     model: Mapping[str, Any], checkpoint: Checkpoint, defaults: Mapping[str, Any] | None = None
 ) -> list[Contradiction]:
-    """`model` is what `with_saved_arguments` gave, and `defaults` are those of the target's signature."""
-    places = dict(_places(top_entries(checkpoint), "", (*_ARGUMENTS, *_SETTINGS), 3))
+    """The arguments whose values differ from those that the checkpoint has under the same names.
+
+    `model` is what `with_saved_arguments` gave, and `defaults` are those of the target's signature.
+    """
+    sections = dict(_find_sections(top_entries(checkpoint), "", (*_ARGUMENTS, *_SETTINGS), levels=3))
     written = as_json(model)
+    found = list(_compare(written, "model", sections, is_default=False))
     # A positional argument may stand for any of the defaults.
-    left_out = (
-        {} if written.get("_args_") else {n: v for n, v in (defaults or {}).items() if n not in written}
-    )
-    return [*_compare(written, "model", places, False), *_compare(left_out, "model", places, True)]
+    if defaults and not written.get("_args_"):
+        unwritten = {name: value for name, value in defaults.items() if name not in written}
+        found += _compare(unwritten, "model", sections, is_default=True)
+    return found
 
 
-def _places(
-    entries: Mapping[str, Any], parent: str, names: tuple[str, ...], levels: int
+def _find_sections(
+    entries: Mapping[str, Any], prefix: str, names: tuple[str, ...], levels: int
 ) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for name in names if levels else ():
-        if found := _mapping(entries.get(name)):
-            yield parent + name, found
-            yield from _places(found, f"{parent}{name}/", _MODEL_PARTS, levels - 1)
+    """The mappings under these names and the model's parts inside them, each with its place."""
+    if not levels:
+        return
+    for name in names:
+        if section := _as_mapping(entries.get(name)):
+            yield prefix + name, section
+            yield from _find_sections(section, f"{prefix}{name}/", _MODEL_PARTS, levels - 1)
 
 
-def _mapping(node: Any) -> Mapping[str, Any]:
-    with contextlib.suppress(WeightsmithError):
-        return inside(node) if is_mapping(node) else {}
-    return {}
+def _as_mapping(node: Any) -> Mapping[str, Any]:
+    """The node's entries. It has none if it is no mapping, or points to something that was not saved."""
+    try:
+        if not is_mapping(node):
+            return {}
+        return inside(node)
+    except WeightsmithError:
+        return {}
 
 
 def _compare(
-    arguments: Mapping[Any, Any], key: str, places: Mapping[str, Mapping[str, Any]], is_default: bool
+    arguments: Mapping[Any, Any], key: str, sections: _Sections, is_default: bool
 ) -> Iterator[Contradiction]:
-    for name, value in arguments.items():
-        if str(name).startswith("_") or _IDLE_WORDS.search(str(name).lower()):
+    for argument, value in arguments.items():
+        name = str(argument)
+        if name.startswith("_") or _IGNORED_ARGUMENTS.search(name.lower()):
             continue
-        nodes = {f"{place}/{name}": found[str(name)] for place, found in places.items() if str(name) in found}
+        nodes = {f"{place}/{name}": section[name] for place, section in sections.items() if name in section}
         if isinstance(value, Mapping):
-            inner = {place: _mapping(node) for place, node in nodes.items()}
-            inner |= {f"{at}/init_args": _mapping(found.get("init_args")) for at, found in inner.items()}
-            # A constructor that takes one config has it saved without that argument's name.
-            inner = inner or (dict(places) if name in _MODEL_PARTS else {})
+            inner = _nested_sections(nodes)
+            if not inner and name in _MODEL_PARTS:
+                # A constructor that takes one config has it saved without that argument's name.
+                inner = sections
             yield from _compare(value, f"{key}.{name}", inner, is_default)
+        elif difference := _last_difference(value, nodes):
+            place, saved = difference
+            yield Contradiction(f"{key}.{name}", value, is_default, place, saved)
+
+
+def _nested_sections(nodes: Mapping[str, Any]) -> _Sections:
+    """Where the entries of a nested argument may be: in its nodes, or in their `init_args`."""
+    sections = {place: _as_mapping(node) for place, node in nodes.items()}
+    init_args = {
+        f"{place}/init_args": _as_mapping(section.get("init_args")) for place, section in sections.items()
+    }
+    return sections | init_args
+
+
+def _last_difference(value: Any, nodes: Mapping[str, Any]) -> tuple[str, Any] | None:
+    """The place and value of the last node that differs from `value`, or None if any node agrees with it."""
+    difference = None
+    for place, node in nodes.items():
+        try:
+            saved = plain_entry(node)
+        except WeightsmithError:
+            # It is too large, or only the training code could work it out, so there is nothing to compare.
             continue
-        verdicts = {}
-        for place, node in nodes.items():
-            with contextlib.suppress(WeightsmithError):
-                saved = plain_entry(node)
-                # Among a run's settings, None means "not given", and a default of None "work it out".
-                if (saved is not None and value is not None) or place.split("/")[-2] in _ARGUMENTS:
-                    verdicts[place] = _agree(value, saved), saved
-        # One name may mean several things in a config, so one agreement is enough.
-        if not any(agree for agree, _ in verdicts.values()):
-            differing = [(place, saved) for place, (agree, saved) in verdicts.items() if agree is False]
-            for place, saved in differing[-1:]:
-                yield Contradiction(f"{key}.{name}", value, is_default, place, saved)
+        # Among a run's settings, None means "not given", and a default of None "work it out".
+        if (saved is None or value is None) and place.split("/")[-2] not in _ARGUMENTS:
+            continue
+        agrees = _agree(value, saved)
+        if agrees:
+            # One name may mean several things in a config, so one agreement is enough.
+            return None
+        if agrees is False:
+            difference = place, saved
+    return difference
 
 
-def _agree(ours: Any, saved: Any) -> bool | None:
-    """None where the two can't be compared."""
-    if isinstance(ours, list | tuple) or isinstance(saved, list | tuple):
-        if not (isinstance(ours, list | tuple) and isinstance(saved, list | tuple)):
-            # A size of 3 stands for (3, 3).
-            items, one = (ours, saved) if isinstance(ours, list | tuple) else (saved, ours)
-            verdicts = [_agree(item, one) for item in items] or [None]
-        elif len(ours) != len(saved):
+def _agree(value: Any, saved: Any) -> bool | None:
+    """Whether the recipe's value means the same as the saved one. None if the two can't be compared."""
+    is_list = isinstance(value, list | tuple)
+    saved_is_list = isinstance(saved, list | tuple)
+    if is_list and saved_is_list:
+        if len(value) != len(saved):
             return False
-        else:
-            verdicts = [_agree(*pair) for pair in zip(ours, saved, strict=True)]
-        return False if False in verdicts else None if None in verdicts else True
-    if not all(isinstance(each, str | int | float | None) for each in (ours, saved)):
+        return _all_agree([_agree(*pair) for pair in zip(value, saved, strict=True)])
+    if is_list:
+        return _each_item_agrees(value, saved)
+    if saved_is_list:
+        return _each_item_agrees(saved, value)
+    return _scalars_agree(value, saved)
+
+
+def _each_item_agrees(items: Sequence[Any], single: Any) -> bool | None:
+    """For a list and a single value: a size of 3 stands for (3, 3)."""
+    if not items:
         return None
-    if ours is None or saved is None:
-        # A saved None is often filled in by the constructor, with the value that the recipe now writes.
-        return True if not ours and not saved else None if saved is None else False
-    if isinstance(ours, str) and isinstance(saved, str):
-        return None if re.search(r"[/\\]|\?\?\?", ours + saved) else _word(ours) == _word(saved)
+    return _all_agree([_agree(item, single) for item in items])
+
+
+def _all_agree(verdicts: list[bool | None]) -> bool | None:
+    if False in verdicts:
+        return False
+    if None in verdicts:
+        return None
+    return True
+
+
+def _scalars_agree(value: Any, saved: Any) -> bool | None:
+    if not isinstance(value, str | int | float | None) or not isinstance(saved, str | int | float | None):
+        return None
+    if value is None or saved is None:
+        if not value and not saved:
+            return True
+        # A saved None is often filled in by the constructor, with the value that the recipe writes.
+        if saved is None:
+            return None
+        return False
+    if isinstance(value, str) and isinstance(saved, str):
+        # Paths differ between machines, and `???` is OmegaConf's missing value.
+        if re.search(r"[/\\]|\?\?\?", value + saved):
+            return None
+        return _normalized(value) == _normalized(saved)
     try:
-        first, second = float(ours), float(saved)
+        number = float(value)
+        saved_number = float(saved)
     except (ValueError, OverflowError):
         return None
-    return math.isclose(first, second, rel_tol=1e-6) or (math.isnan(first) and math.isnan(second))
+    if math.isnan(number) and math.isnan(saved_number):
+        return True
+    return math.isclose(number, saved_number, rel_tol=1e-6)
 
 
-def _word(text: str) -> str:
-    """`leaky_relu` and `torch.nn.LeakyReLU` are one word."""
+def _normalized(text: str) -> str:
+    """The text without its case, separators and module path: `leaky_relu` equals `torch.nn.LeakyReLU`."""
     return re.sub(r"^([a-z_]\w*\.)+(?=[a-z])|[\s_-]", "", text.lower())

@@ -14,9 +14,9 @@ from weightsmith.tensors.tensor import Array
 
 Tensors = dict[str, torch.Tensor]
 
-# Attention has no agreed result for a token that may see no other, so a random mask leaves the first
-# token visible. By the endings of transformers' and torch.nn's names, whose meanings are opposite.
-FIRST_TOKEN = {"attention_mask": 1, "padding_mask": 0}
+# The value that leaves a token visible, by the ending of a mask's name: transformers' masks and torch.nn's
+# have opposite meanings.
+UNMASKED_VALUES = {"attention_mask": 1, "padding_mask": 0}
 
 
 @dataclass(frozen=True)
@@ -35,21 +35,31 @@ class Case:
     @property
     def label(self) -> str:
         """` at batch=2`, for messages."""
-        sizes = ", ".join(f"{name}={size}" for name, size in self.dims.items())
-        parts = (sizes and f"at {sizes}", self.step and f"in step {self.step + 1}", self.probe)
-        return "".join(f" {part}" for part in parts if part)
+        label = ""
+        if self.dims:
+            label += " at " + ", ".join(f"{name}={size}" for name, size in self.dims.items())
+        if self.step:
+            label += f" in step {self.step + 1}"
+        if self.probe:
+            label += f" {self.probe}"
+        return label
 
 
 def shape_at(spec: Input, dims: Mapping[str, int]) -> tuple[int, ...]:
+    """The input's shape, with these sizes for its named axes."""
     return tuple(dims[axis] if isinstance(axis, str) else axis for axis in spec.axes)
 
 
 def filled_input(spec: Input, dims: Mapping[str, int]) -> torch.Tensor:
-    number = dims[spec.fill] if isinstance(spec.fill, str) else spec.fill or 0
+    """An input with `fill` in every element: a number, or the size of a named axis."""
+    number = spec.fill or 0
+    if isinstance(number, str):
+        number = dims[number]
     return torch.full(shape_at(spec, dims), number, dtype=torch.float64).to(getattr(torch, spec.dtype))
 
 
 def random_input(spec: Input, shape: tuple[int, ...], name: str, seed: int, draw: int) -> torch.Tensor:
+    """Random values in the input's `range`. Without one, floats are normal and the others are 0 or 1."""
     # RandomState, because NumPy promises that its streams never change.
     generator = np.random.RandomState([seed, zlib.crc32(name.encode()), draw])
     values: Array
@@ -60,7 +70,8 @@ def random_input(spec: Input, shape: tuple[int, ...], name: str, seed: int, draw
     else:
         low, high = (int(bound) for bound in spec.range or (0, 2))
         values = generator.randint(low, max(high, low + 1), size=shape, dtype=np.int64)
-        for ending, unmasked in FIRST_TOKEN.items():
+        # Attention has no agreed result for a token that may see no other, so a mask shows the first token.
+        for ending, unmasked in UNMASKED_VALUES.items():
             if name.endswith(ending) and shape and not spec.range:
                 values[..., :1] = unmasked
     return torch.as_tensor(values).to(getattr(torch, spec.dtype))
@@ -68,19 +79,25 @@ def random_input(spec: Input, shape: tuple[int, ...], name: str, seed: int, draw
 
 def batch_size(samples: Samples, shape: tuple[int, ...]) -> int:
     """How many samples one input holds. With an axis more than the input, each sample is a whole one."""
-    return shape[0] if len(samples.shape) == len(shape) else 1
+    if len(samples.shape) == len(shape):
+        return shape[0]
+    return 1
 
 
 def fit_samples(
     samples: Samples, spec: Input, shape: tuple[int, ...], name: str, rows: Sequence[int]
 ) -> torch.Tensor:
-    """An input of these samples, wrapping around. Other named axes are cropped or repeated."""
+    """An input made of the samples at `rows`, which wrap around. Other named axes are cropped or repeated."""
     batch = samples.take([row % samples.shape[0] for row in rows])
-    is_whole = len(samples.shape) == len(shape) + 1
-    batch = batch[0] if is_whole else batch
-    for axis in range(int(not is_whole), len(shape)) if batch.ndim == len(shape) else ():
-        if isinstance(spec.axes[axis], str) and batch.shape[axis] != shape[axis]:
-            batch = batch.take(np.arange(shape[axis]), axis=axis, mode="wrap")
+    first_free_axis = 1
+    if len(samples.shape) == len(shape) + 1:
+        # Each sample is a whole input, so its first axis is not one of samples.
+        batch = batch[0]
+        first_free_axis = 0
+    if batch.ndim == len(shape):
+        for axis in range(first_free_axis, len(shape)):
+            if isinstance(spec.axes[axis], str) and batch.shape[axis] != shape[axis]:
+                batch = batch.take(np.arange(shape[axis]), axis=axis, mode="wrap")
     if batch.shape != shape:
         raise WeightsmithError(
             f"the data of '{name}' has the shape {list(samples.shape)}, which doesn't fit {list(spec.axes)}"

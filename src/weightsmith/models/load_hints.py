@@ -4,8 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-# What stands for a parameter, `{}`, under each reparametrization. The first name tells which one it is.
-_SPELLINGS: dict[str, dict[str, tuple[str, ...]]] = {
+WRONG_ENTRY = (
+    "Is this the right file, and the right entry of it? `weightsmith inspect` lists a checkpoint's entries, "
+    "and source.weights chooses one."
+)
+
+# For torch's old and new API of a norm, the tensors that replace a parameter `{}`. The first tells the API.
+_Spellings = dict[str, tuple[str, ...]]
+_NORMS: dict[str, _Spellings] = {
     "weight_norm": {
         "old": ("{}_g", "{}_v"),
         "new": ("parametrizations.{}.original0", "parametrizations.{}.original1"),
@@ -16,31 +22,35 @@ _SPELLINGS: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }
 
-WRONG_ENTRY = (
-    "Is this the right file, and the right entry of it? `weightsmith inspect` lists a checkpoint's entries, "
-    "and source.weights chooses one."
-)
 
-
-def remedies(
-    missing: list[str], unexpected: list[str], given: Collection[str], own: Collection[str]
+def load_hints(
+    missing: list[str], unexpected: list[str], in_checkpoint: Collection[str], in_model: Collection[str]
 ) -> list[str]:
-    """Sentences, the likeliest first. `given` are all the checkpoint's names, and `own` all the model's."""
-    found = [*_prefix(missing, unexpected), *_norms(missing, given, own), *_masks(missing, unexpected, given)]
-    if found:
-        return found
-    if 2 * len(set(given) - set(unexpected)) < min(len(given), len(own)):
+    """Sentences that say what to change, the likeliest first.
+
+    `in_checkpoint` and `in_model` are all the tensors' names on each side.
+    """
+    hints = list(_prefix_hints(missing, unexpected))
+    for norm in _NORMS:
+        hints += _norm_hints(norm, missing, in_checkpoint, in_model)
+    hints += _mask_hints(missing, unexpected, in_checkpoint)
+    if hints:
+        return hints
+    matched = set(in_checkpoint) - set(unexpected)
+    if 2 * len(matched) < min(len(in_checkpoint), len(in_model)):
         return [
             f"Few of the names agree, or none. {WRONG_ENTRY} "
             "If only the names differ, map them with source.rename."
         ]
-    return [
+    hint = (
         "Check the model's arguments, or name the exceptions in load.allow_missing and load.allow_unexpected."
-        + (" A missing tensor keeps the value that the constructor gave it." if missing else "")
-    ]
+    )
+    if missing:
+        hint += " A missing tensor keeps the value that the constructor gave it."
+    return [hint]
 
 
-def _prefix(missing: list[str], unexpected: list[str]) -> Iterator[str]:
+def _prefix_hints(missing: list[str], unexpected: list[str]) -> Iterator[str]:
     if prefix := _prefix_between(unexpected, set(missing)):
         yield f"The checkpoint's names have the prefix '{prefix}': set source.strip_prefix: {prefix}"
     elif prefix := _prefix_between(missing, set(unexpected)):
@@ -50,87 +60,116 @@ def _prefix(missing: list[str], unexpected: list[str]) -> Iterator[str]:
 
 def _prefix_between(longer: list[str], shorter: set[str]) -> str | None:
     """The prefix that turns the most of `shorter` into names of `longer`, if it does so for enough."""
-    prefixes = Counter(
-        name[: index + 1]
-        for name in longer
-        for index, character in enumerate(name)
-        if character == "." and name[index + 1 :] in shorter
+    prefixes: Counter[str] = Counter()
+    for name in longer:
+        for dot in re.finditer(r"\.", name):
+            if name[dot.end() :] in shorter:
+                prefixes[name[: dot.end()]] += 1
+    if not prefixes:
+        return None
+    prefix, count = prefixes.most_common(1)[0]
+    # A third must match, since under weight norm only one of a layer's three tensors keeps its name.
+    if 3 * count < len(shorter):
+        return None
+    return prefix
+
+
+def _norm_hints(
+    norm: str, missing: list[str], in_checkpoint: Collection[str], in_model: Collection[str]
+) -> Iterator[str]:
+    """For weight norm or spectral norm that only one side has, or that each has through another API."""
+    spellings = _NORMS[norm]
+    saved = _normed_parameters(in_checkpoint, spellings)
+    built = _normed_parameters(in_model, spellings)
+    label = norm.replace("_", " ")
+    if any(name in missing for name in saved.keys() - built.keys()):
+        yield f"The checkpoint has {label}, and the model has none: set source.fold: [{norm}]"
+    if any(name in in_checkpoint for name in built.keys() - saved.keys()):
+        yield (
+            f"The model has {label}, and these weights have it folded in. Take {norm} out of source.fold "
+            f"if it is there, or else make the model without {label}."
+        )
+    differing = [name for name in saved if name in built and built[name] != saved[name]]
+    if not differing:
+        return
+    saved_spelling = spellings[saved[differing[0]]]
+    built_spelling = spellings[built[differing[0]]]
+    if set(missing).isdisjoint(_tensor_names(differing[0], built_spelling)):
+        return
+    # Both norms have a `_v`, so where a checkpoint mixes them the rules must name their layers.
+    v_count = sum(name.endswith("_v") for name in in_checkpoint)
+    in_any_layer = len(differing) == len(saved) and v_count <= len(differing)
+    rules = _rename_rules(differing, saved_spelling, built_spelling, in_any_layer)
+    yield (
+        f"torch has two spellings of {label}, and the checkpoint and the model differ in theirs: "
+        f"set source.rename: [{', '.join(rules)}]"
     )
-    for prefix, count in prefixes.most_common(1):
-        # A third must match, since under weight norm only one of a layer's three tensors keeps its name.
-        if 3 * count >= len(shorter):
-            return prefix
-    return None
 
 
-def _norms(missing: list[str], given: Collection[str], own: Collection[str]) -> Iterator[str]:
-    for norm, styles in _SPELLINGS.items():
-        saved, built = _reparametrized(given, styles), _reparametrized(own, styles)
-        words = norm.replace("_", " ")
-        if any(name in missing for name in saved.keys() - built.keys()):
-            yield f"The checkpoint has {words}, and the model has none: set source.fold: [{norm}]"
-        if any(name in given for name in built.keys() - saved.keys()):
-            yield (
-                f"The model has {words}, and these weights have it folded in. Take {norm} out of source.fold "
-                f"if it is there, or else make the model without {words}."
-            )
-        differing = [name for name in saved if built.get(name, saved[name]) != saved[name]]
-        if differing and not set(missing).isdisjoint(_spelled(differing[0], styles[built[differing[0]]])):
-            pairs = zip(styles[saved[differing[0]]], styles[built[differing[0]]], strict=True)
-            leaves = "|".join(dict.fromkeys(name.rpartition(".")[2] for name in differing))
-            # Both norms have a `_v`, so where a checkpoint mixes them the rules name their layers.
-            is_alone = sum(name.endswith("_v") for name in given) <= len(differing) == len(saved)
-            layers = "|".join(dict.fromkeys(re.escape(name[: name.rfind(".") + 1]) for name in differing))
-            start = r"(^|\.)" if is_alone else f"^({layers})"
-            rules = ", ".join(
-                "{pattern: '%s', to: '\\1%s'}"  # noqa: UP031
-                % (start + old.replace(".", r"\.").format(f"({leaves})") + "$", new.format(r"\2"))
-                for old, new in pairs
-            )
-            yield (
-                f"torch has two spellings of {words}, and the checkpoint and the model differ in theirs: "
-                f"set source.rename: [{rules}]"
-            )
+def _rename_rules(
+    parameters: list[str], spelling: tuple[str, ...], new_spelling: tuple[str, ...], in_any_layer: bool
+) -> list[str]:
+    """Rules for `source.rename` that give these parameters' tensors the other spelling."""
+    if in_any_layer:
+        layer_pattern = r"(^|\.)"
+    else:
+        layers = dict.fromkeys(re.escape(name[: name.rfind(".") + 1]) for name in parameters)
+        layer_pattern = f"^({'|'.join(layers)})"
+    leaves = dict.fromkeys(name.rpartition(".")[2] for name in parameters)
+    leaf_pattern = f"({'|'.join(leaves)})"
+    rules = []
+    for old, new in zip(spelling, new_spelling, strict=True):
+        pattern = layer_pattern + old.replace(".", r"\.").format(leaf_pattern) + "$"
+        replacement = r"\1" + new.format(r"\2")
+        rules.append(f"{{pattern: '{pattern}', to: '{replacement}'}}")
+    return rules
 
 
-def _spelled(name: str, spellings: tuple[str, ...]) -> list[str]:
-    layer, dot, leaf = name.rpartition(".")
-    return [layer + dot + spelling.format(leaf) for spelling in spellings]
+def _tensor_names(parameter: str, spelling: tuple[str, ...]) -> list[str]:
+    """The names of the tensors that replace a parameter under a norm."""
+    layer, dot, leaf = parameter.rpartition(".")
+    return [layer + dot + template.format(leaf) for template in spelling]
 
 
-def _reparametrized(names: Collection[str], styles: dict[str, tuple[str, ...]]) -> dict[str, str]:
-    """The parameters that `names` stand for under one norm, each with its style of spelling."""
-    found = {}
-    for style, spellings in styles.items():
-        pattern = re.compile(r"(.*\.|)" + spellings[0].replace(".", r"\.").format(r"(\w+)"))
-        for match in filter(None, map(pattern.fullmatch, names)):
-            if all(name in names for name in _spelled(match[1] + match[2], spellings)):
-                found[match[1] + match[2]] = style
-    return found
+def _normed_parameters(names: Collection[str], spellings: _Spellings) -> dict[str, str]:
+    """The parameters that `names` stand for under one norm, each with its API: "old" or "new"."""
+    parameters = {}
+    for api, spelling in spellings.items():
+        pattern = re.compile(r"(.*\.|)" + spelling[0].replace(".", r"\.").format(r"(\w+)"))
+        for name in names:
+            match = pattern.fullmatch(name)
+            if match is None:
+                continue
+            parameter = match[1] + match[2]
+            if all(part in names for part in _tensor_names(parameter, spelling)):
+                parameters[parameter] = api
+    return parameters
 
 
-def _masks(missing: list[str], unexpected: list[str], given: Collection[str]) -> Iterator[str]:
-    stems = [name.removesuffix("_mask") for name in missing if name.endswith("_mask")]
-    if pruned := [stem for stem in stems if f"{stem}_orig" in missing and stem in given]:
+def _mask_hints(missing: list[str], unexpected: list[str], in_checkpoint: Collection[str]) -> Iterator[str]:
+    masked = [name.removesuffix("_mask") for name in missing if name.endswith("_mask")]
+    if pruned := [name for name in masked if f"{name}_orig" in missing and name in in_checkpoint]:
         yield (
             f"The model prunes {pruned[0]} with torch.nn.utils.prune, but a checkpoint's _orig and _mask "
             "tensors are multiplied into one when it is read. Make the model without pruning."
         )
-    elif soft := _soft_mask(missing, given):
+    elif mask := _mask_beside_a_weight(missing, in_checkpoint):
         yield (
-            f"The model's layers have the mask {soft}, and these weights don't. source.mask.soft multiplies "
+            f"The model's layers have the mask {mask}, and these weights don't. source.mask.soft multiplies "
             "the masks into the weights and removes them: make the model from plain layers, or take "
             "source.mask out."
         )
-    elif soft := _soft_mask(unexpected, given):
+    elif mask := _mask_beside_a_weight(unexpected, in_checkpoint):
         yield (
-            f"The checkpoint's layers have the mask {soft}, and the model's don't. If it is a soft mask, "
-            f"apply it with source.mask: {{soft: {soft}, initial_value: AS_IN_TRAINING}}"
+            f"The checkpoint's layers have the mask {mask}, and the model's don't. If it is a soft mask, "
+            f"apply it with source.mask: {{soft: {mask}, initial_value: AS_IN_TRAINING}}"
         )
 
 
-def _soft_mask(names: list[str], given: Collection[str]) -> str | None:
-    parts = (name.rpartition(".") for name in names)
-    return next(
-        (leaf for layer, dot, leaf in parts if "mask" in leaf and f"{layer}{dot}weight" in given), None
-    )
+def _mask_beside_a_weight(names: list[str], in_checkpoint: Collection[str]) -> str | None:
+    """The last part of the first name that looks like a mask, in a layer that has a weight."""
+    for name in names:
+        layer, dot, leaf = name.rpartition(".")
+        if "mask" in leaf and f"{layer}{dot}weight" in in_checkpoint:
+            return leaf
+    return None

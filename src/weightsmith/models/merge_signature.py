@@ -1,6 +1,6 @@
-"""A recipe's keys, with those that its kind supplies. What the recipe writes wins."""
+"""Merging the signature that a kind supplies into a recipe's keys. What the recipe writes wins."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -8,21 +8,24 @@ from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import GraphSpec, Input, ModelSpec, Outputs
 
+# One graph, or several by name.
 Signature = GraphSpec | dict[str, GraphSpec]
 
 
 def with_signature(spec: ModelSpec, supplied: Signature) -> ModelSpec:
-    """`dims` are merged by name. Each of the other keys is the recipe's or the kind's as a whole."""
+    """The spec, completed from the kind's signature.
+
+    `dims` are merged by name. Each of the other keys is the recipe's or the kind's as a whole.
+    """
     if spec.graphs:
         return spec
     if isinstance(supplied, GraphSpec):
-        outputs = _stateless(supplied.outputs) if spec.inputs else supplied.outputs
         return replace(
             spec,
             call=spec.call or supplied.call,
             inputs=spec.inputs or supplied.inputs,
             dims=supplied.dims | spec.dims,
-            outputs=_chosen(spec.outputs, supplied.outputs) or (() if spec.call else outputs),
+            outputs=_merged_outputs(spec, supplied.outputs),
         )
     if spec.inputs:
         return spec
@@ -36,43 +39,62 @@ def with_signature(spec: ModelSpec, supplied: Signature) -> ModelSpec:
 
 
 def with_samples(spec: ModelSpec, supplied: Signature) -> ModelSpec:
-    """A written input that says nothing of its values gets the samples of the kind's input of that name."""
-    graphs = [supplied] if isinstance(supplied, GraphSpec) else supplied.values()
-    sampled = {name for graph in graphs for name, each in graph.inputs.items() if each.data == FROM_KIND}
-
-    def marked(inputs: Mapping[str, Input]) -> dict[str, Input]:
-        return {
-            name: replace(each, data=FROM_KIND) if name in sampled and _is_plain(each) else each
-            for name, each in inputs.items()
-        }
-
-    own = {name: replace(graph, inputs=marked(graph.inputs)) for name, graph in spec.graphs.items()}
-    return replace(spec, inputs=marked(spec.inputs), graphs=own)
+    """Give a written input that says nothing of its values the samples of the kind's input of that name."""
+    sampled: set[str] = set()
+    for graph in _graphs(supplied):
+        sampled.update(name for name, input_ in graph.inputs.items() if input_.data == FROM_KIND)
+    graphs = {
+        name: replace(graph, inputs=_with_data_from_kind(graph.inputs, sampled))
+        for name, graph in spec.graphs.items()
+    }
+    return replace(spec, inputs=_with_data_from_kind(spec.inputs, sampled), graphs=graphs)
 
 
-def refuse_misspelled_dims(written: ModelSpec, whole: ModelSpec, supplied: Signature) -> None:
-    """Other unused names are let be: the members of a family share their dims."""
-    graphs = [supplied] if isinstance(supplied, GraphSpec) else supplied.values()
-    known = {dim for graph in graphs for dim in graph.dims}
-    used = {dim for graph in whole.by_graph().values() for dim in graph.named_dims}
+def refuse_misspelled_dims(written: ModelSpec, merged: ModelSpec, supplied: Signature) -> None:
+    """Raise for an unused name in `dims` that resembles one of the kind's.
+
+    Other unused names are allowed, since the members of a family share their dims.
+    """
+    known = {dim for graph in _graphs(supplied) for dim in graph.dims}
+    used = {dim for graph in merged.by_graph().values() for dim in graph.named_dims}
     for dim in sorted(written.dims.keys() - known - used):
-        if meant := next((n for n in sorted(known) if n.startswith(f"{dim}_")), None) or nearest(dim, known):
+        if meant := _similar_dim(dim, known):
             raise WeightsmithError(f"dims.{dim}: no input's shape has this name. Did you mean '{meant}'?")
 
 
-def _is_plain(given: Input) -> bool:
-    return given.shape is not None and all(each is None for each in (given.range, given.data, given.fill))
+def _graphs(signature: Signature) -> list[GraphSpec]:
+    if isinstance(signature, GraphSpec):
+        return [signature]
+    return list(signature.values())
 
 
-def _chosen(written: Outputs, supplied: Outputs) -> Outputs:
-    """A list of names picks among the kind's outputs, which keep their shapes and places."""
-    if isinstance(written, tuple) and isinstance(supplied, dict) and supplied.keys() >= set(written):
-        return {name: supplied[name] for name in written}
-    return written
+def _similar_dim(dim: str, known: Collection[str]) -> str | None:
+    """A longer name, such as `batch_size` for `batch`, or else the nearest in spelling."""
+    for name in sorted(known):
+        if name.startswith(f"{dim}_"):
+            return name
+    return nearest(dim, known)
 
 
-def _stateless(outputs: Outputs) -> Outputs:
-    """For written inputs, whose axes may have other names, and which may have no place for state."""
-    if isinstance(outputs, tuple):
-        return outputs
-    return {name: replace(each, shape=None) for name, each in outputs.items() if not each.feeds}
+def _with_data_from_kind(inputs: Mapping[str, Input], sampled: Collection[str]) -> dict[str, Input]:
+    marked = dict(inputs)
+    for name, input_ in inputs.items():
+        has_values = input_.range is not None or input_.data is not None or input_.fill is not None
+        if name in sampled and input_.shape is not None and not has_values:
+            marked[name] = replace(input_, data=FROM_KIND)
+    return marked
+
+
+def _merged_outputs(spec: ModelSpec, supplied: Outputs) -> Outputs:
+    written = spec.outputs
+    if written:
+        # A list of names picks among the kind's outputs, which keep their shapes and places.
+        if isinstance(written, tuple) and isinstance(supplied, dict) and supplied.keys() >= set(written):
+            return {name: supplied[name] for name in written}
+        return written
+    if spec.call:
+        return ()
+    if spec.inputs and isinstance(supplied, dict):
+        # Written inputs may name their axes differently, and may have no input for the state.
+        return {name: replace(output, shape=None) for name, output in supplied.items() if not output.feeds}
+    return supplied

@@ -6,68 +6,76 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from weightsmith.background import in_background
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
+from weightsmith.threads import in_background
 
 # What this can add to the memory of a constructor that loads weights of its own.
-_MOST_BYTES = 256 << 20
+_MAX_TOTAL_BYTES = 256 << 20
 # With smaller tensors, the two threads lose more time waiting for the GIL than they gain.
-_LEAST_BYTES = 64 << 10
+_MIN_TENSOR_BYTES = 64 << 10
 
 
-class _Early(Tensor):
-    """Its first `array` may have been read already. From then on it is like the tensor behind it."""
+class _PrefetchedTensor(Tensor):
+    """A tensor whose first `array()` may have been read already. After that it is like the one it wraps."""
 
-    __slots__ = ("_is_read", "_lock", "_room", "_tensor")
+    __slots__ = ("_buffer", "_is_read", "_lock", "_tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.dtype, tensor.shape)
-        self._tensor, self._lock, self._is_read = tensor, threading.Lock(), False
+        self._tensor = tensor
+        self._lock = threading.Lock()
+        self._is_read = False
         # Allocated by the model's thread, since glibc lets only that one use the memory afterwards.
-        self._room: Array | None = np.empty(tensor.size, tensor.dtype.storage)
+        self._buffer: Array | None = np.empty(tensor.size, tensor.dtype.storage)
 
     def chunks(self) -> Iterator[Array]:
         return self._tensor.chunks()
 
     def array(self) -> Array:
-        self.read()
-        room = self.take()
-        return self._tensor.array() if room is None else room.reshape(self.shape)
+        self.prefetch()
+        buffer = self.take_buffer()
+        if buffer is None:
+            return self._tensor.array()
+        return buffer.reshape(self.shape)
 
-    def read(self) -> None:
+    def prefetch(self) -> None:
+        """Fill the buffer, unless that is done or it has been taken."""
         with self._lock:
-            if self._room is not None and not self._is_read:
-                self._tensor.copy_into(self._room)
+            if self._buffer is not None and not self._is_read:
+                self._tensor.copy_into(self._buffer)
                 self._is_read = True
 
-    def take(self) -> Array | None:
+    def take_buffer(self) -> Array | None:
+        """Give up the buffer. Only the first call gets it."""
         with self._lock:
-            room, self._room = self._room, None
-        return room
+            buffer = self._buffer
+            self._buffer = None
+        return buffer
 
 
 @contextmanager
 def reading_ahead(weights: Weights) -> Iterator[Weights]:
-    """Gives the same weights. What has not been asked for by the end of the block is let go."""
-    early: dict[Tensor, _Early] = {}
-    room = _MOST_BYTES
+    """Give the same weights, while a thread reads them. What the block hasn't asked for is then freed."""
+    prefetched: dict[Tensor, _PrefetchedTensor] = {}
+    budget = _MAX_TOTAL_BYTES
     for tensor in weights.names_by_tensor():
-        if _LEAST_BYTES <= tensor.nbytes <= room:
-            early[tensor] = _Early(tensor)
-            room -= tensor.nbytes
+        if _MIN_TENSOR_BYTES <= tensor.nbytes <= budget:
+            prefetched[tensor] = _PrefetchedTensor(tensor)
+            budget -= tensor.nbytes
 
-    def read(finished: threading.Event) -> None:
-        # Whoever asks for a damaged tensor reads it again, and gets the error.
+    def prefetch_all(finished: threading.Event) -> None:
+        # No error is lost: whoever asks for a damaged tensor reads it again, and gets the error then.
         with suppress(Exception):
             # The model takes them from the front, so the two threads meet and don't wait for each other.
-            for each in reversed(early.values()):
-                if not finished.is_set():
-                    each.read()
+            for tensor in reversed(prefetched.values()):
+                if finished.is_set():
+                    return
+                tensor.prefetch()
 
     try:
-        with in_background(read):
-            yield weights.wrap(lambda tensor: early.get(tensor, tensor))
+        with in_background(prefetch_all):
+            yield weights.wrap(lambda tensor: prefetched.get(tensor, tensor))
     finally:
-        for each in early.values():
-            each.take()
+        for tensor in prefetched.values():
+            tensor.take_buffer()

@@ -1,6 +1,7 @@
 """`{_checkpoint_: args/width}`: a model's arguments that are stored in its checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +17,11 @@ from weightsmith.tensors.tensor import Tensor
 from weightsmith.transforms.source import LoadedSource
 
 # Hydra and Lightning's command line save these among the arguments. A checkpoint never chooses what is run.
-_NOT_ARGUMENTS = (*RESERVED_ARGUMENTS, "_instantiator", "_class_path")
+NOT_ARGUMENTS = (*RESERVED_ARGUMENTS, "_instantiator", "_class_path")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedValue:
     """A container or tensor from a checkpoint. It is passed on as data, even if it holds a `_target_`."""
 
     data: Any
@@ -31,13 +32,22 @@ class Saved:
         def convert(value: Any) -> Any:
             if isinstance(value, dict):
                 return {leaf(key): convert(item) for key, item in value.items()}
-            return type(value)(map(convert, value)) if isinstance(value, list | tuple) else leaf(value)
+            if isinstance(value, list | tuple):
+                return type(value)(map(convert, value))
+            return leaf(value)
 
         return convert(self.data)
 
 
+def saved_value(value: Any) -> Any:
+    """A checkpoint's value as an argument: a scalar as it is, and anything else as a `SavedValue`."""
+    if isinstance(value, str | int | float | None):
+        return value
+    return SavedValue(value)
+
+
 def spec_with_saved_arguments(spec: ModelSpec, source: Callable[[], LoadedSource]) -> ModelSpec:
-    """The spec that the model is made from. It is for this process only: `Saved` is not sent to another."""
+    """The spec that the model is made from. It may hold a `SavedValue`, so it stays in this process."""
     return replace(spec, model=with_saved_arguments(spec.model, lambda: source().checkpoint))
 
 
@@ -48,51 +58,54 @@ def with_saved_arguments(model: Any, checkpoint: Callable[[], Checkpoint], key: 
     if not isinstance(model, Mapping):
         return model
     if "_checkpoint_" in model:
-        return _read(key, lambda: _saved(entry(checkpoint(), model["_checkpoint_"])))
-    written = {
+        with _errors_at(key):
+            return saved_value(plain_entry(entry(checkpoint(), model["_checkpoint_"])))
+    arguments = {
         name: with_saved_arguments(item, checkpoint, f"{key}.{name}")
         for name, item in model.items()
         if name != "_kwargs_"
     }
     if "_kwargs_" not in model:
-        return written
-    place = model["_kwargs_"]["_checkpoint_"]
-    node = _read(f"{key}._kwargs_", lambda: _mapping_at(checkpoint(), place))
-    return written | {
-        name: _read(f"{key}.{name}", lambda item=item: _saved(item))  # type: ignore[misc]
-        for name, item in node.items()
-        if name not in written and name not in _NOT_ARGUMENTS
-    }
+        return arguments
+    with _errors_at(f"{key}._kwargs_"):
+        saved = _mapping_at(checkpoint(), model["_kwargs_"]["_checkpoint_"])
+    for name, node in saved.items():
+        if name not in arguments and name not in NOT_ARGUMENTS:
+            with _errors_at(f"{key}.{name}"):
+                arguments[name] = saved_value(plain_entry(node))
+    return arguments
 
 
 def as_json(model: Any) -> Any:
-    """What `with_saved_arguments` gave, as data that JSON can hold and that differs when it does."""
-    if isinstance(model, Saved):
+    """What `with_saved_arguments` gave, as JSON data that changes whenever the arguments do."""
+    if isinstance(model, SavedValue):
         return model.converted(_json_value)
     if isinstance(model, Mapping):
         return {name: as_json(item) for name, item in model.items()}
-    return [as_json(item) for item in model] if isinstance(model, list) else model
+    if isinstance(model, list):
+        return [as_json(item) for item in model]
+    return model
 
 
 def _json_value(value: Any) -> Any:
     if isinstance(value, Tensor):
         return f"{value.dtype}{list(value.shape)} {tensor_digest(value)[:16]}"
-    return value if isinstance(value, str | int | float | None) else repr(value)
-
-
-def _saved(node: Any) -> Any:
-    value = plain_entry(node)
-    return value if isinstance(value, str | int | float | None) else Saved(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return repr(value)
 
 
 def _mapping_at(checkpoint: Checkpoint, place: str) -> Mapping[str, Any]:
-    if not is_mapping(node := entry(checkpoint, place)):
+    node = entry(checkpoint, place)
+    if not is_mapping(node):
         raise WeightsmithError(f"expected a mapping of arguments, and '{place}' is {plain_entry(node)!r:.60}")
     return inside(node)
 
 
-def _read(key: str, read: Callable[[], Any]) -> Any:
+@contextmanager
+def _errors_at(key: str) -> Iterator[None]:
+    """Put the recipe's key before the message of an error in the block."""
     try:
-        return read()
+        yield
     except WeightsmithError as error:
         raise WeightsmithError(f"{key}: {error}") from None

@@ -14,6 +14,7 @@ class SavedState:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         attributes = (value for module in model.modules() for value in vars(module).values())
+        # Each tensor, with a copy of its values.
         self._tensors = [
             (tensor, tensor.detach().clone())
             for tensor in (*model.buffers(), *attributes)
@@ -21,55 +22,82 @@ class SavedState:
         ]
 
     def watch(self) -> Callable[[], bool]:
-        """Gives a function that says whether `restoring` would have anything to undo since now."""
-        # The objects are held, so that no new one can take the place of one in memory.
-        before = self._contents()
+        """Return a function that says whether `restoring` would have anything to undo since this call."""
+        # The objects themselves are held, not their ids, which new objects could reuse.
+        before = self._held_objects()
 
         def has_changed() -> bool:
-            after = self._contents()
-            is_same = len(before) == len(after) and all(map(operator.is_, before, after))
-            return not (is_same and all(same_values(*pair) for pair in self._tensors))
+            after = self._held_objects()
+            if len(before) != len(after) or not all(map(operator.is_, before, after)):
+                return True
+            return not all(same_values(tensor, loaded) for tensor, loaded in self._tensors)
 
         return has_changed
 
-    def _contents(self) -> list[object]:
-        found: list[object] = []
-        for module in self._model.modules():
-            for held in (vars(module), *(container for container, _ in _containers(module))):
-                found += [held, *held, *(held.values() if isinstance(held, dict) else ())]
-        return found
-
     @contextmanager
     def restoring(self) -> Iterator[None]:
-        """Otherwise an export would hold whatever the last call left, for whichever artifact that was."""
-        saved = [(m, type(m), dict(vars(m)), _containers(m)) for m in self._model.modules()]
+        """Put the modules' attributes and the saved tensors back at the end of the block.
+
+        Otherwise an export would hold whatever the last call left, for whichever artifact that was.
+        """
+        snapshots = [_ModuleSnapshot(module) for module in self._model.modules()]
         try:
             yield
         finally:
-            for module, kind, attributes, containers in saved:
-                # A lazy module turns into an ordinary one at its first call, for good.
-                if type(module) is not kind:
-                    continue
-                vars(module).clear()
-                vars(module).update(attributes)
-                for container, contents in containers:
-                    container.clear()
-                    if isinstance(container, list):
-                        container.extend(contents)
-                    else:
-                        container.update(contents)
+            for snapshot in snapshots:
+                snapshot.restore()
             for tensor, loaded in self._tensors:
                 if not same_values(tensor, loaded):
                     tensor.data = loaded.clone()
 
+    def _held_objects(self) -> list[object]:
+        """Each module's attributes, with the keys and items of the lists and dicts among them."""
+        objects: list[object] = []
+        for module in self._model.modules():
+            for container in (vars(module), *_containers(module)):
+                objects.append(container)
+                objects.extend(container)
+                if isinstance(container, dict):
+                    objects.extend(container.values())
+        return objects
+
+
+class _ModuleSnapshot:
+    """One module's attributes, and the contents of its lists and dicts."""
+
+    __slots__ = ("_attributes", "_contents", "_module", "_type")
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._type = type(module)
+        self._attributes = dict(vars(module))
+        self._contents = [(container, container.copy()) for container in _containers(module)]
+
+    def restore(self) -> None:
+        # A lazy module turns into an ordinary one at its first call, for good.
+        if type(self._module) is not self._type:
+            return
+        vars(self._module).clear()
+        vars(self._module).update(self._attributes)
+        for container, contents in self._contents:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(contents)
+            else:
+                container.update(contents)
+
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
+    """Whether two tensors have the same dtype, shape and elements. NaN counts as equal to NaN."""
+    if first.dtype != second.dtype or first.shape != second.shape:
         return False
-    # A buffer may hold NaN for "not set yet", and NaN equals nothing.
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+    if torch.equal(first, second):
+        return True
+    # A buffer may hold NaN for "not set yet".
+    both_nan = first.isnan() & second.isnan()
+    return bool(((first == second) | both_nan).all())
 
 
-def _containers(module: torch.nn.Module) -> list[tuple[Any, Any]]:
+def _containers(module: torch.nn.Module) -> list[Any]:
     # Exact types leave out the hooks' OrderedDicts, and the user's own classes.
-    return [(value, value.copy()) for value in vars(module).values() if type(value) in (list, dict)]
+    return [value for value in vars(module).values() if type(value) in (list, dict)]

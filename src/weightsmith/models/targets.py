@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from weightsmith.errors import WeightsmithError, nearest
-from weightsmith.models.code_watch import is_user_code, watch
-from weightsmith.models.saved_arguments import Saved
+from weightsmith.models.saved_arguments import SavedValue
 from weightsmith.schema.base import RESERVED_ARGUMENTS
 from weightsmith.tensors.tensor import Tensor
+from weightsmith.tracking.hooks.origins import is_user_code
+from weightsmith.tracking.tracker import tracker
 
 
 class UserCodeError(WeightsmithError):
@@ -36,6 +37,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def user_frames(error: BaseException) -> str:
+    """The last frames of the error's traceback that are in the user's code, as lines to add to a message."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
     here = os.getcwd() + os.sep
     return "".join(
@@ -46,37 +48,75 @@ def user_frames(error: BaseException) -> str:
 
 
 def locate(path: str, key: str) -> Any:
-    """The object that a dotted path names. `key` is where the recipe names it."""
-    first, *rest = path.replace(":", ".").split(".")
+    """The class or function that a dotted path names. `key` is where the recipe names it."""
     with user_code(f"{key}: importing {path}"):
-        found = _import(first)
-        if found is None:
-            raise WeightsmithError(
-                f"{key}: can't import {path}: there is no module '{first}'. "
-                "Check the name, or add its folder to the setting project.code."
-            )
-        reached = first
-        for part in rest:
-            if hasattr(found, part):
-                found = getattr(found, part)
-            elif hasattr(found, "__path__") and (module := _import(f"{reached}.{part}")):
-                found = module
-            elif hasattr(hidden := sys.modules.get(reached), part):
-                # `from .unet import unet` in a package hides the module behind its function.
-                found = getattr(hidden, part)
-            else:
-                submodules = (module.name for module in pkgutil.iter_modules(getattr(found, "__path__", [])))
-                match = nearest(part, [*dir(found), *submodules])
-                hint = f" Did you mean '{reached}.{match}'?" if match else ""
-                raise WeightsmithError(f"{key}: can't import {path}: '{reached}' has no '{part}'.{hint}")
-            reached += f".{part}"
-    watch.note_import(path)
-    if not callable(found):
+        target = _resolve(path, f"{key}: can't import {path}")
+    tracker.note_import(path)
+    if not callable(target):
         raise WeightsmithError(f"{key}: {path} is not a class or a function")
-    return found
+    return target
 
 
-def _import(name: str) -> Any:
+def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any:
+    """Call `_target_` with the other keys as plain data, making nested targets first, as Hydra does."""
+    target = locate(spec["_target_"], key)
+    is_recursive = spec.get("_recursive_", True)
+    positional = [*first_arguments, *_argument(spec.get("_args_", []), key, is_recursive)]
+    named = {
+        name: _argument(value, f"{key}.{name}", is_recursive)
+        for name, value in spec.items()
+        if name not in RESERVED_ARGUMENTS
+    }
+    tracker.note_arguments([*positional, *named.values()])
+    if spec.get("_partial_"):
+        return functools.partial(target, *positional, **named)
+    with user_code(f"{key}: calling {spec['_target_']}"):
+        return target(*positional, **named)
+
+
+def tensor_to_torch(value: Any) -> Any:
+    """One of our tensors as a new one of torch's, and any other value as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    from weightsmith.models.torch_interop import to_torch
+
+    return to_torch(value).clone()
+
+
+def _resolve(path: str, failure: str) -> Any:
+    """Follow a dotted path through modules and attributes. An error's message starts with `failure`."""
+    reached, *parts = path.replace(":", ".").split(".")
+    current = _import_if_present(reached)
+    if current is None:
+        raise WeightsmithError(
+            f"{failure}: there is no module '{reached}'. "
+            "Check the name, or add its folder to the setting project.code."
+        )
+    for part in parts:
+        if hasattr(current, part):
+            current = getattr(current, part)
+        elif hasattr(current, "__path__") and (submodule := _import_if_present(f"{reached}.{part}")):
+            current = submodule
+        elif hasattr(sys.modules.get(reached), part):
+            # `from .unet import unet` in a package hides the module behind its function.
+            current = getattr(sys.modules[reached], part)
+        else:
+            message = f"{failure}: '{reached}' has no '{part}'."
+            if match := nearest(part, _member_names(current)):
+                message += f" Did you mean '{reached}.{match}'?"
+            raise WeightsmithError(message)
+        reached += f".{part}"
+    return current
+
+
+def _member_names(owner: Any) -> list[str]:
+    """An object's attributes, and for a package its submodules too."""
+    submodules = pkgutil.iter_modules(getattr(owner, "__path__", []))
+    return [*dir(owner), *(module.name for module in submodules)]
+
+
+def _import_if_present(name: str) -> Any:
+    """The module, or None if there is no such module. Errors from inside it are raised."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -85,35 +125,14 @@ def _import(name: str) -> Any:
         return None
 
 
-def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any:
-    """Call `_target_` with the other keys as plain data, making nested targets first, as Hydra does."""
-    target = locate(spec["_target_"], key)
-
-    def argument(value: Any, where: str) -> Any:
-        if isinstance(value, Saved):
-            return value.converted(_as_argument)
-        if isinstance(value, dict):
-            if "_target_" in value and spec.get("_recursive_", True):
-                return instantiate(value, where)
-            return {name: argument(item, f"{where}.{name}") for name, item in value.items()}
-        return [argument(item, where) for item in value] if isinstance(value, list | tuple) else value
-
-    positional = [*first_arguments, *argument(spec.get("_args_", []), key)]
-    named = {
-        name: argument(value, f"{key}.{name}")
-        for name, value in spec.items()
-        if name not in RESERVED_ARGUMENTS
-    }
-    watch.note_arguments([*positional, *named.values()])
-    if spec.get("_partial_"):
-        return functools.partial(target, *positional, **named)
-    with user_code(f"{key}: calling {spec['_target_']}"):
-        return target(*positional, **named)
-
-
-def _as_argument(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    from weightsmith.models.torch_interop import to_torch
-
-    return to_torch(value).clone()
+def _argument(value: Any, key: str, is_recursive: bool) -> Any:
+    """A recipe's value as the target gets it. With `is_recursive`, the targets in it are called."""
+    if isinstance(value, SavedValue):
+        return value.converted(tensor_to_torch)
+    if isinstance(value, dict):
+        if is_recursive and "_target_" in value:
+            return instantiate(value, key)
+        return {name: _argument(item, f"{key}.{name}", is_recursive) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_argument(item, key, is_recursive) for item in value]
+    return value

@@ -8,10 +8,13 @@ import torch
 
 from weightsmith.models.inputs import Tensors
 
+# Where an entry starts in the file, and each of its tensors' name, dtype and shape.
 _Layout = tuple[int, list[tuple[str, torch.dtype, torch.Size]]]
 
 
 class TensorStore:
+    """A mapping from keys to named tensors, whose values are in a temporary file."""
+
     def __init__(self) -> None:
         # The file has no name, so it goes with this process however that ends.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -38,11 +41,13 @@ class TensorStore:
         return tensors
 
     def pop(self, key: str) -> Tensors:
+        """Read an entry and forget it. Its bytes stay in the file."""
         tensors = self[key]
         del self._layouts[key]
         return tensors
 
 
 def _bytes(tensor: torch.Tensor) -> memoryview:
+    """A contiguous tensor's own memory, or that of a contiguous copy."""
     flat = tensor.contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().data

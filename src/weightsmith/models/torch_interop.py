@@ -1,4 +1,8 @@
-"""Between our lazy tensors and torch's."""
+"""Converting between our lazy tensors and torch's, and between `Weights` and state dicts.
+
+A state dict's `_metadata` has the modules' versions. It is part of torch's file format, and a plain dict has
+none, so it is optional here.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -13,16 +17,15 @@ from weightsmith.tensors.weights import Weights
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:
+    """Read a tensor into one of torch's."""
     dtype = getattr(torch, tensor.dtype.name)
-    return (
-        torch.from_numpy(tensor.array()).view(dtype)
-        if tensor.size
-        else torch.empty(tensor.shape, dtype=dtype)
-    )
+    if not tensor.size:
+        return torch.empty(tensor.shape, dtype=dtype)
+    return torch.from_numpy(tensor.array()).view(dtype)
 
 
 def from_torch(tensor: torch.Tensor) -> Tensor:
-    """A view of the tensor's memory: it changes if the tensor does."""
+    """One of our tensors that shares this one's memory, so it changes if this one does."""
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise WeightsmithError(f"tensors of dtype {name} are not supported")
@@ -32,6 +35,7 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
 
 
 def to_state_dict(weights: Weights) -> "OrderedDict[str, Any]":
+    """Read the weights into a state dict, with their ties, extras and `_metadata`."""
     loaded = {tensor: to_torch(tensor) for tensor in weights.names_by_tensor()}
     state: OrderedDict[str, Any] = OrderedDict((name, loaded[tensor]) for name, tensor in weights.items())
     state.update(_convert_nested(weights.extras, Tensor, to_torch))
@@ -41,12 +45,14 @@ def to_state_dict(weights: Weights) -> "OrderedDict[str, Any]":
 
 
 def tie_key(tensor: torch.Tensor) -> Hashable | None:
-    """Tensors with the same key are one tensor. An empty or sparse one has no key."""
-    can_tie = tensor.numel() and tensor.layout == torch.strided
-    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if can_tie else None
+    """A key that tied tensors share: the same view of the same memory. An empty or sparse one has none."""
+    if not tensor.numel() or tensor.layout != torch.strided:
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def from_state_dict(state: Mapping[str, Any]) -> Weights:
+    """`Weights` that share the state dict's memory, with its ties, extras and `_metadata`."""
     tensors: dict[str, Tensor] = {}
     by_view: dict[object, Tensor] = {}
     for name, value in state.items():
@@ -56,17 +62,18 @@ def from_state_dict(state: Mapping[str, Any]) -> Weights:
                 by_view[view] = from_torch(value)
             tensors[name] = by_view[view]
     extras = {name: value for name, value in state.items() if name not in tensors}
-    return Weights(
-        tensors, getattr(state, "_metadata", None), _convert_nested(extras, torch.Tensor, from_torch)
-    )
+    metadata = getattr(state, "_metadata", None)
+    return Weights(tensors, metadata, _convert_nested(extras, torch.Tensor, from_torch))
 
 
 def _convert_nested(data: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """A copy of nested containers, with `convert` applied to each `kind` in them."""
     if isinstance(data, kind):
         return convert(data)
     if isinstance(data, Mapping):
         return {key: _convert_nested(value, kind, convert) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        items = [_convert_nested(item, kind, convert) for item in data]
-        return items if isinstance(data, list) else tuple(items)
+    if isinstance(data, list):
+        return [_convert_nested(item, kind, convert) for item in data]
+    if isinstance(data, tuple):
+        return tuple(_convert_nested(item, kind, convert) for item in data)
     return data

@@ -1,25 +1,62 @@
-"""Which recipes a project has, known from the names of its files alone."""
+"""Which recipes a project has, known from its file names alone, and the rules for names.
+
+The name of a recipe or an artifact also names a task, a folder and a key in overrides.
+"""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.recipes.names import RESERVED, check_name
 
 YAML_SUFFIXES = (".yaml", ".yml")
+DOIT_COMMANDS = frozenset(
+    {
+        "clean",
+        "dumpdb",
+        "forget",
+        "help",
+        "ignore",
+        "info",
+        "list",
+        "reset-dep",
+        "run",
+        "strace",
+        "tabcompletion",
+    }
+)
+RESERVED = DOIT_COMMANDS | {"project", "release", "report", "profile"}
+
+
+def plain_name(text: str) -> str:
+    """`text` as a valid name: each run of characters that a name can't hold becomes one underscore."""
+    return re.sub(r"[^\w-]+", "_", text).strip("_-")
+
+
+def check_name(name: str, what: str, reserved: Collection[str] = ()) -> None:
+    """Refuse an invalid or reserved name. `what` says what it names, such as "a recipe"."""
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise WeightsmithError(
+            f"'{name}' can't name {what}: names are letters, digits, _ and -, and don't start with -. "
+            f"Use '{plain_name(name) or 'model'}'."
+        )
+    if name in reserved:
+        raise WeightsmithError(f"'{name}' can't name {what}: the name is taken. Use '{name}_model'.")
 
 
 def recipe_files(root: Path) -> dict[str, str]:
-    """Each recipe's file, by its name."""
+    """The path of each file in recipes/, relative to `root`, by the name of its recipe."""
     try:
         names = sorted(os.listdir(root / "recipes"))
     except FileNotFoundError:
         return {}
     files: dict[str, str] = {}
-    by_folded: dict[str, str] = {}
-    # Editors and archivers leave hidden files beside the real ones.
-    for name in (name for name in names if not name.startswith((".", "~$", "#"))):
+    by_folded_name: dict[str, str] = {}
+    for name in names:
+        # Editors and archivers leave hidden files beside the real ones.
+        if name.startswith((".", "~$", "#")):
+            continue
         stem, suffix = os.path.splitext(name)
         file = f"recipes/{name}"
         if suffix not in YAML_SUFFIXES:
@@ -30,8 +67,9 @@ def recipe_files(root: Path) -> dict[str, str]:
             check_name(stem, "a recipe", RESERVED)
         except WeightsmithError as error:
             raise WeightsmithError(f"{file}: {error}") from None
-        if by_folded.setdefault(stem.casefold(), file) != file:
-            raise WeightsmithError(f"{by_folded[stem.casefold()]} and {file} have the same name. Remove one.")
+        first = by_folded_name.setdefault(stem.casefold(), file)
+        if first != file:
+            raise WeightsmithError(f"{first} and {file} have the same name. Remove one.")
         files[stem] = file
     return files
 
@@ -40,6 +78,5 @@ def possible_owners(name: str, stems: Collection[str]) -> list[str]:
     """The files that could declare the recipe `name`: its own, or else families that it may belong to."""
     if name in stems:
         return [name]
-    return [
-        name[:index] for index, character in enumerate(name) if character == "-" and name[:index] in stems
-    ]
+    prefixes = [name[:index] for index, character in enumerate(name) if character == "-"]
+    return [prefix for prefix in prefixes if prefix in stems]

@@ -12,77 +12,87 @@ from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.env_texts import unfit_for_names
 from weightsmith.recipes.families import members
-from weightsmith.recipes.inner_overrides import open_path
+from weightsmith.recipes.inner_overrides import expand_path
 from weightsmith.recipes.interpolation import resolve
 from weightsmith.recipes.overrides import Override, apply_override
 from weightsmith.recipes.plain_data import merged, nested, strings_in
-from weightsmith.recipes.reads import Reads, Surroundings
+from weightsmith.recipes.reads import ConfigEnvironment, Reads
 from weightsmith.recipes.recipe import Recipe, as_lists, validate_recipe
 from weightsmith.schema.conform import SchemaError, conform
 from weightsmith.schema.job import EnvText
-from weightsmith.schema.scalars import as_text, settle
+from weightsmith.schema.scalars import as_text, infer_types
 from weightsmith.schema.settings import Settings
 from weightsmith.storage.secrets import Secrets
 
 
 def compose_settings(
-    surroundings: Surroundings, overrides: Sequence[Override], reads: Reads
+    environment: ConfigEnvironment, overrides: Sequence[Override], reads: Reads
 ) -> tuple[Settings, dict[str, Any], list[EnvText]]:
-    """The settings, the same with unquoted values still as typed, and their texts from variables."""
-    files = ConfigFiles(surroundings, reads, ["conf"])
+    """Compose conf/config.yaml, the chosen profiles and the overrides.
+
+    Returns the settings, the same as plain data with unquoted values still as typed, and the texts in them
+    that come from environment variables.
+    """
+    files = ConfigFiles(environment, reads, ["conf"])
     composition = _Composition(files, "conf/config.yaml")
-    profiles = [override for override in overrides if override.keys[0] == "profile"]
+    profile_overrides = [override for override in overrides if override.keys[0] == "profile"]
     if config := files.load("config"):
-        has_profile = "profile" in str(config.data.get("defaults"))
-        composition.add("config", ["profile=null"] if profiles and has_profile else [])
-    for name in _names(profiles[-1]) if profiles and profiles[-1].prefix != "~" else ():
-        if len(profiles[-1].keys) > 1 or not files.load(f"profile/{name}"):
-            hint = suggestion(name, files.options("profile"))
-            raise WeightsmithError(
-                f"override {profiles[-1].text}: there is no conf/profile/{name}.yaml.{hint}"
-            )
-        composition.add(f"profile/{name}")
+        choices = []
+        if profile_overrides and "profile" in str(config.data.get("defaults")):
+            # The command line's profiles replace the one in the defaults list.
+            choices.append("profile=null")
+        composition.add("config", choices)
+    if profile_overrides:
+        for name in _chosen_profiles(profile_overrides[-1], files):
+            composition.add(f"profile/{name}")
     for override in overrides:
-        if override not in profiles:
+        if override not in profile_overrides:
             composition.override(override, override.keys)
-    with composition.naming_origins():
-        data = composition.resolved(merged(as_lists(msgspec.to_builtins(Settings())), composition.data), {})
-        _note_absolute_paths(data, files)
-        return conform(data, Settings, surroundings.root), data, files.env_texts
+    defaults = as_lists(msgspec.to_builtins(Settings()))
+    with composition.locating_errors():
+        data = composition.resolve(merged(defaults, composition.data), {})
+        _record_root_if_needed(data, files)
+        return conform(data, Settings, environment.root), data, files.env_texts
 
 
 def compose_recipes(
-    surroundings: Surroundings, stem: str, file: str, overrides: Sequence[Override], reads: Reads
+    environment: ConfigEnvironment, stem: str, file: str, overrides: Sequence[Override], reads: Reads
 ) -> list[Recipe]:
     """The recipe in `file`, or the members of its family. `overrides` may address any of them."""
-    files = ConfigFiles(surroundings, reads, ["recipes", "conf"])
-    shared = [override for override in overrides if override.keys[0] == stem]
-    composition = _RecipeComposition(files, stem, file, shared)
-    if not (foreach := composition.data.get("foreach")):
+    files = ConfigFiles(environment, reads, ["recipes", "conf"])
+    shared_overrides = [override for override in overrides if override.keys[0] == stem]
+    composition = _RecipeComposition(files, stem, file, shared_overrides)
+    foreach = composition.data.get("foreach")
+    if not foreach:
         return [composition.recipe(stem, {})]
-    with composition.naming_origins():
-        foreach = composition.resolved({"foreach": foreach}, surroundings.settings)["foreach"]
+
+    with composition.locating_errors():
+        foreach = composition.resolve({"foreach": foreach}, environment.settings)["foreach"]
         family = members(stem, foreach, files, Secrets(foreach))
-    if misplaced := [each for each in overrides if each.keys[0] != stem and each.keys[1:2] == ("foreach",)]:
-        raise WeightsmithError(f"override {misplaced[0].text}: foreach belongs to the family, {stem}")
+    for override in overrides:
+        if override.keys[0] != stem and override.keys[1:2] == ("foreach",):
+            raise WeightsmithError(f"override {override.text}: foreach belongs to the family, {stem}")
 
-    def member(name: str, each: dict[str, Any]) -> Recipe:
-        own = [override for override in overrides if override.keys[0] in (stem, name)]
-        composed = composition if own == shared else _RecipeComposition(files, stem, file, own)
-        return composed.recipe(name, {"each": each})
+    def compose_member(name: str, values: dict[str, Any]) -> Recipe:
+        member_overrides = [override for override in overrides if override.keys[0] in (stem, name)]
+        if member_overrides == shared_overrides:
+            return composition.recipe(name, {"each": values})
+        return _RecipeComposition(files, stem, file, member_overrides).recipe(name, {"each": values})
 
-    recipes = {name: member(name, each) for name, each in family.items()}
+    recipes = {name: compose_member(name, values) for name, values in family.items()}
     # Only the resolved recipes show whether a value is a URL's password or signature, or is free text.
-    hidden = unfit_for_names(files.env_texts, [text for each in recipes.values() for text in each.env_texts])
-    secrets = Secrets(foreach, [recipe.resolved for recipe in recipes.values()], hidden)
+    # So the members are named again, and those whose names change are composed again.
+    free_texts = [text for recipe in recipes.values() for text in recipe.env_texts]
+    resolved = [recipe.resolved for recipe in recipes.values()]
+    secrets = Secrets(foreach, resolved, unfit_for_names(files.env_texts, free_texts))
     family = members(stem, foreach, files, secrets)
-    return [recipes.get(name) or member(name, each) for name, each in family.items()]
+    return [recipes.get(name) or compose_member(name, values) for name, values in family.items()]
 
 
-def is_default(surroundings: Surroundings, stem: str, file: str) -> bool:
-    """What the key `default` says, without resolving or validating the rest."""
-    files = ConfigFiles(surroundings, Reads(), ["recipes", "conf"])
-    return settle(_RecipeComposition(files, stem, file, []).data.get("default")) is not False
+def is_default(environment: ConfigEnvironment, stem: str, file: str) -> bool:
+    """Whether a plain `doit` builds the recipe. Only its key `default` is read; nothing is validated."""
+    files = ConfigFiles(environment, Reads(), ["recipes", "conf"])
+    return infer_types(_RecipeComposition(files, stem, file, []).data.get("default")) is not False
 
 
 class _Composition:
@@ -92,70 +102,85 @@ class _Composition:
         self.files = files
         self.data: dict[Any, Any] = {}
         self._file = file
-        self._parts: list[tuple[str, Any]] = []
-        # Overrides of values that a file holds. They wait until its path can be resolved.
-        self._waiting: list[tuple[Override, Sequence[str]]] = []
+        # The name of each of the user's files and overrides, with the data that it gave, in order.
+        self._origins: list[tuple[str, Any]] = []
+        # Overrides of values inside a `${file:...}`. They wait until its path can be resolved.
+        self._deferred: list[tuple[Override, Sequence[str]]] = []
 
     def add(self, config: str, choices: Sequence[str] = ()) -> None:
+        """Merge in a config and all that its defaults list names. `choices` override config groups."""
+        for path, package in self._merge_order(config, choices):
+            file = self.files.load(path)
+            assert file is not None
+            file.data.pop("defaults", None)
+            part = nested(package.split("."), file.data) if package else file.data
+            if not file.is_built_in:
+                self._origins.append((file.name, part))
+            self.data = merged(self.data, copy.deepcopy(part))
+
+    def override(self, override: Override, keys: Sequence[str]) -> None:
+        """Apply the override at `keys`, or defer it to `resolve`."""
+        if not keys:
+            raise WeightsmithError(f"override {override.text}: name a key, as in {override.keys[0]}.seed=1")
+        if expand_path(self.data, override, keys):
+            apply_override(self.data, override, keys)
+        else:
+            self._deferred.append((override, keys))
+        if override.prefix != "~":
+            self._origins.append((f"override {override.text}", nested(list(keys), override.value())))
+
+    def resolve(self, data: dict[Any, Any], context: Mapping[str, Any]) -> dict[Any, Any]:
+        """`data` with the deferred overrides of its keys applied, and its interpolations resolved."""
+        for override, keys in self._deferred:
+            if keys[0] in data:
+                data = copy.deepcopy(data)
+                expand_path(data, override, keys, resolve(data, context, self.files))
+                apply_override(data, override, keys)
+        return resolve(data, context, self.files)
+
+    @contextmanager
+    def locating_errors(self, suffix: str = "") -> Iterator[None]:
+        """Start the message of a SchemaError with the file or override that set its key, and `suffix`."""
+        try:
+            yield
+        except SchemaError as error:
+            raise WeightsmithError(f"{self._origin_of(error.key)}{suffix}: {error}") from None
+
+    def _merge_order(self, config: str, choices: Sequence[str]) -> list[tuple[str, str]]:
         primary = self.files.load(config)
         if primary is None:
             raise WeightsmithError(f"{self._file} is not a file that can be read")
         if "defaults" in primary.data or primary.package or choices:
             from weightsmith.recipes.hydra_defaults import defaults_order
 
-            order = defaults_order(self.files, config, choices)
-        else:
-            # Hydra would give the same order, and importing it would double a small build's time.
-            order = [(config, "artifacts" if config.startswith("artifacts/") else "")]
-        for path, package in order:
-            file = self.files.load(path)
-            assert file is not None
-            file.data.pop("defaults", None)
-            part = nested(package.split(".") if package else [], file.data)
-            self._parts.append((file.name, part))
-            self.data = merged(self.data, copy.deepcopy(part))
+            return defaults_order(self.files, config, choices)
+        # Hydra would give the same order, and importing it would double a small build's time.
+        package = "artifacts" if config.startswith("artifacts/") else ""
+        return [(config, package)]
 
-    def override(self, override: Override, keys: Sequence[str]) -> None:
-        if not keys:
-            raise WeightsmithError(f"override {override.text}: name a key, as in {override.keys[0]}.seed=1")
-        if open_path(self.data, override, keys):
-            self._waiting.append((override, keys))
-        else:
-            apply_override(self.data, override, keys)
-        if override.prefix != "~":
-            self._parts.append((f"override {override.text}", nested(list(keys), override.value())))
-
-    def resolved(self, data: dict[Any, Any], context: Mapping[str, Any]) -> dict[Any, Any]:
-        """`data` without interpolations, and with the waiting overrides of its keys."""
-        for override, keys in self._waiting:
-            if keys[0] in data:
-                data = copy.deepcopy(data)
-                open_path(data, override, keys, resolve(data, context, self.files))
-                apply_override(data, override, keys)
-        return resolve(data, context, self.files)
-
-    @contextmanager
-    def naming_origins(self, member: str = "") -> Iterator[None]:
-        try:
-            yield
-        except SchemaError as error:
-            keys = re.sub(r"\[\d+\].*", "", error.key).split(".")
-            origins = (name for name, part in reversed(self._parts) if _has(part, keys))
-            origin = next((name for name in origins if not name.startswith("the built-in")), self._file)
-            raise WeightsmithError(f"{origin}{member}: {error}") from None
+    def _origin_of(self, key: str) -> str:
+        """The last file or override that set `key`, or else the primary file."""
+        # A list is always set as a whole, so the key ends at its first index.
+        keys = re.sub(r"\[\d+\].*", "", key).split(".")
+        for origin, part in self._origins[::-1]:
+            if _has_path(part, keys):
+                return origin
+        return self._file
 
 
 class _RecipeComposition(_Composition):
+    """A recipe file with its overrides, which may also choose from config groups and select artifacts."""
+
     def __init__(self, files: ConfigFiles, stem: str, file: str, overrides: Sequence[Override]) -> None:
         super().__init__(files, file)
         self._stem = stem
+        # The artifacts that overrides have selected, or None for all.
         self._selected: list[str] | None = None
-        choices = {override: choice for override in overrides if (choice := self._group_choice(override))}
-        selections = [
-            override
-            for override in overrides
-            if override.keys[1:] == ("artifacts",) and override.prefix != "~" and override.raw[:1] != "{"
-        ]
+        choices: dict[Override, str] = {}
+        for override in overrides:
+            if choice := self._group_choice(override):
+                choices[override] = choice
+        selections = [override for override in overrides if _selects_artifacts(override)]
         self.add(stem, list(choices.values()))
         for override in selections:
             self._select(override)
@@ -164,53 +189,95 @@ class _RecipeComposition(_Composition):
                 self.override(override, override.keys[1:])
 
     def recipe(self, name: str, context: dict[str, Any]) -> Recipe:
-        surroundings = self.files.surroundings
-        with self.naming_origins("" if name == self._stem else f" ({name})"):
+        """The validated recipe. For a member of a family, `context` holds its `each`."""
+        environment = self.files.environment
+        is_member = name != self._stem
+        suffix = f" ({name})" if is_member else ""
+        with self.locating_errors(suffix):
             data = {key: value for key, value in self.data.items() if key != "foreach"}
-            shared = list(self.files.env_texts)
-            data = self.resolved(data, {**surroundings.settings, **context})
-            # One member's texts are not another's.
-            own, self.files.env_texts = self.files.env_texts[len(shared) :], shared
-            _note_absolute_paths(data, self.files)
-            recipe = validate_recipe(name, data, surroundings.root, name != self._stem, own)
-            _check_saved_arguments(recipe)
-        return recipe if self._selected is None else recipe.only(self._selected)
+            family_texts = list(self.files.env_texts)
+            data = self.resolve(data, {**environment.settings, **context})
+            # Take this recipe's texts out again, so that the next member doesn't inherit them.
+            env_texts = self.files.env_texts[len(family_texts) :]
+            self.files.env_texts = family_texts
+            _record_root_if_needed(data, self.files)
+            recipe = validate_recipe(name, data, environment.root, is_member, env_texts)
+            _check_checkpoint_references(recipe)
+        if self._selected is None:
+            return recipe
+        return recipe.only(self._selected)
 
     def _group_choice(self, override: Override) -> str | None:
-        """`digits.model=wide` chooses conf/model/wide.yaml, where conf/model/ is a group."""
+        """The override in Hydra's form if it chooses from a config group, and otherwise None.
+
+        `digits.model=wide` chooses conf/model/wide.yaml, if conf/model/ exists.
+        """
         key = ".".join(override.keys[1:])
         group = key.partition("@")[0]
         if group in ("", "artifacts") or "." in group or not re.fullmatch(r"[\w./-]+", override.raw):
             return None
         if override.raw == "null" or not self.files.is_group(group):
             return None
-        if (key, override.raw) == ("source", "model"):
+        if key == "source" and override.raw == "model":
             return None
         return f"{override.prefix[:1]}{key}='{override.raw}'"
 
     def _select(self, override: Override) -> None:
-        if not (names := _names(override)):
+        """Select the artifacts that the override names. With a +, they add to those selected so far."""
+        names = _listed_names(override)
+        if not names:
             raise WeightsmithError(f"override {override.text}: it selects no artifact")
         for name in names:
-            declared = self.data.get("artifacts")
-            declared = (
-                {str(key) for key, body in declared.items() if body} if isinstance(declared, dict) else set()
-            )
-            if name not in declared:
-                if not self.files.load(f"artifacts/{name}"):
-                    hint = suggestion(name, sorted({*declared, *self.files.options("artifacts")}))
-                    raise WeightsmithError(f"override {override.text}: no artifact or preset '{name}'.{hint}")
-                self.add(f"artifacts/{name}")
+            declared = self._declared_artifacts()
+            if name in declared:
+                continue
+            if not self.files.load(f"artifacts/{name}"):
+                hint = suggestion(name, sorted({*declared, *self.files.options("artifacts")}))
+                raise WeightsmithError(f"override {override.text}: no artifact or preset '{name}'.{hint}")
+            self.add(f"artifacts/{name}")
         if not override.prefix:
             self._selected = names
         elif self._selected is not None:
             self._selected += names
 
+    def _declared_artifacts(self) -> set[str]:
+        artifacts = self.data.get("artifacts")
+        if not isinstance(artifacts, dict):
+            return set()
+        return {str(name) for name, body in artifacts.items() if body}
 
-def _check_saved_arguments(recipe: Recipe) -> None:
-    for key, _ in (
-        strings_in(recipe.resolved["model"], "model") if recipe.resolved["source"] == "model" else ()
-    ):
+
+def _chosen_profiles(override: Override, files: ConfigFiles) -> Iterator[str]:
+    """The names in `profile=a,b`, each checked to have a file."""
+    if override.prefix == "~":
+        return
+    for name in _listed_names(override):
+        if len(override.keys) > 1 or not files.load(f"profile/{name}"):
+            hint = suggestion(name, files.options("profile"))
+            raise WeightsmithError(f"override {override.text}: there is no conf/profile/{name}.yaml.{hint}")
+        yield name
+
+
+def _selects_artifacts(override: Override) -> bool:
+    """Whether it is like `digits.artifacts=half,small`. A mapping would set keys instead."""
+    return override.keys[1:] == ("artifacts",) and override.prefix != "~" and not override.raw.startswith("{")
+
+
+def _listed_names(override: Override) -> list[str]:
+    """The names in a value written as `a,b` or `[a, b]`."""
+    value = override.value()
+    if not value:
+        return []
+    if isinstance(value, list):
+        return [as_text(str(name)) for name in value]
+    return as_text(str(value)).split(",")
+
+
+def _check_checkpoint_references(recipe: Recipe) -> None:
+    """Refuse `_checkpoint_` among the model's arguments if the recipe has no checkpoint."""
+    if recipe.resolved["source"] != "model":
+        return
+    for key, _ in strings_in(recipe.resolved["model"], "model"):
         if key.endswith("._checkpoint_"):
             raise SchemaError(
                 key,
@@ -218,20 +285,23 @@ def _check_saved_arguments(recipe: Recipe) -> None:
             )
 
 
-def _names(override: Override) -> list[str]:
-    value = override.value()
-    names = value if isinstance(value, list) else as_text(str(value)).split(",") if value else []
-    return [as_text(str(name)) for name in names]
-
-
-def _has(data: Any, keys: list[str]) -> bool:
+def _has_path(data: Any, keys: list[str]) -> bool:
+    """Whether `data` has a value at `keys`. One key of a mapping may span several, as it may hold dots."""
     if not keys:
         return True
-    lengths = range(1, len(keys) + 1) if isinstance(data, dict) else ()
-    return any(_has(data[name], keys[n:]) for n in lengths if (name := ".".join(keys[:n])) in data)
+    if not isinstance(data, dict):
+        return False
+    for length in range(1, len(keys) + 1):
+        name = ".".join(keys[:length])
+        if name in data and _has_path(data[name], keys[length:]):
+            return True
+    return False
 
 
-def _note_absolute_paths(data: Any, files: ConfigFiles) -> None:
-    """These are made relative to the project, so the result holds only while it stays where it is."""
+def _record_root_if_needed(data: Any, files: ConfigFiles) -> None:
+    """Make the result depend on where the project is, if `data` holds an absolute path.
+
+    Such paths are made relative to the project, so the result holds only while the project stays there.
+    """
     if any(re.match(r"[/~\\]|\w:[/\\]", text) for _, text in strings_in(data)):
-        files.surroundings.observe("root:", files.reads)
+        files.environment.observe("root:", files.reads)

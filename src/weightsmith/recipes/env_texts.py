@@ -1,4 +1,7 @@
-"""Finding the text in a recipe that comes from environment variables, so that it is never published."""
+"""Finding the text in a recipe that comes from environment variables, so that it is never published.
+
+A *template* is a string with `${...}` in it, as it was written.
+"""
 
 import os
 import re
@@ -10,136 +13,186 @@ import msgspec
 from msgspec import inspect as types
 
 from weightsmith.recipes.plain_data import strings_in
+from weightsmith.schema.base import child_key
 from weightsmith.schema.conform import describe
 from weightsmith.schema.job import EnvText
 from weightsmith.schema.scalars import as_text
 from weightsmith.storage.secrets import SHORTEST_WORD, is_key, placeholder
 
-# These are names of code and files wherever they stand, and a build's records need them.
-_NAMES = re.compile(r"(^|\.)_target_$|^kind(\.name|\.files\[\d+\])?$")
+# These keys name code and files wherever they stand, and a build's records need their values.
+_NAMING_KEYS = re.compile(r"(^|\.)_target_$|^kind(\.name|\.files\[\d+\])?$")
 
 
 def find_env_texts(
     resolved: Any,
     templates: Mapping[str, str],
-    names: Collection[str],
+    variables: Collection[str],
     inherited: Iterable[EnvText],
-    computed: Collection[str] = (),
+    custom_templates: Collection[str] = (),
 ) -> list[EnvText]:
     """The texts in resolved data that hold a variable's value, or a part of one that was decoded.
 
-    `templates` has the interpolations by their keys, `names` the variables that they read, and `inherited`
-    the texts that they could read from the settings or from `foreach`. `computed` are the interpolations that
-    call a resolver of the user's.
+    `templates` has the templates by their keys, `variables` the names of the variables that they read, and
+    `inherited` the texts that they could read from the settings or from `foreach`. `custom_templates` are
+    those that call a resolver of the user's.
     """
-    read = [_whole(name) for name in names if os.environ.get(name)]
+    read = [_variable_text(name) for name in variables if os.environ.get(name)]
     # A shell puts a variable's value into an override without our seeing its name.
-    keys = [_whole(name) for name in sorted(os.environ) if is_key(name, os.environ[name])]
-    inherited, decodes = list(inherited), any("oc.decode" in each for each in templates.values())
-    for key, text in strings_in(resolved) if computed else ():
-        if (template := _template_of(key, templates)) in computed:
-            inherited += _made_from([*read, *inherited], as_text(text), template)
-    found = []
+    credentials = [_variable_text(name) for name in sorted(os.environ) if is_key(name, os.environ[name])]
+    readable = [*read, *inherited]
+    if custom_templates:
+        for key, text in strings_in(resolved):
+            template = _template_of(key, templates)
+            if template in custom_templates:
+                readable += _derived_texts(readable, as_text(text), template)
+
+    decodes = any("oc.decode" in template for template in templates.values())
+    env_texts = []
     for key, text in strings_in(resolved):
-        text, template = as_text(text), _template_of(key, templates)
-        sources = [each for each in keys if each.text in text]
+        text = as_text(text)
+        template = _template_of(key, templates)
+        sources = [credential for credential in credentials if credential.text in text]
         if template:
-            sources += [each for each in (*read, *inherited) if _may_be_in(each, text, template)]
+            sources += [source for source in readable if _may_be_in(source, text, template)]
         if sources:
-            found.append(_with_placeholders(text, sources))
-        elif text and template and decodes and (whole := next((e for e in read if text in e.text), None)):
-            (name,) = whole.values
-            found.append(EnvText(text, placeholder(name, text, is_part=True), {name: text}))
-    return found
+            env_texts.append(_with_placeholders(text, sources))
+        elif text and template and decodes:
+            env_texts += _decoded_parts(read, text)
+    return env_texts
 
 
-def only_free(texts: Collection[EnvText], *parts: msgspec.Struct) -> tuple[EnvText, ...]:
-    """Those that stand in these validated keys, and only where any text could.
+def only_free(texts: Collection[EnvText], *structs: msgspec.Struct) -> tuple[EnvText, ...]:
+    """Those of `texts` that occur in the structs, and only under keys that take free text.
 
     A path, a name or one of a few choices is no secret, and manifests and reports need it.
     """
     if not texts:
         return ()
     free: set[str] = set()
-    fixed: set[str] = set()
-    for part in parts:
-        data = msgspec.to_builtins(part)
-        keys = set(_free_keys(data, describe(type(part)), "", is_structure=False))
+    needed: set[str] = set()
+    for struct in structs:
+        data = msgspec.to_builtins(struct)
+        free_keys = set(_free_text_keys(data, describe(type(struct)), "", is_shared_key=False))
         for key, text in strings_in(data):
-            (free if key in keys and not _NAMES.search(key) else fixed).add(text)
-    return tuple({each.text: each for each in texts if each.text in free - fixed}.values())
+            if key in free_keys and not _NAMING_KEYS.search(key):
+                free.add(text)
+            else:
+                needed.add(text)
+    free -= needed
+    distinct = {env_text.text: env_text for env_text in texts if env_text.text in free}
+    return tuple(distinct.values())
 
 
 def unfit_for_names(texts: Iterable[EnvText], free: Collection[EnvText]) -> list[EnvText]:
-    """Of the texts in `foreach`: the credentials, and each whole value that a member uses as free text.
+    """Those of the texts in `foreach` that must not become part of a member's name.
 
-    The items of a decoded list, such as architectures, are there to name the members.
+    They are the credentials, and each whole value that a member uses as `free` text. The items of a decoded
+    list, such as architectures, are there to name the members.
     """
-    used = {name for each in free for name, value in each.values.items() if value == os.environ.get(name)}
+    used_whole: set[str] = set()
+    for env_text in free:
+        used_whole.update(name for name, value in env_text.values.items() if value == os.environ.get(name))
     return [
-        each
-        for each in texts
-        if any(name in used or is_key(name, value) for name, value in each.values.items())
+        env_text
+        for env_text in texts
+        if any(name in used_whole or is_key(name, value) for name, value in env_text.values.items())
     ]
 
 
-def _whole(name: str) -> EnvText:
-    """Its placeholder is left empty, since making one is slow on purpose."""
+def _variable_text(name: str) -> EnvText:
+    """A variable's whole value. Its placeholder is left empty, since making one is slow on purpose."""
     return EnvText(os.environ[name], "", {name: os.environ[name]})
 
 
-def _made_from(sources: list[EnvText], text: str, template: str) -> list[EnvText]:
-    """A resolver's result, if it may be a variable's value in another form, such as base64."""
-    if not text or any(_may_be_in(each, text, template) for each in sources):
+def _part_of_variable(name: str, text: str) -> EnvText:
+    return EnvText(text, placeholder(name, text, is_part=True), {name: text})
+
+
+def _decoded_parts(variables: list[EnvText], text: str) -> list[EnvText]:
+    """`text` as a part of the first variable that holds it, such as one item of a list; or nothing."""
+    for variable in variables:
+        if text in variable.text:
+            (name,) = variable.values
+            return [_part_of_variable(name, text)]
+    return []
+
+
+def _derived_texts(sources: list[EnvText], text: str, template: str) -> list[EnvText]:
+    """A resolver's result, if it may be a variable's value in another form, such as base64; or nothing."""
+    if not text or any(_may_be_in(source, text, template) for source in sources):
         return []
-    names = [name for each in sources for name in each.values]
+    names = [name for source in sources for name in source.values]
+    for name in names:
+        if name in template:
+            return [_part_of_variable(name, text)]
     # An argument that is itself an interpolation may lead to any of the variables.
-    given = [name for name in names if name in template] or (names if template.count("${") > 1 else [])
-    return [EnvText(text, placeholder(name, text, is_part=True), {name: text}) for name in given[:1]]
+    if names and template.count("${") > 1:
+        return [_part_of_variable(names[0], text)]
+    return []
 
 
 def _template_of(key: str, templates: Mapping[str, str]) -> str:
-    """The interpolation that gave the value at a key, or the mapping or list that holds it."""
-    ends = [len(key), *(found.start() for found in re.finditer(r"[.\[]", key))]
-    return next((templates[key[:end]] for end in ends if key[:end] in templates), "")
+    """The template that gave the value at `key`, or a mapping or list around it. Empty if there is none."""
+    if key in templates:
+        return templates[key]
+    for separator in re.finditer(r"[.\[]", key):
+        parent = key[: separator.start()]
+        if parent in templates:
+            return templates[parent]
+    return ""
 
 
 def _may_be_in(source: EnvText, text: str, template: str) -> bool:
-    """A short value is often inside other text by chance."""
+    """Whether `text` holds the source. A short one, often there by chance, counts only if it is named."""
     is_distinct = len(source.text) >= SHORTEST_WORD or any(name in template for name in source.values)
     return source.text == text or (is_distinct and source.text in text)
 
 
 def _with_placeholders(text: str, sources: list[EnvText]) -> EnvText:
-    shown = {each.text: each.shown or placeholder(*next(iter(each.values.items()))) for each in sources}
-    pattern = "|".join(map(re.escape, sorted(shown, key=len, reverse=True)))
-    values = {name: value for each in sources for name, value in each.values.items()}
-    return EnvText(text, re.sub(pattern, lambda found: shown[found[0]], text), values)
+    """`text`, to be shown with a placeholder for each of the sources in it."""
+    placeholders = {}
+    values: dict[str, str] = {}
+    for source in sources:
+        name, value = next(iter(source.values.items()))
+        placeholders[source.text] = source.shown or placeholder(name, value)
+        values |= source.values
+    longest_first = "|".join(map(re.escape, sorted(placeholders, key=len, reverse=True)))
+    return EnvText(text, re.sub(longest_first, lambda match: placeholders[match[0]], text), values)
 
 
-def _free_keys(value: Any, node: types.Type, key: str, is_structure: bool) -> Iterator[str]:
-    """`is_structure` is set among the keys that all recipes share, where plain text names something."""
+def _free_text_keys(value: Any, node: types.Type, key: str, is_shared_key: bool) -> Iterator[str]:
+    """The keys in `value`, whose type is `node`, that take any text.
+
+    `is_shared_key` is set among the keys that all recipes share, where a plain string names something.
+    """
     match node:
         case types.Metadata(extra=extra):
             kind = (extra or {}).get("kind")
-            if kind != "path" and (kind != "data" or (isinstance(value, dict) and "_target_" in value)):
-                yield from _free_keys(value, node.type, key, is_structure)
+            is_target = isinstance(value, dict) and "_target_" in value
+            names_files = kind == "path" or (kind == "data" and not is_target)
+            if not names_files:
+                yield from _free_text_keys(value, node.type, key, is_shared_key)
         case types.AnyType():
             yield from (inner for inner, _ in strings_in(value, key))
-        case types.StrType() if not is_structure:
+        case types.StrType() if not is_shared_key:
             yield key
         case types.UnionType():
             for member in node.types:
-                yield from _free_keys(value, member, key, is_structure)
+                yield from _free_text_keys(value, member, key, is_shared_key)
         case types.StructType() if isinstance(value, dict):
             for field in node.fields:
-                owner = next(each for each in node.cls.__mro__ if field.name in get_annotations(each))
-                inner = f"{key}.{field.encode_name}" if key else field.encode_name
-                is_shared = owner.__module__.startswith("weightsmith.schema.")
-                yield from _free_keys(value.get(field.encode_name), field.type, inner, is_shared)
+                name = field.encode_name
+                is_shared = _is_declared_in_schema(node.cls, field.name)
+                yield from _free_text_keys(value.get(name), field.type, child_key(key, name), is_shared)
         case types.DictType() if isinstance(value, dict):
             for name, item in value.items():
-                yield from _free_keys(item, node.value_type, f"{key}.{name}", is_structure)
+                yield from _free_text_keys(item, node.value_type, f"{key}.{name}", is_shared_key)
         case types.VarTupleType() | types.ListType() if isinstance(value, list | tuple):
             for index, item in enumerate(value):
-                yield from _free_keys(item, node.item_type, f"{key}[{index}]", is_structure)
+                yield from _free_text_keys(item, node.item_type, f"{key}[{index}]", is_shared_key)
+
+
+def _is_declared_in_schema(struct: type, field: str) -> bool:
+    """Whether the field comes from the schema package, and not from a format's or a kind's own options."""
+    owner = next(base for base in struct.__mro__ if field in get_annotations(base))
+    return owner.__module__.startswith("weightsmith.schema.")

@@ -1,4 +1,4 @@
-"""`foreach`: one recipe file that stands for many."""
+"""`foreach`: one recipe file that stands for a family of recipes, one for each combination of values."""
 
 import itertools
 import json
@@ -8,8 +8,8 @@ from collections import Counter
 from typing import Any
 
 from weightsmith.errors import suggestion
+from weightsmith.recipes.catalog import plain_name
 from weightsmith.recipes.config_files import ConfigFiles
-from weightsmith.recipes.names import plain_name
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.scalars import as_text
 from weightsmith.storage.secrets import Secrets
@@ -17,8 +17,9 @@ from weightsmith.storage.secrets import Secrets
 MOST_MEMBERS = 10_000
 
 _WILDCARD = re.compile(r"(\*\*/|\*+|\?|\[[^\]]+\])")
-
-# An example is https://host/get?id=7&raw=true.
+# The regular expression for each wildcard. The others, `?` and `[...]`, match one character.
+_WILDCARD_GROUPS = {"**/": "(.*/)?", "**": "(.*)", "*": "([^/]*)"}
+# A URL whose query can hold no secret, such as https://host/get?id=7&raw=true.
 _HARMLESS_URL = re.compile(r"\w+://[^?#@]*\?(?:\w+=(?:\d{1,5}|true|false)(?:&|$))+")
 
 
@@ -27,33 +28,34 @@ def members(family: str, foreach: Any, files: ConfigFiles, secrets: Secrets) -> 
     if not isinstance(foreach, dict):
         raise SchemaError("foreach", "expected a mapping, such as {size: [s, m]}")
     axes = {str(key): _axis(f"foreach.{key}", values, files, secrets) for key, values in foreach.items()}
-    if (count := math.prod(map(len, axes.values()))) > MOST_MEMBERS:
+    count = math.prod(map(len, axes.values()))
+    if count > MOST_MEMBERS:
         raise SchemaError("foreach", f"it makes {count:,} recipes, and the limit is {MOST_MEMBERS:,}")
-    found: dict[str, dict[str, Any]] = {}
-    by_folded: dict[str, dict[str, Any]] = {}
+    by_name: dict[str, dict[str, Any]] = {}
+    by_folded_name: dict[str, dict[str, Any]] = {}
     for combination in itertools.product(*axes.values()):
         name = "-".join([family, *(label for label, _ in combination)])
-        found[name] = {key: value for key, (_, value) in zip(axes, combination, strict=True)}
-        if (other := by_folded.setdefault(name.casefold(), found[name])) is not found[name]:
-            first, second = (
-                ", ".join(as_text(str(v)) for v in each.values()) for each in (other, found[name])
+        values = {key: value for key, (_, value) in zip(axes, combination, strict=True)}
+        first = by_folded_name.setdefault(name.casefold(), values)
+        if first is not values:
+            raise SchemaError(
+                "foreach", f"both ({_describe(first)}) and ({_describe(values)}) would be named '{name}'"
             )
-            raise SchemaError("foreach", f"both ({first}) and ({second}) would be named '{name}'")
-    return found
+        by_name[name] = values
+    return by_name
+
+
+def _describe(values: dict[str, Any]) -> str:
+    return ", ".join(as_text(str(value)) for value in values.values())
 
 
 def _axis(key: str, values: Any, files: ConfigFiles, secrets: Secrets) -> list[tuple[str, Any]]:
-    """The values, each with its part of the member's name."""
+    """The values of one key of `foreach`, each after its label: its part of the member's name."""
     if isinstance(values, dict):
-        if unknown := [str(name) for name in values if name != "glob"]:
-            raise SchemaError(f"{key}.{unknown[0]}", f"unknown key.{suggestion(unknown[0], ['glob'])}")
-        pattern = re.sub(r"^(\./)+", "", as_text(str(values.get("glob"))).replace("\\", "/")).rstrip("/")
-        paths = json.loads(files.surroundings.observe(f"glob:{pattern}", files.reads) or "[]")
-        if not paths:
-            raise SchemaError(key, f"'{pattern}' matches no file")
-        labelled = [(_wildcard_part(pattern, path), path) for path in paths]
+        labelled = _glob_matches(key, values, files)
     else:
-        values = values if isinstance(values, list) else [values]
+        if not isinstance(values, list):
+            values = [values]
         labels = _public_labels([_label(value, key) for value in values], secrets)
         labelled = list(zip(labels, values, strict=True))
     if not labelled:
@@ -64,36 +66,66 @@ def _axis(key: str, values: Any, files: ConfigFiles, secrets: Secrets) -> list[t
     return [(plain_name(label), value) for label, value in labelled]
 
 
+def _glob_matches(key: str, spec: dict[Any, Any], files: ConfigFiles) -> list[tuple[str, Any]]:
+    """The label and the path of each file that `{glob: PATTERN}` matches."""
+    for name in spec:
+        if name != "glob":
+            raise SchemaError(f"{key}.{name}", f"unknown key.{suggestion(str(name), ['glob'])}")
+    pattern = as_text(str(spec.get("glob"))).replace("\\", "/")
+    pattern = re.sub(r"^(\./)+", "", pattern).rstrip("/")
+    paths = json.loads(files.environment.observe(f"glob:{pattern}", files.reads) or "[]")
+    if not paths:
+        raise SchemaError(key, f"'{pattern}' matches no file")
+    return [(_path_label(pattern, path), path) for path in paths]
+
+
 def _label(value: Any, key: str) -> str:
     if isinstance(value, dict) and "name" in value:
         value = value["name"]
     if isinstance(value, dict | list):
         raise SchemaError(key, "each value must be a word or a number, or a mapping with a `name`")
-    return as_text(value) if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return as_text(value)
+    return json.dumps(value)
 
 
 def _public_labels(labels: list[str], secrets: Secrets) -> list[str]:
-    """Where only their secrets tell values apart, their positions in the list do so."""
-    shown = [label if _HARMLESS_URL.fullmatch(label) else secrets.hide(label) for label in labels]
-    counts = Counter(plain_name(text).casefold() for text in shown)
-    return [
-        text
-        if text == label or (plain_name(text) and counts[plain_name(text).casefold()] == 1)
-        else f"{plain_name(text)}_{position}"
-        for position, (label, text) in enumerate(zip(labels, shown, strict=True), 1)
-    ]
+    """The labels without their secrets. Those that only a secret told apart get their position added."""
+    hidden = [_without_secrets(label, secrets) for label in labels]
+    counts = Counter(plain_name(text).casefold() for text in hidden)
+    public = []
+    for position, (label, text) in enumerate(zip(labels, hidden, strict=True), 1):
+        name = plain_name(text)
+        if text == label or (name and counts[name.casefold()] == 1):
+            public.append(text)
+        else:
+            public.append(f"{name}_{position}")
+    return public
 
 
-def _wildcard_part(pattern: str, path: str) -> str:
-    """`runs/*/best.pt` and `runs/a/best.pt` give `a`."""
-    expression = ""
+def _without_secrets(label: str, secrets: Secrets) -> str:
+    if _HARMLESS_URL.fullmatch(label):
+        return label
+    return secrets.hide(label)
+
+
+def _path_label(pattern: str, path: str) -> str:
+    """What the wildcards matched, or else the file's stem: `runs/*/best.pt` and `runs/a/best.pt` give `a`."""
+    match = re.fullmatch(_glob_as_regex(pattern), path)
+    if match:
+        matched = "-".join(group.strip("/") for group in match.groups() if group)
+        if matched:
+            return matched.replace("/", "-")
+    return path.rpartition("/")[2].partition(".")[0]
+
+
+def _glob_as_regex(pattern: str) -> str:
+    """A regular expression with a group for each wildcard. A run such as `???` makes one group."""
+    regex = ""
+    # Splitting gives literal text and wildcards in turn.
     for index, piece in enumerate(_WILDCARD.split(pattern)):
         if index % 2 == 0:
-            expression += re.escape(piece)
+            regex += re.escape(piece)
         else:
-            expression += {"**/": "(.*/)?", "**": "(.*)", "*": "([^/]*)"}.get(piece, "(.)")
-    match = re.fullmatch(
-        re.sub(r"(\(\.\)){2,}", lambda run: f"({'.' * (len(run[0]) // 3)})", expression), path
-    )
-    parts = [part.strip("/") for part in match.groups() if part] if match else []
-    return "-".join(parts).replace("/", "-") or path.rpartition("/")[2].partition(".")[0]
+            regex += _WILDCARD_GROUPS.get(piece, "(.)")
+    return re.sub(r"(\(\.\)){2,}", lambda run: "(" + "." * run[0].count(".") + ")", regex)

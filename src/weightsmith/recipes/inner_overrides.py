@@ -1,55 +1,72 @@
-"""Overrides of one value inside a `${file:...}`, `_kwargs_` or `_checkpoint_`, which keep the rest of it."""
+"""Overriding one value inside a `${file:...}`, `_kwargs_` or `_checkpoint_`, while keeping the others.
 
-from collections.abc import Sequence
+Each of these stands for a whole mapping, which an override would replace. So it is first expanded into the
+recipe's data, and the override then changes one key of the expansion.
+"""
+
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from weightsmith.recipes.interpolation import escaped, reads_file
+from weightsmith.recipes.interpolation import reads_file
 from weightsmith.recipes.overrides import Override
+from weightsmith.recipes.plain_data import escaped, split_first_key
 
 
-def open_path(data: Any, override: Override, keys: Sequence[str], resolved: Any = None) -> bool:
-    """Write out, in `data`, what lies on the override's way, taking it from the `resolved` data.
+def expand_path(data: Any, override: Override, keys: Sequence[str], resolved: Any = None) -> bool:
+    """Expand, in `data`, each such mapping on the way to `keys`. `resolved` is `data` after interpolation.
 
-    Without that, returns True if it is needed.
+    Returns False if `resolved` is needed and was not given. The caller then tries again with it.
     """
-    # A mapping is merged into the value that it overrides, so that value must be opened too.
+    # A mapping is merged into the value that it overrides, so that value must be expanded too.
     merges = override.raw.startswith("{") and "_checkpoint_" not in override.raw
-    node, rest = data, list(keys)
+    node = data
+    rest = list(keys)
     while rest and isinstance(node, dict | list):
-        key, rest = _step(node, rest)
+        key, rest = split_first_key(_keys_of(node), rest)
         goes_inside = bool(rest) or merges
+
         if isinstance(node, dict) and key not in node:
-            spread = node.get("_kwargs_")
-            if not spread or not (goes_inside or override.prefix == "~"):
-                return False
-            if _is_reference(spread):
-                if goes_inside:
-                    node[key] = {"_checkpoint_": f"{spread['_checkpoint_']}/{key}"}
-            elif resolved is None:
+            # The key may be one of the arguments that `_kwargs_` supplies.
+            kwargs = node.get("_kwargs_")
+            if not kwargs or not (goes_inside or override.prefix == "~"):
                 return True
+            if _is_checkpoint_reference(kwargs):
+                if goes_inside:
+                    node[key] = {"_checkpoint_": f"{kwargs['_checkpoint_']}/{key}"}
+            elif resolved is None:
+                return False
             elif isinstance(resolved["_kwargs_"], dict):
-                node.pop("_kwargs_")
                 resolved = resolved["_kwargs_"] | resolved
-                node |= {n: escaped(item) for n, item in resolved.items() if n not in (*node, "_kwargs_")}
-        if not goes_inside or key not in (node if isinstance(node, dict) else range(len(node))):
-            return False
+                _expand_kwargs(node, resolved)
+
+        if not goes_inside or key not in _keys_of(node):
+            return True
         if reads_file(node[key]):
             if resolved is None:
-                return True
+                return False
             node[key] = escaped(resolved[key])
-        if _is_reference(node[key]) and rest[:1] != ["_checkpoint_"]:
+        if _is_checkpoint_reference(node[key]) and rest[:1] != ["_checkpoint_"]:
             node[key] = {"_kwargs_": node[key]}
             resolved = None
-        node, resolved = node[key], None if resolved is None else resolved[key]
-    return False
+        node = node[key]
+        if resolved is not None:
+            resolved = resolved[key]
+    return True
 
 
-def _is_reference(value: Any) -> bool:
+def _expand_kwargs(node: dict[Any, Any], arguments: dict[Any, Any]) -> None:
+    """Replace `_kwargs_` in `node` with those of the resolved `arguments` that `node` lacks."""
+    for name, value in arguments.items():
+        if name not in node:
+            node[name] = escaped(value)
+    del node["_kwargs_"]
+
+
+def _keys_of(node: dict[Any, Any] | list[Any]) -> Collection[Any]:
+    if isinstance(node, list):
+        return range(len(node))
+    return node.keys()
+
+
+def _is_checkpoint_reference(value: Any) -> bool:
     return isinstance(value, dict) and "_checkpoint_" in value
-
-
-def _step(node: dict[Any, Any] | list[Any], keys: list[str]) -> tuple[Any, list[str]]:
-    by_text = {str(key): key for key in (node if isinstance(node, dict) else range(len(node)))}
-    lengths = (n for n in range(len(keys), 0, -1) if ".".join(keys[:n]) in by_text)
-    length = next(lengths, 0)
-    return (by_text[".".join(keys[:length])], keys[length:]) if length else (keys[0], keys[1:])

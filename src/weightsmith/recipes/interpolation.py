@@ -1,157 +1,121 @@
-"""Resolving `${...}` through OmegaConf, and noting what it reads."""
+"""Resolving `${...}` in a recipe or in the settings, and recording what the result depends on."""
 
 import json
 import re
-from collections.abc import Mapping
-from contextvars import ContextVar
-from functools import cache
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.config_files import ConfigFiles
-from weightsmith.recipes.data_files import file_value
 from weightsmith.recipes.env_texts import find_env_texts
-from weightsmith.recipes.plain_data import strings_in
+from weightsmith.recipes.plain_data import escaped, strings_in
 from weightsmith.schema.conform import SchemaError
+from weightsmith.schema.job import EnvText
 from weightsmith.schema.scalars import as_text
 
 _SETTING = re.compile(r"(?<![\w-])(?:project|release)(?:\.[\w-]+)*")
-_RESOLVER = re.compile(r"\$\{\s*([\w.${}-]+)\s*:\s*['\"]?(\w+(?=['\"]?\s*[,}]))?")
+# Captures a resolver's name, and its first argument if that is a plain word.
+_RESOLVER_CALL = re.compile(r"\$\{\s*([\w.${}-]+)\s*:\s*['\"]?(\w+(?=['\"]?\s*[,}]))?")
+# The resolvers whose results depend only on the config.
 _PURE_RESOLVERS = frozenset({"oc.select", "oc.decode", "oc.create", "oc.dict.keys", "oc.dict.values"})
+# Captures the start of a `${file:...}` that has no quotes, and its arguments.
 _UNQUOTED_FILE = re.compile(r"""(?<!\\)((?:\\\\)*\$\{\s*file\s*:)((?:[^${}'"]|\$\{[\w.-]+\})*)\}""")
-
-# OmegaConf's resolvers are global, so ours learns here which composition is asking.
-_reading: ContextVar[ConfigFiles] = ContextVar("reading")
 
 
 def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles) -> dict[Any, Any]:
-    """`data` without interpolations. They may also read the top-level keys of `context`."""
-    texts = dict(strings_in(data))
-    for key, text in texts.items():
-        if text == "???":
-            raise SchemaError(key, "it is ???, so a file or an override must give it a value")
-    templates = {key: text for key, text in texts.items() if "${" in text}
+    """`data` with its interpolations resolved. They may also read the top-level keys of `context`.
+
+    What they read is recorded in `files.reads`, and text from environment variables in `files.env_texts`.
+    """
+    templates = _templates_in(data)
     if not templates:
         files.env_texts += find_env_texts(data, {}, (), ())
         return data
 
-    from omegaconf import OmegaConf
-    from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+    from weightsmith.recipes.resolvers import interpolate, register_file_resolver
 
-    reads_files = any(map(reads_file, templates.values())) and _provide_file_resolver()
-    settings = ""
-    computed: set[str] = set()
-    for text in templates.values():
-        for setting in _SETTING.findall(text) if context else ():
-            settings += files.surroundings.observe(f"setting:{setting}", files.reads) or ""
-        for resolver, argument in _RESOLVER.findall(text):
-            if resolver in _PURE_RESOLVERS or (resolver == "file" and reads_files):
-                continue
-            # A resolver of the user's may take a variable's name too.
-            if argument:
-                files.surroundings.observe(f"env:{argument}", files.reads)
-            elif resolver == "oc.env":
-                _note_computed_names()
-            files.reads.volatile |= resolver != "oc.env" or not argument
-            if resolver != "oc.env":
-                computed.add(text)
-    _reading.set(files)
-    try:
-        config = OmegaConf.create({**escaped(context), **(_with_quoted_files(data) if reads_files else data)})
-        whole = OmegaConf.to_container(config, resolve=True)
-    except GrammarParseError as error:
-        key = str(error.full_key or "")
-        raise SchemaError(
-            key, f"'{templates.get(key, '${')}' is no valid interpolation. Is a }} missing?"
-        ) from None
-    except RecursionError:
-        raise SchemaError("", "its interpolations form a cycle") from None
-    except OmegaConfBaseException as error:
-        problem = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2].strip('"')
-        if "_FileError raised" in str(error):
-            problem = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
-        elif "ecursi" in problem or "parent node" in problem:
-            problem = "its interpolation forms a cycle"
-        raise SchemaError(str(error.full_key or ""), problem) from None
-    assert isinstance(whole, dict)
-    resolved = {key: whole[key] for key in data}
-    names = [key.removeprefix("env:") for key in files.reads.seen if key.startswith("env:")]
-    inherited = [
-        each for each in files.surroundings.env_texts if json.dumps(each.text)[1:-1] in as_text(settings)
-    ]
-    inherited += files.env_texts if "each" in context else []
-    files.env_texts += find_env_texts(resolved, templates, names, inherited, computed)
+    uses_our_file_resolver = any(map(reads_file, templates.values())) and register_file_resolver()
+    settings_read = _record_settings(templates.values(), files) if context else ""
+    custom_templates = _record_resolver_calls(templates.values(), files, uses_our_file_resolver)
+    if uses_our_file_resolver:
+        data = _with_quoted_file_arguments(data)
+    with_context = interpolate({**escaped(context), **data}, templates, files)
+    resolved = {key: with_context[key] for key in data}
+
+    variables = [key.removeprefix("env:") for key in files.reads.seen if key.startswith("env:")]
+    inherited = _env_texts_in_settings(settings_read, files)
+    if "each" in context:
+        # The texts so far are those of `foreach`, which a member reads as ${each.KEY}.
+        inherited += files.env_texts
+    files.env_texts += find_env_texts(resolved, templates, variables, inherited, custom_templates)
     return resolved
 
 
 def reads_file(value: Any) -> bool:
+    """Whether `value` is text with a `${file:...}` in it."""
     return isinstance(value, str) and re.search(r"\$\{\s*file\s*:", value) is not None
 
 
-class _FileError(Exception):
-    """OmegaConf passes on only an exception's name and text."""
+def _templates_in(data: dict[Any, Any]) -> dict[str, str]:
+    """The strings that hold an interpolation, by their keys. Refuses `???`, Hydra's missing value."""
+    templates = {}
+    for key, text in strings_in(data):
+        if text == "???":
+            raise SchemaError(key, "it is ???, so a file or an override must give it a value")
+        if "${" in text:
+            templates[key] = text
+    return templates
 
 
-@cache
-def _provide_file_resolver() -> bool:
-    """Whether `file` is ours. One that the project's dodo.py has registered under that name stays."""
-    from omegaconf import OmegaConf
-
-    if OmegaConf.has_resolver("file"):
-        return False
-    OmegaConf.register_new_resolver("file", _file)
-    return True
+def _record_settings(templates: Iterable[str], files: ConfigFiles) -> str:
+    """Record the settings that the templates name, and return their values as JSON, joined together."""
+    values = ""
+    for template in templates:
+        for setting in _SETTING.findall(template):
+            values += files.environment.observe(f"setting:{setting}", files.reads) or ""
+    return values
 
 
-@cache
-def _note_computed_names() -> None:
-    """Only the resolver itself learns the name in `${oc.env:${each.size}_TOKEN}`."""
-    from omegaconf import OmegaConf
-    from omegaconf.resolvers.oc import env
-
-    def noting(name: str, *default: Any) -> str | None:
-        if files := _reading.get(None):
-            files.surroundings.observe(f"env:{name}", files.reads)
-        return env(name, *default)
-
-    OmegaConf.register_new_resolver("oc.env", noting, replace=True)
+def _env_texts_in_settings(settings_json: str, files: ConfigFiles) -> list[EnvText]:
+    """The settings' texts from environment variables that occur in the result of `_record_settings`."""
+    text = as_text(settings_json)
+    return [env_text for env_text in files.environment.env_texts if json.dumps(env_text.text)[1:-1] in text]
 
 
-def _file(*arguments: Any) -> Any:
-    from omegaconf import OmegaConf
+def _record_resolver_calls(templates: Iterable[str], files: ConfigFiles, file_is_ours: bool) -> set[str]:
+    """Record the variables that resolvers read, and return the templates that call one of the user's."""
+    from weightsmith.recipes.resolvers import record_computed_variable_names
 
-    try:
-        if len(arguments) not in (1, 2) or not arguments[0]:
-            raise WeightsmithError("write ${file:PATH} or ${file:PATH,a.b}, with quotes around a comma")
-        value = file_value(_reading.get(), *(as_text(str(argument)) for argument in arguments))
-    except WeightsmithError as error:
-        raise _FileError(str(error)) from None
-    # As a node, other interpolations can reach into it.
-    return OmegaConf.create(escaped(value)) if isinstance(value, dict | list) else value
+    custom_templates = set()
+    for template in templates:
+        for resolver, argument in _RESOLVER_CALL.findall(template):
+            if resolver in _PURE_RESOLVERS or (resolver == "file" and file_is_ours):
+                continue
+            # A resolver of the user's may take a variable's name too.
+            if argument:
+                files.environment.observe(f"env:{argument}", files.reads)
+            if resolver != "oc.env":
+                custom_templates.add(template)
+                files.reads.volatile = True
+            elif not argument:
+                record_computed_variable_names()
+                files.reads.volatile = True
+    return custom_templates
 
 
-def _with_quoted_files(value: Any) -> Any:
-    """Unquoted, the grammar refuses `données/` and `layers[0]`, and takes the key `1.10` for a number."""
+def _with_quoted_file_arguments(value: Any) -> Any:
+    """A copy of the data with quotes around the arguments of each `${file:...}`.
+
+    Without them, the grammar refuses `données/` and `layers[0]`, and takes the key `1.10` for a number.
+    """
     if isinstance(value, dict):
-        return {key: _with_quoted_files(item) for key, item in value.items()}
+        return {key: _with_quoted_file_arguments(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_quoted_files(item) for item in value]
-
-    def quoted(found: re.Match[str]) -> str:
-        return found[1] + ",".join(f"'{part.strip()}'" for part in found[2].split(",")) + "}"
-
-    return _UNQUOTED_FILE.sub(quoted, value) if isinstance(value, str) else value
+        return [_with_quoted_file_arguments(item) for item in value]
+    if isinstance(value, str):
+        return _UNQUOTED_FILE.sub(_quote_arguments, value)
+    return value
 
 
-def literal(text: str) -> str:
-    """What resolves to `text` itself. Backslashes are special only before `${`."""
-    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
-
-
-def escaped(value: Any) -> Any:
-    """Data that is resolved already, in which a `${` is text."""
-    if isinstance(value, Mapping):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    return literal(value) if isinstance(value, str) else value
+def _quote_arguments(match: re.Match[str]) -> str:
+    start, arguments = match.groups()
+    return start + ",".join(f"'{argument.strip()}'" for argument in arguments.split(",")) + "}"

@@ -1,11 +1,14 @@
-"""Plain data: mappings, lists and scalars."""
+"""Helpers for the plain data of a recipe: nested mappings, lists and scalars."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from weightsmith.schema.base import child_key
 
 
 def merged(base: Any, over: Any) -> Any:
-    """As OmegaConf merges: mappings merge, and anything else replaces."""
+    """`over` merged into `base` as OmegaConf does it: mappings merge, and anything else replaces."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
     return base | {key: merged(base.get(key), value) for key, value in over.items()}
@@ -19,12 +22,41 @@ def nested(keys: list[str], value: Any) -> Any:
 
 
 def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text, with its key such as `a.b[0]`."""
+    """The key, such as `a.b[0]`, and the text of each string in `value`."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, dict):
         for name, item in value.items():
-            yield from strings_in(item, f"{key}.{name}" if key else str(name))
+            yield from strings_in(item, child_key(key, name))
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from strings_in(item, f"{key}[{index}]")
+
+
+def split_first_key(names: Iterable[Any], path: Sequence[str]) -> tuple[Any, list[str]]:
+    """The longest of `names` that `path` starts with, or else its first part, and the rest of `path`.
+
+    One key may span several parts, because a key may hold dots: an input can be named preact.conv1.
+    """
+    by_text = {str(name): name for name in names}
+    for length in range(len(path), 0, -1):
+        text = ".".join(path[:length])
+        if text in by_text:
+            return by_text[text], list(path[length:])
+    return path[0], list(path[1:])
+
+
+def literal(text: str) -> str:
+    """Escape `text` so that interpolation leaves it as it is. Backslashes are special only before `${`."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+
+
+def escaped(value: Any) -> Any:
+    """A copy of resolved data with every string escaped, so that it is not interpolated a second time."""
+    if isinstance(value, Mapping):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(item) for item in value]
+    if isinstance(value, str):
+        return literal(value)
+    return value

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.findings import Finding
 from weightsmith.storage.paths import stays_inside
 
 SCHEMA_VERSION = 1
@@ -21,10 +22,12 @@ PUBLIC_KEY = "model.pub"
 SIGNATURE_FILES = (SIGNATURE, PUBLIC_KEY)
 ARCHIVE_SUFFIXES = (".tar.gz", ".zip")
 # The size limit of the manifest and of the checksums. It leaves room for about a million files.
-MOST_BYTES = 256_000_000
+MAX_BYTES = 256_000_000
 
 
 class File(msgspec.Struct, frozen=True, order=True):
+    """A file of the release, or one that it was made from."""
+
     path: str
     size: int
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
@@ -43,33 +46,40 @@ class RecipeInputs(msgspec.Struct, frozen=True):
     environment: list[str]
 
 
-class Artifact(msgspec.Struct, frozen=True):
+class ReleasedArtifact(msgspec.Struct, frozen=True):
+    """One released artifact. Its own manifest has the details."""
+
     format: str
     # Paths are relative to the release.
     manifest: str
     files: list[str]
     checks: dict[str, Any]
-    warnings: list[dict[str, str]] = []
+    warnings: list[Finding] = []
 
 
 class Model(msgspec.Struct, frozen=True):
+    """One recipe of a release."""
+
     # The resolved recipe. It includes the artifacts that the released ones are made from.
     recipe: dict[str, Any]
     inputs: RecipeInputs
-    artifacts: dict[str, Artifact]
+    artifacts: dict[str, ReleasedArtifact]
 
 
 class Release(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of manifest.json. docs/reference/releases.md describes each key."""
+
     schema_version: int = SCHEMA_VERSION
     version: str
     weightsmith: str
     overrides: list[str]
     import_roots: list[str]
     models: dict[str, Model]
-    # All but this manifest, the checksums and the signature.
+    # Every file but this manifest, the checksums and the signature.
     files: list[File]
 
     def files_of_artifacts(self) -> list[File]:
+        """The artifacts' files and manifests, without the documents at the top of the release."""
         return [file for file in self.files if "/" in file.path]
 
 
@@ -80,33 +90,51 @@ class DamagedManifestError(WeightsmithError):
 def release_around(path: Path) -> Path | None:
     """The folder of the release that contains this resolved path, which may be the path itself."""
     marks = (CHECKSUMS, MANIFEST, PROVENANCE)
-    return next((each for each in (path, *path.parents) if all((each / n).is_file() for n in marks)), None)
+    for folder in (path, *path.parents):
+        if all((folder / name).is_file() for name in marks):
+            return folder
+    return None
 
 
 def json_bytes(data: Any) -> bytes:
+    """`data` as the content of one of a release's JSON files."""
     text = json.dumps(msgspec.to_builtins(data), indent=1, ensure_ascii=False, allow_nan=False)
     return f"{text}\n".encode(errors="backslashreplace")
 
 
 def read_limited(path: Path) -> bytes:
-    if path.stat().st_size > MOST_BYTES:
-        raise WeightsmithError(f"{path} is larger than {MOST_BYTES:,} bytes, the limit for this file")
+    """Read a file that may be a stranger's. One that is larger than MAX_BYTES is refused."""
+    if path.stat().st_size > MAX_BYTES:
+        raise WeightsmithError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for this file")
     return path.read_bytes()
 
 
 def read_release(folder: Path) -> Release:
+    """Read and validate the manifest of the release in `folder`. Its other files are not opened."""
     path = folder / MANIFEST
     try:
         data = json.loads(read_limited(path))
-        version = data.get("schema_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > SCHEMA_VERSION:
-            raise WeightsmithError(
-                f"{path} has schema_version {version}, and this Weightsmith reads up to {SCHEMA_VERSION}. "
-                "Upgrade Weightsmith."
-            )
+        _refuse_newer_schema(data, path)
         release = msgspec.convert(data, Release)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise DamagedManifestError(f"it is no release's manifest: {error}") from None
+    _check_paths(release)
+    return release
+
+
+def _refuse_newer_schema(data: Any, path: Path) -> None:
+    if not isinstance(data, dict):
+        return
+    version = data.get("schema_version")
+    if isinstance(version, int) and version > SCHEMA_VERSION:
+        raise WeightsmithError(
+            f"{path} has schema_version {version}, and this Weightsmith reads up to {SCHEMA_VERSION}. "
+            "Upgrade Weightsmith."
+        )
+
+
+def _check_paths(release: Release) -> None:
+    """Every path must be inside the release, and every file of an artifact must have a digest."""
     listed = {file.path for file in release.files}
     if outside := sorted(name for name in listed if not stays_inside(name)):
         raise DamagedManifestError(f"it names {outside[0]!r}, which is outside the release")
@@ -114,4 +142,3 @@ def read_release(folder: Path) -> Release:
         for artifact in model.artifacts.values():
             if unlisted := [name for name in (artifact.manifest, *artifact.files) if name not in listed]:
                 raise DamagedManifestError(f"it has no digest for {unlisted[0]!r}")
-    return release

@@ -1,4 +1,4 @@
-"""Models and their artifacts as the report and the model card tell of them."""
+"""Models and their artifacts as the report and the model card show them, and how figures are written."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from weightsmith.bench.timings import Timing
+from weightsmith.findings import Finding, notes_in, warnings_in
 from weightsmith.formats.registry import viewer_of
-from weightsmith.units import counted, format_size
+from weightsmith.text import counted, format_size
 
-# Results that read better after their number.
+# Keys of a check's result that are shown after their number, as in "3 tensors".
 _COUNTS = ("tensors", "files", "recomputed", "compared", "run")
 
 
 @dataclass(frozen=True)
 class ShownFile:
+    """A file of an artifact or a source. A project's report has no digests for sources."""
+
     path: str
     size: int
     digest: str | None
@@ -22,6 +25,8 @@ class ShownFile:
 
 @dataclass(frozen=True)
 class ShownArtifact:
+    """An artifact, with what its recipe and its manifest say about it."""
+
     name: str
     options: Mapping[str, Any]
     # Its manifest; None for one that is shown only because others are made from it.
@@ -30,6 +35,7 @@ class ShownArtifact:
 
     @property
     def size(self) -> int:
+        """The bytes of all its files, without the manifest."""
         return sum(file.size for file in self.files)
 
     @property
@@ -38,20 +44,22 @@ class ShownArtifact:
 
     @property
     def parent(self) -> str | None:
+        """The name of the artifact that it is made from."""
         return self.options.get("from")
 
     @property
     def steps(self) -> list[str]:
-        """What was done on the way to it, in a few words each."""
-        options, steps = self.options, []
+        """What was done to make it, in a few words each."""
+        options = self.options
+        steps = []
         if dropped := self.at("dropped", "tensors"):
             steps.append(f"{len(dropped):,} dropped")
         if prune := options.get("prune"):
             steps.append(f"pruned {prune['pattern'] or percent(prune['sparsity'])}")
         if options.get("dtype"):
             steps.append(options["dtype"])
-        if len(graphs := self.graphs) > 1:
-            steps.append(" + ".join(graphs))
+        if len(self.graphs) > 1:
+            steps.append(" + ".join(self.graphs))
         return steps + viewer_of(self.format).steps(options, self.at("details") or {})
 
     @property
@@ -60,31 +68,40 @@ class ShownArtifact:
         return graph_details(self.manifest or {})
 
     def at(self, *keys: str) -> Any:
-        """A value of the manifest, or None. Other packages' formats put there what they like."""
+        """The manifest's value under these nested keys, or None. A plugin's format may put anything there."""
         value: Any = self.manifest
         if keys[0] == "details" and self.graphs:
             # All the graphs are made with the same options, from the same weights.
             value = {"details": next(iter(self.graphs.values()))}
         for key in keys:
-            value = value.get(key) if isinstance(value, Mapping) else None
+            if not isinstance(value, Mapping):
+                return None
+            value = value.get(key)
         return value
 
     def number(self, *keys: str) -> float | None:
+        """Like `at`, but None for anything that is not a finite number."""
         return finite(self.at(*keys))
 
     def checks(self) -> Iterator[tuple[str, str]]:
         """Each check that it passed, with what was measured."""
         for name, result in (self.at("checks") or {}).items():
             if name != "graphs":
-                yield name.replace("_", " "), _measured(name, result)
+                yield name.replace("_", " "), _describe_check(name, result)
 
     @property
-    def warnings(self) -> list[Mapping[str, str]]:
-        return list(self.at("warnings") or ())
+    def warnings(self) -> list[Finding]:
+        return warnings_in(self.manifest or {})
+
+    @property
+    def notes(self) -> list[Finding]:
+        return notes_in(self.manifest or {})
 
 
 @dataclass(frozen=True)
 class ShownModel:
+    """A recipe's source and artifacts."""
+
     name: str
     # The dotted name of the model's class or function.
     target: str | None
@@ -102,38 +119,62 @@ class ShownModel:
 
     @property
     def artifacts(self) -> list[ShownArtifact]:
+        """The lineage without the parents that were not released."""
         return [artifact for artifact in self.lineage if artifact.manifest is not None]
+
+    @property
+    def notes(self) -> dict[Finding, list[str]]:
+        """Each note once, with the names of the artifacts that have it. Most are about the shared source."""
+        names: dict[Finding, list[str]] = {}
+        for artifact in self.artifacts:
+            for note in artifact.notes:
+                names.setdefault(note, []).append(artifact.name)
+        return names
 
 
 def graph_details(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Each graph's details by its name, or none for an artifact that is no folder of graphs."""
+    """Each graph's details by its name. It is empty unless the artifact is a folder of graphs."""
     details = manifest.get("details") or {}
-    graphs = details.get("graphs") if details.keys() <= {"graphs", "side_files"} else None
-    return graphs if isinstance(graphs, Mapping) else {}
+    graphs = details.get("graphs")
+    if isinstance(graphs, Mapping) and details.keys() <= {"graphs", "side_files"}:
+        return graphs
+    return {}
 
 
 def finite(value: Any) -> float | None:
-    return value if type(value) in (int, float) and math.isfinite(value) else None
+    """The value if it is a finite int or float, and otherwise None."""
+    if type(value) not in (int, float) or not math.isfinite(value):
+        return None
+    number: float = value
+    return number
 
 
 def figure(value: Any, digits: int = 2) -> str:
-    """`0.0092`, `2.7e-4`, `1,024`."""
-    if isinstance(value, float):
-        if value and abs(value) < 1e-3:
-            mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
-            return f"{float(mantissa):g}e{int(exponent)}"
-        return f"{value:,.0f}" if abs(value) >= 10**digits else f"{value:.{digits}g}"
-    return f"{value:,}" if type(value) is int else str(value)
+    """A number to `digits` significant figures: `0.0092`, `2.7e-4`, `1,024`. Text stays as it is."""
+    if type(value) is int:
+        return f"{value:,}"
+    if not isinstance(value, float):
+        return str(value)
+    if 0 < abs(value) < 1e-3:
+        mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    if abs(value) >= 10**digits:
+        return f"{value:,.0f}"
+    return f"{value:.{digits}g}"
 
 
 def percent(share: float) -> str:
-    """Only nothing reads 0%, and only all 100%."""
+    """A share as a percentage. Nothing is rounded to 0% or 100%."""
     if 0 < share < 0.001:
         return "<0.1%"
-    return f"{min(round(100 * share, 1), 99.9 if share < 1 else math.inf):,g}%"
+    rounded = round(100 * share, 1)
+    if share < 1:
+        rounded = min(rounded, 99.9)
+    return f"{rounded:,g}%"
 
 
-def _measured(name: str, result: Any) -> str:
+def _describe_check(name: str, result: Any) -> str:
+    """What one check measured, in a few words."""
     if not isinstance(result, Mapping):
         return figure(result)
     if name == "metric" and {"source", "artifact"} <= result.keys():
@@ -146,12 +187,18 @@ def _measured(name: str, result: Any) -> str:
         return f"{percent(result['agreement'])} ≥ {percent(result['least'])}"
     if name == "max_size" and {"size", "limit"} <= result.keys():
         return f"{format_size(result['size'])} ≤ {format_size(result['limit'])}"
+    return _describe_keys(result)
+
+
+def _describe_keys(result: Mapping[str, Any]) -> str:
+    """The result of any other check, key by key."""
     parts = []
     for key, value in result.items():
         if key == "error" and result.get("tolerance") is not None:
             parts.append(f"error {figure(value)} ≤ {figure(result['tolerance'], 3)}")
         elif key == "samples" and "real" in result:
-            parts.append(counted(value, "real sample" if result["real"] else "noise sample"))
+            noun = "real sample" if result["real"] else "noise sample"
+            parts.append(counted(value, noun))
         elif type(value) is int and key in _COUNTS:
             parts.append(f"{value:,} {key}")
         elif key not in ("tolerance", "real") and isinstance(value, str | int | float):

@@ -11,13 +11,16 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Tolerance = Annotated[float, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 FloatDType = Annotated[Literal["float32", "float16", "bfloat16"], DTYPE]
-# These keys are merged into a job's spec.
+# These keys are merged over the recipe's, into the job's spec.
 SIGNATURE_KEYS = ("call", "inputs", "dims", "outputs", "graphs")
+# The keys that choose or zero tensors, and those that cast them.
 SELECTION_KEYS = ("keep", "drop", "prune")
 CAST_KEYS = ("dtype", "keep_dtype", "on_overflow")
 
 
 class Prune(Options, frozen=True):
+    """An artifact's `prune` key: which weights to zero."""
+
     sparsity: Annotated[Share | None, doc("The share of weights to zero, by magnitude.")] = None
     scope: Annotated[Literal["global", "layer"], doc("One threshold for all, or one per tensor.")] = "global"
     pattern: Annotated[Literal["2:4"] | None, doc("Keep the two largest of every four.")] = None
@@ -32,6 +35,8 @@ class Prune(Options, frozen=True):
 
 
 class Check(Options, frozen=True):
+    """An artifact's `check` key: the limits that it must meet to be published."""
+
     tolerance: Annotated[Tolerance | None, doc("The largest relative L2 error of an output.")] = None
     top1: Annotated[Share | None, doc("The least agreement of the first output's argmax.")] = None
     max_size: Annotated[Size | None, doc("The largest total size, such as 50MB.")] = None
@@ -56,6 +61,8 @@ class Check(Options, frozen=True):
 
 
 class ArtifactOptions(Options, frozen=True, kw_only=True):
+    """One entry of a recipe's `artifacts`."""
+
     format: Annotated[str, doc("What to write.")]
     from_: Annotated[str | None, doc("Start from another artifact of this recipe.")] = msgspec.field(
         name="from", default=None

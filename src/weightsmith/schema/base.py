@@ -1,4 +1,4 @@
-"""The building blocks of every key. `conform` gives each `kind` its meaning."""
+"""The building blocks for declaring keys: the base class, descriptions, and special kinds of values."""
 
 from typing import Annotated, Any
 
@@ -14,7 +14,15 @@ def doc(description: str, **limits: Any) -> msgspec.Meta:
     return msgspec.Meta(description=description, **limits)
 
 
+def child_key(key: str, name: object) -> str:
+    """The dotted key of `name` inside `key`, as messages show it. The top level's key is empty."""
+    if not key:
+        return str(name)
+    return f"{key}.{name}"
+
+
 def kind(name: str) -> msgspec.Meta:
+    """Mark a type as a path, a size or another kind of value that `conform` reads in its own way."""
     return msgspec.Meta(extra={"kind": name})
 
 

@@ -16,10 +16,11 @@ import msgspec
 from msgspec import inspect as types
 
 from weightsmith.errors import WeightsmithError, nearest, suggestion
+from weightsmith.schema.base import child_key
 from weightsmith.schema.model import Images
-from weightsmith.schema.scalars import as_boolean, as_number, as_text, settle
+from weightsmith.schema.scalars import as_boolean, as_number, as_text, infer_types
 from weightsmith.schema.source import is_url
-from weightsmith.units import parse_size
+from weightsmith.text import parse_size
 
 T = TypeVar("T")
 
@@ -39,63 +40,38 @@ _LIMITS = (
 class SchemaError(WeightsmithError):
     """A key with a wrong name or value. The caller adds the file or override that it came from."""
 
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(f"{key}: {problem}" if key else problem)
+    def __init__(self, key: str, problem: str | WeightsmithError) -> None:
+        """`problem` is a message, or the error that checking the key's value has raised."""
+        message = f"{key}: {problem}" if key else str(problem)
+        super().__init__(message)
         self.key = key
+        self.problem = problem
 
 
 def conform(value: Any, kind: type[T], root: Path, key: str = "") -> T:
     """`value` as the struct `kind`. Paths inside `root` become relative to it."""
-    conformed: T = _Conformer(root).any(value, describe(cast(type, kind)), key)
+    conformed: T = _SchemaConverter(root).convert(value, describe(cast(type, kind)), key)
     return conformed
 
 
 @cache
 def describe(kind: type) -> types.Type:
+    """msgspec's description of a type: a tree with a node for each field, item and member of a union."""
     return types.type_info(kind)
 
 
-def _child(key: str, name: object) -> str:
-    return f"{key}.{name}" if key else str(name)
+class _SchemaConverter:
+    """Walks a value beside the description of its type. Each method takes the value's key, for errors."""
 
-
-def _shown(value: Any) -> str:
-    if isinstance(value, dict | list | tuple):
-        return "a mapping" if isinstance(value, dict) else "a list"
-    return "nothing" if value is None else f"'{as_text(str(value))}'"
-
-
-def _bare(node: types.Type) -> types.Type:
-    return _bare(node.type) if isinstance(node, types.Metadata) else node
-
-
-def _is_mapping(node: types.Type) -> bool:
-    return isinstance(_bare(node), types.StructType | types.DictType)
-
-
-def _is_list(node: types.Type) -> bool:
-    return isinstance(_bare(node), types.VarTupleType | types.ListType)
-
-
-def _is_optional(node: types.Type) -> bool:
-    return isinstance(node, types.UnionType) and node.includes_none
-
-
-def _takes_null(field: types.Field) -> bool:
-    """Whether null is a value for this field. Such a field defaults to UNSET, to tell null from missing."""
-    return not field.required and field.default is field.default_factory is msgspec.NODEFAULT
-
-
-class _Conformer:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def any(self, value: Any, node: types.Type, key: str) -> Any:
+    def convert(self, value: Any, node: types.Type, key: str) -> Any:
         match node:
             case types.Metadata():
-                return self._kind(value, node, key)
+                return self._annotated(value, node, key)
             case types.AnyType():
-                return settle(value)
+                return infer_types(value)
             case types.UnionType():
                 return self._union(value, node, key)
             case types.StructType():
@@ -107,42 +83,46 @@ class _Conformer:
             case types.IntType() | types.FloatType():
                 return _number(value, node, key)
             case types.BoolType():
-                if (found := as_boolean(as_text(str(value)))) is None:
-                    raise SchemaError(key, f"expected true or false, not {_shown(value)}")
-                return found
+                return _boolean(value, key)
             case types.StrType():
                 text = _text(value, key)
                 if node.min_length and not text:
                     raise SchemaError(key, "it can't be empty")
                 return text
             case types.LiteralType():
-                choices = {str(choice).lower(): choice for choice in node.values}
-                if (text := _text(value, key).lower()) not in choices:
-                    raise SchemaError(key, f"{_shown(value)} is not allowed.{suggestion(text, choices)}")
-                return choices[text]
+                return _choice(value, node, key)
         try:
-            return msgspec.to_builtins(settle(value))
+            return msgspec.to_builtins(infer_types(value))
         except TypeError as error:
             raise SchemaError(key, str(error)) from None
 
-    def _kind(self, value: Any, node: types.Metadata, key: str) -> Any:
-        kind = None if value is None else (node.extra or {}).get("kind")
-        if kind == "size":
-            try:
-                return parse_size(_text(value, key))
-            except ValueError as error:
-                raise SchemaError(key, str(error)) from None
-        if kind == "dtype":
-            name = _text(value, key).lower().removeprefix("torch.")
-            value = DTYPE_ALIASES.get(name, name)
-        if kind == "path" or (kind == "data" and not isinstance(value, dict)):
-            return self._path(self.any(value, node.type, key))
-        if kind == "data" and "_target_" not in value:
-            return msgspec.to_builtins(self.any(value, describe(Images), key))
-        if kind in ("target", "data"):
+    def _annotated(self, value: Any, node: types.Metadata, key: str) -> Any:
+        """Convert to an `Annotated` type, which may be one of the special kinds in base.py."""
+        if value is None:
+            return self.convert(value, node.type, key)
+        match (node.extra or {}).get("kind"):
+            case "size":
+                return _size(value, key)
+            case "dtype":
+                name = _text(value, key).lower().removeprefix("torch.")
+                return self.convert(DTYPE_ALIASES.get(name, name), node.type, key)
+            case "path":
+                return self._path(self.convert(value, node.type, key))
+            case "target":
+                return _target(value, key)
+            case "data":
+                return self._data(value, node.type, key)
+            case "unordered":
+                return dict(sorted(self.convert(value, node.type, key).items()))
+        return self.convert(value, node.type, key)
+
+    def _data(self, value: Any, node: types.Type, key: str) -> Any:
+        """An input's `data`: a path, a target, or the keys of `Images`."""
+        if not isinstance(value, dict):
+            return self._path(self.convert(value, node, key))
+        if "_target_" in value:
             return _target(value, key)
-        result = self.any(value, node.type, key)
-        return dict(sorted(result.items())) if kind == "unordered" else result
+        return msgspec.to_builtins(self.convert(value, describe(Images), key))
 
     def _path(self, text: str) -> str:
         if is_url(text):
@@ -151,69 +131,112 @@ class _Conformer:
         if "\\" in text and (os.sep == "\\" or not (self._root / text).exists()):
             text = text.replace("\\", "/")
         path = Path(os.path.expanduser(text))
-        return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
+        if path.is_relative_to(self._root):
+            path = path.relative_to(self._root)
+        return path.as_posix()
 
     def _union(self, value: Any, node: types.UnionType, key: str) -> Any:
+        """Convert to the first member that takes the value. If none does, raise the first one's error."""
         members = [member for member in node.types if not isinstance(member, types.NoneType)]
         if value is None and len(members) < len(node.types):
             return None
-        if isinstance(value, dict):
-            fitting = [member for member in members if _is_mapping(member)]
-        elif isinstance(value, list | tuple):
-            fitting = [member for member in members if _is_list(member)]
-        else:
-            # A single item may stand for a list of one, but the other types are tried first.
-            fitting = sorted((member for member in members if not _is_mapping(member)), key=_is_list)
         errors = []
-        for member in fitting or members:
+        for member in _members_shaped_like(value, members) or members:
             try:
-                return self.any(value, member, key)
+                return self.convert(value, member, key)
             except SchemaError as error:
                 errors.append(error)
-                if isinstance(value, int | float) and isinstance(_bare(member), types.IntType):
+                # A number that is refused as an integer, such as a size of -1, must not pass as text.
+                if isinstance(value, int | float) and isinstance(_without_metadata(member), types.IntType):
                     break
         raise errors[0]
 
     def _struct(self, value: Any, node: types.StructType, key: str) -> Any:
-        given = _keys(value, key)
         fields = {field.encode_name: field for field in node.fields}
         arguments = {}
-        for name, item in given.items():
+        for name, item in _with_text_keys(value, key).items():
             if name not in fields:
-                raise SchemaError(_child(key, name), f"unknown key.{suggestion(name, fields)}")
+                raise SchemaError(child_key(key, name), f"unknown key.{suggestion(name, fields)}")
+            field = fields[name]
             # An empty or null key gets its default, unless null is a value for that key.
-            if item is not None or _takes_null(fields[name]):
-                arguments[fields[name].name] = self.any(item, fields[name].type, _child(key, name))
+            if item is not None or _takes_null(field):
+                arguments[field.name] = self.convert(item, field.type, child_key(key, name))
         for name, field in fields.items():
             if field.required and field.name not in arguments:
-                raise SchemaError(_child(key, name), "this key is required")
+                raise SchemaError(child_key(key, name), "this key is required")
         try:
             return node.cls(**arguments)
         except ValueError as error:
             raise SchemaError(key, str(error)) from None
 
     def _mapping(self, value: Any, node: types.DictType, key: str) -> dict[str, Any]:
-        inner = _bare(node.value_type)
+        item_type = _without_metadata(node.value_type)
+        keeps_null = isinstance(item_type, types.AnyType | types.StructType) or _is_optional(item_type)
         result: dict[str, Any] = {}
-        for name, item in _keys(value, key).items():
-            if isinstance(item, dict) and isinstance(inner, types.StrType):
+        for name, item in _with_text_keys(value, key).items():
+            if isinstance(item, dict) and isinstance(item_type, types.StrType):
                 # An override splits a key with a dot in it into two levels, so join them again.
                 result |= self._mapping({f"{name}.{sub}": part for sub, part in item.items()}, node, key)
-            elif (
-                item is not None or isinstance(inner, types.AnyType | types.StructType) or _is_optional(inner)
-            ):
-                result[name] = self.any(item, node.value_type, _child(key, name))
+            elif item is not None or keeps_null:
+                result[name] = self.convert(item, node.value_type, child_key(key, name))
         return result
 
     def _list(self, value: Any, node: types.VarTupleType | types.ListType, key: str) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         if node.min_length and len(items) < node.min_length:
             raise SchemaError(key, "it can't be empty")
-        result = [self.any(item, node.item_type, f"{key}[{index}]") for index, item in enumerate(items)]
-        return tuple(result) if isinstance(node, types.VarTupleType) else result
+        result = [self.convert(item, node.item_type, f"{key}[{index}]") for index, item in enumerate(items)]
+        if isinstance(node, types.VarTupleType):
+            return tuple(result)
+        return result
 
 
-def _keys(value: Any, key: str) -> dict[str, Any]:
+def _members_shaped_like(value: Any, members: list[types.Type]) -> list[types.Type]:
+    """The members of a union that could take a mapping, a list or a scalar such as `value`, best first."""
+    if isinstance(value, dict):
+        return [member for member in members if _is_mapping(member)]
+    if isinstance(value, list | tuple):
+        return [member for member in members if _is_list(member)]
+    # A single item may stand for a list of one, but the other types are tried first.
+    return sorted((member for member in members if not _is_mapping(member)), key=_is_list)
+
+
+def _without_metadata(node: types.Type) -> types.Type:
+    while isinstance(node, types.Metadata):
+        node = node.type
+    return node
+
+
+def _is_mapping(node: types.Type) -> bool:
+    return isinstance(_without_metadata(node), types.StructType | types.DictType)
+
+
+def _is_list(node: types.Type) -> bool:
+    return isinstance(_without_metadata(node), types.VarTupleType | types.ListType)
+
+
+def _is_optional(node: types.Type) -> bool:
+    return isinstance(node, types.UnionType) and node.includes_none
+
+
+def _takes_null(field: types.Field) -> bool:
+    """Whether null is a value for this field. Such a field defaults to UNSET, to tell null from missing."""
+    return not field.required and field.default is field.default_factory is msgspec.NODEFAULT
+
+
+def _shown(value: Any) -> str:
+    """A wrong value as a message shows it."""
+    if value is None:
+        return "nothing"
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    return f"'{as_text(str(value))}'"
+
+
+def _with_text_keys(value: Any, key: str) -> dict[str, Any]:
+    """`value`, which must be a mapping or null, with each of its keys as text."""
     if value is None:
         return {}
     if not isinstance(value, dict):
@@ -224,34 +247,73 @@ def _keys(value: Any, key: str) -> dict[str, Any]:
 def _text(value: Any, key: str) -> str:
     if value is None or isinstance(value, dict | list | tuple):
         raise SchemaError(key, f"expected text, not {_shown(value)}")
-    return str(value).lower() if isinstance(value, bool) else as_text(str(value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return as_text(str(value))
+
+
+def _boolean(value: Any, key: str) -> bool:
+    boolean = as_boolean(as_text(str(value)))
+    if boolean is None:
+        raise SchemaError(key, f"expected true or false, not {_shown(value)}")
+    return boolean
+
+
+def _choice(value: Any, node: types.LiteralType, key: str) -> Any:
+    choices = {str(choice).lower(): choice for choice in node.values}
+    text = _text(value, key).lower()
+    if text not in choices:
+        raise SchemaError(key, f"{_shown(value)} is not allowed.{suggestion(text, choices)}")
+    return choices[text]
+
+
+def _size(value: Any, key: str) -> int:
+    try:
+        return parse_size(_text(value, key))
+    except ValueError as error:
+        raise SchemaError(key, str(error)) from None
 
 
 def _number(value: Any, node: types.IntType | types.FloatType, key: str) -> int | float:
-    number: Any = as_number(as_text(value).strip()) if isinstance(value, str) else value
-    whole = isinstance(node, types.IntType)
-    if type(number) not in (int, float) or not math.isfinite(number) or (whole and number != int(number)):
-        raise SchemaError(key, f"expected a {'whole ' if whole else ''}number, not {_shown(value)}")
+    number: Any = value
+    if isinstance(value, str):
+        number = as_number(as_text(value).strip())
+    wants_integer = isinstance(node, types.IntType)
+    is_finite = type(number) in (int, float) and math.isfinite(number)
+    if not is_finite or (wants_integer and number != int(number)):
+        expected = "a whole number" if wants_integer else "a number"
+        raise SchemaError(key, f"expected {expected}, not {_shown(value)}")
     for name, holds, words in _LIMITS:
-        if (limit := getattr(node, name)) is not None and not holds(number, limit):
+        limit = getattr(node, name)
+        if limit is not None and not holds(number, limit):
             raise SchemaError(key, f"it must be {words} {limit}, not {number}")
-    return int(number) if whole else float(number)
+    if wants_integer:
+        return int(number)
+    return float(number)
 
 
 def _target(value: Any, key: str) -> dict[str, Any]:
-    spec: dict[str, Any] = _arguments(settle(_keys(value, key)), key)
+    """A `_target_` with its arguments, in which `_target_` comes first."""
+    spec: dict[str, Any] = _arguments(infer_types(_with_text_keys(value, key)), key)
     target = spec.get("_target_")
     if target is None:
         typo = nearest("_target_", spec)
         hint = f" Is '{typo}' meant to be that?" if typo else ""
         raise SchemaError(key, f"it needs _target_, the dotted name of a class or function.{hint}")
     if not isinstance(target, str) or not re.fullmatch(r"\w+([.:]\w+)+", target):
-        raise SchemaError(f"{key}._target_", f"expected a dotted name like models.Net, not {_shown(target)}")
+        raise _bad_target_error(target, key)
     return {"_target_": target} | spec
 
 
+def _bad_target_error(target: Any, key: str) -> SchemaError:
+    return SchemaError(f"{key}._target_", f"expected a dotted name like models.Net, not {_shown(target)}")
+
+
 def _arguments(value: Any, key: str) -> Any:
-    """Merge each `_kwargs_` into its arguments now, so that a shadowed value can't cause a rebuild."""
+    """A target's arguments, checked, with each `_kwargs_` merged into the arguments beside it.
+
+    Merging them this early keeps a value that is shadowed from causing a rebuild.
+    """
     if isinstance(value, list):
         return [_arguments(item, f"{key}[{index}]") for index, item in enumerate(value)]
     if not isinstance(value, dict):
@@ -259,18 +321,18 @@ def _arguments(value: Any, key: str) -> Any:
     if "_checkpoint_" in value:
         return _checkpoint_reference(value, key)
     if not isinstance(value.get("_target_", ""), str):
-        raise SchemaError(
-            f"{key}._target_", f"expected a dotted name like models.Net, not {_shown(value['_target_'])}"
-        )
+        raise _bad_target_error(value["_target_"], key)
     written = {name: item for name, item in value.items() if name != "_kwargs_"}
-    spread = value.get("_kwargs_")
-    if not isinstance(spread, dict | None):
-        raise SchemaError(f"{key}._kwargs_", f"expected a mapping of arguments, not {_shown(spread)}")
-    if spread and "_checkpoint_" not in spread:
-        return _arguments(written | {name: item for name, item in spread.items() if name not in written}, key)
-    return {
-        name: _arguments(item, _child(key, name)) for name, item in (value if spread else written).items()
-    }
+    kwargs = value.get("_kwargs_")
+    if not isinstance(kwargs, dict | None):
+        raise SchemaError(f"{key}._kwargs_", f"expected a mapping of arguments, not {_shown(kwargs)}")
+    if not kwargs:
+        value = written
+    elif "_checkpoint_" not in kwargs:
+        supplied = {name: item for name, item in kwargs.items() if name not in written}
+        return _arguments(written | supplied, key)
+    # A `_kwargs_` that refers to the checkpoint stays, since only the build reads the checkpoint.
+    return {name: _arguments(item, child_key(key, name)) for name, item in value.items()}
 
 
 def _checkpoint_reference(value: dict[str, Any], key: str) -> dict[str, str]:
@@ -280,4 +342,5 @@ def _checkpoint_reference(value: dict[str, Any], key: str) -> dict[str, str]:
         raise SchemaError(
             key, "_checkpoint_ stands alone. To add keys, write them beside `_kwargs_: {_checkpoint_: ...}`."
         )
-    return {"_checkpoint_": _text(value["_checkpoint_"], f"{key}._checkpoint_").strip("/") or "."}
+    place = _text(value["_checkpoint_"], f"{key}._checkpoint_")
+    return {"_checkpoint_": place.strip("/") or "."}

@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 
 from weightsmith.errors import WeightsmithError
@@ -16,30 +17,20 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
 }
-_LONGEST = 200
+_LONGEST_EXPRESSION = 200
 
 
 class SizeError(WeightsmithError):
-    """An expression has no valid result for these sizes."""
+    """A dimension's expression has no valid result for these sizes."""
 
+    def __init__(self, dim: str, problem: str) -> None:
+        # Both go to the base class, so that the error can be pickled.
+        super().__init__(dim, problem)
+        self.key = f"dims.{dim}"
+        self.problem = problem
 
-@cache
-def _parse(expression: str) -> ast.expr:
-    """Parse an expression without running it. `_evaluate` does the arithmetic."""
-    try:
-        tree = ast.parse(expression.strip() if len(expression) <= _LONGEST else "", mode="eval").body
-    except (SyntaxError, ValueError):
-        tree = None
-    if tree is None or not all(
-        isinstance(node, (ast.BinOp, ast.Name, ast.Load, *_OPERATORS))
-        or (isinstance(node, ast.Constant) and type(node.value) is int)
-        for node in ast.walk(tree)
-    ):
-        raise ValueError(
-            f"expected a size, or an expression over dimensions and whole numbers with + - * //, "
-            f"not '{expression[:_LONGEST]}'"
-        )
-    return tree
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
 
 
 def operands(size: DimSpec | None) -> list[str]:
@@ -51,35 +42,65 @@ def operands(size: DimSpec | None) -> list[str]:
 
 def with_operands(names: Iterable[str], dims: Mapping[str, DimSpec]) -> list[str]:
     """The names, followed by all the dimensions that their expressions depend on."""
-    found = list(dict.fromkeys(names))
-    for name in found:
-        found += [other for other in operands(dims.get(name)) if other not in found]
-    return found
+    needed = list(dict.fromkeys(names))
+    # The loop also visits the names that it appends.
+    for name in needed:
+        needed += [operand for operand in operands(dims.get(name)) if operand not in needed]
+    return needed
 
 
 def example_sizes(dims: Mapping[str, DimSpec]) -> dict[str, int]:
-    given = {name: size for name, size in dims.items() if not isinstance(size, str)}
-    return derive(dims, {name: size if isinstance(size, int) else size[0] for name, size in given.items()})
+    """One size for each dimension: the first of those that it lists, or the result of its expression."""
+    sizes = {}
+    for name, size in dims.items():
+        if isinstance(size, int):
+            sizes[name] = size
+        elif not isinstance(size, str):
+            sizes[name] = size[0]
+    return derive(dims, sizes)
 
 
 def derive(dims: Mapping[str, DimSpec], sizes: Mapping[str, int]) -> dict[str, int]:
-    """`sizes`, with each expression worked out anew."""
+    """`sizes`, with each dimension that is an expression computed from the others. Raises SizeError."""
 
     def size_of(name: str) -> int:
-        if not isinstance(expression := dims.get(name), str):
+        expression = dims.get(name)
+        if not isinstance(expression, str):
             return sizes[name]
         try:
             size = _evaluate(_parse(expression), size_of)
         except ZeroDivisionError:
-            raise SizeError(f"dims.{name}: '{expression}' divides by zero") from None
+            raise SizeError(name, f"'{expression}' divides by zero") from None
         if size < 0:
-            raise SizeError(f"dims.{name}: '{expression}' comes to {size}, and a size can't be negative")
+            raise SizeError(name, f"'{expression}' comes to {size}, and a size can't be negative")
         return size
 
     return {name: size_of(name) for name in dict.fromkeys([*sizes, *dims])}
 
 
+@cache
+def _parse(expression: str) -> ast.expr:
+    """Parse an expression without running it. `_evaluate` does the arithmetic."""
+    if len(expression) <= _LONGEST_EXPRESSION:
+        with suppress(SyntaxError, ValueError):
+            tree = ast.parse(expression.strip(), mode="eval").body
+            if all(map(_is_allowed, ast.walk(tree))):
+                return tree
+    raise ValueError(
+        f"expected a size, or an expression over dimensions and whole numbers with + - * //, "
+        f"not '{expression[:_LONGEST_EXPRESSION]}'"
+    )
+
+
+def _is_allowed(node: ast.AST) -> bool:
+    if isinstance(node, ast.Constant):
+        return type(node.value) is int
+    return isinstance(node, (ast.BinOp, ast.Name, ast.Load, *_OPERATORS))
+
+
 def _evaluate(node: ast.expr, size_of: Callable[[str], int]) -> int:
     if isinstance(node, ast.BinOp):
         return _OPERATORS[type(node.op)](_evaluate(node.left, size_of), _evaluate(node.right, size_of))
-    return size_of(node.id) if isinstance(node, ast.Name) else int(ast.literal_eval(node))
+    if isinstance(node, ast.Name):
+        return size_of(node.id)
+    return int(ast.literal_eval(node))

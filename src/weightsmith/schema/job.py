@@ -10,7 +10,7 @@ MANIFEST_SUFFIX = ".manifest.json"
 
 
 class OtherPython(msgspec.Struct, frozen=True):
-    """One of `project.toolchains`."""
+    """Another Python that holds a format's tools: one entry of `project.toolchains`."""
 
     path: str
     # The versions of `python` and of its distributions, by canonical name.
@@ -28,6 +28,8 @@ class EnvText(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct, frozen=True):
+    """All that decides one artifact of one recipe, validated. `recipe` and `name` are their names."""
+
     recipe: str
     name: str
     format: str
@@ -48,8 +50,21 @@ class Job(msgspec.Struct, frozen=True):
     @property
     def needs(self) -> "tuple[Job, ...]":
         """The artifacts that must be built first."""
-        return (*([self.parent] if self.parent else ()), *self.members)
+        if self.parent:
+            return (self.parent, *self.members)
+        return self.members
+
+    @property
+    def precisions(self) -> frozenset[str]:
+        """The dtypes that the weights have been cast to, by this job or by those that it is made from."""
+        precisions: frozenset[str] = frozenset()
+        if self.parent:
+            precisions = self.parent.precisions
+        if dtype := self.options.get("dtype"):
+            precisions |= {dtype}
+        return precisions
 
     @property
     def task(self) -> str:
+        """The name of the doit task that builds it."""
         return f"{self.recipe}:{self.name}"

@@ -10,6 +10,8 @@ FROM_KIND = "<samples>"
 
 
 class KindOptions(Options, frozen=True, kw_only=True):
+    """The keys of `kind` that every kind has. A kind's own options extend them."""
+
     name: Annotated[str, doc("The library that the model comes from.")]
     files: Annotated[
         tuple[FilePath, ...], doc("Folders or URLs with files that the source lacks, such as a tokenizer.")
@@ -17,6 +19,8 @@ class KindOptions(Options, frozen=True, kw_only=True):
 
 
 class SampleFiles(Options, frozen=True):
+    """The `samples` key: raw texts, images or sounds, which the kind turns into inputs."""
+
     text: Annotated[FilePath | None, doc("A file of lines, or CSV or JSON Lines with `column`.")] = None
     column: Annotated[tuple[str, ...], doc("The column of the text, or two for pairs of texts.")] = ()
     images: Annotated[FilePath | None, doc("A glob of image files.")] = None
@@ -32,4 +36,5 @@ class SampleFiles(Options, frozen=True):
 
     @property
     def path(self) -> str:
+        """The path or glob of the samples, whichever key gives it."""
         return self.text or self.images or self.audio or ""

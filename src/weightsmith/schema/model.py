@@ -24,6 +24,8 @@ RUN_KEYS = ("call", "inputs", "dims", "outputs", "graphs", "seed", "threads")
 
 
 class Images(Options, frozen=True):
+    """An input's `data` from image files, with the usual preprocessing."""
+
     images: Annotated[FilePath, doc("A glob of image files.")]
     resize: Annotated[Length | None, doc("The length of the shorter side after scaling.")] = None
     crop: Annotated[Length | None, doc("The side of the centre square that is kept.")] = None
@@ -56,7 +58,8 @@ class Input(Options, frozen=True):
             raise ValueError("give one of shape (a tensor), value (a constant), tuple, list and dict")
         given = [key for key in ("range", "data", "fill") if getattr(self, key) is not None]
         if self.shape is None and (given or self.dtype != "float32"):
-            raise ValueError(f"{[*given, 'dtype'][0]} describes a tensor, so it needs shape")
+            key = given[0] if given else "dtype"
+            raise ValueError(f"{key} describes a tensor, so it needs shape")
         if self.range is not None and (len(self.range) != 2 or self.range[0] > self.range[1]):
             raise ValueError("range must be [low, high]")
         if len(given) > 1:
@@ -70,11 +73,16 @@ class Input(Options, frozen=True):
 
     @property
     def axes(self) -> tuple[int | str, ...]:
+        """The shape, or no axes if this is not a tensor."""
         return self.shape or ()
 
     @property
     def children(self) -> "dict[str, Input]":
-        return self.dict_ or {str(index): item for index, item in enumerate(self.tuple_ or self.list_ or ())}
+        """The nested inputs by key, or by position for a tuple or a list."""
+        if self.dict_:
+            return self.dict_
+        items = self.tuple_ or self.list_ or ()
+        return {str(index): item for index, item in enumerate(items)}
 
     def tensors(self, name: str) -> "Iterator[tuple[str, Input]]":
         """The tensors in it, in order, under names like `state.0`."""
@@ -85,6 +93,8 @@ class Input(Options, frozen=True):
 
 
 class Output(Options, frozen=True):
+    """One entry of `outputs`, when that is a mapping."""
+
     shape: Annotated[tuple[Axis, ...] | None, doc("Numbers and names of dimensions.")] = None
     at: Annotated[str | None, doc("Where it is in the result; / separates levels.")] = None
     feeds: Annotated[str | None, doc("The input that it becomes in the next step.")] = None
@@ -98,11 +108,15 @@ Outputs = tuple[str, ...] | dict[str, Output]
 
 
 class Load(Options, frozen=True):
+    """The `load` key: which differences between the checkpoint and the model are allowed."""
+
     allow_missing: Annotated[tuple[str, ...], doc("Globs of tensors that the checkpoint may lack.")] = ()
     allow_unexpected: Annotated[tuple[str, ...], doc("Globs of tensors that the model may lack.")] = ()
 
 
 class GraphSpec(Options, frozen=True):
+    """One entry of `graphs`: one call of the model, with its inputs and outputs."""
+
     inputs: Annotated[dict[str, Input], doc("The graph's inputs, in order.")]
     call: Annotated[str | None, doc("The method or submodule to run.")] = None
     dims: Annotated[Dims, doc("Merged over the recipe's dims.")] = {}  # noqa: RUF012
@@ -110,6 +124,8 @@ class GraphSpec(Options, frozen=True):
 
 
 class ModelSpec(Options, frozen=True):
+    """A recipe without its artifacts: the weights, the model, and how the model is called."""
+
     source: Annotated[
         Source | Literal["model"], doc("The checkpoint, or `model` for the constructor's weights.")
     ]
@@ -134,10 +150,15 @@ class ModelSpec(Options, frozen=True):
 
     @property
     def kind_name(self) -> str:
-        return self.kind["name"] if isinstance(self.kind, dict) else self.kind or ""
+        """The name of the recipe's kind, or the empty string."""
+        if isinstance(self.kind, dict):
+            name: str = self.kind["name"]
+            return name
+        return self.kind or ""
 
     @property
     def has_model(self) -> bool:
+        """Whether the recipe can make a module, with `model` or through its kind."""
         return self.model is not None or self.kind is not None
 
     @property
@@ -147,7 +168,7 @@ class ModelSpec(Options, frozen=True):
 
     @property
     def tensors(self) -> dict[str, Input]:
-        """The inputs as a file has them: flat, in order, and without the constants."""
+        """The inputs as an exported graph has them: flat, in order, and without the constants."""
         return {name: leaf for key, spec in self.inputs.items() for name, leaf in spec.tensors(key)}
 
     @property
@@ -158,34 +179,51 @@ class ModelSpec(Options, frozen=True):
 
     @property
     def feeds(self) -> dict[str, str]:
-        """For each output that is state, the input that it becomes."""
-        return {name: fed for name in self.outputs if (fed := self.output(name).feeds)}
+        """For each output that is recurrent state, the input that it becomes in the next step."""
+        feeds = {}
+        for name in self.outputs:
+            if fed := self.output(name).feeds:
+                feeds[name] = fed
+        return feeds
 
     @property
     def data_files(self) -> list[str]:
         """The paths and globs of all samples."""
-        inputs = (spec for graph in self.by_graph().values() for spec in graph.tensors.values())
-        own = [file for spec in inputs for file in data_files(spec.data)]
-        return [*own, self.samples.path] if self.samples else own
+        files = []
+        for graph in self.by_graph().values():
+            for tensor in graph.tensors.values():
+                files += data_files(tensor.data)
+        if self.samples:
+            files.append(self.samples.path)
+        return files
 
     @property
     def label_files(self) -> list[str]:
-        return [self.labels] if self.labels and self.labels.lower().endswith((".npy", ".npz")) else []
+        """The file that `labels` names, if it names a file and not a column or `folders`."""
+        if self.labels and self.labels.lower().endswith((".npy", ".npz")):
+            return [self.labels]
+        return []
 
     def output(self, name: str) -> Output:
-        return self.outputs.get(name, Output()) if isinstance(self.outputs, dict) else Output()
+        """The keys of an output. One that is only named has the defaults."""
+        if isinstance(self.outputs, dict):
+            return self.outputs.get(name, Output())
+        return Output()
 
     def by_graph(self) -> "dict[str, ModelSpec]":
         """A spec for each graph, as if it were the only one. The recipe's own `inputs` make the graph ''."""
-        own = {"": msgspec.structs.replace(self, graphs={})} if self.inputs or not self.graphs else {}
-        return own | {
-            name: msgspec.structs.replace(self, graphs={}, **msgspec.structs.asdict(graph))
-            for name, graph in self.graphs.items()
-        }
+        specs = {}
+        if self.inputs or not self.graphs:
+            specs[""] = msgspec.structs.replace(self, graphs={})
+        for name, graph in self.graphs.items():
+            specs[name] = msgspec.structs.replace(self, graphs={}, **msgspec.structs.asdict(graph))
+        return specs
 
 
 def data_files(data: Data | None) -> list[str]:
     """The path or glob that `data` reads, if it names one."""
     if isinstance(data, str):
         return [data]
-    return [data["images"]] if data and "_target_" not in data else []
+    if data and "_target_" not in data:
+        return [data["images"]]
+    return []

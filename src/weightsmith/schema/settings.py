@@ -6,6 +6,8 @@ from weightsmith.schema.base import FilePath, Options, Size, doc
 
 
 class CacheSettings(Options, frozen=True):
+    """`project.cache`: where earlier results are kept."""
+
     dir: Annotated[FilePath, doc("The local cache of earlier results.")] = ".weightsmith/cache"
     max_size: Annotated[Size, doc("The local cache's limit; 0 turns it off.")] = 20_000_000_000
     remote: Annotated[FilePath | None, doc("A shared cache: a folder or an fsspec URL.")] = None
@@ -13,11 +15,15 @@ class CacheSettings(Options, frozen=True):
 
 
 class ClusterSettings(Options, frozen=True):
+    """`project.cluster`: running jobs on Dask."""
+
     address: Annotated[str | None, doc("A Dask scheduler that runs the jobs.")] = None
     wait: Annotated[float, doc("Seconds to wait while the cluster has no worker.", ge=0)] = 30
 
 
 class ProjectSettings(Options, frozen=True):
+    """`project`: the settings that hold for every recipe."""
+
     artifacts_dir: Annotated[FilePath, doc("Where artifacts are published.", min_length=1)] = "artifacts"
     code: Annotated[tuple[FilePath, ...], doc("Import roots for model code.")] = (".",)
     vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
@@ -33,10 +39,14 @@ class ProjectSettings(Options, frozen=True):
 
 
 class SignSettings(Options, frozen=True):
+    """`release.sign`: how a release is signed."""
+
     key: Annotated[FilePath, doc("A private key in a PEM file.")]
 
 
 class ReleaseSettings(Options, frozen=True):
+    """`release`: what `doit release` assembles, and where."""
+
     version: Annotated[str | None, doc("The release's name.")] = None
     dir: Annotated[FilePath, doc("Where releases are assembled.", min_length=1)] = "releases"
     include: Annotated[tuple[str, ...], doc("Globs of tasks; by default, those of a plain doit.")] = ()
@@ -45,5 +55,7 @@ class ReleaseSettings(Options, frozen=True):
 
 
 class Settings(Options, frozen=True):
+    """The top level of conf/config.yaml."""
+
     project: Annotated[ProjectSettings, doc("How the project builds.")] = ProjectSettings()
     release: Annotated[ReleaseSettings, doc("What `doit release` assembles.")] = ReleaseSettings()

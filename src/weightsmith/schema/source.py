@@ -10,6 +10,8 @@ from weightsmith.schema.base import FilePath, Options, doc
 
 
 class Rename(Options, frozen=True):
+    """One rule of `source.rename`."""
+
     pattern: Annotated[str, doc("A regular expression, searched for in each name.")]
     to: Annotated[str, doc("Its replacement; \\1 is the first group.")]
 
@@ -23,6 +25,8 @@ class Rename(Options, frozen=True):
 
 
 class Mask(Options, frozen=True):
+    """`source.mask`: a hard mask of zeros and ones, or the soft masks of continuous sparsification."""
+
     path: Annotated[FilePath | None, doc("A file of 0/1 tensors.")] = None
     key: Annotated[str | None, doc("Where the masks are in the checkpoint, or in `path`.")] = None
     soft: Annotated[str | None, doc("The name of each layer's soft mask, such as mask_weight.")] = None
@@ -41,6 +45,8 @@ class Mask(Options, frozen=True):
 
 
 class Averaged(Options, frozen=True):
+    """One checkpoint of `source.average`."""
+
     path: Annotated[FilePath, doc("A checkpoint's path or URL, or a glob of paths.", min_length=1)]
     share: Annotated[float, doc("Its weight in the average, relative to the others.", gt=0)] = 1.0
     sha256: Annotated[str | None, doc("Pins the file, or an index with its shards.")] = None
@@ -50,6 +56,8 @@ class Averaged(Options, frozen=True):
 
 
 class Adapter(Options, frozen=True):
+    """One adapter of `source.lora`."""
+
     path: Annotated[FilePath, doc("A PEFT adapter's folder or URL.", min_length=1)]
     scale: Annotated[float, doc("Multiplies what the adapter adds.")] = 1.0
 
@@ -57,7 +65,7 @@ class Adapter(Options, frozen=True):
 Fold = Literal["weight_norm", "spectral_norm", "scales"]
 
 
-class Part(NamedTuple):
+class SourcePart(NamedTuple):
     """One of the files, folders, globs or URLs that a source names."""
 
     # The recipe's key, for messages.
@@ -68,6 +76,8 @@ class Part(NamedTuple):
 
 
 class Source(Options, frozen=True):
+    """The checkpoint that a recipe starts from, and the steps that make the model's weights from it."""
+
     path: Annotated[FilePath | None, doc("A file, a folder of shards, or a URL.")] = None
     sha256: Annotated[str | None, doc("Pins the file, or an index with its shards.")] = None
     weights: Annotated[str | None, doc("Where the weights are in the file; / separates levels.")] = None
@@ -95,18 +105,19 @@ class Source(Options, frozen=True):
         """The checkpoints to average. A source with `path` has just one."""
         if self.path:
             return [Averaged(self.path, sha256=self.sha256)]
-        return [Averaged(each) if isinstance(each, str) else each for each in self.average]
+        return [Averaged(item) if isinstance(item, str) else item for item in self.average]
 
     def adapters(self) -> list[Adapter]:
-        return [Adapter(each) if isinstance(each, str) else each for each in self.lora]
+        """The adapters of `lora`, each with its scale."""
+        return [Adapter(item) if isinstance(item, str) else item for item in self.lora]
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[SourcePart]:
         """Everything that is read, the checkpoints first."""
         key = "source.average" if self.average else "source.path"
-        parts = [Part(key, "checkpoint", each.path, each.sha256) for each in self.checkpoints()]
-        parts += [Part("source.lora", "adapter", each.path) for each in self.adapters()]
+        parts = [SourcePart(key, "checkpoint", item.path, item.sha256) for item in self.checkpoints()]
+        parts += [SourcePart("source.lora", "adapter", adapter.path) for adapter in self.adapters()]
         if self.mask and self.mask.path:
-            parts.append(Part("source.mask.path", "mask", self.mask.path))
+            parts.append(SourcePart("source.mask.path", "mask", self.mask.path))
         return parts
 
     def bare(self) -> "Source":
@@ -115,19 +126,22 @@ class Source(Options, frozen=True):
 
     def with_paths(self, change: Callable[[str], str]) -> "Source":
         """The same source, with `change(path)` for the path of each part."""
-        mask, averaged = self.mask, self.checkpoints() if self.average else ()
-        return replace(
-            self,
-            path=self.path and change(self.path),
-            average=tuple(replace(each, path=change(each.path)) for each in averaged),
-            lora=tuple(replace(each, path=change(each.path)) for each in self.adapters()),
-            mask=replace(mask, path=change(mask.path)) if mask and mask.path else mask,
-        )
+        path = self.path and change(self.path)
+        average: tuple[Averaged, ...] = ()
+        if self.average:
+            average = tuple(replace(item, path=change(item.path)) for item in self.checkpoints())
+        lora = tuple(replace(adapter, path=change(adapter.path)) for adapter in self.adapters())
+        mask = self.mask
+        if mask and mask.path:
+            mask = replace(mask, path=change(mask.path))
+        return replace(self, path=path, average=average, lora=lora, mask=mask)
 
 
-def parts_of(source: Source | Literal["model"]) -> list[Part]:
+def parts_of(source: Source | Literal["model"]) -> list[SourcePart]:
     """The parts of a source. `source: model` reads no files, so it has none."""
-    return source.parts() if isinstance(source, Source) else []
+    if isinstance(source, Source):
+        return source.parts()
+    return []
 
 
 def _check_pin(sha256: str | None) -> None:
@@ -136,4 +150,5 @@ def _check_pin(sha256: str | None) -> None:
 
 
 def is_url(path: str) -> bool:
+    """Whether a path in a recipe is a URL, and not a file on this machine."""
     return "://" in path

@@ -8,10 +8,11 @@ from typing import Any
 
 from blake3 import blake3
 
-_BLOCK = 1 << 20
+_BLOCK_SIZE = 1 << 20
 
 
 def digest_bytes(data: bytes) -> str:
+    """The BLAKE3 of some bytes, in hex."""
     return blake3(data).hexdigest()
 
 
@@ -21,14 +22,16 @@ def digest_json(data: Any) -> str:
 
 
 def digest_file(path: Path) -> str:
+    """The BLAKE3 of a file's content, in hex."""
     hasher = blake3()
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(_BLOCK):
+        while block := file.read(_BLOCK_SIZE):
             hasher.update(block)
     return hasher.hexdigest()
 
 
 def sha256_file(path: Path) -> str:
+    """The SHA-256 of a file's content, in hex."""
     import hashlib
 
     with open(path, "rb") as file:
@@ -37,5 +40,8 @@ def sha256_file(path: Path) -> str:
 
 def digest_variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
     """A digest of an environment variable, which may be a secret, or None if it is unset."""
-    value = environment.get(name.upper() if os.name == "nt" else name)
-    return None if value is None else digest_json([name, value])
+    key = name.upper() if os.name == "nt" else name
+    value = environment.get(key)
+    if value is None:
+        return None
+    return digest_json([name, value])

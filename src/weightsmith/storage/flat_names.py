@@ -10,7 +10,7 @@ from weightsmith.errors import WeightsmithError
 _UNSAFE = re.compile(r'[./\\:*?"<>|\x00-\x1f\ud800-\udfff]')
 # Windows opens a device for these, in any folder and with any suffix.
 _DEVICE = re.compile(r"(aux|con|conin\$|conout\$|nul|prn|(com|lpt)[0-9¹²³]) *", re.IGNORECASE)
-_LONGEST = 255
+_MAX_NAME_BYTES = 255
 
 
 def dashed(name: str) -> str:
@@ -21,10 +21,13 @@ def dashed(name: str) -> str:
 def file_stem(name: str) -> str:
     """`dashed`, for what comes before a file name's first dot. `aux` becomes `aux-`."""
     stem = dashed(name)
-    return f"{stem}-" if is_device(stem) else stem
+    if is_device(stem):
+        return f"{stem}-"
+    return stem
 
 
 def is_device(file: str) -> bool:
+    """Whether Windows reserves this file name for a device."""
     return _DEVICE.fullmatch(file.partition(".")[0]) is not None
 
 
@@ -34,15 +37,21 @@ def folded(file: str) -> str:
 
 
 def check_file_names(files: Iterable[tuple[str, str]], remedy: str) -> None:
-    """Refuse pairs of a file and its owner unless every system can hold all these files."""
+    """Raise an error unless every file system can hold all these files side by side.
+
+    Each file comes with its owner, such as a tensor's name, for the message.
+    """
     seen: dict[str, tuple[str, str]] = {}
     for file, owner in files:
-        if len(file.rpartition("/")[2].encode()) > _LONGEST:
-            raise WeightsmithError(f"'{owner}' makes a file name of more than {_LONGEST} bytes. {remedy}")
-        if folded(file) in seen:
-            other_file, other = seen[folded(file)]
-            where = "" if other_file == file else " on a file system that ignores letter case"
+        if len(file.rpartition("/")[2].encode()) > _MAX_NAME_BYTES:
             raise WeightsmithError(
-                f"'{other}' and '{owner}' would both be written to {file}{where}. {remedy}"
+                f"'{owner}' makes a file name of more than {_MAX_NAME_BYTES} bytes. {remedy}"
             )
-        seen[folded(file)] = file, owner
+        key = folded(file)
+        if key in seen:
+            other_file, other_owner = seen[key]
+            clash = f"'{other_owner}' and '{owner}' would both be written to {file}"
+            if other_file != file:
+                clash += " on a file system that ignores letter case"
+            raise WeightsmithError(f"{clash}. {remedy}")
+        seen[key] = (file, owner)

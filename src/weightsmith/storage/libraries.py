@@ -11,11 +11,13 @@ from functools import cache
 
 
 def canonical(name: str) -> str:
+    """A distribution's name as PEP 503 normalizes it: `Foo_Bar` becomes `foo-bar`."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 @cache
 def installed_versions() -> dict[str, str | None]:
+    """The version of each distribution that this Python can import, by its canonical name."""
     return versions_in(sys.path)
 
 
@@ -29,9 +31,11 @@ def versions_in(folders: Iterable[str]) -> dict[str, str | None]:
             continue
         for name in names:
             stem, suffix = os.path.splitext(name)
-            if suffix in (".dist-info", ".egg-info"):
+            if suffix == ".dist-info":
                 distribution, _, version = stem.partition("-")
-                versions.setdefault(canonical(distribution), version if suffix == ".dist-info" else None)
+                versions.setdefault(canonical(distribution), version)
+            elif suffix == ".egg-info":
+                versions.setdefault(canonical(stem.partition("-")[0]), None)
     return versions
 
 
@@ -40,12 +44,10 @@ def library_version(name: str) -> str | None:
     """The version of a distribution, or of `python`; None if it is not installed."""
     if name == "python":
         return f"{sys.version_info.major}.{sys.version_info.minor}"
-    versions, name = installed_versions(), canonical(name)
+    name = canonical(name)
+    versions = installed_versions()
     if name not in versions:
-        # A module may come from a variant of its distribution, such as NAME-gpu.
-        variant = next((key for key in versions if key.startswith(f"{name}-")), None)
-        modules = (os.path.join(folder, name, "__init__.py") for folder in sys.path)
-        return versions[variant] if variant and any(map(os.path.isfile, modules)) else None
+        return _variant_version(name)
     if versions[name]:
         return versions[name]
     from importlib import metadata
@@ -61,6 +63,15 @@ def distributions_of(package: str) -> list[str]:
     if canonical(package) in installed_versions():
         return [canonical(package)]
     return sorted(canonical(name) for name in _providers().get(package, ()))
+
+
+def _variant_version(name: str) -> str | None:
+    """The version of a distribution such as NAME-gpu, if the package NAME is installed."""
+    versions = installed_versions()
+    variants = [distribution for distribution in versions if distribution.startswith(f"{name}-")]
+    if variants and any(os.path.isfile(os.path.join(folder, name, "__init__.py")) for folder in sys.path):
+        return versions[variants[0]]
+    return None
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A lock between processes, which the system releases however its holder ends."""
+"""The one lock between processes. The system releases it however its holder ends."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold the lock for the block. `on_wait` is called if another process has it."""
+    """Hold the lock of the file `path` for the block. `on_wait` is called if another process has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
         import filelock

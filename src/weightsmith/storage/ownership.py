@@ -26,6 +26,12 @@ from weightsmith.storage.atomic import (
 from weightsmith.storage.paths import portable_path
 
 STATE_FOLDER = ".weightsmith"
+# Inside the artifacts folder, so that publishing is a rename.
+STAGING = ".staging"
+# Where an external command finds its input and writes its output.
+COMMAND_STAGING = f"{STATE_FOLDER}/staging"
+# Each folder there has a lock of the same name here. The lock stays, and so proves that the folder is ours.
+COMMAND_LOCKS = f"{STATE_FOLDER}/staging-locks"
 # A process's own folder among the system's temporary files is named with this and eight hex digits.
 PROCESS_PREFIX = "weightsmith-"
 
@@ -36,7 +42,7 @@ _MARKED = re.compile(
 
 
 class NotOursError(WeightsmithError):
-    """Something that we did not write stands where we would."""
+    """A build would overwrite something that no build wrote."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         names = listing([portable_path(path, Path.cwd()) for path in paths], 3)
@@ -70,6 +76,7 @@ def scratch_in(folder: AnyPath) -> list[Path]:
 
 
 def remove_if_empty(folder: AnyPath) -> bool:
+    """Remove a folder if it is empty, and return whether it was removed."""
     try:
         os.rmdir(folder)
     except OSError:
@@ -78,10 +85,14 @@ def remove_if_empty(folder: AnyPath) -> bool:
 
 
 class Owned:
-    """Our files in a folder that may also hold the user's. Names are relative, with forward slashes."""
+    """Our files in a folder that may also hold the user's. Names are relative, with forward slashes.
+
+    `is_listed` tells whether the file of a given name is ours. By default, none is.
+    """
 
     def __init__(self, folder: Path, is_listed: Callable[[str], object] = lambda name: False) -> None:
-        self.folder, self._is_listed = folder, is_listed
+        self.folder = folder
+        self._is_listed = is_listed
 
     def strangers(self, name: str) -> Iterator[str]:
         """What is not ours, and would be lost if something were put at `name`.
@@ -90,10 +101,11 @@ class Owned:
         """
         parts = name.split("/")
         for end in range(1, len(parts) + 1):
-            step = "/".join(parts[:end])
-            if not _is_folder(path := os.path.join(self.folder, step)):
-                if os.path.lexists(path) and not self._is_listed(step):
-                    yield step
+            prefix = "/".join(parts[:end])
+            path = os.path.join(self.folder, prefix)
+            if not _is_real_folder(path):
+                if os.path.lexists(path) and not self._is_listed(prefix):
+                    yield prefix
                 return
         yield from self._strangers_below(name)
 
@@ -101,20 +113,21 @@ class Owned:
         """Remove those of the files that are ours, and the folders that this leaves empty."""
         for name in names:
             path = self.folder / name
-            if not (os.path.lexists(path) and self._is_listed(name)) or _is_folder(path):
+            if not os.path.lexists(path) or not self._is_listed(name) or _is_real_folder(path):
                 continue
             parents = [self.folder / parent for parent in Path(name).parents[:-1]]
-            # What lies behind a link is not the file that we wrote.
-            if all(map(_is_folder, parents)):
-                remove_path(path)
-                for parent in parents:
-                    if not remove_if_empty(parent):
-                        break
+            if not all(map(_is_real_folder, parents)):
+                # What lies behind a link is not the file that we wrote.
+                continue
+            remove_path(path)
+            for parent in parents:
+                if not remove_if_empty(parent):
+                    break
 
     def move_in(self, new: Path, name: str) -> None:
         """Put a file or folder at `name` in one step. All that it replaces must be ours."""
         if strangers := list(self.strangers(name)):
-            raise NotOursError(self.folder / each for each in strangers)
+            raise NotOursError(self.folder / stranger for stranger in strangers)
         make_folders((self.folder / name).parent)
         replace_path(new, self.folder / name)
 
@@ -128,12 +141,13 @@ class Owned:
         entries = sorted(os.listdir(self.folder / name))
         if not entries:
             yield name
-        for inner in (f"{name}/{entry}" for entry in entries):
-            if _is_folder(self.folder / inner):
+        for entry in entries:
+            inner = f"{name}/{entry}"
+            if _is_real_folder(self.folder / inner):
                 yield from self._strangers_below(inner)
             elif not self._is_listed(inner):
                 yield inner
 
 
-def _is_folder(path: AnyPath) -> bool:
+def _is_real_folder(path: AnyPath) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)

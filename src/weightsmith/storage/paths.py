@@ -1,9 +1,12 @@
 """Paths as recipes and records write them: relative to the project, with forward slashes."""
 
 import glob
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
+
+from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 
 
 def portable_path(path: Path, root: Path) -> str:
@@ -19,20 +22,13 @@ def is_inside(path: str, folder: str) -> bool:
     return os.path.normcase(path + os.sep).startswith(os.path.normcase(os.path.join(folder, "")))
 
 
-def code_path(path: Path, root: Path, import_roots: Iterable[str]) -> str:
-    """As `portable_path`, but what `../src` leads to stays relative too: a copy of both has its own."""
-    absolute = Path(os.path.abspath(root / path))
-    folders = (os.path.abspath(root / folder) for folder in import_roots if not os.path.isabs(folder))
-    if any(absolute.is_relative_to(folder) for folder in folders):
-        return Path(os.path.relpath(absolute, root)).as_posix()
-    return portable_path(path, root)
-
-
 def stays_inside(name: str) -> bool:
     """Whether a relative path stays below the folder that it is joined to, on every system."""
     parts = set(name.split("/")) - {"", "."}
-    absolute = name.startswith("/") or (":" in name and PureWindowsPath(name).drive)
-    return bool(parts) and not absolute and ".." not in parts and "\\" not in name and "\0" not in name
+    if not parts or ".." in parts or "\\" in name or "\0" in name:
+        return False
+    has_drive = ":" in name and bool(PureWindowsPath(name).drive)
+    return not (name.startswith("/") or has_drive)
 
 
 def files_under(folder: str | Path) -> list[str]:
@@ -43,16 +39,18 @@ def files_under(folder: str | Path) -> list[str]:
 
 
 def walk_with_links(folder: Path) -> Iterator[Path]:
-    """The files below a folder, also through links to folders, short of those that lead in a circle."""
+    """The files below a folder, following links to folders unless they lead in a circle."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not is_loop(Path(parent, name)))
         yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
 
 
 def is_loop(folder: Path) -> bool:
-    return folder.is_symlink() and any(
-        above.resolve().is_relative_to(folder.resolve()) for above in folder.parents
-    )
+    """Whether a folder is a link that leads back to, or above, a folder on its own path."""
+    if not folder.is_symlink():
+        return False
+    target = folder.resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in folder.parents)
 
 
 def glob_matches(pattern: str, root: Path, avoided: Iterable[str]) -> list[str]:
@@ -64,13 +62,26 @@ def glob_matches(pattern: str, root: Path, avoided: Iterable[str]) -> list[str]:
 
 def expand(pattern: str, root: Path, avoided: Iterable[str] = ()) -> list[str]:
     """The files that a path, a folder or a glob names, sorted. Python's own caches don't count."""
-    literal = os.path.exists(os.path.join(root, pattern))
-    found: set[str] = set()
-    for match in [pattern] if literal else glob_matches(pattern, root, avoided):
+    if os.path.exists(os.path.join(root, pattern)):
+        matches = [pattern]
+    else:
+        matches = glob_matches(pattern, root, avoided)
+    files: set[str] = set()
+    for match in matches:
+        path = root / match
         name = Path(match).as_posix()
-        if (root / match).is_dir():
-            below = (file.relative_to(root / match).as_posix() for file in walk_with_links(root / match))
-            found.update(f"{name}/{file}" for file in below)
-        elif (root / match).is_file():
-            found.add(name)
-    return sorted(name for name in found if "__pycache__/" not in name)
+        if path.is_dir():
+            files.update(f"{name}/{file.relative_to(path).as_posix()}" for file in walk_with_links(path))
+        elif path.is_file():
+            files.add(name)
+    return sorted(name for name in files if "__pycache__/" not in name)
+
+
+def artifact_files(artifact: Job, path: Path, with_manifest: bool = False) -> list[Path]:
+    """All the files of a published artifact, given its main file or folder."""
+    folder = path.parents[len(Path(artifact.file).parts) - 1]
+    manifest = folder / f"{artifact.name}{MANIFEST_SUFFIX}"
+    files = [folder / file["path"] for file in json.loads(manifest.read_bytes())["files"]]
+    if with_manifest:
+        files.append(manifest)
+    return files

@@ -1,13 +1,12 @@
-"""`source.sha256`: one digest that stands for a file, or for all the files of a checkpoint."""
+"""`source.sha256`: one digest that stands for a file, or for all the files of a checkpoint.
 
-import contextlib
+`digests` is always each file's SHA-256 by its name.
+"""
+
 import hashlib
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage.atomic import write_atomically
-from weightsmith.storage.digests import digest_json
 from weightsmith.storage.urls import public_url
 
 
@@ -20,55 +19,29 @@ def pin_of(digests: Mapping[str, str]) -> str:
 
 
 class Pin:
-    """Methods take each file's SHA-256 by its name, the file that the recipe names first.
+    """The digest that a recipe gives for the checkpoint at a path or URL."""
 
-    The digest of an index alone is accepted too. It says nothing about the shards, which a new training
-    run changes under the very same index, so they are held to what they were when it was first seen.
-    """
-
-    def __init__(self, value: str, path: str, folder: Path) -> None:
+    def __init__(self, value: str, path: str) -> None:
         self.value = value.lower()
         self._shown = public_url(path) if "://" in path else path
-        self._first_seen = folder / digest_json([path, self.value])[:32]
 
-    def covers(self, digests: Mapping[str, str]) -> bool:
+    def matches(self, digests: Mapping[str, str]) -> bool:
         return pin_of(digests) == self.value
 
-    def fits(self, digests: Mapping[str, str]) -> bool:
-        if self.covers(digests):
-            return True
-        return self._is_of_index(digests) and (
-            not self._first_seen.is_file() or self._first_seen.read_bytes() == pin_of(digests).encode()
-        )
-
     def check(self, digests: Mapping[str, str]) -> None:
-        if self.fits(digests):
+        """Unless the files match, raise an error that gives their pin."""
+        if self.matches(digests):
             return
         actual = pin_of(digests)
-        if self._is_of_index(digests):
+        if self.value in digests.values():
+            # Such as the index, which stays the same when a new training run changes the shards.
             raise WeightsmithError(
-                f"the shards of {self._shown} have changed since source.sha256 pinned it. "
-                f"Restore them, or set the pin to {actual} if the new content is meant."
+                f"source.sha256 is the digest of only one of the {len(digests)} files of {self._shown}, "
+                f"and a pin must cover the index and all its shards. To pin them as they are now, "
+                f"set it to {actual}."
             )
-        whole = f", over its {len(digests)} files," if len(digests) > 1 else ""
+        extent = f", over its {len(digests)} files," if len(digests) > 1 else ""
         raise WeightsmithError(
-            f"{self._shown} has{whole} the SHA-256 {actual}, but source.sha256 is {self.value}. "
+            f"{self._shown} has{extent} the SHA-256 {actual}, but source.sha256 is {self.value}. "
             "Restore the file, or change the pin if the new content is meant."
         )
-
-    def accept(self, digests: Mapping[str, str], warn: Callable[[str], None]) -> None:
-        """Check, and remember the shards that the pin itself does not cover."""
-        self.check(digests)
-        if self.covers(digests):
-            return
-        warn(
-            f"source.sha256 is the digest of the index {self._shown} alone, so its shards are pinned "
-            f"only on this machine. To pin them everywhere, set it to {pin_of(digests)}."
-        )
-        # The project may be read-only.
-        with contextlib.suppress(OSError):
-            if not self._first_seen.is_file():
-                write_atomically(self._first_seen, pin_of(digests).encode())
-
-    def _is_of_index(self, digests: Mapping[str, str]) -> bool:
-        return next(iter(digests.values()), None) == self.value

@@ -1,4 +1,4 @@
-"""Named files in a folder, each of which appears whole or not at all."""
+"""Stores of named files, each of which appears whole or not at all, and the one way to copy a file."""
 
 import contextlib
 import os
@@ -22,34 +22,43 @@ _CACHE_NAME = re.compile(
 
 
 def is_cache_name(name: str) -> bool:
+    """Whether a file in a store has a name that only we would give it."""
     return _CACHE_NAME.fullmatch(name) is not None
 
 
 class Store(Protocol):
-    """Names are relative paths with forward slashes. Failures are OSErrors; absence is FileNotFoundError."""
+    """Where a cache keeps its files: a folder, or a URL.
+
+    Names are relative paths with forward slashes. Failures are OSErrors; absence is FileNotFoundError.
+    """
 
     def has(self, name: str) -> bool:
         """Whether there is such a file or folder."""
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """The file's size in bytes, or None if there is no such file."""
 
     def names_in(self, folder: str) -> list[str]:
         """The names of a folder's files, without the folder; none if it is not there."""
 
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str) -> bytes:
+        """The content of a small file."""
 
-    def write(self, name: str, data: bytes) -> None: ...
+    def write(self, name: str, data: bytes) -> None:
+        """Store a small file, replacing any of that name."""
 
-    def download(self, name: str, target: Path) -> None: ...
+    def download(self, name: str, target: Path) -> None:
+        """Copy a file out of the store, making the target's folder."""
 
-    def upload(self, name: str, source: Path) -> None: ...
+    def upload(self, name: str, source: Path) -> None:
+        """Copy a file into the store, replacing any of that name."""
 
-    def remove(self, name: str) -> None: ...
+    def remove(self, name: str) -> None:
+        """Remove a file, if it is there."""
 
 
 class FolderStore:
-    """A store on a file system. Several processes may share it; `writer` keeps their debris apart."""
+    """A `Store` on a file system. Several processes may share it; `writer` keeps their debris apart."""
 
     def __init__(self, folder: Path, writer: str) -> None:
         self.folder = folder
@@ -103,19 +112,29 @@ class FolderStore:
         return os.path.join(self.folder, name)
 
 
-def copy_file(source: AnyPath, target: AnyPath) -> None:
-    """A real copy, never a link, so that editing one leaves the other. Btrfs and XFS share the blocks."""
+def copy_file(source: AnyPath, target: AnyPath, keep_mode: bool = False) -> None:
+    """Copy a file, making the target's folder. With `keep_mode`, copy its permissions too.
+
+    It is a real copy, never a link, so editing one file leaves the other. Btrfs and XFS share the blocks.
+    """
     make_folders(os.path.dirname(target) or os.curdir)
+    _copy_content(source, target)
+    if keep_mode:
+        shutil.copymode(source, target)
+
+
+def make_executable(path: Path) -> None:
+    """Let everyone who may read the file run it."""
+    mode = path.stat().st_mode
+    path.chmod(mode | (mode & 0o444) >> 2)
+
+
+def _copy_content(source: AnyPath, target: AnyPath) -> None:
     if hasattr(os, "copy_file_range"):
+        # Unlike shutil's way, this call lets the file system share the blocks. Not every one supports it.
         with contextlib.suppress(OSError), open(source, "rb", 0) as old, open(target, "wb", 0) as new:
             while os.copy_file_range(old.fileno(), new.fileno(), 1 << 28):
                 pass
             if os.fstat(new.fileno()).st_size == os.fstat(old.fileno()).st_size:
                 return
     shutil.copyfile(source, target)
-
-
-def make_executable(path: Path) -> None:
-    """For whoever may read it."""
-    mode = path.stat().st_mode
-    path.chmod(mode | (mode & 0o444) >> 2)

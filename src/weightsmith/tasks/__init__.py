@@ -1,4 +1,14 @@
-"""The front door for doit, and the only package that knows it. A dodo.py calls these two functions."""
+"""The front door for doit, and the only package that knows it. A dodo.py calls `config` and `creator`.
+
+invocation.py        this process's run of doit: its lock on the project, its database and its end
+graph.py             chooses the recipes that a command needs, and makes their tasks
+actions.py           what those tasks do
+user_tasks.py        the user's own tasks, and which task makes which path
+early.py             runs a task ahead of doit's order
+reporter.py          the lines and the summary, which progress.py writes to the terminal
+embedded.py          runs a dodo.py for the `weightsmith` command and for the Python API
+doit_internals.py    every use of a part of doit that is not documented
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,6 +19,7 @@ from doit.exceptions import InvalidDodoFile
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import without_collecting
+from weightsmith.tasks.doit_internals import FileDepChecker
 from weightsmith.tasks.invocation import invocation
 
 __all__ = ["config", "creator"]
@@ -16,43 +27,44 @@ __all__ = ["config", "creator"]
 
 def config(dodo_file: str, **options: Any) -> dict[str, Any]:
     """The value for DOIT_CONFIG. `options` are further settings of doit, such as `verbosity=2`."""
-    from weightsmith.tasks.checker import Checker
     from weightsmith.tasks.reporter import Reporter
 
     try:
         run = invocation(Path(os.path.abspath(dodo_file)).parent)
         database = run.database()
     except WeightsmithError as error:
-        raise _refusal(error) from None
-    return {
-        # `doit forget` without a task loops over the default tasks, and crashes if they are None.
-        **({"default_tasks": []} if run.line.command == "forget" else {}),
+        raise _as_doit_error(error) from None
+    defaults: dict[str, Any] = {
         "backend": "json",
         "dep_file": database,
-        "check_file_uptodate": Checker,
+        "check_file_uptodate": FileDepChecker,
         "reporter": Reporter,
         # doit hangs if one of its processes is killed, so it gets threads that drive our own workers.
         "par_type": "thread",
-        **options,
     }
+    if run.line.command == "forget":
+        # `doit forget` without a task loops over the default tasks, and crashes if they are None.
+        defaults["default_tasks"] = []
+    return defaults | options
 
 
 def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]:
     """The task creator for a dodo.py, given its `globals()`."""
 
     def create() -> Iterator[dict[str, Any]]:
-        from weightsmith.tasks.graph import Graph
+        from weightsmith.tasks.graph import TaskGraph
 
         try:
             with without_collecting(freeze=True):
-                yield from Graph(namespace, create).tasks()
+                yield from TaskGraph(namespace, create).tasks()
         except WeightsmithError as error:
-            raise _refusal(error) from None
+            raise _as_doit_error(error) from None
 
     return create
 
 
-def _refusal(error: WeightsmithError) -> Exception:
-    from weightsmith.engine.failures import failure_message
+def _as_doit_error(error: WeightsmithError) -> Exception:
+    """An error that doit prints without a traceback."""
+    from weightsmith.engine.results import failure_message
 
     return InvalidDodoFile(failure_message(error))  # type: ignore[no-any-return]

@@ -20,19 +20,23 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import possible_owners
 from weightsmith.storage.paths import files_under, portable_path
 from weightsmith.storage.urls import redact
-from weightsmith.tasks.board import board
-from weightsmith.tasks.invocation import Invocation
+from weightsmith.tasks.doit_internals import uses_processes
+from weightsmith.tasks.invocation import Invocation, use_threads_unless_forking
+from weightsmith.tasks.progress import board
 
 if TYPE_CHECKING:
     from weightsmith.engine.builder import Builder
     from weightsmith.tasks.early import EarlyRunner
 
-_DOCS = {
+# A task, as a task creator yields it.
+TaskDict = dict[str, Any]
+
+_PROJECT_TASK_DOCS = {
     "report": "write an HTML report on the artifacts",
     "release": "assemble a release: set release.version",
 }
 # Our actions print nothing, and doit's capture would swap sys.stdout under the other threads.
-_SHARED = {"io": {"capture": False}, "verbosity": 0, "meta": {"weightsmith": True}}
+_COMMON_KEYS = {"io": {"capture": False}, "verbosity": 0, "meta": {"weightsmith": True}}
 
 
 class _IsFresh:
@@ -42,7 +46,8 @@ class _IsFresh:
     __signature__ = inspect.signature(lambda task, values: None)
 
     def __init__(self, fresh_digest: Callable[[Plan], str | None], plan: Plan) -> None:
-        self._fresh_digest, self._plan = fresh_digest, plan
+        self._fresh_digest = fresh_digest
+        self._plan = plan
 
     def __call__(self, task: Any, values: Mapping[str, Any]) -> bool:
         # After a kill, the values that doit has saved may be older than our record.
@@ -53,9 +58,12 @@ class _IsFresh:
         return f"something was touched; `weightsmith status {self._plan.task}` says whether it matters"
 
 
-class _Cleaning(PythonAction):  # type: ignore[misc]
-    def __init__(self, work: Callable[[bool], None], what: str) -> None:
-        super().__init__(lambda dryrun: work(dryrun))
+class _CleanAction(PythonAction):  # type: ignore[misc]
+    """A `clean` action that reads well in doit's output. `remove` is told whether it is a dry run."""
+
+    def __init__(self, remove: Callable[[bool], None], what: str) -> None:
+        # In a dry run, doit calls only the actions that have a parameter of this name.
+        super().__init__(lambda dryrun: remove(dryrun))
         self._what = what
 
     def __str__(self) -> str:
@@ -63,100 +71,117 @@ class _Cleaning(PythonAction):  # type: ignore[misc]
 
 
 class Actions:
+    """Makes the actions of our tasks for one command, and runs them with one shared Builder."""
+
     def __init__(
         self, project: Project, run: Invocation, options: Mapping[str, Any], early: EarlyRunner | None
     ) -> None:
-        self._project, self._run, self._early = project, run, early
+        """`options` are doit's."""
+        self._project = project
+        self._run = run
+        self._early = early
         self._parallel = max(int(options.get("num_process") or 1), 1)
         self._afresh = bool(options.get("always"))
         self._records = Records(project)
         self._builder: Builder | None = None
-        self._lock = threading.Lock()
-        board.project, board.warnings = project, self._records.warnings
-        if run.line.command == "run" and options.get("num_process") and options.get("par_type") != "thread":
-            run.use_threads_unless_forking()
+        self._builder_lock = threading.Lock()
+        board.project = project
+        board.warnings = self._records.warnings
+        if run.line.command == "run" and uses_processes(options):
+            use_threads_unless_forking()
             # Opened before doit forks, because only this process lives to close it.
             if not run.read_only:
                 self._open_builder()
 
-    def artifact_task(self, recipe: RecipePlan, plan: Plan, with_clean: bool) -> dict[str, Any]:
+    def artifact_task(self, recipe: RecipePlan, plan: Plan, with_clean: bool) -> TaskDict:
+        """The task that builds one artifact, without its dependencies and targets."""
         job = plan.job
         board.plans[plan.task] = plan
-        return {
+        task = {
             "basename": job.recipe,
             "name": job.name,
             "doc": f"{job.file} ({job.format})",
             "actions": [(self._build, [recipe, plan])],
             "uptodate": [_IsFresh(self._fresh_digest, plan)],
-            "clean": self.clean(job.recipe, job.name) if with_clean else (),
-            **_SHARED,
+            **_COMMON_KEYS,
         }
+        if with_clean:
+            task["clean"] = self.clean(job.recipe, job.name)
+        return task
 
-    def project_task(self, name: str) -> dict[str, Any]:
+    def project_task(self, name: str) -> TaskDict:
+        """The task `report` or `release`, without its dependencies."""
         task = {
             "basename": name,
-            "doc": _DOCS[name],
-            "actions": [(self._summarise, [name])],
-            **_SHARED,
+            "doc": _PROJECT_TASK_DOCS[name],
+            "actions": [(self._run_project_task, [name])],
+            **_COMMON_KEYS,
         }
         if name == "report":
-            task["clean"] = [_Cleaning(self._remove_report, "the report")]
+            task["clean"] = [_CleanAction(self._remove_report, "the report")]
         return task
 
     def clean(self, recipe: str, name: str) -> list[PythonAction]:
-        return [_Cleaning(partial(self._remove, [(recipe, name)]), "its files")]
+        """The actions that remove one artifact."""
+        return self._clean_actions([(recipe, name)], "its files")
 
-    def clean_leftovers(self, recipe: str | None) -> list[PythonAction]:
-        """For artifacts that no recipe declares any more, which is not the same as deselected."""
-        from weightsmith.engine.cleaning import leftovers
-
-        if any(override.keys[1:2] == ("artifacts",) for override in self._project.overrides):
-            return []
-        recipes = self._project.recipes_named(recipe) if recipe else self._project.all_recipes()
-        found = leftovers(
-            self._project, recipe, {plan.task for each in recipes for plan in each.plans.values()}
-        )
-        return [_Cleaning(partial(self._remove, found), "undeclared artifacts")] if found else []
-
-    def clean_former_members(self, stem: str) -> list[PythonAction]:
-        from weightsmith.engine.cleaning import leftovers
+    def clean_leftovers(self, recipe_name: str | None) -> list[PythonAction]:
+        """The actions that remove the artifacts that one recipe, or any, no longer declares."""
+        from weightsmith.engine.cleanup import leftovers
 
         project = self._project
-        published = leftovers(project, None, ())
-        found = [
-            each
-            for each in published
-            if stem in possible_owners(each[0], project.files) and not project.recipes_named(each[0])
+        if any(override.keys[1:2] == ("artifacts",) for override in project.overrides):
+            # An artifact that an override has deselected is still declared.
+            return []
+        recipes = project.recipes_named(recipe_name) if recipe_name else project.all_recipes()
+        declared = {plan.task for recipe in recipes for plan in recipe.plans.values()}
+        return self._clean_actions(leftovers(project, recipe_name, declared), "undeclared artifacts")
+
+    def clean_former_members(self, stem: str) -> list[PythonAction]:
+        """The actions that remove the artifacts of recipes that a family no longer has."""
+        from weightsmith.engine.cleanup import leftovers
+
+        project = self._project
+        if any(override.keys[0] == stem for override in project.overrides):
+            return []
+        artifacts = [
+            (recipe, name)
+            for recipe, name in leftovers(project, None, ())
+            if stem in possible_owners(recipe, project.files) and not project.recipes_named(recipe)
         ]
-        is_overridden = any(override.keys[0] == stem for override in project.overrides)
-        return (
-            [_Cleaning(partial(self._remove, found), "former members")] if found and not is_overridden else []
-        )
+        return self._clean_actions(artifacts, "former members")
 
     def _build(self, recipe: RecipePlan, plan: Plan, task: Any) -> dict[str, Any] | TaskFailed:
+        """An artifact's action. Its values are for the user's own tasks, by `getargs` and `result_dep`."""
         # doit also gets here when only its own database is out of date.
-        has_work = self._afresh or self._fresh_digest(plan) is None
-        if has_work and (read_only := self._read_only()):
-            if reason := self._staleness(recipe, plan):
-                return TaskFailed(f"it is stale ({reason}), and {read_only}")
-        elif has_work:
-            with board.showing(Activity(plan.task)) as activity:
-                siblings = [other.job for other in recipe.plans.values()]
-                try:
-                    report = self._open_builder().build(plan, activity, siblings)
-                except WeightsmithError as error:
-                    return TaskFailed(redact(str(error)))
-            # doit brings `meta` back to the reporter, also from another process.
-            task.meta = task.meta | {"report": report}
-            if report.result.outcome == "failed":
-                return TaskFailed(report.result.reason)
+        if self._afresh or self._fresh_digest(plan) is None:
+            failure = self._bring_up_to_date(recipe, plan, task)
+            if failure is not None:
+                return TaskFailed(failure)
         folder = self._project.artifacts_dir / plan.job.recipe
-        # For the user's own tasks, through `getargs` and `result_dep`.
         return {
             "file": portable_path(folder / plan.job.file, self._project.root),
             "manifest": portable_path(folder / plan.manifest_file, self._project.root),
             "digest": self._fresh_digest(plan) or self._recorded_digest(plan),
         }
+
+    def _bring_up_to_date(self, recipe: RecipePlan, plan: Plan, task: Any) -> str | None:
+        """Returns the message of a failure, or None."""
+        if read_only := self._why_read_only():
+            if reason := self._why_stale(recipe, plan):
+                return f"it is stale ({reason}), and {read_only}"
+            return None
+        siblings = [other.job for other in recipe.plans.values()]
+        with board.showing(Activity(plan.task)) as activity:
+            try:
+                report = self._open_builder().build(plan, activity, siblings)
+            except WeightsmithError as error:
+                return redact(str(error))
+        # doit brings `meta` back to the reporter, also from another process.
+        task.meta = task.meta | {"report": report}
+        if report.result.outcome == "failed":
+            return report.result.reason
+        return None
 
     def _fresh_digest(self, plan: Plan) -> str | None:
         """The digest of the artifact's files, if its snapshot alone shows that it is up to date."""
@@ -167,20 +192,28 @@ class Actions:
             return None
         return snapshot.digest
 
+    def _recorded_digest(self, plan: Plan) -> str | None:
+        record = self._records.load(plan.job.recipe, plan.job.name)
+        if record is None:
+            return None
+        return files_digest(record.entry)
+
     def _make_first(self, task: str, paths: Iterable[str]) -> bool:
         return self._early is not None and self._early.before_using(task, self._absolute(paths))
 
     def _absolute(self, paths: Iterable[str]) -> list[str]:
         return [os.path.join(self._project.root, path) for path in paths]
 
-    def _read_only(self) -> str | None:
+    def _why_read_only(self) -> str | None:
+        if self._run.read_only:
+            return self._run.read_only
         folder = self._project.artifacts_dir
-        if not self._run.read_only and folder.is_dir() and not os.access(folder, os.W_OK):
+        if folder.is_dir() and not os.access(folder, os.W_OK):
             return f"{folder} can't be written to"
-        return self._run.read_only
+        return None
 
-    def _staleness(self, recipe: RecipePlan, plan: Plan) -> str | None:
-        """By content, and without writing: making a project read-only changes the stamps of its files."""
+    def _why_stale(self, recipe: RecipePlan, plan: Plan) -> str | None:
+        """Judged by content and without writing, since making a project read-only changes its stamps."""
         from weightsmith.engine.staleness.status import statuses
 
         if self._afresh:
@@ -188,12 +221,8 @@ class Actions:
         *_, status = statuses(self._project, recipe.with_parents(plan.job.name))
         return status.reason if status.stale else None
 
-    def _recorded_digest(self, plan: Plan) -> str | None:
-        record = self._records.load(plan.job.recipe, plan.job.name)
-        return files_digest(record.entry) if record else None
-
-    def _summarise(self, name: str, task: Any) -> TaskFailed | None:
-        from weightsmith.engine.failures import failure_message
+    def _run_project_task(self, name: str, task: Any) -> TaskFailed | None:
+        from weightsmith.engine.results import failure_message
         from weightsmith.release.assemble.release import assemble_release
         from weightsmith.release.assemble.selection import included
         from weightsmith.release.report.project_report import write_report
@@ -208,7 +237,7 @@ class Actions:
         return None
 
     def _open_builder(self) -> Builder:
-        with self._lock:
+        with self._builder_lock:
             if self._builder is None:
                 from weightsmith.engine.builder import Builder
 
@@ -218,21 +247,34 @@ class Actions:
                 self._run.resources.callback(self._builder.close)
             return self._builder
 
-    def _remove(self, artifacts: list[tuple[str, str]], dry_run: bool) -> None:
-        from weightsmith.engine.cleaning import clean_artifact
+    def _clean_actions(self, artifacts: list[tuple[str, str]], what: str) -> list[PythonAction]:
+        """`artifacts` has a recipe's name and an artifact's for each."""
+        if not artifacts:
+            return []
+        return [_CleanAction(partial(self._remove_artifacts, artifacts), what)]
+
+    def _remove_artifacts(self, artifacts: list[tuple[str, str]], dry_run: bool) -> None:
+        from weightsmith.engine.cleanup import clean_artifact
 
         for recipe, name in artifacts:
             removed = clean_artifact(self._project, recipe, name, dry_run)
             # A folder's many files are one line.
             folder = self._project.artifacts_dir / recipe
-            for top in dict.fromkeys(folder / path.relative_to(folder).parts[0] for path in removed):
-                shown = portable_path(top, self._project.root)
-                if top.is_dir() and not {*removed}.issuperset(top / file for file in files_under(top)):
-                    shown += ", but for the files there that no build wrote"
-                print(f"{'would remove' if dry_run else 'removed'} {shown}")
+            for entry in dict.fromkeys(folder / path.relative_to(folder).parts[0] for path in removed):
+                text = portable_path(entry, self._project.root)
+                if entry.is_dir() and not set(removed).issuperset(
+                    entry / file for file in files_under(entry)
+                ):
+                    text += ", but for the files there that no build wrote"
+                _print_removal(text, dry_run)
 
     def _remove_report(self, dry_run: bool) -> None:
         from weightsmith.release.report.project_report import remove_report
 
         if path := remove_report(self._project, dry_run):
-            print(f"{'would remove' if dry_run else 'removed'} {portable_path(path, self._project.root)}")
+            _print_removal(portable_path(path, self._project.root), dry_run)
+
+
+def _print_removal(what: str, dry_run: bool) -> None:
+    verb = "would remove" if dry_run else "removed"
+    print(verb, what)

@@ -1,4 +1,4 @@
-"""Running a task ahead of doit's order, because a recipe or a job turns out to read what it makes.
+"""Runs a task ahead of doit's order, because a recipe or a job turns out to read what it makes.
 
 doit orders its tasks before any has run, but only composing a recipe or running a job shows what that reads.
 A task that is run here is not run again when doit gets to it.
@@ -9,161 +9,146 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from doit import Globals
-from doit.control import ExecNode
-from doit.runner import Runner
-from doit.task import Stream, Task
+from doit.task import Task
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.locks import locked
-from weightsmith.tasks.board import board
+from weightsmith.tasks import doit_internals
+from weightsmith.tasks.progress import board
 from weightsmith.tasks.reporter import Reporter
-
-
-class Tasks(Protocol):
-    """Ours and the user's, whether this command has selected them or not."""
-
-    def named(self, name: str) -> Task: ...
-
-    def needed_by(self, task: Task) -> list[str]: ...
-
-    def makers_of(self, path: str) -> list[str]: ...
+from weightsmith.tasks.user_tasks import AllTasks
 
 
 class EarlyRunner:
+    """Runs the tasks that make a path, and all that they depend on, whether they were selected or not."""
+
     def __init__(
-        self, tasks: Tasks, options: Mapping[str, Any], resources: contextlib.ExitStack, state: Path
+        self, tasks: AllTasks, options: Mapping[str, Any], resources: contextlib.ExitStack, state_folder: Path
     ) -> None:
         """`options` are doit's. `resources` is closed when the command ends."""
-        self._tasks, self._options, self._resources = tasks, options, resources
-        # Each task that was looked at, with those that it needs: as declared, and as found since.
-        self._known: dict[str, Task] = {}
-        self._declared: dict[str, list[str]] = {}
-        self._found = defaultdict[str, set[str]](set)
+        self._tasks = tasks
+        self._options = options
+        self._resources = resources
+        # Each task that was loaded, with those that it needs: as declared, and as discovered since.
+        self._loaded: dict[str, Task] = {}
+        self._declared_needs: dict[str, list[str]] = {}
+        self._discovered_needs = defaultdict[str, set[str]](set)
+        self._needs_lock = threading.Lock()
         self._succeeded: dict[str, bool] = {}
+        # Each thread and path for which `before_composing` is under way.
         self._composing: set[tuple[int, str]] = set()
-        self._lock = threading.Lock()
-        self._locks: dict[str, threading.Lock] = {}
-        # doit's processes share no memory, so they take turns by files.
-        is_forking = options.get("num_process") and options.get("par_type") != "thread"
-        self._lock_files = state / "locks" if is_forking else None
-        Task.execute = self._once(Task.execute)
+        self._task_locks: dict[str, threading.Lock] = {}
+        # doit's processes share no memory, so they also lock a file for each task.
+        self._lock_folder = state_folder / "locks" if doit_internals.uses_processes(options) else None
+        doit_internals.execute_each_task_once(self._task_lock)
 
     def before_composing(self, path: str) -> None:
         """Bring a file up to date that a recipe is about to read."""
-        if makers := self._tasks.makers_of(path):
-            key = threading.get_ident(), path
-            if key in self._composing:
-                raise WeightsmithError(
-                    f"a recipe reads {os.path.relpath(path)}, and {makers[0]} makes that from the "
-                    "recipe's own artifacts. Split the recipe in two."
-                )
-            self._composing.add(key)
-            try:
-                for name in makers:
-                    self._require(name)
-            finally:
-                self._composing.discard(key)
+        makers = self._tasks.makers_of(path)
+        if not makers:
+            return
+        key = (threading.get_ident(), path)
+        if key in self._composing:
+            raise WeightsmithError(
+                f"a recipe reads {os.path.relpath(path)}, and {makers[0]} makes that from the "
+                "recipe's own artifacts. Split the recipe in two."
+            )
+        self._composing.add(key)
+        try:
+            for name in makers:
+                self._require(name)
+        finally:
+            self._composing.discard(key)
 
     def has_makers(self, paths: Iterable[str]) -> bool:
+        """Whether any task makes one of the paths."""
         return any(map(self._tasks.makers_of, paths))
 
     def before_using(self, reader: str, paths: Iterable[str]) -> bool:
-        """Bring up to date what the task `reader` reads. Says whether it had not waited for some of that."""
-        is_new = False
-        for name in dict.fromkeys(name for path in paths for name in self._tasks.makers_of(path)):
-            self.look_at(name)
-            with self._lock:
-                # That one is made from the reader, so it can only come after it.
-                if self._leads_to(name, reader, set()):
+        """Bring up to date what the task `reader` reads. True if it had not waited for all of that."""
+        has_new_need = False
+        makers = dict.fromkeys(name for path in paths for name in self._tasks.makers_of(path))
+        for maker in makers:
+            self.load(maker)
+            with self._needs_lock:
+                if self._depends_on(maker, reader, visited=set()):
+                    # That one is made from the reader, so it can only come after it.
                     continue
-                is_new |= name not in self._found[reader]
-                self._found[reader].add(name)
-            self._require(name)
-        return is_new
+                has_new_need |= maker not in self._discovered_needs[reader]
+                self._discovered_needs[reader].add(maker)
+            self._require(maker)
+        return has_new_need
 
-    def look_at(self, name: str) -> set[str]:
-        """The names of a task and of all that it needs. Finding them composes their recipes."""
-        waiting, seen = [name], set()
+    def load(self, name: str) -> set[str]:
+        """Load a task and all that it needs, which composes their recipes. Returns their names."""
+        visited = set()
+        waiting = [name]
         while waiting:
-            if (name := waiting.pop()) not in seen:
-                seen.add(name)
-                if name not in self._declared:
-                    task = self._known.setdefault(name, self._tasks.named(name))
-                    self._declared[name] = self._tasks.needed_by(task)
-                waiting += self._declared[name]
-        return seen
+            name = waiting.pop()
+            if name in visited:
+                continue
+            visited.add(name)
+            if name not in self._declared_needs:
+                task = self._loaded.setdefault(name, self._tasks.named(name))
+                self._declared_needs[name] = self._tasks.needed_by(task)
+            waiting += self._declared_needs[name]
+        return visited
 
-    def _leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
-        seen.add(name)
-        needed = {*self._declared.get(name, ()), *self._found[name]} - seen
-        return name == goal or any(self._leads_to(each, goal, seen) for each in needed)
+    def _depends_on(self, name: str, other: str, visited: set[str]) -> bool:
+        if name == other:
+            return True
+        visited.add(name)
+        needs = {*self._declared_needs.get(name, ()), *self._discovered_needs[name]} - visited
+        return any(self._depends_on(need, other, visited) for need in needs)
 
     def _require(self, name: str) -> None:
-        self.look_at(name)
-        if not self._run(name, ()):
+        self.load(name)
+        if not self._run_with_needs(name, dependents=()):
             raise WeightsmithError(f"it reads what {name} makes, and that has failed")
 
-    def _run(self, name: str, dependents: tuple[str, ...]) -> bool:
+    def _run_with_needs(self, name: str, dependents: tuple[str, ...]) -> bool:
+        """Returns whether it has succeeded. `dependents` are the tasks that are waiting for this one."""
         if name in dependents:
             raise WeightsmithError(f"these tasks need each other: {', '.join(dependents)}")
         if name not in self._succeeded:
-            task = self._known[name]
-            is_ready = all(self._run(each, (*dependents, name)) for each in self._declared[name])
+            task = self._loaded[name]
+            is_ready = self._run_needs(name, dependents)
             if is_ready and task.calc_dep:
-                for each in list(task.calc_dep):
-                    task.update_deps(self._known[each].values)
-                del self._declared[name]
-                self.look_at(name)
-                is_ready = all(self._run(each, (*dependents, name)) for each in self._declared[name])
+                doit_internals.add_calculated_dependencies(task, self._loaded)
+                del self._declared_needs[name]
+                self.load(name)
+                is_ready = self._run_needs(name, dependents)
             self._succeeded[name] = is_ready and self._run_alone(task)
         return self._succeeded[name]
 
+    def _run_needs(self, name: str, dependents: tuple[str, ...]) -> bool:
+        return all(self._run_with_needs(need, (*dependents, name)) for need in self._declared_needs[name])
+
     def _run_alone(self, task: Task) -> bool:
-        options = self._options
-        reporter = board.reporter or Reporter(
-            sys.stdout if options.get("reporter") is Reporter else sys.stderr, {}
-        )
-        stream = Stream(options.get("verbosity"))
-        runner = Runner(
-            Globals.dep_manager, reporter, always_execute=bool(options.get("always")), stream=stream
-        )
+        reporter = board.reporter or self._temporary_reporter()
+        runner = doit_internals.SingleTaskRunner(reporter, self._options)
         self._resources.callback(runner.teardown)
-        node = ExecNode(task, None)
-        # A task that doit is running just now may look up to date, since its targets are there.
-        with self._turn(task.name):
-            must_run = runner.select_task(node, self._known)
-        # A task with setup tasks is asked twice.
-        if must_run or (node.run_status == "run" and runner.select_task(node, self._known)):
-            runner.process_task_result(node, runner.execute_task(task))
+        has_succeeded = runner.run(task, self._loaded, self._task_lock)
         if reporter is not board.reporter:
             reporter.close()
-        return bool(node.run_status != "failure")
+        return has_succeeded
 
-    def _once(self, execute: Callable[[Task, Any], Any]) -> Callable[[Task, Any], Any]:
-        """doit has its own copy of each task. Whichever is executed second takes the result of the first."""
-        done: dict[str, tuple[Task, Any]] = {}
-
-        def execute_once(task: Task, stream: Any) -> Any:
-            with self._turn(task.name):
-                if task.name not in done:
-                    done[task.name] = task, execute(task, stream)
-                first, failure = done[task.name]
-            task.executed, task.result, task.values, task.meta = True, first.result, first.values, first.meta
-            return failure
-
-        return execute_once
+    def _temporary_reporter(self) -> Reporter:
+        """For a task that runs before doit has made its reporter, or when that is not ours."""
+        # Another reporter's output may be meant for a program to parse.
+        stream = sys.stdout if self._options.get("reporter") is Reporter else sys.stderr
+        return Reporter(stream, {})
 
     @contextlib.contextmanager
-    def _turn(self, name: str) -> Iterator[None]:
-        with self._locks.setdefault(name, threading.Lock()):
-            if self._lock_files is None:
+    def _task_lock(self, name: str) -> Iterator[None]:
+        with self._task_locks.setdefault(name, threading.Lock()):
+            if self._lock_folder is None:
                 yield
             else:
-                with locked(self._lock_files / digest_json(name)[:32]):
+                with locked(self._lock_folder / digest_json(name)[:32]):
                     yield

@@ -1,27 +1,62 @@
-"""Lines for a terminal or a pipe, and progress while work is long."""
+"""Shows what is going on: the board on which actions note their progress, and the terminal that draws it."""
 
 from __future__ import annotations
 
 import os
 import threading
 import time
-from typing import IO, TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any
 
-from weightsmith.engine.activity import Activity
 from weightsmith.storage.urls import redact
-from weightsmith.tasks.board import board
 
 if TYPE_CHECKING:
     from rich.live import Live
     from rich.table import Table
 
+    from weightsmith.engine.activity import Activity
+    from weightsmith.engine.project.plan import Plan
+    from weightsmith.engine.project.project import Project
+
 # Work is long after this many seconds: on a terminal it gets a bar, and in a pipe a line now and then.
 _BAR_AFTER = 0.7
 _LINE_EVERY = 15.0
-_COLOURS = {"green": 32, "cyan": 36, "yellow": 33, "red": 31, "dim": 2}
+_COLOURS = {"green": 32, "cyan": 36, "blue": 34, "yellow": 33, "red": 31, "dim": 2}
+
+
+class Board:
+    """The state that our actions share with the reporter. doit makes the reporter, and passes it nothing."""
+
+    def __init__(self) -> None:
+        self.project: Project | None = None
+        # The reporter that doit has made, if it is ours.
+        self.reporter: Any = None
+        # The rest is by task name.
+        self.plans: dict[str, Plan] = {}
+        self.running: dict[str, Activity] = {}
+        # With this, a task that was run early is reported only once.
+        self.outcomes: dict[str, str] = {}
+        # How many warnings each artifact has: if it needed no work, and if it did.
+        self.warnings: dict[str, int] = {}
+        self.new_warnings: dict[str, int] = {}
+
+    @contextmanager
+    def showing(self, activity: Activity) -> Iterator[Activity]:
+        """List the activity as running, for the length of the block."""
+        self.running[activity.task] = activity
+        try:
+            yield activity
+        finally:
+            del self.running[activity.task]
+
+
+board = Board()
 
 
 class Terminal:
+    """Writes lines to a terminal or a pipe, and between them the progress of work that takes long."""
+
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self._is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
@@ -29,12 +64,16 @@ class Terminal:
         self._lock = threading.Lock()
         self._live: Live | None = None
         self._finished = threading.Event()
-        self._watcher: threading.Thread | None = None
+        self._progress_thread: threading.Thread | None = None
 
     def styled(self, text: str, style: str) -> str:
-        return f"\033[{_COLOURS[style]}m{text}\033[0m" if self._has_colour and text else text
+        """The text in a colour, if the stream shows colours."""
+        if not (self._has_colour and text):
+            return text
+        return f"\033[{_COLOURS[style]}m{text}\033[0m"
 
     def write(self, text: str) -> None:
+        """Write text without its secrets, and in characters that the stream can encode."""
         text = redact(text)
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         if not "→".encode(encoding, "ignore"):
@@ -45,25 +84,27 @@ class Terminal:
             self._stream.flush()
 
     def watch(self) -> None:
-        if self._watcher is None:
-            self._watcher = threading.Thread(target=self._show_progress, daemon=True)
-            self._watcher.start()
+        """Show the progress of the board's running activities, from now until `close`."""
+        if self._progress_thread is None:
+            self._progress_thread = threading.Thread(target=self._show_progress, daemon=True)
+            self._progress_thread.start()
 
     def close(self) -> None:
+        """Stop showing progress, and clear the bars."""
         self._finished.set()
         with self._lock:
             self._stop_bars()
 
     def _show_progress(self) -> None:
+        threshold = _BAR_AFTER if self._is_terminal else _LINE_EVERY
         last_line = time.monotonic()
         while not self._finished.wait(0.1):
-            threshold = _BAR_AFTER if self._is_terminal else _LINE_EVERY
-            long = [activity for activity in list(board.running.values()) if activity.seconds > threshold]
+            slow = [activity for activity in list(board.running.values()) if activity.seconds > threshold]
             if self._is_terminal:
-                self._draw_bars(long)
-            elif long and time.monotonic() - last_line > _LINE_EVERY:
+                self._draw_bars(slow)
+            elif slow and time.monotonic() - last_line > _LINE_EVERY:
                 last_line = time.monotonic()
-                self.write("".join(f"working   {each.task}  {_doing(each)}\n" for each in long))
+                self.write("".join(f"working   {activity.task}  {_status(activity)}\n" for activity in slow))
 
     def _draw_bars(self, activities: list[Activity]) -> None:
         table = _bars(activities) if activities else None
@@ -91,9 +132,12 @@ class Terminal:
             self._live = None
 
 
-def _doing(activity: Activity) -> str:
+def _status(activity: Activity) -> str:
+    stage = activity.stage
     fraction = activity.fraction()
-    return f"{activity.stage}{'' if fraction is None else f' {fraction:.0%}'}  {activity.seconds:.0f} s"
+    if fraction is not None:
+        stage += f" {fraction:.0%}"
+    return f"{stage}  {activity.seconds:.0f} s"
 
 
 def _bars(activities: list[Activity]) -> Table:
@@ -105,5 +149,6 @@ def _bars(activities: list[Activity]) -> Table:
     for activity in activities:
         fraction = activity.fraction()
         bar = ProgressBar(total=1, completed=fraction or 0, width=20, pulse=fraction is None)
-        table.add_row(Text("working ", "dim"), Text(activity.task), bar, Text(_doing(activity), no_wrap=True))
+        status = Text(_status(activity), no_wrap=True)
+        table.add_row(Text("working ", "dim"), Text(activity.task), bar, status)
     return table

@@ -1,4 +1,4 @@
-"""A line for each artifact, and a summary. The user's own tasks are reported as doit reports them."""
+"""Prints a line for each artifact, and a summary. The user's own tasks are reported as doit reports them."""
 
 from __future__ import annotations
 
@@ -9,35 +9,45 @@ from typing import IO, TYPE_CHECKING, Any
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
-from weightsmith.checks.warnings import describe, warnings_in
-from weightsmith.tasks.board import board
-from weightsmith.tasks.progress import Terminal
-from weightsmith.text import escape_controls
-from weightsmith.units import counted, format_size
+from weightsmith.findings import Finding, notes_in, warnings_in
+from weightsmith.tasks.progress import Terminal, board
+from weightsmith.text import counted, escape_controls, format_size
 
 if TYPE_CHECKING:
     from weightsmith.engine.results import ShownResult
 
-_STYLES = {"built": "green", "restored": "cyan", "checked": "cyan", "failed": "red", "skipped": "yellow"}
-_ORDER = ("built", "restored", "checked", "up to date", "failed", "skipped")
+# The colour of each word that starts a line.
+_STYLES = {
+    "built": "green",
+    "restored": "cyan",
+    "checked": "cyan",
+    "failed": "red",
+    "skipped": "yellow",
+    "note": "blue",
+}
+_SUMMARY_ORDER = ("built", "restored", "checked", "up to date", "failed", "skipped")
 # The outcome of a task of the user's, which the summary leaves out.
-_THEIRS = "theirs"
+_USER_TASK = "user task"
 
 
 class Reporter(ConsoleReporter):  # type: ignore[misc]
+    """A doit reporter. doit calls these methods as each task starts and ends."""
+
     desc = "a line per artifact"
 
     def __init__(self, outstream: IO[str], options: dict[str, Any]) -> None:
         super().__init__(outstream, options)
         self._terminal = Terminal(outstream)
         self._started = time.monotonic()
-        self._warned: set[str] = set()
-        self._width = min(max(map(len, board.plans), default=0), 40)
+        self._shown_warnings: set[Finding] = set()
+        self._name_width = min(max(map(len, board.plans), default=0), 40)
 
     def initialize(self, tasks: Any, selected_tasks: Any) -> None:
+        """Let tasks that are run early use this reporter too."""
         board.reporter = self
 
     def close(self) -> None:
+        """Stop showing progress."""
         self._terminal.close()
 
     def write(self, text: str) -> None:
@@ -46,90 +56,125 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
     def execute_task(self, task: Any) -> None:
         if _is_ours(task):
             self._terminal.watch()
-        elif _is_news(task, _THEIRS):
+        elif _record_outcome(task, _USER_TASK):
             super().execute_task(task)
 
     def skip_uptodate(self, task: Any) -> None:
         if task.name in board.plans:
-            _is_news(task, "up to date")
-        elif _is_news(task, _THEIRS):
+            _record_outcome(task, "up to date")
+        elif _record_outcome(task, _USER_TASK):
             super().skip_uptodate(task)
 
     def add_success(self, task: Any) -> None:
         report = report_of(task)
-        self._show_warnings(report)
+        self._show_run_warnings(report)
         if _is_ours(task) and "note" in task.meta:
+            # It is `report` or `release`.
             self.write(f"{self._terminal.styled(task.name.ljust(8), 'green')}  {task.meta['note']}\n")
         elif report and (report.rechecked or report.result.outcome != "fresh"):
-            word = "checked" if report.rechecked else report.result.outcome
-            if _is_news(task, word):
-                self._line(word, task.name, self._figures(report))
-                board.new_warnings[task.name] = len(warnings_in(report.checks))
-                for warning in warnings_in(report.checks):
-                    self._warning(f"{task.name.ljust(self._width)}  {escape_controls(describe(warning))}")
-        elif task.name in board.plans and _is_news(task, "up to date") and report:
-            board.warnings[task.name] = len(warnings_in(report.checks))
+            outcome = "checked" if report.rechecked else report.result.outcome
+            if _record_outcome(task, outcome):
+                self._show_result(outcome, task.name, report)
+        elif task.name in board.plans:
+            is_first_report = _record_outcome(task, "up to date")
+            if is_first_report and report:
+                board.warnings[task.name] = len(warnings_in(report.checks))
 
     def add_failure(self, task: Any, fail: Any) -> None:
-        is_unmet = isinstance(fail, UnmetDependency)
-        if _is_ours(task):
-            self._show_warnings(report_of(task))
-            message = f"needs {fail.message}" if is_unmet else fail.get_msg().strip()
-            if _is_news(task, word := "skipped" if is_unmet else "failed"):
-                self._line(word, task.name, message.replace("\n", "\n" + " " * 10))
-        elif not (is_unmet and not task.actions):
-            super().add_failure(task, fail)
+        is_skipped = isinstance(fail, UnmetDependency)
+        if not _is_ours(task):
+            is_skipped_group = is_skipped and not task.actions
+            if not is_skipped_group:
+                super().add_failure(task, fail)
+            return
+        self._show_run_warnings(report_of(task))
+        if is_skipped:
+            outcome = "skipped"
+            message = f"needs {fail.message}"
+        else:
+            outcome = "failed"
+            message = fail.get_msg().strip()
+        if _record_outcome(task, outcome):
+            self._line(outcome, task.name, message.replace("\n", "\n" + " " * 10))
 
     def complete_run(self) -> None:
+        """Print the summary."""
         self.close()
         super().complete_run()
         tally = Counter(board.outcomes.values())
-        counts = ", ".join(f"{tally[word]} {word}" for word in _ORDER if tally[word])
+        counts = [f"{tally[outcome]} {outcome}" for outcome in _SUMMARY_ORDER if tally[outcome]]
         if counts:
-            fresh = (task for task, word in board.outcomes.items() if word == "up to date")
-            earlier = sum(board.warnings.get(task, 0) for task in fresh)
-            total = earlier + sum(board.new_warnings.values())
-            warnings = f", {counted(total, 'warning')}" if total else ""
-            hint = " (`weightsmith status` lists them)" if earlier else ""
-            self.write(f"{counts}{warnings} in {time.monotonic() - self._started:.1f} s{hint}\n")
+            self._show_summary(counts)
         elif board.project and not board.project.files:
             self.write("recipes/ holds no recipe yet. Make one with: weightsmith init CHECKPOINT\n")
 
-    def _line(self, word: str, task: str, rest: str) -> None:
-        self.write(
-            f"{self._terminal.styled(word.ljust(8), _STYLES[word])}  {task.ljust(self._width)}  {rest}\n"
-        )
+    def _show_summary(self, counts: list[str]) -> None:
+        up_to_date = [task for task, outcome in board.outcomes.items() if outcome == "up to date"]
+        earlier_warnings = sum(board.warnings.get(task, 0) for task in up_to_date)
+        warnings = earlier_warnings + sum(board.new_warnings.values())
+        summary = ", ".join(counts)
+        if warnings:
+            summary += f", {counted(warnings, 'warning')}"
+        summary += f" in {time.monotonic() - self._started:.1f} s"
+        if earlier_warnings:
+            summary += " (`weightsmith status` lists them)"
+        self.write(f"{summary}\n")
 
-    def _show_warnings(self, report: ShownResult | None) -> None:
-        for warning in report.warnings if report else ():
-            if warning not in self._warned:
-                self._warned.add(warning)
-                self._warning(warning)
+    def _show_result(self, outcome: str, task: str, report: ShownResult) -> None:
+        self._line(outcome, task, self._figures(report))
+        warnings = warnings_in(report.checks)
+        board.new_warnings[task] = len(warnings)
+        for warning in warnings:
+            self._warning(f"{task.ljust(self._name_width)}  {escape_controls(str(warning))}")
+        for note in notes_in(report.checks):
+            self._line("note", task, escape_controls(str(note)))
+
+    def _show_run_warnings(self, report: ShownResult | None) -> None:
+        """Show the warnings that are about this run and not about the artifact, each only once."""
+        if report is None:
+            return
+        for warning in report.warnings:
+            if warning not in self._shown_warnings:
+                self._shown_warnings.add(warning)
+                self._warning(str(warning))
+
+    def _line(self, word: str, task: str, rest: str) -> None:
+        styled_word = self._terminal.styled(word.ljust(8), _STYLES[word])
+        self.write(f"{styled_word}  {task.ljust(self._name_width)}  {rest}\n")
 
     def _warning(self, text: str) -> None:
         self.write(f"{self._terminal.styled('warning ', 'yellow')}  {text}\n")
 
     def _figures(self, report: ShownResult) -> str:
-        share = f"{report.size / report.source_size:.0%} of source" if report.source_size else ""
+        share = ""
+        if report.source_size:
+            share = f"{report.size / report.source_size:.0%} of source"
+        verdict = ["ok", *_check_figures(report.checks)]
+        if report.summary:
+            verdict.append(report.summary)
         parts = (
             f"{format_size(report.size):>7}  {share:>14}",
             f"{report.seconds:4.1f} s",
-            ", ".join(filter(None, ["ok", *_check_figures(report.checks), report.summary])),
+            ", ".join(verdict),
             self._terminal.styled(f"({report.result.reason})", "dim"),
         )
         return "  ".join(parts)
 
 
 def report_of(task: Any) -> ShownResult | None:
-    report: ShownResult | None = task.meta.get("report") if _is_ours(task) else None
+    """What the action of one of our tasks has left for the reporter, if it had work to do."""
+    if not _is_ours(task):
+        return None
+    report: ShownResult | None = task.meta.get("report")
     return report
 
 
-def _is_news(task: Any, outcome: str) -> bool:
+def _record_outcome(task: Any, outcome: str) -> bool:
     """Note a task's outcome. False if it has one already, from being run early."""
-    is_news = task.name not in board.outcomes
-    board.outcomes.setdefault(task.name, outcome)
-    return is_news
+    if task.name in board.outcomes:
+        return False
+    board.outcomes[task.name] = outcome
+    return True
 
 
 def _is_ours(task: Any) -> bool:
@@ -141,7 +186,8 @@ def _check_figures(checks: dict[str, Any]) -> list[str]:
     if outputs := checks.get("outputs"):
         figures.append(f"error {outputs['error']:.2g}")
         if "samples" in outputs:
-            figures.append(counted(outputs["samples"], "real sample" if outputs["real"] else "noise sample"))
+            noun = "real sample" if outputs["real"] else "noise sample"
+            figures.append(counted(outputs["samples"], noun))
     if logits := checks.get("logits"):
         figures.append(f"KL {logits['kl_divergence']:.2g} in {logits['runtime']}")
     if top1 := checks.get("top1"):

@@ -4,28 +4,32 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import TypeVar
 
-from weightsmith.tensors.parallel import parallel_map, threads_for
 from weightsmith.tensors.tensor import Tensor
+from weightsmith.threads import parallel_map, threads_for
 
 R = TypeVar("R")
 Pieces = Iterable[bytes | memoryview]
 
 # Up to this many bytes, starting a tensor's stream takes longer than the work on its elements.
 SMALL = 16 << 10
+# How many small tensors are read together.
 BATCH = 128
 
 
 def map_tensors(
     work: Callable[[Tensor], R], tensors: Collection[Tensor], threads: int | None = None
 ) -> list[R]:
-    """`work` for each tensor, on threads if the tensors are large enough for that to pay."""
+    """Call `work` for each tensor, on threads if the tensors are large enough for that to pay."""
     return parallel_map(work, tensors, threads_for([tensor.nbytes for tensor in tensors], threads))
 
 
 def map_bytes(
     work: Callable[[int, Pieces], R], tensors: Sequence[Tensor], threads: int | None = None
 ) -> list[R]:
-    """`work(index, pieces)` for each tensor, in the tensors' order. There is always at least one piece."""
+    """Call `work(index, pieces)` with each tensor's bytes, and return the results in the tensors' order.
+
+    There is always at least one piece.
+    """
     sizes = [tensor.nbytes for tensor in tensors]
 
     def run(batch: range) -> list[R]:
@@ -48,7 +52,7 @@ def read_small(tensors: Iterable[Tensor]) -> list[bytes]:
 
 
 def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
-    """The tensor's bytes, held to the size that its place in a file was planned for."""
+    """Stream a tensor's bytes. Raises unless there are exactly `nbytes`: writers compute offsets from it."""
     left = tensor.nbytes
     for chunk in tensor.chunks():
         left -= chunk.nbytes
@@ -60,13 +64,17 @@ def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
 
 
 def _batches(sizes: Sequence[int]) -> Iterator[range]:
-    """Runs of small neighbours, and each large tensor by itself."""
+    """The indices of each batch: up to BATCH small neighbours, or one large tensor."""
     start = 0
-    for is_small, run in groupby(sizes, SMALL.__ge__):
-        end, step = start + len(list(run)), BATCH if is_small else 1
-        yield from (range(first, min(first + step, end)) for first in range(start, end, step))
+    for is_small, run in groupby(size <= SMALL for size in sizes):
+        end = start + len(list(run))
+        step = BATCH if is_small else 1
+        for first in range(start, end, step):
+            yield range(first, min(first + step, end))
         start = end
 
 
 def _wrong_size(tensor: Tensor, missing: int) -> ValueError:
-    return ValueError(f"a tensor of {tensor!r} yielded too {'few' if missing > 0 else 'many'} bytes")
+    if missing > 0:
+        return ValueError(f"a tensor of {tensor!r} yielded too few bytes")
+    return ValueError(f"a tensor of {tensor!r} yielded too many bytes")

@@ -22,24 +22,26 @@ class DigestingTensor(Tensor):
         self.digest: str | None = None
 
     def chunks(self) -> Iterator[Array]:
-        hasher = None if self.digest else blake3(repr(self).encode())
+        if self.digest:
+            yield from self._tensor.chunks()
+            return
+        hasher = blake3(repr(self).encode())
         left = self.size
         for chunk in self._tensor.chunks():
             left -= chunk.size
-            if hasher is not None:
-                hasher.update(chunk.view("u1").data)
-                # Do this before the last chunk is yielded, since the caller may not ask for another.
-                if not left:
-                    self.digest = hasher.hexdigest()
+            hasher.update(chunk.view("u1").data)
+            # Do this before the last chunk is yielded, since the caller may not ask for another.
+            if not left:
+                self.digest = hasher.hexdigest()
             yield chunk
-        if hasher is not None:
-            self.digest = hasher.hexdigest()
+        self.digest = hasher.hexdigest()
 
     @classmethod
     def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
         batch = read_small([tensor._tensor for tensor in tensors])
         for tensor, data in zip(tensors, batch, strict=True):
-            tensor.digest = tensor.digest or blake3(repr(tensor).encode() + data).hexdigest()
+            if not tensor.digest:
+                tensor.digest = blake3(repr(tensor).encode() + data).hexdigest()
         return batch
 
 
@@ -57,19 +59,17 @@ def tensor_digests(weights: Weights, threads: int | None = None) -> dict[str, st
     """The digest of each tensor, by name."""
     digesting = {tensor: _digesting(tensor) for tensor in weights.values()}
     unread = [tensor for tensor in digesting.values() if not tensor.digest]
+    # Reading a tensor to its end is what computes its digest.
     map_bytes(lambda _, pieces: sum(map(len, pieces)), unread, threads)
     return {name: tensor_digest(digesting[tensor]) for name, tensor in weights.items()}
 
 
-def _digesting(tensor: Tensor) -> DigestingTensor:
-    return tensor if isinstance(tensor, DigestingTensor) else DigestingTensor(tensor)
-
-
 def weights_digest(weights: Weights, digests: Mapping[str, str]) -> str:
     """One digest for the names, their order, the ties, the tensors, the metadata and the extras."""
-    first: dict[Tensor, str] = {}
-    rows = [(name, first.setdefault(tensor, name), digests[name]) for name, tensor in weights.items()]
-    return blake3(json.dumps([rows, data_digest([weights.metadata, weights.extras])]).encode()).hexdigest()
+    first_names: dict[Tensor, str] = {}
+    rows = [(name, first_names.setdefault(tensor, name), digests[name]) for name, tensor in weights.items()]
+    rest = data_digest([weights.metadata, weights.extras])
+    return blake3(json.dumps([rows, rest]).encode()).hexdigest()
 
 
 def data_digest(data: Any) -> str:
@@ -77,7 +77,14 @@ def data_digest(data: Any) -> str:
     return blake3(json.dumps(_tagged(data)).encode()).hexdigest()
 
 
+def _digesting(tensor: Tensor) -> DigestingTensor:
+    if isinstance(tensor, DigestingTensor):
+        return tensor
+    return DigestingTensor(tensor)
+
+
 def _tagged(data: Any) -> Any:
+    """The data as JSON can hold it, with each container marked by its type and each tensor as its digest."""
     if data is None or isinstance(data, bool | int | float | str):
         return data
     if isinstance(data, Tensor):

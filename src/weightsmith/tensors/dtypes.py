@@ -11,8 +11,10 @@ class DType:
     """An element type. Those that NumPy lacks travel as unsigned integers with the same bits."""
 
     name: str
+    # The NumPy dtype of a tensor's chunks.
     storage: np.dtype[Any]
     kind: Literal["float", "int", "bool", "complex"]
+    # The name in a safetensors header, or None if that format lacks the type.
     safetensors: str | None
 
     @property

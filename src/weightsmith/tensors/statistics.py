@@ -1,13 +1,13 @@
-"""What only a tensor's elements can tell."""
+"""Statistics of a tensor's elements, as `inspect --stats` reports them."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from weightsmith.tensors.elements import values
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.values import values
-from weightsmith.units import format_size
+from weightsmith.text import format_size
 
 
 def tensor_statistics(tensor: Tensor) -> dict[str, Any]:
@@ -20,11 +20,13 @@ def tensor_statistics(tensor: Tensor) -> dict[str, Any]:
             numbers = numbers.astype(np.float32)
         with np.errstate(all="ignore"):
             zeros += int(np.count_nonzero(numbers == 0))
-            if tensor.dtype.kind in ("float", "complex") and not (finite := np.isfinite(numbers)).all():
-                found = int(np.count_nonzero(np.isnan(numbers)))
-                nans += found
-                numbers = numbers[finite]
-                infinities += chunk.size - numbers.size - found
+            if tensor.dtype.kind in ("float", "complex"):
+                finite = np.isfinite(numbers)
+                if not finite.all():
+                    chunk_nans = int(np.count_nonzero(np.isnan(numbers)))
+                    numbers = numbers[finite]
+                    nans += chunk_nans
+                    infinities += chunk.size - numbers.size - chunk_nans
             if tensor.dtype.kind == "complex":
                 numbers = numbers.view(numbers.real.dtype)
         largest = max(largest, float(numbers.max(initial=0)), -float(numbers.min(initial=0)))

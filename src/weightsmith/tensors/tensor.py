@@ -20,7 +20,7 @@ CHUNK = 1 << 18
 np.empty(8 << 20, np.uint8)
 
 
-# It is no ABC, because that makes isinstance several times slower.
+# Tensor doesn't derive from ABC, because that makes isinstance several times slower.
 class Tensor:
     """A lazy tensor. One object under two names is a tie; equal content in two objects is not."""
 
@@ -45,6 +45,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -106,7 +107,14 @@ def rechunk(pieces: Iterable[Array], length: int = CHUNK) -> Iterator[Array]:
             held.append(head)
             count += head.size
             if count == length:
-                yield held[0] if len(held) == 1 else np.concatenate(held)
-                held, count = [], 0
+                yield _concatenate(held)
+                held = []
+                count = 0
     if held:
-        yield held[0] if len(held) == 1 else np.concatenate(held)
+        yield _concatenate(held)
+
+
+def _concatenate(pieces: list[Array]) -> Array:
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate(pieces)

@@ -8,12 +8,15 @@ from weightsmith.storage.libraries import versions_in
 
 
 class Installation(NamedTuple):
+    """What a Python says about itself: its version, `sys.executable`, `sys.prefix` and import path."""
+
     python_version: str
     executable: str
     prefix: str
     path: list[str]
 
     def versions(self) -> dict[str, str | None]:
+        """The present version of each of its distributions, and of `python`."""
         return versions_in(self.path) | {"python": self.python_version}
 
     def deciding_files(self) -> list[str]:

@@ -1,7 +1,7 @@
 """The program that runs in a toolchain's Python. It must run on 3.10, and can't import Weightsmith.
 
 It is sent a function and its arguments, and answers with the result. If the result is itself a function, each
-later message calls that one.
+later message calls that one. Each reply is a pair of a failure and a result, one of which is None.
 """
 
 from __future__ import annotations
@@ -30,47 +30,60 @@ class _Pickler(pickle.Pickler):
 
 
 def send(pipe: IO[bytes], message: object) -> None:
+    """Write one message. Both processes use this."""
     _Pickler(pipe, protocol=5).dump(message)
     pipe.flush()
 
 
 def describe() -> tuple[str, str, str, list[str]]:
-    # Python leaves the user's site-packages off its path until something is installed there.
-    own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    return "{}.{}".format(*sys.version_info), sys.executable, sys.prefix, [*own, *sys.path]
+    """The fields of this Python's `Installation`."""
+    path = list(sys.path)
+    if site.ENABLE_USER_SITE:
+        # Python leaves the user's site-packages off its path until something is installed there.
+        path.insert(0, site.getusersitepackages())
+    return f"{sys.version_info.major}.{sys.version_info.minor}", sys.executable, sys.prefix, path
 
 
-def _start(file: str, name: str, data: dict[str, Any]) -> Any:
+def _call_in_file(file: str, name: str, data: dict[str, Any]) -> Any:
+    """Load the module at `file`, and call its function `name`."""
     spec = importlib.util.spec_from_file_location("_toolchain", file)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return getattr(module, name)(**data)
 
 
-def _failure(error: BaseException) -> tuple[str, list[str]]:
-    traceback.print_exc()
+def _describe_error(error: BaseException) -> tuple[str, list[str]]:
+    """The type's name and the message of the root cause. A NotImplementedError gives its arguments."""
     while error.__cause__ is not None and type(error) is not NotImplementedError:
         error = error.__cause__
-    words = error.args if type(error) is NotImplementedError else [error]
-    return type(error).__name__, [str(word) for word in words]
+    if type(error) is NotImplementedError:
+        return "NotImplementedError", [str(argument) for argument in error.args]
+    return type(error).__name__, [str(error)]
 
 
 def main() -> None:
+    """Answer requests until the pipe closes."""
     # Move the pipes to other descriptors, so that what the tools print can't corrupt the replies.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(os.path.realpath(__file__))]
-    function: Any = _start
+    # Python has put this file's folder on the path, where our modules could hide the tools' own.
+    our_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [folder for folder in sys.path if folder != our_folder]
+    function: Any = _call_in_file
     while requests.peek(1):
         try:
             result = function(*pickle.load(requests))
         except Exception as error:
-            send(replies, (_failure(error), None))
+            traceback.print_exc()
+            send(replies, (_describe_error(error), None))
             continue
         if callable(result):
-            function, result = result, None
+            function = result
+            result = None
         send(replies, (None, result))
 
 

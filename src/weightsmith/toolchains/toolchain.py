@@ -16,7 +16,7 @@ from functools import partial
 from typing import IO, Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.processes import GuardedProcess, describe_exit, last_lines
+from weightsmith.processes import GuardedProcess, ProcessError, describe_exit, last_lines
 from weightsmith.storage.libraries import canonical
 from weightsmith.telemetry import OPT_OUTS
 from weightsmith.toolchains import server
@@ -46,29 +46,33 @@ class Toolchain:
     """
 
     def __init__(self, python: str | None = None, title: str = "the toolchain") -> None:
-        self._python, self.title = python, title
+        self._python = python
+        self.title = title
 
     def versions(self, names: Sequence[str]) -> dict[str, str | None]:
         """Each distribution's version there, or None if it is not installed."""
-        found = self.installation().versions()
-        return {name: found.get(canonical(name)) for name in names}
+        installed = self.installation().versions()
+        return {name: installed.get(canonical(name)) for name in names}
 
     def installation(self) -> Installation:
+        """Start the toolchain's Python, and ask it where it keeps its packages."""
         return Installation(*self.call(server.describe))
 
     def call(self, function: Function, /, **data: Any) -> Any:
+        """Call a function with the keyword arguments `data` in a new process, and return its result."""
         with self._process() as ask:
-            return ask(*_located(function), data)
+            return ask(*_file_and_name(function), data)
 
     @contextlib.contextmanager
     def serve(self, function: Function, /, **data: Any) -> Iterator[Callable[..., Any]]:
         """Call a function that returns a callable, such as a loaded model, and yield a proxy for it."""
         with self._process() as ask:
-            ask(*_located(function), data)
+            ask(*_file_and_name(function), data)
             yield ask
 
     @contextlib.contextmanager
     def _process(self) -> Iterator[Callable[..., Any]]:
+        """Start the server, and yield a function that sends it arguments and returns its answer."""
         with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as scratch:
             try:
                 child = GuardedProcess(
@@ -99,29 +103,39 @@ class Toolchain:
                 server.send(child.process.stdin, arguments)
             failure, result = pickle.load(child.process.stdout)
         except EOFError:
-            ending = f"{self.title} {describe_exit(child.wait())}"
-            raise WeightsmithError("\n  ".join([ending, *last_lines(output)])) from None
+            status = child.wait()
+            ending = f"{self.title} {describe_exit(status)}"
+            raise ProcessError("\n  ".join([ending, *last_lines(output)]), status) from None
         except (pickle.UnpicklingError, ValueError):
             raise WeightsmithError(f"{self.title} prints at its start, or is not a Python") from None
-        match failure:
-            case None:
-                return result
-            case ("NotImplementedError", words) if words and not any(" " in word for word in words):
-                raise UnsupportedOperatorsError(*words)
-            case ("ModuleNotFoundError" | "ImportError", words):
-                raise WeightsmithError(f"{self.title} is incomplete: {words[0]}")
-        lines = filter(None, map(str.strip, "\n".join(failure[1]).splitlines()))
-        raise ToolError(f"{failure[0]}: {' '.join(lines)}")
+        if failure is not None:
+            raise self._error_for(*failure)
+        return result
+
+    def _error_for(self, type_name: str, arguments: list[str]) -> Exception:
+        """Our error for an exception in the other process."""
+        # Operators' names have no spaces. A library's own NotImplementedError holds a sentence.
+        are_operators = arguments and not any(" " in argument for argument in arguments)
+        if type_name == "NotImplementedError" and are_operators:
+            return UnsupportedOperatorsError(*arguments)
+        if type_name in ("ModuleNotFoundError", "ImportError"):
+            return WeightsmithError(f"{self.title} is incomplete: {arguments[0]}")
+        lines = [line.strip() for argument in arguments for line in argument.splitlines()]
+        message = " ".join(line for line in lines if line)
+        return ToolError(f"{type_name}: {message}")
 
     def _environment(self) -> dict[str, str]:
         # Our variables are left out so that the worker doesn't watch what the tools read: their versions
         # already cover that.
-        left_out = ("WEIGHTSMITH_", "PYTHONPATH", "PYTHONHOME") if self._python else ("WEIGHTSMITH_",)
+        left_out: tuple[str, ...] = ("WEIGHTSMITH_",)
+        if self._python:
+            # Another Python must not import this one's packages.
+            left_out += ("PYTHONPATH", "PYTHONHOME")
         kept = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         return OPT_OUTS | kept | {"PYTHONHASHSEED": "0"}
 
 
-def _located(function: Function) -> tuple[str, str]:
+def _file_and_name(function: Function) -> tuple[str, str]:
     if isinstance(function, str):
         module, _, name = function.partition(":")
         return os.path.abspath(pkgutil.resolve_name(module).__file__), name

@@ -1,1 +1,6 @@
-"""Functions from Weights to Weights."""
+"""Functions from Weights to Weights. They are lazy: a tensor's values are computed while it streams.
+
+- `source` loads a recipe's source, through `rename`, `average`, `lora/`, `fold` and `masks`.
+- `select`, `prune` and `cast` then apply each artifact's own keys.
+- `cast_kernels` and `arithmetic` hold the numerics that these share.
+"""

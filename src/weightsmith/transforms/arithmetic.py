@@ -9,65 +9,91 @@ from weightsmith.checkpoints.views import Box, boxes
 from weightsmith.tensors.dtypes import FLOAT32, FLOAT64, DType
 from weightsmith.tensors.elements import Cursor
 from weightsmith.tensors.tensor import CHUNK, Array, StreamTensor, Tensor
-from weightsmith.transforms.cast_kernels import numbers, rounded
+from weightsmith.transforms.cast_kernels import round_to, to_working
+
+# Computes a block of the result from the block's position and its values.
+BlockFunction = Callable[[Box, Array], Array]
 
 
 def working_dtype(dtype: DType) -> DType:
-    return FLOAT64 if dtype is FLOAT64 else FLOAT32
+    """The dtype in which arithmetic on tensors of `dtype` is done."""
+    if dtype is FLOAT64:
+        return FLOAT64
+    return FLOAT32
 
 
-def whole(tensor: Tensor) -> Array:
-    """The values of a small tensor."""
-    return numbers(tensor.array().reshape(-1), tensor.dtype).reshape(tensor.shape)
+def read_values(tensor: Tensor) -> Array:
+    """All the values of a tensor that is small enough for memory, in its shape."""
+    return to_working(tensor.array().reshape(-1), tensor.dtype).reshape(tensor.shape)
 
 
 def blocks(tensor: Tensor) -> Iterator[tuple[Box, Array]]:
-    """The values in C order, in parts that have all the tensor's axes."""
+    """The tensor in C order, as the position and the values of blocks that each have all its axes."""
+    if not tensor.size:
+        return
     cursor = Cursor(tensor)
-    for box in boxes(tensor.shape, range(len(tensor.shape)), CHUNK) if tensor.size else ():
-        shape = [len(along) for along in box]
-        yield box, numbers(cursor.take(math.prod(shape)), tensor.dtype).reshape(shape)
+    for box in boxes(tensor.shape, range(len(tensor.shape)), CHUNK):
+        shape = [len(span) for span in box]
+        yield box, to_working(cursor.take(math.prod(shape)), tensor.dtype).reshape(shape)
 
 
-def spread(small: Array, box: Box, steps: Sequence[int] | None = None) -> Array:
-    """What `small` holds for a block. One of its elements stands for `steps` of the large tensor's."""
-    for axis, along in enumerate(box):
+def for_block(small: Array, box: Box, steps: Sequence[int] | None = None) -> Array:
+    """The part of `small` that broadcasts against one block of the large tensor.
+
+    Along each axis, one element of `small` serves `steps[axis]` elements of the large tensor, or else one.
+    """
+    for axis, span in enumerate(box):
         if small.shape[axis] > 1:
-            small = small.take(np.arange(along.start, along.stop) // (steps[axis] if steps else 1), axis)
+            step = steps[axis] if steps else 1
+            small = small.take(np.arange(span.start, span.stop) // step, axis)
     return small
 
 
-def blockwise(tensor: Tensor, dtype: DType, prepare: Callable[[], Callable[[Box, Array], Array]]) -> Tensor:
-    """`prepare` is called for each pass, and gives the function that computes a block."""
+def blockwise(tensor: Tensor, dtype: DType, prepare: Callable[[], BlockFunction]) -> Tensor:
+    """A lazy tensor of `dtype`, computed from the blocks of `tensor`.
+
+    `prepare` is called each time the result is streamed, and returns the function that computes a block.
+    """
 
     def pieces() -> Iterator[Array]:
         compute = prepare()
         for box, block in blocks(tensor):
             with np.errstate(all="ignore"):
                 result = compute(box, block)
-            yield rounded(np.ravel(result), dtype)
+            yield round_to(np.ravel(result), dtype)
 
     return StreamTensor(dtype, tensor.shape, pieces)
 
 
-def converted(tensor: Tensor, dtype: DType) -> Tensor:
-    return tensor if tensor.dtype is dtype else blockwise(tensor, dtype, lambda: lambda _, block: block)
+def with_dtype(tensor: Tensor, dtype: DType) -> Tensor:
+    """The tensor rounded to `dtype`. Unlike `cast`, this doesn't measure the loss or check for overflow."""
+    if tensor.dtype is dtype:
+        return tensor
+
+    def prepare() -> BlockFunction:
+        return lambda _, block: block
+
+    return blockwise(tensor, dtype, prepare)
 
 
 def with_norms(tensor: Tensor, norms: Tensor, axis: int | None, dtype: DType) -> Tensor:
     """Each slice along `axis`, or without one the whole tensor, scaled to the L2 norm in `norms`."""
-    others = tuple(each for each in range(len(tensor.shape)) if each != axis)
-    shape = [1 if each in others else size for each, size in enumerate(tensor.shape)]
+    rank = len(tensor.shape)
+    summed_axes = tuple(other for other in range(rank) if other != axis)
+    norms_shape = [1] * rank
+    if axis is not None:
+        norms_shape[axis] = tensor.shape[axis]
 
-    def prepare() -> Callable[[Box, Array], Array]:
-        squares = np.zeros(shape)
+    def prepare() -> BlockFunction:
+        squares = np.zeros(norms_shape)
         with np.errstate(all="ignore"):
             for box, block in blocks(tensor):
-                where = [
-                    slice(None) if at in others else slice(on.start, on.stop) for at, on in enumerate(box)
-                ]
-                squares[tuple(where)] += np.square(block, dtype=np.float64).sum(others, keepdims=True)
-            factors = whole(norms).reshape(shape) / np.sqrt(squares).astype(working_dtype(dtype).storage)
-        return lambda box, block: block * spread(factors, box)
+                index = [slice(None)] * rank
+                if axis is not None:
+                    index[axis] = slice(box[axis].start, box[axis].stop)
+                squares[tuple(index)] += np.square(block, dtype=np.float64).sum(summed_axes, keepdims=True)
+            current_norms = np.sqrt(squares).astype(working_dtype(dtype).storage)
+            factors = read_values(norms).reshape(norms_shape) / current_norms
+        return lambda box, block: block * for_block(factors, box)
 
     return blockwise(tensor, dtype, prepare)

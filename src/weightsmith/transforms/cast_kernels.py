@@ -1,4 +1,4 @@
-"""One chunk from one floating type to another, with the bits that torch gives.
+"""Casting one chunk from one floating type to another, with exactly the bits that torch gives.
 
 As in torch 2.13, every cast goes through float32, so float64 is rounded twice.
 """
@@ -11,8 +11,8 @@ import numkong
 import numpy as np
 
 from weightsmith.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from weightsmith.tensors.elements import values
 from weightsmith.tensors.tensor import Array
-from weightsmith.tensors.values import values
 
 # The largest finite value of each type that weights can be cast to.
 LARGEST = {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127, "float32": (2 - 2**-23) * 2.0**127}
@@ -30,20 +30,24 @@ def widen(chunk: Array, dtype: DType) -> Array:
     return values(chunk, dtype)
 
 
-def narrow(singles: Array, target: DType) -> Array:
+def narrow(float32s: Array, target: DType) -> Array:
     """float32 rounded to the nearest value of `target`, ties to even. NaNs are left to `nan_bits`."""
     if target is FLOAT32:
-        return singles
-    return _numkong_cast(singles, target) if _numkong_is_exact() else _numpy_narrow(singles, target)
+        return float32s
+    if _numkong_is_exact():
+        return _numkong_cast(float32s, target)
+    return _numpy_narrow(float32s, target)
 
 
-def numbers(chunk: Array, dtype: DType) -> Array:
-    """The exact values, in a type that NumPy computes with quickly."""
-    return widen(chunk, dtype) if dtype.is_floating and dtype is not FLOAT64 else chunk
+def to_working(chunk: Array, dtype: DType) -> Array:
+    """The chunk's exact values, in a type that NumPy computes with quickly."""
+    if dtype.is_floating and dtype is not FLOAT64:
+        return widen(chunk, dtype)
+    return chunk
 
 
-def rounded(result: Array, dtype: DType) -> Array:
-    """What was computed from `numbers`, as a chunk of `dtype`. That can't be a float8 type."""
+def round_to(result: Array, dtype: DType) -> Array:
+    """A result computed from `to_working` values, as a chunk of `dtype`, which can't be a float8 type."""
     with np.errstate(all="ignore"):
         if dtype in (FLOAT16, BFLOAT16):
             return narrow(result.astype(np.float32, copy=False), dtype)
@@ -51,9 +55,11 @@ def rounded(result: Array, dtype: DType) -> Array:
 
 
 def nan_bits(nans: Array, source: DType, target: DType) -> Array:
-    """What these NaNs become. torch's own answer varies with the CPU; this is its answer on x86-64."""
+    """The bits of these NaNs after a cast. torch's result varies with the CPU; this is the one on x86-64."""
     if target is BFLOAT16:
-        return np.full(nans.size, 0xFFFF if source.itemsize >= 4 else 0x7FC0, np.uint16)
+        nan = 0xFFFF if source.itemsize >= 4 else 0x7FC0
+        return np.full(nans.size, nan, np.uint16)
+    # Each step keeps the sign and the leading bits of the fraction, and makes the NaN a quiet one.
     bits: Array
     if source is FLOAT64:
         wide = nans.view(np.uint64)
@@ -68,17 +74,18 @@ def nan_bits(nans: Array, source: DType, target: DType) -> Array:
     return np.asarray(bits, f"u{target.itemsize}")
 
 
-def sum_of_squares(singles: Array) -> float:
-    """Summed in float64, so it is finite exactly if all the values are."""
-    return _as_rows(numkong.dot, singles, singles)
+def sum_of_squares(float32s: Array) -> float:
+    """The sum of the squares, in float64, so that it is finite exactly if all the values are."""
+    return _as_rows(numkong.dot, float32s, float32s)
 
 
 def squared_distance(first: Array, second: Array) -> float:
+    """The sum of the squared differences of two float32 vectors."""
     return _as_rows(numkong.sqeuclidean, first, second)
 
 
 def _as_rows(metric: Callable[..., Any], first: Array, second: Array) -> float:
-    """numkong releases the GIL for matrices, but not for vectors."""
+    """Call `metric` on the vectors as matrices of one row, because only then numkong releases the GIL."""
     return float(metric(first[None], second[None])[0])
 
 
@@ -86,28 +93,30 @@ def _numkong_cast(chunk: Array, target: DType) -> Array:
     return np.frombuffer(numkong.astype(chunk, target.name), target.storage)  # type: ignore[arg-type]
 
 
-def _numpy_narrow(singles: Array, target: DType) -> Array:
+def _numpy_narrow(float32s: Array, target: DType) -> Array:
     if target is FLOAT16:
         with np.errstate(all="ignore"):
-            return singles.astype(np.float16)
-    bits = singles.view(np.uint32)
+            return float32s.astype(np.float16)
+    # bfloat16 is the upper 16 bits of a float32. Adding this first rounds to the nearest, ties to even.
+    bits = float32s.view(np.uint32)
     return np.asarray((bits + (0x7FFF + (bits >> 16 & 1))) >> 16, np.uint16)
 
 
 @cache
 def _numkong_is_exact() -> bool:
-    """numkong picks its kernels by CPU, and some CPUs' instructions flush subnormals or round otherwise.
+    """Whether numkong gives NumPy's bits on this CPU, for values at and beside rounding ties.
 
-    Where the hard cases differ from NumPy's, the slower NumPy does the work, and the bytes stay the same.
+    numkong picks its kernels by CPU, and some CPUs' instructions flush subnormals or round otherwise.
+    There the slower NumPy does the work, so that the bytes stay the same.
     """
     exponents = np.arange(512, dtype=np.uint32) << 23
     ties = [1 << bit for bit in range(12, 23)] + [3 << bit for bit in range(12, 22)] + [0x7F_F000, 0x7F_8000]
     fractions = np.array([0, 0x7F_FFFF, *(tie + step for tie in ties for step in (-1, 0, 1))], np.uint32)
-    singles = (exponents[:, None] | fractions).view(np.float32).ravel()
-    singles = singles[~np.isnan(singles)]
-    halves = _numpy_narrow(singles, FLOAT16)
+    float32s = (exponents[:, None] | fractions).view(np.float32).ravel()
+    float32s = float32s[~np.isnan(float32s)]
+    float16s = _numpy_narrow(float32s, FLOAT16)
     return (
-        _numkong_cast(singles, FLOAT16).tobytes() == halves.tobytes()
-        and _numkong_cast(singles, BFLOAT16).tobytes() == _numpy_narrow(singles, BFLOAT16).tobytes()
-        and _numkong_cast(halves, FLOAT32).tobytes() == halves.astype(np.float32).tobytes()
+        _numkong_cast(float32s, FLOAT16).tobytes() == float16s.tobytes()
+        and _numkong_cast(float32s, BFLOAT16).tobytes() == _numpy_narrow(float32s, BFLOAT16).tobytes()
+        and _numkong_cast(float16s, FLOAT32).tobytes() == float16s.astype(np.float32).tobytes()
     )

@@ -10,21 +10,24 @@ from weightsmith.tensors.weights import Weights
 
 def matching(names: Collection[str], globs: Iterable[str], key: str | None = None) -> set[str]:
     """The names that any glob matches. Given the recipe's `key`, a glob that matches none is an error."""
-    found: set[str] = set()
+    matched: set[str] = set()
     for glob in globs:
         pattern = re.compile(fnmatch.translate(glob))
         hits = [name for name in names if name == glob or pattern.match(name)]
         if not hits and key is not None:
             raise WeightsmithError(f"{key}: '{glob}' matches no tensor.{_hint(glob, names)}")
-        found.update(hits)
-    return found
+        matched.update(hits)
+    return matched
 
 
 def select(weights: Weights, keep: Collection[str], drop: Collection[str]) -> Weights:
+    """The tensors and extras that match a glob of `keep`, if it has any, and no glob of `drop`."""
     if not keep and not drop:
         return weights
     names = [*weights, *weights.extras]
-    kept = matching(names, keep, "keep") if keep else set(names)
+    kept = set(names)
+    if keep:
+        kept = matching(names, keep, "keep")
     kept -= matching(names, drop, "drop")
     tensors = {name: tensor for name, tensor in weights.items() if name in kept}
     if not tensors:

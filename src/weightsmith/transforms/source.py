@@ -1,6 +1,10 @@
-"""From the `source` key to the model's weights."""
+"""From the `source` key to the model's weights.
 
-from collections.abc import Callable
+Each checkpoint is opened, renamed and dequantized. Then come the average, the adapters, the other folds and
+the mask, in that order.
+"""
+
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -8,42 +12,41 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.find import TOP, candidates, find_weights, notes_on, top_level_keys
+from weightsmith.checkpoints.find import TOP, candidates, entry_at, find_weights, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.search.passed_over import passed_over_notes
-from weightsmith.checkpoints.search.pitfalls import oddity_notes, stray_tensor_notes
+from weightsmith.checkpoints.search.pitfalls import checkpoint_findings, loader_findings, state_dict_findings
 from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import children
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.schema.job import Job
+from weightsmith.findings import Finding
 from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.weights import Weights
-from weightsmith.transforms.mask_names import mask_targets
-from weightsmith.transforms.masked_tensors import HardMasked, Multiplied, SoftMasked
+from weightsmith.text import counted
 from weightsmith.transforms.masks import (
+    MaskedTensor,
     apply_hard_masks,
     apply_soft_masks,
+    mask_targets,
     merge_prune_pairs,
-    soft_mask_notes,
+    soft_mask_findings,
 )
-from weightsmith.transforms.rename import idle_rule_notes, rename, renaming_for
-from weightsmith.units import counted
-
-_MASKED = (HardMasked, SoftMasked, Multiplied)
+from weightsmith.transforms.rename import rename, renaming_for, unused_rename_findings
 
 
 @dataclass(frozen=True)
 class LoadedSource:
-    # The checkpoint's file or folder on this machine. Of an average, the first three are the last one's.
+    """A source's weights, with the checkpoint that they come from. For an average, that is the last one."""
+
+    # The checkpoint's file or folder on this machine.
     path: Path
     checkpoint: Checkpoint
     # Where the weights were found; empty for the top level.
     place: str
     weights: Weights
-    # Sentences for the user on what may not be as they expect. They are searched for once, on demand.
-    notes: Callable[[], list[str]] = list
+    # Returns the findings that hold for every artifact. They are searched for once, on demand.
+    search_findings: Callable[[], list[Finding]] = list
     # The names of the tensors that a mask has pruned.
     masked: frozenset[str] = frozenset()
 
@@ -54,147 +57,209 @@ class LoadedSource:
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The text in a safetensors header. The sparse container's describes only its own layout."""
-        return {} if self.checkpoint.container == "sparse" else dict(sorted(self.checkpoint.metadata.items()))
+        """The metadata in the checkpoint's safetensors header, sorted by key."""
+        if self.checkpoint.container == "sparse":
+            # Its metadata describes only the container's own layout.
+            return {}
+        return dict(sorted(self.checkpoint.metadata.items()))
 
-    def notes_for(self, job: Job) -> list[str]:
-        """The notes, and what this artifact leaves out of the header."""
-        kept = job.options.get("metadata") or ()
+    def findings(self, shipped: Weights | None = None) -> list[Finding]:
+        """What may not be as the user expects. `shipped` are the weights after keep and drop."""
+        if shipped is None:
+            shipped = self.weights
+        return [*self.search_findings(), *state_dict_findings(shipped), *soft_mask_findings(shipped)]
+
+    def loader_findings(self, entries: Collection[str] = ()) -> list[Finding]:
+        """What the source's own loader would miss in a weights file that keeps only these other entries."""
+        return loader_findings(self.checkpoint, entry_at(self.checkpoint, self.place), entries)
+
+    def metadata_findings(self, kept: str | Collection[str]) -> list[Finding]:
+        """A finding if a weights file loses header metadata. `kept` is the artifact's `metadata` key."""
         # Every header says which framework wrote it.
         lost = [key for key in self.metadata if key != "format" and kept != "keep" and key not in kept]
-        note = (
+        if not lost:
+            return []
+        message = (
             f"The source's header metadata is left out: {listing(lost)}. "
             "If a loader needs it, use format safetensors with `metadata: keep`."
         )
-        return [*self.notes(), *([note] if lost else [])]
+        return [Finding("metadata-left-out", message)]
 
 
 @dataclass(frozen=True)
-class _Opened:
-    """One checkpoint, with its weights under the file's own names and under the recipe's."""
+class _OpenedCheckpoint:
+    """One checkpoint of a source."""
 
     checkpoint: Checkpoint
     place: str
-    found: Weights
-    renamed: Weights
+    # The weights as the file has them.
+    stored: Weights
+    # The same under the recipe's names, with pruning pairs merged and, if asked for, scales folded.
+    weights: Weights
+    # Whether `fold: [scales]` had anything to dequantize.
     had_scales: bool
 
 
 def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
     """Open the parts lazily, and combine them. `locate` gives the local file for a part's path or URL."""
-    listed, mask = source.checkpoints(), source.mask
-    opened = [_open(locate(each.path), source) for each in listed]
-    last, remarks = opened[-1], _average_notes(source)
-    checkpoint, place, found, weights = last.checkpoint, last.place, last.found, last.renamed
-    if len(opened) > 1:
-        from weightsmith.transforms.average import Term, average
-
-        pairs = zip(listed, opened, strict=True)
-        weights = average([Term(public_url(each.path), each.share, one.renamed) for each, one in pairs])
-    base = weights
-    for each in source.adapters():
-        from weightsmith.transforms.lora.adapter import LoraAdapter
-        from weightsmith.transforms.lora.merge import merge_adapter, untied_head_notes
-
-        adapter = LoraAdapter(locate(each.path), public_url(each.path), each.scale)
-        weights = merge_adapter(weights, adapter)
+    checkpoints = source.checkpoints()
+    opened = [_open(locate(item.path), source) for item in checkpoints]
+    last = opened[-1]
+    weights = _average(source, opened)
+    step_findings = _average_findings(source)
     if source.lora:
-        remarks += untied_head_notes(base, weights)
+        weights, adapter_findings = _merge_adapters(weights, source, locate)
+        step_findings += adapter_findings
     for kind in dict.fromkeys(source.fold):
-        folded = _fold_norm(weights, kind)
-        if folded is weights and not (kind == "scales" and last.had_scales):
-            remarks.append(f"source.fold: no tensor has {kind}, so that changes nothing.")
-        weights = folded
-    if mask and mask.soft is not None and mask.initial_value is not None:
-        weights = apply_soft_masks(weights, mask.soft, mask.initial_value)
-    elif mask:
-        masks = _hard_masks(
-            open_checkpoint(locate(mask.path)) if mask.path else checkpoint, mask.key, weights
-        )
-        weights = apply_hard_masks(weights, masks, mask_targets(masks, _namings(found, source, weights)))
-
-    masked = frozenset(name for name, tensor in weights.items() if isinstance(tensor, _MASKED))
+        if kind == "scales":
+            # `_open` has folded them.
+            changed = last.had_scales
+        else:
+            folded = _fold_norm(weights, kind)
+            changed = folded is not weights
+            weights = folded
+        if not changed:
+            message = f"source.fold: no tensor has {kind}, so that changes nothing."
+            step_findings.append(Finding("nothing-to-fold", message))
+    weights = _apply_mask(weights, source, last, locate)
+    masked = frozenset(name for name, tensor in weights.items() if isinstance(tensor, MaskedTensor))
 
     @cache
-    def notes() -> list[str]:
+    def search_findings() -> list[Finding]:
         return [
-            *remarks,
-            *notes_on(checkpoint, place),
-            *passed_over_notes(checkpoint, place, found, masked=mask is not None),
-            *stray_tensor_notes(checkpoint, found),
-            *oddity_notes(weights),
-            *soft_mask_notes(weights),
-            *idle_rule_notes([*found, *found.extras], source),
+            *step_findings,
+            *checkpoint_findings(last.checkpoint, last.place, last.stored, masked=source.mask is not None),
+            *unused_rename_findings([*last.stored, *last.stored.extras], source),
         ]
 
-    return LoadedSource(locate(listed[-1].path), checkpoint, place, weights, notes, masked)
+    path = locate(checkpoints[-1].path)
+    return LoadedSource(path, last.checkpoint, last.place, weights, search_findings, masked)
 
 
-def _fold_norm(weights: Weights, kind: Fold) -> Weights:
-    from weightsmith.transforms.fold import fold_spectral_norm, fold_weight_norm
-
-    folds = {"weight_norm": fold_weight_norm, "spectral_norm": fold_spectral_norm}
-    return folds[kind](weights) if kind in folds else weights
-
-
-def _average_notes(source: Source) -> list[str]:
-    """What a glob took in is easily not what was meant."""
-    names = [public_url(each.path) for each in source.checkpoints()]
-    counts = counted(len(names), "checkpoint")
-    return [f"The weights are the average of {counts}: {listing(names, 8)}."] if source.average else []
-
-
-def _open(path: Path, source: Source) -> _Opened:
+def _open(path: Path, source: Source) -> _OpenedCheckpoint:
     checkpoint = open_checkpoint(path, source.member)
-    embedded = source.mask.key if source.mask and source.mask.path is None else None
-    folds = "scales" in source.fold
-    place, found = find_weights(checkpoint, source.weights, [embedded] if embedded else [], dequantize=folds)
-    weights = stored = merge_prune_pairs(rename(found, renaming_for(found, source)))
-    if folds:
-        from weightsmith.transforms.scales import fold_scales
+    # Masks inside the checkpoint must not be taken for its weights.
+    mask_places = []
+    if source.mask and source.mask.path is None and source.mask.key:
+        mask_places.append(source.mask.key)
+    dequantize = "scales" in source.fold
+    place, stored = find_weights(checkpoint, source.weights, mask_places, dequantize=dequantize)
+    renamed = merge_prune_pairs(rename(stored, renaming_for(stored, source)))
+    weights = renamed
+    if dequantize:
+        from weightsmith.transforms.fold import fold_scales
 
         # Before the rest of `fold`, because only plain values can be averaged or take an adapter.
-        weights = fold_scales(stored)
+        weights = fold_scales(renamed)
     elif source.average and (scaled := scaled_weights(weights)):
         raise WeightsmithError(
             f"source.average: {next(iter(scaled))!r} in {path} is quantized, and its scale differs from one "
             "checkpoint to the next. Set source.fold: [scales] to average the values that it stands for."
         )
-    had_scales = weights is not stored or "torch._utils._rebuild_qtensor" in checkpoint.classes
-    return _Opened(checkpoint, place, found, weights, had_scales)
+    had_scales = weights is not renamed or "torch._utils._rebuild_qtensor" in checkpoint.classes
+    return _OpenedCheckpoint(checkpoint, place, stored, weights, had_scales)
 
 
-def _hard_masks(checkpoint: Checkpoint, key: str | None, weights: Weights) -> Weights:
-    if key is None:
-        # The masks' file may be a whole checkpoint. Then we want its masks, not its weights.
-        entries = children(checkpoint.tree).items()
-        keys = [name for name, entry in entries if isinstance(entry, dict) and role_of(name, entry) == "mask"]
-        key = keys[0] if len(keys) == 1 else TOP if _are_nested_by_layer(checkpoint, weights) else None
-    return find_weights(checkpoint, key, option="source.mask.key")[1]
+def _average(source: Source, opened: list[_OpenedCheckpoint]) -> Weights:
+    if len(opened) == 1:
+        return opened[0].weights
+
+    from weightsmith.transforms.average import Term, average
+
+    pairs = zip(source.checkpoints(), opened, strict=True)
+    return average([Term(public_url(item.path), item.share, file.weights) for item, file in pairs])
+
+
+def _average_findings(source: Source) -> list[Finding]:
+    """A note that lists the averaged checkpoints, because a glob easily matches more than was meant."""
+    if not source.average:
+        return []
+    names = [public_url(item.path) for item in source.checkpoints()]
+    count = counted(len(names), "checkpoint")
+    return [Finding("averaged-checkpoints", f"The weights are the average of {count}: {listing(names, 8)}.")]
+
+
+def _merge_adapters(
+    base: Weights, source: Source, locate: Callable[[str], Path]
+) -> tuple[Weights, list[Finding]]:
+    from weightsmith.transforms.lora.adapter import LoraAdapter
+    from weightsmith.transforms.lora.merge import merge_adapter, untied_head_findings
+
+    weights = base
+    for item in source.adapters():
+        weights = merge_adapter(weights, LoraAdapter(locate(item.path), public_url(item.path), item.scale))
+    return weights, untied_head_findings(base, weights)
+
+
+def _fold_norm(weights: Weights, kind: Fold) -> Weights:
+    from weightsmith.transforms.fold import fold_spectral_norm, fold_weight_norm
+
+    if kind == "weight_norm":
+        return fold_weight_norm(weights)
+    return fold_spectral_norm(weights)
+
+
+def _apply_mask(
+    weights: Weights, source: Source, opened: _OpenedCheckpoint, locate: Callable[[str], Path]
+) -> Weights:
+    mask = source.mask
+    if mask is None:
+        return weights
+    if mask.soft is not None and mask.initial_value is not None:
+        return apply_soft_masks(weights, mask.soft, mask.initial_value)
+    checkpoint = opened.checkpoint
+    if mask.path:
+        checkpoint = open_checkpoint(locate(mask.path))
+    place = mask.key
+    if place is None:
+        place = _place_of_masks(checkpoint, weights)
+    _, masks = find_weights(checkpoint, place, option="source.mask.key")
+    targets = mask_targets(masks, _namings(opened.stored, source, weights))
+    return apply_hard_masks(weights, masks, targets)
+
+
+def _place_of_masks(checkpoint: Checkpoint, weights: Weights) -> str | None:
+    """Where the masks are in their file, or None to search for them as for weights."""
+    # The masks' file may be a whole checkpoint. Then we want its masks, not its weights.
+    entries = children(checkpoint.tree).items()
+    keys = [name for name, entry in entries if isinstance(entry, dict) and role_of(name, entry) == "mask"]
+    if len(keys) == 1:
+        return keys[0]
+    if _are_nested_by_layer(checkpoint, weights):
+        return TOP
+    return None
 
 
 def _are_nested_by_layer(masks: Checkpoint, weights: Weights) -> bool:
-    """As NNI saves them: {layer: {weight: mask}}."""
-    groups = candidates(masks)
-    has_layers = all(
-        group.place and not any("." in name or "-" in name for name in group.tensors) for group in groups
-    )
-    # A single group may as well be all the masks of a model that has no layers.
-    return has_layers and not any(
-        name.removesuffix("_mask") in weights for group in groups for name in group.tensors
-    )
+    """Whether the masks are saved as NNI saves them: {layer: {weight: mask}}."""
+    for group in candidates(masks):
+        if not group.place:
+            return False
+        for name in group.tensors:
+            if "." in name or "-" in name:
+                return False
+            # Then the group holds all the masks of a model that has no layers.
+            if name.removesuffix("_mask") in weights:
+                return False
+    return True
 
 
-def _namings(found: Weights, source: Source, weights: Weights) -> list[dict[str, str | None]]:
-    """The final names by those in the checkpoint, by those after `strip_prefix`, and by themselves."""
-    renaming, stripping = renaming_for(found, source), renaming_for(found, replace(source, rename=()))
-    original: dict[str, str | None] = {}
-    for old in found:
+def _namings(stored: Weights, source: Source, weights: Weights) -> list[dict[str, str | None]]:
+    """Three maps to the final names: from the checkpoint's, those after `strip_prefix`, and themselves."""
+    renaming = renaming_for(stored, source)
+    by_stored_name: dict[str, str | None] = {}
+    for old in stored:
         new = renaming(old)
         if new is None or new in weights:
-            original[old] = new
+            by_stored_name[old] = new
         elif new.endswith("_orig"):
             # `NAME_orig` and `NAME_mask` from torch's pruning are matched as `NAME`.
-            original[old.removesuffix("_orig")] = new.removesuffix("_orig")
-    stripped = {name: new for old, new in original.items() if (name := stripping(old)) is not None}
-    return [original, stripped, {name: name for name in weights}]
+            by_stored_name[old.removesuffix("_orig")] = new.removesuffix("_orig")
+
+    stripping = renaming_for(stored, replace(source, rename=()))
+    by_stripped_name: dict[str, str | None] = {}
+    for old, new in by_stored_name.items():
+        stripped = stripping(old)
+        if stripped is not None:
+            by_stripped_name[stripped] = new
+    return [by_stored_name, by_stripped_name, {name: name for name in weights}]

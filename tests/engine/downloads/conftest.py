@@ -8,7 +8,7 @@ from tests.engine.downloads.helpers import weights
 from tests.servers.web import Hub, Web, serving
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads
-from weightsmith.storage import remote
+from weightsmith.storage.remote import downloads as remote
 
 
 @pytest.fixture(autouse=True)

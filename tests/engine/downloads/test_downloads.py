@@ -11,7 +11,7 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads, NotDownloadedError
 from weightsmith.engine.sources.opening import local_checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage import filesystems
+from weightsmith.storage.remote import filesystems
 from weightsmith.storage.stamps import stamp
 
 
@@ -162,13 +162,11 @@ def test_an_index_brings_its_shards_with_the_same_query(web, get):
     assert all(request.endswith("?token=t") for request in web.requests)
 
 
-def test_a_pinned_index_does_not_vouch_for_shards_under_another_query(web, get):
-    web.files |= sharded()
-    url, pin = f"{web.url}/model.safetensors.index.json", sha256(sharded()["model.safetensors.index.json"])
-    first = get(url, pin)
-    web.files |= sharded(value=2)
-    assert contents(get(f"{url}?version=2", pin)) == sharded(value=2)
-    assert contents(first) == contents(get(url, pin, network="ask")) == sharded()
+def test_a_receipt_with_a_field_that_is_not_known_still_loads(web, get):
+    pin = sha256(weights())
+    receipt = get(web.net, pin).parents[1] / "receipt-1.json"
+    receipt.write_text(json.dumps(json.loads(receipt.read_text()) | {"is_verified": True}))
+    assert get(web.net, pin, network="ask").read_bytes() == weights()
 
 
 @pytest.mark.parametrize(

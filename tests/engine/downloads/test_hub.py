@@ -6,11 +6,12 @@ from huggingface_hub import constants, hf_hub_download
 
 from tests.engine.downloads.helpers import Watching, contents, sha256, sharded, weights
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.sources.downloads import DOWNLOADS, ChosenFiles, Downloads
+from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads
+from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage import remote
-from weightsmith.storage.partials import clear_partial_downloads
 from weightsmith.storage.paths import files_under
+from weightsmith.storage.remote import downloads as remote
+from weightsmith.storage.remote.receipts import clear_partial_downloads
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_the_hubs_rate_limit_is_waited_for_where_its_client_does_not(hub, get, w
 @pytest.mark.parametrize(("token", "remedy"), [("hf_dummy", "your token may read gated"), (None, "log in")])
 def test_a_gated_repository_gets_its_remedy(hub, get, monkeypatch, token, remedy):
     hub.is_gated = True
-    monkeypatch.setattr("weightsmith.storage.hub.get_token", lambda: token)
+    monkeypatch.setattr("weightsmith.storage.remote.hub.get_token", lambda: token)
     with pytest.raises(WeightsmithError, match=f"is gated. Ask for access at {hub.url}/org/net, .*{remedy}"):
         get("hf://org/net")
 
@@ -123,12 +124,10 @@ def test_chosen_files_of_one_commit_land_in_one_folder(hub, tmp_path):
     wanted = sharded("text/") | {"config.json": b"{}", "1_Pooling/config.json": b"{ }"}
     commit = hub.push("main", wanted | {"onnx/model.onnx": b"large", "model.safetensors": weights()})
     downloads = Downloads(tmp_path)
-    names, version = downloads.names_in("hf://org/net", Activity())
-    assert ({*names}, version) == ({*hub.commits[commit]}, commit)
-
     chosen = ChosenFiles("json", lambda names: [name for name in names if name.endswith(".json")])
     folder = downloads.locate("hf://org/net", None, Activity(), chosen)
     assert {name: (folder / name).read_bytes() for name in files_under(folder)} == wanted
+    assert downloads.version_of(folder) == commit
     assert files_under(downloads.locate("hf://org/net", None, Activity())) == ["model.safetensors"]
 
 
@@ -179,4 +178,4 @@ def test_a_branch_is_asked_for_its_commit_and_a_commit_is_not(hub, get, monkeypa
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     get(branch, activity=(activity := Activity()), network="download")
-    assert "HF_HUB_OFFLINE is set" in activity.warnings[0]
+    assert "HF_HUB_OFFLINE is set" in activity.warnings[0].message

@@ -4,8 +4,7 @@ import subprocess
 import pytest
 
 from tests.engine.downloads.helpers import Watching, contents, sha256, sharded, weights
-from weightsmith.engine.sources.downloads import DOWNLOADS
-from weightsmith.engine.sources.pins import check_local_pin
+from weightsmith.engine.sources.downloads import DOWNLOADS, check_local_pin
 from weightsmith.errors import WeightsmithError
 
 INDEX = "model.safetensors.index.json"
@@ -40,17 +39,13 @@ def test_a_pin_covers_remote_shards_under_any_signature(web, get, pin):
     assert contents(get(f"{web.url}/{INDEX}?sig=two", pin, network="ask")) == sharded()
 
 
-def test_the_digest_of_an_index_alone_holds_its_shards_to_those_first_seen(web, get, tmp_path, pin):
+def test_the_digest_of_an_index_alone_is_refused_with_the_full_pin(web, get, tmp_path, pin):
     web.files |= sharded()
-    url, alone, activity = f"{web.url}/{INDEX}", sha256(sharded()[INDEX]), Watching()
-    get(url, alone, activity)
-    assert activity.warnings[0].endswith(f"set it to {pin}.")
-    shutil.rmtree(tmp_path / DOWNLOADS)
-    web.files |= sharded(value=2)
-    with pytest.raises(WeightsmithError, match=f"the shards of {url} have changed"):
-        get(url, alone)
-    web.files |= sharded()
-    assert contents(get(url, alone)) == sharded()
+    alone, message = sha256(sharded()[INDEX]), f"only one of the 3 files .* set it to {pin}"
+    with pytest.raises(WeightsmithError, match=message):
+        get(f"{web.url}/{INDEX}", alone)
+    with pytest.raises(WeightsmithError, match=message):
+        check_local_pin("net", alone, tmp_path, Watching())
 
 
 def test_init_pins_an_index_with_its_shards(web, project, pin):

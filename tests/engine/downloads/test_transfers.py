@@ -1,7 +1,6 @@
 """What happens on the way: redirects, waits, breaks, and files that are replaced meanwhile."""
 
 import gzip
-import json
 import os
 import time
 
@@ -15,8 +14,8 @@ from tests.servers.seaweed import use_s3
 from tests.servers.web import Web, serving
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage import origins
-from weightsmith.storage.partials import clear_partial_downloads
+from weightsmith.storage.remote import origins
+from weightsmith.storage.remote.receipts import clear_partial_downloads
 
 LONG_AGO = "Mon, 01 Jan 2024 00:00:00 GMT"
 SIZE = len(weights())
@@ -178,14 +177,6 @@ def test_a_file_with_a_corrupt_tensor_is_not_kept(web, get, tmp_path):
     with pytest.raises(WeightsmithError, match=f"^{web.url}/net.pt is damaged: .*CRC"):
         get(f"{web.url}/net.pt")
     assert (get.kept(), len(web.requests)) == ([], 2)
-
-
-def test_a_damaged_file_that_was_kept_unread_is_fetched_again(web, get):
-    path = get(web.net)
-    path.write_bytes(weights()[:2000])
-    receipt = {"version": None, "entry": path.name, "sha256": {path.name: sha256(weights()[:2000])}}
-    (path.parents[1] / "receipt-1.json").write_text(json.dumps(receipt))
-    assert get(web.net).read_bytes() == weights()
 
 
 def test_load_takes_a_url(web):

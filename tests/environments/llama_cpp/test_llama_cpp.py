@@ -10,7 +10,8 @@ import torch
 
 from tests.formats.gguf.models import BYTE_LEVEL, SENTENCEPIECE, edit, save, staged
 from weightsmith.errors import CheckError
-from weightsmith.formats.gguf import architecture, tensors, tokenizer
+from weightsmith.formats.gguf import architecture, tokenizer
+from weightsmith.formats.gguf import writer as tensors
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -1,6 +1,7 @@
 """Each runtime through its real toolchain. Exports are slow, so one file serves several tests."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -170,3 +171,9 @@ def test_a_kind_gives_the_signature_and_the_side_files(tmp_path):
     staged = tiny.staged(tmp_path, {"format": "openvino"})
     assert staged.check()["outputs"]["error"] < 1e-4
     assert {"model.xml", "model.bin", "config.json", "tokenizer.json"} <= {*os.listdir(staged.path)}
+
+
+def test_litert_torch_has_the_private_name_that_names_the_inputs():
+    code = "from litert_torch._convert.signature import Signature; Signature.flat_arg_names"
+    done = subprocess.run([os.environ["TOOLCHAIN_PYTHON"], "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.environments.vision.images import save_images
 from tests.staging import Staged
-from weightsmith.cli.recognizing import kind_recipe
 from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.scaffold.kinds import kind_recipe
 
 DATA = {"input_size": [3, 32, 32], "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.4, 0.3], "crop_pct": 0.8}
 

@@ -12,7 +12,8 @@ import torch
 
 from tests.formats.gguf.models import BYTE_LEVEL, ROWS, TEMPLATE, edit, save, staged
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats.gguf import architecture, llama_cpp, tensors, tokenizer
+from weightsmith.formats.gguf import architecture, llama_cpp, tokenizer
+from weightsmith.formats.gguf import writer as tensors
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

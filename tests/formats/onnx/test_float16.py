@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from tests.staging import Staged
 from weightsmith.errors import CheckError
-from weightsmith.formats.onnx.half import halve
+from weightsmith.formats.onnx.float16.convert import convert_to_float16, prepare_for_float16
+from weightsmith.formats.onnx.float16.keep_float32 import Float32Needs
 from weightsmith.formats.onnx.options import OnnxOptions
 
 
@@ -128,7 +129,7 @@ def test_what_would_overflow_stays_in_float32(tmp_path, middle):
 
 @pytest.mark.parametrize("middle", ["squares", "in_a_branch", "in_a_loop"])
 def test_a_file_that_overflows_is_refused(tmp_path, monkeypatch, middle):
-    monkeypatch.setattr("weightsmith.formats.onnx.precision._overflowing", lambda *_: set())
+    monkeypatch.setattr("weightsmith.formats.onnx.float16.keep_float32._overflowing_nodes", lambda *_: set())
     artifact = staged(tmp_path, middle, half=HALF)
     assert true_error(artifact) > 0.05
     with pytest.raises(CheckError, match=r"overflows where it really runs in float16.* reaches \d"):
@@ -220,14 +221,10 @@ main (float[1, 2, 4] boxes, float[1, 1, 2] scores, float[1, 1, 4, 4] image, bool
 
 def test_operators_without_a_float16_form_stay_valid_in_a_branch():
     full = onnx.parser.parse_model(DETECTS)
-    half = ir.to_proto(
-        halve(
-            ir.from_proto(full),
-            OnnxOptions(format="onnx"),
-            lambda _: set(),
-            lambda _: {"overflow": set(), "cast_up": set()},
-        )[0]
-    )
+    model = ir.from_proto(full)
+    prepare_for_float16(model)
+    converted, _ = convert_to_float16(model, OnnxOptions(format="onnx"), set(), Float32Needs())
+    half = ir.to_proto(converted)
     onnx.checker.check_model(half, full_check=True)
     given = {
         "boxes": np.array([[[0, 0, 2, 2], [2, 2, 4, 4]]], np.float32),

@@ -16,9 +16,8 @@ from tests.formats.onnx.models import TOKENS, recipe, scale_initializer, spoil
 from tests.staging import Staged
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.footprint import loading_bytes
-from weightsmith.formats.onnx.layers import names_in, weights_of
-from weightsmith.formats.onnx.runtime import open_copy, open_session
+from weightsmith.formats.onnx.layers import state_dict_names, weights_of
+from weightsmith.formats.onnx.runtime import loading_bytes, open_edited, open_session
 from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
 from weightsmith.models import session
 
@@ -54,19 +53,19 @@ def stage_counted(root, options=None, inputs=TOKENS):
     return Staged(root, keys | {"model": {"_target_": f"{__name__}.Counted"}})
 
 
-def test_a_model_is_freed_while_its_export_is_judged_and_the_answers_serve_the_check(tmp_path, loads):
+def test_a_model_is_freed_while_its_export_is_judged_and_checked(tmp_path, loads):
     assert stage_counted(tmp_path).check()["outputs"]["error"] < 1e-5
-    assert loads == [0]
+    assert loads == [0, 0]
 
 
-def test_the_file_is_loaded_again_for_samples_that_it_has_not_answered(tmp_path, loads):
+def test_the_file_is_loaded_once_more_for_all_the_samples(tmp_path, loads):
     np.save(tmp_path / "ids.npy", np.arange(60).reshape(20, 3))
     inputs = {"ids": {"shape": ["batch", "length"], "dtype": "int64", "data": "ids.npy"}}
     assert stage_counted(tmp_path, inputs=inputs).check()["outputs"]["samples"] == 20
     assert loads == [0, 0]
 
 
-def test_the_answers_of_the_judged_export_do_not_vouch_for_another_file(tmp_path, loads):
+def test_the_judged_export_does_not_vouch_for_another_file(tmp_path, loads):
     staged = stage_counted(tmp_path)
     spoil(staged, scale_initializer("embed.weight", 2))
     with pytest.raises(CheckError, match="first part at module 'embed'"):
@@ -108,12 +107,12 @@ def saved(path, reader="MatMul", outputs=("y",), dtype=np.float32):
 @pytest.mark.parametrize("shape", [(128,), (3, 128), (2, 3, 128), (2, 0, 128)])
 def test_a_product_with_a_transposed_table_is_the_same_without_the_transpose(tmp_path, shape, dtype):
     path = saved(tmp_path / "it.onnx", dtype=dtype)
-    copy = files.outline(path)
+    copy = files.load_copy(path)
     assert {name: table.name for name, table in multiply_without_transposing(copy).items()} == {"t": "table"}
-    assert len(copy.graph.node) == 1
+    assert len(copy.graph) == 1
     given = {"x": np.random.default_rng(1).normal(size=shape).astype(dtype)}
     (found,), (expected,) = (
-        s.run(None, given) for s in (open_copy(copy, tmp_path, 1), open_session(path, 1))
+        s.run(None, given) for s in (open_edited(copy, tmp_path, 1), open_session(path, 1))
     )
     assert found.shape == expected.shape
     np.testing.assert_allclose(found, expected, atol=1e-4 if dtype == np.float32 else 0.1)
@@ -122,9 +121,9 @@ def test_a_product_with_a_transposed_table_is_the_same_without_the_transpose(tmp
 @pytest.mark.parametrize("other_use", [{"reader": "Add"}, {"outputs": ("y", "t")}])
 def test_a_transpose_that_anything_else_reads_stays(tmp_path, other_use):
     path = saved(tmp_path / "it.onnx", **other_use)
-    copy = files.outline(path)
+    copy = files.load_copy(path)
     assert not multiply_without_transposing(copy)
-    assert copy == files.outline(path)
+    assert ir.to_proto(copy) == ir.to_proto(files.load_copy(path))
 
 
 def test_a_transposed_table_is_expected_to_be_held_three_times_while_it_loads(tmp_path):
@@ -134,7 +133,7 @@ def test_a_transposed_table_is_expected_to_be_held_three_times_while_it_loads(tm
 def test_a_square_tensor_is_not_tied_to_its_transposed_view(tmp_path):
     square = nn.Linear(4, 4).weight.detach()
     state = {"a": square, "b": square.T, "c": square.view(torch.int32), "d": square.view(4, 4)}
-    assert names_in(files.load(saved(tmp_path / "it.onnx")), state)["tied"] == [["a", "d"]]
+    assert state_dict_names(files.load(saved(tmp_path / "it.onnx")), state)["tied"] == [["a", "d"]]
 
 
 def test_a_table_is_read_once_to_tell_it_from_a_mask(tmp_path):

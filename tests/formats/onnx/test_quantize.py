@@ -1,6 +1,7 @@
 """What each quantizer reaches, how onnxruntime runs it, and what is said about the rest."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
+from onnxruntime import quantization
 from torch import nn
 
 from tests.formats.onnx import models
@@ -15,8 +17,8 @@ from tests.formats.onnx.models import IMAGE, TOKENS, Classifier, arrays, session
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.quantization.calibration import least_divergence
-from weightsmith.formats.writing import summary_of
+from weightsmith.formats.onnx.quantization.calibration import bins_by_entropy
+from weightsmith.pipeline.write import summary_of
 
 PIXELS = {"image": {"shape": ["batch", 3, 8, 8], "range": [0, 1]}}
 STEPS = {"x": {"shape": ["batch", 3, 16]}}
@@ -88,6 +90,20 @@ def as_onnxruntime_runs_it(staged):
     return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
 
 
+def quantized_by_onnxruntime(source, root, has_convolutions):
+    model = onnx.load(source)
+    # Its quantizer transposes a Gemm's weight, and older ones then fail on the shape that is declared for it.
+    del model.graph.value_info[:]
+    quantization.quantize_dynamic(
+        model,
+        root / "theirs.onnx",
+        weight_type=quantization.QuantType.QUInt8 if has_convolutions else quantization.QuantType.QInt8,
+        reduce_range=not has_convolutions,
+        per_channel=True,
+    )
+    return SimpleNamespace(root=root, path=root / "theirs.onnx")
+
+
 def float_matrices(staged):
     found = arrays(staged).items()
     return [a.shape for name, a in found if a.dtype == np.float32 and a.ndim > 1 and "_scale" not in name]
@@ -113,12 +129,21 @@ def test_signed_activations_can_still_be_had(tmp_path):
 @pytest.mark.parametrize(("model", "inputs"), [(Classifier, IMAGE), (Recurrent, STEPS), (normed, IDS)])
 def test_dynamic_int8_has_the_numbers_and_the_kernels_of_onnxruntimes_quantizer(tmp_path, model, inputs):
     ours = stage(tmp_path / "a", model, inputs, {"quantize": "dynamic"})
-    theirs = stage(tmp_path / "b", model, inputs, {"quantize": "dynamic", "quantizer": "onnxruntime"})
+    theirs = quantized_by_onnxruntime(
+        ours.materials.parent.path, tmp_path, has_convolutions=model is Classifier
+    )
     feed = {name: tensor.numpy() for name, tensor in ours.materials.model().example().inputs.items()}
     np.testing.assert_array_equal(session(ours).run(None, feed), session(theirs).run(None, feed))
     assert as_onnxruntime_runs_it(ours) == as_onnxruntime_runs_it(theirs)
-    assert ours.details["quantization"] == theirs.details["quantization"]
-    assert ours.details["quantization"]["share"] == 1
+    assert ours.details["quantization"] == {"mode": "dynamic", "share": 1}
+
+
+def test_the_key_quantizer_takes_only_its_default(tmp_path):
+    plain = stage(tmp_path / "a", normed, IDS, {"quantize": "dynamic"})
+    named = stage(tmp_path / "b", normed, IDS, {"quantize": "dynamic", "quantizer": "weightsmith"})
+    assert named.path.read_bytes() == plain.path.read_bytes()
+    with pytest.raises(WeightsmithError, match=r"`quantizer: onnxruntime` is not supported\. Remove the key"):
+        stage(tmp_path, normed, IDS, {"quantize": "dynamic", "quantizer": "onnxruntime"})
 
 
 @pytest.mark.parametrize(("width", "block_size", "opset"), [(64, None, 18), (41, 16, 13), (7, 128, 18)])
@@ -206,7 +231,7 @@ def test_keep_dtype_takes_the_models_own_names(tmp_path, exporter):
             ("head", 0),
         ):
             staged.job.options.update({"dtype": None, "quantize": None, "keep_dtype": [name]} | options)
-            staged.format, staged.materials = staged._prepare()
+            staged.start_again()
             staged.format.write(staged.materials, staged.path)
             left = float_matrices(staged)
             assert left == [layer] * count if count else len(left) == 1 and left[0] in head, (options, name)
@@ -244,7 +269,7 @@ def test_a_tied_tensor_is_kept_for_all_its_readers_and_a_module_for_itself(tmp_p
         "head": both[1:],
     }.items():
         staged.job.options.update({"keep_dtype": [name]})
-        staged.format, staged.materials = staged._prepare()
+        staged.start_again()
         staged.format.write(staged.materials, staged.path)
         assert float_readers(staged) == kept, name
 
@@ -279,7 +304,7 @@ def test_a_folder_gives_each_share_and_one_of_its_graphs_may_stay_in_float(tmp_p
     assert set(staged.warnings()) == {"noise-samples"}
     # The embedding's 1,024, beside three matrices of 256.
     shares = "int8, 57% of weights quantized in whole, 0% of weights quantized in part"
-    assert summary_of(staged.format, staged.details).endswith(shares)
+    assert summary_of(staged.artifact, staged.details).endswith(shares)
 
 
 def test_int4_reads_its_weights_from_a_data_file(tmp_path, monkeypatch):
@@ -313,7 +338,7 @@ def test_calibration_methods_leave_a_rare_outlier_out_of_the_range(tmp_path, met
 
 
 def test_entropy_clips_nothing_of_values_that_fill_their_range():
-    assert least_divergence(np.full(2048, 100.0), is_signed=False) == 2048
+    assert bins_by_entropy(np.full(2048, 100.0), is_signed=False) == 2048
 
 
 def test_a_weight_that_is_not_finite_is_named(tmp_path):

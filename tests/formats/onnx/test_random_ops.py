@@ -110,7 +110,7 @@ def draws_anew(path):
         *((draw, "auto") for draw in ("durations", "diffuses", "after_unused")),
     ],
 )
-def test_the_file_draws_its_own_noise_and_is_exact_with_the_models(tmp_path, draw, exporter):
+def test_the_file_draws_its_own_numbers_and_is_exact_with_the_models(tmp_path, draw, exporter):
     artifact = staged(tmp_path, draw, exporter=exporter)
     results = artifact.check()
     assert results["outputs"]["error"] < 1e-5 and results["noise"]["operators"]
@@ -131,7 +131,7 @@ LOSSY = {"check": {"tolerance": 0.1}}
         ("continuous", {"quantize": "static"} | LOSSY),
     ],
 )
-def test_variants_keep_the_noise_and_their_bytes(tmp_path, draw, variant):
+def test_variants_keep_the_random_operators_and_their_bytes(tmp_path, draw, variant):
     artifact = staged(tmp_path / "a", draw, variant)
     assert artifact.check()["noise"] and draws_anew(artifact.path)
     if variant.get("quantize") == "static":
@@ -159,7 +159,7 @@ def with_attribute(name, value):
         ("faint", {"dtype": "float16"}, with_attribute("scale", 1e-9), "missing"),
     ],
 )
-def test_wrong_noise_fails(tmp_path, draw, options, damage, words):
+def test_a_wrong_random_operator_fails(tmp_path, draw, options, damage, words):
     artifact = staged(tmp_path, draw, dynamic=False, **options)
     model = onnx.load(artifact.path)
     damage(next(node for node in model.graph.node if node.op_type == "RandomNormalLike"))
@@ -183,13 +183,13 @@ def test_wrong_noise_fails(tmp_path, draw, options, damage, words):
         ("generator", "a generator of its own"),
     ],
 )
-def test_noise_that_no_file_can_hold_is_refused_before_the_export(tmp_path, monkeypatch, draw, words):
+def test_a_draw_that_no_file_can_hold_is_refused_before_the_export(tmp_path, monkeypatch, draw, words):
     monkeypatch.delattr(torch.onnx, "export")
     with pytest.raises(WeightsmithError, match=rf"module '1' \(Sampler\) draws .*{words}"):
         staged(tmp_path, draw)
 
 
-def test_another_runtime_has_to_say_that_it_keeps_noise(tmp_path, monkeypatch):
+def test_another_runtime_has_to_say_that_it_keeps_random_operators(tmp_path, monkeypatch):
     recipe = {
         "source": "model",
         "model": {"_target_": f"{__name__}.noisy", "draw": "poisson"},
@@ -204,5 +204,5 @@ def test_another_runtime_has_to_say_that_it_keeps_noise(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("draw", ["unused", "times_zero", "own_seed", "rejecting"])
-def test_noise_without_an_effect_needs_nothing(tmp_path, draw):
+def test_a_draw_without_an_effect_needs_nothing(tmp_path, draw):
     assert "noise" not in staged(tmp_path, draw).check()

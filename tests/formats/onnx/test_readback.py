@@ -68,7 +68,7 @@ def test_a_spoiled_file_is_rejected(tmp_path, change, message):
     assert [file.name for file in staged.folder.iterdir()] == ["it.onnx"]
 
 
-def test_the_answers_of_the_judged_export_do_not_vouch_for_another_file(tmp_path):
+def test_the_session_of_the_judged_export_does_not_vouch_for_another_file(tmp_path):
     staged = stage(tmp_path, Classifier, IMAGE)
     spoil(staged, scale_initializer("head.weight", 2))
     with pytest.raises(CheckError, match="relative L2 error"):

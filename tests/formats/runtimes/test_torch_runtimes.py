@@ -334,7 +334,7 @@ def test_both_formats_use_only_public_names():
     for name in "pt2", "torchscript":
         imports = [
             node
-            for path in (formats / name).glob("*.py")
+            for path in [*formats.glob(f"{name}.py"), *formats.glob(f"{name}/*.py")]
             for node in ast.walk(ast.parse(path.read_text()))
             if isinstance(node, ast.ImportFrom) and node.module.startswith("weightsmith")
         ]

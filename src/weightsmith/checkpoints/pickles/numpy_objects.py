@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsmith.checkpoints.inert import Inert
+from weightsmith.checkpoints.tree import Inert
 from weightsmith.checkpoints.views import checked_shape
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import Array, ArrayTensor
@@ -24,36 +24,48 @@ class PickledArray(ArrayTensor):
 
 
 def array_from_state(state: Any) -> PickledArray | None:
-    """None for arrays of text or objects, which stay inert."""
+    """The array that a pickled state describes. None for arrays of text or objects, which stay inert."""
     if not isinstance(state, tuple) or len(state) != 5:
         return None
-    _, shape, dtype, fortran, data = state
-    array = decode(data, dtype, shape, "F" if fortran else "C")
-    return PickledArray(array) if array is not None and array.dtype.name in DTYPES else None
+    _version, shape, dtype, fortran, data = state
+    array = decode(data, dtype, shape, bool(fortran))
+    if array is None or array.dtype.name not in DTYPES:
+        return None
+    return PickledArray(array)
 
 
 def array_from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
-    """How protocol 5 makes an array."""
-    array = decode(data, dtype, shape, "F" if order == "F" else "C")
+    """Stands in for NumPy's `_frombuffer`, with which pickle protocol 5 makes an array."""
+    fortran = order == "F"
+    array = decode(data, dtype, shape, fortran)
     if array is None or array.dtype.name not in DTYPES:
-        made = Inert("numpy._core.multiarray._reconstruct")
-        made.state = (1, shape, dtype, order == "F", data)
-        return made
-    return PickledArray(array if axes is None else array.transpose(checked_shape(axes)))
+        # It stays inert, in the form that the earlier protocols give.
+        inert = Inert("numpy._core.multiarray._reconstruct")
+        inert.state = (1, shape, dtype, fortran, data)
+        return inert
+    if axes is not None:
+        array = array.transpose(checked_shape(axes))
+    return PickledArray(array)
 
 
-def decode(data: Any, dtype: Any, shape: Any, order: Any = "C") -> Array | None:
-    """A view of an array's bytes, if it holds numbers or text."""
+def decode(data: Any, dtype: Any, shape: Any, fortran: bool) -> Array | None:
+    """An array that views the pickled bytes, or None unless they hold numbers or text of this shape."""
     if not isinstance(dtype, Inert) or not dtype.arguments or not isinstance(data, str | bytes):
         return None
     code = dtype.arguments[0]
     if not isinstance(code, str) or not _SIMPLE_DTYPE.fullmatch(code):
         return None
-    big_endian = isinstance(dtype.state, tuple) and dtype.state[1:2] == (">",)
-    element = np.dtype((">" if big_endian else "<") + code)
-    # Python 2's bytes became text if they happened to be UTF-8.
-    raw = data.encode() if isinstance(data, str) else data
+    byte_order = "<"
+    if isinstance(dtype.state, tuple) and dtype.state[1:2] == (">",):
+        byte_order = ">"
+    element = np.dtype(byte_order + code)
+    if isinstance(data, str):
+        # The unpickler took Python 2's bytes for text, because they happened to be UTF-8.
+        data = data.encode()
     shape = checked_shape(shape)
-    if len(raw) != math.prod(shape) * element.itemsize:
+    if len(data) != math.prod(shape) * element.itemsize:
         return None
-    return np.frombuffer(raw, element).reshape(shape, order=order)
+    flat = np.frombuffer(data, element)
+    if fortran:
+        return flat.reshape(shape, order="F")
+    return flat.reshape(shape)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from weightsmith.checkpoints import limits
-from weightsmith.checkpoints.inert import Global, Unreadable
 from weightsmith.checkpoints.limits import PastLimit, refusal
+from weightsmith.checkpoints.tree import Global, Unreadable
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.tensors.dtypes import DType
 from weightsmith.tensors.tensor import CHUNK, Array, Tensor
@@ -20,22 +20,29 @@ _COMPRESSED = ("torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torc
 
 
 def densified(layout: Any, parts: Any) -> Tensor | Unreadable:
-    name = layout.name if isinstance(layout, Global) else layout
-    if name != "torch.sparse_coo" and name not in _COMPRESSED:
+    """Stands in for torch's `_rebuild_sparse_tensor`. `parts` are the indices, the values and the shape."""
+    if isinstance(layout, Global):
+        layout = layout.name
+    if layout == "torch.sparse_coo":
+        index_count = 1
+    elif layout in _COMPRESSED:
+        index_count = 2
+    else:
         return Unreadable("has a sparse layout that is not supported. Save it after to_dense().")
-    count = 3 if name in _COMPRESSED else 2
-    stored, shape = parts[:count], checked_shape(parts[count])
-    for part in stored:
+    indices = parts[:index_count]
+    values = parts[index_count]
+    shape = checked_shape(parts[index_count + 1])
+    for part in (*indices, values):
         if isinstance(part, Unreadable):
             return part
         # An expanded part could ask for any amount of memory.
         if not isinstance(part, StoredTensor) or part.nbytes > max(part.blob.size, CHUNK):
             raise ValueError
-    if any(part.dtype.name not in ("int32", "int64") for part in stored[:-1]):
+    if any(part.dtype.name not in ("int32", "int64") for part in indices):
         raise ValueError
     if math.prod(shape) > limits.UNSTORED_ELEMENTS:
         raise PastLimit(limits.UNSTORED_ELEMENTS, "elements for a sparse tensor")
-    return _SparseTensor(name, shape, stored[:-1], stored[-1])
+    return _SparseTensor(layout, shape, indices, values)
 
 
 class _SparseTensor(Tensor):
@@ -77,34 +84,51 @@ class _SparseTensor(Tensor):
 
 
 def _coo_positions(shape: tuple[int, ...], values_shape: tuple[int, ...], *indices: Array) -> Array:
+    """The flat position of each value of a COO tensor. Its shape is the sparse axes, then the dense ones."""
     [coordinates] = indices
     rank, count = coordinates.shape
     if values_shape != (count, *shape[rank:]):
         raise ValueError
-    rows = np.ravel_multi_index(tuple(coordinates), shape[:rank]) if rank else np.zeros(count, np.int64)
-    return _with_dense_axes(np.asarray(rows), shape[rank:])
+    if rank == 0:
+        return _with_dense_axes(np.zeros(count, np.int64), shape)
+    positions = np.ravel_multi_index(tuple(coordinates), shape[:rank])
+    return _with_dense_axes(np.asarray(positions), shape[rank:])
 
 
 def _compressed_positions(
     layout: str, shape: tuple[int, ...], values_shape: tuple[int, ...], *indices: Array
 ) -> Array:
-    """The shape is batch axes, rows, columns, dense axes; the values have a block for each index."""
-    ends, others = indices
-    batch, count = others.shape[:-1], others.shape[-1]
+    """The flat position of each value of a CSR, CSC, BSR or BSC tensor.
+
+    Its shape is batch axes, rows, columns and dense axes. A line is a row or a column of blocks, whichever
+    is compressed. The indices say where each line's blocks end, and where each block is within its line.
+    """
+    line_ends, within_line = indices
+    batch = within_line.shape[:-1]
+    count = within_line.shape[-1]
     rows, columns, *dense = shape[len(batch) :]
-    block = values_shape[others.ndim :][:2] if layout.endswith(("bsr", "bsc")) else ()
+    block: tuple[int, ...] = ()
+    if layout.endswith(("bsr", "bsc")):
+        block = values_shape[within_line.ndim :][:2]
     height, width = block or (1, 1)
-    by_rows = layout.endswith("r")
+    by_rows = layout.endswith(("csr", "bsr"))
     lines = rows // height if by_rows else columns // width
-    if values_shape != (*batch, count, *block, *dense) or ends.shape != (*batch, lines + 1):
+
+    if values_shape != (*batch, count, *block, *dense) or line_ends.shape != (*batch, lines + 1):
         raise ValueError
-    lengths = np.diff(ends).reshape(-1, lines)
+    lengths = np.diff(line_ends).reshape(-1, lines)
     if shape[: len(batch)] != batch or ((lengths < 0) | (lengths > count)).any():
         raise ValueError
-    if (lengths.sum(axis=1) != count).any() or others.min() < 0 or others.max() >= max(rows, columns):
+    if (lengths.sum(axis=1) != count).any():
         raise ValueError
+    if within_line.min() < 0 or within_line.max() >= max(rows, columns):
+        raise ValueError
+
     matrix, line = np.divmod(np.repeat(np.arange(lengths.size), lengths.reshape(-1)), lines)
-    row, column = (line, others.reshape(-1)) if by_rows else (others.reshape(-1), line)
+    if by_rows:
+        row, column = line, within_line.reshape(-1)
+    else:
+        row, column = within_line.reshape(-1), line
     coordinates = (
         matrix[:, None, None],
         row[:, None, None] * height + np.arange(height)[:, None],
@@ -115,12 +139,16 @@ def _compressed_positions(
 
 
 def _with_dense_axes(positions: Array, dense: tuple[int, ...]) -> Array:
-    run = math.prod(dense)
-    return positions if run == 1 else (positions[:, None] * run + np.arange(run)).reshape(-1)
+    """Expand each position along the sparse axes to the positions of all its elements."""
+    size = math.prod(dense)
+    if size == 1:
+        return positions
+    expanded: Array = positions[:, None] * size + np.arange(size)
+    return expanded.reshape(-1)
 
 
 def _coalesced(positions: Array, values: Array, dtype: DType) -> tuple[Array, Array]:
-    """Values at one position add up, in the order in which they are stored."""
+    """Sort by position. Values at one position add up, in the order in which they are stored."""
     distinct, slots = np.unique(positions, return_inverse=True)
     summed = np.zeros(distinct.size, dtype.storage)
     if distinct.size == positions.size:

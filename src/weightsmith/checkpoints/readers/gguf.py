@@ -20,16 +20,20 @@ from weightsmith.tensors.tensor import CHUNK, Array, StreamTensor, Tensor
 MAGIC = b"GGUF"
 
 # These few codes are repeated from the gguf package, so that only quantized files need it.
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
+# The struct format of each type of number in the metadata.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_PLAIN = {
+_PLAIN_DTYPES = {
     0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64",
     30: "bfloat16",
 }  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Stored:
+class GgufTensor:
+    """A tensor of a GGUF file: its values, its stored type and its stored bytes."""
+
     # A quantized tensor gives the float32 values that its blocks stand for.
     tensor: Tensor
     # A dtype's name, or a quantized type's such as q4_k.
@@ -39,15 +43,18 @@ class Stored:
 
 @dataclass(frozen=True)
 class GgufFile:
+    """A GGUF file's metadata and tensors, by name."""
+
     metadata: dict[str, Any]
-    stored: dict[str, Stored]
+    stored: dict[str, GgufTensor]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: each.tensor for name, each in self.stored.items()}
+        return {name: stored.tensor for name, stored in self.stored.items()}
 
 
 def read_gguf(file: SourceFile) -> Checkpoint:
+    """A checkpoint of the file's tensors. One part of a split model is refused."""
     parsed = parse_gguf(file)
     if parsed.metadata.get("split.count", 1) not in (0, 1):
         raise WeightsmithError(
@@ -57,47 +64,73 @@ def read_gguf(file: SourceFile) -> Checkpoint:
 
 
 def parse_gguf(file: SourceFile) -> GgufFile:
-    header = _Header(file)
+    """Read and validate the header. No tensor's data is read."""
+    header = _HeaderReader(file)
     if header.take(4) != MAGIC:
         raise Malformed("it doesn't start as a GGUF file does")
-    if (version := header.number("I")) not in (2, 3):
-        found = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
-        raise WeightsmithError(
-            f"{file.path} is a GGUF file {found}. Little-endian versions 2 and 3 are read."
-        )
+    _check_version(file, header.number("I"))
     tensor_count, key_count = header.numbers("Q", 2)
     if tensor_count > limits.TENSORS:
         raise PastLimit(limits.TENSORS, "tensors")
-    header.spend(key_count)
-    metadata: dict[str, Any] = {}
-    for _ in range(key_count):
-        key = header.name(metadata)
-        metadata[key] = header.values(header.number("I"), 1)[0]
-    entries: dict[str, tuple[tuple[int, ...], int, int]] = {}
-    for _ in range(tensor_count):
-        name, rank = header.name(entries), header.number("I")
-        if rank > limits.DIMENSIONS:
-            raise PastLimit(limits.DIMENSIONS, "dimensions")
-        entries[name] = checked_shape(header.numbers("Q", rank)[::-1]), header.number("I"), header.number("Q")
+    metadata = header.metadata(key_count)
+    infos = header.tensor_infos(tensor_count)
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise Malformed("its general.alignment is not a power of two")
-    start = header.position + -header.position % alignment
+    padding = -header.position % alignment
+    data_start = header.position + padding
     stored = {
-        name: _stored(file, name, shape, code, start + offset)
-        for name, (shape, code, offset) in entries.items()
+        name: _open_tensor(file, name, shape, code, data_start + offset)
+        for name, (shape, code, offset) in infos.items()
     }
-    _require_apart(stored, file.size)
+    _check_data_ranges(stored, file.size)
     return GgufFile(metadata, stored)
 
 
-class _Header:
+def _check_version(file: SourceFile, version: int) -> None:
+    if version in (2, 3):
+        return
+    what = f"of version {version}"
+    if version in (2 << 24, 3 << 24):
+        what = "big-endian"
+    raise WeightsmithError(f"{file.path} is a GGUF file {what}. Little-endian versions 2 and 3 are read.")
+
+
+class _HeaderReader:
+    """Reads a header's fields in order, within the limits, and loads more of the file as it goes."""
+
     def __init__(self, file: SourceFile) -> None:
-        self._file, self._data, self._values = file, b"", 0
+        self._file = file
+        self._data = b""
+        self._values = 0
         self.position = 0
 
+    def metadata(self, count: int) -> dict[str, Any]:
+        self.spend(count)
+        metadata: dict[str, Any] = {}
+        for _ in range(count):
+            key = self.name(metadata)
+            [metadata[key]] = self.values(self.number("I"), 1)
+        return metadata
+
+    def tensor_infos(self, count: int) -> dict[str, tuple[tuple[int, ...], int, int]]:
+        """Each tensor's shape, the code of its type, and its offset in the data."""
+        infos: dict[str, tuple[tuple[int, ...], int, int]] = {}
+        for _ in range(count):
+            name = self.name(infos)
+            rank = self.number("I")
+            if rank > limits.DIMENSIONS:
+                raise PastLimit(limits.DIMENSIONS, "dimensions")
+            # GGUF lists the fastest axis first.
+            shape = checked_shape(self.numbers("Q", rank)[::-1])
+            code = self.number("I")
+            offset = self.number("Q")
+            infos[name] = shape, code, offset
+        return infos
+
     def take(self, length: int) -> bytes:
-        start, self.position = self.position, self.position + length
+        start = self.position
+        self.position += length
         if self.position > len(self._data):
             if self.position > self._file.size:
                 raise Malformed("it ends inside its GGUF header (truncated)")
@@ -119,10 +152,12 @@ class _Header:
         return int(self.numbers(code, 1)[0])
 
     def text(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="backslashreplace")
+        length = int.from_bytes(self.take(8), "little")
+        return self.take(length).decode(errors="backslashreplace")
 
     def name(self, taken: dict[str, Any]) -> str:
-        if len(name := self.text()) > limits.NAME_LENGTH:
+        name = self.text()
+        if len(name) > limits.NAME_LENGTH:
             raise PastLimit(limits.NAME_LENGTH, "characters in a name")
         if name in taken:
             raise Malformed(f"its header has {name!r} twice")
@@ -141,11 +176,15 @@ class _Header:
         return [self.values(self.number("I"), self.number("Q"), depth + 1) for _ in range(count)]
 
 
-def _stored(file: SourceFile, name: str, shape: tuple[int, ...], code: int, start: int) -> Stored:
-    if code in _PLAIN:
-        dtype = DTYPES[_PLAIN[code]]
+def _open_tensor(file: SourceFile, name: str, shape: tuple[int, ...], code: int, start: int) -> GgufTensor:
+    if code in _PLAIN_DTYPES:
+        dtype = DTYPES[_PLAIN_DTYPES[code]]
         data = FileBlob(file, start, math.prod(shape) * dtype.itemsize)
-        return Stored(StoredTensor(dtype, shape, data), dtype.name, data)
+        return GgufTensor(StoredTensor(dtype, shape, data), dtype.name, data)
+    return _open_quantized(file, name, shape, code, start)
+
+
+def _open_quantized(file: SourceFile, name: str, shape: tuple[int, ...], code: int, start: int) -> GgufTensor:
     try:
         import gguf
     except ImportError:
@@ -171,13 +210,16 @@ def _stored(file: SourceFile, name: str, shape: tuple[int, ...], code: int, star
                 ) from None
             yield values.reshape(-1)
 
-    return Stored(StreamTensor(FLOAT32, shape, pieces), type_.name.lower(), data)
+    return GgufTensor(StreamTensor(FLOAT32, shape, pieces), type_.name.lower(), data)
 
 
-def _require_apart(stored: dict[str, Stored], size: int) -> None:
+def _check_data_ranges(stored: dict[str, GgufTensor], size: int) -> None:
+    """Refuse tensors that overlap, or that end after the file's `size`."""
+    ranges = sorted((tensor.data.start, tensor.data.size, name) for name, tensor in stored.items())
     end = 0
-    for start, length, name in sorted((s.data.start, s.data.size, name) for name, s in stored.items()):
+    for start, length, name in ranges:
         if start < end:
             raise Malformed(f"the data of {name!r} overlaps another tensor's")
-        if (end := start + length) > size:
+        end = start + length
+        if end > size:
             raise Malformed(f"the data of {name!r} lies outside its {size:,} bytes, as in a truncated file")

@@ -1,4 +1,4 @@
-"""safetensors files, and the sparse container that is one."""
+"""safetensors files, including our sparse container, which is one."""
 
 import math
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import FileBlob, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.inert import Unreadable
-from weightsmith.checkpoints.json_text import parse_json
-from weightsmith.checkpoints.limits import Malformed, PastLimit
+from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json
 from weightsmith.checkpoints.sparse.decode import decode_sparse, is_sparse
+from weightsmith.checkpoints.tree import Unreadable
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import Tensor
@@ -18,6 +17,7 @@ _DTYPES = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safete
 
 
 def read_safetensors(file: SourceFile) -> Checkpoint:
+    """A checkpoint of the file's tensors. Those of a sparse file are made dense as they are read."""
     path = file.path
     stored, metadata = _stored_tensors(file)
     if not is_sparse(metadata):
@@ -47,7 +47,8 @@ def _stored_tensors(file: SourceFile) -> tuple[dict[str, Tensor | Unreadable], d
 
 def _tensor(name: str, entry: Any, data: FileBlob) -> Tensor | Unreadable:
     try:
-        code, shape = entry["dtype"], checked_shape(entry["shape"])
+        code = entry["dtype"]
+        shape = checked_shape(entry["shape"])
         begin, end = checked_shape(entry["data_offsets"])
         dtype = _DTYPES.get(code)
     except (KeyError, TypeError, ValueError):
@@ -65,7 +66,7 @@ def _tensor(name: str, entry: Any, data: FileBlob) -> Tensor | Unreadable:
 
 
 def _require_exact_cover(header: dict[str, Any], size: int) -> None:
-    """The format has no checksum, so bytes that are spare or used twice are its only sign of damage."""
+    """Refuse bytes that are spare or used twice. Without a checksum, they are the only sign of damage."""
     position = 0
     for (begin, end), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
         if begin != position:

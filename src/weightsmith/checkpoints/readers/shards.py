@@ -11,9 +11,15 @@ from weightsmith.errors import WeightsmithError, listing
 def read_shards(
     index: Path, file_names: dict[str, str], open_shard: Callable[[str], Checkpoint | None]
 ) -> Checkpoint:
-    """The tensors come in the order of `file_names`, the index's. A shard that is missing opens as None."""
+    """Join the shards into one checkpoint, with the tensors in the order of the index's `file_names`.
+
+    `open_shard` returns None for a shard that is missing.
+    """
     paths = {name: index.parent / name for name in dict.fromkeys(file_names.values())}
-    shards = {name: shard for name in paths if (shard := open_shard(name))}
+    shards = {}
+    for name in paths:
+        if shard := open_shard(name):
+            shards[name] = shard
     if missing := [name for name in paths if name not in shards]:
         raise WeightsmithError(
             f"{index} names shards that are missing: {listing(missing)}. Download or copy them too."
@@ -26,7 +32,8 @@ def read_shards(
             raise WeightsmithError(f"{index} puts {name!r} in {file_name}, which lacks it. {remedy}")
         tree[name] = contents[file_name][name]
     for file_name, content in contents.items():
-        if unlisted := [repr(name) for name in content if name not in tree and is_tensor(content[name])]:
+        unlisted = [repr(name) for name in content if name not in tree and is_tensor(content[name])]
+        if unlisted:
             raise WeightsmithError(f"{index} doesn't list {listing(unlisted)} of {file_name}. {remedy}")
     classes = sorted({name for shard in shards.values() for name in shard.classes})
     metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}

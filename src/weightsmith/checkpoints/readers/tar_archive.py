@@ -22,53 +22,23 @@ _LONGEST_HEADER = 1 << 16
 
 def tar_members(file: SourceFile) -> dict[str, SourceFile]:
     """The regular files by name. Links, devices and files with holes are passed over."""
-    members: dict[str, SourceFile] = {}
     with file.open() as stream:
-        headers = _Headers(stream)
         try:
-            with tarfile.open(fileobj=headers, mode="r:") as archive:
-                for count, entry in enumerate(archive):
-                    if count >= limits.MEMBERS:
-                        raise PastLimit(limits.MEMBERS, "files in an archive")
-                    if entry.size < 0 or entry.offset_data + entry.size > file.size:
-                        raise tarfile.ReadError
-                    if entry.isreg() and not entry.issparse():
-                        blob, name = FileBlob(file, entry.offset_data, entry.size), entry.name
-                        members[name] = InnerFile(Path(f"{file.path}/{name}"), entry.size, blob.reader)
-                # tarfile takes a spoiled or missing header for the end, which a block of zeros marks.
-                if archive.offset + tarfile.BLOCKSIZE > file.size or any(
-                    file.read_bytes(archive.offset, tarfile.BLOCKSIZE)
-                ):
-                    raise tarfile.ReadError
+            with tarfile.open(fileobj=_HeaderStream(stream), mode="r:") as archive:
+                members = _regular_files(file, archive)
+                _check_end_marker(file, archive.offset)
         except (tarfile.TarError, ValueError, OverflowError, LookupError, RecursionError):
             raise Malformed("it starts as a tar archive, but is truncated or corrupt") from None
     return members
 
 
-class _Headers(io.RawIOBase):
-    """What tarfile sees. It reads nothing but headers, so all that it reads counts as description."""
-
-    def __init__(self, stream: io.RawIOBase) -> None:
-        self._stream, self._total = stream, 0
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        return self._stream.seek(offset, whence)
-
-    def read(self, size: int = -1, /) -> bytes:
-        self._total += size
-        if not 0 <= size <= _LONGEST_HEADER:
-            raise PastLimit(_LONGEST_HEADER, "bytes for a tar header")
-        if self._total > limits.DESCRIPTION_BYTES:
-            raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of tar headers")
-        return self._stream.read(size) or b""
-
-
 def decompressed(file: SourceFile) -> SourceFile:
-    """A compressed stream has no random access, so its content goes to a temporary file."""
+    """The file's content, in a temporary file, because a compressed stream has no random access."""
     head = file.read_bytes(0, min(file.size, HEAD_BYTES))
-    module = next(name for signature, name in COMPRESSIONS.items() if head.startswith(signature))
+    [module] = [name for signature, name in COMPRESSIONS.items() if head.startswith(signature)]
     # A small file of a small model may well be mostly zeros.
-    most, scratch = max(limits.INFLATION * file.size, 16 * _STEP), Scratch()
+    most = max(limits.INFLATION * file.size, 16 * _STEP)
+    scratch = Scratch()
     with file.open() as stream:
         try:
             with importlib.import_module(module).open(stream) as content:
@@ -81,3 +51,41 @@ def decompressed(file: SourceFile) -> SourceFile:
     if not scratch.size:
         raise Malformed("it is compressed, and empty")
     return InnerFile(file.path, scratch.size, lambda: nullcontext(scratch.read))
+
+
+def _regular_files(file: SourceFile, archive: tarfile.TarFile) -> dict[str, SourceFile]:
+    members: dict[str, SourceFile] = {}
+    for count, entry in enumerate(archive):
+        if count >= limits.MEMBERS:
+            raise PastLimit(limits.MEMBERS, "files in an archive")
+        if entry.size < 0 or entry.offset_data + entry.size > file.size:
+            raise tarfile.ReadError
+        if entry.isreg() and not entry.issparse():
+            blob = FileBlob(file, entry.offset_data, entry.size)
+            members[entry.name] = InnerFile(Path(f"{file.path}/{entry.name}"), entry.size, blob.reader)
+    return members
+
+
+def _check_end_marker(file: SourceFile, offset: int) -> None:
+    """Require the closing block of zeros. tarfile also takes a corrupt or missing header for the end."""
+    if offset + tarfile.BLOCKSIZE > file.size or any(file.read_bytes(offset, tarfile.BLOCKSIZE)):
+        raise tarfile.ReadError
+
+
+class _HeaderStream(io.RawIOBase):
+    """The stream that tarfile reads. It reads only headers, so all of it is held to their limits."""
+
+    def __init__(self, stream: io.RawIOBase) -> None:
+        self._stream = stream
+        self._total = 0
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int = -1, /) -> bytes:
+        self._total += size
+        if not 0 <= size <= _LONGEST_HEADER:
+            raise PastLimit(_LONGEST_HEADER, "bytes for a tar header")
+        if self._total > limits.DESCRIPTION_BYTES:
+            raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of tar headers")
+        return self._stream.read(size) or b""

@@ -1,4 +1,8 @@
-"""Zip archives whose members are read lazily, from any thread, with their CRCs checked."""
+"""Zip archives whose members are read lazily, from any thread, with their CRCs checked.
+
+The directory is parsed here because zipfile takes several times the time and memory for each member, and
+torch makes a member for each tensor.
+"""
 
 import itertools
 import struct
@@ -13,40 +17,65 @@ from zlib_ng import zlib_ng
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import Blob, ReadAt, Scratch, SourceFile
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
-from weightsmith.checkpoints.readers.zip_directory import UTF8_FLAG, Row, directory
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Array, rechunk
 
+# The zip format's records, without the fields that aren't needed. At the end of the file are the end record
+# and, before it, zip64's locator and end record. The directory has a central header for each member, with
+# any extra fields, and a local header precedes the member's data.
+_END = struct.Struct("<4s6xHIIH")
+_LOCATOR64 = struct.Struct("<4s16x")
+_END64 = struct.Struct("<4s28x3Q")
+_CENTRAL = struct.Struct("<4s4x2H4x3I3H8xI")
+_FIELD = struct.Struct("<2H")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_STORED, _DEFLATED = 0, 8
+_LONGEST_COMMENT = 0xFFFF
+# In a 32-bit field, this says that the value is in a zip64 record.
+_SEE_ZIP64 = 0xFFFF_FFFF
+_ENCRYPTED_FLAG = 0x1
+_UTF8_FLAG = 0x800
+# The compression methods that are read.
+_STORED = 0
+_DEFLATED = 8
 _STEP = 1 << 20
 _LONGEST_NPY_HEADER = 256
 
+# A member's name, flags, method, CRC, packed size and size, and where in the file its local header is.
+# A named tuple would be slower to make.
+_Row = tuple[str, int, int, int, int, int, int]
+
 
 class Archive:
-    """A zip file's members by name, less the litter that macOS adds when it zips a folder."""
+    """A zip file's members by name, without folders and the __MACOSX files that macOS adds."""
 
     def __init__(self, file: SourceFile, start: int = 0, size: int | None = None) -> None:
         """`start` and `size` place an archive that is only a part of its file."""
         self.file = file
-        shared = _Shared(file)
-        self.members: dict[str, Member] = {}
-        for row in directory(file, start, file.size if size is None else size):
+        shared = _ArchiveState(file)
+        self.members: dict[str, ZipMember] = {}
+        if size is None:
+            size = file.size
+        for row in _read_directory(file, start, size):
             name = row[0].replace("\\", "/")
             if name in self.members:
                 raise Malformed(f"it has two members named {name!r}")
-            if not name.endswith("/") and not name.startswith("__MACOSX/"):
-                self.members[name] = (_StoredMember if row[2] == _STORED else _DeflatedMember)(shared, row)
+            if name.endswith("/") or name.startswith("__MACOSX/"):
+                continue
+            method = row[2]
+            if method == _STORED:
+                self.members[name] = _StoredMember(shared, row)
+            else:
+                self.members[name] = _DeflatedMember(shared, row)
 
     def description(self, name: str) -> bytes:
-        """All of a member that describes the others, such as the pickle."""
+        """Read a whole member that describes the others, such as the pickle, within the limit for those."""
         member = self.members[name]
         if member.size > limits.DESCRIPTION_BYTES:
             raise PastLimit(limits.DESCRIPTION_BYTES, f"bytes for {name.rpartition('/')[2]!r}")
         return member.read_bytes(0, member.size)
 
 
-class _Shared:
+class _ArchiveState:
     """What the members of one archive have in common."""
 
     def __init__(self, file: SourceFile) -> None:
@@ -56,43 +85,53 @@ class _Shared:
         self.preparing = threading.Lock()
 
 
-class Member(Blob):
+class ZipMember(Blob):
+    """One file in a zip archive. Its local header is not read until its data is."""
+
     __slots__ = ("_crc", "_flags", "_header", "_name", "_packed_size", "_shared")
 
-    def __init__(self, shared: _Shared, row: Row) -> None:
+    def __init__(self, shared: _ArchiveState, row: _Row) -> None:
         self._name, self._flags, method, self._crc, self._packed_size, self.size, self._header = row
-        self._shared, self.file = shared, shared.file
-        if self._flags & 1 or method not in (_STORED, _DEFLATED):
-            how = "encrypted" if self._flags & 1 else "compressed by a method other than deflate"
-            raise WeightsmithError(f"{shared.file.path} is {how}. Unpack it, and zip it again plainly.")
+        self._shared = shared
+        self.file = shared.file
+        if self._flags & _ENCRYPTED_FLAG:
+            raise self._unsupported("encrypted")
+        if method == _STORED:
+            is_possible_size = self.size == self._packed_size
+        elif method == _DEFLATED:
+            is_possible_size = self.size <= self._packed_size * limits.INFLATION
+        else:
+            raise self._unsupported("compressed by a method other than deflate")
         if not 0 <= self._header <= shared.file.size - self._packed_size:
             raise Malformed(f"its member {self._name!r} lies outside the file")
-        stored = method == _STORED
-        if self.size != self._packed_size if stored else self.size > self._packed_size * limits.INFLATION:
+        if not is_possible_size:
             raise Malformed(f"its member {self._name!r} has an impossible size")
 
     def head(self, length: int) -> bytes:
         """The first bytes, without reading on for the CRC's sake."""
-        return b"".join(piece.data for piece in itertools.islice(self._whole(length), 1))
+        return b"".join(piece.data for piece in itertools.islice(self._stream_all(length), 1))
 
     def pieces(self, start: int, length: int, step: int) -> Iterator[Array]:
         if length == self.size:
-            return self._whole(step)
-        # An array after its .npy header. The CRC can be checked on the way.
+            return self._stream_all(step)
+        # This is an array after its .npy header, so the CRC can be checked while it streams.
         if start + length == self.size and start <= _LONGEST_NPY_HEADER < length:
             return rechunk(self._tail(start), step)
         return super().pieces(start, length, step)
 
     def _tail(self, start: int) -> Iterator[Array]:
-        pieces = self._whole(_STEP)
+        pieces = self._stream_all(_STEP)
         yield next(pieces)[start:]
         yield from pieces
 
     @abstractmethod
-    def _whole(self, step: int) -> Iterator[Array]: ...
+    def _stream_all(self, step: int) -> Iterator[Array]:
+        """All the member's bytes, in arrays of `step`. A wrong CRC is raised before the last one."""
 
     def _data_start(self) -> int:
-        name = self._name.encode("utf-8" if self._name.isascii() or self._flags & UTF8_FLAG else "cp437")
+        """Where in the file the data starts, after a local header that must agree with the directory."""
+        encoding = "utf-8" if self._name.isascii() or self._flags & _UTF8_FLAG else "cp437"
+        name = self._name.encode(encoding)
         header = self.file.read_bytes(self._header, _LOCAL_HEADER.size + len(name))
         signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if signature != b"PK\x03\x04" or name_length != len(name) or not header.endswith(name):
@@ -104,14 +143,19 @@ class Member(Blob):
         if crc != self._crc and self._crc:
             raise self._corrupt("fails its CRC check")
 
+    def _unsupported(self, how: str) -> WeightsmithError:
+        return WeightsmithError(f"{self.file.path} is {how}. Unpack it, and zip it again plainly.")
+
     def _corrupt(self, how: str) -> WeightsmithError:
         return refusal(self.file.path, f"its member {self._name!r} is corrupt: it {how}")
 
 
-class _StoredMember(Member):
+class _StoredMember(ZipMember):
+    """A member that is not compressed. Once its CRC has been checked, any part of it is read directly."""
+
     __slots__ = ("_verified",)
 
-    def __init__(self, shared: _Shared, row: Row) -> None:
+    def __init__(self, shared: _ArchiveState, row: _Row) -> None:
         super().__init__(shared, row)
         self._verified = False
 
@@ -124,10 +168,12 @@ class _StoredMember(Member):
         self._check(zlib_ng.crc32(data))
         return data
 
-    def _whole(self, step: int) -> Iterator[Array]:
-        crc, left = 0, self.size
+    def _stream_all(self, step: int) -> Iterator[Array]:
+        crc = 0
+        left = self.size
         for piece in self.file.pieces(self._data_start(), left, step):
-            crc, left = zlib_ng.crc32(piece.data, crc), left - piece.size
+            crc = zlib_ng.crc32(piece.data, crc)
+            left -= piece.size
             if not left:
                 self._check(crc)
                 self._verified = True
@@ -136,30 +182,41 @@ class _StoredMember(Member):
     @contextmanager
     def reader(self) -> Iterator[ReadAt]:
         if not self._verified:
-            with self._shared.preparing:
-                for _ in () if self._verified else self._whole(_STEP):
-                    pass
+            self._verify()
         file = self.file
         with file.open() as stream:
             start = self._data_start()
             yield lambda at, length: file.read(stream, start + at, length)
 
+    def _verify(self) -> None:
+        with self._shared.preparing:
+            # Another thread may have done it while this one waited.
+            if self._verified:
+                return
+            for _ in self._stream_all(_STEP):
+                pass
 
-class _DeflatedMember(Member):
+
+class _DeflatedMember(ZipMember):
+    """A compressed member. For random access it is inflated once, into the archive's temporary file."""
+
     __slots__ = ("_inflated_at",)
 
-    def __init__(self, shared: _Shared, row: Row) -> None:
+    def __init__(self, shared: _ArchiveState, row: _Row) -> None:
         super().__init__(shared, row)
         self._inflated_at: int | None = None
 
-    def _whole(self, step: int) -> Iterator[Array]:
-        file, crc = self.file, 0
+    def _stream_all(self, step: int) -> Iterator[Array]:
+        file = self.file
+        crc = 0
+        # Negative window bits mean a raw stream, without zlib's header.
         inflater = zlib_ng.decompressobj(-15)
         with file.open() as stream:
             position = self._data_start()
             end = position + self._packed_size
             for at in range(0, self.size, step):
-                wanted, piece = min(step, self.size - at), b""
+                wanted = min(step, self.size - at)
+                piece = b""
                 while len(piece) < wanted:
                     packed = inflater.unconsumed_tail
                     if not packed:
@@ -184,8 +241,82 @@ class _DeflatedMember(Member):
         with self._shared.preparing:
             if self._inflated_at is None:
                 end = inflated.size
-                for piece in self._whole(_STEP):
+                for piece in self._stream_all(_STEP):
                     inflated.append(piece)
                 self._inflated_at = end
             start = self._inflated_at
         yield lambda at, length: inflated.read(start + at, length)
+
+
+def _read_directory(file: SourceFile, start: int, size: int) -> Iterator[_Row]:
+    """The members of the archive that takes up this part of the file."""
+    try:
+        count, data, origin = _find_directory(file, start, start + size)
+        at = 0
+        while at < len(data):
+            signature, flags, method, crc, packed, unpacked, name_size, extra_size, comment_size, header = (
+                _CENTRAL.unpack_from(data, at)
+            )
+            if signature != b"PK\1\2":
+                raise ValueError
+            extra_start = at + _CENTRAL.size + name_size
+            raw_name = data[extra_start - name_size : extra_start]
+            if _SEE_ZIP64 in (unpacked, packed, header):
+                extra = data[extra_start : extra_start + extra_size]
+                unpacked, packed, header = _zip64_values(extra, unpacked, packed, header)
+            encoding = "utf-8" if flags & _UTF8_FLAG or raw_name.isascii() else "cp437"
+            yield raw_name.decode(encoding), flags, method, crc, packed, unpacked, origin + header
+            at = extra_start + extra_size + comment_size
+            count -= 1
+    except (ValueError, IndexError, struct.error):
+        raise Malformed(
+            "it starts as a zip archive, but the directory at its end is missing or corrupt, "
+            "as in a truncated file"
+        ) from None
+    # A corrupt length can hide members. Writers without zip64 give only the last 16 bits of their number.
+    if count & 0xFFFF:
+        raise Malformed("its zip directory is corrupt")
+
+
+def _find_directory(file: SourceFile, start: int, end: int) -> tuple[int, bytes, int]:
+    """The declared number of members, the directory's bytes, and the place that its offsets count from."""
+    tail_start = max(end - _END64.size - _LOCATOR64.size - _END.size - _LONGEST_COMMENT, start)
+    tail = file.read_bytes(tail_start, end - tail_start)
+    at = tail.rindex(b"PK\5\6", 0, len(tail) - _END.size + 4)
+    _, count, length, offset, _ = _END.unpack_from(tail, at)
+    record = at - _LOCATOR64.size - _END64.size
+    if record >= 0 and tail.startswith(b"PK\6\7", at - _LOCATOR64.size):
+        signature, count, length, offset = _END64.unpack_from(tail, record)
+        if signature != b"PK\6\6":
+            raise ValueError
+        at = record
+    first = tail_start + at - length
+    if first < start:
+        raise ValueError
+    if length > limits.DESCRIPTION_BYTES:
+        raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of zip directory")
+    data = file.read_bytes(first, length)
+    # The members are counted here, before an object is made for each.
+    signatures = data.count(b"PK\1\2")
+    if signatures > limits.TENSORS + 100:
+        raise PastLimit(limits.TENSORS, "tensors")
+    if count == 0xFFFF:
+        # The field is full, so the real number may be larger.
+        count = signatures
+    return count, data, first - offset
+
+
+def _zip64_values(extra: bytes, *values: int) -> list[int]:
+    """Replace each value that didn't fit in 32 bits. Those follow each other in an extra field of kind 1."""
+    at = 0
+    kind, length = _FIELD.unpack_from(extra)
+    while kind != 1:
+        at += _FIELD.size + length
+        kind, length = _FIELD.unpack_from(extra, at)
+    wide = list(struct.unpack_from(f"<{length // 8}Q", extra, at + _FIELD.size))
+    result = []
+    for value in values:
+        if value == _SEE_ZIP64:
+            value = wide.pop(0)
+        result.append(value)
+    return result

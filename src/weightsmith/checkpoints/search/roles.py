@@ -3,19 +3,15 @@
 import re
 from typing import Any, Literal
 
-from weightsmith.checkpoints.inert import Inert
+from weightsmith.checkpoints.tree import Inert
 from weightsmith.tensors.tensor import Tensor
 
 Role = Literal["weights", "ema", "mask", "optimizer", "other"]
 
 
-def _word(words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])(?:{words})(?![a-z])", re.IGNORECASE)
-
-
 _EMA = re.compile(r"(?<![a-zA-Z])(?:ema|swa)(?![a-z])|(?<![A-Z])(?:EMA|Ema|SWA)(?![a-z])|^averaged?_model")
 _MASK = re.compile(r"(?:(?:prun(?:e|ing)|weights?|sparsity|current|model)_)?masks?(?:_dict|_state_dict)?")
-_OPTIMIZER = _word("optimi[sz]ers?|optims?")
+_OPTIMIZER = re.compile(r"(?<![a-z])(?:optimi[sz]ers?|optims?)(?![a-z])", re.IGNORECASE)
 _BOOKKEEPING = re.compile(
     r"(?:\w*_)?(?:schedulers?|scaler|rng|random_states?|criterion|loss(?:es)?|metrics|history)"
     r"(?:_states?|_state_dict)?|loops|callbacks|(?:datamodule_)?hyper_parameters|hparams|args|cfg|config|meta"
@@ -24,17 +20,28 @@ _BOOKKEEPING = re.compile(
 
 
 def role_of(key: str, value: Any) -> Role:
-    """`weights` stands for anything that may be or hold them."""
+    """Guess an entry's role. `weights` stands for anything that may be weights or hold them."""
     if is_optimizer(value) or (_OPTIMIZER.search(key) and not _is_layer(value)):
         return "optimizer"
     if is_ema(key):
         return "ema"
     if _MASK.fullmatch(key.lower()):
         return "mask"
-    return "other" if _BOOKKEEPING.fullmatch(key.lower()) else "weights"
+    if _BOOKKEEPING.fullmatch(key.lower()):
+        return "other"
+    return "weights"
+
+
+def role_within(parent_role: Role, key: str, value: Any) -> Role:
+    """The role of a nested entry, which is its parent's unless its own key or form suggests another."""
+    role = role_of(key, value)
+    if role == "weights":
+        return parent_role
+    return role
 
 
 def is_ema(key: str) -> bool:
+    """Whether a key names averaged weights, as `ema`, `model_ema` and `swa_model` do."""
     return bool(_EMA.search(key))
 
 
@@ -44,12 +51,13 @@ def may_be_ema(name: str) -> bool:
     return "ema" in lower or "swa" in lower or "average" in lower
 
 
+def is_optimizer(value: Any) -> bool:
+    """Whether this is an optimizer's state dict, or a whole pickled optimizer."""
+    if isinstance(value, Inert):
+        value = value.attributes
+    return isinstance(value, dict) and "param_groups" in value and "state" in value
+
+
 def _is_layer(value: Any) -> bool:
     """A part of the model can have a name like `optim_head`. It still holds a `weight` of its own."""
     return isinstance(value, dict) and isinstance(value.get("weight"), Tensor)
-
-
-def is_optimizer(value: Any) -> bool:
-    """An optimizer's state dict, or a whole pickled optimizer."""
-    entries = value.attributes if isinstance(value, Inert) else value
-    return isinstance(entries, dict) and "param_groups" in entries and "state" in entries

@@ -1,13 +1,12 @@
-"""The flat state dict that a part of the tree stands for."""
+"""Turns a part of a checkpoint's tree into the flat state dict that it stands for."""
 
 from collections.abc import Collection
 from typing import Any
 
 from weightsmith.checkpoints import limits
-from weightsmith.checkpoints.inert import Inert
 from weightsmith.checkpoints.limits import Malformed, PastLimit
 from weightsmith.checkpoints.search.roles import role_of
-from weightsmith.checkpoints.tree import children, holds_tensors, is_module, is_tensor, joined
+from weightsmith.checkpoints.tree import Inert, children, holds_tensors, is_module, is_tensor, joined
 
 _EMA_PREFIX = "model_ema."
 
@@ -18,11 +17,15 @@ def is_extra(key: str) -> bool:
 
 
 def belongs_to_weights(key: str, value: Any) -> bool:
+    """Whether an entry is part of a state dict, and not the training loop's, such as `epoch`."""
     return is_tensor(value) or is_extra(key) or "." in key
 
 
 class Flattener:
-    """Counts its work over all calls: a few shared dicts can stand for billions of names."""
+    """Makes flat state dicts, leaving out the places in `skipped`.
+
+    It counts its work over all calls, because a few shared dicts can stand for billions of names.
+    """
 
     def __init__(self, skipped: Collection[str] = ()) -> None:
         self._skipped = skipped
@@ -32,38 +35,40 @@ class Flattener:
         """Tensors and extras by name. Nested dicts and modules contribute dotted names."""
         if is_tensor(node):
             return {place.rpartition("/")[2] or "tensor": node}
-        found: dict[str, Any] = {}
-        self._add(found, node, "", place, 0)
-        return found
+        flat: dict[str, Any] = {}
+        self._add(flat, node, "", place, 0)
+        return flat
 
     def spend(self, count: int) -> None:
+        """Count `count` entries as visited, and raise PastLimit once there are too many."""
         self._allowance -= count
         if self._allowance < 0:
             raise PastLimit(limits.TENSORS, "tensors")
 
-    def _add(self, found: dict[str, Any], node: Any, prefix: str, place: str, depth: int) -> None:
+    def _add(self, flat: dict[str, Any], node: Any, prefix: str, place: str, depth: int) -> None:
         if depth > limits.NESTING:
             raise PastLimit(limits.NESTING, "levels of nesting")
-        inside = children(node)
-        self.spend(len(inside) + 1)
-        module = is_module(node)
-        transient = _transient_buffers(node) if module else ()
-        is_state_dict = not depth and any(map(is_tensor, inside.values()))
-        for key, value in inside.items():
+        entries = children(node)
+        self.spend(len(entries) + 1)
+        in_module = is_module(node)
+        unsaved = _non_persistent_buffers(node) if in_module else ()
+        # Plain values are kept only where they stand directly beside the tensors.
+        is_state_dict = depth == 0 and any(map(is_tensor, entries.values()))
+        for key, value in entries.items():
             name = joined(prefix, ".", key)
-            if key in transient or (self._skipped and joined(place, "/", key) in self._skipped):
+            if key in unsaved or (self._skipped and joined(place, "/", key) in self._skipped):
                 continue
             if is_tensor(value) or is_extra(key):
-                if name in found:
+                if name in flat:
                     raise Malformed(f"two of its tensors would be named {name!r}")
-                found[name] = value
-            elif module:
-                self._add(found, value, name, joined(place, "/", key), depth + 1)
+                flat[name] = value
+            elif in_module:
+                self._add(flat, value, name, joined(place, "/", key), depth + 1)
             elif not self._holds_tensors(value):
                 if is_state_dict:
-                    found[name] = value
+                    flat[name] = value
             elif role_of(key, value) != "optimizer":
-                self._add(found, value, name, joined(place, "/", key), depth + 1)
+                self._add(flat, value, name, joined(place, "/", key), depth + 1)
 
     def _holds_tensors(self, value: Any) -> bool:
         seen: set[int] = set()
@@ -72,15 +77,11 @@ class Flattener:
         return holds
 
 
-def _transient_buffers(module: Inert) -> Collection[str]:
-    names = children(module.attributes.get("_non_persistent_buffers_set")).values()
-    return {name for name in names if isinstance(name, str) and name in module.attributes["_buffers"]}
-
-
 def inner_ema_variants(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Stable Diffusion keeps the average of `model.a.b` in the same dict, as `model_ema.ab`.
+    """Split a state dict that has its EMA weights inside. The result is empty for any other.
 
-    Gives the dict without the averages, and with them in their weights' places; nothing for other dicts.
+    Stable Diffusion keeps the average of `model.a.b` in the same dict, as `model_ema.ab`. The variant
+    `no_ema` is the dict without the averages, and `model_ema` has them in place of the raw weights.
     """
     if not any(name.startswith(_EMA_PREFIX) for name in entries):
         return {}
@@ -92,4 +93,11 @@ def inner_ema_variants(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:
             for spelling in (inner.replace(".", ""), inner, f"module.{inner}"):
                 if _EMA_PREFIX + spelling in entries:
                     averaged[name] = entries[_EMA_PREFIX + spelling]
-    return {"no_ema": raw, "model_ema": raw | averaged} if averaged else {}
+    if not averaged:
+        return {}
+    return {"no_ema": raw, "model_ema": raw | averaged}
+
+
+def _non_persistent_buffers(module: Inert) -> Collection[str]:
+    names = children(module.attributes.get("_non_persistent_buffers_set")).values()
+    return {name for name in names if isinstance(name, str) and name in module.attributes["_buffers"]}

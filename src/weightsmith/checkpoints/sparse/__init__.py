@@ -1,1 +1,4 @@
-"""Our sparse container. See docs/formats/sparse.md."""
+"""Our sparse container. See docs/formats/sparse.md.
+
+`layout` defines the header and each encoding's parts. `encode` makes those parts, and `decode` reads them.
+"""

@@ -30,12 +30,15 @@ class TensorLayout(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
 
 
 def part_name(name: str, part: str) -> str:
+    """The name under which the file stores one part of an encoded tensor."""
     return f"{name}:{part}"
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns that CSR sees: the first axis by the rest, or one row for a vector."""
-    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+    if len(shape) > 1:
+        return shape[0], math.prod(shape[1:])
+    return 1, math.prod(shape)
 
 
 def plane_length(size: int) -> int:
@@ -55,4 +58,8 @@ def index_parts(encoding: Encoding, shape: tuple[int, ...], count: int) -> dict[
 
 
 def _narrowest(largest: int) -> DType:
-    return next(DTYPES[f"uint{width}"] for width in (8, 16, 32, 64) if largest < 1 << width)
+    """The smallest unsigned dtype that holds `largest`."""
+    for width in (8, 16, 32):
+        if largest < 1 << width:
+            return DTYPES[f"uint{width}"]
+    return DTYPES["uint64"]

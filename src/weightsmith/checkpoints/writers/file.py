@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Self
 
 _BUFFER_BYTES = 64 << 10
+# The disk is told to start writing after this many bytes.
 _WRITE_BACK_BYTES = 8 << 20
-# On closing, for the formats that write hundreds of small files.
+# On closing, fewer are enough. That helps the formats that write hundreds of small files.
 _LAST_WRITE_BACK_BYTES = 64 << 10
 _SYNC_FILE_RANGE_WRITE = 2
 
@@ -38,6 +39,7 @@ class PreallocatedFile:
                 self._write_back()
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
+        """Write `data` at `offset`, from any thread."""
         with self._lock:
             # A seek would flush the buffer, in which small neighbours become one write.
             if offset != self._position:
@@ -57,7 +59,9 @@ class PreallocatedFile:
 @cache
 def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
     """Linux's call to start writing a file's pages without waiting for them."""
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+    function = None
+    if sys.platform == "linux":
+        function = getattr(ctypes.CDLL(None), "sync_file_range", None)
     if function is not None:
         function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
     return function

@@ -18,7 +18,7 @@ _METADATA = "__metadata__"
 def write_safetensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], threads: int | None = None
 ) -> None:
-    """The format has no ties, so each name of a tied tensor gets a copy; the tensor is still read once."""
+    """Write the tensors. The format has no ties, so a tied tensor is read once and written for each name."""
     starts: dict[str, int] = {}
     copies: dict[Tensor, list[int]] = {}
     end = 0
@@ -27,7 +27,8 @@ def write_safetensors(
         starts[name] = end
         copies.setdefault(tensor, []).append(end)
         end += tensor.nbytes
-    header, distinct = _header(tensors, starts, metadata), list(copies)
+    header = _header(tensors, starts, metadata)
+    distinct = list(copies)
 
     with PreallocatedFile(path) as file:
 
@@ -43,7 +44,10 @@ def write_safetensors(
 
 
 def _header(tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
+    """The header's length, then its JSON, padded to a multiple of eight bytes."""
+    entries: dict[str, Any] = {}
+    if metadata:
+        entries[_METADATA] = dict(sorted(metadata.items()))
     for name, tensor in tensors.items():
         if name == _METADATA:
             raise WeightsmithError(f"safetensors reserves the name '{name}'. Rename or drop that tensor.")

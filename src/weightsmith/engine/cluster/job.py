@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -11,136 +10,159 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from weightsmith.background import in_background
-from weightsmith.engine.cache.cache import blob_name
+from weightsmith.engine.cache import blob_name
 from weightsmith.engine.cluster.messages import (
+    MIRROR,
     PROGRESS_TOPIC,
-    SITE,
     Built,
+    ClusterReply,
     Corrupt,
-    Failed,
     Lost,
     Parcel,
-    Reply,
+    RemoteFailure,
+    RemoteResult,
     Unfit,
-    moved,
+    map_paths,
 )
-from weightsmith.engine.cluster.sandbox import CorruptInputError, Site, Sites
+from weightsmith.engine.cluster.sandbox import CorruptInputError, Sandbox, SandboxPool
 from weightsmith.engine.entry import OutputFile
-from weightsmith.engine.facts import WITHOUT, Facts, kind_of
-from weightsmith.engine.failures import failure_message
 from weightsmith.engine.publish.manifest import describe_files
+from weightsmith.engine.results import failure_message
 from weightsmith.engine.run.execute import JobRequest
-from weightsmith.engine.run.workers import JobFailedError
+from weightsmith.engine.run.messages import failure_cause
+from weightsmith.engine.run.process import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
-from weightsmith.processes import describe_exit
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import files_under
-from weightsmith.storage.remote_store import open_shared_store
+from weightsmith.storage.remote.store import open_shared_store
 from weightsmith.storage.secrets import Secrets
 from weightsmith.storage.store import FolderStore, Store
 from weightsmith.storage.urls import public_url
-from weightsmith.tensors.parallel import usable_cores
+from weightsmith.threads import in_background, usable_cores
+from weightsmith.tracking.facts import WITHOUT, Facts, kind_of
 
-_LOG_BYTES = 1 << 20
-_WATCH_SECONDS = 0.5
+_MAX_LOG_BYTES = 1 << 20
+_CANCEL_POLL_SECONDS = 0.5
 
-_sites = Sites()
+_sandboxes = SandboxPool()
 
 
 def run_parcel(packed: bytes) -> bytes:
-    """The function that Dask runs. Bytes go in and out, so that Dask takes nothing in them for a task."""
+    """The function that Dask runs: an encoded `Parcel` in, an encoded `ClusterReply` out.
+
+    They travel as bytes, so that Dask mistakes nothing in them for a task.
+    """
     from distributed import get_worker
 
-    worker, parcel = get_worker(), msgspec.msgpack.decode(packed, type=Parcel)
+    worker = get_worker()
+    parcel = msgspec.msgpack.decode(packed, type=Parcel)
 
     def progress(stage: str) -> None:
         worker.log_event(PROGRESS_TOPIC, [parcel.id, stage])
 
-    jobs = worker.state.nthreads
-    with _sites.taken(parcel.site, Path(worker.local_directory), jobs) as site:
-        request = moved(parcel.request, lambda site_path: str(site.top / site_path))
-        request = replace(request, log=str(site.log), threads=max(usable_cores() // jobs, 1))
+    parallel_jobs = worker.state.nthreads
+    with _sandboxes.acquire(parcel.sandbox_key, Path(worker.local_directory), parallel_jobs) as sandbox:
+        request = map_paths(parcel.request, lambda mirror_path: str(sandbox.top / mirror_path))
+        request = replace(request, log=str(sandbox.log), threads=max(usable_cores() // parallel_jobs, 1))
+        result: RemoteResult
         try:
-            with _ended_when_unwanted(worker, site):
-                result = _run(parcel, request, site, progress)
+            with _kill_when_cancelled(worker, sandbox):
+                result = _run(parcel, request, sandbox, progress)
         except CorruptInputError as error:
-            result = Corrupt(str(error))
+            result = Corrupt(error.mirror_path)
         except Exception as error:
-            message = _as_at_home(failure_message(error), site)
-            found = _by_site_path(error.found, request, site) if isinstance(error, JobFailedError) else {}
-            result = Lost() if describe_exit(-signal.SIGTERM) in message else Failed(message, found)
+            result = _failure_result(error, request, sandbox)
         finally:
             discard(Path(request.staging))
-        log = _as_at_home(_take_log(site.log), site)
-    return msgspec.msgpack.encode(Reply(worker.address, result, log))
+        log = _with_original_paths(_take_log(sandbox.log), sandbox)
+    return msgspec.msgpack.encode(ClusterReply(worker.address, result, log))
 
 
-def _ended_when_unwanted(worker: Any, site: Site) -> contextlib.AbstractContextManager[None]:
-    """Dask can't stop a thread, so after a Ctrl-C the job would hold the worker to its end."""
+def _kill_when_cancelled(worker: Any, sandbox: Sandbox) -> contextlib.AbstractContextManager[None]:
+    """End the job's process if its task is cancelled, as after Ctrl-C. Dask itself can't stop a thread."""
     task = worker.state.tasks.get(worker.get_current_task())
 
     def watch(finished: threading.Event) -> None:
-        while not finished.wait(_WATCH_SECONDS):
+        while not finished.wait(_CANCEL_POLL_SECONDS):
             if task and task.state == "cancelled":
-                site.workers.close()
+                sandbox.workers.close()
 
     return in_background(watch)
 
 
 def _run(
-    parcel: Parcel, request: JobRequest, site: Site, progress: Callable[[str], None]
-) -> Built | Failed | Unfit | Corrupt | Lost:
+    parcel: Parcel, request: JobRequest, sandbox: Sandbox, progress: Callable[[str], None]
+) -> Built | Unfit:
     progress("fetching the inputs")
     try:
-        store = open_shared_store(parcel.store, site.top)
+        store = open_shared_store(parcel.store, sandbox.top)
         if isinstance(store, FolderStore) and not store.folder.is_dir():
             raise OSError("there is no such folder")
-        site.lay_out(parcel, store)
+        sandbox.prepare(parcel, store)
     except OSError as error:
         return Unfit(f"it can't fetch from {public_url(parcel.store)}: {error.strerror or error}")
-    if reason := _foreign_file(parcel, request):
+    if reason := _unsent_file_mismatch(parcel, request):
         return Unfit(reason)
+
     progress("starting a worker")
-    output = site.workers.run(request, progress)
+    output = sandbox.workers.run(request, progress)
     output = replace(
         output,
-        build_found=_by_site_path(output.build_found, request, site),
-        check_found=_by_site_path(output.check_found, request, site),
+        build_found=_portable_facts(output.build_found, request, sandbox),
+        check_found=_portable_facts(output.check_found, request, sandbox),
     )
     if request.details is not None:
+        # Only the checks ran, so there are no new files.
         return Built(output, [])
-    secrets, staging = Secrets(request.plan.job), Path(request.staging)
-    if any(secrets.are_in(staging / name) for name in files_under(staging)):
-        raise WeightsmithError(
-            "its files hold a credential, and would come back through the shared cache. Leave that out of "
-            "them, or build it here with project.cluster.address=null."
-        )
+
+    _refuse_credentials(request)
     progress("sending the result")
     try:
-        return Built(output, _send(staging, store, parcel.overwrite))
+        return Built(output, _upload_result(Path(request.staging), store, parcel.overwrite))
     except OSError as error:
         return Unfit(f"it can't write to {public_url(parcel.store)}: {error.strerror or error}")
 
 
-def _foreign_file(parcel: Parcel, request: JobRequest) -> str:
-    """Says which of the files that don't travel is not the one that the build's records will name."""
-    for path, digest in parcel.in_place.items():
+def _failure_result(error: Exception, request: JobRequest, sandbox: Sandbox) -> RemoteFailure | Lost:
+    if isinstance(error, JobFailedError):
+        cause = error.cause
+        found = _portable_facts(error.found, request, sandbox)
+    else:
+        cause = failure_cause(error)
+        found = {}
+    if cause == "terminated":
+        return Lost()
+    return RemoteFailure(_with_original_paths(failure_message(error), sandbox), found, cause)
+
+
+def _unsent_file_mismatch(parcel: Parcel, request: JobRequest) -> str:
+    """Describe a file that was not sent and whose copy on this worker differs; empty if all are the same."""
+    for path, digest in parcel.absolute_files.items():
         if not os.path.isfile(path) or digest_file(Path(path)) != digest:
             return f"its {path} is missing or differs. Name the file by a relative path, and it is sent"
     try:
         implied = format_of(request.plan.job).implied_files(Path(request.root))
     except WeightsmithError as error:
         return str(error)
-    for name, digest in parcel.implied.items():
+    for name, digest in parcel.implied_files.items():
         if name not in implied or digest_file(implied[name]) != digest:
             return f"{name} differs from this machine's"
     return ""
 
 
-def _send(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
+def _refuse_credentials(request: JobRequest) -> None:
+    secrets = Secrets(request.plan.job)
+    staging = Path(request.staging)
+    if any(secrets.are_in(staging / name) for name in files_under(staging)):
+        raise WeightsmithError(
+            "its files hold a credential, and would come back through the shared cache. Leave that out of "
+            "them, or build it here with project.cluster.address=null."
+        )
+
+
+def _upload_result(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
     files = describe_files(staging)
     for file in files:
         if overwrite or store.size(blob_name(file)) != file.size:
@@ -148,28 +170,35 @@ def _send(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
     return files
 
 
-def _by_site_path(found: Facts, request: JobRequest, site: Site) -> Facts:
-    """Relative names hold at home too, as long as they stay inside the mirror of its folders."""
-
-    def renamed(key: str) -> str:
-        kind, _, name = key.partition(":")
-        if kind_of(key).is_path and name.startswith("../"):
-            first, marker, rest = name.partition(WITHOUT)
-            path = Path(os.path.abspath(os.path.join(request.root, first)))
-            return key if path.is_relative_to(site.top) else f"{kind}:{path.as_posix()}{marker}{rest}"
-        return key.replace(f":{site.top.as_posix()}/", f":{SITE}/", 1)
-
-    return {renamed(key): value for key, value in found.items()}
+def _portable_facts(found: Facts, request: JobRequest, sandbox: Sandbox) -> Facts:
+    """The facts under keys that mean the same on the user's machine."""
+    return {_portable_key(key, request, sandbox): value for key, value in found.items()}
 
 
-def _as_at_home(text: str, site: Site) -> str:
-    return text.replace(str(site.top), "")
+def _portable_key(key: str, request: JobRequest, sandbox: Sandbox) -> str:
+    kind, _, name = key.partition(":")
+    is_outside_root = kind_of(key).is_path and name.startswith("../")
+    if not is_outside_root:
+        return key.replace(f":{sandbox.top.as_posix()}/", f":{MIRROR}/", 1)
+    relative, marker, excluded_names = name.partition(WITHOUT)
+    path = Path(os.path.abspath(os.path.join(request.root, relative)))
+    if path.is_relative_to(sandbox.top):
+        return key
+    # It leads out of the mirror, to a file of this worker's own.
+    return f"{kind}:{path.as_posix()}{marker}{excluded_names}"
+
+
+def _with_original_paths(text: str, sandbox: Sandbox) -> str:
+    """A message or log with the paths that the files have on the user's machine."""
+    return text.replace(str(sandbox.top), "")
 
 
 def _take_log(log: Path) -> str:
+    """Return the end of the log, and empty it for the next job."""
     try:
         with open(log, "r+b") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _MAX_LOG_BYTES, 0))
             text = file.read().decode(errors="replace")
             file.truncate(0)
             return text

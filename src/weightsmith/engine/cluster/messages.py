@@ -1,4 +1,8 @@
-"""What doit's process and a Dask worker say to each other. Files go through the shared store."""
+"""The messages between doit's process and a Dask worker. Files go through the shared store instead.
+
+A worker mirrors this machine's folders inside its sandbox, so that a path like `../shared` works there. A
+*mirror path* is an absolute path of this machine, written relative to the top of that mirror.
+"""
 
 from collections.abc import Callable
 from pathlib import PurePath
@@ -6,51 +10,62 @@ from pathlib import PurePath
 import msgspec
 
 from weightsmith.engine.entry import OutputFile
-from weightsmith.engine.facts import Facts
 from weightsmith.engine.run.execute import JobOutput, JobRequest
+from weightsmith.engine.run.messages import FailureCause
+from weightsmith.tracking.facts import Facts
 
 # The scheduler's topic for (a parcel's id, its stage).
 PROGRESS_TOPIC = "weightsmith"
-SITE = "$SITE"
+# In the facts of a reply, this stands for the top of the worker's mirror.
+MIRROR = "$MIRROR"
 
 
-class Shipped(msgspec.Struct, frozen=True):
-    # Its path is the file's site path: see `site_path_of`.
+class ShippedFile(msgspec.Struct, frozen=True):
+    """An input that the worker fetches from the shared store."""
+
+    # Its `path` is a mirror path.
     file: OutputFile
     # Its name in the shared store.
     name: str
 
 
 class Parcel(msgspec.Struct, frozen=True):
-    """A request whose paths are site paths, and all that it takes to lay those out on another machine."""
+    """A request whose paths are mirror paths, and all that it takes to lay those out on another machine."""
 
     id: str
     request: JobRequest
     store: str
-    files: list[Shipped]
-    # One file that holds all the model's code, as a list of (site path, content).
-    code: Shipped | None
-    # Digests of what the job finds on the worker's own disk: files at absolute paths, and programs.
-    in_place: dict[str, str]
-    implied: dict[str, str]
-    # Parcels with the same key can share a scratch project, and with it the loaded model.
-    site: str
-    # Places for empty folders, and a digest of what travels because a job was seen to look for it.
+    files: list[ShippedFile]
+    # One file that holds all the model's code, as a list of (mirror path, content).
+    code: ShippedFile | None
+    # Digests of what the job must find on the worker's own disk: files at absolute paths, and the files that
+    # the format implies, such as programs.
+    absolute_files: dict[str, str]
+    implied_files: dict[str, str]
+    # Parcels with the same key can share a sandbox, and with it the loaded model.
+    sandbox_key: str
+    # The mirror paths of folders to make, even if they stay empty.
     folders: list[str]
-    extras: str
-    # Set after a file was found corrupt: nothing that the store holds counts as sent.
+    # A digest of the names of the extra inputs. When it changes, the worker loads the model again.
+    extras_digest: str
+    # Set after a file was found corrupt: every file is uploaded, even if the store seems to hold it.
     overwrite: bool = False
 
 
 class Built(msgspec.Struct, tag=True):
-    # In its facts, an absolute path into the scratch project is named as SITE/ and its site path.
+    """The job succeeded, and its files are in the shared store."""
+
+    # In its facts, an absolute path into the sandbox is written as MIRROR/ and its mirror path.
     output: JobOutput
     files: list[OutputFile]
 
 
-class Failed(msgspec.Struct, tag=True):
+class RemoteFailure(msgspec.Struct, tag=True):
+    """The job failed. `found` is what it had read, or looked for, by then."""
+
     message: str
-    found: Facts = {}
+    found: Facts
+    cause: FailureCause
 
 
 class Unfit(msgspec.Struct, tag=True):
@@ -64,30 +79,47 @@ class Lost(msgspec.Struct, tag=True):
 
 
 class Corrupt(msgspec.Struct, tag=True):
-    site_path: str
+    """An input came out of the shared store with the wrong digest, or not at all."""
+
+    mirror_path: str
 
 
-class Reply(msgspec.Struct):
+RemoteResult = Built | RemoteFailure | Unfit | Corrupt | Lost
+
+
+class ClusterReply(msgspec.Struct):
+    """A Dask worker's answer to a parcel, with its address and the end of the job's log."""
+
     worker: str
-    result: Built | Failed | Unfit | Corrupt | Lost
+    result: RemoteResult
     log: str = ""
 
 
-def site_path_of(path: PurePath) -> str:
-    """An absolute path as a relative one. A worker mirrors the paths, so that `../shared` works there."""
-    return "/".join([*(["".join(filter(str.isalnum, path.drive))] if path.drive else []), *path.parts[1:]])
+def mirror_path_of(path: PurePath) -> str:
+    """An absolute path as a relative one. A Windows drive becomes the first folder."""
+    parts = list(path.parts[1:])
+    if path.drive:
+        parts.insert(0, "".join(filter(str.isalnum, path.drive)))
+    return "/".join(parts)
 
 
-def moved(request: JobRequest, move: Callable[[str], str]) -> JobRequest:
-    """The request with `move` applied to each of its absolute paths."""
+def map_paths(request: JobRequest, convert: Callable[[str], str]) -> JobRequest:
+    """A copy of the request with `convert` applied to each of its absolute paths."""
+    import_roots = []
+    for folder in request.import_roots:
+        if PurePath(folder).is_absolute():
+            import_roots.append(convert(folder))
+        else:
+            import_roots.append(folder)
+    parent = None
+    if request.parent:
+        parent = msgspec.structs.replace(request.parent, path=convert(request.parent.path))
     return msgspec.structs.replace(
         request,
-        root=move(request.root),
-        import_roots=tuple(
-            move(each) if PurePath(each).is_absolute() else each for each in request.import_roots
-        ),
-        caches={name: move(folder) for name, folder in request.caches.items()},
-        staging=move(request.staging),
-        locations={path: move(local) for path, local in request.locations.items()},
-        parent=(move(request.parent[0]), request.parent[1]) if request.parent else None,
+        root=convert(request.root),
+        import_roots=tuple(import_roots),
+        caches={variable: convert(folder) for variable, folder in request.caches.items()},
+        staging=convert(request.staging),
+        locations={path: convert(local) for path, local in request.locations.items()},
+        parent=parent,
     )

@@ -11,81 +11,102 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from weightsmith.engine.facts import Facts, Observer, kind_of, name_of
-from weightsmith.engine.places import HUB, TORCH, anchor_of, anchor_path, is_utf8, storable
 from weightsmith.storage.paths import is_loop, walk_with_links
+from weightsmith.tracking.facts import Facts, Observer, kind_of, name_of
+from weightsmith.tracking.path_names import HUB, TORCH, anchor_of, anchor_path, escape, is_utf8
+
+# After this many missed data files with one suffix, their neighbours with that suffix are sent too.
+_MISSES_BEFORE_NEIGHBOURS = 3
 
 
-class Extras(NamedTuple):
+class ExtraInputs(NamedTuple):
+    """What a worker is sent beyond the job's declared inputs."""
+
     files: frozenset[Path]
-    # Files and folders that were only listed or tested. Empty ones stand in for them.
-    stand_ins: frozenset[Path]
-    # The download caches among them: each one's variable, and its folder.
+    # Files and folders that were only listed or tested for. The worker gets empty ones in their place.
+    placeholders: frozenset[Path]
+    # The download caches that they are in: each one's variable, and its folder.
     caches: dict[str, str]
 
 
-class Wanted:
-    """For all the jobs of one model."""
+class MissingInputs:
+    """Collects the extra inputs for all the jobs of one model."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._files: set[Path] = set()
-        self._stand_ins: set[Path] = set()
+        self._placeholders: set[Path] = set()
         self._anchors: set[str] = set()
-        self._missed = defaultdict[str, set[Path]](set)
+        self._missed_by_suffix = defaultdict[str, set[Path]](set)
         self._lock = threading.Lock()
 
-    def extras(self) -> Extras:
+    def extras(self) -> ExtraInputs:
+        """What has been collected so far."""
         with self._lock:
             caches = {anchor.removeprefix("$"): anchor_path(anchor) for anchor in self._anchors}
-            return Extras(frozenset(self._files), frozenset(self._stand_ins), caches)
+            return ExtraInputs(frozenset(self._files), frozenset(self._placeholders), caches)
 
     def expect(self, keys: Iterable[str]) -> None:
-        """Send what the last build read. A worker may well have its own copy of a download."""
+        """Add what the last build read, except downloads: a worker may well have its own copy of those."""
         with self._lock:
-            for key in (key for key in keys if _can_travel(key) and not anchor_of(name_of(key))):
-                self._add(key)
+            for key in keys:
+                if _can_be_sent(key) and not anchor_of(name_of(key)):
+                    self._add(key)
 
     def add_missed(self, found: Facts) -> None:
-        """`found` is what a job met on a worker."""
-        keys = [key for key in found if _can_travel(key) and found[key] != self._observer.observe(key)]
+        """Add the files that a job found to be different on a worker, and others that it may read next."""
+        keys = [key for key in found if _can_be_sent(key) and found[key] != self._observer.observe(key)]
         with self._lock:
             for key in keys:
                 self._add(key)
-                self._add_similar(key)
+                self._add_related(key)
 
     def _add(self, key: str) -> None:
-        path, kind = self._observer.path(name_of(key)), key.partition(":")[0]
+        kind = key.partition(":")[0]
+        path = self._observer.path(name_of(key))
         if kind == "folder" and path.is_dir():
-            self._stand_ins |= {path, *self._below(path)}
-        elif kind in ("read", "code", "log") and _is_sendable(path):
+            self._placeholders |= {path, *self._entries_below(path)}
+        elif kind in ("read", "code", "log") and _is_visible_file(path):
             self._files.add(path)
-        elif path.is_dir() or _is_sendable(path):
-            self._stand_ins.add(path)
+        elif path.is_dir() or _is_visible_file(path):
+            self._placeholders.add(path)
 
-    def _add_similar(self, key: str) -> None:
-        name, kind = name_of(key), key.partition(":")[0]
-        path, anchor = self._observer.path(name), anchor_of(name)
+    def _add_related(self, key: str) -> None:
+        kind = key.partition(":")[0]
+        name = name_of(key)
+        path = self._observer.path(name)
+        anchor = anchor_of(name)
         if anchor and path.exists():
             self._anchors.add(anchor)
             if anchor == HUB and name != HUB:
-                repository = self._observer.path("/".join(name.split("/")[:2]))
-                self._files |= {
-                    file for part in ("refs", "snapshots") for file in walk_with_links(repository / part)
-                }
+                self._add_hub_repository(name)
             elif path.is_file():
                 self._files.add(path)
         elif kind in ("read", "code") and path in self._files:
-            missed = self._missed[path.suffix]
-            missed.add(path)
-            if kind == "code" or len(missed) > 2 or path in self._stand_ins:
-                common = Path(os.path.commonpath([each.parent for each in missed]))
-                folder = path.parent if self._observer.root.is_relative_to(common) else common
-                similar = (each for each in self._below(folder) if each.suffix == path.suffix)
-                self._files |= set(filter(_is_sendable, similar))
+            self._add_neighbours(path, is_code=kind == "code")
 
-    def _below(self, top: Path) -> Iterator[Path]:
-        """All that is below a folder, or only what is in it if that would take in the whole project."""
+    def _add_hub_repository(self, name: str) -> None:
+        """Add all of the repository in the Hugging Face cache that `name` is in."""
+        repository = self._observer.path("/".join(name.split("/")[:2]))
+        for part in ("refs", "snapshots"):
+            self._files.update(walk_with_links(repository / part))
+
+    def _add_neighbours(self, path: Path, is_code: bool) -> None:
+        """Add the files with the same suffix near a missed one, once the job seems to read many of them."""
+        missed = self._missed_by_suffix[path.suffix]
+        missed.add(path)
+        was_listed = path in self._placeholders
+        if not (is_code or was_listed or len(missed) >= _MISSES_BEFORE_NEIGHBOURS):
+            return
+        folder = Path(os.path.commonpath([file.parent for file in missed]))
+        if self._observer.root.is_relative_to(folder):
+            folder = path.parent
+        for entry in self._entries_below(folder):
+            if entry.suffix == path.suffix and _is_visible_file(entry):
+                self._files.add(entry)
+
+    def _entries_below(self, top: Path) -> Iterator[Path]:
+        """All that is below a folder, or only its own entries if that would take in the whole project."""
         for parent, folders, names in os.walk(top, followlinks=True):
             folders[:] = [
                 name
@@ -93,18 +114,18 @@ class Wanted:
                 if os.path.join(parent, name) not in self._observer.outputs
                 and not is_loop(Path(parent, name))
             ]
-            yield from (Path(parent, name) for name in (*folders, *names) if is_utf8(storable(name)))
+            yield from (Path(parent, name) for name in (*folders, *names) if is_utf8(escape(name)))
             if self._observer.root.is_relative_to(top):
                 return
 
 
-def _can_travel(key: str) -> bool:
-    """A worker can't be given a file at an absolute path. It must have its own."""
+def _can_be_sent(key: str) -> bool:
+    """Whether a fact names a path that a sandbox can mirror. For an absolute one, a worker needs its own."""
     name = name_of(key)
-    is_placed = anchor_of(name) in (None, HUB, TORCH) and not os.path.isabs(name)
-    return kind_of(key).is_path and is_placed and is_utf8(name)
+    is_relative = anchor_of(name) in (None, HUB, TORCH) and not os.path.isabs(name)
+    return kind_of(key).is_path and is_relative and is_utf8(name)
 
 
-def _is_sendable(path: Path) -> bool:
-    """A hidden file, such as .env, may hold secrets. It travels only if `deps` names it."""
+def _is_visible_file(path: Path) -> bool:
+    """A hidden file, such as .env, may hold secrets. It is sent only if `deps` names it."""
     return path.is_file() and not path.name.startswith(".")

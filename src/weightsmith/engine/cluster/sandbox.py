@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from weightsmith.engine.cluster.code import unbundle
-from weightsmith.engine.cluster.messages import Parcel, Shipped
+from weightsmith.engine.cluster.messages import Parcel, ShippedFile
+from weightsmith.engine.cluster.packing import unpack_code
 from weightsmith.engine.run.workers import Workers
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.ownership import PROCESS_PREFIX, discard, temporary_path
@@ -18,103 +18,128 @@ IDLE_SECONDS = 30
 
 
 class CorruptInputError(Exception):
-    """Its argument is the file's site path."""
+    """An input is missing from the shared store, or has the wrong digest."""
+
+    def __init__(self, mirror_path: str) -> None:
+        super().__init__(mirror_path)
+        self.mirror_path = mirror_path
 
 
-class Site:
+class Sandbox:
+    """A folder that mirrors the inputs of one model's jobs, and the process that runs those jobs."""
+
     def __init__(self, key: str, scratch: Path) -> None:
         self.key = key
         self._folder = scratch.resolve() / f"{PROCESS_PREFIX}{os.urandom(4).hex()}"
-        # Every site path of a parcel is below it.
+        # Every mirror path of a parcel is below it.
         self.top = self._folder / "top"
         self.log = self._folder / "log"
         self.workers = Workers(1)
-        self._laid: dict[str, tuple[Shipped, Stamp]] = {}
-        self._code: Shipped | None = None
+        # By mirror path, with the stamp that each file had when it arrived.
+        self._fetched: dict[str, tuple[ShippedFile, Stamp]] = {}
+        self._code: ShippedFile | None = None
         self._modules: set[str] = set()
-        self._extras = ""
+        self._extras_digest = ""
 
-    def lay_out(self, parcel: Parcel, store: Store) -> None:
-        """Leave exactly the parcel's files, so that a job can't come to lean on an earlier one's."""
+    def prepare(self, parcel: Parcel, store: Store) -> None:
+        """Make the sandbox hold exactly the parcel's files, so that no job depends on an earlier one's."""
         if parcel.code and parcel.code != self._code:
-            self._lay_code(parcel.code, store)
-        if parcel.extras != self._extras:
+            self._replace_code(parcel.code, store)
+        if parcel.extras_digest != self._extras_digest:
             # The model was loaded before some of these files arrived or changed, so it is loaded again.
             self.workers.retire()
-            self._extras = parcel.extras
-        wanted = {shipped.file.path: shipped for shipped in parcel.files}
-        for site_path in self._laid.keys() - wanted.keys() - self._modules:
-            discard(self.top / site_path)
-            del self._laid[site_path]
-        for site_path, shipped in wanted.items():
-            if self._laid.get(site_path) != (shipped, stamp(self.top / site_path)):
-                self._fetch(shipped, store, self.top / site_path)
-                self._laid[site_path] = shipped, stamp(self.top / site_path)
-        for site_path in (parcel.request.root, parcel.request.staging, *parcel.folders):
-            (self.top / site_path).mkdir(parents=True, exist_ok=True)
+            self._extras_digest = parcel.extras_digest
+        self._sync_files(parcel.files, store)
+        for mirror_path in (parcel.request.root, parcel.request.staging, *parcel.folders):
+            (self.top / mirror_path).mkdir(parents=True, exist_ok=True)
         self.log.write_bytes(b"")
 
     def close(self) -> None:
+        """End the process and remove the folder."""
         self.workers.close()
         discard(self._folder)
 
-    def _lay_code(self, code: Shipped, store: Store) -> None:
+    def _sync_files(self, files: list[ShippedFile], store: Store) -> None:
+        wanted = {shipped.file.path: shipped for shipped in files}
+        for mirror_path in self._fetched.keys() - wanted.keys() - self._modules:
+            discard(self.top / mirror_path)
+            del self._fetched[mirror_path]
+        for mirror_path, shipped in wanted.items():
+            target = self.top / mirror_path
+            if self._fetched.get(mirror_path) != (shipped, stamp(target)):
+                _fetch(shipped, store, target)
+                self._fetched[mirror_path] = (shipped, stamp(target))
+
+    def _replace_code(self, code: ShippedFile, store: Store) -> None:
         self.workers.retire()
-        for site_path in self._modules:
-            discard(self.top / site_path)
+        for mirror_path in self._modules:
+            discard(self.top / mirror_path)
         with temporary_path(self._folder) as file:
-            self._fetch(code, store, file)
-            modules = dict(unbundle(file.read_bytes()))
-        for site_path, content in modules.items():
-            (self.top / site_path).parent.mkdir(parents=True, exist_ok=True)
-            (self.top / site_path).write_bytes(content)
-        self._code, self._modules = code, set(modules)
-
-    def _fetch(self, shipped: Shipped, store: Store, target: Path) -> None:
-        discard(target)
-        if shipped.file.size:
-            with contextlib.suppress(FileNotFoundError):
-                store.download(shipped.name, target)
-        else:
+            _fetch(code, store, file)
+            modules = unpack_code(file.read_bytes())
+        for mirror_path, content in modules.items():
+            target = self.top / mirror_path
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.touch()
-        if not target.is_file() or digest_file(target) != shipped.file.blake3:
-            raise CorruptInputError(shipped.file.path)
-        if shipped.file.executable:
-            make_executable(target)
+            target.write_bytes(content)
+        self._code = code
+        self._modules = set(modules)
 
 
-class Sites:
+class SandboxPool:
+    """The sandboxes of one Dask worker. One that stays idle for `IDLE_SECONDS` is closed."""
+
     def __init__(self) -> None:
-        self._idle: dict[Site, threading.Timer] = {}
-        self._busy = 0
+        # The longest idle comes first.
+        self._idle: dict[Sandbox, threading.Timer] = {}
+        self._busy_count = 0
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def taken(self, key: str, scratch: Path, most: int) -> Iterator[Site]:
-        """A site for one job at a time. There are never more than `most`, as each may hold a model."""
+    def acquire(self, key: str, scratch: Path, limit: int) -> Iterator[Sandbox]:
+        """Lend a sandbox to one job. There are never more than `limit`, since each may hold a model."""
         with self._lock:
-            site = next((idle for idle in self._idle if idle.key == key), None)
-            if site:
-                self._idle.pop(site).cancel()
-            self._busy += 1
-            surplus = list(self._idle)[: max(len(self._idle) + self._busy - most, 0)]
+            sandbox = self._take_idle(key)
+            self._busy_count += 1
+            excess = max(len(self._idle) + self._busy_count - limit, 0)
+            surplus = list(self._idle)[:excess]
         for other in surplus:
             self._close_if_idle(other)
-        site = site or Site(key, scratch)
+        if sandbox is None:
+            sandbox = Sandbox(key, scratch)
         try:
-            yield site
+            yield sandbox
         finally:
-            timer = threading.Timer(IDLE_SECONDS, self._close_if_idle, [site])
+            timer = threading.Timer(IDLE_SECONDS, self._close_if_idle, [sandbox])
             timer.daemon = True
             with self._lock:
-                self._busy -= 1
-                self._idle[site] = timer
+                self._busy_count -= 1
+                self._idle[sandbox] = timer
             timer.start()
 
-    def _close_if_idle(self, site: Site) -> None:
+    def _take_idle(self, key: str) -> Sandbox | None:
+        for sandbox in self._idle:
+            if sandbox.key == key:
+                self._idle.pop(sandbox).cancel()
+                return sandbox
+        return None
+
+    def _close_if_idle(self, sandbox: Sandbox) -> None:
         with self._lock:
-            timer = self._idle.pop(site, None)
+            timer = self._idle.pop(sandbox, None)
         if timer:
             timer.cancel()
-            site.close()
+            sandbox.close()
+
+
+def _fetch(shipped: ShippedFile, store: Store, target: Path) -> None:
+    discard(target)
+    if shipped.file.size:
+        with contextlib.suppress(FileNotFoundError):
+            store.download(shipped.name, target)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch()
+    if not target.is_file() or digest_file(target) != shipped.file.blake3:
+        raise CorruptInputError(shipped.file.path)
+    if shipped.file.executable:
+        make_executable(target)

@@ -1,4 +1,4 @@
-"""A job, with all that the engine must know about it without importing its format."""
+"""Plans: jobs, with all that the engine must know about them without importing their formats."""
 
 import msgspec
 from msgspec.structs import replace
@@ -6,11 +6,13 @@ from msgspec.structs import replace
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.schema.source import Source, is_url, parts_of
 
-# What loads and runs the model is always our own, also where a toolchain has its own copy.
+# These load and run the model. They always come from our own Python, also where a toolchain has copies.
 MODEL_LIBRARIES = ("python", "numpy", "torch")
 
 
 class Plan(msgspec.Struct, frozen=True):
+    """One artifact's job, and what its format says that the job reads."""
+
     job: Job
     # A digest of the job and every other field. If it is unchanged, only files and the environment can
     # differ.
@@ -27,7 +29,7 @@ class Plan(msgspec.Struct, frozen=True):
     # Paths and globs besides the source: those that writing reads, and those that only the checks do.
     build_files: list[str]
     check_files: list[str]
-    # Versions of libraries, and digests of Weightsmith's own code, by fact name.
+    # Versions of libraries, and digests of Weightsmith's and of plugins' code, by fact name.
     build_tools: dict[str, str | None]
     check_tools: dict[str, str | None]
     # Whether writing reads the kind's options and files.
@@ -35,27 +37,42 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def task(self) -> str:
+        """The name of its doit task: `RECIPE:ARTIFACT`."""
         return self.job.task
+
+    @property
+    def streams_source(self) -> bool:
+        """Whether writing reads tensors straight from the checkpoint."""
+        return self.job.spec.source != "model" and self.uses_weights and self.job.parent is None
+
+    @property
+    def loads_source(self) -> bool:
+        """Whether writing or checking loads the checkpoint into the model."""
+        return self.job.spec.source != "model" and (self.uses_model or self.compares)
 
     @property
     def local_inputs(self) -> list[str]:
         """The paths and globs that the recipe names."""
-        parts = parts_of(self.job.spec.source)
-        kind = self.job.spec.kind
-        folders = [each for each in kind["files"] if each != "."] if isinstance(kind, dict) else []
-        paths = (*(part.path for part in parts), *folders, *self.build_files, *self.check_files)
+        spec = self.job.spec
+        paths = [part.path for part in parts_of(spec.source)]
+        if isinstance(spec.kind, dict):
+            paths += [folder for folder in spec.kind["files"] if folder != "."]
+        paths += self.build_files + self.check_files
         return [path for path in paths if not is_url(path)]
 
     @property
     def manifest_file(self) -> str:
+        """The manifest's name in the recipe's folder."""
         return self.job.name + MANIFEST_SUFFIX
 
     def with_source(self, source: Source) -> "Plan":
-        """For a worker, which gets the files that a glob matched and not the glob."""
+        """The plan with another source. A worker gets the files that a glob matched, and not the glob."""
         return replace(self, job=replace(self.job, spec=replace(self.job.spec, source=source)))
 
 
 class RecipePlan(msgspec.Struct, frozen=True):
+    """The plans of one recipe's artifacts."""
+
     name: str
     # The recipe's file name without its suffix: a family's name for its members.
     stem: str
@@ -64,5 +81,9 @@ class RecipePlan(msgspec.Struct, frozen=True):
     plans: dict[str, Plan]
 
     def with_parents(self, name: str) -> list[Plan]:
-        needed = (plan for other in self.plans[name].job.needs for plan in self.with_parents(other.name))
-        return list({plan.task: plan for plan in (*needed, self.plans[name])}.values())
+        """An artifact's plan, after those of all the artifacts that it is made from."""
+        plan = self.plans[name]
+        by_task: dict[str, Plan] = {}
+        for needed in plan.job.needs:
+            by_task |= {earlier.task: earlier for earlier in self.with_parents(needed.name)}
+        return [*by_task.values(), plan]

@@ -1,15 +1,16 @@
 """From a validated recipe to its plans, by asking each artifact's format."""
 
-import pkgutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 import weightsmith
-from weightsmith.engine.project.own_code import code_digest
+from weightsmith.engine.project.own_code import digest_own_code
 from weightsmith.engine.project.plan import MODEL_LIBRARIES, Plan, RecipePlan
 from weightsmith.formats.base import Format
 from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats, runs_other_code
@@ -18,55 +19,39 @@ from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.job import Job, OtherPython
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import canonical, library_version
+from weightsmith.tracking.facts import Facts
 
-_MODELS = Path(weightsmith.__file__).with_name("models")
-_MODEL_CODE = tuple(f"weightsmith.models.{module.name}" for module in pkgutil.iter_modules([str(_MODELS)]))
-_CHECK_CODE = ("weightsmith.formats.checks", "weightsmith.engine.run.execute")
-# These packages are hashed separately, so that a change to one rebuilds only the artifacts that run it.
-_APART: tuple[str, ...] = ("weightsmith.models", "weightsmith.formats.checks", "weightsmith.formats.registry")
-# Viewers only read finished files, so their code makes no artifact stale.
-_APART += ("weightsmith.formats.viewer",)
+# Read once in a process. A plan holds it, and project.py keeps plans while our files keep their stamps.
+_own_code_digest = cache(digest_own_code)
 
 
 def plan_recipe(recipe: Recipe, stem: str, toolchains: Mapping[str, OtherPython]) -> RecipePlan:
+    """Plan each of a recipe's artifacts. `stem` is its file's name, and `toolchains` are by format."""
     plans = {name: plan_job(job, toolchains.get(job.format)) for name, job in recipe.jobs.items()}
     return RecipePlan(recipe.name, stem, recipe.default, plans)
 
 
 def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
+    """Plan one artifact. `toolchain` is the Python that its format's tools run in, if that is not ours."""
     if toolchain:
-        names = ("python", *format_of(job).libraries())
-        versions = {name: toolchain.versions.get(canonical(name)) for name in names}
-        job = msgspec.structs.replace(job, toolchain=OtherPython(toolchain.path, versions))
-    format_, spec = format_of(job), job.spec
+        job = _with_toolchain(job, toolchain)
+    format_ = format_of(job)
+    spec = job.spec
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
+    uses_kind = bool(spec.kind) and (uses.kind or uses_model or uses.inputs)
     compares = spec.has_model and format_.can_run()
-    data, deps = spec.data_files, spec.deps or ()
-    labels = spec.label_files if format_.options.check.accuracy_drop is not None else []
-    build_files = [
-        *format_.input_files(),
-        *(deps if uses_model or format_.runs_a_program or not compares else ()),
-        *(data if uses.inputs else ()),
-    ]
-    kind = kinds.kind_class(spec.kind_name) if spec.kind else None
-    uses_kind = kind is not None and (uses.kind or uses_model or uses.inputs)
-    model_libraries = (*MODEL_LIBRARIES, *(kind.libraries if kind else ()))
-    build_tools = _tool_versions(format_) | _versions(model_libraries if uses_model else ())
-    build_tools["weightsmith:format"] = _format_code(format_)
-    check_tools = _versions(model_libraries if compares else ())
-    check_tools["weightsmith:checks"] = code_digest(_CHECK_CODE, _APART)
-    # This code is hashed separately, so that a new option that uses it is not reported as changed code.
-    if uses.weights and format_.parent:
-        build_tools["weightsmith:reader"] = _format_code(format_.parent)
-    if uses_model or uses.inputs:
-        build_tools["weightsmith:model"] = code_digest(_MODEL_CODE)
+
+    build_files = _build_files(format_, uses_model, compares)
+    check_files = []
+    check_tools: Facts = {}
     if compares:
-        check_tools["weightsmith:model"] = code_digest(_MODEL_CODE)
-    if kind and uses_kind:
-        build_tools["weightsmith:kind"] = _kind_code(spec.kind_name)
-    if kind and compares:
-        check_tools["weightsmith:kind"] = _kind_code(spec.kind_name)
+        check_files = [file for file in _check_files(format_) if file not in build_files]
+        check_tools = _model_versions(job) | _kind_plugin_facts(job)
+
+    runs_model = uses_model or uses.inputs or compares
+    runs_plugin_kind = uses_kind and spec.kind_name not in kinds.BUILT_IN
+    runs_other_format = any(runs_other_code(used.format) for used in (job, job.parent) if used)
     plan = Plan(
         job=job,
         digest=weightsmith.__version__,
@@ -75,42 +60,84 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
         uses_inputs=uses.inputs,
         uses_source_file=uses.source_file,
         compares=compares,
-        needs_worker=uses_model
-        or uses.inputs
-        or compares
-        or (uses_kind and spec.kind_name not in kinds.BUILT_IN)
-        or any(runs_other_code(f.job.format) for f in _line(format_)),
-        build_files=list(dict.fromkeys(build_files)),
-        check_files=[
-            file for file in dict.fromkeys([*deps, *data, *labels]) if compares and file not in build_files
-        ],
-        build_tools=build_tools,
+        needs_worker=runs_model or runs_plugin_kind or runs_other_format,
+        build_files=build_files,
+        check_files=check_files,
+        build_tools=_build_tools(format_, uses_model, uses_kind),
         check_tools=check_tools,
         uses_kind=uses_kind,
     )
-    return msgspec.structs.replace(plan, digest=digest_bytes(msgspec.msgpack.encode(plan)))
+    return replace(plan, digest=digest_bytes(msgspec.msgpack.encode(plan)))
 
 
 def plugin_files(recipe: Recipe) -> list[str]:
-    """The modules that define this recipe's formats and kind from other packages."""
-    formats = (format_of(job) for job in recipe.jobs.values() if job.format not in BUILT_IN)
-    names = {job.spec.kind_name for job in recipe.jobs.values()} - {"", *kinds.BUILT_IN}
-    classes: list[type] = [*map(type, formats), *map(kinds.kind_class, names)]
-    return [file for each in classes for file in _class_files(each)]
+    """The files of the modules that define this recipe's formats and kind, if those are plugins."""
+    jobs = recipe.jobs.values()
+    classes: list[type] = [type(format_of(job)) for job in jobs if job.format not in BUILT_IN]
+    plugin_kinds = {job.spec.kind_name for job in jobs} - {"", *kinds.BUILT_IN}
+    classes += map(kinds.kind_class, plugin_kinds)
+    return [file for plugin in classes for file in _class_files(plugin)]
 
 
-def _line(format_: Format[Any]) -> list[Format[Any]]:
-    """A format and the one that it reads, whose code runs too."""
-    return [format_, *([format_.parent] if format_.parent else [])]
+def _with_toolchain(job: Job, toolchain: OtherPython) -> Job:
+    """The job with its toolchain, of which only the versions that its format uses are kept."""
+    names = ("python", *format_of(job).libraries())
+    versions = {name: toolchain.versions.get(canonical(name)) for name in names}
+    return replace(job, toolchain=OtherPython(toolchain.path, versions))
 
 
-def _versions(libraries: Sequence[str]) -> dict[str, str | None]:
+def _build_files(format_: Format[Any], uses_model: bool, compares: bool) -> list[str]:
+    """The paths and globs that writing reads, besides the source."""
+    spec = format_.job.spec
+    files = list(format_.input_files())
+    # `deps` belong to the checks alone if the model runs only there, and writing runs no program.
+    if uses_model or format_.runs_a_program or not compares:
+        files += spec.deps or ()
+    if format_.uses().inputs:
+        files += spec.data_files
+    return list(dict.fromkeys(files))
+
+
+def _check_files(format_: Format[Any]) -> list[str]:
+    """The paths and globs that a comparison with the source model reads."""
+    spec = format_.job.spec
+    files = [*(spec.deps or ()), *spec.data_files]
+    if format_.options.check.accuracy_drop is not None:
+        files += spec.label_files
+    return list(dict.fromkeys(files))
+
+
+def _build_tools(format_: Format[Any], uses_model: bool, uses_kind: bool) -> Facts:
+    """The facts of the libraries and code that decide the artifact's bytes."""
+    facts = _format_versions(format_)
+    if uses_model:
+        facts |= _model_versions(format_.job)
+    facts["weightsmith:code"] = _own_code_digest()
+    facts |= _format_plugin_facts(format_)
+    if format_.parent and format_.uses().weights:
+        # The parent's format reads the weights out of its file.
+        facts |= _format_plugin_facts(format_.parent)
+    if uses_kind:
+        facts |= _kind_plugin_facts(format_.job)
+    return facts
+
+
+def _versions(libraries: Iterable[str]) -> Facts:
     return {f"library:{name}": library_version(name) for name in sorted(set(libraries))}
 
 
-def _tool_versions(format_: Format[Any]) -> dict[str, str | None]:
-    """The same versions give the same facts, whichever Python holds them."""
-    if (toolchain := format_.job.toolchain) is None:
+def _model_versions(job: Job) -> Facts:
+    """The versions of the libraries that load and run the job's model."""
+    libraries = list(MODEL_LIBRARIES)
+    if job.spec.kind:
+        libraries += kinds.kind_class(job.spec.kind_name).libraries
+    return _versions(libraries)
+
+
+def _format_versions(format_: Format[Any]) -> Facts:
+    """The versions of the format's libraries. They give the same facts, whichever Python holds them."""
+    toolchain = format_.job.toolchain
+    if toolchain is None:
         return _versions(format_.libraries())
     facts = {}
     for name, version in toolchain.versions.items():
@@ -121,34 +148,37 @@ def _tool_versions(format_: Format[Any]) -> dict[str, str | None]:
     return facts
 
 
-def _format_code(format_: Format[Any]) -> str:
-    modules = (base.__module__ for base in type(format_).__mro__)
-    # An export is traced and chosen on the checks' cases, so their code can change its bytes.
-    is_export = format_.is_graph() and not format_.runs_a_program
-    apart = _APART if is_export else (*_APART, "weightsmith.checks")
-    own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")), apart)
+def _format_plugin_facts(format_: Format[Any]) -> Facts:
+    """The version and code of a plugin's format. A built-in one is covered by our own digest."""
     name = format_.job.format
     if name in BUILT_IN:
-        return own
-    plugin = [digest_file(Path(file)) for file in _class_files(type(format_))]
-    return digest_json([own, library_version(installed_formats()[name][1]), plugin])
+        return {}
+    _, distribution = installed_formats()[name]
+    return {f"other:the code of format {name}": _plugin_digest(type(format_), distribution)}
 
 
-def _kind_code(name: str) -> str:
-    kind = kinds.kind_class(name)
-    modules = (base.__module__ for base in kind.__mro__)
-    own = code_digest(tuple(module for module in modules if module.startswith("weightsmith.")))
-    if name in kinds.BUILT_IN:
-        return own
-    plugin = [digest_file(Path(file)) for file in _class_files(kind)]
-    return digest_json([own, library_version(kinds.installed_kinds()[name][1]), plugin])
+def _kind_plugin_facts(job: Job) -> Facts:
+    """The version and code of a plugin's kind. A built-in one is covered by our own digest."""
+    name = job.spec.kind_name
+    if not name or name in kinds.BUILT_IN:
+        return {}
+    _, distribution = kinds.installed_kinds()[name]
+    return {f"other:the code of kind {name}": _plugin_digest(kinds.kind_class(name), distribution)}
 
 
-def _class_files(kind: type) -> list[str]:
-    modules = (base.__module__ for base in kind.__mro__ if not base.__module__.startswith("weightsmith."))
-    files = (
-        getattr(sys.modules[name], "__file__", None)
-        for name in modules
-        if name not in sys.stdlib_module_names
-    )
-    return [file for file in dict.fromkeys(files) if file]
+def _plugin_digest(plugin: type, distribution: str) -> str:
+    files = [digest_file(Path(file)) for file in _class_files(plugin)]
+    return digest_json([library_version(distribution), files])
+
+
+def _class_files(plugin: type) -> list[str]:
+    """The files that define a class and its bases, other than ours and the standard library's."""
+    files = []
+    for base in plugin.__mro__:
+        module = base.__module__
+        if module.startswith("weightsmith.") or module in sys.stdlib_module_names:
+            continue
+        file = getattr(sys.modules[module], "__file__", None)
+        if file and file not in files:
+            files.append(file)
+    return files

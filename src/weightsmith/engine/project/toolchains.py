@@ -1,4 +1,7 @@
-"""What the Pythons of `project.toolchains` hold. Each is asked once where its packages are."""
+"""The versions of the packages in the Pythons that `project.toolchains` names.
+
+Each Python is started once, to ask where its packages are, and the answer is kept in the project's state.
+"""
 
 import os
 from collections.abc import Mapping
@@ -13,24 +16,34 @@ from weightsmith.storage.stamps import Stamp, stamp
 from weightsmith.toolchains.installation import Installation
 
 
-class _Answer(msgspec.Struct):
+class _SavedInstallation(msgspec.Struct):
     installation: Installation
+    # The stamps of the files that decide where its packages are.
     stamps: dict[str, Stamp]
 
 
 def other_pythons(setting: Mapping[str, str | None], root: Path, state: State) -> dict[str, OtherPython]:
-    """By format. A Python that doesn't answer has no versions, and fails only the artifacts that need it."""
-    found = {}
-    for name, given in setting.items():
-        if given:
-            python, slot = _executable(given, root), f"toolchains/{name.encode().hex()}"
-            kept = state.load(slot, _Answer)
-            is_kept = kept is not None and kept.stamps == _stamps(python, kept.installation)
-            installation = kept.installation if kept and is_kept else _ask(name, python)
-            if installation and not is_kept:
-                state.save(slot, _Answer(installation, _stamps(python, installation)))
-            found[name] = OtherPython(python, installation.versions() if installation else {})
-    return found
+    """Each format's Python. One that doesn't answer has no versions, and fails only the jobs that need it."""
+    pythons = {}
+    for format_name, given in setting.items():
+        if not given:
+            continue
+        python = _executable(given, root)
+        installation = _installation_of(format_name, python, state)
+        versions = installation.versions() if installation else {}
+        pythons[format_name] = OtherPython(python, versions)
+    return pythons
+
+
+def _installation_of(format_name: str, python: str, state: State) -> Installation | None:
+    file = f"toolchains/{format_name.encode().hex()}"
+    saved = state.load(file, _SavedInstallation)
+    if saved and saved.stamps == _stamps(python, saved.installation):
+        return saved.installation
+    installation = _ask_python(format_name, python)
+    if installation:
+        state.save(file, _SavedInstallation(installation, _stamps(python, installation)))
+    return installation
 
 
 def _stamps(python: str, installation: Installation) -> dict[str, Stamp]:
@@ -38,10 +51,15 @@ def _stamps(python: str, installation: Installation) -> dict[str, Stamp]:
 
 
 def _executable(given: str, root: Path) -> str:
-    """Links are not followed: an environment's Python is a link to one without its packages."""
+    """The Python that a path, an environment's folder or a name on PATH stands for.
+
+    Links are not followed: an environment's Python is a link to one without its packages.
+    """
     path = os.path.abspath(root / os.path.expanduser(given))
     if os.path.isdir(path):
-        return os.path.join(path, *(("Scripts", "python.exe") if os.name == "nt" else ("bin", "python")))
+        if os.name == "nt":
+            return os.path.join(path, "Scripts", "python.exe")
+        return os.path.join(path, "bin", "python")
     if not os.path.dirname(given) and not os.path.exists(path):
         import shutil
 
@@ -49,14 +67,14 @@ def _executable(given: str, root: Path) -> str:
     return path
 
 
-def _ask(name: str, python: str) -> Installation | None:
+def _ask_python(format_name: str, python: str) -> Installation | None:
     from weightsmith.formats.registry import format_names, takes_toolchain
     from weightsmith.toolchains.toolchain import Toolchain
 
-    if name not in format_names() or not takes_toolchain(name):
-        known = list(filter(takes_toolchain, format_names()))
+    if format_name not in format_names() or not takes_toolchain(format_name):
+        hint = suggestion(format_name, filter(takes_toolchain, format_names()))
         raise WeightsmithError(
-            f"project.toolchains: '{name}' is no format that runs in a toolchain.{suggestion(name, known)}"
+            f"project.toolchains: '{format_name}' is no format that runs in a toolchain.{hint}"
         )
     try:
         return Toolchain(python).installation()

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import stat
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -10,15 +11,14 @@ from typing import Any
 import msgspec
 
 import weightsmith
-from weightsmith.checks.warnings import warnings_in
 from weightsmith.engine.entry import Entry, OutputFile
-from weightsmith.engine.facts import kind_of, name_of
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import RUN_KEYS
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.storage.secrets import Secrets
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.threads import parallel_map
+from weightsmith.tracking.facts import Facts, kind_of, name_of
 
 SCHEMA_VERSION = 1
 # These hold names of tensors and graph values, and one like /conv/Conv_output_0 only looks like a path.
@@ -39,26 +39,22 @@ _NAME_KEYS = frozenset(
 
 
 def describe_files(folder: Path, threads: int | None = None) -> list[OutputFile]:
+    """The name, size and digest of every file below `folder`."""
+
     def describe(name: str) -> OutputFile:
         status = (folder / name).stat()
-        return OutputFile(name, status.st_size, digest_file(folder / name), bool(status.st_mode & 0o100))
+        return OutputFile(
+            name, status.st_size, digest_file(folder / name), bool(status.st_mode & stat.S_IXUSR)
+        )
 
     return parallel_map(describe, files_under(folder), threads)
 
 
 def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> bytes:
+    """The manifest file for a result. `tensors` is the digest of its tensors, and `root` the project."""
     facts = entry.build | entry.check | entry.build_found
-    kinds = {key: kind_of(key) for key in facts}
-    libraries = {
-        name_of(key): facts[key]
-        for key in facts
-        if kinds[key].listed_as == "libraries" and not kinds[key].is_path
-    }
-    shared = {
-        key: json.loads(value)
-        for key in dict.fromkeys(("kind", "model", "samples", *RUN_KEYS))
-        if (value := facts.get(f"option:{key}"))
-    }
+    checks = {name: result for name, result in entry.checks.items() if name not in ("warnings", "notes")}
+    details = {key: value for key, value in entry.details.items() if key != "warnings"}
     secrets = Secrets(job)
     manifest = {
         "schema_version": SCHEMA_VERSION,
@@ -67,18 +63,16 @@ def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> b
         "format": job.format,
         "files": [{"path": file.path, "size": file.size, "blake3": file.blake3} for file in entry.files],
         "options": without_absolute_paths(secrets.hide_in(job.options) | {"file": job.file}, root),
-        "model": without_absolute_paths(secrets.hide_in(shared), root) or None,
+        "model": without_absolute_paths(secrets.hide_in(_model_keys(facts)), root) or None,
         "tensors_digest": tensors,
-        "libraries": dict(sorted((libraries | {"weightsmith": weightsmith.__version__}).items())),
-        "checks": secrets.hide_echoes(
-            {name: result for name, result in entry.checks.items() if name != "warnings"}
-        ),
-        "warnings": secrets.hide_echoes(warnings_in(entry.checks)),
+        "libraries": _library_versions(facts),
+        "checks": secrets.hide_echoes(checks),
+        "warnings": secrets.hide_echoes(entry.checks.get("warnings", [])),
         "dropped": entry.dropped,
-        "details": secrets.hide_echoes(
-            {key: value for key, value in entry.details.items() if key != "warnings"}
-        ),
+        "details": secrets.hide_echoes(details),
     }
+    if "notes" in entry.checks:
+        manifest["notes"] = secrets.hide_echoes(entry.checks["notes"])
     # Asked to indent, json falls back to Python and takes several times as long.
     compact = json.dumps(strict_json(manifest), ensure_ascii=False).encode(errors="surrogatepass")
     text = msgspec.json.format(compact, indent=1).decode(errors="surrogatepass")
@@ -89,29 +83,26 @@ def read_manifest(path: Path) -> dict[str, Any] | None:
     """A manifest of ours, or None for a file that is missing, damaged or somebody else's."""
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
-        ours = isinstance(manifest["schema_version"], int) and "weightsmith" in manifest["libraries"]
-        return manifest if ours and all(stays_inside(file["path"]) for file in manifest["files"]) else None
+        is_ours = isinstance(manifest["schema_version"], int) and "weightsmith" in manifest["libraries"]
+        if is_ours and all(stays_inside(file["path"]) for file in manifest["files"]):
+            return manifest
+        return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
 def without_absolute_paths(data: Any, root: Path) -> Any:
-    """Paths inside the project become relative, and those outside it keep only their last part."""
+    """A copy of JSON data in which paths inside `root` are relative, and others keep only their name."""
     if isinstance(data, Mapping):
-        return {
-            key: value if key in _NAME_KEYS else without_absolute_paths(value, root)
-            for key, value in data.items()
-        }
+        copy = dict(data)
+        for key in copy.keys() - _NAME_KEYS:
+            copy[key] = without_absolute_paths(copy[key], root)
+        return copy
     if isinstance(data, list | tuple):
         return [without_absolute_paths(item, root) for item in data]
-    if not isinstance(data, str) or not ("/" in data or "\\" in data):
-        return data
-    text = re.sub(rf"(^-\w|^|[^\w./\\-]){re.escape(str(root))}[/\\]", r"\1", data)
-    option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
-    path = PureWindowsPath(value) if PureWindowsPath(value).is_absolute() else PurePosixPath(value)
-    if path.is_absolute() and len(path.parts) > 1:
-        return f"{option}{equals}{'.' if Path(path) == root else f'.../{path.name}'}"
-    return text
+    if isinstance(data, str) and ("/" in data or "\\" in data):
+        return _without_absolute_path(data, root)
+    return data
 
 
 def strict_json(data: Any) -> Any:
@@ -122,15 +113,53 @@ def strict_json(data: Any) -> Any:
     def plain(value: Any) -> Any:
         if value is None or type(value) in (str, int, bool):
             return value
-        if known := copies.get(id(value)):
-            return known[1]
+        if id(value) in copies:
+            _, copy = copies[id(value)]
+            return copy
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else str(value)
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if isinstance(value, dict | Mapping):
-            copies[id(value)] = value, {str(key): plain(item) for key, item in value.items()}
-            return copies[id(value)][1]
+            copy = {str(key): plain(item) for key, item in value.items()}
+            copies[id(value)] = value, copy
+            return copy
         return json.loads(json.dumps(value))
 
     return plain(data)
+
+
+def _library_versions(facts: Facts) -> dict[str, str | None]:
+    """The versions of Weightsmith and of the libraries among the facts, sorted by name."""
+    versions = {}
+    for key, version in facts.items():
+        kind = kind_of(key)
+        if kind.listed_as == "libraries" and not kind.is_path:
+            versions[name_of(key)] = version
+    versions["weightsmith"] = weightsmith.__version__
+    return dict(sorted(versions.items()))
+
+
+def _model_keys(facts: Facts) -> dict[str, Any]:
+    """The recipe's keys that make and call the model, as far as this artifact has used them."""
+    keys = {}
+    for key in ("kind", "model", "samples", *RUN_KEYS):
+        if value := facts.get(f"option:{key}"):
+            keys[key] = json.loads(value)
+    return keys
+
+
+def _without_absolute_path(text: str, root: Path) -> str:
+    """For one text, which may be a command's argument, such as `--out=/a/b` or `-I/a/b`."""
+    text = re.sub(rf"(^-\w|^|[^\w./\\-]){re.escape(str(root))}[/\\]", r"\1", text)
+    prefix = ""
+    value = text
+    if text.startswith("-"):
+        option, equals, value = text.partition("=")
+        prefix = option + equals
+    path = PureWindowsPath(value) if PureWindowsPath(value).is_absolute() else PurePosixPath(value)
+    if not path.is_absolute() or len(path.parts) < 2:
+        return text
+    if Path(path) == root:
+        return f"{prefix}."
+    return f"{prefix}.../{path.name}"

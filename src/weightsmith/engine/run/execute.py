@@ -8,19 +8,31 @@ from typing import Any
 
 import msgspec
 
-from weightsmith.engine.facts import Facts
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.manifest import strict_json
+from weightsmith.engine.results import CheckFailedError
 from weightsmith.errors import CheckError
-from weightsmith.formats.base import Format
-from weightsmith.formats.checks import check_artifact
-from weightsmith.formats.materials import Materials
-from weightsmith.formats.writing import summary_of, write_artifact
+from weightsmith.findings import Finding
+from weightsmith.formats.materials import JobContext
+from weightsmith.pipeline.artifact import Artifact
+from weightsmith.pipeline.check import check_artifact
+from weightsmith.pipeline.resolve import resolve
+from weightsmith.pipeline.write import Written, summary_of, write_artifact
+from weightsmith.schema.job import Job
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
+from weightsmith.tracking.facts import Facts
 
 # Among a request's locations, this precedes the name of each file of the kind.
 KIND_FILE = "<kind>/"
+
+
+class ParentFile(msgspec.Struct, frozen=True):
+    """The artifact that a job is made from: a `Parent` that can be sent to another process."""
+
+    path: str
+    details: dict[str, Any]
+    warnings: tuple[Finding, ...] = ()
 
 
 class JobRequest(msgspec.Struct, frozen=True):
@@ -36,8 +48,7 @@ class JobRequest(msgspec.Struct, frozen=True):
     locations: dict[str, str]
     # Every file that the job is declared to read, relative to the root if it is inside.
     reads: list[str]
-    # The main file and the details of the artifact that it is made from.
-    parent: tuple[str, dict[str, Any]] | None
+    parent: ParentFile | None
     # If the files are in the staging folder already, their details: then only the checks run.
     details: dict[str, Any] | None
     # Requests with the same key can share a worker, and with it the loaded model.
@@ -46,7 +57,7 @@ class JobRequest(msgspec.Struct, frozen=True):
     hash_seed: str = "0"
     # The project's folders for artifacts, the cache and releases, in that order.
     outputs: tuple[str, ...] = ()
-    # The facts that its last build was seen to use, by key. A cluster's worker is sent those files.
+    # The keys of the facts that the job's last build used. A cluster's worker is sent those files.
     expected: tuple[str, ...] = ()
     # The folders that stand for download caches on a cluster, by the variable that names each.
     caches: dict[str, str] = {}
@@ -55,63 +66,72 @@ class JobRequest(msgspec.Struct, frozen=True):
 
 
 class JobOutput(msgspec.Struct, frozen=True):
+    """What a job gives besides its files. The fields become those of an `Entry`."""
+
     details: dict[str, Any]
     checks: dict[str, Any]
     summary: str
     dropped: dict[str, list[str]]
     # The digest of the tensors used, where they don't come from the checkpoint.
     tensors: str | None
-    build_found: Facts
-    check_found: Facts
+    # What the user's code was seen to use. Only a worker tracks that.
+    build_found: Facts = {}
+    check_found: Facts = {}
 
 
 def execute(
-    format_: Format[Any],
-    materials: Materials,
+    job: Job,
+    context: JobContext,
     staging: Path,
     details: dict[str, Any] | None = None,
-    found: Callable[[bool], Facts] = lambda checked: {},
+    before_checks: Callable[[], None] = lambda: None,
 ) -> JobOutput:
-    """With `details`, the files are staged already, and only the checks run.
-
-    `found` gives what the user's code has been seen to use. It is asked before the checks and after them.
-    """
-    job = format_.job
-    path, uses_weights = staging / job.file, format_.uses().weights
+    """Resolve, write and check a job. With `details`, its files are staged, and only the checks run."""
+    artifact = Artifact(resolve(job, context), context)
     if details is None:
-        # As a later run will read them back, so that a fresh result and a cached one can't differ.
-        details = strict_json(write_artifact(format_, materials, path) or {})
-        _check_staged(staging, job.file)
-    build_found = found(False)
-    try:
-        checks = strict_json(check_artifact(format_, materials, staging, details) or {})
-    except CheckError as error:
-        raise CheckError(f"check failed: {error}") from None
-    tensors = None
-    if uses_weights and (job.parent or job.spec.source == "model"):
-        tensors = weights_digest(
-            materials.selected(), tensor_digests(materials.selected(), materials.threads)
-        )
-    dropped = dropped_by(format_, materials) if uses_weights else {}
+        # Details take the form that they have in JSON, so that a fresh result and a cached one can't differ.
+        details = strict_json(write_artifact(artifact, staging).details)
+        _check_staged_files(staging, job.file)
+    before_checks()
+    result = check_artifact(artifact, Written(staging, details))
+    if result.failure is not None:
+        raise CheckFailedError(result.failure)
     return JobOutput(
-        details, checks, summary_of(format_, details), dropped, tensors, build_found, found(True)
+        details=details,
+        checks=strict_json(result.results()),
+        summary=summary_of(artifact, details),
+        dropped=dropped_by(artifact),
+        tensors=_digest_of_derived_weights(artifact),
     )
 
 
-def dropped_by(format_: Format[Any], materials: Materials) -> dict[str, list[str]]:
+def dropped_by(artifact: Artifact) -> dict[str, list[str]]:
     """The names of the tensors, and of the checkpoint's other entries, that the artifact leaves out."""
-    job, selected = format_.job, materials.selected()
+    job, materials = artifact.job, artifact.materials
+    if not artifact.format.uses().weights:
+        return {}
     entries = []
     if job.parent is None and job.spec.source != "model":
-        source = materials.source()
-        copied = format_.copied_entries()
-        entries = [key for key in source.other_entries if key not in copied]
-    origin = materials.origin()
-    tensors = [] if origin is selected else [name for name in origin if name not in selected]
+        copied = artifact.format.copied_entries()
+        entries = [key for key in materials.source().other_entries if key not in copied]
+    selected, origin = materials.selected(), materials.origin()
+    tensors = []
+    if origin is not selected:
+        tensors = [name for name in origin if name not in selected]
     return {"tensors": tensors, "entries": entries}
 
 
-def _check_staged(staging: Path, file: str) -> None:
+def _digest_of_derived_weights(artifact: Artifact) -> str | None:
+    """The digest of weights that come from a parent or a constructor. A checkpoint's is known already."""
+    job, materials = artifact.job, artifact.materials
+    if not artifact.format.uses().weights or not (job.parent or job.spec.source == "model"):
+        return None
+    selected = materials.selected()
+    return weights_digest(selected, tensor_digests(selected, materials.threads))
+
+
+def _check_staged_files(staging: Path, file: str) -> None:
+    """Raise CheckError unless the format has written `file`, and nothing but plain files and folders."""
     for parent, folders, names in os.walk(staging):
         for path in (Path(parent, name) for name in (*folders, *names)):
             status = path.lstat()

@@ -1,14 +1,11 @@
 """The source, the kind and the model of one recipe, each loaded once for the jobs that share them."""
 
-import gc
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.engine.run.execute import KIND_FILE, JobRequest
-from weightsmith.formats.base import Format
-from weightsmith.formats.materials import Materials, Parent
+from weightsmith.formats.materials import JobContext, Parent
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.models.read_ahead import reading_ahead
@@ -21,54 +18,69 @@ if TYPE_CHECKING:
 
 
 class Loader:
+    """Opens a request's inputs in the process that runs it. All its requests must have one `worker_key`."""
+
     def __init__(self) -> None:
-        self.session: ModelSession | None = None
+        self._session: ModelSession | None = None
         self._source: LoadedSource | None = None
         self._kind: ModelKind[Any] | None = None
 
-    def materials(
-        self, request: JobRequest, format_: Format[Any], progress: Callable[[str], None] = lambda stage: None
-    ) -> Materials:
-        return format_.make_materials(
-            Path(request.root),
+    def context(
+        self, request: JobRequest, progress: Callable[[str], None] = lambda stage: None
+    ) -> JobContext:
+        """Where a job of this recipe finds its inputs."""
+        parent = None
+        if request.parent:
+            parent = Parent(Path(request.parent.path), request.parent.details, request.parent.warnings)
+        return JobContext(
+            root=Path(request.root),
             open_source=lambda: self._open_source(request),
+            locate_source=lambda: Path(next(iter(request.locations.values()))),
+            open_kind=lambda: self._open_kind(request),
             open_session=lambda: self._open_session(request, progress),
-            parent=Parent(Path(request.parent[0]), request.parent[1]) if request.parent else None,
+            parent=parent,
             threads=request.threads,
             progress=progress,
-            source_file=lambda: Path(next(iter(request.locations.values()))),
-            kind=lambda: self._open_kind(request),
         )
+
+    def is_pristine(self) -> bool:
+        """Whether no job has changed the loaded model, so that it is fit for another."""
+        return self._session is None or self._session.is_pristine()
 
     def _open_source(self, request: JobRequest) -> LoadedSource:
         if self._source is None:
-            assert isinstance(request.plan.job.spec.source, Source)
-            self._source = load_source(
-                request.plan.job.spec.source, lambda path: Path(request.locations[path])
-            )
+            spec = request.plan.job.spec.source
+            assert isinstance(spec, Source)
+            self._source = load_source(spec, lambda path: Path(request.locations[path]))
         return self._source
 
     def _open_kind(self, request: JobRequest) -> ModelKind[Any]:
         if self._kind is None:
-            places = request.locations.items()
-            files = {key.removeprefix(KIND_FILE): Path(at) for key, at in places if key.startswith(KIND_FILE)}
+            files = {
+                name.removeprefix(KIND_FILE): Path(path)
+                for name, path in request.locations.items()
+                if name.startswith(KIND_FILE)
+            }
             source = KindSource(Path(request.root), files, lambda: self._open_source(request))
             self._kind = kinds.kind_of(request.plan.job.spec, source)
         return self._kind
 
     def _open_session(self, request: JobRequest, progress: Callable[[str], None]) -> "ModelSession":
-        if self.session is None:
+        if self._session is None:
             progress("loading the model")
-            from weightsmith.models.session import ModelSession
+            self._session = self._load_model(request)
+            stage = "writing" if request.details is None else "checking"
+            progress(stage)
+        return self._session
 
-            # Importing torch makes many permanent objects, which no collection needs to scan again.
-            gc.freeze()
-            spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
-            weights = None if spec.source == "model" else self._open_source(request).weights
-            kind = self._open_kind(request)
-            # A kind's library has its own ways to load, and to save memory while it does.
-            reads_ahead = request.threads > 1 and not kind.makes_model
-            with reading_ahead(weights) if weights and reads_ahead else nullcontext(weights) as source:
-                self.session = ModelSession(spec, source, kind)
-            progress("writing" if request.details is None else "checking")
-        return self.session
+    def _load_model(self, request: JobRequest) -> "ModelSession":
+        from weightsmith.models.session import ModelSession
+
+        spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
+        weights = None if spec.source == "model" else self._open_source(request).weights
+        kind = self._open_kind(request)
+        # A kind's library has its own ways to load, and to save memory while it does.
+        if weights and request.threads > 1 and not kind.makes_model:
+            with reading_ahead(weights) as read_ahead:
+                return ModelSession(spec, read_ahead, kind)
+        return ModelSession(spec, weights, kind)

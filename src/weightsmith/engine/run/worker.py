@@ -1,104 +1,155 @@
-"""A worker process: it runs the jobs of one model, which it loads once."""
+"""What runs in a build's worker process: the jobs of one model, which is loaded once, with tracking on."""
 
-import importlib
+import contextlib
+import json
 import os
-import queue
 import sys
-import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
-from weightsmith.engine.facts import Facts
-from weightsmith.engine.failures import failure_log, failure_message
 from weightsmith.engine.run.execute import JobRequest, execute
-from weightsmith.engine.run.found import FoundFacts
 from weightsmith.engine.run.loader import Loader
-from weightsmith.engine.run.messages import Done, Failed, Progress, Reply, receive, send, take_pipes
-from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
-from weightsmith.memory import collect_seldom, without_collecting
+from weightsmith.engine.run.messages import Done, Failed, Progress, report_failure
+from weightsmith.engine.run.process import OUR_VARIABLES, SendReply, serve
+from weightsmith.engine.sources.downloads import DOWNLOADS
+from weightsmith.formats.registry import BUILT_IN, format_class, installed_formats
+from weightsmith.memory import without_collecting
 from weightsmith.models.kinds import registry as kinds
+from weightsmith.processes import THREAD_VARIABLES, with_users_threads
 from weightsmith.schema.job import Job
+from weightsmith.storage.paths import artifact_files
+from weightsmith.tracking.event_facts import TrackedJob, facts_from_events
+from weightsmith.tracking.facts import Facts
 from weightsmith.tracking.hooks.origins import busy
-from weightsmith.tracking.tracker import Event, watch
+from weightsmith.tracking.tracker import Event, tracker
 
 
 class _Worker:
-    def __init__(self, replies: IO[bytes]) -> None:
-        self._replies = replies
+    def __init__(self) -> None:
         self._loader = Loader()
         # The user's code may set variables; what counts is what it was started with.
         self._environment = dict(os.environ)
         # The temporary folder and every job's staging area, since the model's reads outlast a job.
         self._scratch: list[str] = []
 
-    def run(self, request: JobRequest) -> Reply:
+    def handle(self, request: JobRequest, send_reply: SendReply) -> Done | Failed:
         _send_output_to(request.log)
         os.chdir(request.root)
         if not self._scratch:
-            self._scratch.append(os.environ["TMPDIR"])
-            roots = [os.path.abspath(folder) for folder in request.import_roots]
-            watch.start(roots, os.path.join(self._scratch[0], "weightsmith-journal"))
+            self._start_tracking(request)
         self._scratch.append(os.path.dirname(request.staging))
-        watch.next_job()
-        # What the job writes, up to its very end, decides which of its reads count.
-        moments: list[list[Event]] = []
-
-        def remember(checked: bool) -> Facts:
-            moments.append(watch.events(with_model=checked or writes_model))
-            return {}
-
+        tracker.next_job()
         try:
-            _follow_plugins(request.plan.job)
-            if request.plan.uses_model or request.plan.compares:
-                _import_torch()
-            format_ = format_of(request.plan.job)
-            materials = self._loader.materials(request, format_, self._progress)
-            writes_model = request.plan.uses_model or request.plan.uses_inputs
-            output = execute(format_, materials, Path(request.staging), request.details, remember)
-            written, checked = (self._facts(request, events) for events in moments)
-            output = replace(output, build_found=written, check_found=checked)
-            return Done(output, self._loader.session is None or self._loader.session.is_pristine())
+            return self._run_job(request, lambda stage: send_reply(Progress(stage)))
         except (Exception, SystemExit) as error:
-            print(failure_log(error), end="", file=sys.stderr)
-            return Failed(failure_message(error), self._facts(request, watch.events(True), has_failed=True))
-        finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
+            found = self._facts(request, tracker.events(with_model=True), has_failed=True)
+            return report_failure(error, found)
+
+    def _start_tracking(self, request: JobRequest) -> None:
+        temporary = os.environ["TMPDIR"]
+        self._scratch.append(temporary)
+        import_roots = [os.path.abspath(folder) for folder in request.import_roots]
+        tracker.start(import_roots, os.path.join(temporary, "weightsmith-journal"))
+
+    def _run_job(self, request: JobRequest, progress: Callable[[str], None]) -> Done:
+        plan = request.plan
+        _follow_plugins(plan.job)
+        if plan.uses_model or plan.compares:
+            _import_torch()
+
+        writing_events: list[Event] = []
+
+        def keep_writing_events() -> None:
+            writing_events.extend(tracker.events(with_model=plan.uses_model or plan.uses_inputs))
+
+        context = self._loader.context(request, progress)
+        output = execute(plan.job, context, Path(request.staging), request.details, keep_writing_events)
+        all_events = tracker.events(with_model=True)
+        # Events become facts only here: what the job writes, up to its very end, decides which reads count.
+        output = replace(
+            output,
+            build_found=self._facts(request, writing_events),
+            check_found=self._facts(request, all_events),
+        )
+        return Done(output, reusable=self._loader.is_pristine())
 
     def _facts(self, request: JobRequest, events: list[Event], has_failed: bool = False) -> Facts:
         with busy:
-            found = FoundFacts(request, self._environment, dict(watch.written), self._scratch)
-            return found.of(events, has_failed)
+            return facts_from_events(
+                self._tracked_job(request, events), events, dict(tracker.written), has_failed
+            )
 
-    def _progress(self, stage: str) -> None:
-        send(self._replies, Progress(stage))
+    def _tracked_job(self, request: JobRequest, events: list[Event]) -> TrackedJob:
+        job = request.plan.job
+        recipe_folder = os.path.abspath(os.path.join(request.root, *request.outputs[:1], job.recipe))
+        ignored_variables = set(OUR_VARIABLES)
+        # A command gets the user's own numbers of threads. The format is asked only if that matters, since
+        # a job may have failed for want of its format.
+        reads_threads = any(event.kind == "env" and event.name in THREAD_VARIABLES for event in events)
+        if reads_threads and format_class(job.format).runs_a_program:
+            ignored_variables.difference_update(THREAD_VARIABLES)
+        return TrackedJob(
+            root=request.root,
+            outputs=request.outputs,
+            import_roots=request.import_roots,
+            text=json.dumps(to_builtins(job), ensure_ascii=False),
+            recipe_folder=recipe_folder,
+            downloads_folder=os.path.abspath(os.path.join(request.root, DOWNLOADS)),
+            ignored_files=_covered_files(request, recipe_folder),
+            scratch_folders=self._scratch,
+            environment=with_users_threads(self._environment),
+            ignored_variables=ignored_variables,
+        )
+
+
+def _covered_files(request: JobRequest, recipe_folder: str) -> set[str]:
+    """The job's own output, which is no input, and the source and the parent, which other facts cover."""
+    job = request.plan.job
+    files: set[str] = set()
+    if request.plan.uses_source_file:
+        files.update(request.locations.values())
+    artifacts = [(job, os.path.join(recipe_folder, os.path.normpath(job.file)))]
+    if job.parent and request.parent:
+        artifacts.append((job.parent, request.parent.path))
+    for artifact, path in artifacts:
+        files.add(path)
+        # The job's own artifact may have no manifest yet, or a damaged one.
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            files.update(map(str, artifact_files(artifact, Path(path), with_manifest=True)))
+    return files
 
 
 def _follow_plugins(job: Job) -> None:
-    """Other packages' formats and kinds count as the user's code, with all their modules."""
-    for name in {each.format for each in (job, job.parent) if each} - BUILT_IN.keys():
+    """Track other packages' formats and kinds as the user's code, with all their modules."""
+    formats = {used.format for used in (job, job.parent) if used}
+    for name in formats - BUILT_IN.keys():
         # An unknown one gets its message when it is asked for.
         if name in installed_formats():
             location, distribution = installed_formats()[name]
-            watch.follow_plugin(location, distribution)
-            with watch.separately():
+            tracker.follow_plugin(location, distribution)
+            with tracker.separately():
                 format_class(name)
-                watch.note_import(location)
-    if (name := job.spec.kind_name) and name not in kinds.BUILT_IN and name in kinds.installed_kinds():
-        location, distribution = kinds.installed_kinds()[name]
-        watch.follow_plugin(location, distribution, makes_model=True)
-        with watch.separately():
-            kinds.kind_class(name)
-            watch.note_import(location)
+                tracker.note_import(location)
+    kind = job.spec.kind_name
+    if kind and kind not in kinds.BUILT_IN and kind in kinds.installed_kinds():
+        location, distribution = kinds.installed_kinds()[kind]
+        tracker.follow_plugin(location, distribution, makes_model=True)
+        with tracker.separately():
+            kinds.kind_class(kind)
+            tracker.note_import(location)
 
 
 def _import_torch() -> None:
-    """It makes half a million permanent objects, and looking for garbage among them costs a tenth more."""
+    """Import torch with the garbage collector off.
+
+    It makes half a million permanent objects, and looking for garbage among them costs a tenth more.
+    """
     if "torch" not in sys.modules:
         with without_collecting(freeze=True):
-            importlib.import_module("torch")
+            import weightsmith.models.session  # noqa: F401
 
 
 def _send_output_to(log: str) -> None:
@@ -107,23 +158,5 @@ def _send_output_to(log: str) -> None:
         os.dup2(file.fileno(), 2)
 
 
-def main() -> None:
-    collect_seldom()
-    requests, replies = take_pipes()
-    waiting: queue.SimpleQueue[JobRequest] = queue.SimpleQueue()
-
-    def listen() -> None:
-        while request := receive(requests, JobRequest):
-            waiting.put(request)
-        # Whoever started us has gone, perhaps in the middle of a job.
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    worker = _Worker(replies)
-    while True:
-        request = waiting.get()
-        send(replies, worker.run(request))
-
-
 if __name__ == "__main__":
-    main()
+    serve(JobRequest, _Worker().handle)

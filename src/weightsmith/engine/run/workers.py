@@ -1,134 +1,66 @@
-"""Worker processes, so that nothing in model code can take the build down with it."""
+"""The pool of worker processes that run a build's jobs on this machine."""
 
-import contextlib
-import os
-import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 
-from weightsmith.engine.facts import Facts
 from weightsmith.engine.run.execute import JobOutput, JobRequest
-from weightsmith.engine.run.messages import Done, Progress, Reply, receive, send
-from weightsmith.engine.run.temporary import make_temporary, remove_temporary
+from weightsmith.engine.run.messages import Done
+from weightsmith.engine.run.process import WorkerProcess, worker_environment
 from weightsmith.errors import WeightsmithError
+from weightsmith.findings import Finding
 from weightsmith.memory import available_memory, with_huge_pages
-from weightsmith.processes import THREAD_VARIABLES, GuardedProcess, describe_exit, with_threads
-from weightsmith.units import format_size
-
-_TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TMP")
-# What a worker's environment holds that the command's may not.
-OUR_VARIABLES = (
-    *THREAD_VARIABLES,
-    *_TEMPORARY_VARIABLES,
-    *("PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTHONIOENCODING"),
-)
 
 
-class JobFailedError(WeightsmithError):
-    def __init__(self, message: str, found: Facts) -> None:
-        super().__init__(message)
-        # What the job had read, or looked for, by then.
-        self.found = found
-
-
-def worker_environment(request: JobRequest, temporary: Path, threads: int) -> dict[str, str]:
-    environment = with_threads(os.environ, threads) | request.caches
-    environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-    environment["PYTHONHASHSEED"] = request.hash_seed
-    environment |= dict.fromkeys(_TEMPORARY_VARIABLES, str(temporary))
-    return environment
-
-
-def _memory_hint(request: JobRequest) -> str:
-    need = (
-        f"A job with this model takes up to about {format_size(request.memory)}, and "
-        if request.memory
-        else ""
-    )
-    return (
-        f". That is what the system does when it runs out of memory. {need}{format_size(available_memory())} "
-        "is free now. Close other programs, run fewer jobs at once, or give the inputs smaller sizes."
-    )
-
-
-class _Process:
-    def __init__(self, request: JobRequest, notes: Path | None) -> None:
-        self.worker_key, self.memory = request.worker_key, request.memory
-        # Cleared if what it has loaded turns out to be out of date.
-        self.is_current = True
-        self._notes, self._temporary = notes, make_temporary(notes)
-        environment = worker_environment(request, self._temporary, request.plan.job.spec.threads)
-        with open(request.log, "ab") as log:
-            self.child = GuardedProcess(
-                [sys.executable, "-P", "-m", "weightsmith.engine.run.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=with_huge_pages(environment),
-            )
-        # If it dies, processes that it forked would hold the pipe open: this ends them too.
-        threading.Thread(target=self.child.wait, daemon=True).start()
-
-    def run(self, request: JobRequest, progress: Callable[[str], None]) -> Done:
-        process = self.child.process
-        assert process.stdin and process.stdout
-        with contextlib.suppress(OSError):
-            send(process.stdin, request)
-        stage = "starting"
-        while isinstance(reply := receive(process.stdout, Reply), Progress):
-            progress(stage := reply.stage)
-        if reply is None:
-            status = process.wait()
-            hint = _memory_hint(request) if os.name == "posix" and status == -signal.SIGKILL else ""
-            raise WeightsmithError(f"the worker process {describe_exit(status)} while {stage}{hint}")
-        if not isinstance(reply, Done):
-            raise JobFailedError(reply.message, reply.found)
-        return reply
-
-    def kill(self) -> None:
-        self.child.kill()
-        remove_temporary(self._temporary, self._notes)
-
-    def close(self) -> None:
-        self.kill()
-        for pipe in (self.child.process.stdin, self.child.process.stdout):
-            with contextlib.suppress(OSError):
-                if pipe:
-                    pipe.close()
+@dataclass(eq=False)
+class _PooledWorker:
+    process: WorkerProcess
+    # The `worker_key` of the requests that it can serve.
+    key: str
+    # The most bytes that any of its jobs was expected to take.
+    memory: int = 0
+    # Cleared if what it has loaded turns out to be out of date.
+    is_current: bool = True
 
 
 class Workers:
-    """A worker serves one model only, so that what it imports is what that model needs."""
+    """The executor for this machine. A worker serves one model, so what it imports is what that one needs."""
 
     def __init__(self, most: int, notes: Path | None = None, memory: int | None = None) -> None:
-        """`notes` is where the workers' temporary folders are noted. They share `memory` bytes."""
-        self._most, self._notes = most, notes
-        self._memory = available_memory() if memory is None and most > 1 else memory or 0
-        self._idle: list[_Process] = []
-        self._busy: set[_Process] = set()
+        """Up to `most` workers share `memory` bytes, by default all that is free.
+
+        `notes` is where their temporary folders are noted: see temporary.py.
+        """
+        self._most = most
+        self._notes = notes
+        if memory is None and most > 1:
+            memory = available_memory()
+        self._memory = memory or 0
+        self._idle: list[_PooledWorker] = []
+        self._busy: set[_PooledWorker] = set()
         self._lock = threading.Condition(threading.Lock())
         self._is_closed = False
 
     def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput:
+        """Run a job in a worker, which is kept for the model's next job if it is fit for one."""
         worker = self._take(request, progress)
-        reusable = False
+        is_reusable = False
         try:
-            done = worker.run(request, progress)
-            reusable = done.reusable and worker.is_current
+            done: Done = next(worker.process.ask(request, Done, progress, request.memory))
+            is_reusable = done.reusable and worker.is_current
             return done.output
         finally:
-            if not reusable:
-                worker.close()
+            if not is_reusable:
+                worker.process.close()
             with self._lock:
                 self._busy.discard(worker)
-                if reusable:
+                if is_reusable:
                     self._idle.append(worker)
                 self._lock.notify_all()
 
-    def notes(self) -> list[str]:
+    def take_findings(self) -> list[Finding]:
+        """Local workers have nothing to warn of."""
         return []
 
     def retire(self) -> None:
@@ -137,37 +69,55 @@ class Workers:
             for worker in self._busy:
                 worker.is_current = False
             while self._idle:
-                self._idle.pop().close()
+                self._idle.pop().process.close()
 
     def close(self) -> None:
+        """End all workers, also in the middle of a job."""
         self.retire()
         with self._lock:
             self._is_closed = True
             for worker in self._busy:
-                worker.kill()
+                worker.process.kill()
 
-    def _has_room(self, request: JobRequest, beside: Collection[_Process]) -> bool:
-        """A job that is too large even by itself is tried alone."""
-        taken = sum(worker.memory for worker in beside)
-        return not (taken and request.memory) or taken + request.memory <= self._memory
-
-    def _take(self, request: JobRequest, progress: Callable[[str], None]) -> _Process:
+    def _take(self, request: JobRequest, progress: Callable[[str], None]) -> _PooledWorker:
+        """Wait for enough memory, and return an idle worker that has the request's model, or a new one."""
         with self._lock:
-            while not self._has_room(request, self._busy):
+            while not self._has_memory(request, beside=self._busy):
                 progress("waiting for memory")
                 self._lock.wait()
                 if self._is_closed:
                     raise WeightsmithError("the build has ended")
-            fitting = [idle for idle in self._idle if idle.worker_key == request.worker_key]
-            worker = next((idle for idle in fitting if idle.child.process.poll() is None), None)
-            if worker:
-                self._idle.remove(worker)
-            while self._idle and not (
-                len(self._idle) + len(self._busy) < self._most
-                and self._has_room(request, [*self._idle, *self._busy])
-            ):
-                self._idle.pop(0).close()
-            worker = worker or _Process(request, self._notes)
+            worker = self._take_idle(request.worker_key)
+            self._make_room(request)
+            if worker is None:
+                worker = self._start(request)
             worker.memory = max(worker.memory, request.memory)
             self._busy.add(worker)
             return worker
+
+    def _take_idle(self, key: str) -> _PooledWorker | None:
+        for worker in self._idle:
+            if worker.key == key and worker.process.is_alive:
+                self._idle.remove(worker)
+                return worker
+        return None
+
+    def _make_room(self, request: JobRequest) -> None:
+        """End the workers that have been idle longest, until one more fits."""
+        while self._idle:
+            others = [*self._idle, *self._busy]
+            if len(others) < self._most and self._has_memory(request, beside=others):
+                return
+            self._idle.pop(0).process.close()
+
+    def _has_memory(self, request: JobRequest, beside: Collection[_PooledWorker]) -> bool:
+        """Whether the job fits beside these workers. One that is too large even by itself is tried alone."""
+        taken = sum(worker.memory for worker in beside)
+        if not taken or not request.memory:
+            return True
+        return taken + request.memory <= self._memory
+
+    def _start(self, request: JobRequest) -> _PooledWorker:
+        environment = with_huge_pages(worker_environment(request, request.plan.job.spec.threads))
+        process = WorkerProcess("weightsmith.engine.run.worker", environment, request.log, self._notes)
+        return _PooledWorker(process, request.worker_key)

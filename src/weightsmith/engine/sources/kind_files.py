@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.sources.downloads import ChosenFiles, Downloads
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.engine.sources.opening import OpenSource, missing_file
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.registry import kind_of
@@ -21,6 +22,8 @@ from weightsmith.storage.urls import HTTP_SCHEMES, scheme_of
 
 @dataclass
 class KindFiles:
+    """The files that were found for a recipe's kind."""
+
     # Each one's place on this machine, by its name in the model's folder.
     files: dict[str, Path] = field(default_factory=dict)
     # The path or URL that each comes from.
@@ -32,14 +35,20 @@ class KindFiles:
 def find_kind_files(
     spec: ModelSpec, source: OpenSource, root: Path, downloads: Downloads, activity: Activity
 ) -> KindFiles:
-    """Those beside the checkpoint, and then what `kind.files` adds to them."""
-    kind, found = kind_of(spec), KindFiles()
-    if not (patterns := kind.file_patterns()):
+    """Find the kind's files beside the checkpoint, and then those that the folders in `kind.files` add."""
+    kind = kind_of(spec)
+    patterns = kind.file_patterns()
+    found = KindFiles()
+    if not patterns:
         return found
-    beside = folder_of(source.spec.parts()[0].path, source.main)
-    for folder in filter(None, [beside, *kind.options.files]):
+    checkpoint_folder = folder_of(source.spec.parts()[0].path, source.main)
+    for folder in (checkpoint_folder, *kind.options.files):
+        if not folder:
+            continue
         if is_url(folder):
-            url = at_commit_of(folder, source.main, downloads) if folder == beside else folder
+            url = folder
+            if folder == checkpoint_folder:
+                url = at_commit_of(folder, source.main, downloads)
             local = fetch_matching(url, patterns, downloads, activity)
             files = {name: local / name for name in files_under(local)}
         elif (root / folder).is_dir():
@@ -56,26 +65,39 @@ def find_kind_files(
 
 def folder_of(path: str, local: Path) -> str | None:
     """The folder that a checkpoint is, or is in. None on a web server, which doesn't list its files."""
-    if not is_url(path):
-        return path if local.is_dir() else Path(path).parent.as_posix()
-    if scheme_of(path) in HTTP_SCHEMES:
+    if is_url(path) and scheme_of(path) in HTTP_SCHEMES:
         return None
-    return path if local.is_dir() else path.partition("?")[0].rpartition("/")[0]
+    if local.is_dir():
+        return path
+    if is_url(path):
+        return path.partition("?")[0].rpartition("/")[0]
+    return Path(path).parent.as_posix()
 
 
 def at_commit_of(url: str, checkpoint: Path, downloads: Downloads) -> str:
-    """A branch of the Hub may have moved since the weights were downloaded, and their files must fit them."""
+    """A URL on the Hub, fixed to the commit that `checkpoint` was downloaded at. Others stay as they are.
+
+    The branch may have moved since, and the kind's files must fit the weights.
+    """
     # After `@a/b`, only the Hub knows where the branch's name ends.
     match = re.fullmatch(r"(hf://(?:(?:dataset|space|model)s/)?[^/@]+/[^/@]+)(?:@[^/]+/?|(/.*))?", url)
-    commit = downloads.version_of(checkpoint) if match else None
-    return f"{match[1]}@{commit}{match[2] or ''}" if match and commit else url
+    if not match:
+        return url
+    commit = downloads.version_of(checkpoint)
+    if not commit:
+        return url
+    repository, path = match.groups(default="")
+    return f"{repository}@{commit}{path}"
 
 
 def fetch_matching(url: str, patterns: Sequence[str], downloads: Downloads, activity: Activity) -> Path:
+    """Download the files of a remote folder that match a pattern, and return the local folder."""
+
     def matches(name: str, pattern: str) -> bool:
         # As in a local glob, a wildcard stops at a slash, and a folder brings all that it holds.
-        parts, wanted = name.split("/"), pattern.split("/")
-        return len(parts) >= len(wanted) and all(map(fnmatchcase, parts, wanted))
+        name_parts = name.split("/")
+        pattern_parts = pattern.split("/")
+        return len(name_parts) >= len(pattern_parts) and all(map(fnmatchcase, name_parts, pattern_parts))
 
     def pick(names: list[str]) -> list[str]:
         return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
@@ -89,8 +111,13 @@ def fetch_matching(url: str, patterns: Sequence[str], downloads: Downloads, acti
 def _local_files(
     folder: str, patterns: Sequence[str], root: Path, globs: dict[str, list[str]]
 ) -> dict[str, Path]:
+    """The matching files in a local folder, by their names in it. Each glob's matches go into `globs`."""
     base = portable_path(Path(folder), root)
     prefix = "" if base == "." else f"{base}/"
-    own = {(whole := glob.escape(prefix) + pattern): expand(whole, root) for pattern in patterns}
-    globs |= own
-    return {file.removeprefix(prefix): root / file for files in own.values() for file in files}
+    files = {}
+    for pattern in patterns:
+        full_pattern = glob.escape(prefix) + pattern
+        globs[full_pattern] = expand(full_pattern, root)
+        for file in globs[full_pattern]:
+            files[file.removeprefix(prefix)] = root / file
+    return files

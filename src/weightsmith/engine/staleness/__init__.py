@@ -1,1 +1,6 @@
-"""Deciding what is stale, and saying why."""
+"""Deciding what is stale, and saying why.
+
+dependencies.py collects the facts that a recipe declares, and tracked.py looks up those that only a run
+shows. assessment.py compares them with earlier results, and reasons.py words the difference. status.py does
+all that without building. context.py holds what the jobs of one command share.
+"""

@@ -1,85 +1,108 @@
 """What a build would do, without doing it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
-from weightsmith.checks.warnings import refuse_warnings, warnings_in
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.failures import failure_message
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
+from weightsmith.engine.results import failure_message
 from weightsmith.engine.sources.downloads import NotDownloadedError
-from weightsmith.engine.staleness.assessment import Assessment, BuildContext
+from weightsmith.engine.staleness.assessment import Assessment
+from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.errors import WeightsmithError
+from weightsmith.findings import Finding, refuse_warnings, warnings_in
 from weightsmith.storage.secrets import Secrets
-from weightsmith.tensors.parallel import usable_cores
+from weightsmith.threads import usable_cores
+
+# "wait" is for an artifact whose parent is stale: only that one's new bytes can tell.
+Action = Literal["none", "build", "restore", "check", "wait", "fail"]
 
 
 @dataclass(frozen=True)
 class Status:
+    """What the next build would do for one artifact, and why."""
+
     task: str
     stale: bool
-    # "wait" is for an artifact whose parent is stale: only that one's new bytes can tell.
-    action: Literal["none", "build", "restore", "check", "wait", "fail"]
+    action: Action
     reasons: list[str]
-    # Those of the artifact that is there, if it is up to date.
-    warnings: list[dict[str, str]] = field(default_factory=list)
+    # Those of the published artifact if it is up to date, and those that came up while looking at it.
+    warnings: list[Finding] = field(default_factory=list)
 
     @property
     def reason(self) -> str:
+        """The first few reasons on one line."""
         return in_brief(self.reasons)
 
 
 def statuses(project: Project, plans: Sequence[Plan], just_built: bool = False) -> Iterator[Status]:
-    """`plans` has each parent before the artifacts that are made from it.
+    """Each plan's status. `plans` must have each parent before the artifacts that are made from it.
 
-    With `just_built`, no server is asked again, and a script without `deps` is taken to have run.
+    With `just_built`, no server is asked again, and a job that runs every time is taken to have run.
     """
     context = BuildContext(project, usable_cores(), network="reuse" if just_built else "ask")
-    known: dict[str, Status] = {}
+    earlier: dict[str, Status] = {}
     for plan in plans:
         activity = Activity(plan.task)
-        needed = (known[job.task] for job in plan.job.needs if job.task in known)
-        if parent := next((each for each in needed if each.action not in ("none", "check")), None):
-            is_new = context.records.load(plan.job.recipe, plan.job.name) is None
-            status = Status(plan.task, True, "wait", ["first build" if is_new else f"{parent.task} is stale"])
-        elif (snapshot := context.records.fresh_snapshot(plan)) and not snapshot.is_remote:
-            status = Status(plan.task, False, "none", [])
-        else:
-            try:
-                status = _assess(context, plan, activity, just_built)
-            except NotDownloadedError as error:
-                status = Status(plan.task, True, "build", [str(error)])
-            except (WeightsmithError, OSError) as error:
-                status = Status(plan.task, True, "fail", [failure_message(error)])
-            status = replace(status, reasons=list(map(Secrets(plan.job).hide, status.reasons)))
-        if not status.stale and (record := context.records.load(plan.job.recipe, plan.job.name)):
-            status = replace(status, warnings=warnings_in(record.entry.checks))
-        remarks = [
-            {"code": "not-checked", "message": Secrets(plan.job).hide(text)} for text in activity.warnings
-        ]
-        known[plan.task] = status = replace(status, warnings=[*status.warnings, *remarks])
-        yield status
+        action, reasons = _next_action(context, plan, earlier, activity, just_built)
+        is_stale = action != "none"
+
+        warnings = []
+        if not is_stale and (record := context.records.load(plan.job.recipe, plan.job.name)):
+            warnings += warnings_in(record.entry.checks)
+        for warning in activity.warnings:
+            warnings.append(Finding(warning.code, Secrets(plan.job).hide(warning.message)))
+        earlier[plan.task] = Status(plan.task, is_stale, action, reasons, warnings)
+        yield earlier[plan.task]
 
 
-def _assess(context: BuildContext, plan: Plan, activity: Activity, just_built: bool) -> Status:
-    seen = Assessment(context, plan, activity)
-    seen.dependencies.trusts_scripts |= just_built
+def _next_action(
+    context: BuildContext, plan: Plan, earlier: Mapping[str, Status], activity: Activity, just_built: bool
+) -> tuple[Action, list[str]]:
+    """The action for one artifact, and its reasons, given the statuses of those that it is made from."""
+    job = plan.job
+    for needed in job.needs:
+        if needed.task in earlier and earlier[needed.task].action not in ("none", "check"):
+            if context.records.load(job.recipe, job.name) is None:
+                return "wait", ["first build"]
+            return "wait", [f"{needed.task} is stale"]
+
+    snapshot = context.records.fresh_snapshot(plan)
+    if snapshot and not snapshot.is_remote:
+        return "none", []
+
+    try:
+        action, reasons = _action_by_content(context, plan, activity, just_built)
+    except NotDownloadedError as error:
+        action, reasons = "build", [str(error)]
+    except (WeightsmithError, OSError) as error:
+        action, reasons = "fail", [failure_message(error)]
+    return action, list(map(Secrets(job).hide, reasons))
+
+
+def _action_by_content(
+    context: BuildContext, plan: Plan, activity: Activity, just_built: bool
+) -> tuple[Action, list[str]]:
+    inputs = context.inputs_of(plan, activity)
     if context.records.is_fresh(plan):
-        seen.dependencies.ask_servers()
-        return Status(plan.task, False, "none", [])
-    for entry, is_checked in seen.reusable():
+        # Nothing has changed on this machine. This raises NotDownloadedError if something has on a server.
+        inputs.ask_servers()
+        return "none", []
+
+    assessment = Assessment(context, inputs, activity, just_built)
+    for entry, is_checked in assessment.reusable():
         if is_checked and context.project.settings.project.strict:
             refuse_warnings(entry.checks)
-        if not seen.damage(entry):
+        if not assessment.damage(entry):
             if not is_checked:
-                return Status(plan.task, True, "check", seen.reasons())
-            if context.folder.has_manifest(plan.job, seen.manifest(entry)):
-                return Status(plan.task, False, "none", [])
-            return Status(plan.task, True, "restore", seen.reasons())
-        is_here = all(seen.published_copy(entry, file) for file in entry.files)
-        if is_here or context.cache.has_files(entry, activity.warnings.append):
-            return Status(plan.task, True, "restore", seen.reasons())
-    return Status(plan.task, True, "build", seen.reasons())
+                return "check", assessment.reasons()
+            if context.folder.has_manifest(plan.job, assessment.manifest(entry)):
+                return "none", []
+            return "restore", assessment.reasons()
+        is_published = all(assessment.published_copy(entry, file) for file in entry.files)
+        if is_published or context.cache.has_files(entry, activity.warn):
+            return "restore", assessment.reasons()
+    return "build", assessment.reasons()

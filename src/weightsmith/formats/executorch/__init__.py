@@ -1,1 +1,4 @@
-"""`format: executorch`."""
+"""`format: executorch`.
+
+format.py holds the format and its viewer. tools.py converts and runs the files in ExecuTorch's own Python.
+"""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.formats.base import Details
 from weightsmith.formats.executorch.tools import convert, load
+from weightsmith.formats.runtime.files import FlatTable, has_identifier
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.base import doc
 
@@ -20,18 +23,78 @@ if TYPE_CHECKING:
     from weightsmith.toolchains.toolchain import Toolchain
 
 
+# The numbers of types and fields below are those of ExecuTorch's program.fbs.
+_DTYPES = {
+    0: "uint8",
+    1: "int8",
+    2: "int16",
+    3: "int32",
+    4: "int64",
+    5: "float16",
+    6: "float32",
+    7: "float64",
+    11: "bool",
+    15: "bfloat16",
+}
+_TENSOR_VALUE = 5
+# The name of a method, of a delegate or of an operator, and the text of a string.
+_NAME = 0
+_PROGRAM_METHODS = 1
+_METHOD_VALUES = 2
+_METHOD_INPUTS = 3
+_METHOD_OUTPUTS = 4
+_METHOD_OPERATORS = 6
+_METHOD_DELEGATES = 7
+_VALUE_TYPE = 0
+_VALUE_CONTENT = 1
+_TENSOR_DTYPE = 0
+_TENSOR_SHAPE = 2
+_TENSOR_DYNAMISM = 8
+
+
 class ExecutorchOptions(RuntimeOptions, frozen=True, kw_only=True):
+    """The keys of `format: executorch`."""
+
     backend: Annotated[Literal["xnnpack", "portable"], doc("The kernels that run it.")] = "xnnpack"
 
 
+class ExecutorchViewer(Viewer):
+    """Reads a .pte file's signature, backends and operators, without ExecuTorch."""
+
+    title = "an ExecuTorch program"
+
+    def recognizes(self, path: Path) -> bool:
+        return has_identifier(path, b"ET12")
+
+    def contents(self, path: Path) -> Contents:
+        methods = {method.text(_NAME): method for method in FlatTable.root(path).tables(_PROGRAM_METHODS)}
+        main = methods.get("forward") or next(iter(methods.values()))
+        properties = {
+            "methods": list(methods),
+            "inputs": _describe_ports(main, _METHOD_INPUTS, methods.get("input_names")),
+            "outputs": _describe_ports(main, _METHOD_OUTPUTS, methods.get("output_names")),
+            "backends": sorted({delegate.text(_NAME) for delegate in main.tables(_METHOD_DELEGATES)}),
+            "operators": sorted({operator.text(_NAME) for operator in main.tables(_METHOD_OPERATORS)}),
+        }
+        return Contents({key: value for key, value in properties.items() if value})
+
+    def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
+        return [f"{options['backend']} kernels"]
+
+
 class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
+    """Lowers a torch.export program. Each dynamic dimension gets an upper bound."""
+
     options_type = ExecutorchOptions
     suffix = ".pte"
     is_renamable = True
-    viewer = "weightsmith.formats.executorch.viewer:ExecutorchViewer"
+    viewer = ExecutorchViewer
     honours = frozenset({"dynamic", *CAST_KEYS})
     dtypes = ("float32", "float16")
     requires = ("executorch",)
+
+    # The largest size of each dynamic dimension. `write` sets it for `export`.
+    _bounds: dict[str, int]
 
     def libraries(self) -> tuple[str, ...]:
         return ("executorch", "numpy", "torch")
@@ -41,7 +104,7 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         return super().write(materials, path) | {"bounds": self._bounds}
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
-        from weightsmith.formats.runtime.handing import program_file
+        from weightsmith.formats.runtime.capture import program_file
 
         graph, details = self.cast(graph)
         # `forward` takes its inputs by position, so methods of their own give the names.
@@ -64,10 +127,33 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         """Memory is planned ahead, so a dynamic axis needs a bound: the largest size that is checked."""
         from weightsmith.checks.samples import sample_cases
 
-        if not (dynamic := self.dynamic_dims()):
+        dynamic = self.dynamic_dims()
+        if not dynamic:
             return {}
-        cases = materials.trials(dynamic).cases(with_probes=True)
+        cases = materials.test_inputs(dynamic).cases(with_probes=True)
         cases.add(islice(sample_cases(materials.model(), 1, dynamic), 1))
-        sizes = [case.dims for case, _ in cases]
-        # torch.export reckons with sizes of 2 or more.
-        return {dim: max(2, *(each[dim] for each in sizes)) for dim in dynamic}
+        checked = [case.dims for case, _ in cases]
+        # torch.export assumes sizes of 2 or more.
+        return {dim: max(2, *(sizes[dim] for sizes in checked)) for dim in dynamic}
+
+
+def _describe_ports(method: FlatTable, field: int, names_method: FlatTable | None) -> list[str]:
+    """A line for each input or output. Without the method that gives their names, they are numbered."""
+    values = method.tables(_METHOD_VALUES)
+    ports = [values[index] for index in method.array(field, "<i4")]
+    names = range(len(ports))
+    if names_method:
+        constant = names_method.tables(_METHOD_VALUES)[0].table(_VALUE_CONTENT)
+        names = json.loads(constant.text(_NAME))
+    return [_describe_port(name, port) for name, port in zip(names, ports, strict=False)]
+
+
+def _describe_port(name: object, value: FlatTable) -> str:
+    if value.number(_VALUE_TYPE, size=1) != _TENSOR_VALUE:
+        return f"{name}: no tensor"
+    tensor = value.table(_VALUE_CONTENT)
+    dtype = _DTYPES.get(tensor.number(_TENSOR_DTYPE, size=1), "?")
+    shape = tensor.array(_TENSOR_SHAPE, "<i4").tolist()
+    if tensor.number(_TENSOR_DYNAMISM, size=1):
+        return f"{name}: {dtype} up to {shape}"
+    return f"{name}: {dtype} {shape}"

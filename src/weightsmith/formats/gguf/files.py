@@ -9,11 +9,14 @@ from weightsmith.checkpoints.readers.gguf import GgufFile, parse_gguf
 
 
 def open_gguf(path: Path) -> GgufFile:
+    """Parse the file's header. Its tensors are read on use."""
     try:
         return parse_gguf(SourceFile(path))
-    except Malformed as flaw:
-        raise refusal(path, flaw) from None
+    except Malformed as error:
+        raise refusal(path, error) from None
 
 
 def type_counts(file: GgufFile) -> dict[str, int]:
-    return dict(sorted(Counter(each.type for each in file.stored.values()).items()))
+    """How many tensors are stored in each type, such as q8_0."""
+    counts = Counter(tensor.type for tensor in file.stored.values())
+    return dict(sorted(counts.items()))

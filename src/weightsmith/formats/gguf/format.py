@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.checks.plan import CheckPlan
+from weightsmith.errors import NeedsModelError, WeightsmithError
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.gguf import llama_cpp
 from weightsmith.formats.gguf.viewer import GgufViewer
@@ -19,7 +23,7 @@ from weightsmith.storage.libraries import library_version
 
 if TYPE_CHECKING:
     from weightsmith.formats.gguf.architecture import Architecture
-    from weightsmith.formats.gguf.tensors import Tensors
+    from weightsmith.formats.gguf.writer import GgufTensors
     from weightsmith.formats.materials import Materials
 
 # From the smallest file to the largest.
@@ -33,17 +37,23 @@ _BLOCK = 32
 
 
 class GgufOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: gguf`."""
+
     quantize: Annotated[Quantize | None, doc("The quantized type. K and IQ types need llama.cpp.")] = None
 
 
 @dataclass(frozen=True)
-class Conversion:
+class GgufConversion:
+    """What the file should hold, before any quantizing."""
+
     architecture: Architecture
     metadata: dict[str, Any]
-    tensors: Tensors
+    tensors: GgufTensors
 
 
 class GgufFormat(Format[GgufOptions]):
+    """Converts a transformers model without torch, and checks the file's logits in llama.cpp."""
+
     options_type = GgufOptions
     suffix = ".gguf"
     viewer = GgufViewer
@@ -52,12 +62,13 @@ class GgufFormat(Format[GgufOptions]):
     is_renamable = True
     compares_by_itself = True
 
-    _conversion: Conversion | None = None
+    # `write` keeps it for `check`.
+    _conversion: GgufConversion | None = None
 
     def validate(self) -> None:
         options = self.options
         if self.job.spec.kind_name != "transformers":
-            raise WeightsmithError("format gguf needs the recipe to have `kind: transformers`")
+            raise NeedsModelError("format gguf needs the recipe to have `kind: transformers`")
         self.refuse_keys(SIGNATURE_KEYS, "llama.cpp decides how the model is called")
         if options.quantize:
             self.refuse_keys(("dtype", "on_overflow"), "quantize sets the tensors' types")
@@ -73,7 +84,9 @@ class GgufFormat(Format[GgufOptions]):
         return (*super().libraries(), "numkong")
 
     def implied_files(self, root: Path) -> dict[str, Path]:
-        return llama_cpp.program_files(llama_cpp.QUANTIZE) if self._needs_program else {}
+        if not self._needs_program:
+            return {}
+        return llama_cpp.program_files(llama_cpp.QUANTIZE)
 
     def implied_check_files(self, root: Path) -> dict[str, Path | None]:
         programs = (llama_cpp.TOKENIZE, llama_cpp.RESULTS)
@@ -93,7 +106,7 @@ class GgufFormat(Format[GgufOptions]):
     def search_space(self) -> SearchSpace:
         types = get_args(Quantize) if llama_cpp.program_files(llama_cpp.QUANTIZE) else _STREAMED
         plain: dict[str, Any] = {"quantize": None, "dtype": None, "keep_dtype": [], "on_overflow": "error"}
-        space = SearchSpace(plain, [{"quantize": each} for each in types])
+        space = SearchSpace(plain, [{"quantize": name} for name in types])
         space.goals = ("size",)
         return space
 
@@ -107,34 +120,42 @@ class GgufFormat(Format[GgufOptions]):
                 f"  These need no program: {', '.join(_STREAMED)}."
             )
         self._conversion = None
-        made = self._converted(materials)
-        metadata, weights = made.metadata | self._file_type(made.tensors), made.tensors.weights
+        conversion = self._convert(materials)
+        metadata = conversion.metadata | self._file_type(conversion.tensors)
+        weights = conversion.tensors.weights
         materials.progress("writing")
         if self._needs_program:
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                write_gguf(plain := Path(folder, "plain.gguf"), metadata, weights, {}, materials.threads)
+                plain = Path(folder, "plain.gguf")
+                write_gguf(plain, metadata, weights, {}, materials.threads)
                 materials.progress("quantizing")
-                self._quantize(plain, path, made.tensors, materials.threads)
+                self._quantize(plain, path, conversion.tensors, materials.threads)
             types = type_counts(open_gguf(path))
         else:
-            quantized = self._streamed_types(made.tensors)
+            quantized = self._streamed_types(conversion.tensors)
             write_gguf(path, metadata, weights, quantized, materials.threads)
-            stored = [quantized.get(name, tensor.dtype.name) for name, tensor in weights.items()]
-            types = {each: stored.count(each) for each in sorted(set(stored))}
+            counts = Counter(quantized.get(name, tensor.dtype.name) for name, tensor in weights.items())
+            types = dict(sorted(counts.items()))
         return {
-            "architecture": made.architecture.name,
-            "context_length": made.architecture.context,
+            "architecture": conversion.architecture.name,
+            "context_length": conversion.architecture.context,
             "tokenizer": {key: metadata[f"tokenizer.ggml.{key}"] for key in ("model", "pre")},
             "types": types,
-            "cast": made.tensors.cast.details(),
+            "cast": conversion.tensors.cast.details(),
         }
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.gguf.check import check_outputs, read_back
+        from weightsmith.formats.gguf.check import read_back
 
-        made = self._converted(materials)
-        results = read_back(path, made.metadata, made.tensors.weights, self.is_lossy(), materials.threads)
-        return results | check_outputs(self, materials, path, details)
+        conversion = self._convert(materials)
+        weights = conversion.tensors.weights
+        return read_back(path, conversion.metadata, weights, self.is_lossy(), materials.threads)
+
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        from weightsmith.formats.gguf.check import compare_logits
+
+        plan = super().check_plan(materials, path, details)
+        return dataclasses.replace(plan, compare=partial(compare_logits, plan, materials, path, details))
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast
@@ -143,61 +164,73 @@ class GgufFormat(Format[GgufOptions]):
 
     @property
     def _needs_program(self) -> bool:
+        """Whether only llama-quantize can make the type."""
         return self.options.quantize not in (None, *_STREAMED)
 
-    def _converted(self, materials: Materials) -> Conversion:
+    def _convert(self, materials: Materials) -> GgufConversion:
         from weightsmith.errors import missing_extra
         from weightsmith.models.kinds.transformers.kind import TransformersKind
 
         if library_version("gguf") is None:
             raise missing_extra("format gguf", "gguf", "gguf")
         from weightsmith.formats.gguf.architecture import architecture_of
-        from weightsmith.formats.gguf.tensors import converted
         from weightsmith.formats.gguf.tokenizer import read_tokenizer, tokenizer_metadata
+        from weightsmith.formats.gguf.writer import convert_tensors
 
         if self._conversion is None:
             kind = materials.kind()
             assert isinstance(kind, TransformersKind)
-            model = architecture_of(config := kind.config())
+            config = kind.config()
+            model = architecture_of(config)
             metadata = model.metadata | tokenizer_metadata(read_tokenizer(kind), config, model.vocabulary)
-            tensors = converted(materials.weights(), model, self.options, materials.threads)
-            self._conversion = Conversion(model, metadata, tensors)
+            tensors = convert_tensors(materials.weights(), model, self.options, materials.threads)
+            self._conversion = GgufConversion(model, metadata, tensors)
         return self._conversion
 
-    def _file_type(self, tensors: Tensors) -> dict[str, int]:
+    def _file_type(self, tensors: GgufTensors) -> dict[str, int]:
+        """The metadata that names the file's main type. llama-quantize replaces it with its own."""
         import gguf
 
-        from weightsmith.formats.gguf.tensors import FLOAT_TYPES
+        from weightsmith.formats.gguf.writer import FLOAT_TYPES
         from weightsmith.models.kinds.transformers.files import main_dtype
 
         name = FLOAT_TYPES[main_dtype(tensors.weights) or "float32"]
         if self.options.quantize in _STREAMED:
             name = str(self.options.quantize).upper()
+        file_type = "ALL_F32" if name == "F32" else f"MOSTLY_{name}"
         return {
-            gguf.Keys.General.FILE_TYPE: gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"],
+            gguf.Keys.General.FILE_TYPE: gguf.LlamaFileType[file_type],
             gguf.Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
         }
 
-    def _streamed_types(self, tensors: Tensors) -> dict[str, str]:
-        from weightsmith.formats.gguf.tensors import EMBEDDINGS, HEAD
+    def _streamed_types(self, tensors: GgufTensors) -> dict[str, str]:
+        """The type of each tensor that is quantized as it is written."""
+        from weightsmith.formats.gguf.writer import EMBEDDINGS, HEAD
 
-        if not (wanted := self.options.quantize):
+        if not self.options.quantize:
             return {}
-        # The head's error goes straight into the logits, so it keeps eight bits.
-        head = HEAD if HEAD in tensors.weights else EMBEDDINGS
-        return {
-            name: "q8_0" if name == head else wanted
+        types: dict[str, str] = {
+            name: self.options.quantize
             for name, tensor in tensors.weights.items()
             if len(tensor.shape) > 1 and tensor.shape[-1] % _BLOCK == 0 and name not in tensors.kept
         }
+        # The head's error goes straight into the logits, so it keeps eight bits.
+        head = HEAD if HEAD in tensors.weights else EMBEDDINGS
+        if head in types:
+            types[head] = "q8_0"
+        return types
 
-    def _quantize(self, plain: Path, path: Path, tensors: Tensors, threads: int | None) -> None:
-        from weightsmith.formats.gguf.tensors import EMBEDDINGS, FLOAT_TYPES, HEAD
+    def _quantize(self, plain: Path, path: Path, tensors: GgufTensors, threads: int | None) -> None:
+        """Have llama-quantize make `path` from the unquantized file `plain`."""
+        from weightsmith.formats.gguf.writer import EMBEDDINGS, FLOAT_TYPES, HEAD
 
-        flags, arguments = {EMBEDDINGS: "--token-embedding-type", HEAD: "--output-tensor-type"}, []
+        arguments = []
         for name in tensors.kept:
             type_ = FLOAT_TYPES[tensors.weights[name].dtype.name].lower()
-            arguments += (
-                [flags[name], type_] if name in flags else ["--tensor-type", f"{re.escape(name)}={type_}"]
-            )
+            if name == EMBEDDINGS:
+                arguments += ["--token-embedding-type", type_]
+            elif name == HEAD:
+                arguments += ["--output-tensor-type", type_]
+            else:
+                arguments += ["--tensor-type", f"{re.escape(name)}={type_}"]
         llama_cpp.run(llama_cpp.QUANTIZE, [*arguments, plain, path, self.options.quantize, threads or 0])

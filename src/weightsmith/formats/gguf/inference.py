@@ -18,8 +18,10 @@ _EXACT = ("-ngl", 0, "--device", "none", "-fa", "off", "-ctk", "f32", "-ctv", "f
 
 
 def llama_cpp_ids(path: Path, text: str) -> list[int]:
+    """The token ids that llama.cpp makes of a text."""
     with tempfile.TemporaryDirectory() as folder:
-        (prompt := Path(folder, "prompt")).write_bytes(text.encode())
+        prompt = Path(folder, "prompt")
+        prompt.write_bytes(text.encode())
         printed = llama_cpp.run(
             llama_cpp.TOKENIZE, ["-m", path, "-f", prompt, "--ids", "--no-escape"], CheckError
         )
@@ -27,9 +29,10 @@ def llama_cpp_ids(path: Path, text: str) -> list[int]:
 
 
 def llama_cpp_logits(path: Path, text: str, room: int, threads: int) -> tuple[list[int], torch.Tensor]:
-    """The ids that it makes of a text of at most `room` tokens, and the logits after each."""
+    """The ids that llama.cpp makes of a text of at most `room` tokens, and the logits after each."""
     with tempfile.TemporaryDirectory() as folder:
-        prompt, output = Path(folder, "prompt"), Path(folder, "results.gguf")
+        prompt = Path(folder, "prompt")
+        output = Path(folder, "results.gguf")
         prompt.write_bytes(text.encode())
         arguments = ["-m", path, "-bf", prompt, "-o", output, "-c", room, "-b", room, "-t", threads]
         llama_cpp.run(llama_cpp.RESULTS, [*arguments, "--no-escape", *_EXACT], CheckError)
@@ -39,14 +42,16 @@ def llama_cpp_logits(path: Path, text: str, room: int, threads: int) -> tuple[li
 
 
 def transformers_model(path: Path, config: Any) -> torch.nn.Module:
-    """Its reader knows no rope scaling, so it gets the source's configuration."""
+    """The file as a float32 torch model.
+
+    transformers' reader knows no rope scaling, so it is given the source's configuration.
+    """
     library: Any = transformers
     if config.model_type == "mistral":
         # GGUF stores Mistral as Llama. The two compute the same for texts within the sliding window.
         shared = library.LlamaConfig().to_dict().keys() - {"model_type", "architectures"}
-        config = library.LlamaConfig(
-            **{key: value for key, value in config.to_dict().items() if key in shared}
-        )
+        settings = {key: value for key, value in config.to_dict().items() if key in shared}
+        config = library.LlamaConfig(**settings)
     try:
         module, report = library.AutoModelForCausalLM.from_pretrained(
             path.parent,
@@ -60,7 +65,8 @@ def transformers_model(path: Path, config: Any) -> torch.nn.Module:
         raise
     except Exception as error:
         raise CheckError(f"transformers can't open it: {type(error).__name__}: {str(error)[:600]}") from error
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise CheckError(f"transformers finds no {missing[0]} in it")
     opened: torch.nn.Module = module.eval()
     return opened

@@ -1,11 +1,17 @@
 """The texts that a GGUF file is checked on, and the ids that the source's tokenizer gives them."""
 
 import json
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
 
+from weightsmith.checks.plan import Split
+from weightsmith.checks.samples import FEW_SAMPLES
 from weightsmith.formats.gguf.tokenizer import SourceTokenizer
+from weightsmith.formats.materials import Materials
+from weightsmith.models.kinds.samples import read_texts
+from weightsmith.models.kinds.transformers.sentences import SENTENCES
 
 # Each line has something on which two pre-tokenizers disagree.
 AWKWARD = (
@@ -19,10 +25,11 @@ AWKWARD = (
 )
 # llama.cpp only approximates tekken's pattern, and splits before a combining mark where tekken doesn't.
 WITH_MARKS = " नमस्ते दुनिया สวัสดี"
+# How many of the added tokens go into the awkward text.
 _MOST_ADDED = 300
 
 
-class Encoder:
+class SourceEncoder:
     """The tokenizers library on tokenizer.json, which is what the model was trained with."""
 
     def __init__(self, source: SourceTokenizer) -> None:
@@ -30,42 +37,75 @@ class Encoder:
         added = [token | {"normalized": False} for token in source.spec["added_tokens"]]
         spec = source.spec | {"added_tokens": added, "truncation": None, "padding": None}
         self._tokenizer = Tokenizer.from_str(json.dumps(spec))
-        self._settings = source.settings
-        self._added = "".join(token["content"] for token in added[:_MOST_ADDED])
+        self._source = source
+        self._added_text = "".join(token["content"] for token in added[:_MOST_ADDED])
 
-    def awkward(self, pre_tokenizer: str) -> str:
+    def awkward_text(self, pre_tokenizer: str) -> str:
+        """A text that shows a wrong pre-tokenizer or a missing token."""
+        text = AWKWARD
+        if pre_tokenizer != "tekken":
+            text += WITH_MARKS
         # Added tokens come last, since llama.cpp's SentencePiece puts a space before text that follows one.
-        return AWKWARD + ("" if pre_tokenizer == "tekken" else WITH_MARKS) + self._added
+        return text + self._added_text
 
     def ids(self, text: str, with_special: bool = False) -> list[int]:
+        """The text's token ids. With `with_special`, special tokens in the text are kept whole."""
         self._tokenizer.encode_special_tokens = not with_special
-        found = self._tokenizer.encode(text)
-        ids, is_added = list(found.ids), [each is None for each in found.sequence_ids] or [False]
-        return [
-            *([] if is_added[0] else self._asked("bos")),
-            *ids,
-            *([] if is_added[-1] else self._asked("eos")),
-        ]
+        encoding = self._tokenizer.encode(text)
+        ids = list(encoding.ids)
+        # A token that the post-processor has added belongs to no sequence.
+        sequences = encoding.sequence_ids
+        if not sequences or sequences[0] is not None:
+            ids = self._added_by_settings("bos") + ids
+        if not sequences or sequences[-1] is not None:
+            ids += self._added_by_settings("eos")
+        return ids
 
-    def pieces(self, ids: Sequence[int]) -> list[str | None]:
+    def tokens(self, ids: Sequence[int]) -> list[str | None]:
+        """The text of each token."""
         return [self._tokenizer.id_to_token(id_) for id_ in ids]
 
     def prompts(self, texts: Sequence[str], length: int) -> Iterator[str]:
         """The texts, joined into prompts of up to `length` tokens. One that is longer is cut short."""
         prompt = ""
-        for text in texts:
-            while len(text) > 1 and (count := len(self.ids(text))) > length:
-                text = text[: max(len(text) * length // count - 1, 1)]
-            if prompt and len(self.ids(f"{prompt}\n{text}")) > length:
+        for whole_text in texts:
+            text = self._shortened(whole_text, length)
+            if not prompt:
+                prompt = text
+            elif len(self.ids(f"{prompt}\n{text}")) <= length:
+                prompt = f"{prompt}\n{text}"
+            else:
                 yield prompt
-                prompt = ""
-            prompt = f"{prompt}\n{text}" if prompt else text
+                prompt = text
         yield prompt
 
-    def _asked(self, role: str) -> list[int]:
-        """A token that tokenizer_config.json adds to each text."""
-        token = self._settings.get(f"{role}_token")
-        if not (token and self._settings.get(f"add_{role}_token")):
+    def _shortened(self, text: str, length: int) -> str:
+        """The start of the text, in at most `length` tokens."""
+        while len(text) > 1:
+            count = len(self.ids(text))
+            if count <= length:
+                break
+            text = text[: max(len(text) * length // count - 1, 1)]
+        return text
+
+    def _added_by_settings(self, role: str) -> list[int]:
+        """The id of the `bos` or `eos` token, if tokenizer_config.json adds it to each text."""
+        token = self._source.special_token(role)
+        if not (token and self._source.settings.get(f"add_{role}_token")):
             return []
-        id_ = self._tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
-        return [] if id_ is None else [id_]
+        id_ = self._tokenizer.token_to_id(token)
+        if id_ is None:
+            return []
+        return [id_]
+
+
+def sample_texts(materials: Materials, split: Split | None) -> list[str]:
+    """Evenly spaced texts from the recipe's `samples`, or else from the built-in sentences."""
+    rows = read_texts(materials.job.spec.samples, materials.root)
+    # llama.cpp doesn't normalize Unicode.
+    texts = [unicodedata.normalize("NFC", " ".join(row)).strip() for row in rows]
+    texts = [text for text in texts if text] or list(SENTENCES)
+    if split is not None:
+        texts = texts[split::2] or texts
+    count = min(len(texts), materials.options.check.samples or FEW_SAMPLES)
+    return [texts[index * len(texts) // count] for index in range(count)]

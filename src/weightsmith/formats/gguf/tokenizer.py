@@ -1,5 +1,6 @@
 """From a model's tokenizer files to the vocabulary, special tokens and chat templates of a GGUF file."""
 
+import json
 import re
 import tempfile
 from collections.abc import Mapping
@@ -10,29 +11,72 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.gguf.pre_tokenizers import adds_space, byte_level_name, steps_of
 from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.kinds.transformers import files
 
+# The regular expressions with which known pre-tokenizers split text, as tokenizer.json spells them.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_SIGNS_AND_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+LLAMA3 = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS, _SPACES])
+QWEN2 = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS, _SPACES])
+TEKKEN = "|".join([*_CASED, r"\p{N}", _SIGNS_AND_SLASH, _SPACES])
+_DIGIT = r"\p{N}"
+
+# llama.cpp's name for each pre-tokenizer. The key has the patterns that split a text in turn, and whether a
+# word that is in the vocabulary skips the merges.
+_PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
+    ((GPT2,), False): "gpt-2",
+    ((_DIGIT, GPT2), False): "smollm",
+    ((LLAMA3,), True): "llama-bpe",
+    ((LLAMA3,), False): "smaug-bpe",
+    ((QWEN2,), False): "qwen2",
+    ((TEKKEN,), True): "tekken",
+}
+
+# The normalizers of a SentencePiece-style tokenizer.
+_SPACE = "▁"
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_PREPEND = {"type": "Prepend", "prepend": _SPACE}
+
 _KEYS = Keys.Tokenizer
 _ROLES = {"bos": _KEYS.BOS_ID, "eos": _KEYS.EOS_ID, "unk": _KEYS.UNK_ID, "pad": _KEYS.PAD_ID}
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# The score of a token that no merge makes.
 _NEVER_MERGED = -1e9
 
 
 @dataclass(frozen=True)
 class SourceTokenizer:
+    """A model's tokenizer, as its files describe it."""
+
     # tokenizer.json, with the added tokens that only tokenizer_config.json lists.
     spec: dict[str, Any]
     # tokenizer_config.json, over special_tokens_map.json.
     settings: dict[str, Any]
+    # All of the kind's files, by name.
     files: Mapping[str, Path]
+
+    def special_token(self, role: str) -> Any:
+        """The text of the token that the settings give for a role such as `bos`, or None."""
+        token = self.settings.get(f"{role}_token")
+        if isinstance(token, dict):
+            return token.get("content")
+        return token
 
 
 def read_tokenizer(kind: ModelKind[Any]) -> SourceTokenizer:
-    found = kind.source.files
-    spec = _json(found, "tokenizer.json")
-    if not spec and files.has_any(found, files.TOKENIZER_FILES):
+    """The tokenizer among the kind's files. Raises WeightsmithError if there is none."""
+    paths = kind.source.files
+    spec = _json(paths, "tokenizer.json")
+    if not spec and files.has_any(paths, files.TOKENIZER_FILES):
         # The kind has its library convert the older files.
         with tempfile.TemporaryDirectory() as folder:
             kind.write_side_files(Path(folder))
@@ -42,106 +86,220 @@ def read_tokenizer(kind: ModelKind[Any]) -> SourceTokenizer:
             "a GGUF file holds the tokenizer, and the checkpoint has none beside it. "
             "Name a folder or URL that has it: `kind: {name: transformers, files: FOLDER}`."
         )
-    settings = _json(found, "special_tokens_map.json")
-    settings |= {
-        key: value for key, value in _json(found, "tokenizer_config.json").items() if value is not None
-    }
+    settings = _json(paths, "special_tokens_map.json")
+    for key, value in _json(paths, "tokenizer_config.json").items():
+        if value is not None:
+            settings[key] = value
+
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     added = {int(id_): flags | token for id_, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
     spec["added_tokens"] = [token | {"id": id_} for id_, token in sorted(added.items())]
-    return SourceTokenizer(spec, settings, found)
+    return SourceTokenizer(spec, settings, paths)
 
 
 def tokenizer_metadata(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """`rows` is the number of embeddings, which is often rounded up from the number of tokens."""
+    """The tokenizer under GGUF's keys.
+
+    `rows` is the number of embeddings, which is often rounded up from the number of tokens.
+    """
     model = source.spec["model"]
-    kind = model.get("type") or ("BPE" if "merges" in model else "unknown")
-    if kind != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        raise WeightsmithError(
-            f"format gguf writes byte-level and SentencePiece-style BPE, and this {kind} tokenizer is neither"
-        )
+    _refuse_unless_bpe(model)
     ids = model["vocab"] | {token["content"]: token["id"] for token in source.spec["added_tokens"]}
     tokens, types = _vocabulary(source.spec, ids, rows)
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-    keys: dict[str, Any] = {_KEYS.LIST: tokens, _KEYS.TOKEN_TYPE: types}
-    if model.get("byte_fallback") and "<0x0A>" in ids:
-        keys |= {_KEYS.MODEL: "llama", _KEYS.PRE: "default", _KEYS.ADD_PREFIX: adds_space(source.spec)}
-        keys[_KEYS.SCORES] = _scores(tokens, merges)
+    merges = [_merge_as_text(merge) for merge in model["merges"]]
+
+    metadata: dict[str, Any] = {_KEYS.LIST: tokens, _KEYS.TOKEN_TYPE: types}
+    is_sentencepiece = model.get("byte_fallback") and "<0x0A>" in ids
+    if is_sentencepiece:
+        metadata[_KEYS.MODEL] = "llama"
+        metadata[_KEYS.PRE] = "default"
+        metadata[_KEYS.ADD_PREFIX] = _adds_space(source.spec)
+        metadata[_KEYS.SCORES] = _scores(tokens, merges)
     else:
-        keys |= {_KEYS.MODEL: "gpt2", _KEYS.PRE: byte_level_name(source.spec), _KEYS.MERGES: merges}
-    return keys | _special_tokens(source, config, ids, rows) | _chat_templates(source)
+        metadata[_KEYS.MODEL] = "gpt2"
+        metadata[_KEYS.PRE] = byte_level_name(source.spec)
+        metadata[_KEYS.MERGES] = merges
+    return metadata | _special_tokens(source, config, ids, rows) | _chat_templates(source)
 
 
-def _json(found: Mapping[str, Path], name: str) -> dict[str, Any]:
-    return files.read_config(found[name], name) if name in found else {}
+def _json(paths: Mapping[str, Path], name: str) -> dict[str, Any]:
+    """The content of a JSON file, or nothing if the model lacks it."""
+    if name not in paths:
+        return {}
+    return files.read_config(paths[name], name)
+
+
+# The pre-tokenizer.
+
+
+def byte_level_name(spec: dict[str, Any]) -> str:
+    """llama.cpp's name for the way in which a byte-level tokenizer.json splits text.
+
+    llama.cpp has each way built in. Raises WeightsmithError for one that it may not have.
+    """
+    steps = _steps_of(spec.get("pre_tokenizer"))
+    if not steps or _steps_of(spec.get("normalizer")) not in ([], [{"type": "NFC"}]):
+        raise _unknown_pre_tokenizer(spec)
+    *splits, last = steps
+    if last["type"] != "ByteLevel" or last.get("add_prefix_space"):
+        raise _unknown_pre_tokenizer(spec)
+    patterns = [_pattern(step) for step in splits]
+    if last.get("use_regex", True):
+        patterns.append(GPT2)
+    name = _PRE_TOKENIZERS.get((tuple(patterns), bool(spec["model"].get("ignore_merges"))))
+    if name is None:
+        raise _unknown_pre_tokenizer(spec)
+    return name
+
+
+def _adds_space(spec: dict[str, Any]) -> bool:
+    """Whether a SentencePiece-style tokenizer puts a space before the text."""
+    normalizers = _steps_of(spec.get("normalizer"))
+    steps = _steps_of(spec.get("pre_tokenizer"))
+    if not steps and normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
+        return _PREPEND in normalizers
+    match normalizers, steps:
+        case [], [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
+            return bool(step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True))
+    raise _unknown_pre_tokenizer(spec)
+
+
+def _steps_of(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normalizer, pre-tokenizer or post-processor as a flat list."""
+    if not part:
+        return []
+    if part["type"] != "Sequence":
+        return [part]
+    children = part.get("normalizers") or part.get("pretokenizers") or part.get("processors") or []
+    return [step for child in children for step in _steps_of(child)]
+
+
+def _pattern(step: dict[str, Any]) -> str | None:
+    """The regular expression at which a step splits text. None for a step that does anything else."""
+    match step:
+        case {"type": "Digits", "individual_digits": True}:
+            return _DIGIT
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+    return None
+
+
+def _unknown_pre_tokenizer(spec: dict[str, Any]) -> WeightsmithError:
+    settings = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer")}
+    settings["ignore_merges"] = bool(spec["model"].get("ignore_merges"))
+    known = ", ".join(_PRE_TOKENIZERS.values())
+    return WeightsmithError(
+        "format gguf doesn't know this pre-tokenizer, and with a guess llama.cpp would split text in another "
+        f"way than the model was trained on. It knows {known} and SentencePiece's. "
+        f"tokenizer.json says: {json.dumps(settings, ensure_ascii=False)[:700]}"
+    )
+
+
+# The vocabulary.
+
+
+def _refuse_unless_bpe(model: dict[str, Any]) -> None:
+    # Older files don't state the type.
+    default = "BPE" if "merges" in model else "unknown"
+    algorithm = model.get("type") or default
+    if algorithm != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise WeightsmithError(
+            "format gguf writes byte-level and SentencePiece-style BPE, "
+            f"and this {algorithm} tokenizer is neither"
+        )
+
+
+def _merge_as_text(merge: str | list[str]) -> str:
+    if isinstance(merge, str):
+        return merge
+    return " ".join(merge)
 
 
 def _vocabulary(spec: dict[str, Any], ids: dict[str, int], rows: int) -> tuple[list[str], list[int]]:
-    if (most := max(ids.values(), default=0)) >= rows:
+    """The text and the `TokenType` of each embedding's token."""
+    largest_id = max(ids.values(), default=0)
+    if largest_id >= rows:
         raise WeightsmithError(
-            f"the tokenizer has ids up to {most}, and the model only {rows} embeddings. "
+            f"the tokenizer has ids up to {largest_id}, and the model only {rows} embeddings. "
             "Use the model's own tokenizer, or resize its embeddings."
         )
-    tokens, types = [""] * rows, [int(TokenType.NORMAL)] * rows
+    tokens = [""] * rows
+    types = [int(TokenType.NORMAL)] * rows
     for token, id_ in ids.items():
         tokens[id_] = token
     for id_, token in enumerate(tokens):
         if not token:
-            tokens[id_], types[id_] = f"[PAD{id_}]", TokenType.UNUSED
+            tokens[id_] = f"[PAD{id_}]"
+            types[id_] = TokenType.UNUSED
     for added in spec["added_tokens"]:
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if spec["model"].get("byte_fallback"):
-        for token in filter(_BYTE.fullmatch, ids):
+        for token in filter(_BYTE_TOKEN.fullmatch, ids):
             types[ids[token]] = TokenType.BYTE
-        if (unknown := spec["model"].get("unk_token")) in ids:
+        unknown = spec["model"].get("unk_token")
+        if unknown in ids:
             types[ids[unknown]] = TokenType.UNKNOWN
     return tokens, types
 
 
 def _scores(tokens: list[str], merges: list[str]) -> list[float]:
     """llama.cpp joins the pair whose result scores highest, so an earlier merge must score higher."""
-    ranks: dict[str, int] = {}
+    scores: dict[str, float] = {}
     for rank, merge in enumerate(merges):
-        ranks.setdefault(merge.replace(" ", "", 1), rank)
-    return [float(-ranks[token]) if token in ranks else _NEVER_MERGED for token in tokens]
+        scores.setdefault(merge.replace(" ", "", 1), float(-rank))
+    return [scores.get(token, _NEVER_MERGED) for token in tokens]
+
+
+# Special tokens and chat templates.
 
 
 def _special_tokens(
     source: SourceTokenizer, config: Mapping[str, Any], ids: dict[str, int], rows: int
 ) -> dict[str, Any]:
-    def listed(settings: Mapping[str, Any], role: str) -> list[int]:
-        given = settings.get(f"{role}_token_id")
-        return [
-            i for i in (given if isinstance(given, list) else [given]) if type(i) is int and 0 <= i < rows
-        ]
-
-    keys: dict[str, Any] = {}
+    """The special tokens' ids, and whether each text gets one at its start and at its end."""
+    metadata: dict[str, Any] = {}
     for role, key in _ROLES.items():
-        token = source.settings.get(f"{role}_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        if found := [ids[token]] if token in ids else listed(config, role):
-            keys[key] = found[0]
-    # Generation stops at each of these, and llama.cpp has places for two beside the end of the text.
-    stops = [*listed(_json(source.files, "generation_config.json"), "eos"), *listed(config, "eos")]
-    others = (id_ for id_ in dict.fromkeys(reversed(stops)) if id_ != keys.get(_KEYS.EOS_ID))
-    keys |= zip((_KEYS.EOT_ID, _KEYS.EOM_ID), others, strict=False)
-    around = _template_ids(source.spec)
-    for role, flag, added in zip(("bos", "eos"), (_KEYS.ADD_BOS, _KEYS.ADD_EOS), around, strict=True):
+        token = source.special_token(role)
+        configured = _configured_ids(config, role, rows)
+        if token in ids:
+            metadata[key] = ids[token]
+        elif configured:
+            metadata[key] = configured[0]
+
+    # Generation stops at each of these, and llama.cpp has keys for two besides the end of the text.
+    generation_config = _json(source.files, "generation_config.json")
+    stops = [*_configured_ids(generation_config, "eos", rows), *_configured_ids(config, "eos", rows)]
+    other_stops = [id_ for id_ in dict.fromkeys(reversed(stops)) if id_ != metadata.get(_KEYS.EOS_ID)]
+    metadata.update(zip((_KEYS.EOT_ID, _KEYS.EOM_ID), other_stops, strict=False))
+
+    before, after = _template_ids(source.spec)
+    for role, flag, added in (("bos", _KEYS.ADD_BOS, before), ("eos", _KEYS.ADD_EOS, after)):
         if len(added) > 1:
             raise WeightsmithError(
                 "the tokenizer adds several tokens at one end of a text, and llama.cpp can't"
             )
-        keys |= {_ROLES[role]: added[0]} if added else {}
-        keys[flag] = bool(added or (source.settings.get(f"add_{role}_token") and _ROLES[role] in keys))
-    return keys
+        if added:
+            metadata[_ROLES[role]] = added[0]
+            metadata[flag] = True
+        else:
+            metadata[flag] = bool(source.settings.get(f"add_{role}_token")) and _ROLES[role] in metadata
+    return metadata
+
+
+def _configured_ids(config: Mapping[str, Any], role: str, rows: int) -> list[int]:
+    """The valid ids under a key such as `eos_token_id`, which holds one or a list."""
+    ids = config.get(f"{role}_token_id")
+    if not isinstance(ids, list):
+        ids = [ids]
+    return [id_ for id_ in ids if type(id_) is int and 0 <= id_ < rows]
 
 
 def _template_ids(spec: dict[str, Any]) -> tuple[list[int], list[int]]:
-    """What the post-processor puts before a text, and what after it."""
+    """The ids that the post-processor puts before a text, and those that it puts after it."""
     before: list[int] = []
     after: list[int] = []
-    for step in steps_of(spec.get("post_processor")):
+    for step in _steps_of(spec.get("post_processor")):
         side = before
         for piece in step.get("single", ()):
             if "Sequence" in piece:
@@ -152,19 +310,32 @@ def _template_ids(spec: dict[str, Any]) -> tuple[list[int], list[int]]:
 
 
 def _chat_templates(source: SourceTokenizer) -> dict[str, Any]:
+    templates = _templates_by_name(source)
+    metadata: dict[str, Any] = {}
+    if "default" in templates:
+        metadata[_KEYS.CHAT_TEMPLATE] = templates.pop("default")
+    for name in sorted(templates):
+        metadata[_KEYS.CHAT_TEMPLATE_N.format(name=name)] = templates[name]
+    if templates:
+        metadata[_KEYS.CHAT_TEMPLATES] = sorted(templates)
+    return metadata
+
+
+def _templates_by_name(source: SourceTokenizer) -> dict[str, str]:
     """As in transformers, templates in files of their own replace those in the settings."""
-    templates = {
-        "default" if name == "chat_template.jinja" else Path(name).stem: file.read_text(encoding="utf-8-sig")
-        for name, file in source.files.items()
-        if name.endswith(".jinja")
-    }
-    given = source.settings.get("chat_template") or _json(source.files, "chat_template.json").get(
-        "chat_template"
-    )
-    if given and not templates:
-        templates = (
-            {"default": given} if isinstance(given, str) else {t["name"]: t["template"] for t in given}
-        )
-    keys: dict[str, Any] = {_KEYS.CHAT_TEMPLATE: templates.pop("default")} if "default" in templates else {}
-    keys |= {_KEYS.CHAT_TEMPLATE_N.format(name=name): templates[name] for name in sorted(templates)}
-    return keys | ({_KEYS.CHAT_TEMPLATES: sorted(templates)} if templates else {})
+    templates = {}
+    for file_name, path in source.files.items():
+        if file_name.endswith(".jinja"):
+            name = "default" if file_name == "chat_template.jinja" else Path(file_name).stem
+            templates[name] = path.read_text(encoding="utf-8-sig")
+    if templates:
+        return templates
+
+    configured = source.settings.get("chat_template")
+    if not configured:
+        configured = _json(source.files, "chat_template.json").get("chat_template")
+    if not configured:
+        return {}
+    if isinstance(configured, str):
+        return {"default": configured}
+    return {entry["name"]: entry["template"] for entry in configured}

@@ -7,12 +7,14 @@ from typing import Any
 
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.storage.digests import digest_bytes
-from weightsmith.units import counted
+from weightsmith.text import counted
 
 _LONGEST_SHOWN = 80
 
 
 class GgufViewer(Viewer):
+    """Shows a GGUF file's metadata, and each tensor with its stored type."""
+
     title = "a GGUF file"
 
     def recognizes(self, path: Path) -> bool:
@@ -32,22 +34,34 @@ class GgufViewer(Viewer):
     def inspect(self, path: Path, stats: bool) -> dict[str, Any]:
         from weightsmith.formats.gguf.files import open_gguf
 
-        report, stored = super().inspect(path, stats), open_gguf(path).stored
+        report = super().inspect(path, stats)
+        # The tensors that `contents` gives are decoded, so their dtypes and sizes are not the file's.
+        stored = open_gguf(path).stored
         for row in report["tensors"]:
             row |= {"dtype": stored[row["name"]].type, "bytes": stored[row["name"]].data.size}
         return report
 
     def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
-        return [options["quantize"]] if options.get("quantize") else []
+        if not options.get("quantize"):
+            return []
+        return [options["quantize"]]
 
 
 def _brief(value: Any) -> Any:
-    """A vocabulary or a template shows as its length and a digest, so that a change still shows."""
+    """A metadata value as short JSON data.
+
+    A vocabulary or a template shows as its length and a digest, so that a change still shows.
+    """
     if isinstance(value, float):
-        return float(f"{value:.8g}") if math.isfinite(value) else str(value)
+        if not math.isfinite(value):
+            return str(value)
+        return float(f"{value:.8g}")
     if not isinstance(value, str | list):
         return value
-    if len(text := ascii(value)) <= _LONGEST_SHOWN:
-        return value if isinstance(value, str) else list(map(_brief, value))
-    unit = "character" if isinstance(value, str) else "item"
-    return f"{counted(len(value), unit)}, digest {digest_bytes(text.encode())[:16]}"
+    text = ascii(value)
+    if len(text) > _LONGEST_SHOWN:
+        unit = "character" if isinstance(value, str) else "item"
+        return f"{counted(len(value), unit)}, digest {digest_bytes(text.encode())[:16]}"
+    if isinstance(value, list):
+        return [_brief(item) for item in value]
+    return value

@@ -10,6 +10,7 @@ from typing import Any
 def convert(
     source: str, path: str, half: bool, example: dict[str, Any], outputs: list[str], x64: bool
 ) -> None:
+    """Convert the torch.export program at `source`. `example` has an array for each input, by name."""
     import litert_torch
     import torch
     from litert_torch._convert.signature import Signature
@@ -24,27 +25,42 @@ def convert(
 
         def forward(self, *inputs: Any) -> dict[str, Any]:
             result = self.inner(*inputs)
-            return dict(zip(outputs, result if len(outputs) > 1 else [result], strict=True))
+            if len(outputs) == 1:
+                return {outputs[0]: result}
+            return dict(zip(outputs, result, strict=True))
 
-    # Its own way to name the inputs is by keyword arguments, and `state.0` can't be one.
+    # The converter's public way to name the inputs is by keyword arguments, and `state.0` can't be one.
+    # Setting a name that it no longer reads would lose the inputs' names without an error.
+    if not hasattr(Signature, "flat_arg_names"):
+        raise RuntimeError("this version of litert-torch has no Signature.flat_arg_names to name the inputs")
     Signature.flat_arg_names = list(example)
     tensors = tuple(map(torch.from_numpy, example.values()))
     try:
         litert_torch.convert(Named(), tensors, enable_x64=x64).export(path)
     except Exception as error:
-        if operators := re.findall(r"Lowering not found: ([\w.]+)", str(error)):
+        operators = re.findall(r"Lowering not found: ([\w.]+)", str(error))
+        if operators:
             raise NotImplementedError(*operators) from error
         raise
     if half:
         _store_as_float16(path)
 
 
+def load(path: str, threads: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A function that runs the model's signature on named arrays."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    signature = Interpreter(model_path=path, num_threads=threads).get_signature_runner()
+    return lambda inputs: signature(**inputs)
+
+
 def _store_as_float16(path: str) -> None:
+    """Rewrite the file with float16 weights. The model still computes in float32."""
     from ai_edge_quantizer import qtyping, quantizer
 
-    casting = quantizer.Quantizer(path)
+    caster = quantizer.Quantizer(path)
     weights = qtyping.TensorQuantizationConfig(num_bits=16, dtype=qtyping.TensorDataType.FLOAT)
-    casting.update_quantization_recipe(
+    caster.update_quantization_recipe(
         regex=".*",
         operation_name=qtyping.TFLOperationName.ALL_SUPPORTED,
         algorithm_key="float_casting",
@@ -54,13 +70,6 @@ def _store_as_float16(path: str) -> None:
             explicit_dequantize=True,
         ),
     )
-    content = bytes(casting.quantize().quantized_model)
+    content = bytes(caster.quantize().quantized_model)
     with open(path, "wb") as file:
         file.write(content)
-
-
-def load(path: str, threads: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    from ai_edge_litert.interpreter import Interpreter
-
-    signature = Interpreter(model_path=path, num_threads=threads).get_signature_runner()
-    return lambda inputs: signature(**inputs)

@@ -9,10 +9,10 @@ from weightsmith.checks.read_back import reading_back
 from weightsmith.errors import CheckError
 from weightsmith.formats.m2m.layout import matrix_entries, matrix_names
 from weightsmith.tensors.dtypes import DType
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.tensors.elements import values
 from weightsmith.tensors.tensor import CHUNK, Array, Tensor, rechunk
-from weightsmith.tensors.values import values
 from weightsmith.tensors.weights import Weights
+from weightsmith.threads import parallel_map
 
 # Both sides sum the same products in float64, in different orders.
 _TOLERANCE = 1e-9
@@ -21,24 +21,28 @@ _SIDE = 2
 
 
 def check_convolutions(stored: Weights, kernels: Mapping[str, Tensor], threads: int | None) -> None:
+    """Raise CheckError if a matrix in `stored` and its kernel give different outputs on a random image."""
+
     def check(name: str) -> None:
         kernel = kernels[name]
         _, channels, height, width = kernel.shape
         image = np.random.default_rng(0).standard_normal((channels, height + _SIDE - 1, width + _SIDE - 1))
-        wanted = _convolve(kernel, image)
+        expected = _convolve(kernel, image)
         with reading_back():
-            found = _multiply(stored, name, kernel.shape, image)
-        if (error := np.abs(found - wanted).max()) > _TOLERANCE * np.abs(wanted).max():
+            actual = _multiply(stored, name, kernel.shape, image)
+        error = np.abs(actual - expected).max()
+        peak = np.abs(expected).max()
+        if error > _TOLERANCE * peak:
             raise CheckError(
                 f"run as a convolution, the matrix for '{name}' is off by {error:.3g} "
-                f"in outputs of up to {np.abs(wanted).max():.3g}"
+                f"in outputs of up to {peak:.3g}"
             )
 
     parallel_map(check, kernels, threads)
 
 
 def _convolve(kernel: Tensor, image: Array) -> Array:
-    """By the definition, which never flattens a filter."""
+    """The convolution by its definition, which never flattens a filter as the matrix does."""
     windows = sliding_window_view(image, kernel.shape[2:], axis=(1, 2))
     filter_size = kernel.size // kernel.shape[0]
     outputs = []
@@ -49,13 +53,14 @@ def _convolve(kernel: Tensor, image: Array) -> Array:
 
 
 def _multiply(stored: Weights, name: str, shape: tuple[int, ...], image: Array) -> Array:
-    """As the consumer does: the sparse matrix times each flattened patch."""
+    """The convolution as the consumer computes it: the sparse matrix times each flattened patch."""
     output = np.zeros((shape[0], _SIDE, _SIDE))
     patches = {
         (y, x): image[:, y : y + shape[2], x : x + shape[3]].ravel() for y, x in np.ndindex(_SIDE, _SIDE)
     }
-    for rows, columns, run in matrix_entries(stored, name, shape):
-        numbers = _numbers(run, stored[matrix_names(name)[0]].dtype)
+    values_name, _ = matrix_names(name)
+    for rows, columns, chunk in matrix_entries(stored, name, shape):
+        numbers = _numbers(chunk, stored[values_name].dtype)
         for (y, x), patch in patches.items():
             output[:, y, x] += np.bincount(rows, numbers * patch[columns], shape[0])
     return output
@@ -63,7 +68,10 @@ def _multiply(stored: Weights, name: str, shape: tuple[int, ...], image: Array) 
 
 @np.errstate(invalid="ignore")
 def _numbers(chunk: Array, dtype: DType) -> Array:
-    """One NaN would hide its whole filter. The comparison of bits that follows covers such values."""
+    """The values as float64, with 1 in place of NaN, infinities and huge numbers.
+
+    One NaN would hide its whole filter. The comparison of bits that follows covers such values.
+    """
     numbers = values(chunk, dtype).astype(np.float64)
     numbers[~(np.abs(numbers) < 1e150)] = 1
     return numbers

@@ -15,7 +15,7 @@ from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.storage.digests import digest_json
-from weightsmith.units import counted
+from weightsmith.text import counted
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class M2MOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: m2m`."""
+
     except_: Annotated[tuple[str, ...], doc("Globs of the convolutions' tensors that stay dense.")] = (
         msgspec.field(name="except", default=())
     )
@@ -31,6 +33,8 @@ class M2MOptions(ArtifactOptions, frozen=True, kw_only=True):
 
 
 class M2MFormat(WeightsFormat[M2MOptions]):
+    """A torch state dict in which each convolution's weight is a matrix's values and indices."""
+
     options_type = M2MOptions
     suffix = ".pt"
     is_renamable = True
@@ -46,12 +50,14 @@ class M2MFormat(WeightsFormat[M2MOptions]):
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.writers.torch import write_torch
         from weightsmith.formats.m2m.layout import matrix_names, to_m2m
-        from weightsmith.transforms.sparsity import count_all_zeros, sparsity_of
+        from weightsmith.transforms.prune import count_all_zeros, sparsity_of
 
         names = self._convolutions(weights, materials)
         zeros = count_all_zeros(weights, materials.threads)
-        stored = to_m2m(weights, {name: weights[name].size - zeros[weights[name]].total for name in names})
+        non_zeros = {name: weights[name].size - zeros[weights[name]].total for name in names}
+        stored = to_m2m(weights, non_zeros)
         write_torch(path, stored, materials.threads)
+
         sparsity = sparsity_of(weights, zeros)
         for name, tensor in weights.items():
             sparsity["tensors"][name] |= {"encoding": "dense", "size": tensor.nbytes}
@@ -59,8 +65,11 @@ class M2MFormat(WeightsFormat[M2MOptions]):
             size = sum(stored[part].nbytes for part in matrix_names(name))
             sparsity["tensors"][name] |= {"encoding": "m2m", "size": size}
         sparsity |= {"size": stored.nbytes, "dense_size": weights.nbytes}
-        details = {"sparsity": sparsity, "shapes": {name: list(weights[name].shape) for name in names}}
-        return details | ({"omitted": list(weights.extras)} if weights.extras else {})
+        shapes = {name: list(weights[name].shape) for name in names}
+        details: Details = {"sparsity": sparsity, "shapes": shapes}
+        if weights.extras:
+            details["omitted"] = list(weights.extras)
+        return details
 
     def read(self, path: Path) -> Weights:
         """The tensors as the file names them."""
@@ -82,10 +91,10 @@ class M2MFormat(WeightsFormat[M2MOptions]):
             stored = self.read(path)
         if list(stored) != sorted(stored):
             raise CheckError("read back, its keys are not sorted")
-        found = from_m2m(stored, details["shapes"])
+        restored = from_m2m(stored, details["shapes"])
         check_convolutions(stored, {name: expected[name] for name in names}, materials.threads)
-        plain = {name: without_negative_zeros(expected[name]) for name in names}
-        compare_tensors(found, expected.with_tensors({**expected, **plain}), materials.threads)
+        kernels = {name: without_negative_zeros(expected[name]) for name in names}
+        compare_tensors(restored, expected.with_tensors({**expected, **kernels}), materials.threads)
         return {"read_back": {"tensors": len(stored)}, "convolutions": {"run": len(names)}}
 
     @contextmanager
@@ -94,13 +103,17 @@ class M2MFormat(WeightsFormat[M2MOptions]):
         from weightsmith.formats.m2m.run import MatrixConvolutions
         from weightsmith.tensors.weights import Weights
 
-        model, stored, source = materials.model(), self.read(path), materials.weights()
-        with model.holding(Weights(from_m2m(stored, details["shapes"]), source.metadata, source.extras)):
+        stored = self.read(path)
+        source = materials.weights()
+        weights = Weights(from_m2m(stored, details["shapes"]), source.metadata, source.extras)
+        with materials.model_with(weights) as model:
             yield MatrixConvolutions(model, stored, details["shapes"]).run
 
     def summary(self, details: Details) -> str:
-        omitted = f", can't hold {listing(details['omitted'], 2)}" if "omitted" in details else ""
-        return f"{counted(len(details['shapes']), 'convolution')}, {super().summary(details)}{omitted}"
+        summary = f"{counted(len(details['shapes']), 'convolution')}, {super().summary(details)}"
+        if "omitted" in details:
+            summary += f", can't hold {listing(details['omitted'], 2)}"
+        return summary
 
     def _convolutions(self, weights: Weights, materials: Materials) -> list[str]:
         from weightsmith.formats.m2m.layout import convolutions

@@ -1,4 +1,4 @@
-"""Between a state dict and m2m's names and matrices."""
+"""Converts a state dict to m2m's names and matrices, and back."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,12 +7,10 @@ from functools import partial
 import numpy as np
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.tensors.bits import keep_where
 from weightsmith.tensors.dtypes import INT64
-from weightsmith.tensors.elements import Cursor, kept_positions, kept_values, scatter
+from weightsmith.tensors.elements import Cursor, keep_where, kept_positions, kept_values, not_zero, scatter
 from weightsmith.tensors.tensor import Array, StreamTensor, Tensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.tensors.zeros import not_zero
 from weightsmith.transforms.select import matching
 
 _WEIGHT = "Conv2d.weight"
@@ -21,31 +19,26 @@ _WEIGHT = "Conv2d.weight"
 def convolutions(
     weights: Weights, except_: Collection[str], masked: Collection[str] | None = None
 ) -> list[str]:
-    """The names of the weights that become matrices. With `masked`, no others do."""
+    """The names of the weights that become matrices. If `masked` is given, only names in it do."""
     names = [name for name in weights if f".{name}".endswith(f".{_WEIGHT}")]
     if not names:
         kernels = listing((name for name, tensor in weights.items() if len(tensor.shape) == 4), 3)
-        raise WeightsmithError(
-            f"m2m converts the convolutions named like module_list.0.{_WEIGHT}, and there is none"
-            f"{f': these are named {kernels}' if kernels else ''}. For other models, use format sparse."
-        )
+        problem = f"m2m converts the convolutions named like module_list.0.{_WEIGHT}, and there is none"
+        if kernels:
+            problem += f": these are named {kernels}"
+        raise WeightsmithError(f"{problem}. For other models, use format sparse.")
     names = [name for name in names if masked is None or name in masked]
     if not names:
         raise WeightsmithError(
             "only_masked leaves no convolution to convert: none has a mask. Set source.mask."
         )
-    spared = matching(weights, except_, "except")
-    names = [name for name in names if spared.isdisjoint((name, bias_names(name)[0]))]
+    excepted = matching(weights, except_, "except")
+    names = [name for name in names if excepted.isdisjoint((name, bias_names(name)[0]))]
     if not names:
         raise WeightsmithError("except leaves no convolution to convert")
     for name in names:
-        weight, bias = weights[name], weights.get(bias_names(name)[0])
-        fits = len(weight.shape) == 4 and weight.size and weight.dtype.is_floating
-        if not fits or (bias is not None and bias.shape != weight.shape[:1]):
-            with_bias = "" if bias is None else f" with a bias of {bias!r}"
-            raise WeightsmithError(
-                f"'{name}' is {weight!r}{with_bias}, which is not a 2-D convolution. Name it in except."
-            )
+        bias_name, _ = bias_names(name)
+        _refuse_unless_2d(name, weights[name], weights.get(bias_name))
     return names
 
 
@@ -66,13 +59,13 @@ def to_m2m(weights: Weights, counts: Mapping[str, int]) -> Weights:
     tensors = dict(weights)
     for name, count in counts.items():
         weight = tensors.pop(name)
-        (values, indices), (bias, new_bias) = matrix_names(name), bias_names(name)
-        if taken := [key for key in (values, indices, new_bias) if key in weights]:
-            raise WeightsmithError(
-                f"'{name}' can't be converted: there is a '{taken[0]}' already. Drop that."
-            )
-        keeps = partial(not_zero, dtype=weight.dtype)
-        tensors[values] = StreamTensor(weight.dtype, [count], partial(kept_values, weight, keeps))
+        values, indices = matrix_names(name)
+        bias, new_bias = bias_names(name)
+        for key in (values, indices, new_bias):
+            if key in weights:
+                raise WeightsmithError(f"'{name}' can't be converted: there is a '{key}' already. Drop that.")
+        is_kept = partial(not_zero, dtype=weight.dtype)
+        tensors[values] = StreamTensor(weight.dtype, [count], partial(kept_values, weight, is_kept))
         tensors[indices] = StreamTensor(INT64, [2, count], partial(_indices, weight))
         if bias in tensors:
             tensors[new_bias] = _reshaped(tensors.pop(bias), (1, weight.shape[0], 1, 1))
@@ -84,10 +77,12 @@ def from_m2m(stored: Weights, shapes: Mapping[str, Sequence[int]]) -> Weights:
     tensors = dict(stored)
     for name, shape in shapes.items():
         bias, new_bias = bias_names(name)
-        if missing := [key for key in matrix_names(name) if key not in stored]:
+        missing = [key for key in matrix_names(name) if key not in stored]
+        if missing:
             raise CheckError(f"read back, it lacks {listing(missing)}")
-        if left := [key for key in (name, bias) if key in stored]:
-            raise CheckError(f"read back, it still has {listing(left)}")
+        unconverted = [key for key in (name, bias) if key in stored]
+        if unconverted:
+            raise CheckError(f"read back, it still has {listing(unconverted)}")
         values, indices = (tensors.pop(key) for key in matrix_names(name))
         if len(values.shape) != 1 or (indices.dtype, indices.shape) != (INT64, (2, values.size)):
             raise CheckError(f"read back, '{name}' has values of {values!r} and indices of {indices!r}")
@@ -102,24 +97,31 @@ def from_m2m(stored: Weights, shapes: Mapping[str, Sequence[int]]) -> Weights:
 
 
 def matrix_entries(stored: Weights, name: str, shape: Sequence[int]) -> Iterator[tuple[Array, Array, Array]]:
-    """A stored matrix as runs of rows, columns and values, held to its shape and to row-major order."""
+    """A stored matrix as chunks of row indices, column indices and values.
+
+    Raises CheckError for an index that is outside the matrix, or not in row-major order.
+    """
     values, indices = (stored[key] for key in matrix_names(name))
-    width, last = math.prod(shape[1:]), -1
-    first_row, second_row = Cursor(indices), Cursor(indices)
-    second_row.skip(values.size)
+    width = math.prod(shape[1:])
+    last_position = -1
+    # `indices` holds all the row indices, and then all the column indices.
+    row_cursor = Cursor(indices)
+    column_cursor = Cursor(indices)
+    column_cursor.skip(values.size)
     for chunk in values.chunks():
-        rows, columns = first_row.take(chunk.size), second_row.take(chunk.size)
+        rows = row_cursor.take(chunk.size)
+        columns = column_cursor.take(chunk.size)
         if min(rows.min(), columns.min()) < 0 or rows.max() >= shape[0] or columns.max() >= width:
             raise CheckError(f"read back, '{name}' has an index outside its {shape[0]} × {width} matrix")
         positions = rows * width + columns
-        if (np.diff(positions, prepend=last) <= 0).any():
+        if (np.diff(positions, prepend=last_position) <= 0).any():
             raise CheckError(f"read back, the indices of '{name}' are not in row-major order")
-        last = positions[-1]
+        last_position = positions[-1]
         yield rows, columns, chunk
 
 
 def without_negative_zeros(weight: Tensor) -> Tensor:
-    """What a matrix can hold of a weight: it has no entry for a zero of either sign."""
+    """The weight with -0.0 as 0.0. A matrix has no entry for a zero of either sign."""
     return StreamTensor(
         weight.dtype,
         weight.shape,
@@ -127,7 +129,18 @@ def without_negative_zeros(weight: Tensor) -> Tensor:
     )
 
 
+def _refuse_unless_2d(name: str, weight: Tensor, bias: Tensor | None) -> None:
+    is_kernel = len(weight.shape) == 4 and weight.size and weight.dtype.is_floating
+    if is_kernel and (bias is None or bias.shape == weight.shape[:1]):
+        return
+    description = repr(weight)
+    if bias is not None:
+        description += f" with a bias of {bias!r}"
+    raise WeightsmithError(f"'{name}' is {description}, which is not a 2-D convolution. Name it in except.")
+
+
 def _indices(weight: Tensor) -> Iterator[Array]:
+    """The row index of each non-zero, and then the column index of each."""
     width = math.prod(weight.shape[1:])
     for coordinate in (np.floor_divide, np.remainder):
         for positions in kept_positions(weight, partial(not_zero, dtype=weight.dtype)):
@@ -136,7 +149,9 @@ def _indices(weight: Tensor) -> Iterator[Array]:
 
 def _dense(stored: Weights, name: str, shape: Sequence[int]) -> Iterator[Array]:
     width = math.prod(shape[1:])
-    entries = ((rows * width + columns, run) for rows, columns, run in matrix_entries(stored, name, shape))
+    entries = (
+        (rows * width + columns, chunk) for rows, columns, chunk in matrix_entries(stored, name, shape)
+    )
     return scatter(stored[matrix_names(name)[0]].dtype, math.prod(shape), entries)
 
 

@@ -17,12 +17,17 @@ from weightsmith.tensors.weights import Weights
 
 
 class MatrixConvolutions(TorchFunctionMode):
-    """Steps in at `conv2d` itself, so that subclasses keep their own padding and whatever else they do."""
+    """Computes the model's convolutions as sparse matrix products.
+
+    It replaces the function `conv2d`, so that subclasses keep their own padding and whatever else they do.
+    """
 
     def __init__(self, model: ModelRunner, stored: Weights, shapes: Mapping[str, Sequence[int]]) -> None:
         super().__init__()
         self._model = model
+        # Each convolution's name and matrix, by the id of its weight.
         self._matrices: dict[int, tuple[str, torch.Tensor]] = {}
+        # The name of the first grouped convolution that has run.
         self._grouped: str | None = None
         state = model.module.state_dict(keep_vars=True)
         for name in shapes.keys() & state.keys():
@@ -32,6 +37,7 @@ class MatrixConvolutions(TorchFunctionMode):
             self._matrices[id(state[name])] = name, matrix.coalesce()
 
     def run(self, inputs: Tensors) -> Tensors:
+        """The model's outputs, computed with the matrices."""
         with self:
             outputs = self._model.run(inputs)
         # Raised here, and not inside the model, where it would read as a fault of the user's code.
@@ -45,7 +51,9 @@ class MatrixConvolutions(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (self._conv2d if function is torch.conv2d else function)(*args, **(kwargs or {}))
+        if function is torch.conv2d:
+            function = self._conv2d
+        return function(*args, **(kwargs or {}))
 
     def _conv2d(
         self,
@@ -57,27 +65,53 @@ class MatrixConvolutions(TorchFunctionMode):
         dilation: Any = 1,
         groups: int = 1,
     ) -> torch.Tensor:
-        name, matrix = self._matrices.get(id(weight), (None, None))
-        if matrix is None or groups != 1:
+        if id(weight) in self._matrices:
+            name, matrix = self._matrices[id(weight)]
+            if groups == 1:
+                output = _convolve(input, matrix, weight.shape[2:], _pair(stride), padding, _pair(dilation))
+                if bias is not None:
+                    output = output + bias[:, None, None]
+                return output
             self._grouped = self._grouped or name
-            return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-        kernel, stride, dilation = weight.shape[2:], _pair(stride), _pair(dilation)
-        spans = [step * (length - 1) for step, length in zip(dilation, kernel, strict=True)]
-        totals = (
-            spans if padding == "same" else [2 * side for side in _pair(0 if padding == "valid" else padding)]
-        )
-        margins = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-        images = functional.pad(input if input.dim() == 4 else input[None], margins)
-        sides = [(images.shape[2 + axis] - spans[axis] - 1) // stride[axis] + 1 for axis in (0, 1)]
-        precise = torch.float64 if input.dtype == torch.float64 else torch.float32
-        matrix = matrix.to(precise)
-        products = [
-            torch.sparse.mm(matrix, functional.unfold(image.to(precise), kernel, dilation, 0, stride))
-            for image in images
-        ]
-        output = torch.stack(products).reshape(*input.shape[:-3], -1, *sides).to(input.dtype)
-        return output if bias is None else output + bias[:, None, None]
+        return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _convolve(
+    input: torch.Tensor,
+    matrix: torch.Tensor,
+    kernel: Sequence[int],
+    stride: tuple[int, int],
+    padding: Any,
+    dilation: tuple[int, int],
+) -> torch.Tensor:
+    """The matrix times the unfolded patches of each image."""
+    # On each axis, the distance from the kernel's first element to its last.
+    spans = [step * (length - 1) for step, length in zip(dilation, kernel, strict=True)]
+    images = input if input.dim() == 4 else input[None]
+    images = functional.pad(images, _margins(padding, spans))
+    output_size = [(images.shape[2 + axis] - spans[axis] - 1) // stride[axis] + 1 for axis in (0, 1)]
+
+    dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
+    matrix = matrix.to(dtype)
+    products = []
+    for image in images:
+        patches = functional.unfold(image.to(dtype), tuple(kernel), dilation, 0, stride)
+        products.append(torch.sparse.mm(matrix, patches))
+    return torch.stack(products).reshape(*input.shape[:-3], -1, *output_size).to(input.dtype)
+
+
+def _margins(padding: Any, spans: list[int]) -> list[int]:
+    """The padding of `conv2d` as `functional.pad` takes it: left, right, top and bottom."""
+    if padding == "valid":
+        return [0, 0, 0, 0]
+    if padding == "same":
+        height, width = spans
+        return [width // 2, width - width // 2, height // 2, height - height // 2]
+    height, width = _pair(padding)
+    return [width, width, height, height]
 
 
 def _pair(value: int | Sequence[int]) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+    if isinstance(value, int):
+        return value, value
+    return value[0], value[-1]

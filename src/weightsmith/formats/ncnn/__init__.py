@@ -1,1 +1,4 @@
-"""`format: ncnn`."""
+"""`format: ncnn`.
+
+format.py holds the format and its viewer. tools.py converts and runs the files in ncnn's own Python.
+"""

@@ -11,47 +11,34 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-# ncnn's word for "this blob has no batch axis".
+# ncnn's batch index for a blob that has no batch axis.
 _NO_BATCH = 233
 
 Arrays = dict[str, Any]
 
 
 def convert(source: str, path: str, half: bool, inputs: Arrays, outputs: Arrays) -> dict[str, int | None]:
-    """`inputs` and `outputs` are an example's. Returns the batch axis of each, which the files don't hold."""
-    import ncnn
+    """Convert the TorchScript file at `source` to the .param at `path`, and a .bin beside it.
 
-    # Importing pnnx would import torch, which its program doesn't need.
-    package = find_spec("pnnx")
-    if package is None or package.origin is None:
-        raise ModuleNotFoundError("No module named 'pnnx'")
+    `inputs` and `outputs` are an example's. Returns the batch axis of each, which the files don't hold.
+    """
+    # The recipe's name for each blob that pnnx numbers.
     names = {f"in{index}": name for index, name in enumerate(inputs)}
     names |= {f"out{index}": name for index, name in enumerate(outputs)}
-    shapes = ",".join(f"{list(x.shape)}{x.dtype.kind}{x.itemsize * 8}" for x in inputs.values())
-    shapes = shapes.replace(" ", "").replace("b8", "bool")
-    folder, stem = Path(source).parent, Path(source).stem
-    command = [str(Path(package.origin).with_name("pnnx")), Path(source).name, f"inputshape={shapes}"]
-    done = subprocess.run([*command, f"fp16={half:d}"], cwd=folder, stderr=subprocess.PIPE, text=True)
-    print(done.stderr)
-    if done.returncode:
-        raise RuntimeError(f"pnnx ended with {done.returncode}: {' '.join(done.stderr.splitlines()[-4:])}")
+    folder = Path(source).parent
+    stem = Path(source).stem
 
-    magic, counts, *lines = (folder / f"{stem}.ncnn.param").read_text().splitlines()
-    layers = [line.split() for line in lines]
-    # pnnx succeeds whatever it meets, and leaves torch's name on a layer that it couldn't convert.
-    if unknown := [layer[0] for layer in layers if ncnn.layer_to_index(layer[0]) < 0]:
-        raise NotImplementedError(*([name for name in unknown if not name.startswith("pnnx.")] or unknown))
-    for layer in layers:
-        blobs = slice(4, 4 + int(layer[2]) + int(layer[3]))
-        layer[blobs] = [names.get(blob, blob) for blob in layer[blobs]]
-    Path(path).write_bytes("\n".join([magic, counts, *map(" ".join, layers), ""]).encode())
+    _run_pnnx(Path(source), inputs, half)
+    _write_param(folder / f"{stem}.ncnn.param", Path(path), names)
     shutil.move(folder / f"{stem}.ncnn.bin", Path(path).with_suffix(".bin"))
 
-    usage = (folder / f"{stem}_ncnn.py").read_text()
-    said = dict(re.findall(r"\b((?:in|out)\d+)\.numpy\(\)?(?:, )?batch_index=(\d+)", usage))
-    axes = {name: int(said[blob]) for blob, name in names.items()}
+    # pnnx states the batch axes only in the example script that it writes.
+    script = (folder / f"{stem}_ncnn.py").read_text()
+    stated = dict(re.findall(r"\b((?:in|out)\d+)\.numpy\(\)?(?:, )?batch_index=(\d+)", script))
+    axes = {name: int(stated[blob]) for blob, name in names.items()}
     # pnnx loses track of the batch in some outputs, such as an LSTM's state, so the example decides.
-    for name, mat in _extract(_open(path, False, 1), inputs, axes, list(outputs)).items():
+    net = _open(path, half=False, threads=1)
+    for name, mat in _extract(net, inputs, axes, list(outputs)).items():
         choices = (axes[name], _NO_BATCH, *range(len(mat.numpy().shape) + 1))
         axes[name] = min(choices, key=partial(_distance, mat, outputs[name]))
     return {name: None if axis == _NO_BATCH else axis for name, axis in axes.items()}
@@ -60,15 +47,57 @@ def convert(source: str, path: str, half: bool, inputs: Arrays, outputs: Arrays)
 def load(
     path: str, half: bool, threads: int, batch_axes: dict[str, int | None], outputs: list[dict[str, Any]]
 ) -> Callable[[Arrays], list[Any]]:
+    """A function that runs the model. `outputs` has each output's name, dtype and shape."""
     net = _open(path, half, threads)
     axes = {name: _NO_BATCH if axis is None else axis for name, axis in batch_axes.items()}
 
     def run(inputs: Arrays) -> list[Any]:
         mats = _extract(net, inputs, axes, [port["name"] for port in outputs])
-        arrays = (_array(mats[port["name"]], axes[port["name"]], port["shape"]) for port in outputs)
-        return [array.astype(port["dtype"]) for array, port in zip(arrays, outputs, strict=True)]
+        arrays = []
+        for port in outputs:
+            array = _array(mats[port["name"]], axes[port["name"]], port["shape"])
+            arrays.append(array.astype(port["dtype"]))
+        return arrays
 
     return run
+
+
+def _run_pnnx(source: Path, inputs: Arrays, half: bool) -> None:
+    """pnnx writes its files beside `source`."""
+    # Importing pnnx would import torch, which its program doesn't need.
+    package = find_spec("pnnx")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("No module named 'pnnx'")
+    program = Path(package.origin).with_name("pnnx")
+    # Such as `[1,3,8,8]f32,[1,5]i64`.
+    shapes = ",".join(
+        f"{list(array.shape)}{array.dtype.kind}{array.itemsize * 8}" for array in inputs.values()
+    )
+    shapes = shapes.replace(" ", "").replace("b8", "bool")
+    command = [str(program), source.name, f"inputshape={shapes}", f"fp16={half:d}"]
+    result = subprocess.run(command, cwd=source.parent, stderr=subprocess.PIPE, text=True)
+    print(result.stderr)
+    if result.returncode:
+        last_lines = " ".join(result.stderr.splitlines()[-4:])
+        raise RuntimeError(f"pnnx ended with {result.returncode}: {last_lines}")
+
+
+def _write_param(converted: Path, path: Path, names: dict[str, str]) -> None:
+    """Copy pnnx's .param with the blobs renamed. Raises NotImplementedError for layers that ncnn lacks."""
+    import ncnn
+
+    magic, counts, *lines = converted.read_text().splitlines()
+    # Each has its type, its name, the numbers of its inputs and outputs, and then those blobs.
+    layers = [line.split() for line in lines]
+    # pnnx succeeds whatever it meets, and leaves torch's name on a layer that it couldn't convert.
+    unknown = [layer[0] for layer in layers if ncnn.layer_to_index(layer[0]) < 0]
+    if unknown:
+        from_torch = [name for name in unknown if not name.startswith("pnnx.")]
+        raise NotImplementedError(*(from_torch or unknown))
+    for layer in layers:
+        blobs = slice(4, 4 + int(layer[2]) + int(layer[3]))
+        layer[blobs] = [names.get(blob, blob) for blob in layer[blobs]]
+    path.write_bytes("\n".join([magic, counts, *map(" ".join, layers), ""]).encode())
 
 
 def _open(path: str, half: bool, threads: int) -> Any:
@@ -85,14 +114,16 @@ def _open(path: str, half: bool, threads: int) -> Any:
 
 
 def _extract(net: Any, inputs: Arrays, axes: dict[str, int], names: list[str]) -> dict[str, Any]:
+    """Run the net, and return the named outputs as ncnn's matrices."""
     import ncnn
     import numpy as np
 
     mats = {}
     with net.create_extractor() as extractor:
         for name, array in inputs.items():
-            given = np.ascontiguousarray(array, np.float32 if array.dtype.kind == "f" else np.int32)
-            if extractor.input(name, ncnn.Mat(given, batch_index=axes[name]).clone()):
+            dtype = np.float32 if array.dtype.kind == "f" else np.int32
+            contiguous = np.ascontiguousarray(array, dtype)
+            if extractor.input(name, ncnn.Mat(contiguous, batch_index=axes[name]).clone()):
                 raise RuntimeError(f"it has no input '{name}'")
         for name in names:
             status, mats[name] = extractor.extract(name)
@@ -102,12 +133,17 @@ def _extract(net: Any, inputs: Arrays, axes: dict[str, int], names: list[str]) -
 
 
 def _array(mat: Any, axis: int, shape: Sequence[int]) -> Any:
-    """ncnn has no scalars, and doesn't keep every axis of size 1."""
+    """A matrix as an array of this shape. ncnn has no scalars, and doesn't keep every axis of size 1."""
     array = mat.numpy(batch_index=axis)
-    return array.reshape(shape) if [n for n in shape if n != 1] == list(array.squeeze().shape) else array
+    if [size for size in shape if size != 1] == list(array.squeeze().shape):
+        return array.reshape(shape)
+    return array
 
 
 def _distance(mat: Any, expected: Any, axis: int) -> tuple[float, bool]:
+    """How badly a batch axis fits: the error in the values, and then whether the shape had to be changed."""
     array = _array(mat, axis, expected.shape)
-    distance = float(abs(array - expected).sum()) if array.shape == expected.shape else float("inf")
-    return distance, mat.numpy(batch_index=axis).shape != expected.shape
+    error = float("inf")
+    if array.shape == expected.shape:
+        error = float(abs(array - expected).sum())
+    return error, mat.numpy(batch_index=axis).shape != expected.shape

@@ -1,1 +1,11 @@
-"""ONNX files: exported, passed through one step per module, and run against the model."""
+"""`format: onnx`. format.py is the entry, and write.py has the order of the steps.
+
+Planning     format, options, validation, search
+Exporting    export, exporters, exporter_internals, random_decompositions, signature, cleanup
+Passes       simplify, float16/, quantization/, initializers
+Checking     read_back, runtime, random_ops, divergence
+Other uses   viewer and inspection for `inspect` and `diff`; sensitivity for `tune`
+Shared       files and protobuf_stream for the disk; graph, editing, layers and tied_weights for onnx-ir
+
+Planning imports nothing heavy, and `inspect` doesn't import torch.
+"""

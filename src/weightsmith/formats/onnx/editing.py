@@ -1,128 +1,198 @@
-"""Puts other nodes in a node's place. Weights are read one at a time, and rounded when the file is saved."""
+"""Adding and replacing nodes in an onnx-ir graph, in subgraphs too. No weight is read for that.
 
-from collections.abc import Callable, Hashable, Sequence
+The quantizers edit the artifact with it. The checks edit a copy, to measure the values inside the graph or
+to feed it random numbers.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from weightsmith.errors import WeightsmithError
-from weightsmith.formats.onnx.names import all_values, unused_name
+from weightsmith.formats.onnx.graph import (
+    graph_of,
+    inputs_of,
+    name_of,
+    subgraphs_of,
+    unused_name,
+    value_names,
+)
 from weightsmith.tensors.tensor import Array
 
 T = TypeVar("T")
 
 
-class Weight:
-    """A float32 initializer, seen with its axes in another order if `axes` is given."""
+class GraphEditor:
+    """Adds nodes at a cursor. `editor.op("Add", a, b)` adds one, and returns its output."""
 
-    def __init__(self, value: ir.Value, axes: Sequence[int] | None = None) -> None:
-        assert value.const_value is not None
-        self.value, self.name, self._tensor = value, value.name or "", value.const_value
-        shape = self._tensor.shape.numpy()
-        self.axes = tuple(axes or range(len(shape)))
-        self.shape = tuple(shape[axis] for axis in self.axes)
-
-    def read(self) -> Array:
-        return self._tensor.numpy().transpose(self.axes)
-
-    def require_finite(self, scales: Array) -> None:
-        if not np.isfinite(scales).all():
-            raise WeightsmithError(
-                f"quantize: '{self.name}' holds an infinity or a NaN. Spare it with keep_dtype."
-            )
-
-
-def weight_at(node: ir.Node, position: int, ranks: Sequence[int]) -> ir.Value | None:
-    value = node.inputs[position]
-    tensor = value.const_value if value is not None and value.is_initializer() else None
-    is_usable = tensor is not None and tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) in ranks
-    return value if is_usable and tensor is not None and tensor.size else None
-
-
-class Editor:
-    """`editor("Add", a, b)` adds a node before the one that is being replaced, and returns its output."""
-
-    node: ir.Node
-
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
-        self._taken = {value.name or "" for value in all_values(model.graph)}
+    def __init__(self, main_graph: ir.Graph) -> None:
+        self.main_graph = main_graph
+        # The cursor is in this graph: before one node, after another, or with neither at the end.
+        self.graph = main_graph
+        self._next_node: ir.Node | None = None
+        self._previous_node: ir.Node | None = None
+        # The names of new nodes and their outputs start with this.
+        self._prefix = "weightsmith"
+        self._taken = value_names(main_graph)
+        self._node_names = {name_of(node) for node in main_graph.all_nodes()}
         self._shared: dict[Hashable, Any] = {}
 
-    def replace_each(
-        self, spared: set[ir.Node], step: Callable[[ir.Node], Sequence[ir.Value] | None]
-    ) -> None:
-        """`step` gives the values that stand for a node's outputs, or None to leave it."""
-        for node in list(self._model.graph.all_nodes()):
-            self.node, graph = node, node.graph
-            if node in spared or node.domain or graph is None or (made := step(node)) is None:
-                continue
-            read = {value for value in node.inputs if value is not None}
-            for old, new in zip(node.outputs, made, strict=True):
-                new.name, new.type, new.shape = old.name, old.type, old.shape
-                old.replace_all_uses_with(new, replace_graph_outputs=True)
-            graph.remove(node, safe=True)
-            for value in read:
-                if value.is_initializer() and not value.uses() and not value.is_graph_output():
-                    del value.graph.initializers[value.name or ""]  # type: ignore[union-attr]
+    def move_before(self, node: ir.Node) -> None:
+        """Put the cursor before this node. New nodes are named after it."""
+        self.move_to_end(graph_of(node))
+        self._next_node = node
+        self._prefix = name_of(node)
 
-    def __call__(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        return self.several(operator, inputs, 1, attributes)[0]
+    def move_after(self, node: ir.Node) -> None:
+        """Put the cursor after this node. New nodes are named after it."""
+        self.move_to_end(graph_of(node))
+        self._previous_node = node
+        self._prefix = name_of(node)
 
-    def several(
-        self, operator: str, inputs: Sequence[ir.Value | None], count: int, attributes: Any, domain: str = ""
-    ) -> Sequence[ir.Value]:
-        name = f"{self.node.name}_{operator}"
-        node = ir.node(operator, inputs, attributes, domain=domain, num_outputs=count, name=name)
-        for output in node.outputs:
-            output.name = unused_name(f"{name}_output", self._taken)
-        assert self.node.graph is not None
-        self.node.graph.insert_before(self.node, node)
-        return node.outputs
+    def move_to_end(self, graph: ir.Graph) -> None:
+        """Put the cursor after the last node of a graph or subgraph."""
+        self.graph = graph
+        self._next_node = None
+        self._previous_node = None
+        self._prefix = "weightsmith"
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """For what several nodes share, such as a weight."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        shared: T = self._shared[key]
-        return shared
+    def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a node that has one output, and return that."""
+        return self.add_node(operator, inputs, attributes).outputs[0]
 
-    def constant(self, name: str, array: Any) -> ir.Value:
-        return self._register(name, ir.tensor(np.asarray(array)))
+    def add_node(
+        self,
+        operator: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Mapping[str, Any],
+        num_outputs: int = 1,
+        domain: str = "",
+    ) -> ir.Node:
+        """Add a node at the cursor. It and its outputs get unused names."""
+        stem = f"{self._prefix}_{operator}"
+        name = unused_name(stem, self._node_names)
+        outputs = [self.new_value(f"{stem}_output") for _ in range(num_outputs)]
+        node = ir.node(operator, inputs, attributes, domain=domain, outputs=outputs, name=name)
+        if self._next_node is not None:
+            self.graph.insert_before(self._next_node, node)
+        elif self._previous_node is not None:
+            self.graph.insert_after(self._previous_node, node)
+            self._previous_node = node
+        else:
+            self.graph.append(node)
+        return node
 
-    def number(self, value: Any, dtype: Any = np.float32) -> ir.Value:
-        name = f"{np.dtype(dtype).name}_{'_'.join(map(str, np.ravel(value)))}"
-        return self.once((name, np.shape(value)), lambda: self.constant(name, np.array(value, dtype)))
+    def new_value(self, stem: str) -> ir.Value:
+        """A value with an unused name, which is in no graph yet."""
+        return ir.Value(name=unused_name(stem, self._taken))
 
-    def rounded(
-        self, weight: Weight, dtype: ir.DataType, shape: Sequence[int], round_: Callable[[Array], Array]
-    ) -> ir.Value:
-        def compute() -> ir.TensorProtocol:
-            return ir.Tensor(np.ascontiguousarray(round_(weight.read())), dtype)
+    def replace(self, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        """Remove a node, and the initializers that only it reads. `outputs` take the place of its own."""
+        inputs = set(inputs_of(node))
+        for old, new in zip(node.outputs, outputs, strict=True):
+            new.name = old.name
+            new.type = old.type
+            new.shape = old.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        graph_of(node).remove(node, safe=True)
+        for value in inputs:
+            if value.is_initializer() and not value.uses() and not value.is_graph_output():
+                del graph_of(value).initializers[name_of(value)]
 
-        return self._register(f"{weight.name}_quantized", ir.LazyTensor(compute, dtype, ir.Shape(shape)))
-
-    def _register(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-        tensor.name = unused_name(name, self._taken)
-        value = ir.Value(
-            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
-        )
+    def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+        """Add an initializer to the main graph, where subgraphs can read it too."""
+        value = self.new_value(name)
+        tensor.name = value.name
+        value.type = ir.TensorType(tensor.dtype)
+        value.shape = ir.Shape(tensor.shape.numpy())
         value.const_value = tensor
-        self._model.graph.register_initializer(value)
+        self.main_graph.register_initializer(value)
         return value
 
-    def product(self, multiply: Callable[[ir.Value, Weight], ir.Value]) -> list[ir.Value] | None:
-        """A MatMul or Gemm with a weight, given a way to multiply by a weight of shape (inputs, outputs)."""
-        node, given = self.node, self.node.inputs[0]
-        if given is None or (weight := weight_at(node, 1, (2,))) is None:
-            return None
-        if node.attributes.get_int("transA", 0):
-            given = self("Transpose", given, perm=[1, 0])
-        result = multiply(given, Weight(weight, (1, 0) if node.attributes.get_int("transB", 0) else None))
-        if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
-            result = self("Mul", result, self.number(alpha))
-        if (bias := node.inputs[2] if len(node.inputs) > 2 else None) is not None:
-            beta = node.attributes.get_float("beta", 1.0)
-            result = self("Add", result, bias if beta == 1 else self("Mul", bias, self.number(beta)))
-        return [result]
+    def constant(self, name: str, array: Any) -> ir.Value:
+        """Add an initializer that holds this array."""
+        return self.initializer(name, ir.tensor(np.asarray(array)))
+
+    def literal(self, numbers: Any, dtype: Any = np.float32) -> ir.Value:
+        """The initializer for a number or a short list. It is named after them, and added only once."""
+        name = f"{np.dtype(dtype).name}_{'_'.join(map(str, np.ravel(numbers)))}"
+        return self.shared((name, np.shape(numbers)), lambda: self.constant(name, np.array(numbers, dtype)))
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, which is called once for each key. It is for what several nodes read."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        result: T = self._shared[key]
+        return result
+
+
+class StatefulEdit(ABC):
+    """An edit that passes a state tensor from node to node, through branches and loops.
+
+    A subclass gives `visit`, which may add nodes that update the state. The final state becomes the main
+    graph's last output.
+    """
+
+    def __init__(self, graph: ir.Graph, initial_state: Array) -> None:
+        self.editor = GraphEditor(graph)
+        self._initial_state = self.editor.constant("weightsmith_initial_state", initial_state)
+
+    def apply(self) -> None:
+        """Visit each node that the graph has, in the order in which they run."""
+        graph = self.editor.main_graph
+        graph.outputs.append(self._visit_graph(graph, self._initial_state))
+
+    @abstractmethod
+    def visit(self, node: ir.Node, state: ir.Value) -> ir.Value:
+        """Return the state after this node. The editor's cursor is right after the node."""
+
+    def finish_graph(self, state: ir.Value) -> ir.Value:
+        """Return the final state of `editor.graph`, a graph or subgraph. The cursor is at its end."""
+        return state
+
+    def _visit_graph(self, graph: ir.Graph, state: ir.Value) -> ir.Value:
+        for node in list(graph):
+            if node.op_type == "If":
+                node, state = self._visit_branches(node, state)
+            elif node.op_type == "Loop":
+                node, state = self._visit_loop(node, state)
+            self.editor.move_after(node)
+            state = self.visit(node, state)
+        self.editor.move_to_end(graph)
+        # A subgraph can't return a value of an outer graph as it is.
+        return self._declare_state(self.editor.op("Identity", self.finish_graph(state)))
+
+    def _visit_branches(self, node: ir.Node, state: ir.Value) -> tuple[ir.Node, ir.Value]:
+        for branch in subgraphs_of(node):
+            branch.outputs.append(self._visit_graph(branch, state))
+        return self._with_state_output(node, node.inputs, position=len(node.outputs))
+
+    def _visit_loop(self, node: ir.Node, state: ir.Value) -> tuple[ir.Node, ir.Value]:
+        """Make the state the last of the loop-carried values, which come before the scan outputs."""
+        (body,) = subgraphs_of(node)
+        # The first two inputs are the trip count and the condition.
+        carried = len(node.inputs) - 2
+        body_state = self._declare_state(self.editor.new_value("weightsmith_state"))
+        body.inputs.append(body_state)
+        # The body's first output is the condition.
+        body.outputs.insert(1 + carried, self._visit_graph(body, body_state))
+        return self._with_state_output(node, [*node.inputs, state], position=carried)
+
+    def _with_state_output(
+        self, node: ir.Node, inputs: Sequence[ir.Value | None], position: int
+    ) -> tuple[ir.Node, ir.Value]:
+        """Replace the node by one that has a further output at `position`. Returns both."""
+        self.editor.move_before(node)
+        new_node = self.editor.add_node(node.op_type, inputs, node.attributes, len(node.outputs) + 1)
+        outputs = list(new_node.outputs)
+        state = outputs.pop(position)
+        self.editor.replace(node, outputs)
+        return new_node, state
+
+    def _declare_state(self, value: ir.Value) -> ir.Value:
+        """Give the state's type and shape to an input or output of a graph, which must have them."""
+        value.type = self._initial_state.type
+        value.shape = self._initial_state.shape
+        return value

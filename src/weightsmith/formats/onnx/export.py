@@ -1,23 +1,23 @@
-"""Exports the model, and under `exporter: auto` tries the other exporter when one fails.
+"""Choosing an export: under `exporter: auto`, the other exporter is tried when the first one fails.
 
-Exports are judged in the model's own precision, against the model holding the same weights, and never
-by `check`: that key must not change the bytes.
+Exports are judged in the model's own precision, against the model that has the same weights. The key `check`
+has no part in that, since it must not change the bytes.
 """
 
 import math
 import sys
 import textwrap
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import torch
 
+from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import Difference
 from weightsmith.checks.measures import measure
-from weightsmith.checks.random_ops import noise_of
+from weightsmith.checks.random_ops import random_ops_of
 from weightsmith.checks.verdicts import DEFAULT_TOLERANCES
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.base import Details
@@ -25,99 +25,69 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.cleanup import scrub
 from weightsmith.formats.onnx.divergence import locate_divergence
-from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, Request, export
-from weightsmith.formats.onnx.footprint import loading_bytes
-from weightsmith.formats.onnx.layers import names_in
-from weightsmith.formats.onnx.random_decompositions import plain_draws
-from weightsmith.formats.onnx.read_back import check_header
-from weightsmith.formats.onnx.runtime import Runtime
-from weightsmith.formats.onnx.settings import Settings
+from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, ExportRequest, run_exporter
+from weightsmith.formats.onnx.layers import state_dict_names
+from weightsmith.formats.onnx.options import OnnxSettings
+from weightsmith.formats.onnx.random_decompositions import decomposing_random_ops
+from weightsmith.formats.onnx.read_back import check_opset_and_signature
+from weightsmith.formats.onnx.runtime import Runtime, loading_bytes
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
-from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, exporting
+from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable, exporting
 from weightsmith.formats.runtime.runner import running
-from weightsmith.models.graph import Graph
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import ModelRunner
 
-GOOD = DEFAULT_TOLERANCES["float32"]
+# An export whose error is within this is taken without trying the other exporter.
+_TOLERANCE = DEFAULT_TOLERANCES["float32"]
+
+
+@dataclass(frozen=True)
+class _WorstCase:
+    """An export's largest difference from the model, and the inputs that gave it."""
+
+    difference: Difference
+    inputs: Tensors
 
 
 @dataclass
-class SavedExport:
+class _Candidate:
+    """One exporter's saved file. It holds neither the torch model nor the exporter's copies of weights."""
+
     exporter: str
     path: Path
     may_freeze: bool
     # The details that lead from its weights to the state dict's names.
     names: Details
-    # Its largest difference, and the inputs that gave it. None if there was no need to judge it.
-    worst: tuple[Difference, Tensors] | None = None
+    # None if there was no need to judge it.
+    worst: _WorstCase | None = None
 
     @property
     def error(self) -> float:
-        return self.worst[0].error if self.worst else 0.0
+        return self.worst.difference.error if self.worst else 0.0
 
 
 def choose_export(
-    make_graph: Callable[[], Graph], settings: Settings, materials: Materials, runtime: Runtime, target: Path
-) -> tuple[SavedExport, Details]:
-    """The first good export, or else the nearest. Each is saved in a folder beside `target`, by its name."""
-    if settings.opset > onnx.defs.onnx_opset_version():
-        raise WeightsmithError(
-            f"opset: onnx {onnx.__version__} has none above {onnx.defs.onnx_opset_version()}"
-        )
-    exporters = _exporters(settings)
-    is_judged = bool(narrow_model_hint(materials.model())) or len(exporters) > 1 or settings.is_lossy
-    exports: list[SavedExport] = []
-    failures: dict[str, str] = {}
-    for exporter in exporters:
-        materials.progress(f"exporting with {exporter}")
-        try:
-            path = target.parent / exporter / target.name
-            saved = _save_export(exporter, make_graph(), settings, materials, path)
-            if is_judged:
-                saved.worst = _judge(saved, settings, materials, runtime)
-        except CheckError as error:
-            failures[exporter] = str(error)
-        else:
-            exports.append(saved)
-            if saved.worst is None or saved.error <= GOOD:
-                break
-            failures[exporter] = saved.worst[0].describe(GOOD)
-        print(f"{materials.job.task}: {exporter}: {failures[exporter]}", file=sys.stderr)
-    limit = GOOD_ENOUGH_FOR_LOSSY if settings.is_lossy else math.inf
-    if not (usable := [each for each in exports if each.error < limit]):
-        raise CheckError(_no_export(settings, materials, exports, failures))
-    best = min(usable, key=lambda each: each.error)
-    judged = {each.exporter for each in exports}
-    rejected = {
-        name: "wrong outputs" if name in judged else "no valid export"
-        for name in failures
-        if name != best.exporter
-    }
-    return best, {"exporter": best.exporter, "rejected": rejected, "may_freeze": best.may_freeze} | best.names
+    source: Exportable, settings: OnnxSettings, materials: Materials, runtime: Runtime, target: Path
+) -> tuple[Path, Details]:
+    """The file and the details of the first correct export, or else of the one with the least error.
+
+    Each exporter's file has the name of `target`, and is in a folder of its own beside that.
+    """
+    newest_opset = onnx.defs.onnx_opset_version()
+    if settings.opset > newest_opset:
+        raise WeightsmithError(f"opset: onnx {onnx.__version__} has none above {newest_opset}")
+    attempts = _ExportAttempts(source, settings, materials, runtime)
+    for exporter in attempts.exporters:
+        if attempts.try_exporter(exporter, target.parent / exporter / target.name):
+            break
+        print(f"{materials.job.task}: {exporter}: {attempts.failures[exporter]}", file=sys.stderr)
+    best = attempts.best()
+    details = {"exporter": best.exporter, "rejected": attempts.rejected(best), "may_freeze": best.may_freeze}
+    return best.path, details | best.names
 
 
-def _save_export(
-    exporter: str, graph: Graph, settings: Settings, materials: Materials, path: Path
-) -> SavedExport:
-    """What it returns holds neither the model nor the exporter's copies of the weights."""
-    model, sizes = materials.model(), materials.trials(settings.dynamic).sizes
-    signature, is_noisy = expected_signature(settings, model), bool(noise_of(model).operators)
-    request = Request(
-        graph, signature, tuple(sizes[0].inputs.values()), settings.opset, settings.fold_constants
-    )
-    with exporting(model), plain_draws() if is_noisy else nullcontext():
-        made = export(exporter, request, path.parent / "raw")
-    declare_outputs(made.model.graph, signature, model, sizes)
-    check_header(made.model, settings.opset, signature)
-    scrub(made.model, settings.metadata)
-    files.save(made.model, path)
-    names = names_in(files.load(path), graph.module.model.state_dict())
-    return SavedExport(exporter, path, made.may_freeze, names)
-
-
-def narrow_model_hint(model: ModelRunner) -> str:
-    """transformers makes a model in its checkpoint's dtype, without being asked to."""
+def low_precision_hint(model: ModelRunner) -> str:
+    """Advice for a model in 16 bits, or else nothing. transformers takes the checkpoint's dtype unasked."""
     for dtype in ("bfloat16", "float16"):
         if getattr(torch, dtype) in model.parameter_dtypes():
             return (
@@ -127,57 +97,145 @@ def narrow_model_hint(model: ModelRunner) -> str:
     return ""
 
 
-def _exporters(settings: Settings) -> list[str]:
+class _ExportAttempts:
+    """The exports of one graph so far, and why each has failed."""
+
+    def __init__(
+        self, source: Exportable, settings: OnnxSettings, materials: Materials, runtime: Runtime
+    ) -> None:
+        self._source = source
+        self._settings = settings
+        self._materials = materials
+        self._runtime = runtime
+        self._candidates: list[_Candidate] = []
+        self.failures: dict[str, str] = {}
+        self.exporters = _exporters_to_try(settings)
+        # In any other case, the artifact's own check is enough to find a wrong export.
+        self._must_judge = (
+            bool(low_precision_hint(materials.model())) or len(self.exporters) > 1 or settings.is_lossy
+        )
+
+    def try_exporter(self, exporter: str, path: Path) -> bool:
+        """Export to `path`, and return whether the result is good enough to stop at."""
+        self._materials.progress(f"exporting with {exporter}")
+        try:
+            candidate = self._export(exporter, path)
+            if self._must_judge:
+                candidate.worst = self._judge(candidate)
+        except CheckError as error:
+            self.failures[exporter] = str(error)
+            return False
+        self._candidates.append(candidate)
+        if candidate.worst is None or candidate.error <= _TOLERANCE:
+            return True
+        self.failures[exporter] = candidate.worst.difference.describe(_TOLERANCE)
+        return False
+
+    def best(self) -> _Candidate:
+        """The export with the least error. Raises CheckError if none is of any use."""
+        limit = GOOD_ENOUGH_FOR_LOSSY if self._settings.is_lossy else math.inf
+        usable = [candidate for candidate in self._candidates if candidate.error < limit]
+        if not usable:
+            raise CheckError(self._describe_failures())
+        return min(usable, key=lambda candidate: candidate.error)
+
+    def rejected(self, best: _Candidate) -> dict[str, str]:
+        """For the manifest: why each other exporter that was tried was not taken."""
+        reasons = dict.fromkeys(self.failures, "no valid export")
+        for candidate in self._candidates:
+            reasons[candidate.exporter] = "wrong outputs"
+        del reasons[best.exporter]
+        return reasons
+
+    def _export(self, exporter: str, path: Path) -> _Candidate:
+        settings = self._settings
+        model = self._source.model
+        graph = self._source.graph()
+        size_cases = self._materials.test_inputs(settings.dynamic).sizes
+        signature = expected_signature(settings, model)
+        has_random_ops = bool(random_ops_of(model).operators)
+        first_inputs = tuple(size_cases[0].inputs.values())
+        request = ExportRequest(graph, signature, first_inputs, settings.opset, settings.fold_constants)
+        with exporting(model), ExitStack() as modes:
+            if has_random_ops:
+                modes.enter_context(decomposing_random_ops())
+            exported = run_exporter(exporter, request, path.parent / "raw")
+        declare_outputs(exported.model.graph, signature, model, size_cases)
+        check_opset_and_signature(exported.model, settings.opset, signature)
+        scrub(exported.model, settings.metadata)
+        files.save(exported.model, path)
+        names = state_dict_names(files.load(path), graph.module.model.state_dict())
+        return _Candidate(exporter, path, exported.may_freeze, names)
+
+    def _judge(self, candidate: _Candidate) -> _WorstCase:
+        """Run the export against the model. Raises CheckError if it is invalid or can't be loaded."""
+        model = self._source.model
+        self._materials.progress(f"trying {candidate.exporter}'s export")
+        self._runtime.check_validity(candidate.path)
+        inputs = self._materials.test_inputs(self._settings.dynamic)
+        cases = Cases(model, inputs.varied, inputs.all(with_probes=candidate.may_freeze))
+
+        # With room for both the model and the session, neither has to be loaded again for the checks.
+        has_room = _can_stay_loaded(model, candidate.path)
+        # The sessions of several large graphs would add up.
+        has_several_large_graphs = model.session.is_large and len(self._materials.job.spec.graphs) > 1
+        keep_session = has_room and not has_several_large_graphs
+        with ExitStack() as stack:
+            if has_room:
+                stack.enter_context(model.instance.pinned())
+            run = stack.enter_context(
+                running(model, lambda: self._runtime.open(candidate.path, model, keep_session))
+            )
+            worst = measure(run, cases).worst()
+        worst_case, _ = cases[worst.index]
+        return _WorstCase(worst, worst_case.inputs)
+
+    def _describe_failures(self) -> str:
+        settings = self._settings
+        reasons = dict(self.failures)
+        for candidate in self._candidates:
+            if candidate.worst:
+                place = locate_divergence(
+                    self._source.model, candidate.path, candidate.worst.inputs, _TOLERANCE
+                )
+                reasons[candidate.exporter] += f" {place}"
+        lines = [f"{exporter}: {reason}".strip() for exporter, reason in reasons.items()]
+        lines += self._remedies()
+        heading = f"no right export at opset {settings.opset} could be made."
+        return "\n".join([heading, textwrap.indent("\n".join(lines), "  ")])
+
+    def _remedies(self) -> list[str]:
+        settings = self._settings
+        remedies = []
+        if any(candidate.may_freeze for candidate in self._candidates):
+            frozen_branch = self._materials.test_inputs(settings.dynamic).probes.blame()
+            if frozen_branch:
+                remedies.append(frozen_branch)
+        if hint := low_precision_hint(self._materials.model()):
+            remedies.append(hint)
+        elif settings.dynamic:
+            remedies.append(
+                "If the model fixes a size, as a branch on a shape does, change that or set `dynamic: false`."
+            )
+        if settings.exporter != "auto":
+            remedies.append("`exporter: auto` would try the other exporter too.")
+        return remedies
+
+
+def _exporters_to_try(settings: OnnxSettings) -> list[str]:
     if settings.exporter != "auto":
         return [settings.exporter]
+    if settings.opset > LAST_TORCHSCRIPT_OPSET:
+        return ["dynamo"]
     # TorchScript comes first because it is several times faster, and has every older opset natively.
-    return ["torchscript", "dynamo"] if settings.opset <= LAST_TORCHSCRIPT_OPSET else ["dynamo"]
+    return ["torchscript", "dynamo"]
 
 
-def _judge(
-    saved: SavedExport, settings: Settings, materials: Materials, runtime: Runtime
-) -> tuple[Difference, Tensors]:
-    materials.progress(f"trying {saved.exporter}'s export")
-    runtime.check_validity(saved.path)
-    cases = materials.trials(settings.dynamic).cases(saved.may_freeze, materials.has_source_weights)
-    model = materials.model()
-    # With room for both, neither has to be loaded again for the checks. Noise is drawn by the model.
-    has_room = (
-        not model.session.is_large
-        or noise_of(model).is_drawn
-        or model.session.has_room_for(loading_bytes(saved.path))
-    )
-    with (
-        model.session.lending() if has_room else nullcontext(),
-        running(model, lambda: runtime.open(saved.path, model, remember=True)) as run,
-    ):
-        worst = measure(run, cases).worst()
-    # The sessions of several graphs would add up.
-    if not has_room or (model.session.is_large and len(materials.job.spec.graphs) > 1):
-        runtime.unload()
-    return worst, cases[worst.index][0].inputs
-
-
-def _no_export(
-    settings: Settings, materials: Materials, exports: list[SavedExport], failures: dict[str, str]
-) -> str:
-    for saved in exports:
-        if saved.worst:
-            failures[saved.exporter] += (
-                f" {locate_divergence(materials.model(), saved.path, saved.worst[1], GOOD)}"
-            )
-    lines = [f"no right export at opset {settings.opset} could be made."]
-    lines += [textwrap.indent(f"{exporter}: {why}".strip(), "  ") for exporter, why in failures.items()]
-    if any(saved.may_freeze for saved in exports) and (
-        blame := materials.trials(settings.dynamic).probes.blame()
-    ):
-        lines.append(f"  {blame}")
-    if hint := narrow_model_hint(materials.model()):
-        lines.append(f"  {hint}")
-    elif settings.dynamic:
-        lines.append(
-            "  If the model fixes a size, as a branch on a shape does, mend it or set `dynamic: false`."
-        )
-    if settings.exporter != "auto":
-        lines.append("  `exporter: auto` would try the other exporter too.")
-    return "\n".join(lines)
+def _can_stay_loaded(model: ModelRunner, path: Path) -> bool:
+    """Whether the torch model stays in memory while onnxruntime runs the file."""
+    if not model.session.is_large:
+        return True
+    # The model must run beside the file, to draw the numbers that are replayed.
+    if random_ops_of(model).is_drawn:
+        return True
+    return model.session.has_room_for(loading_bytes(path))

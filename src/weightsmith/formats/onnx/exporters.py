@@ -1,9 +1,7 @@
-"""torch's two exporters behind one call."""
+"""torch's two ONNX exporters, TorchScript and dynamo, behind one call."""
 
 import ast
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,43 +14,49 @@ from onnx_ir.tensor_adapters import TorchTensor
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.names import ROOT, restore_names
-from weightsmith.formats.onnx.ports import Signature, name_ports
+from weightsmith.formats.onnx.cleanup import WRAPPER_ATTRIBUTE, restore_names
+from weightsmith.formats.onnx.exporter_internals import inline_calls, withholding_weights
+from weightsmith.formats.onnx.graph import name_of
+from weightsmith.formats.onnx.signature import GraphSignature, name_ports
 from weightsmith.formats.onnx.tied_weights import share_transposed
 from weightsmith.models.graph import Graph
+from weightsmith.models.ports import Port
 
 # Above this opset, the TorchScript exporter still writes older operators, under the newer number.
 LAST_TORCHSCRIPT_OPSET = 20
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
+    """What to export, and how."""
+
     graph: Graph
-    # The graph's ports under their names in the file.
-    signature: Signature
-    # The inputs at the recipe's first sizes.
-    first: tuple[torch.Tensor, ...]
+    signature: GraphSignature
+    # The inputs at the recipe's first sizes. Unlike `graph.example`, they may have sizes of 0 and 1.
+    first_inputs: tuple[torch.Tensor, ...]
     opset: int
     fold_constants: bool
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportedModel:
+    """An exporter's result. Its large weights may be the torch model's own tensors."""
+
     model: ir.Model
     # False if it is known that the code turned no tensor or size into a Python value.
     may_freeze: bool = True
 
 
-class _Traced(torch.nn.Module):
-    """The graph under a name that can be told from the model's own, and so be taken out of the file."""
+class _Wrapper(torch.nn.Module):
+    """Holds the model under a name that can be told from the model's own, and so be removed from the file."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.add_module(ROOT, graph.module.model)
+        self.add_module(WRAPPER_ATTRIBUTE, graph.module.model)
         self.training = False
         self._outputs = graph.module.outputs
 
-    def train(self, mode: bool = True) -> "_Traced":
+    def train(self, mode: bool = True) -> "_Wrapper":
         # Exporters switch modes, and the model is shared with other artifacts.
         return self
 
@@ -61,105 +65,92 @@ class _Traced(torch.nn.Module):
         return self._outputs(*inputs)
 
 
-def export(exporter: str, request: Request, scratch: Path) -> Export:
+def run_exporter(exporter: str, request: ExportRequest, scratch: Path) -> ExportedModel:
+    """Export with `torchscript` or `dynamo`, and give the graph the model's and the recipe's names."""
     scratch.mkdir(parents=True)
-    made = _EXPORTERS[exporter](request, scratch)
-    graph = made.model.graph
-    passes.InlinePass()(made.model)
-    passes.IdentityEliminationPass()(made.model)
-    passes.OutputFixPass()(made.model)
-    passes.RemoveUnusedNodesPass()(made.model)
-    restore_names(graph, request.graph.module.model.state_dict().keys())
-    share_transposed(graph)
-    signature = request.signature
-    name_ports(graph, [port.name for port in signature.inputs], [port.name for port in signature.outputs])
-    return made
+    if exporter == "torchscript":
+        exported = _export_with_torchscript(request, scratch)
+    else:
+        exported = _export_with_dynamo(request, scratch)
+    model = exported.model
+    passes.InlinePass()(model)
+    passes.IdentityEliminationPass()(model)
+    passes.OutputFixPass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    restore_names(model.graph, request.graph.module.model.state_dict().keys())
+    share_transposed(model.graph)
+    name_ports(model.graph, request.signature.input_names, request.signature.output_names)
+    return exported
 
 
-def _torchscript(request: Request, scratch: Path) -> Export:
+def _export_with_torchscript(request: ExportRequest, scratch: Path) -> ExportedModel:
     if request.opset > LAST_TORCHSCRIPT_OPSET:
         raise CheckError(f"it has no opset above {LAST_TORCHSCRIPT_OPSET}")
-    # Stand-ins, since the exporter alters a name that it has used itself.
-    names = [f"weightsmith_input_{index}" for index in range(len(request.signature.inputs))]
+    # Placeholders, since the exporter alters an input's name if it has used that name itself.
+    input_names = [f"weightsmith_input_{index}" for index in range(len(request.signature.inputs))]
     # A size of 1 does this exporter no harm, but an empty tensor drops out of its graph.
-    example = request.first if all(tensor.numel() for tensor in request.first) else request.graph.example
-    with warnings.catch_warnings(record=True) as caught, _withholding_weights() as withheld:
+    example = request.first_inputs
+    if any(tensor.numel() == 0 for tensor in example):
+        example = request.graph.example
+
+    path = scratch / "model.onnx"
+    tracer_warning = torch.jit.TracerWarning  # type: ignore[attr-defined]
+    with warnings.catch_warnings(record=True) as caught, withholding_weights() as withheld:
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", category=torch.jit.TracerWarning, module=r"(?!torch\.)")  # type: ignore[attr-defined]
-        traced: Any = _Traced(request.graph)
-        if any(isinstance(module, torch.jit.ScriptModule) for module in traced.modules()):
-            # The exporter's own tracing refuses to call a scripted submodule.
-            traced = torch.jit.trace(traced, _arguments(example), check_trace=False)  # type: ignore[no-untyped-call]
-            # Otherwise the exporter changes graphs that module instances share, and a later export gets other
-            # names.
-            torch._C._jit_pass_inline(traced.graph)
+        warnings.filterwarnings("always", category=tracer_warning, module=r"(?!torch\.)")
         torch.onnx.export(
-            traced,
-            _arguments(example),
-            str(scratch / "model.onnx"),
+            _traceable_module(request.graph, example),
+            _wrapper_arguments(example),
+            str(path),
             dynamo=False,
             opset_version=request.opset,
-            input_names=names,
-            dynamic_axes=dict(zip(names, request.graph.dynamic_axes(), strict=True)),
+            input_names=input_names,
+            dynamic_axes=dict(zip(input_names, request.graph.dynamic_axes(), strict=True)),
             do_constant_folding=request.fold_constants,
         )
-    model = files.load(scratch / "model.onnx")
+
+    model = files.load(path)
     for value, _ in files.initializers(model):
-        if (weight := withheld.get(value.name or "")) is not None:
-            value.const_value, value.shape = TorchTensor(weight, value.name), ir.Shape(weight.shape)
-    # It drops the inputs that the model ignores, and callers pass them all the same.
-    kept = {value.name: value for value in model.graph.inputs}
-    model.graph.inputs.clear()
-    for name, port in zip(names, request.signature.inputs, strict=True):
-        dtype = ir.DataType.from_numpy(np.dtype(port.dtype))
-        unused = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(port.shape or ()))
-        model.graph.inputs.append(kept.get(name, unused))
-    return Export(model, any(each.category.__name__ == "TracerWarning" for each in caught))
+        if value.name in withheld:
+            weight = withheld[name_of(value)]
+            value.const_value = TorchTensor(weight, value.name)
+            value.shape = ir.Shape(weight.shape)
+    _restore_unused_inputs(model.graph, input_names, request.signature.inputs)
+    return ExportedModel(model, may_freeze=any(warning.category is tracer_warning for warning in caught))
 
 
-@contextmanager
-def _withholding_weights() -> Iterator[dict[str, torch.Tensor]]:
-    """Keeps the weights from the passes that would only copy them, and gives them by name.
-
-    Shape inference copies a node's weights twice, and keeps what it folds. Writing copies them four times.
-    """
-    core: Any = torch._C
-    infer = core._jit_pass_onnx_graph_shape_type_inference
-    last_pass, withheld = core._jit_pass_onnx_deduplicate_initializers, {}
-
-    def infer_from_types(graph: Any, weights: dict[str, Any], opset: int) -> None:
-        infer(graph, {name: each for name, each in weights.items() if not _gives_no_shape(each)}, opset)
-
-    def withhold(*arguments: Any) -> dict[str, Any]:
-        weights: dict[str, Any] = last_pass(*arguments)
-        withheld.update(
-            {n: each.detach() for n, each in weights.items() if each.nbytes >= files.SMALLEST_LEFT}
-        )
-        return weights | {name: each.new_empty(0) for name, each in withheld.items()}
-
-    core._jit_pass_onnx_graph_shape_type_inference = infer_from_types
-    core._jit_pass_onnx_deduplicate_initializers = withhold
-    try:
-        yield withheld
-    finally:
-        core._jit_pass_onnx_graph_shape_type_inference = infer
-        core._jit_pass_onnx_deduplicate_initializers = last_pass
+def _traceable_module(graph: Graph, example: tuple[torch.Tensor, ...]) -> Any:
+    """The wrapped model. It is traced here if it has a scripted submodule, which the exporter won't call."""
+    wrapper = _Wrapper(graph)
+    if not any(isinstance(module, torch.jit.ScriptModule) for module in wrapper.modules()):
+        return wrapper
+    traced = torch.jit.trace(wrapper, _wrapper_arguments(example), check_trace=False)  # type: ignore[no-untyped-call]
+    # Otherwise the exporter changes graphs that module instances share, and a later export gets other names.
+    inline_calls(traced)
+    return traced
 
 
-def _gives_no_shape(weight: Any) -> bool:
-    """No size is computed from the values of a large weight."""
-    is_float = isinstance(weight, torch.Tensor) and weight.is_floating_point()
-    return is_float and weight.nbytes >= files.SMALLEST_LEFT
+def _restore_unused_inputs(graph: ir.Graph, names: list[str], ports: list[Port]) -> None:
+    """The TorchScript exporter drops the inputs that the model ignores, but callers pass them all."""
+    used = {value.name: value for value in graph.inputs}
+    graph.inputs.clear()
+    for name, port in zip(names, ports, strict=True):
+        if name in used:
+            graph.inputs.append(used[name])
+        else:
+            dtype = ir.DataType.from_numpy(np.dtype(port.dtype))
+            graph.inputs.append(ir.val(name, dtype, ir.Shape(port.shape or ())))
 
 
-def _dynamo(request: Request, scratch: Path) -> Export:
+def _export_with_dynamo(request: ExportRequest, scratch: Path) -> ExportedModel:
     axes = request.graph.dynamic_axes()
+    dynamic_shapes = (tuple(axes),) if any(axes) else None
     program: Any = torch.onnx.export(
-        _Traced(request.graph),
-        _arguments(request.graph.example),
+        _Wrapper(request.graph),
+        _wrapper_arguments(request.graph.example),
         dynamo=True,
         opset_version=request.opset,
-        dynamic_shapes=(tuple(axes),) if any(axes) else None,
+        dynamic_shapes=dynamic_shapes,
         optimize=request.fold_constants,
         artifacts_dir=scratch,
         verbose=False,
@@ -168,23 +159,29 @@ def _dynamo(request: Request, scratch: Path) -> Export:
     if model.opset_imports[""] != request.opset:
         from onnxscript.version_converter import convert_version
 
-        # It converts before it optimizes, and so stumbles over operators that are gone by now.
+        # The exporter converts before it optimizes, and so may fail on operators that optimizing removes.
         convert_version(model, request.opset, fallback=True)
-    for node in model.graph.all_nodes():
-        # The one thing worth keeping from its metadata: the module that each node comes from.
+    _name_nodes_by_module(model.graph)
+    _detach_from_parameters(model)
+    return ExportedModel(model)
+
+
+def _name_nodes_by_module(graph: ir.Graph) -> None:
+    """Keep the one useful thing in dynamo's metadata: the module that each node comes from."""
+    for node in graph.all_nodes():
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if len(scopes) > 1 and scopes[-2].startswith(f"{ROOT}."):
+        if len(scopes) > 1 and scopes[-2].startswith(f"{WRAPPER_ATTRIBUTE}."):
             node.name = f"/{scopes[-2]}/{node.op_type}"
+
+
+def _detach_from_parameters(model: ir.Model) -> None:
+    """dynamo's tensors hold the torch model's own parameters, whose data may be replaced later."""
     for value, tensor in files.initializers(model):
-        # Its tensors are the model's own parameters, which may be holding other weights for now.
-        if isinstance(raw := getattr(tensor, "raw", None), torch.Tensor):
-            value.const_value = type(tensor)(raw.detach(), name=tensor.name)  # type: ignore[call-arg]
-    return Export(model)
+        parameter = getattr(tensor, "raw", None)
+        if isinstance(parameter, torch.Tensor):
+            value.const_value = type(tensor)(parameter.detach(), name=tensor.name)  # type: ignore[call-arg]
 
 
-def _arguments(inputs: tuple[torch.Tensor, ...]) -> tuple[tuple[torch.Tensor, ...]]:
-    """Copies, since the model may write to its inputs."""
+def _wrapper_arguments(inputs: tuple[torch.Tensor, ...]) -> tuple[tuple[torch.Tensor, ...]]:
+    """The arguments of `_Wrapper.forward`. They are copies, since the model may write to its inputs."""
     return (tuple(tensor.clone() for tensor in inputs),)
-
-
-_EXPORTERS: dict[str, Callable[[Request, Path], Export]] = {"torchscript": _torchscript, "dynamo": _dynamo}

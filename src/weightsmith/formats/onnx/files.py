@@ -1,4 +1,4 @@
-"""An ONNX model on disk: one file where it fits, else a data file beside it.
+"""Loading and saving ONNX models: as one file where that fits, else with a data file beside it.
 
 Large weights are never in memory together. They stay in their file until each is read or copied.
 """
@@ -7,7 +7,7 @@ import copy
 import io
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,20 +21,16 @@ from weightsmith.formats.onnx.protobuf_stream import with_weights_replaced
 
 # Protocol buffers can't hold more.
 LARGEST_FILE = 2**31 - 1
-# Shape inference reads small tensors, and can't follow them into a data file.
+# Smaller tensors never go into a data file: shape inference reads them, and can't follow them there.
 SMALLEST_EXTERNAL = 1024
-# Smaller weights are read with the graph.
-SMALLEST_LEFT = 1 << 16
+# A weight of this many bytes stays on disk. Smaller ones are read with the graph.
+LARGE_WEIGHT = 1 << 16
 # More than a node takes with its names, attributes and types.
 _BYTES_PER_NODE = 1024
 
 
-def data_file(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
-
-
-class _Stored(ir.ExternalTensor):
-    """It leaves memory with the last array that was read from it."""
+class _DiskTensor(ir.ExternalTensor):
+    """An external tensor that keeps no mapping of its file, so its memory is freed with its last array."""
 
     def numpy(self) -> Any:
         return ir.ExternalTensor.numpy(copy.copy(self))
@@ -43,33 +39,55 @@ class _Stored(ir.ExternalTensor):
         return self.numpy().__array__(dtype)
 
     def tobytes(self) -> bytes:
-        self.tofile(buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        self.tofile(buffer)
         return buffer.getvalue()
 
 
 @dataclass
-class _Piece:
+class _StreamedWeight:
+    """Stands for a tensor's bytes among the pieces of a file, until they are written."""
+
     tensor: ir.TensorProtocol
 
     def __len__(self) -> int:
         return self.tensor.nbytes
 
 
-def outline(path: Path, location: str | None = None) -> onnx.ModelProto:
-    """The model, whose large weights are external data at their place in the file itself."""
-    places: dict[int, slice] = {}
+def data_file(path: Path) -> Path:
+    """Where the weights of a model at `path` are, if they don't fit in its own file."""
+    return path.with_name(f"{path.name}.data")
+
+
+def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """Each initializer with its tensor, in subgraphs too. The caller may change the graphs meanwhile."""
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    for value in values:
+        if value.const_value is not None:
+            yield value, value.const_value
+
+
+def load_proto(path: Path, location: str | None = None) -> onnx.ModelProto:
+    """The model without its large weights. They become external data, at their place in the file itself.
+
+    `location` is the name by which they refer to that file, if not its own.
+    """
+    large_weights: dict[int, slice] = {}
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
 
-        def leave(index: int, place: slice) -> bytes:
-            if place.stop - place.start < SMALLEST_LEFT:
+        def omit_if_large(index: int, place: slice) -> bytes:
+            if place.stop - place.start < LARGE_WEIGHT:
                 return mapped[place]
-            places[index] = place
+            large_weights[index] = place
             return b""
 
         with memoryview(mapped) as data:
-            model: onnx.ModelProto = onnx.ModelProto.FromString(b"".join(with_weights_replaced(data, leave)))  # type: ignore[arg-type]
-    for index, place in places.items():
-        tensor, length = model.graph.initializer[index], place.stop - place.start
+            pieces = with_weights_replaced(data, omit_if_large)
+    model: onnx.ModelProto = onnx.ModelProto.FromString(b"".join(pieces))  # type: ignore[arg-type]
+
+    for index, place in large_weights.items():
+        tensor = model.graph.initializer[index]
+        length = place.stop - place.start
         if math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize) != length:
             raise DecodeError(f"the bytes of '{tensor.name}' don't fit its shape")
         onnx.external_data_helper.set_external_data(tensor, location or path.name, place.start, length)
@@ -78,26 +96,55 @@ def outline(path: Path, location: str | None = None) -> onnx.ModelProto:
 
 
 def load(path: Path) -> ir.Model:
-    """The file must stay until its weights have been read."""
-    model = ir.serde.deserialize_model(outline(path))
+    """The model, with its large weights left on disk. The file must stay until they have been read."""
+    model = ir.serde.deserialize_model(load_proto(path))
     ir.external_data.set_base_dir(model.graph, path.parent)
     for value, tensor in initializers(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            # A data file may not be a link, but the model's own file may.
-            location, folder = (
-                (path.absolute(), "") if tensor.location == path.name else (tensor.location, path.parent)
-            )
-            value.const_value = _Stored(
-                location,
-                tensor.offset,
-                tensor.length,
-                tensor.dtype,
-                shape=tensor.shape,
-                name=tensor.name,
-                doc_string=tensor.doc_string,
-                base_dir=folder,
-            )
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        if tensor.location == path.name:
+            # onnx-ir refuses a link for a data file in a folder, but the model's own file may be a link.
+            value.const_value = _disk_tensor(tensor, path.absolute(), base_dir="")
+        else:
+            value.const_value = _disk_tensor(tensor, tensor.location, base_dir=path.parent)
     return model
+
+
+def load_copy(path: Path) -> ir.Model:
+    """As `load`, for a copy that is edited and given to `runtime.open_edited`, but never saved.
+
+    Its weights refer to their file by its name alone, as onnxruntime requires. The main graph's inner values
+    have no types: reading them would take a third of the time, and onnxruntime infers them again.
+    """
+    proto = load_proto(path)
+    del proto.graph.value_info[:]
+    model = ir.serde.deserialize_model(proto)
+    for value, tensor in initializers(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            value.const_value = _disk_tensor(tensor, tensor.location, base_dir=path.parent)
+    return model
+
+
+def infer_dtypes(path: Path) -> dict[str, ir.DataType]:
+    """The element type of each tensor in the file by its name, as far as it can be inferred."""
+    model = load_proto(path)
+    # The weights are declared as inputs, since inference would copy them twice.
+    for tensor in model.graph.initializer:
+        model.graph.input.append(
+            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        )
+    del model.graph.initializer[:]
+
+    dtypes = {}
+    graphs = [onnx.shape_inference.infer_shapes(model).graph]
+    while graphs:
+        graph = graphs.pop()
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            if element_type := value.type.tensor_type.elem_type:
+                dtypes[value.name] = ir.DataType(element_type)
+        for node in graph.node:
+            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return dtypes
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -110,29 +157,76 @@ def save(model: ir.Model, path: Path) -> None:
         _save_in_one_file(model, path)
 
 
+def move(source: Path, target: Path) -> None:
+    """Move a saved model into another folder. Its name must stay, since it names its data file."""
+    source.replace(target)
+    if data_file(source).exists():
+        data_file(source).replace(data_file(target))
+
+
+def size_bound(model: ir.Model) -> int:
+    """An upper bound for the bytes that the model takes as one file."""
+    size = sum(tensor.nbytes for _, tensor in initializers(model))
+    for node in model.graph.all_nodes():
+        size += _BYTES_PER_NODE
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.TENSOR:
+                size += attribute.as_tensor().nbytes
+    return size
+
+
+def _disk_tensor(tensor: ir.ExternalTensor, location: Any, base_dir: Path | str) -> _DiskTensor:
+    return _DiskTensor(
+        location,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name,
+        doc_string=tensor.doc_string,
+        base_dir=base_dir,
+    )
+
+
 def _save_in_one_file(model: ir.Model, path: Path) -> None:
-    """The same bytes as protobuf would write."""
-    large: dict[ir.Value, _Piece] = {}
-    with ExitStack() as undo:
-        for value, tensor in initializers(model):
-            is_large = tensor.nbytes >= SMALLEST_LEFT and value.graph is model.graph
-            if is_large and not isinstance(tensor, ir.serde.TensorProtoTensor | ir.StringTensor):
-                large[value] = _Piece(tensor)
-            if value in large or isinstance(tensor, ir.ExternalTensor):
-                undo.callback(setattr, value, "const_value", tensor)
-                value.const_value = _inline(tensor, is_hollow=value in large)
-        data = memoryview(ir.to_proto(model).SerializeToString())
+    """Write the same bytes as protobuf would, but with one large weight in memory at a time."""
+    data, streamed = _serialize_without_large_weights(model)
     values = [value for value in model.graph.initializers.values() if value.const_value is not None]
+
+    def weight_bytes(index: int, place: slice) -> Sized:
+        if values[index] in streamed:
+            return streamed[values[index]]
+        return data[place]
+
     with open(path, "wb") as file:
-        for piece in with_weights_replaced(data, lambda n, place: large.get(values[n]) or data[place]):
-            if isinstance(piece, _Piece):
+        for piece in with_weights_replaced(data, weight_bytes):
+            if isinstance(piece, _StreamedWeight):
                 piece.tensor.tofile(file)  # type: ignore[attr-defined]
             else:
                 file.write(piece)  # type: ignore[arg-type]
 
 
-def _inline(tensor: ir.TensorProtocol, is_hollow: bool) -> ir.TensorProtocol:
-    content = ir.tensor([], tensor.dtype) if is_hollow else tensor
+def _serialize_without_large_weights(model: ir.Model) -> tuple[memoryview, dict[ir.Value, _StreamedWeight]]:
+    """The model's bytes, in which the main graph's large weights are empty, and those weights."""
+    streamed: dict[ir.Value, _StreamedWeight] = {}
+    with ExitStack() as undo:
+        for value, tensor in initializers(model):
+            is_large = tensor.nbytes >= LARGE_WEIGHT and value.graph is model.graph
+            # These two are not always serialized as raw bytes.
+            if is_large and not isinstance(tensor, ir.serde.TensorProtoTensor | ir.StringTensor):
+                streamed[value] = _StreamedWeight(tensor)
+                content = ir.tensor([], tensor.dtype)
+            elif isinstance(tensor, ir.ExternalTensor):
+                content = tensor
+            else:
+                continue
+            undo.callback(setattr, value, "const_value", tensor)
+            value.const_value = _inline_tensor(tensor, content)
+        return memoryview(ir.to_proto(model).SerializeToString()), streamed
+
+
+def _inline_tensor(tensor: ir.TensorProtocol, content: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A tensor that is serialized with the name, type and shape of `tensor` and the bytes of `content`."""
     return ir.LazyTensor(
         lambda: content,
         tensor.dtype,
@@ -140,26 +234,3 @@ def _inline(tensor: ir.TensorProtocol, is_hollow: bool) -> ir.TensorProtocol:
         name=tensor.name,
         doc_string=tensor.doc_string,
     )
-
-
-def move(source: Path, target: Path) -> None:
-    """Move a saved model into another folder. The name stays, since the file holds its data file's."""
-    source.replace(target)
-    if data_file(source).exists():
-        data_file(source).replace(data_file(target))
-
-
-def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
-    """Those of subgraphs too. The caller may change the graphs meanwhile."""
-    for value in [value for graph in model.graphs() for value in graph.initializers.values()]:
-        if value.const_value is not None:
-            yield value, value.const_value
-
-
-def size_bound(model: ir.Model) -> int:
-    """At least what the model takes as one file."""
-    size = sum(tensor.nbytes for _, tensor in initializers(model))
-    for node in model.graph.all_nodes():
-        constants = (each for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR)
-        size += _BYTES_PER_NODE + sum(constant.as_tensor().nbytes for constant in constants)
-    return size

@@ -1,7 +1,12 @@
-"""A graph's weights, and the nodes that the model's own names stand for."""
+"""A graph's weights and nodes, under the names that they have in the torch model.
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+`state_dict_names` records, in the export's details, what the graph's own names don't tell. `keep_dtype`,
+`keep_int8` and `weightsmith tune` then use the model's names on any graph that is made from that export.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -11,35 +16,101 @@ from weightsmith.errors import WeightsmithError, listing, nearest
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.names import module_path
-from weightsmith.formats.onnx.tied_weights import TRANSPOSED
+from weightsmith.formats.onnx.graph import module_path, name_of, tensor_of
+from weightsmith.formats.onnx.tied_weights import TRANSPOSED_SUFFIX
 from weightsmith.models.torch_interop import tie_key
 from weightsmith.transforms.select import matching
 
-# Where each of these operators takes its weights.
+# The positions at which each of these operators takes its weights.
 WEIGHT_INPUTS = {
     "Conv": (1,), "ConvTranspose": (1,), "Gemm": (1,), "MatMul": (1,), "Gather": (0,),
     "LSTM": (1, 2), "GRU": (1, 2), "RNN": (1, 2),
 }  # fmt: skip
-# A note on a value, so that its tensor is read only once. Such notes are not saved.
+# A key of `Value.meta`, so that a tensor is read only once. That is not saved with the model.
 _HAS_MANY_VALUES = "weightsmith.has_many_values"
+_MOST_SUGGESTION_CANDIDATES = 2000
+
+_NodesByName = dict[str, set[ir.Node]]
 
 
 def weights_of(model: ir.Model) -> dict[ir.Value, int]:
     """The float32 matrices, kernels and tables, with their numbers of elements. Biases are not among them."""
-    return {
-        value: tensor.size
-        for value, tensor in files.initializers(model)
-        if tensor.dtype == ir.DataType.FLOAT
-        and len(tensor.shape) > 1
-        and (is_weight(value) or _is_table(value, tensor))
-    }
+    weights = {}
+    for value, tensor in files.initializers(model):
+        is_float_matrix = tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) > 1
+        if is_float_matrix and (is_layer_weight(value) or _is_table(value, tensor)):
+            weights[value] = tensor.size
+    return weights
+
+
+def layer_nodes(value: ir.Value) -> list[ir.Node]:
+    """The nodes that take this value as their weight."""
+    return [node for node, position in value.uses() if position in WEIGHT_INPUTS.get(node.op_type, ())]
+
+
+def is_layer_weight(value: ir.Value) -> bool:
+    """Whether it is the weight of a product, a convolution, an embedding or a recurrent layer."""
+    return bool(layer_nodes(value))
+
+
+def state_dict_names(model: ir.Model, state: Mapping[str, Any]) -> Details:
+    """The details that lead from a graph's weights to the state dict's names.
+
+    `own_names` has that name for each weight that the exporter has renamed. `tied` has all the names of each
+    tensor that has several, since a graph knows it by only one of them. Either is left out if it is empty.
+    """
+    details: Details = {}
+    if renamed := _renamed_weights(model, state):
+        details["own_names"] = renamed
+    if tied := _tied_names(state):
+        details["tied"] = tied
+    return details
+
+
+def select_nodes(
+    model: ir.Model, materials: Materials, export: Details, key: Literal["keep_dtype", "keep_int8"]
+) -> set[ir.Node]:
+    """The nodes that this key of the artifact names. `export` has the export's details.
+
+    A glob over tensors takes the nodes that read them. A module's name takes every node inside it.
+    """
+    by_tensor, by_module = _index_nodes(model, export)
+    selected: set[ir.Node] = set()
+    for glob in getattr(materials.options, key):
+        if tensors := matching(by_tensor, [glob]):
+            selected.update(*(by_tensor[name] for name in tensors))
+        elif modules := matching(by_module, [glob, glob.removesuffix(".*")]):
+            selected.update(*(by_module[name] for name in modules))
+        elif not _is_of_another_graph(glob, materials):
+            raise WeightsmithError(f"{key}: '{glob}' matches no tensor or module.{_suggest(glob, by_module)}")
+    return selected
+
+
+def layers_of(model: ir.Model, export: Details) -> dict[str, list[ir.Value]]:
+    """Each layer's weights, by a name that `keep_dtype` takes.
+
+    That is the module's name, unless it would select other layers too. Then it is the tensor's.
+    """
+    names = {value: _preferred_name(value, export) for value in weights_of(model)}
+    # A tensor's last two prefixes are its module and itself.
+    containers = {prefix for name in names.values() for prefix in _prefixes(name)[:-2]}
+    layers: dict[str, list[ir.Value]] = {}
+    for value, name in names.items():
+        module, _, leaf = name.rpartition(".")
+        is_whole_module = module and leaf.startswith("weight") and module not in containers
+        layer = module if is_whole_module else name
+        layers.setdefault(layer, []).append(value)
+    return layers
 
 
 def _is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """Such as positions that are added, or a matrix that multiplies from the left. A mask is none."""
+    """Whether it is a weight of no layer: positions that are added, or a product's left operand.
+
+    A mask is not a table. It is told by having only two values.
+    """
     is_bias = all(node.op_type in WEIGHT_INPUTS and position > 1 for node, position in value.uses())
-    if is_bias or sum(size > 1 for size in tensor.shape.numpy()) < 2 or not tensor.size:
+    is_vector = sum(size > 1 for size in tensor.shape.numpy()) < 2
+    if is_bias or is_vector or tensor.size == 0:
         return False
     if _HAS_MANY_VALUES not in value.meta:
         array = tensor.numpy()
@@ -47,133 +118,139 @@ def _is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     return bool(value.meta[_HAS_MANY_VALUES])
 
 
-def is_weight(value: ir.Value) -> bool:
-    return any(position in WEIGHT_INPUTS.get(node.op_type, ()) for node, position in value.uses())
-
-
-def names_in(model: ir.Model, state: Mapping[str, Any]) -> Details:
-    """The details that lead from a graph's weights to the state dict's names."""
-    found = {"own_names": _own_names(model, state), "tied": _tied_names(state)}
-    return {key: names for key, names in found.items() if names}
-
-
-def _own_names(model: ir.Model, state: Mapping[str, Any]) -> dict[str, str]:
-    """The state dict's name for each weight that the exporter made another name up for."""
-    found = {}
+def _renamed_weights(model: ir.Model, state: Mapping[str, Any]) -> dict[str, str]:
+    renamed = {}
     for value in weights_of(model):
-        if value.name not in state and (name := _by_values(value, state) or _by_module(value, state)):
-            found[value.name or ""] = name
-    return found
+        if value.name in state:
+            continue
+        state_name = _find_transposed(tensor_of(value), state) or _find_by_module(value, state)
+        if state_name:
+            renamed[name_of(value)] = state_name
+    return renamed
 
 
 def _tied_names(state: Mapping[str, Any]) -> list[list[str]]:
-    """The names of each tensor that has several. A graph knows it by only one of them."""
-    names: dict[object, list[str]] = {}
+    groups: dict[object, list[str]] = defaultdict(list)
     for name, tensor in state.items():
-        if isinstance(tensor, torch.Tensor) and (key := tie_key(tensor)):
-            names.setdefault(key, []).append(name)
-    return [group for group in names.values() if len(group) > 1]
+        key = tie_key(tensor) if isinstance(tensor, torch.Tensor) else None
+        if key:
+            groups[key].append(name)
+    return [names for names in groups.values() if len(names) > 1]
 
 
-def _by_values(value: ir.Value, state: Mapping[str, Any]) -> str | None:
-    """Exporters store a Linear's weight transposed."""
-    assert value.const_value is not None
-    shape = value.const_value.shape.numpy()[::-1]
-    alike = [name for name, each in state.items() if len(shape) == 2 and getattr(each, "shape", ()) == shape]
-    row = value.const_value.numpy()[0] if alike else ()
-    return next((name for name in alike if np.array_equal(state[name][:, 0].float().numpy(), row)), None)
+def _find_transposed(tensor: ir.TensorProtocol, state: Mapping[str, Any]) -> str | None:
+    """The state dict's matrix that this one is the transpose of, as exporters store a Linear's weight."""
+    if len(tensor.shape) != 2:
+        return None
+    shape = tensor.shape.numpy()[::-1]
+    candidates = [name for name, entry in state.items() if getattr(entry, "shape", ()) == shape]
+    if not candidates:
+        return None
+    first_row = tensor.numpy()[0]
+    for name in candidates:
+        if np.array_equal(state[name][:, 0].float().numpy(), first_row):
+            return name
+    return None
 
 
-def _by_module(value: ir.Value, state: Mapping[str, Any]) -> str | None:
-    """A node's name lacks the modules that were entered by another method than `forward`."""
+def _find_by_module(value: ir.Value, state: Mapping[str, Any]) -> str | None:
+    """The state dict's weight of the module whose node reads this value, if just one fits."""
     node, position = next(iter(value.uses()))
-    path = module_path(node.name or "")
-    leaf = "weight"
-    if node.op_type in ("LSTM", "GRU", "RNN"):
-        # The nodes of a module's layers are named LSTM, LSTM_1 and so on.
-        layer = (node.name or "").rpartition("/")[2].removeprefix(node.op_type).lstrip("_")
-        leaf += f"_{'ih' if position == 1 else 'hh'}_l{layer if layer.isdecimal() else 0}"
-    ending = f".{path}.{leaf}" if path else f".{leaf}"
-    names = [name for name in state if f".{name}".endswith(ending)]
-    return ending[1:] if ending[1:] in names else names[0] if len(names) == 1 else None
+    leaf = _parameter_name(node, position)
+    path = module_path(node)
+    name = f"{path}.{leaf}" if path else leaf
+    if name in state:
+        return name
+    # A node's name lacks the modules that were entered by another method than `forward`.
+    candidates = [state_name for state_name in state if state_name.endswith(f".{name}")]
+    return candidates[0] if len(candidates) == 1 else None
 
 
-def kept_nodes(
-    model: ir.Model, materials: Materials, export: Details, key: str = "keep_dtype"
-) -> set[ir.Node]:
-    """The nodes that the artifact's `key` names. `export` is the details of the export.
+def _parameter_name(node: ir.Node, position: int) -> str:
+    """What the torch module calls the weight that its node takes at this position."""
+    if node.op_type not in ("LSTM", "GRU", "RNN"):
+        return "weight"
+    # The nodes of a module's layers are named LSTM, LSTM_1 and so on.
+    suffix = name_of(node).rpartition("/")[2].removeprefix(node.op_type).lstrip("_")
+    layer = suffix if suffix.isdecimal() else "0"
+    if position == 1:
+        return f"weight_ih_l{layer}"
+    return f"weight_hh_l{layer}"
 
-    A glob over tensors takes the nodes that read them. A module's name takes every node inside it.
-    """
-    readers: dict[str, set[ir.Node]] = {}
-    inside: dict[str, set[ir.Node]] = {}
+
+def _index_nodes(model: ir.Model, export: Details) -> tuple[_NodesByName, _NodesByName]:
+    """The nodes that read each tensor, and the nodes inside each module."""
+    by_tensor: _NodesByName = defaultdict(set)
+    by_module: _NodesByName = defaultdict(set)
     for node in model.graph.all_nodes():
-        for module in _enclosing(module_path(node.name or "")):
-            inside.setdefault(module, set()).add(node)
-    with_nodes = set(inside)
+        for module in _prefixes(module_path(node)):
+            by_module[module].add(node)
+    modules_with_nodes = set(by_module)
+
     for value, _ in files.initializers(model):
-        names, nodes = _names_of(value, export), _readers(value)
-        for name in {value.name or "", *names}:
-            readers.setdefault(name, set()).update(nodes)
-        for module in {module for name in names for module in _enclosing(name.rpartition(".")[0])}:
-            # Other modules read a tied tensor too.
-            if len(names) == 1 or module not in with_nodes:
-                inside.setdefault(module, set()).update(nodes)
-    kept: set[ir.Node] = set()
-    for glob in getattr(materials.options, key):
-        if tensors := matching(readers, [glob]):
-            kept.update(*(readers[name] for name in tensors))
-        elif modules := matching(inside, [glob, glob.removesuffix(".*")]):
-            kept.update(*(inside[name] for name in modules))
-        elif not _is_of_another_graph(glob, materials):
-            raise WeightsmithError(f"{key}: '{glob}' matches no tensor or module.{_hint(glob, inside)}")
-    return kept
+        names = _state_names(value, export)
+        readers = _readers(value)
+        by_tensor[name_of(value)] |= readers
+        is_tied = len(names) > 1
+        for name in names:
+            by_tensor[name] |= readers
+            for module in _prefixes(name.rpartition(".")[0]):
+                # Other modules read a tied tensor too, so its readers stand in only for a module without any.
+                if not is_tied or module not in modules_with_nodes:
+                    by_module[module] |= readers
+    return by_tensor, by_module
 
 
-def _names_of(value: ir.Value, export: Details) -> list[str]:
-    """In the state dict, if it is there."""
-    name = (value.name or "").removesuffix(TRANSPOSED)
+def _state_names(value: ir.Value, export: Details) -> list[str]:
+    """An initializer's names in the state dict, or its own name if it is not there."""
+    name = name_of(value).removesuffix(TRANSPOSED_SUFFIX)
     name = export.get("own_names", {}).get(name, name)
-    return next((group for group in export.get("tied", ()) if name in group), [name])
+    for tied_names in export.get("tied", ()):
+        if name in tied_names:
+            return list(tied_names)
+    return [name]
 
 
-def _readers(value: ir.Value) -> set[ir.Node]:
-    transposed = (node.outputs[0] for node in value.consumers() if node.op_type == "Transpose")
-    return {node for each in (value, *transposed) for node in each.consumers()}
-
-
-def _is_of_another_graph(glob: str, materials: Materials) -> bool:
-    if not materials.graph:
-        return False
-    names = {part for name in materials.model().module.state_dict() for part in _enclosing(name)}
-    return bool(matching(names, [glob]))
-
-
-def layers_of(model: ir.Model, export: Details) -> dict[str, list[ir.Value]]:
-    """Each layer's weights, by a name that `keep_dtype` takes."""
-    names = {value: _layers_own_name(value, export) for value in weights_of(model)}
-    containers = {outer for name in names.values() for outer in _enclosing(name)[:-2]}
-    layers: dict[str, list[ir.Value]] = {}
-    for value, name in names.items():
-        module, _, leaf = name.rpartition(".")
-        is_whole = module and leaf.startswith("weight") and module not in containers
-        layers.setdefault(module if is_whole else name, []).append(value)
-    return layers
-
-
-def _layers_own_name(value: ir.Value, export: Details) -> str:
-    names, modules = _names_of(value, export), {module_path(node.name or "") for node in value.consumers()}
-    if len(names) > 1 and (own := [name for name in names if name.rpartition(".")[0] in modules]):
-        return own[0]
+def _preferred_name(value: ir.Value, export: Details) -> str:
+    """A weight's name in the state dict. For a tied one, its name in the module that reads this copy."""
+    names = _state_names(value, export)
+    if len(names) > 1:
+        modules = {module_path(node) for node in value.consumers()}
+        for name in names:
+            if name.rpartition(".")[0] in modules:
+                return name
     return str(export.get("own_names", {}).get(value.name, value.name))
 
 
-def _enclosing(module: str) -> list[str]:
-    parts = module.split(".") if module else []
+def _readers(value: ir.Value) -> set[ir.Node]:
+    """The nodes that read the value, directly or transposed."""
+    readers = set(value.consumers())
+    for node in value.consumers():
+        if node.op_type == "Transpose":
+            readers.update(node.outputs[0].consumers())
+    return readers
+
+
+def _is_of_another_graph(glob: str, materials: Materials) -> bool:
+    """Whether the model has several graphs, and the glob matches a part of it."""
+    if not materials.graph:
+        return False
+    names = {prefix for name in materials.model().module.state_dict() for prefix in _prefixes(name)}
+    return bool(matching(names, [glob]))
+
+
+def _prefixes(dotted_name: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    if not dotted_name:
+        return []
+    parts = dotted_name.split(".")
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
-def _hint(glob: str, modules: Iterable[str]) -> str:
-    if meant := nearest(glob.removesuffix(".*"), list(modules)[:2000]):
+def _suggest(glob: str, modules: Collection[str]) -> str:
+    if not modules:
+        return ""
+    meant = nearest(glob.removesuffix(".*"), list(modules)[:_MOST_SUGGESTION_CANDIDATES])
+    if meant:
         return f" Did you mean '{meant}'? A BatchNorm that was folded goes by its convolution's name."
-    return f" The graph's modules are {listing(modules)}." if modules else ""
+    return f" The graph's modules are {listing(modules)}."

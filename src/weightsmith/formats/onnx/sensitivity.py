@@ -1,27 +1,32 @@
-"""How much each layer alone moves the outputs when it is quantized.
+"""For `weightsmith tune`: how much each layer alone moves the outputs when it is quantized.
 
-One session serves all layers: it has a switch for each that rounds its activations, and takes rounded
-weights as inputs.
+One session serves all layers. It has a switch for each that fake-quantizes its activations, and it takes
+fake-quantized weights as inputs.
 """
 
+import math
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
+from weightsmith.checks.compare import output_error
+from weightsmith.checks.plan import Split
 from weightsmith.checks.samples import sample_cases
-from weightsmith.formats.graphs import Part
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.layers import WEIGHT_INPUTS, is_weight, layers_of
-from weightsmith.formats.onnx.quantization.dynamic import as_int8, needs_unsigned
-from weightsmith.formats.onnx.quantization.int4 import as_int4
-from weightsmith.formats.onnx.runtime import feed, open_session
+from weightsmith.formats.onnx.editing import GraphEditor
+from weightsmith.formats.onnx.graph import name_of, tensor_of
+from weightsmith.formats.onnx.layers import WEIGHT_INPUTS, is_layer_weight, layer_nodes, layers_of
+from weightsmith.formats.onnx.quantization.dynamic import fake_quantize_int8, needs_unsigned_weights
+from weightsmith.formats.onnx.quantization.int4 import fake_quantize_int4
+from weightsmith.formats.onnx.runtime import Feed, make_feed, open_session
 from weightsmith.formats.onnx.tied_weights import unshare_transposed
-from weightsmith.formats.search_space import Search
+from weightsmith.formats.search_space import PlainGraph, Search
 from weightsmith.tensors.tensor import Array
 
 _SAMPLES = 64
@@ -29,145 +34,161 @@ _SAMPLES = 64
 _SHARE_OF_TIME = 0.1
 
 
-class Layers:
-    """Those of all the artifact's graphs, by the names that `keep_dtype` takes."""
+class LayerRanking:
+    """The layers of all the artifact's graphs, by the names that `keep_dtype` takes."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
-        self.sizes: Counter[str] = Counter()
         self._rankings: dict[str, list[str]] = {}
-        convolutions = 0
-        for part, details in search.plain:
-            for name, weights in _open(part, details)[1].items():
-                self.sizes[name] += sum(map(_size, weights))
-                convolutions += sum(_size(each) for each in weights if "Conv" in _reader(each).op_type)
-        self.share_of_convolutions = convolutions / (self.sizes.total() or 1)
+        # Each layer's number of weights.
+        self.sizes: Counter[str] = Counter()
+        in_convolutions = 0
+        for graph in search.plain:
+            _, layers = _load_layers(graph)
+            for name, weights in layers.items():
+                for weight in weights:
+                    self.sizes[name] += tensor_of(weight).size
+                    if "Conv" in layer_nodes(weight)[0].op_type:
+                        in_convolutions += tensor_of(weight).size
+        self.share_of_convolutions = in_convolutions / (self.sizes.total() or 1)
 
     def ranked(self, mode: str) -> list[str]:
-        """First the layer that takes away most error for the size that it adds, if it is kept in float."""
+        """The layers that cause any error in this mode, the one with most error for its size first."""
         if mode not in self._rankings:
             self._rankings[mode] = self._rank(mode)
         return self._rankings[mode]
 
     def _rank(self, mode: str) -> list[str]:
-        errors: dict[str, float] = {}
+        errors: dict[str, float] = defaultdict(float)
         seconds = self._search.seconds_left * _SHARE_OF_TIME / len(self._search.plain)
-        for part, details in self._search.plain:
-            for name, error in _errors(part, details, mode, seconds).items():
-                errors[name] = errors.get(name, 0) + error
-        return sorted(filter(errors.get, errors), key=lambda name: -errors[name] / self.sizes[name])
+        for graph in self._search.plain:
+            for name, error in _layer_errors(graph, mode, seconds).items():
+                errors[name] += error
+        names = [name for name, error in errors.items() if error]
+        return sorted(names, key=lambda name: -errors[name] / self.sizes[name])
 
 
-def _open(part: Part, details: dict[str, Any]) -> tuple[ir.Model, dict[str, list[ir.Value]]]:
-    model = files.load(part.path)
+def _load_layers(graph: PlainGraph) -> tuple[ir.Model, dict[str, list[ir.Value]]]:
+    """The graph's model, and the weights of each layer that can be measured and named in `keep_dtype`."""
+    model = files.load(graph.path)
     unshare_transposed(model.graph)
-    layers = layers_of(model, details)
-    # A name that an exporter made up means nothing in another graph.
-    is_shared = len(part.materials.job.spec.graphs) <= 1
-    state = {} if is_shared else part.materials.model().module.state_dict()
-    return model, {
+    layers = {
         name: weights
-        for name, weights in layers.items()
-        if all(each.graph is model.graph and is_weight(each) for each in weights)
-        and (is_shared or any(f"{key}.".startswith(f"{name}.") for key in state))
+        for name, weights in layers_of(model, graph.details).items()
+        if all(weight.graph is model.graph and is_layer_weight(weight) for weight in weights)
     }
+    if len(graph.materials.job.spec.graphs) > 1:
+        # A name that an exporter has made up means nothing in another graph.
+        state = graph.materials.model().module.state_dict()
+        for name in list(layers):
+            if not any(f"{key}.".startswith(f"{name}.") for key in state):
+                del layers[name]
+    return model, layers
 
 
-def _errors(part: Part, details: dict[str, Any], mode: str, seconds: float) -> dict[str, float]:
-    materials = part.materials
-    model, layers = _open(part, details)
-    is_signed = mode == "static" or not needs_unsigned(model)
-    switches = {
-        name: _add_switch(model.graph, weights, mode, n) for n, (name, weights) in enumerate(layers.items())
-    }
+def _layer_errors(graph: PlainGraph, mode: str, seconds: float) -> dict[str, float]:
+    """The squared error of the outputs with each layer alone quantized. It takes about so many seconds."""
+    materials = graph.materials
+    model, layers = _load_layers(graph)
+    signed = mode == "static" or not needs_unsigned_weights(model)
+    editor = GraphEditor(model.graph)
+    switches = {name: _add_switch(editor, weights, mode) for name, weights in layers.items()}
     with tempfile.TemporaryDirectory() as folder:
-        files.save(model, Path(folder, "switched.onnx"))
-        session = open_session(Path(folder, "switched.onnx"), materials.job.spec.threads)
-        cases = sample_cases(
-            materials.model(), _SAMPLES, part.format.checked_dims(details), half=materials.half
-        )
-        feeds = [feed(session, list(case.inputs.values())) for case in cases]
-        start, expected = time.monotonic(), [session.run(None, feeds[0])]
-        affordable = max(2, int(seconds / (time.monotonic() - start) / (len(layers) + 1)))
-        feeds = feeds[:: -(-len(feeds) // affordable)]
-        expected += [session.run(None, each) for each in feeds[1:]]
-        errors = {}
-        for count, (name, weights) in enumerate(layers.items()):
-            materials.progress(f"ranking layers, {count + 1} of {len(layers)}")
-            changed = {each.name: _rounded(each, mode, is_signed) for each in weights} | switches[name]
-            actual = (session.run(None, each | changed) for each in feeds)
-            errors[name] = sum(map(_squared_error, actual, expected))
+        path = Path(folder, "switched.onnx")
+        files.save(model, path)
+        session = open_session(path, materials.job.spec.threads)
+        cases = sample_cases(materials.model(), _SAMPLES, graph.dynamic_dims, split=Split.SEARCH)
+        feeds = [make_feed(session, case.inputs.values()) for case in cases]
+        baseline = _run_baseline(session, feeds, seconds / (len(layers) + 1))
+
+        errors = dict.fromkeys(layers, 0.0)
+        for number, (name, weights) in enumerate(layers.items(), 1):
+            materials.progress(f"ranking layers, {number} of {len(layers)}")
+            overrides = {name_of(weight): _fake_quantized(weight, mode, signed) for weight in weights}
+            overrides[switches[name]] = np.array(True)
+            for feed, expected in baseline:
+                errors[name] += sum(map(_output_cost, session.run(None, feed | overrides), expected))
         return errors
 
 
-def _add_switch(graph: ir.Graph, weights: list[ir.Value], mode: str, number: int) -> dict[str, Array]:
-    """Returns the input that turns it on."""
-    name = f"weightsmith_switch_{number}"
-    switch = ir.val(name, ir.DataType.BOOL, [], const_value=ir.tensor(np.array(False), name=name))
-    graph.register_initializer(switch)
-    for value in weights:
-        assert value.const_value is not None
-        value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(value.const_value.shape.numpy())
+def _run_baseline(session: Any, feeds: list[Feed], seconds: float) -> list[tuple[Feed, list[Array]]]:
+    """As many evenly spaced feeds as can be run in this time, each with its outputs in float32."""
+    start = time.monotonic()
+    baseline = [(feeds[0], session.run(None, feeds[0]))]
+    affordable = max(2, int(seconds / (time.monotonic() - start)))
+    stride = math.ceil(len(feeds) / affordable)
+    for feed in feeds[stride::stride]:
+        baseline.append((feed, session.run(None, feed)))
+    return baseline
+
+
+def _output_cost(actual: Array, expected: Array) -> float:
+    """The square of the checks' relative error, or the share of unequal labels. With neither, it is 1."""
+    if expected.dtype.kind != "f" and actual.shape == expected.shape:
+        return float(np.count_nonzero(actual != expected) / max(expected.size, 1))
+    error = output_error(torch.from_numpy(actual), torch.from_numpy(expected))
+    return error**2 if math.isfinite(error) else 1.0
+
+
+def _add_switch(editor: GraphEditor, weights: list[ir.Value], mode: str) -> str:
+    """Let a feed replace one layer's weights, and quantize its activations. Returns the switch's name."""
+    graph = editor.main_graph
+    switch = editor.constant("weightsmith_switch", False)
+    for weight in weights:
+        weight.dtype = ir.DataType.FLOAT
+        weight.shape = ir.Shape(tensor_of(weight).shape.numpy())
     # An initializer that is also an input keeps its value unless it is fed.
     graph.inputs.extend([switch, *weights])
-    nodes = dict.fromkeys(node for each in weights for node in each.consumers() if node.graph is graph)
-    for node in nodes if mode in ("dynamic", "static") else ():
+    if mode not in ("dynamic", "static"):
+        return name_of(switch)
+
+    nodes = dict.fromkeys(node for weight in weights for node in weight.consumers() if node.graph is graph)
+    for node in nodes:
         if node.op_type in WEIGHT_INPUTS and node.op_type != "Gather":
-            added = _round_if(switch, node.inputs[0])
-            graph.insert_before(node, added)
-            node.replace_input_with(0, added[-1].outputs[0])
-        if mode == "static" and (result := node.outputs[0]).uses():
-            uses, added = list(result.uses()), _round_if(switch, result)
-            graph.insert_after(node, added)
-            for reader, position in uses:
-                reader.replace_input_with(position, added[-1].outputs[0])
-    return {name: np.array(True)}
+            editor.move_before(node)
+            node.replace_input_with(0, _fake_quantize_if(editor, switch, node.inputs[0]))
+        readers = list(node.outputs[0].uses())
+        if mode == "static" and readers:
+            editor.move_after(node)
+            result = _fake_quantize_if(editor, switch, node.outputs[0])
+            for reader, position in readers:
+                reader.replace_input_with(position, result)
+    return name_of(switch)
 
 
-def _round_if(switch: ir.Value, value: ir.Value | None) -> list[ir.Node]:
-    down = ir.node("DynamicQuantizeLinear", [value], num_outputs=3)
-    up = ir.node("DequantizeLinear", down.outputs)
-    return [down, up, ir.node("Where", [switch, up.outputs[0], value])]
+def _fake_quantize_if(editor: GraphEditor, switch: ir.Value, value: ir.Value | None) -> ir.Value:
+    quantized = editor.add_node("DynamicQuantizeLinear", [value], {}, num_outputs=3)
+    return editor.op("Where", switch, editor.op("DequantizeLinear", *quantized.outputs), value)
 
 
-def _rounded(weight: ir.Value, mode: str, is_signed: bool) -> Array:
-    """The values that the quantized weight stands for."""
-    assert weight.const_value is not None
-    array, node = weight.const_value.numpy(), _reader(weight)
-    operator = node.op_type
+def _fake_quantized(weight: ir.Value, mode: str, signed: bool) -> Array:
+    """The float32 values that the weight stands for once it is quantized, or cast to float16."""
+    array = tensor_of(weight).numpy()
     if mode == "float16":
         return array.clip(-65504, 65504).astype(np.float16).astype(np.float32)
-    is_transposed = operator == "MatMul" or (operator == "Gemm" and not node.attributes.get_int("transB", 0))
-    seen = array.swapaxes(-1, -2) if is_transposed else array
+    node = layer_nodes(weight)[0]
+    operator = node.op_type
+    has_inputs_first = operator == "MatMul" or (
+        operator == "Gemm" and not node.attributes.get_int("transB", 0)
+    )
+    if has_inputs_first:
+        array = array.swapaxes(-1, -2)
     # Each row holds the weights of one output.
-    rows = seen.reshape(len(seen), -1) if "Conv" in operator else seen.reshape(-1, seen.shape[-1])
+    rows = array.reshape(len(array), -1) if "Conv" in operator else array.reshape(-1, array.shape[-1])
+    array = _fake_quantized_rows(rows, operator, mode, signed).reshape(array.shape)
+    if has_inputs_first:
+        array = array.swapaxes(-1, -2)
+    return np.ascontiguousarray(array)
+
+
+def _fake_quantized_rows(rows: Array, operator: str, mode: str, signed: bool) -> Array:
+    """As this mode's quantizer rounds this operator's weight. One that it doesn't take stays as it is."""
     if mode == "int4":
-        rows = as_int4(rows) if operator in ("MatMul", "Gemm", "Gather") else rows
-    elif operator == "Gather" or (operator == "Conv" and mode == "dynamic"):
-        rows = as_int8(rows, None, False)
-    elif operator not in ("GRU", "RNN"):
-        rows = as_int8(rows, 1, is_signed)
-    seen = rows.reshape(seen.shape)
-    return np.ascontiguousarray(seen.swapaxes(-1, -2) if is_transposed else seen)
-
-
-def _squared_error(actual: list[Array], expected: list[Array]) -> float:
-    total = 0.0
-    for ours, theirs in zip(actual, expected, strict=True):
-        if ours.shape != theirs.shape:
-            total += 1
-        elif ours.dtype.kind != "f":
-            total += np.count_nonzero(ours != theirs) / max(ours.size, 1)
-        else:
-            finite = np.isfinite(theirs)
-            ours, theirs = ours[finite].astype(np.float64), theirs[finite].astype(np.float64)
-            total += np.nan_to_num(np.square(ours - theirs).sum() / (np.square(theirs).sum() or 1), nan=1)
-    return float(total)
-
-
-def _reader(weight: ir.Value) -> ir.Node:
-    return next(node for node, position in weight.uses() if position in WEIGHT_INPUTS.get(node.op_type, ()))
-
-
-def _size(weight: ir.Value) -> int:
-    return weight.const_value.size if weight.const_value is not None else 0
+        if operator in ("MatMul", "Gemm", "Gather"):
+            return fake_quantize_int4(rows)
+        return rows
+    if operator == "Gather" or (operator == "Conv" and mode == "dynamic"):
+        return fake_quantize_int8(rows, shared_axis=None, signed=False)
+    if operator in ("GRU", "RNN"):
+        return rows
+    return fake_quantize_int8(rows, shared_axis=1, signed=signed)

@@ -1,62 +1,78 @@
-"""`simplify`, through onnxslim."""
+"""The key `simplify`, which runs onnxslim."""
 
 import onnx_ir as ir
 
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.random_ops import is_random
+from weightsmith.formats.onnx.graph import name_of
+from weightsmith.formats.onnx.random_ops import random_nodes
 
 
 def simplify(model: ir.Model) -> ir.Model:
+    """A simplified model with the same inputs. The given one is of no use afterwards."""
     try:
         import onnxslim
     except ImportError:
         raise missing_extra("simplify", "onnxslim", "simplify") from None
     inputs = list(model.graph.inputs)
-    hidden = _hide_largest(model)
-    _keep_from_folding(model.graph)
+    withheld = _withhold_largest_weights(model)
+    _protect_random_nodes(model.graph)
     try:
         proto = onnxslim.slim(ir.to_proto(ir.external_data.load_to_model(model)))
     except Exception as error:
         raise WeightsmithError(
             f"simplify: onnxslim fails on this graph ({error!r}). Leave it out."
         ) from error
-    simpler = ir.serde.deserialize_model(proto)
-    for node in filter(is_random, simpler.graph.all_nodes()):
+
+    simplified = ir.serde.deserialize_model(proto)
+    for node in random_nodes(simplified.graph):
         node.resize_inputs(len(node.inputs) - 1)
-    kept = {value.name: value for value in simpler.graph.inputs}
-    # It drops the inputs that nothing reads, and callers pass them all the same.
-    simpler.graph.inputs.clear()
-    simpler.graph.inputs.extend(
-        kept.get(value.name) or ir.Value(name=value.name, type=value.type, shape=value.shape)
-        for value in inputs
-    )
-    for name, tensor in hidden.items():
-        if name in kept:
-            kept[name].const_value = tensor
-            simpler.graph.register_initializer(kept[name])
-    return simpler
+    _restore_inputs(simplified.graph, inputs, withheld)
+    return simplified
 
 
-def _keep_from_folding(graph: ir.Graph) -> None:
-    """onnxslim would freeze noise of a fixed shape, so each random node gets an unknown last input."""
-    if nodes := [node for node in graph.all_nodes() if is_random(node)]:
-        graph.inputs.append(unknown := ir.val("weightsmith_unknown", ir.DataType.FLOAT, ir.Shape([1])))
-        for node in nodes:
-            node.resize_inputs(len(node.inputs) + 1)
-            node.replace_input_with(len(node.inputs) - 1, unknown)
-
-
-def _hide_largest(model: ir.Model) -> dict[str, ir.TensorProtocol]:
-    """onnxslim serializes the model, so weights that don't fit in a file pass through it as inputs."""
-    graph, hidden = model.graph, {}
+def _withhold_largest_weights(model: ir.Model) -> dict[str, ir.TensorProtocol]:
+    """Turn weights into inputs until the model fits in one protobuf, which onnxslim needs. Returns them."""
+    graph = model.graph
+    withheld = {}
     # Folding needs some room too.
     excess = files.size_bound(model) - files.LARGEST_FILE * 3 // 4
-    for value, tensor in sorted(files.initializers(model), key=lambda pair: -pair[1].nbytes):
+    largest_first = sorted(files.initializers(model), key=lambda pair: -pair[1].nbytes)
+    for value, tensor in largest_first:
         if excess > 0 and value.graph is graph and tensor.nbytes >= files.SMALLEST_EXTERNAL:
-            hidden[value.name or ""] = tensor
-            del graph.initializers[value.name or ""]
-            value.const_value, value.shape, value.dtype = None, ir.Shape(tensor.shape.numpy()), tensor.dtype
+            withheld[name_of(value)] = tensor
+            del graph.initializers[name_of(value)]
+            value.const_value = None
+            value.shape = ir.Shape(tensor.shape.numpy())
+            value.dtype = tensor.dtype
             graph.inputs.append(value)
             excess -= tensor.nbytes
-    return hidden
+    return withheld
+
+
+def _protect_random_nodes(graph: ir.Graph) -> None:
+    """Give each random node an unknown last input. onnxslim would fold one whose shape is fixed."""
+    nodes = random_nodes(graph)
+    if not nodes:
+        return
+    unknown = ir.val("weightsmith_unknown", ir.DataType.FLOAT, ir.Shape([1]))
+    graph.inputs.append(unknown)
+    for node in nodes:
+        node.resize_inputs(len(node.inputs) + 1)
+        node.replace_input_with(len(node.inputs) - 1, unknown)
+
+
+def _restore_inputs(graph: ir.Graph, inputs: list[ir.Value], withheld: dict[str, ir.TensorProtocol]) -> None:
+    """Give the simplified graph the original's inputs, and make the withheld weights initializers again."""
+    remaining = {value.name: value for value in graph.inputs}
+    graph.inputs.clear()
+    for value in inputs:
+        if value.name in remaining:
+            graph.inputs.append(remaining[value.name])
+        else:
+            # onnxslim drops the inputs that nothing reads, but callers pass them all the same.
+            graph.inputs.append(ir.Value(name=value.name, type=value.type, shape=value.shape))
+    for name, tensor in withheld.items():
+        if name in remaining:
+            remaining[name].const_value = tensor
+            graph.register_initializer(remaining[name])

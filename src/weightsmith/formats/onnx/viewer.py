@@ -1,4 +1,4 @@
-"""ONNX files in `inspect`, `diff` and releases. onnx itself is imported only for a file that is one."""
+"""ONNX files in `inspect`, `diff` and releases. The onnx package is imported only to read one."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +10,8 @@ from weightsmith.formats.viewer import Viewer
 
 
 class OnnxViewer(Viewer):
+    """Its reports are its own, since they list and compare a graph's nodes as well as its tensors."""
+
     title = "an ONNX model"
 
     def recognizes(self, path: Path) -> bool:
@@ -18,24 +20,22 @@ class OnnxViewer(Viewer):
     def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
         if options.get("quantize"):
             return [quantization_name(options["quantize"])]
-        return [f"opset {details['opset']}"] if details.get("opset") and not options.get("from") else []
-
-    def former_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        # Version 0.1 had neither key.
-        former = {"static": {"activations": "int8"}, "dynamic": {"quantizer": "onnxruntime"}}
-        keys = former.get(options.get("quantize") or "", {})
-        return {key: value for key, value in keys.items() if key not in options}
+        if details.get("opset") and not options.get("from"):
+            return [f"opset {details['opset']}"]
+        return []
 
     def rounding(
         self, manifest: Mapping[str, Any], changed: Sequence[str], old: Path, new: Path
     ) -> tuple[str, float] | None:
-        main, is_calibrated = manifest["options"]["file"], manifest["options"].get("quantize") == "static"
-        if not all((folder / main).is_file() for folder in (old, new)):
+        old_file = old / manifest["options"]["file"]
+        new_file = new / manifest["options"]["file"]
+        if not (old_file.is_file() and new_file.is_file()):
             return None
-        from weightsmith.formats.onnx.rounding import rounding_error
+        from weightsmith.formats.onnx.inspection import rounding_error
 
-        what = "scales calibrated on activations" if is_calibrated else "weights with BatchNorm folded in"
-        return what, rounding_error(old / main, new / main, is_calibrated)
+        is_calibrated = manifest["options"].get("quantize") == "static"
+        values = "scales calibrated on activations" if is_calibrated else "weights with BatchNorm folded in"
+        return values, rounding_error(old_file, new_file, is_calibrated)
 
     def inspect(self, path: Path, stats: bool) -> dict[str, Any]:
         from weightsmith.formats.onnx.inspection import inspect_onnx

@@ -1,8 +1,8 @@
-"""The order of the steps: export or load, simplify, halve or quantize, append, scrub, save."""
+"""Writing an ONNX file, in this order: export or load, simplify, float16 or quantize, append, scrub, save."""
 
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,111 +10,164 @@ import onnx_ir as ir
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx import initializers as trailing
 from weightsmith.formats.onnx.cleanup import scrub
 from weightsmith.formats.onnx.export import choose_export
-from weightsmith.formats.onnx.layers import kept_nodes
-from weightsmith.formats.onnx.ports import name_ports, read_signature
-from weightsmith.formats.onnx.quantization.quantize import quantize, warn_of_own_operators
+from weightsmith.formats.onnx.initializers import (
+    TrailingArrays,
+    append_trailing,
+    describe_trailing,
+    detach_trailing,
+    read_trailing,
+)
+from weightsmith.formats.onnx.layers import select_nodes
+from weightsmith.formats.onnx.options import OnnxSettings
+from weightsmith.formats.onnx.quantization.quantize import quantize, warn_of_onnxruntime_operators
 from weightsmith.formats.onnx.random_ops import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.runtime import Runtime
-from weightsmith.formats.onnx.settings import Settings, check_count, check_distinct
-from weightsmith.models.graph import Graph
+from weightsmith.formats.onnx.signature import name_ports, read_signature
+from weightsmith.formats.onnx.validation import require_distinct_names, require_one_name_each
+from weightsmith.formats.runtime.export import Exportable
+from weightsmith.models.runner import ModelRunner
 
-Holding = Callable[[], AbstractContextManager[object]]
 
-
-def write_onnx(
-    make_graph: Callable[[], Graph] | None,
-    settings: Settings,
-    materials: Materials,
-    runtime: Runtime,
-    path: Path,
-    holding: Holding = nullcontext,
+def write_export(
+    source: Exportable, settings: OnnxSettings, materials: Materials, runtime: Runtime, path: Path
 ) -> Details:
-    """Without a graph, it starts from the parent's file, whose weights the model has inside `holding`."""
+    """Export the model, apply the artifact's passes, and save the result at `path`."""
     options = settings.options
-    arrays = trailing.read_arrays(options.initializers, materials.root)
-    # On the artifacts' disk, which has room for a model, and where a killed build's debris is cleared.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        scratch = Path(folder)
-        finished = None
-        if make_graph is None:
-            assert materials.parent is not None
-            model = files.load(materials.parent.path)
-            details = {key: value for key, value in materials.parent.details.items() if key != "warnings"}
-            inherited = trailing.detach(model.graph, trailing.names_in_order(details["initializers"]))
-            # The parent's appended initializers stay last, where its consumers look for them.
-            arrays = {name: arrays[name] for name in arrays if name not in inherited} | (inherited | arrays)
-            _rename_ports(settings, model.graph)
-        else:
-            chosen, details = choose_export(make_graph, settings, materials, runtime, scratch / path.name)
-            model = files.load(chosen.path)
-            if not (options.simplify or options.dtype == "float16" or options.quantize or arrays):
-                finished = chosen.path
-        signature = read_signature(model.graph)
-        check_distinct([*(port.name for port in (*signature.inputs, *signature.outputs)), *arrays])
-        if finished:
-            files.move(finished, path)
-        else:
+    arrays = read_trailing(options.initializers, materials.root)
+    with _scratch_folder(path) as scratch:
+        exported_path, details = choose_export(source, settings, materials, runtime, scratch / path.name)
+        draft = _Draft(files.load(exported_path), details, arrays, settings, materials)
+        if options.simplify or options.dtype == "float16" or options.quantize or arrays:
+            # The export's session can't serve the checks, since the file gets other bytes.
             runtime.close()
-            seed_nodes(model)
-            model = _run_passes(settings, materials, model, details, scratch, holding)
-            unseed_nodes(model)
-            # Passes infer shapes anew, and lose the names of the outputs' axes.
-            for value, port in zip(model.graph.outputs, signature.outputs, strict=True):
-                value.shape = ir.Shape(port.shape or ())
-            trailing.append(model.graph, arrays)
-            scrub(model, settings.metadata)
-            files.save(model, path)
-        warn_of_own_operators(model, materials)
-        return details | {
-            "opset": model.opset_imports[""],
-            "inputs": [port.as_data() for port in signature.inputs],
-            "outputs": [port.as_data() for port in signature.outputs],
-            "nodes": len(model.graph),
-            "initializers": trailing.describe(arrays),
+            draft.apply_passes(nullcontext(source.model), scratch)
+            draft.save(path)
+        else:
+            files.move(exported_path, path)
+        return draft.report()
+
+
+def write_variant(
+    settings: OnnxSettings, materials: Materials, export_materials: Materials, path: Path
+) -> Details:
+    """Apply the artifact's passes to its parent's file, and save the result at `path`.
+
+    `export_materials` are those of the ancestor that was exported. If that is pruned, the graph computes
+    other values than the source model.
+    """
+    parent = materials.parent
+    assert parent is not None
+    own_arrays = read_trailing(settings.options.initializers, materials.root)
+    model = files.load(parent.path)
+    details = {key: value for key, value in parent.details.items() if key != "warnings"}
+    inherited_arrays = detach_trailing(model.graph, details["initializers"])
+    # The parent's arrays stay last, where its consumers look for them. The variant may replace their values.
+    arrays = {name: array for name, array in own_arrays.items() if name not in inherited_arrays}
+    for name, array in inherited_arrays.items():
+        arrays[name] = own_arrays.get(name, array)
+    _rename_ports(model.graph, settings)
+
+    draft = _Draft(model, details, arrays, settings, materials)
+    with _scratch_folder(path) as scratch:
+        draft.apply_passes(export_materials.artifact_model(), scratch)
+        draft.save(path)
+        return draft.report()
+
+
+class _Draft:
+    """A graph on its way to the artifact's file, with the details for the manifest so far."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        details: Details,
+        arrays: TrailingArrays,
+        settings: OnnxSettings,
+        materials: Materials,
+    ) -> None:
+        self._model = model
+        self._details = details
+        self._arrays = arrays
+        self._settings = settings
+        self._materials = materials
+        self._signature = read_signature(model.graph)
+        require_distinct_names([*self._signature.input_names, *self._signature.output_names, *arrays])
+
+    def apply_passes(self, torch_model: AbstractContextManager[ModelRunner], scratch: Path) -> None:
+        """Simplify, convert and quantize, as the options say.
+
+        `torch_model` gives the model that has the graph's weights. Only float16 enters it, and only briefly.
+        """
+        options = self._settings.options
+        seed_nodes(self._model.graph)
+        if options.simplify:
+            self._simplify()
+        if options.dtype == "float16":
+            self._convert_to_float16(torch_model, scratch)
+        if options.quantize:
+            self._quantize(scratch)
+        unseed_nodes(self._model.graph)
+        # Passes infer shapes anew, and lose the names of the outputs' axes.
+        for value, port in zip(self._model.graph.outputs, self._signature.outputs, strict=True):
+            value.shape = ir.Shape(port.shape or ())
+
+    def save(self, path: Path) -> None:
+        append_trailing(self._model.graph, self._arrays)
+        scrub(self._model, self._settings.metadata)
+        files.save(self._model, path)
+
+    def report(self) -> Details:
+        """Warn of what the finished graph holds, and return its details."""
+        warn_of_onnxruntime_operators(self._model, self._materials)
+        return self._details | {
+            "opset": self._model.opset_imports[""],
+            "inputs": [port.as_data() for port in self._signature.inputs],
+            "outputs": [port.as_data() for port in self._signature.outputs],
+            "nodes": len(self._model.graph),
+            "initializers": describe_trailing(self._arrays),
         }
 
-
-def _run_passes(
-    settings: Settings,
-    materials: Materials,
-    model: ir.Model,
-    details: Details,
-    scratch: Path,
-    holding: Holding,
-) -> ir.Model:
-    options = settings.options
-    if options.simplify:
+    def _simplify(self) -> None:
         from weightsmith.formats.onnx.simplify import simplify
 
-        materials.progress("simplifying")
-        model = simplify(model)
-    if options.dtype == "float16":
-        from weightsmith.formats.onnx.half import halve
-        from weightsmith.formats.onnx.precision import needing_float32
+        self._materials.progress("simplifying")
+        self._model = simplify(self._model)
 
-        materials.progress("converting to float16")
-        trials = materials.trials(settings.dynamic)
-        model, report = halve(
-            model,
-            options,
-            lambda named: kept_nodes(named, materials, details),
-            lambda named: needing_float32(named, trials, holding, scratch / "float32.onnx"),
+    def _convert_to_float16(self, torch_model: AbstractContextManager[ModelRunner], scratch: Path) -> None:
+        from weightsmith.formats.onnx.float16.convert import convert_to_float16, prepare_for_float16
+        from weightsmith.formats.onnx.float16.keep_float32 import nodes_needing_float32
+
+        self._materials.progress("converting to float16")
+        test_inputs = self._materials.test_inputs(self._settings.dynamic)
+        prepare_for_float16(self._model)
+        named = select_nodes(self._model, self._materials, self._details, "keep_dtype")
+        needed = nodes_needing_float32(self._model, test_inputs, torch_model, scratch / "float32.onnx")
+        self._model, details = convert_to_float16(self._model, self._settings.options, named, needed)
+        self._details |= details
+
+    def _quantize(self, scratch: Path) -> None:
+        self._materials.progress("quantizing")
+        self._model, details = quantize(
+            self._model, self._settings, self._materials, self._details, scratch / "quantized"
         )
-        details |= report
-    if options.quantize:
-        materials.progress("quantizing")
-        model, report = quantize(model, settings, materials, details, scratch / "quantized")
-        details |= report
-    return model
+        self._details |= details
 
 
-def _rename_ports(settings: Settings, graph: ir.Graph) -> None:
-    options, signature = settings.options, read_signature(graph)
-    inputs = options.input_names or [port.name for port in signature.inputs]
-    outputs = [port.name for port in signature.outputs]
-    check_count("output", options.output_names, outputs)
-    check_distinct([*inputs, *(options.output_names or outputs)])
-    name_ports(graph, inputs, options.output_names or outputs)
+@contextmanager
+def _scratch_folder(path: Path) -> Iterator[Path]:
+    """A temporary folder beside `path`. That disk has room for a model, and is cleared after a kill."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        yield Path(folder)
+
+
+def _rename_ports(graph: ir.Graph, settings: OnnxSettings) -> None:
+    """Apply a variant's own `input_names` and `output_names`."""
+    options = settings.options
+    signature = read_signature(graph)
+    require_one_name_each("output", options.output_names, signature.output_names)
+    input_names = options.input_names or signature.input_names
+    output_names = options.output_names or signature.output_names
+    require_distinct_names([*input_names, *output_names])
+    name_ports(graph, input_names, output_names)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,67 +12,122 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details, Uses
 from weightsmith.formats.openvino.tools import from_onnx, from_torch, load
-from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
-from weightsmith.formats.runtime.pairs import graph_file
-from weightsmith.formats.runtime.toolchains import require_toolchain
+from weightsmith.formats.runtime.files import files_beside, find_graph_files, graph_file, graph_prefix
+from weightsmith.formats.runtime.format import (
+    GraphFormat,
+    Loaded,
+    RuntimeFormat,
+    RuntimeOptions,
+    require_toolchain,
+)
+from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.toolchains.toolchain import ToolError
 
 if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
+
     from weightsmith.formats.materials import Materials
     from weightsmith.models.graph import Graph
+    from weightsmith.tensors.tensor import Tensor
     from weightsmith.toolchains.toolchain import Toolchain
 
 
+_MAGIC = b"<net "
+# Our name for the letters that start OpenVINO's name of a dtype.
+_DTYPE_KINDS = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint", "boolean": "bool"}
+
+
+class OpenvinoViewer(Viewer):
+    """Reads an IR's signature, operators and constants. The graph is XML, so this needs no OpenVINO."""
+
+    title = "an OpenVINO model"
+
+    def recognizes(self, path: Path) -> bool:
+        return bool(find_graph_files(path, ".xml", _MAGIC))
+
+    def contents(self, path: Path) -> Contents:
+        from xml.etree import ElementTree
+
+        from weightsmith.storage.digests import digest_file, digest_json
+        from weightsmith.tensors.weights import Weights
+
+        files = find_graph_files(path, ".xml", _MAGIC)
+        properties: dict[str, Any] = {}
+        tensors: dict[str, Tensor] = {}
+        for file in files:
+            net = ElementTree.parse(file).getroot()
+            prefix = graph_prefix(file, files)
+            properties |= {prefix + key: value for key, value in _describe_graph(net).items()}
+            weights_file = file.with_suffix(".bin")
+            if weights_file.is_file():
+                tensors |= {prefix + name: tensor for name, tensor in _constants(net, weights_file)}
+        structure = digest_json([digest_file(file) for file in files])
+        return Contents(properties, Weights(tensors), structure, files_beside(path, files))
+
+
 class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
+    """Converts a TorchScript trace, or the ONNX file that `from` names, to an .xml and a .bin."""
+
     is_renamable = True
-    viewer = "weightsmith.formats.openvino.viewer:OpenvinoViewer"
+    viewer = OpenvinoViewer
     honours = frozenset({"dynamic", "dtype"})
     dtypes = ("float32", "float16")
     requires = ("openvino",)
 
     @property
-    def onnx(self) -> RuntimeFormat[Any] | None:
-        parent = self.parent
-        return parent if isinstance(parent, RuntimeFormat) and parent.job.format == "onnx" else None
+    def onnx_parent(self) -> GraphFormat[Any] | None:
+        """The ONNX artifact that it is made from, if any."""
+        if isinstance(self.parent, GraphFormat) and self.parent.job.format == "onnx":
+            return self.parent
+        return None
 
     def validate(self) -> None:
-        if self.onnx:
+        if self.onnx_parent:
             self.refuse_keys(
                 ("keep", "drop", "prune", "dynamic", "call", "outputs"),
-                f"'{self.onnx.job.name}' is an ONNX graph already. Set it there.",
+                f"'{self.onnx_parent.job.name}' is an ONNX graph already. Set it there.",
             )
 
     def dynamic_key(self) -> bool | tuple[str, ...]:
-        return self.onnx.dynamic_key() if self.onnx else super().dynamic_key()
+        if self.onnx_parent:
+            return self.onnx_parent.dynamic_key()
+        return super().dynamic_key()
 
     def uses(self) -> Uses:
-        return Uses(weights=False) if self.onnx else super().uses()
+        if self.onnx_parent:
+            return Uses(weights=False)
+        return super().uses()
 
     def libraries(self) -> tuple[str, ...]:
-        return ("numpy", "openvino") if self.onnx else ("numpy", "openvino", "torch")
+        if self.onnx_parent:
+            return ("numpy", "openvino")
+        return ("numpy", "openvino", "torch")
 
     def write(self, materials: Materials, path: Path) -> Details:
-        if not (self.onnx and materials.parent):
+        if not (self.onnx_parent and materials.parent):
             return super().write(materials, path)
+        self.materials = materials
         require_toolchain(self)
         materials.progress("converting")
         try:
-            self.tools.call(from_onnx, source=materials.parent.path, path=self._xml(path), half=self.is_half)
+            self.tools.call(
+                from_onnx, source=materials.parent.path, path=self._xml_file(path), half=self.is_half
+            )
         except ToolError as error:
             raise WeightsmithError(
-                f"openvino can't convert {self.onnx.job.task}: {str(error)[:400]}"
+                f"openvino can't convert {self.onnx_parent.job.task}: {str(error)[:400]}"
             ) from None
         inherited = materials.parent.details
         return {key: inherited[key] for key in ("inputs", "outputs", "may_freeze") if key in inherited}
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> None:
-        from weightsmith.formats.runtime.handing import trace_file
+        from weightsmith.formats.runtime.capture import trace_file
 
         with trace_file(graph) as source:
             tools.call(
                 from_torch,
                 source=source,
-                path=self._xml(path),
+                path=self._xml_file(path),
                 half=self.is_half,
                 example=graph.example,
                 inputs={port.name: port.shape for port in graph.inputs},
@@ -77,13 +135,66 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
             )
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return tools.serve(load, path=self._xml(path), threads=self.job.spec.threads)
-
-    def may_freeze(self, details: Details) -> bool:
-        return bool(details.get("may_freeze", True))
+        return tools.serve(load, path=self._xml_file(path), threads=self.job.spec.threads)
 
     def summary(self, details: Details) -> str:
-        return "float16 weights" if self.is_half else ""
+        if self.is_half:
+            return "float16 weights"
+        return ""
 
-    def _xml(self, path: Path) -> Path:
-        return graph_file(path.absolute(), self.graph, ".xml")
+    def _xml_file(self, path: Path) -> Path:
+        return graph_file(path.absolute(), self.materials.graph, ".xml")
+
+
+def _describe_graph(net: Element) -> dict[str, Any]:
+    """The graph's inputs and outputs, and how many operators of each type it has."""
+    layers = net.findall("layers/layer")
+    # The XPath of the port that feeds each layer.
+    sources = {
+        edge.get("to-layer"): f"layers/layer[@id='{edge.get('from-layer')}']"
+        f"/output/port[@id='{edge.get('from-port')}']"
+        for edge in net.iterfind("edges/edge")
+    }
+    inputs = [layer.find("output/port") for layer in layers if layer.get("type") == "Parameter"]
+    outputs = [net.find(sources[layer.get("id")]) for layer in layers if layer.get("type") == "Result"]
+    operators = Counter(layer.get("type") for layer in layers)
+    for layer_type in ("Parameter", "Result", "Const"):
+        del operators[layer_type]
+    return {
+        "inputs": [_describe_port(port) for port in inputs if port is not None],
+        "outputs": [_describe_port(port) for port in outputs if port is not None],
+        "operators": dict(operators.most_common()),
+    }
+
+
+def _describe_port(port: Element) -> str:
+    # A dynamic axis has the size -1.
+    axes = [(dim.text or "").replace("-1", "?") for dim in port.iterfind("dim")]
+    return f"{port.get('names', '')}: {_dtype(port.get('precision', ''))} [{', '.join(axes)}]"
+
+
+def _dtype(name: str) -> str:
+    """Our name for one of OpenVINO's, such as `float32` for `FP32` or `f32`."""
+    return re.sub(r"^[a-z]+", lambda kind: _DTYPE_KINDS.get(kind[0], kind[0]), name.lower())
+
+
+def _constants(net: Element, weights_file: Path) -> Iterator[tuple[str, Tensor]]:
+    import numpy as np
+
+    from weightsmith.tensors.tensor import ArrayTensor
+
+    # An empty file can't be mapped.
+    content = np.empty(0, "u1")
+    if weights_file.stat().st_size:
+        content = np.memmap(weights_file, "u1", "r")
+    for index, layer in enumerate(net.iter("layer")):
+        data = layer.find("data")
+        if layer.get("type") != "Const" or data is None:
+            continue
+        array: Any = np.frombuffer(content, "u1", int(data.attrib["size"]), int(data.attrib["offset"]))
+        dtype = _dtype(data.attrib["element_type"])
+        # Types of less than a byte are shown as their bytes.
+        if re.fullmatch(r"bool|u?int(8|16|32|64)|b?float(16|32|64)", dtype):
+            shape = [int(size) for size in re.findall(r"\d+", data.attrib["shape"])]
+            array = array.view(dtype).reshape(shape)
+        yield f"{index} {layer.get('name')}", ArrayTensor(array)

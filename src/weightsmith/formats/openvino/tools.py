@@ -10,7 +10,7 @@ from typing import Any
 def from_torch(
     source: str, path: str, half: bool, example: list[Any], inputs: dict[str, Any], outputs: list[str]
 ) -> None:
-    """`inputs` has the shape of each, with a name for each dynamic axis."""
+    """Convert a TorchScript file. `inputs` has each input's shape, with a name for each dynamic axis."""
     import torch
 
     model = _convert(
@@ -31,10 +31,12 @@ def from_torch(
 
 
 def from_onnx(source: str, path: str, half: bool) -> None:
+    """Convert an ONNX file, which names its inputs and outputs already."""
     _save(_convert(source), path, half)
 
 
 def load(path: str, threads: int) -> Callable[[dict[str, Any]], list[Any]]:
+    """A function that runs the model on the CPU."""
     import openvino as ov
 
     # The graph computes in float32, also where its weights are stored in float16. Left alone, the CPU
@@ -59,10 +61,11 @@ def _convert(source: Any, **options: Any) -> Any:
     try:
         return ov.convert_model(source, **options)
     except Exception as error:
-        found = re.findall(
+        complaints = re.findall(
             r"-- (?:No conversion rule found for operations|Conversion is failed for): (.*)", str(error)
         )
-        if operators := [name.strip() for line in found for name in line.split(",")]:
+        operators = [name.strip() for line in complaints for name in line.split(",")]
+        if operators:
             raise NotImplementedError(*operators) from error
         raise
 
@@ -76,6 +79,6 @@ def _shape(axes: list[int | str]) -> Any:
 def _save(model: Any, path: str, half: bool) -> None:
     import openvino as ov
 
-    # The converter notes its arguments here, and the source's path is among them.
+    # The converter records its arguments here, and the source's path is among them.
     del model.get_rt_info()["conversion_parameters"]
     ov.save_model(model, path, compress_to_fp16=half)

@@ -1,1 +1,11 @@
-"""What all runtimes share. A runtime itself only exports a graph and loads the file."""
+"""What all runtimes share. A runtime itself only exports a graph and loads the file.
+
+- format.py: the base classes `GraphFormat` and `RuntimeFormat`.
+- export.py: the steps before and after a format's `export`.
+- capture.py: a graph as a TorchScript module or a torch.export program.
+- export_internals.py: the private names of torch.export that capture.py needs.
+- cast.py: a copy of a graph in another dtype.
+- operators.py: finding the modules that use an unsupported operator.
+- runner.py: running a loaded file for the checks.
+- files.py: naming and reading runtimes' files without their toolchains.
+"""

@@ -1,8 +1,13 @@
-"""A graph as torch records it, which is where most runtimes start."""
+"""Capturing a graph with torch.jit or torch.export, which is where most runtimes start.
+
+A toolchain gets the captured graph as a file, because its Python doesn't have the model's code.
+"""
 
 import ast
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,68 +15,123 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from weightsmith.errors import CheckError
+from weightsmith.formats.runtime.export_internals import (
+    call_native_kernel,
+    guards_of,
+    is_fake,
+    with_decomposition,
+)
 from weightsmith.models.graph import Graph
 
 
 def traced(graph: Graph) -> Any:
-    """A TorchScript module of one call with the example."""
+    """The graph as a TorchScript module, traced on its example."""
     example = tuple(tensor.clone() for tensor in graph.example)
     return torch.jit.trace(graph.module, example, check_trace=False)  # type: ignore[no-untyped-call]
 
 
 def exported(graph: Graph, bounds: Mapping[str, int] | None = None) -> ExportedProgram:
-    """With the graph's dynamic axes, each up to its size in `bounds` if it has one there. It holds no unused
-    weights, paths or example data."""
-    axes = [
-        {index: Dim.AUTO(max=(bounds or {}).get(name)) for index, name in each.items()}
-        for each in graph.dynamic_axes()
-    ]
+    """The graph as a torch.export program that holds no unused weights, paths or example data.
+
+    `bounds` gives dynamic dimensions their largest sizes.
+    """
+    dynamic_shapes = _dynamic_shapes(graph, bounds or {})
     with _recurrent_layers_of_any_length():
         program = torch.export.export(
-            graph.module,
-            graph.example,
-            dynamic_shapes=tuple(axes) if any(axes) else None,
-            strict=False,
+            graph.module, graph.example, dynamic_shapes=dynamic_shapes, strict=False
         )
     _refuse_fixed_axes(graph, program)
     _remove_unused_weights(program)
     _allow_sizes_under_two(program)
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)
-            node.meta.pop("from_node", None)
+    _remove_source_paths(program)
     # Without any example, the loaded module would no longer refuse the sizes that it wasn't exported for.
-    program.example_inputs = tuple(each.new_zeros(()).expand(each.shape) for each in graph.example), {}
+    zeros = tuple(tensor.new_zeros(()).expand(tensor.shape) for tensor in graph.example)
+    program.example_inputs = zeros, {}
     return program
 
 
+@contextmanager
+def trace_file(graph: Graph) -> Iterator[Path]:
+    """A temporary file for `torch.jit.load`. Its folder is removed with whatever a tool has put there."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "graph.pt")
+        traced(graph).save(path)
+        yield path
+
+
+@contextmanager
+def program_file(graph: Graph, bounds: Mapping[str, int] | None = None) -> Iterator[Path]:
+    """A temporary file for `torch.export.load`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "graph.pt2")
+        torch.export.save(exported(graph, bounds), path)
+        yield path
+
+
+def _dynamic_shapes(graph: Graph, bounds: Mapping[str, int]) -> tuple[dict[int, Any], ...] | None:
+    """The exporter's argument of that name."""
+    shapes = []
+    for axes in graph.dynamic_axes():
+        shapes.append({index: Dim.AUTO(max=bounds.get(name)) for index, name in axes.items()})
+    if not any(shapes):
+        return None
+    return tuple(shapes)
+
+
 def _refuse_fixed_axes(graph: Graph, program: ExportedProgram) -> None:
-    """The exporter fixes an axis without a word when the code needs its size as a Python number."""
+    """The exporter silently fixes an axis when the code needs its size as a Python number."""
+    # The weights' placeholders come before the inputs'.
     nodes = list(program.graph.find_nodes(op="placeholder"))[-len(graph.inputs) :]
     for port, axes, node in zip(graph.inputs, graph.dynamic_axes(), nodes, strict=True):
         for index, name in axes.items():
-            if str(size := node.meta["val"].shape[index]).isdecimal():
+            size = node.meta["val"].shape[index]
+            if str(size).isdecimal():
                 raise CheckError(
                     f"torch.export fixed '{name}' of the input '{port.name}' at {size}, since the model uses "
                     "that size as a Python number, as a loop over the axis does. Leave it out of `dynamic`."
                 )
 
 
+def _remove_unused_weights(program: ExportedProgram) -> None:
+    """A graph may be one part of a model, and the exporter keeps the weights of all of it."""
+    specs = program.graph_signature.input_specs
+    nodes = list(program.graph.find_nodes(op="placeholder"))
+    mutated = {spec.target for spec in program.graph_signature.output_specs}
+    for spec, node in list(zip(specs, nodes, strict=True)):
+        if spec.kind != InputKind.USER_INPUT and not node.users and spec.target not in mutated:
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            program.state_dict.pop(spec.target or "", None)
+            program.constants.pop(spec.target or "", None)
+    program.graph_module.recompile()
+
+
+def _remove_source_paths(program: ExportedProgram) -> None:
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
+                node.meta.pop("from_node", None)
+
+
 def _allow_sizes_under_two(program: ExportedProgram) -> None:
-    """torch traces as if each size were 2 or more, and means the program to take 0 and 1 as well. But what
-    it has concluded from that stays behind as conditions, which refuse a batch of one in attention, or a
-    `past + new` under 4. Whether the program is right at those sizes is for the checks to find."""
-    has_sum = any(" + " in guard for guard in program._guards_code)
+    """Remove the conditions that come only from torch's assumption that each size is 2 or more.
+
+    torch means the program to take 0 and 1 as well, but those conditions refuse a batch of one in attention,
+    or a `past + new` under 4. The checks find out whether the program is right at those sizes.
+    """
+    guards = guards_of(program)
+    has_sum = any(" + " in guard for guard in guards)
     for size, span in program.range_constraints.items():
         # An axis that is a sum of others, as a mask's may be, gets its own symbol. A guard still ties it to
         # the sum.
         if not size.is_Symbol or (has_sum and span.lower == 4):
             program.range_constraints[size] = type(span)(0, span.upper)
-    program._guards_code[:] = [guard for guard in program._guards_code if not _rules_out_one(guard)]
+    guards[:] = [guard for guard in guards if not _rules_out_one(guard)]
 
 
 def _rules_out_one(guard: str) -> bool:
-    """Whether it has the form `a != 1` or `a % (a * b) != 0`."""
+    """Whether the guard has the form `a != 1` or `a % (a * b) != 0`."""
     match ast.parse(guard, mode="eval").body:
         case ast.Compare(ast.BinOp(part, ast.Mod(), whole), [ast.NotEq()], [ast.Constant(0)]):
             return _factors(part) < _factors(whole)
@@ -83,52 +143,47 @@ def _rules_out_one(guard: str) -> bool:
 
 
 def _factors(node: ast.expr) -> set[str]:
-    """Those of a product that are sizes."""
+    """The factors of a product, apart from constants."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
         return _factors(node.left) | _factors(node.right)
-    return set() if isinstance(node, ast.Constant) else {ast.dump(node)}
-
-
-def _remove_unused_weights(program: ExportedProgram) -> None:
-    """A graph may be one part of a model, and the exporter keeps the weights of all of it."""
-    specs, nodes = program.graph_signature.input_specs, list(program.graph.find_nodes(op="placeholder"))
-    written = {spec.target for spec in program.graph_signature.output_specs}
-    for spec, node in list(zip(specs, nodes, strict=True)):
-        if spec.kind != InputKind.USER_INPUT and not node.users and spec.target not in written:
-            program.graph.erase_node(node)
-            specs.remove(spec)
-            program.state_dict.pop(spec.target or "", None)
-            program.constants.pop(spec.target or "", None)
-    program.graph_module.recompile()
+    if isinstance(node, ast.Constant):
+        return set()
+    return {ast.dump(node)}
 
 
 @contextmanager
 def _recurrent_layers_of_any_length() -> Iterator[None]:
-    """The program holds such a layer as one operator. But to learn the shapes of its results, torch loops
-    over the steps, and so fixes their number."""
+    """Keep the exporter from fixing the sequence length of an LSTM, GRU or RNN.
+
+    The program holds such a layer as one operator. But to learn the shapes of its results, torch loops
+    over the steps, and so fixes their number.
+    """
     aten = torch.ops.aten
     with ExitStack() as stack:
-        # torch 2.9 lacks this. There such an axis is fixed, and the export is refused for that.
-        with suppress(ImportError):
-            from torch.export._patches import _register_rnn_while_loop_decomposition as register
-
-            for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
-                stack.enter_context(register(layer.input, _shapes_only(layer.input)))
+        for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
+            stack.enter_context(with_decomposition(layer.input, _shapes_only(layer.input)))
         yield
 
 
 def _shapes_only(operator: Any) -> Callable[..., Sequence[torch.Tensor]]:
-    def results(steps: torch.Tensor, state: Any, *options: Any) -> Sequence[torch.Tensor]:
-        if not torch._subclasses.fake_tensor.is_fake(steps):
-            # The model may compute a constant with it.
-            real: Sequence[torch.Tensor] = operator._op_dk(
-                torch._C.DispatchKey.CompositeImplicitAutograd, steps, state, *options
-            )
-            return real
+    """A decomposition of a recurrent operator that gives empty results of the right shapes."""
+
+    def decomposition(sequence: torch.Tensor, state: Any, *options: Any) -> Sequence[torch.Tensor]:
+        if not is_fake(sequence):
+            # The model may compute a constant with the layer.
+            results: Sequence[torch.Tensor] = call_native_kernel(operator, sequence, state, *options)
+            return results
+        # An LSTM has two states.
         states = [state] if isinstance(state, torch.Tensor) else state
         is_bidirectional, is_batch_first = options[-2:]
-        length, batch = (steps.transpose(0, 1) if is_batch_first else steps).shape[:2]
-        output = steps.new_empty(length, batch, states[0].shape[-1] * (2 if is_bidirectional else 1))
-        return output.transpose(0, 1) if is_batch_first else output, *(s.new_empty(s.shape) for s in states)
+        directions = 2 if is_bidirectional else 1
+        if is_batch_first:
+            batch, length = sequence.shape[:2]
+        else:
+            length, batch = sequence.shape[:2]
+        output = sequence.new_empty(length, batch, states[0].shape[-1] * directions)
+        if is_batch_first:
+            output = output.transpose(0, 1)
+        return output, *(hidden.new_empty(hidden.shape) for hidden in states)
 
-    return results
+    return decomposition

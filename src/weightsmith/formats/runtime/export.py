@@ -1,14 +1,18 @@
-"""Around a runtime's `export`: the graph that it gets, its errors, and whether the export is faithful."""
+"""The steps around a runtime's `export`: preparing the graph, shortening errors, checking a pruned export."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
+import torch
+
+from weightsmith.checks.cases import Cases, tracing_case
 from weightsmith.checks.measures import measure
-from weightsmith.checks.sizes import tracing_case
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.materials import Materials
 from weightsmith.models.graph import Graph, flat_module, ports
+from weightsmith.models.ports import Port
 from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.targets import user_frames
 from weightsmith.toolchains.toolchain import ToolError
@@ -16,28 +20,46 @@ from weightsmith.toolchains.toolchain import ToolError
 # A lossy artifact's check is too loose to see a wrong export, so its export is held to this.
 GOOD_ENOUGH_FOR_LOSSY = 1e-2
 
+_COLOR_CODE = re.compile(r"\x1b\[[\d;]*m")
+
+
+@dataclass(frozen=True)
+class Exportable:
+    """A model with the artifact's weights, and what it takes to make a `Graph` of it."""
+
+    name: str
+    model: ModelRunner
+    inputs: list[Port]
+    outputs: list[Port]
+    example: tuple[torch.Tensor, ...]
+
+    def graph(self) -> Graph:
+        """A new graph. It holds the torch module, which can't be freed as long as the graph is in use."""
+        return Graph(self.name, flat_module(self.model), self.inputs, self.outputs, self.example)
+
 
 @contextmanager
-def graph_maker(materials: Materials, dynamic: Collection[str]) -> Iterator[Callable[[], Graph]]:
-    """What makes the graph, with the artifact's weights for the length of the block."""
-    model = materials.model()
-    inputs, outputs = ports(model, dynamic)
-    case = tracing_case(model, materials.trials(dynamic).sizes, dynamic)
+def exportable(materials: Materials, dynamic: Collection[str]) -> Iterator[Exportable]:
+    """The artifact's model for the length of the block, with ports for these dynamic dimensions."""
+    source = materials.model()
+    inputs, outputs = ports(source, dynamic)
+    case = tracing_case(source, materials.test_inputs(dynamic).sizes, dynamic)
     # Copies, since the model may write to its inputs.
     example = tuple(tensor.clone() for tensor in case.inputs.values())
-    with materials.module():
-        yield lambda: Graph(materials.graph, flat_module(model), inputs, outputs, example)
+    with materials.artifact_model() as model:
+        yield Exportable(materials.graph, model, inputs, outputs, example)
 
 
 @contextmanager
 def exporting(model: ModelRunner) -> Iterator[None]:
-    """Around an exporter's call, which then leaves nothing on the model and fails with a short message."""
+    """Around an exporter's call: undo its changes to the model, and shorten its errors."""
     with failing_briefly(), model.isolated():
         yield
 
 
 @contextmanager
 def failing_briefly() -> Iterator[None]:
+    """Turn an exporter's error into a CheckError with a short message."""
     try:
         yield
     except (WeightsmithError, OSError, MemoryError):
@@ -47,24 +69,28 @@ def failing_briefly() -> Iterator[None]:
 
 
 def brief(error: BaseException) -> str:
-    """The cause in a line, and the user's frames. Exporters' own messages run to pages."""
+    """An error's root cause in a line, and the user's frames. Exporters' own messages run to pages."""
     while error.__cause__ is not None:
         error = error.__cause__
-    lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
-    # An interpreter's own traceback comes first, and its cause last.
-    line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
-    kind = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
-    return f"{kind}{line.removeprefix(kind)[:400]}{user_frames(error)}"
+    lines = _COLOR_CODE.sub("", str(error)).strip().splitlines() or [""]
+    cause = lines[0]
+    if "TorchScript interpreter" in cause:
+        # The interpreter's own traceback comes first, and the cause last.
+        cause = lines[-1]
+    # A ToolError's message already starts with the type of the original error.
+    prefix = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
+    return f"{prefix}{cause.removeprefix(prefix)[:400]}{user_frames(error)}"
 
 
-def hold_to_own_weights(
+def check_pruned_export(
     materials: Materials, dynamic: Collection[str], load: Callable[[], AbstractContextManager[Runner]]
 ) -> None:
-    """Compare a pruned model's export with that pruned model."""
-    trials = materials.trials(dynamic)
-    trials.probes  # noqa: B018
-    with materials.module():
-        cases = trials.cases(with_probes=True, of_source=False)
+    """Raise CheckError if a pruned model's export differs from that pruned model."""
+    inputs = materials.test_inputs(dynamic)
+    # Choosing the cases needs the source model, which may be freed for the pruned one.
+    chosen = inputs.all(with_probes=True)
+    with materials.artifact_model() as model:
+        cases = Cases(model, inputs.varied, chosen)
     with load() as run:
         worst = measure(run, cases).worst()
     if worst.error > GOOD_ENOUGH_FOR_LOSSY:

@@ -1,44 +1,59 @@
-"""`RuntimeFormat`: a format whose file takes the model's place."""
+"""The base classes of formats whose file takes the model's place.
+
+They handle the key `dynamic`, and the toolchain: the Python in which a format's tools run.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import shlex
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from weightsmith.errors import WeightsmithError
-from weightsmith.formats.base import Details, Format, OptionsT, Uses
-from weightsmith.formats.runtime.dynamic import dynamic_dims, refuse_unknown_dims
-from weightsmith.formats.runtime.toolchains import require_toolchain, toolchain_of
+from weightsmith.checks.plan import CheckPlan
+from weightsmith.errors import WeightsmithError, listing, suggestion
+from weightsmith.formats.base import Details, Format, Layout, OptionsT, Uses
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
+from weightsmith.schema.dims import with_operands
+from weightsmith.schema.job import Job
 from weightsmith.schema.model import ModelSpec
+from weightsmith.storage.libraries import library_version
 from weightsmith.toolchains.toolchain import Toolchain
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
+    from weightsmith.formats.runtime.export import Exportable
     from weightsmith.models.graph import Graph
     from weightsmith.models.inputs import Tensors
     from weightsmith.models.runner import Runner
 
-# Takes the input tensors by name and in order. It returns the outputs in order, or one of them bare,
-# as tensors or arrays.
+# The key `dynamic`: all of the named dimensions, none, or those that are listed.
+Dynamic = bool | tuple[str, ...]
+# A loaded file. It takes the input tensors by name and in order. It returns the outputs in order, or one
+# of them bare, as tensors or arrays.
 Loaded = Callable[["Tensors"], Any]
 
 
 class RuntimeOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys that all runtimes have."""
+
     dynamic: Annotated[
         bool | tuple[str, ...] | None, doc("The named dimensions that take any size. Default: all.")
     ] = None
 
 
-class RuntimeFormat(Format[OptionsT]):
-    """A subclass gives `export` and `load`. Cases, sizes, batching and the comparison come from here."""
+class GraphFormat(Format[OptionsT]):
+    """A format whose file takes the model's place. A subclass gives `write` and `load`.
+
+    The cases, the sizes and the comparison come from here. Most formats extend `RuntimeFormat`.
+    """
 
     options_type: ClassVar[type[ArtifactOptions]] = RuntimeOptions
-    # Which of dynamic, dtype, keep_dtype and on_overflow `export` applies. The others are refused.
+    # Which of dynamic, dtype, keep_dtype and on_overflow it applies. The others are refused.
     # Without `dynamic`, every axis has the example's size.
     honours: ClassVar[frozenset[str]] = frozenset()
     # The values that `dtype` may have, if not all.
@@ -50,107 +65,204 @@ class RuntimeFormat(Format[OptionsT]):
     details: Details
 
     @abstractmethod
-    def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details | None:
-        """Write the graph at `path`. Returns details for the manifest."""
-
-    @abstractmethod
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         """Open the file with the consumer's own runtime."""
 
     def keeps_noise(self, operator: str) -> bool:
-        """Whether the file draws as torch's `operator` does, and from torch's generator while it is checked.
+        """Whether the file keeps this random operator, and draws from torch's generator when checked.
 
         A model whose outputs depend on any other random operator is refused before the export.
         """
         return False
 
+    def keeps_control_flow(self) -> bool:
+        """Whether the file holds the model's branches and loops, which tracing would freeze."""
+        return False
+
     @property
     def tools(self) -> Toolchain:
+        """The toolchain that `export` and `load` are given."""
         return toolchain_of(self.job)
 
     @property
     def is_half(self) -> bool:
+        """Whether `dtype` is float16."""
         return self.options.dtype == "float16"
 
+    def dynamic_key(self) -> Dynamic:
+        """The value of `dynamic` that is in force."""
+        if "dynamic" not in self.honours:
+            return False
+        dynamic: Dynamic | None = getattr(self.options, "dynamic", None)
+        if dynamic is None:
+            return True
+        return dynamic
+
+    def dynamic_dims(self) -> list[str]:
+        """The named dimensions that the file takes at any size."""
+        return dynamic_dims(self.dynamic_key(), self.job.spec)
+
+    def validate(self) -> None:
+        if self.options.dtype is None:
+            self.refuse_keys(("keep_dtype", "on_overflow"), "nothing is cast without dtype")
+
+    def layout(self) -> Layout:
+        return dataclasses.replace(super().layout(), is_graph=True)
+
+    def uses(self) -> Uses:
+        return Uses(model=True, inputs=True)
+
+    def exporting(self, materials: Materials) -> AbstractContextManager[Exportable]:
+        """For `write`: the model with the artifact's weights, once it is known that it can be exported."""
+        from weightsmith.checks.random_ops import refuse_unsupported_draws
+        from weightsmith.formats.runtime.export import exportable
+
+        self.materials = materials
+        require_toolchain(self)
+        refuse_unsupported_draws(materials.model(), self.job.format, self.keeps_noise)
+        materials.progress("exporting")
+        return exportable(materials, self.dynamic_dims())
+
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        return dataclasses.replace(
+            super().check_plan(materials, path, details),
+            dynamic_dims=tuple(self.dynamic_dims()),
+            # An export that has seen no tensor or size become a Python value says so in its details.
+            may_freeze=details.get("may_freeze", True),
+            keeps_control_flow=self.keeps_control_flow(),
+        )
+
+    @contextmanager
+    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.formats.runtime.runner import running
+
+        self.materials = materials
+        self.details = details
+        with running(materials.model(), lambda: self.load(path, self.tools)) as run:
+            yield run
+
+    def timed(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Loaded]:
+        self.materials = materials
+        self.details = details
+        return self.load(path, self.tools)
+
+
+class RuntimeFormat(GraphFormat[OptionsT]):
+    """A graph format that is written by one export. A subclass gives `export` and `load`."""
+
+    @abstractmethod
+    def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details | None:
+        """Write the graph at `path`. Returns details for the manifest."""
+
     def cast(self, graph: Graph) -> tuple[Graph, Details]:
-        """For a runtime that computes as torch does: the graph under dtype, keep_dtype and on_overflow,
-        and details for the manifest. It holds a copy of the model, and its ports keep their types."""
+        """A copy of the graph under dtype, keep_dtype and on_overflow, and details for the manifest.
+
+        It is for a runtime that computes as torch does. The graph's ports keep their types.
+        """
         if self.options.dtype is None:
             return graph, {}
         from weightsmith.formats.runtime.cast import cast_graph
 
         return cast_graph(graph, self.options, self.materials.threads)
 
-    def dynamic_key(self) -> bool | tuple[str, ...]:
-        given: bool | tuple[str, ...] | None = getattr(self.options, "dynamic", None)
-        return "dynamic" in self.honours and (given is None or given)
-
-    def dynamic_dims(self, spec: ModelSpec | None = None) -> list[str]:
-        return dynamic_dims(self.dynamic_key(), spec or self.job.spec)
-
-    def validate_artifact(self) -> None:
-        super().validate_artifact()
-        if "dynamic" not in self.honours:
-            self.refuse_keys(("dynamic",), f"every size is fixed in a file of format {self.job.format}")
-        refuse_unknown_dims(self.dynamic_key(), self.job.spec)
-        if self.dtypes and self.options.dtype not in (None, *self.dtypes):
-            raise WeightsmithError(f"dtype: format {self.job.format} takes {' or '.join(self.dtypes)}")
-
-    def validate(self) -> None:
-        if self.options.dtype is None:
-            self.refuse_keys(("keep_dtype", "on_overflow"), "nothing is cast without dtype")
-
-    def uses(self) -> Uses:
-        return Uses(model=True, inputs=True)
-
-    def is_graph(self) -> bool:
-        return True
-
     def write(self, materials: Materials, path: Path) -> Details:
-        from weightsmith.checks.random_ops import refuse_lost_noise
-        from weightsmith.formats.runtime.export import graph_maker
-
-        self.materials = materials
-        require_toolchain(self)
-        refuse_lost_noise(materials.model(), self.job.format, self.keeps_noise)
-        materials.progress("exporting")
-        with graph_maker(materials, self.dynamic_dims()) as make_graph:
-            return self._write_graph(make_graph, path)
-
-    def _write_graph(self, make_graph: Callable[[], Graph], path: Path) -> Details:
-        """A graph holds the model, which can't be freed as long as the graph is in use."""
         from weightsmith.formats.runtime.export import exporting
-        from weightsmith.formats.runtime.operators import naming_operators
+        from weightsmith.formats.runtime.operators import explaining_unsupported_operators
 
-        graph, model = make_graph(), self.materials.model()
-        with model.session.lending(), exporting(model), naming_operators(self.job.format, graph):
-            details = self.export(graph, path, self.tools) or {}
-        signature = {"inputs": graph.inputs, "outputs": graph.outputs}
-        return {side: [port.as_data() for port in ports] for side, ports in signature.items()} | details
+        with self.exporting(materials) as source:
+            graph = source.graph()
+            with (
+                source.model.instance.pinned(),
+                exporting(source.model),
+                explaining_unsupported_operators(self.job.format, graph),
+            ):
+                details = self.export(graph, path, self.tools) or {}
+        inputs = [port.as_data() for port in graph.inputs]
+        outputs = [port.as_data() for port in graph.outputs]
+        return {"inputs": inputs, "outputs": outputs} | details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.runtime.export import hold_to_own_weights
+        from weightsmith.formats.runtime.export import check_pruned_export
 
-        if self.options.prune or (self.parent and self.parent.holds_weights and self.parent.is_lossy()):
-            hold_to_own_weights(materials, self.dynamic_dims(), lambda: self.runner(materials, path, details))
+        has_lossy_weights = self.parent is not None and self.parent.holds_weights and self.parent.is_lossy()
+        if self.options.prune or has_lossy_weights:
+            check_pruned_export(materials, self.dynamic_dims(), lambda: self.runner(materials, path, details))
         return {}
-
-    @contextmanager
-    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        from weightsmith.formats.runtime.runner import running
-
-        self.materials, self.details = materials, details
-        with running(materials.model(), lambda: self.load(path, self.tools)) as run:
-            yield run
-
-    def timed(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Loaded]:
-        self.materials, self.details = materials, details
-        return self.load(path, self.tools)
-
-    def checked_dims(self, details: Details) -> list[str]:
-        return self.dynamic_dims()
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast
 
-        return describe_cast(details["cast"]) if "cast" in details else ""
+        if "cast" not in details:
+            return ""
+        return describe_cast(details["cast"])
+
+
+def dynamic_dims(dynamic: Dynamic, spec: ModelSpec) -> list[str]:
+    """The named dimensions that `dynamic` selects. An expression and its operands are dynamic together."""
+    if dynamic is True:
+        return spec.named_dims
+    if dynamic is False:
+        return []
+    selected = set(with_operands(dynamic, spec.dims))
+    return [dim for dim in spec.named_dims if selected.intersection(with_operands([dim], spec.dims))]
+
+
+def refuse_unknown_dims(dynamic: Dynamic, spec: ModelSpec) -> None:
+    """Raise WeightsmithError if `dynamic` lists a name that no input's shape has."""
+    known = [dim for graph in spec.by_graph().values() for dim in graph.named_dims]
+    if isinstance(dynamic, bool) or not known:
+        return
+    for dim in dynamic:
+        if dim not in known:
+            raise WeightsmithError(f"dynamic: no input's shape has the name '{dim}'.{suggestion(dim, known)}")
+
+
+def refuse_unsupported_keys(format_: GraphFormat[Any]) -> None:
+    """Refuse a `dynamic` or a `dtype` that the format's class doesn't declare."""
+    name = format_.job.format
+    if "dynamic" not in format_.honours:
+        format_.refuse_keys(("dynamic",), f"every size is fixed in a file of format {name}")
+    refuse_unknown_dims(format_.dynamic_key(), format_.job.spec)
+    if format_.dtypes and format_.options.dtype not in (None, *format_.dtypes):
+        raise WeightsmithError(f"dtype: format {name} takes {' or '.join(format_.dtypes)}")
+
+
+def toolchain_of(job: Job) -> Toolchain:
+    """The Python that `project.toolchains` names for the job's format, or else this one."""
+    if job.toolchain is None:
+        return Toolchain(None, f"the {job.format} toolchain")
+    return Toolchain(job.toolchain.path, f"project.toolchains.{job.format} ({job.toolchain.path})")
+
+
+def require_toolchain(format_: Format[Any]) -> None:
+    """Raise WeightsmithError unless the toolchain has what the format requires, in the planned versions."""
+    job = format_.job
+    if job.toolchain is None:
+        missing = [name for name in format_.requires if not library_version(name)]
+        if missing:
+            raise WeightsmithError(
+                f"format {job.format} needs {listing(missing)}. Run: {install_command(missing)}\n"
+                f"  Or name a Python that has it in the setting project.toolchains.{job.format}."
+            )
+        return
+
+    tools = toolchain_of(job)
+    planned = job.toolchain.versions
+    installed = tools.versions([*planned, *format_.requires])
+    missing = [name for name in format_.requires if not installed[name]]
+    if missing:
+        command = install_command(missing, job.toolchain.path)
+        raise WeightsmithError(f"{tools.title} lacks {listing(missing)}. Run: {command}")
+    # A cluster's worker has its own installation at that path.
+    for name, version in planned.items():
+        if installed[name] != version:
+            raise WeightsmithError(
+                f"{tools.title} has {name} {installed[name]} where the job runs, "
+                f"and had {version} where the build began"
+            )
+
+
+def install_command(packages: Sequence[str], python: str | None = None) -> str:
+    """The shell command that installs the packages, into `python` if that is given."""
+    pip = [python, "-m", "pip"] if python else ["pip"]
+    return shlex.join([*pip, "install", *packages])

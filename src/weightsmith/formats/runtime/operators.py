@@ -3,66 +3,90 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.models.analysis.module_calls import ModuleCall, following_modules
 from weightsmith.models.graph import Graph
+from weightsmith.models.torch_internals import DispatchMode
 from weightsmith.toolchains.toolchain import UnsupportedOperatorsError
+
+_NAMESPACE = re.compile(r"^(\w+::|((torch|ops|aten|nn|functional|F|Tensor)\.)+)")
 
 
 @contextmanager
-def naming_operators(format_name: str, graph: Graph) -> Iterator[None]:
+def explaining_unsupported_operators(format_name: str, graph: Graph) -> Iterator[None]:
+    """Turn an UnsupportedOperatorsError into a message that names the modules which use each operator."""
     try:
         yield
     except UnsupportedOperatorsError as error:
-        users = _users(graph)
-        lines = (
-            f"{name}, used by {listing(found, 3)}" if (found := users.get(_plain(name))) else name
-            for name in dict.fromkeys(error.args)
-        )
+        users = _users_by_operator(graph)
+        descriptions = []
+        for operator in dict.fromkeys(error.args):
+            modules = users.get(_normalized(operator))
+            if modules:
+                descriptions.append(f"{operator}, used by {listing(modules, 3)}")
+            else:
+                descriptions.append(operator)
         raise WeightsmithError(
-            f"{format_name} doesn't support {'; '.join(lines)}. "
+            f"{format_name} doesn't support {'; '.join(descriptions)}. "
             "Compute that with other operators, or leave it out of the graph with `call` or `outputs`."
         ) from None
 
 
-def _plain(operator: str) -> str:
-    """Tools write `aten::sort`, `aten.sort.default`, `torch.sort` or `nn.MaxPool2d`."""
-    name = re.sub(r"^(\w+::|((torch|ops|aten|nn|functional|F|Tensor)\.)+)", "", operator).partition(".")[0]
-    return re.sub(r"_copy$|_", "", name).lower()
+class _FunctionListener(TorchFunctionMode):
+    """Reports the name of each torch function that is called."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._report(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}))
 
 
-def _users(graph: Graph) -> dict[str, dict[str, None]]:
-    """The modules that call each operator. Tools name torch's functions, or the kernels behind those."""
+class _KernelListener(DispatchMode):
+    """Reports the name of each ATen operator that runs."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._report(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def _users_by_operator(graph: Graph) -> dict[str, dict[str, None]]:
+    """The modules that use each operator, in order. Tools name a module's class, a function or a kernel."""
     users: dict[str, dict[str, None]] = defaultdict(dict)
-    running = [f"the model's own code ({type(graph.module.model).__name__})"]
 
-    def note(_: Any, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        users[_plain(getattr(function, "__name__", ""))][running[-1]] = None
-        return function(*args, **(kwargs or {}))
+    def record(operator: str) -> None:
+        users[_normalized(operator)][_describe(stack.innermost)] = None
 
-    def enter(module: torch.nn.Module, _: Any) -> None:
-        running.append(f"'{names[module]}' ({type(module).__name__})")
-        users[_plain(type(module).__name__)][running[-1]] = None
+    def record_class(call: ModuleCall) -> None:
+        record(type(call.module).__name__)
 
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    modules = graph.module.model.named_modules()
-    names = {
-        module: name for name, module in modules if name and not isinstance(module, torch.jit.ScriptModule)
-    }
-    # One torch mode would hide calls from the other, so the model is run once under each.
-    for base, hook in ((TorchFunctionMode, "__torch_function__"), (TorchDispatchMode, "__torch_dispatch__")):
-        with ExitStack() as stack:
-            for module in names:
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(leave))
-            with type("Noting", (base,), {hook: note})():
+    with following_modules(graph.module.model, on_enter=record_class) as stack:
+        # One torch mode would hide calls from the other, so the model is run once under each.
+        for listener in (_FunctionListener(record), _KernelListener(record)):
+            with listener:
                 graph.module(*(tensor.clone() for tensor in graph.example))
     return users
+
+
+def _describe(call: ModuleCall) -> str:
+    class_name = type(call.module).__name__
+    if call.name:
+        return f"'{call.name}' ({class_name})"
+    return f"the model's own code ({class_name})"
+
+
+def _normalized(operator: str) -> str:
+    """One spelling for names such as `aten::sort`, `aten.sort.default`, `torch.sort` and `nn.MaxPool2d`."""
+    name = _NAMESPACE.sub("", operator).partition(".")[0]
+    return name.removesuffix("_copy").replace("_", "").lower()

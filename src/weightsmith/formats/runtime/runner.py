@@ -1,4 +1,4 @@
-"""From what a runtime's `load` gives to the runner that the checks want."""
+"""Turns what a runtime's `load` gives into the runner that the checks call."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,8 +18,12 @@ from weightsmith.models.seeding import seeded
 def running(
     model: ModelRunner, load: Callable[[], AbstractContextManager[Callable[[Tensors], Any]]]
 ) -> Iterator[Runner]:
-    names = list(model.reference(model.example()))
-    model.session.release()
+    """Load a file for the length of the block, as a function with the model's named inputs and outputs.
+
+    A failure to load raises CheckError, and a failure to run raises RunError.
+    """
+    output_names = list(model.reference(model.example()))
+    model.session.make_room()
     with ExitStack() as stack:
         try:
             loaded = stack.enter_context(load())
@@ -30,13 +34,14 @@ def running(
 
         def run(inputs: Tensors) -> Tensors:
             # Some runtimes misread strided memory, and some write to their inputs.
-            given = {
-                n: inputs[n].detach().clone(memory_format=torch.contiguous_format) for n in model.tensors
+            copies = {
+                name: inputs[name].detach().clone(memory_format=torch.contiguous_format)
+                for name in model.tensors
             }
             try:
-                # A runtime that draws with torch then gets the noise that the source model got.
+                # A runtime that uses torch's generator then gets the source model's random draws.
                 with seeded(model.seed), torch.no_grad():
-                    return _named(loaded(given), names)
+                    return _named_outputs(loaded(copies), output_names)
             except (WeightsmithError, MemoryError):
                 raise
             except Exception as error:
@@ -45,14 +50,26 @@ def running(
         yield run
 
 
-def _named(result: Any, names: list[str]) -> Tensors:
-    if isinstance(result, Mapping):
-        result = [result[name] for name in names] if set(names) == set(result) else list(result.values())
-    outputs = list(result) if isinstance(result, list | tuple) else [result]
+def _named_outputs(result: Any, names: list[str]) -> Tensors:
+    outputs = _in_order(result, names)
     if len(outputs) != len(names):
         raise RunError(f"it gives {len(outputs)} outputs, and the source model {len(names)}")
-    # Copies, since a runtime may use the same memory for its next answer.
-    return {
-        name: each.detach().clone() if isinstance(each, torch.Tensor) else torch.from_numpy(np.array(each))
-        for name, each in zip(names, outputs, strict=True)
-    }
+    # Copies, since a runtime may use the same memory for its next result.
+    return {name: _copy_as_tensor(output) for name, output in zip(names, outputs, strict=True)}
+
+
+def _in_order(result: Any, names: list[str]) -> list[Any]:
+    """A runtime's result as a list. A mapping is matched by name if it has exactly the model's names."""
+    if isinstance(result, Mapping):
+        if set(result) == set(names):
+            return [result[name] for name in names]
+        return list(result.values())
+    if isinstance(result, list | tuple):
+        return list(result)
+    return [result]
+
+
+def _copy_as_tensor(output: Any) -> torch.Tensor:
+    if isinstance(output, torch.Tensor):
+        return output.detach().clone()
+    return torch.from_numpy(np.array(output))

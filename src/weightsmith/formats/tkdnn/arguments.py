@@ -11,6 +11,8 @@ from weightsmith.formats.tkdnn.trace import Call, Value
 
 
 def encode_arguments(call: Call, name_of: Callable[[Value], str]) -> dict[str, Any]:
+    """The call's arguments by name. What JSON has no type for becomes an object with one key."""
+
     def encode(argument: Any) -> Any:
         match argument:
             case Value():
@@ -34,6 +36,7 @@ def encode_arguments(call: Call, name_of: Callable[[Value], str]) -> dict[str, A
 
 
 def decode_argument(argument: Any, values: Mapping[str, torch.Tensor]) -> Any:
+    """One encoded argument as torch takes it. `values` has the tensors by name."""
     match argument:
         case list():
             return [decode_argument(item, values) for item in argument]

@@ -1,4 +1,4 @@
-"""Holds a staged folder to the network that torch ran."""
+"""Checks each file of a tkdnn artifact against the values that torch computed in the trace."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -6,32 +6,27 @@ from pathlib import Path
 
 import torch
 
-from weightsmith.checks.compare import relative_error
-from weightsmith.checks.sizes import draws
-from weightsmith.checks.traits import survey
+from weightsmith.checks.cases import further_cases
+from weightsmith.checks.compare import output_error
+from weightsmith.checks.traits import traits_of
+from weightsmith.checks.verdicts import DEFAULT_TOLERANCES, figure
 from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
-from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Layer, encode_index
+from weightsmith.formats.tkdnn.index import INDEX_FILE, Dump, Index, Layer, encode_index
 from weightsmith.formats.tkdnn.network import Network, as_floats
 from weightsmith.formats.tkdnn.replay import Replay, are_equal, read_array
 from weightsmith.models.runner import ModelRunner
 from weightsmith.storage.paths import files_under
-from weightsmith.tensors.parallel import parallel_map, usable_cores
+from weightsmith.threads import parallel_map, usable_cores
 
 # Relative L2, for one layer. Rounding stays a hundred times below it, also on another CPU.
-TOLERANCE = 1e-4
+TOLERANCE = DEFAULT_TOLERANCES["float32"]
 
 
 def check_folder(folder: Path, network: Network, threads: int | None) -> tuple[Details, Replay]:
-    """The results, and the network as its files give it."""
+    """Raise CheckError for a wrong file. Returns the figures, and the network as its files give it."""
     index = network.index
-    found = set(files_under(folder))
-    if missing := sorted(index.files - found):
-        raise CheckError(f"files are missing: {listing(missing)}")
-    if extra := sorted(found - index.files):
-        raise CheckError(f"it holds files that belong to no layer: {listing(extra)}")
-    if (folder / INDEX_FILE).read_bytes() != encode_index(index):
-        raise CheckError(f"{INDEX_FILE} does not describe the network that the model runs")
+    _check_listing(folder, index)
     replay = Replay(folder, index)
     errors = parallel_map(lambda layer: _check_layer(layer, replay, network), index.layers, threads)
     for constant in index.constants:
@@ -39,7 +34,7 @@ def check_folder(folder: Path, network: Network, threads: int | None) -> tuple[D
     parallel_map(lambda dump: _check_dump(folder, dump, network), index.debug, threads)
     worst = max(errors, default=0.0)
     results: Details = {
-        "layers": {"recomputed": len(index.layers), "error": float(f"{worst:.4g}"), "tolerance": TOLERANCE}
+        "layers": {"recomputed": len(index.layers), "error": figure(worst), "tolerance": TOLERANCE}
     }
     if index.debug:
         results["activations"] = {"compared": len(index.debug)}
@@ -49,19 +44,37 @@ def check_folder(folder: Path, network: Network, threads: int | None) -> tuple[D
 def check_beside_the_model(
     folder: Path, network: Network, model: ModelRunner, threads: int | None
 ) -> tuple[Details, Replay]:
-    """For a trace of the source model: `check_folder`, and meanwhile the calls that a comparison needs."""
-    with ThreadPoolExecutor(1) as beside:
-        checking = beside.submit(check_folder, folder, network, max((threads or usable_cores()) - 1, 1))
+    """`check_folder` in the background, while the model makes the calls that the comparison will need.
+
+    The network must be a trace of the source model, since its outputs stand for one of those calls.
+    """
+    other_threads = max((threads or usable_cores()) - 1, 1)
+    with ThreadPoolExecutor(1) as background:
+        checking = background.submit(check_folder, folder, network, other_threads)
         try:
-            (second,) = draws(model, 1, [model.example()], varied=())
-            survey(model, between=second, earlier=network.outputs)
+            (second,) = further_cases(model, 1, [model.example()], varied=())
+            traits_of(model, between=second, earlier=network.outputs)
         finally:
             # A wrong file is reported before a model that fails.
             checked = checking.result()
     return checked
 
 
+def _check_listing(folder: Path, index: Index) -> None:
+    """The folder must hold this index, and exactly the files that it names."""
+    files = set(files_under(folder))
+    missing = sorted(index.files - files)
+    if missing:
+        raise CheckError(f"files are missing: {listing(missing)}")
+    extra = sorted(files - index.files)
+    if extra:
+        raise CheckError(f"it holds files that belong to no layer: {listing(extra)}")
+    if (folder / INDEX_FILE).read_bytes() != encode_index(index):
+        raise CheckError(f"{INDEX_FILE} does not describe the network that the model runs")
+
+
 def _check_layer(layer: Layer, replay: Replay, network: Network) -> float:
+    """Recompute one layer from its file and its traced input, and return the error."""
     arrays = replay.arrays[layer.output]
     error = _error(replay.layer_output(layer, network.values[layer.input]), network.values[layer.output])
     if error > TOLERANCE:
@@ -80,18 +93,18 @@ def _check_dump(folder: Path, dump: Dump, network: Network) -> None:
 
 
 def _compare(what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
-    if (error := _error(actual, expected)) > TOLERANCE:
+    error = _error(actual, expected)
+    if error > TOLERANCE:
         raise CheckError(f"{what} differs from the model's, with a relative L2 error of {error:.3g}")
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative L2. What is not finite must be the same on both sides."""
+    """`output_error`, for values inside a model. Those may hold NaN, which must be in the same places."""
     if are_equal(actual, expected):
         return 0.0
-    if math.isfinite(error := relative_error(actual, expected)):
-        return error
-    finite = expected.isfinite()
-    if not torch.allclose(actual[~finite], expected[~finite], equal_nan=True):
+    is_nan = expected.isnan()
+    if not is_nan.any():
+        return output_error(actual, expected)
+    if not actual[is_nan].isnan().all():
         return math.inf
-    error = relative_error(actual[finite], expected[finite])
-    return error if math.isfinite(error) else math.inf
+    return output_error(actual[~is_nan], expected[~is_nan])

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec.structs import replace
 
+from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Uses
 from weightsmith.formats.tkdnn.index import read_index
 from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
+from weightsmith.schema.job import Job
 from weightsmith.schema.model import ModelSpec
-from weightsmith.units import counted
+from weightsmith.text import counted
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: tkdnn`."""
+
     activations: Annotated[bool, doc("Write debug/: the input and each module's output.")] = True
     conv_bias: Annotated[
         Literal["fold", "separate"], doc("Where the bias of a convolution with a BatchNorm goes.")
@@ -33,14 +37,20 @@ class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
 
 
 class TkdnnFormat(Format[TkdnnOptions]):
+    """Traces the model once, and checks the files by running the network from them alone."""
+
     options_type = TkdnnOptions
     is_renamable = True
+    # Named as text, since the viewer imports NumPy and planning must not.
     viewer = "weightsmith.formats.tkdnn.viewer:TkdnnViewer"
     honours = frozenset(CAST_KEYS)
 
-    # Each saves the next stage a pass over the model or the files, and is let go once used.
+    # What `write` keeps for `check`, and `check` for `runner`. Each is released once it has been used.
     _traced: Network | None = None
     _checked: Replay | None = None
+
+    def __init__(self, job: Job, parent: Format[Any] | None) -> None:
+        super().__init__(replace(job, spec=_at_batch_1(job.spec)), parent)
 
     def validate(self) -> None:
         reason = "tkDNN's files are always float32"
@@ -54,42 +64,41 @@ class TkdnnFormat(Format[TkdnnOptions]):
     def uses(self) -> Uses:
         return Uses(model=True, inputs=True)
 
-    def make_materials(self, root: Path, **rest: Any) -> Materials:
-        job = replace(self.job, spec=_at_batch_1(self.job.spec))
-        return dataclasses.replace(super().make_materials(root, **rest), job=job)
-
     def write(self, materials: Materials, path: Path) -> Details:
         import torch
 
-        self._traced = network = self._describe(materials)
+        network = self._trace_network(materials)
+        self._traced = network
         materials.progress("writing")
         network.write(path, materials.threads)
         details: Details = {
             "layers": len({layer.file for layer in network.index.layers}),
             "unused": list(network.index.unused),
-            "reads_values": network.peeking,
+            "reads_values": network.value_readers,
             "activations": None,
         }
         if self.options.activations:
             # The last bits of activations depend on these, besides torch's version.
-            computed = {"threads": self.job.spec.threads, "cpu": torch.backends.cpu.get_cpu_capability()}
-            details |= {"activations": "debug", "computed_with": computed}
+            machine = {"threads": self.job.spec.threads, "cpu": torch.backends.cpu.get_cpu_capability()}
+            details |= {"activations": "debug", "computed_with": machine}
         return details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.tkdnn.check import check_beside_the_model, check_folder
 
-        network, self._traced = self._traced or self._describe(materials), None
+        network = self._traced or self._trace_network(materials)
+        self._traced = None
         if materials.has_source_weights:
             results, self._checked = check_beside_the_model(
                 path, network, materials.model(), materials.threads
             )
         else:
             results, self._checked = check_folder(path, network, materials.threads)
-        if batch := next((each.input_dims[0] for each in network.index.layers if each.input_dims[0] > 1), 0):
+        batches = [layer.input_dims[0] for layer in network.index.layers if layer.input_dims[0] > 1]
+        if batches:
             materials.warn(
                 "tkdnn-batch",
-                f"the index and debug/ are for a batch of {batch}, and tkDNN's Dense aborts above 1. "
+                f"the index and debug/ are for a batch of {batches[0]}, and tkDNN's Dense aborts above 1. "
                 "Make the first axis of the inputs 1, or give it a name such as `batch`.",
             )
         return results
@@ -99,48 +108,62 @@ class TkdnnFormat(Format[TkdnnOptions]):
         from weightsmith.formats.runtime.runner import running
         from weightsmith.formats.tkdnn.replay import Replay
 
-        replay, self._checked = self._checked or Replay(path, read_index(path)), None
+        replay = self._checked or Replay(path, read_index(path))
+        self._checked = None
         with running(materials.model(), lambda: nullcontext(replay)) as run:
             yield run
 
-    def checked_dims(self, details: Details) -> list[str]:
-        return []
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        return dataclasses.replace(
+            super().check_plan(materials, path, details),
+            dynamic_dims=(),
+            may_freeze=bool(details["reads_values"]),
+            explain_mismatch=lambda inputs: self._explain_mismatch(details),
+        )
 
-    def may_freeze(self, details: Details) -> bool:
-        return bool(details["reads_values"])
+    def summary(self, details: Details) -> str:
+        summary = counted(details["layers"], "layer")
+        if details["unused"]:
+            summary += f", unused: {listing(details['unused'], 2)}"
+        return summary
 
-    def explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Any) -> str:
+    def _explain_mismatch(self, details: Details) -> str:
         if not details["reads_values"] or self.is_lossy():
             return ""
-        modules = listing(f"'{name}'" if name else "the model" for name in details["reads_values"])
+        modules = listing(map(_module_title, details["reads_values"]))
         return (
             f"A tkDNN network takes the same steps for every input, and the code of {modules} depends on "
             "the values in its tensors. Export the part before that with `call`."
         )
 
-    def summary(self, details: Details) -> str:
-        unused = f", unused: {listing(details['unused'], 2)}" if details["unused"] else ""
-        return counted(details["layers"], "layer") + unused
-
-    def _describe(self, materials: Materials) -> Network:
+    def _trace_network(self, materials: Materials) -> Network:
         from weightsmith.formats.tkdnn.network import describe_network
         from weightsmith.formats.tkdnn.trace import trace_model
 
-        model = materials.model()
-        example = model.example()
+        example = materials.model().example()
         materials.progress("tracing")
-        with materials.module() as module:
+        with materials.artifact_model() as model:
             trace = trace_model(model, example.inputs)
-            return describe_network(
-                trace, module, self.options.conv_bias == "separate", self.options.activations
-            )
+            separate_bias = self.options.conv_bias == "separate"
+            return describe_network(trace, model.module, separate_bias, self.options.activations)
+
+
+def _module_title(name: str) -> str:
+    if not name:
+        return "the model"
+    return f"'{name}'"
 
 
 def _at_batch_1(spec: ModelSpec) -> ModelSpec:
-    """tkDNN's Dense counts its inputs with the batch included. A name on another axis too is no batch."""
+    """The spec with its batch dimensions at 1, since tkDNN's Dense counts the batch among its inputs.
+
+    A batch dimension is one that is only ever an input's first axis, and is not an expression.
+    """
     shapes = [tensor.shape or () for tensor in spec.tensors.values()]
-    batches = {shape[0] for shape in shapes if len(shape) > 1} - {
-        axis for shape in shapes for axis in shape[1:]
-    }
-    is_batch = (name for name, size in spec.dims.items() if name in batches and not isinstance(size, str))
-    return replace(spec, dims=spec.dims | dict.fromkeys(is_batch, 1))
+    first_axes = {shape[0] for shape in shapes if len(shape) > 1}
+    other_axes = {axis for shape in shapes for axis in shape[1:]}
+    dims = dict(spec.dims)
+    for name, size in spec.dims.items():
+        if name in first_axes - other_axes and not isinstance(size, str):
+            dims[name] = 1
+    return replace(spec, dims=dims)

@@ -17,7 +17,7 @@ Pair = tuple[int, int]
 
 
 class IndexItem(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """The base of the index's entries."""
 
 
 class IndexPort(IndexItem, frozen=True):
@@ -29,7 +29,7 @@ class IndexPort(IndexItem, frozen=True):
     shape: Shape
 
 
-class Part(IndexItem, frozen=True):
+class FilePart(IndexItem, frozen=True):
     """One array in a layer's file. The offset counts floats, as tkDNN's reader does."""
 
     name: str
@@ -56,14 +56,16 @@ class Layer(IndexItem, frozen=True, kw_only=True, tag_field="kind", tag="layer")
     groups: int
     batchnorm: bool
     additional_bias: bool
-    parts: tuple[Part, ...]
+    parts: tuple[FilePart, ...]
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """As `Operation.inputs`."""
         return (self.input,)
 
     @property
     def outputs(self) -> tuple[str, ...]:
+        """As `Operation.outputs`."""
         return (self.output,)
 
 
@@ -90,6 +92,8 @@ class Constant(IndexItem, frozen=True):
 
 
 class Dump(IndexItem, frozen=True):
+    """One file in debug/: a value that the network computes, as float32."""
+
     file: str
     value: str
     shape: Shape
@@ -100,6 +104,8 @@ class Dump(IndexItem, frozen=True):
 
 
 class Index(IndexItem, frozen=True):
+    """The whole of index.json."""
+
     format: str
     version: int
     inputs: tuple[IndexPort, ...]
@@ -113,15 +119,19 @@ class Index(IndexItem, frozen=True):
 
     @property
     def layers(self) -> list[Layer]:
+        """The steps that have weights."""
         return [step for step in self.steps if isinstance(step, Layer)]
 
     @property
     def files(self) -> set[str]:
+        """All the artifact's files, relative to its folder."""
         entries: list[Layer | Dump | Constant] = [*self.layers, *self.debug, *self.constants]
         return {INDEX_FILE, *(entry.file for entry in entries)}
 
 
-class _Header(msgspec.Struct):
+class _IndexHeader(msgspec.Struct):
+    """The keys that every version of the index has."""
+
     format: Any = None
     version: Any = None
 
@@ -139,17 +149,21 @@ def encode_index(index: Index) -> bytes:
 
 
 def is_tkdnn_folder(folder: Path) -> bool:
+    """Whether the folder has an index.json that says it is ours, of any version."""
     try:
-        return bool(msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_Header).format == FORMAT)
+        header = msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_IndexHeader)
     except (OSError, ValueError, msgspec.DecodeError, RecursionError):
         return False
+    return bool(header.format == FORMAT)
 
 
 def read_index(folder: Path) -> Index:
+    """The folder's index. Raises WeightsmithError if it is damaged or of another version."""
     path = folder / INDEX_FILE
     try:
         text = path.read_bytes()
-        if (version := msgspec.json.decode(text, type=_Header).version) != VERSION:
+        version = msgspec.json.decode(text, type=_IndexHeader).version
+        if version != VERSION:
             raise WeightsmithError(
                 f"{path} has version {version}, and this Weightsmith reads version {VERSION}. "
                 "Build the artifact again, or upgrade Weightsmith."

@@ -11,13 +11,14 @@ from weightsmith.formats.tkdnn.dumps import diff_dumps, dump_error, is_dump_pair
 from weightsmith.formats.tkdnn.index import is_tkdnn_folder, read_index
 from weightsmith.formats.viewer import Viewer
 from weightsmith.storage.paths import files_under
-from weightsmith.text import escape_controls, left_out, table
-from weightsmith.units import counted, format_size
+from weightsmith.text import counted, escape_controls, format_size, left_out, table
 
 _FIRST_LAYERS = 20
 
 
 class TkdnnViewer(Viewer):
+    """Lists an artifact's layers, and compares two folders of activation dumps."""
+
     title = "a tkdnn artifact"
 
     def recognizes(self, path: Path) -> bool:
@@ -38,7 +39,8 @@ class TkdnnViewer(Viewer):
         if stats:
             raise WeightsmithError(f"{path} is a tkdnn artifact: --stats and --weights are for checkpoints")
         index = read_index(path)
-        if missing := sorted(index.files - {*files_under(path)}):
+        missing = sorted(index.files - set(files_under(path)))
+        if missing:
             raise WeightsmithError(f"{path} lacks {listing(missing)}. Build or copy it again.")
         return {
             "path": str(path),
@@ -52,25 +54,14 @@ class TkdnnViewer(Viewer):
     def render(self, report: dict[str, Any], everything: bool) -> str:
         layers = report["layers"]
         shown = layers if everything else layers[:_FIRST_LAYERS]
-        ports = [
-            (side.removesuffix("s"), port["name"], port["dtype"], str(list(port["shape"])))
-            for side in ("inputs", "outputs")
-            for port in report[side]
-        ]
-        rows = [
-            (
-                layer["file"],
-                layer["type"] + " + BatchNorm" * layer["batchnorm"],
-                f"{list(layer['input_dims'])} -> {list(layer['output_dims'])}",
-            )
-            for layer in shown
-        ]
+        ports = [_port_row("input", port) for port in report["inputs"]]
+        ports += [_port_row("output", port) for port in report["outputs"]]
         lines = [
             escape_controls(f"{report['path']}: tkdnn, {format_size(report['size'])}"),
             *table(ports),
             "",
             f"{counted(len(layers), 'layer')} with weights, {counted(report['dumps'], 'debug dump')}",
-            *table(rows),
+            *table([_layer_row(layer) for layer in shown]),
             *left_out(len(layers), len(shown)),
         ]
         return "\n".join(lines)
@@ -83,3 +74,14 @@ class TkdnnViewer(Viewer):
 
     def render_diff(self, report: dict[str, Any], everything: bool) -> str:
         return render_dump_diff(report)
+
+
+def _port_row(side: str, port: Mapping[str, Any]) -> tuple[str, ...]:
+    return side, port["name"], port["dtype"], str(list(port["shape"]))
+
+
+def _layer_row(layer: Mapping[str, Any]) -> tuple[str, ...]:
+    layer_type = layer["type"]
+    if layer["batchnorm"]:
+        layer_type += " + BatchNorm"
+    return layer["file"], layer_type, f"{list(layer['input_dims'])} -> {list(layer['output_dims'])}"

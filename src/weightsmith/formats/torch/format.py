@@ -1,4 +1,8 @@
-"""`format: torch`: a state dict that plain `torch.load` reads, bare or in an envelope."""
+"""`format: torch`: a state dict that plain `torch.load` reads, bare or in an envelope.
+
+An envelope is the dictionary that a consumer's loader wants around the weights. A place is the path to one
+of its entries, such as `ema/state_dict`.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +12,51 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Uses
-from weightsmith.formats.torch.envelope import Envelope, copied_entries, entries, nested
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
-from weightsmith.schema.base import doc
+from weightsmith.schema.base import Options, Target, doc
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.tensors.weights import Weights
 
 
+OPTIMIZER_KEY = "optimizer"
+
+
+class Envelope(Options, frozen=True):
+    """The entries of the dictionary around the state dict. In each key, `/` separates levels."""
+
+    weights: Annotated[str, doc("The key that the state dict goes under.", min_length=1)]
+    copy: Annotated[tuple[str, ...], doc("Entries of the source checkpoint to bring along.")] = ()
+    set: Annotated[dict[str, Any], doc("Entries with fixed values.")] = {}  # noqa: RUF012
+    optimizer: Annotated[Target | None, doc("Stores a fresh optimizer's state under 'optimizer'.")] = None
+
+    def __post_init__(self) -> None:
+        # Each place in the envelope, with the key that writes it.
+        places = [(self.weights, "weights")]
+        places += [(place, "copy") for place in self.copy]
+        places += [(place, "set") for place in self.set]
+        if self.optimizer:
+            places.append((OPTIMIZER_KEY, "optimizer"))
+        for index, (place, key) in enumerate(places):
+            if "" in place.split("/"):
+                raise ValueError(f"{key} has the key '{place}', in which a level has no name")
+            for earlier_place, earlier_key in places[:index]:
+                if f"{place}/".startswith(f"{earlier_place}/") or earlier_place.startswith(f"{place}/"):
+                    shared = min(place, earlier_place, key=len)
+                    raise ValueError(f"{earlier_key} and {key} would both write '{shared}'. Remove one.")
+
+
 class TorchOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: torch`."""
+
     envelope: Annotated[Envelope | None, doc("A dictionary around the state dict.")] = None
 
 
 class TorchFormat(WeightsFormat[TorchOptions]):
+    """The zip archive of `torch.save`, written and read back without torch."""
+
     options_type = TorchOptions
     suffix = ".pt"
     is_renamable = True
@@ -38,38 +72,47 @@ class TorchFormat(WeightsFormat[TorchOptions]):
         return Uses(model=bool(self.options.envelope and self.options.envelope.optimizer))
 
     def copied_entries(self) -> Collection[str]:
-        return self.options.envelope.copy if self.options.envelope else ()
+        if self.options.envelope is None:
+            return ()
+        return self.options.envelope.copy
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         from weightsmith.tensors.digests import data_digest
 
-        copied = copied_entries(self.options.envelope, materials) if self.options.envelope else {}
+        if self.options.envelope is None:
+            return {}
+        copied = _copied_entries(self.options.envelope, materials)
         return {f"the entry '{place}'": data_digest(value) for place, value in copied.items()}
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.writers.torch import write_torch
 
         envelope = self.options.envelope
-        tree = nested({envelope.weights: weights} | entries(envelope, materials)) if envelope else weights
+        tree: Mapping[str, Any] = weights
+        if envelope:
+            tree = _nested({envelope.weights: weights} | _other_entries(envelope, materials))
         write_torch(path, tree, materials.threads)
         return {}
 
     def read(self, path: Path) -> Weights:
-        """Exactly what was written: our own file needs none of the guesses of `find_weights`."""
+        """The state dict exactly as written. Our own file needs none of the guesses of `find_weights`."""
         from weightsmith.checkpoints.find import entry_at
-        from weightsmith.checkpoints.inert import AttributedDict
         from weightsmith.checkpoints.open import open_checkpoint
         from weightsmith.checkpoints.plain import to_plain
+        from weightsmith.checkpoints.tree import AttributedDict
         from weightsmith.tensors.tensor import Tensor
         from weightsmith.tensors.weights import Weights
 
         envelope = self.options.envelope
-        state = entry_at(open_checkpoint(path), envelope.weights if envelope else "")
+        place = envelope.weights if envelope else ""
+        state = entry_at(open_checkpoint(path), place)
         if not isinstance(state, dict):
             raise WeightsmithError(f"{path} holds no state dict where one was written")
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         extras = {name: value for name, value in state.items() if name not in tensors}
-        metadata = state.attributes.get("_metadata") if isinstance(state, AttributedDict) else None
+        metadata = None
+        if isinstance(state, AttributedDict):
+            metadata = state.attributes.get("_metadata")
         return Weights(tensors, to_plain(metadata), to_plain(extras))
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
@@ -79,20 +122,58 @@ class TorchFormat(WeightsFormat[TorchOptions]):
         return results
 
 
+def _copied_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
+    """The checkpoint's entries that `copy` names, as plain data, by place."""
+    from weightsmith.checkpoints.find import entry_at
+    from weightsmith.checkpoints.plain import to_plain
+
+    try:
+        return {place: to_plain(entry_at(materials.source().checkpoint, place)) for place in envelope.copy}
+    except WeightsmithError as error:
+        raise WeightsmithError(f"envelope.copy: {error}") from None
+
+
+def _other_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
+    """Everything in the envelope but the weights, by place, in the order of the file."""
+    entries = _copied_entries(envelope, materials) | envelope.set
+    if envelope.optimizer:
+        from weightsmith.formats.torch.optimizer import fresh_optimizer_state
+        from weightsmith.tracking.tracker import tracker
+
+        module = materials.model().module
+        with tracker.separately():
+            entries[OPTIMIZER_KEY] = fresh_optimizer_state(envelope.optimizer, module)
+    return entries
+
+
+def _nested(by_place: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a/b": 1}` as `{"a": {"b": 1}}`."""
+    tree: dict[str, Any] = {}
+    for place, value in by_place.items():
+        *parents, leaf = place.split("/")
+        level = tree
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[leaf] = value
+    return tree
+
+
 def _check_envelope(envelope: Envelope, materials: Materials, path: Path) -> Details:
+    """Raise CheckError unless the file has exactly the envelope's entries, with the right values."""
     from weightsmith.checkpoints.find import entry_at
     from weightsmith.checkpoints.open import open_checkpoint
     from weightsmith.checkpoints.plain import to_plain
     from weightsmith.checks.read_back import reading_back
     from weightsmith.tensors.digests import data_digest
 
-    expected = {place: data_digest(value) for place, value in entries(envelope, materials).items()}
+    expected = {place: data_digest(value) for place, value in _other_entries(envelope, materials).items()}
     places = [envelope.weights, *expected]
     with reading_back():
         checkpoint = open_checkpoint(path)
-        found = _places(checkpoint.tree, nested(dict.fromkeys(places)))
-        if strangers := [place for place in found if place not in places]:
-            raise CheckError(f"read back, its envelope has entries that it shouldn't: {listing(strangers)}")
+        stored_places = _places(checkpoint.tree, outline=_nested(dict.fromkeys(places)))
+        unexpected = [place for place in stored_places if place not in places]
+        if unexpected:
+            raise CheckError(f"read back, its envelope has entries that it shouldn't: {listing(unexpected)}")
         for place, digest in expected.items():
             if data_digest(to_plain(entry_at(checkpoint, place))) != digest:
                 raise CheckError(f"read back, the envelope's '{place}' is not what it should be")
@@ -105,5 +186,9 @@ def _places(tree: Any, outline: dict[str, Any] | None) -> list[str]:
         return []
     places = []
     for key, value in tree.items():
-        places += [f"{key}/{place}" for place in _places(value, outline.get(key))] or [str(key)]
+        inner_places = _places(value, outline.get(key))
+        if inner_places:
+            places += [f"{key}/{place}" for place in inner_places]
+        else:
+            places.append(str(key))
     return places

@@ -18,7 +18,7 @@ _ESTABLISHED = frozenset({
 
 
 def fresh_optimizer_state(target: Mapping[str, Any], module: torch.nn.Module) -> dict[str, Any]:
-    """Plain data over all the module's parameters, in a form that doesn't change with torch's version."""
+    """A new optimizer's state over all the module's parameters, as plain data for any version of torch."""
     optimizer = instantiate(target, _KEY, list(module.parameters()))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise WeightsmithError(
@@ -30,14 +30,13 @@ def fresh_optimizer_state(target: Mapping[str, Any], module: torch.nn.Module) ->
         optional = {key for group in groups for key in group} - _ESTABLISHED - {"params", *target}
         # Releases of torch add settings, and fill them in when they load a state that lacks them.
         implied = {key for key in optional if _is_filled_in(optimizer, state, key)}
-    state["param_groups"] = [
-        {key: _settled(key, group[key]) for key in sorted(group) if key not in implied} for group in groups
-    ]
+    state["param_groups"] = [_normalized_group(group, implied) for group in groups]
     plain: dict[str, Any] = from_state_dict({"state": state}).extras["state"]
     return plain
 
 
 def _is_filled_in(optimizer: torch.optim.Optimizer, state: dict[str, Any], key: str) -> bool:
+    """Whether loading the state without this setting gives the setting the same value."""
     groups = state["param_groups"]
     without = [{name: value for name, value in group.items() if name != key} for group in groups]
     try:
@@ -50,6 +49,13 @@ def _is_filled_in(optimizer: torch.optim.Optimizer, state: dict[str, Any], key: 
     )
 
 
-def _settled(key: str, value: Any) -> Any:
-    """Some versions keep `betas` as the list that they were given, and others make it a tuple."""
-    return tuple(value) if isinstance(value, list) and key not in ("params", "param_names") else value
+def _normalized_group(group: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
+    """A parameter group with its keys sorted, and without the settings in `left_out`."""
+    normalized = {}
+    for key in sorted(group.keys() - left_out):
+        value = group[key]
+        # Some versions keep `betas` as the list that they were given, and others make it a tuple.
+        if isinstance(value, list) and key not in ("params", "param_names"):
+            value = tuple(value)
+        normalized[key] = value
+    return normalized

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
+from weightsmith.formats.runtime.files import SIGNATURE_FILE, read_signature, write_signature
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
-from weightsmith.formats.runtime.signature_file import SIGNATURE_FILE, write_signature
+from weightsmith.formats.viewer import Contents, Viewer, zip_folder
 from weightsmith.schema.base import doc
 from weightsmith.toolchains.toolchain import Toolchain
 
@@ -19,24 +22,67 @@ if TYPE_CHECKING:
 
 
 class TorchScriptOptions(RuntimeOptions, frozen=True, kw_only=True):
+    """The keys of `format: torchscript`."""
+
     method: Annotated[
         Literal["trace", "script"], doc("Record one call, or compile the code with its branches and loops.")
     ] = "trace"
     freeze: Annotated[bool, doc("Turn the weights into constants of one inlined graph.")] = False
 
 
+class TorchScriptViewer(Viewer):
+    """Shows the TorchScript files that have our signature file. Any other is read as a checkpoint."""
+
+    title = "a TorchScript module"
+
+    def recognizes(self, path: Path) -> bool:
+        return zip_folder(path, "constants.pkl", f"extra/{SIGNATURE_FILE}") is not None
+
+    def contents(self, path: Path) -> Contents:
+        from weightsmith.checkpoints.find import find_weights
+        from weightsmith.checkpoints.open import open_checkpoint
+
+        folder = zip_folder(path, "constants.pkl") or ""
+        with zipfile.ZipFile(path) as archive:
+            properties: dict[str, Any] = {**read_signature(archive.read(f"{folder}extra/{SIGNATURE_FILE}"))}
+            members = {member.filename.removeprefix(folder): member for member in archive.infolist()}
+            constant_sizes = _sizes_under("constants/", members)
+            weight_sizes = _sizes_under("data/", members)
+            if constant_sizes:
+                properties["constants"] = {"tensors": len(constant_sizes), "bytes": sum(constant_sizes)}
+            try:
+                _, weights = find_weights(open_checkpoint(path), "/")
+            except WeightsmithError:
+                if weight_sizes:
+                    raise
+                # The module is frozen, or has no weights.
+                return Contents(properties)
+            structure = hashlib.sha256()
+            for name, member in members.items():
+                if not name.startswith(("data/", ".data/")):
+                    structure.update(name.encode() + archive.read(member))
+        if sum(weight_sizes) != weights.nbytes:
+            # A scripted module may hold tensors besides its weights, and then only the same bytes are equal.
+            return Contents(properties, weights)
+        return Contents(properties, weights, structure.hexdigest())
+
+    def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
+        return _steps(options.get("method"), bool(options.get("freeze")))
+
+
 class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
+    """A traced or scripted module, with the names of its inputs and outputs in an extra file."""
+
     options_type = TorchScriptOptions
     suffix = ".torchscript"
     is_renamable = True
-    viewer = "weightsmith.formats.torchscript.viewer:TorchScriptViewer"
+    viewer = TorchScriptViewer
     honours = frozenset({"dynamic", "dtype", "keep_dtype", "on_overflow"})
 
     def validate(self) -> None:
         super().validate()
-        if self.options.method == "script" and (
-            self.options.keep_dtype or self.options.on_overflow == "keep"
-        ):
+        mixes_dtypes = self.options.keep_dtype or self.options.on_overflow == "keep"
+        if self.options.method == "script" and mixes_dtypes:
             raise WeightsmithError(
                 "`method: script` compiles the code as it is, so it can't keep some tensors in another type. "
                 "Use `method: trace`, `on_overflow: clamp` or `dtype: bfloat16`."
@@ -46,10 +92,8 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
         import torch
 
         from weightsmith.formats.runtime.capture import traced
-        from weightsmith.formats.torchscript.archive import save
-        from weightsmith.formats.torchscript.scripting import script
-        from weightsmith.formats.torchscript.unused import without_unused_weights
-        from weightsmith.models.call_source import call_source
+        from weightsmith.formats.torchscript.export import save, script, without_unused_weights
+        from weightsmith.models.graph import call_source
 
         graph, details = self.cast(graph)
         if self.options.method == "script":
@@ -77,5 +121,17 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
         return self.options.method == "script"
 
     def summary(self, details: Details) -> str:
-        made = "traced" if self.options.method == "trace" else "scripted"
-        return ", ".join(filter(None, [made, "frozen" * self.options.freeze, super().summary(details)]))
+        notes = [*_steps(self.options.method, self.options.freeze), super().summary(details)]
+        return ", ".join(filter(None, notes))
+
+
+def _steps(method: str | None, is_frozen: bool) -> list[str]:
+    """How the module was made, in a word for each step."""
+    step = "scripted" if method == "script" else "traced"
+    if is_frozen:
+        return [step, "frozen"]
+    return [step]
+
+
+def _sizes_under(folder: str, members: Mapping[str, zipfile.ZipInfo]) -> list[int]:
+    return [member.file_size for name, member in members.items() if name.startswith(folder)]

@@ -8,7 +8,8 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,16 +21,20 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import GraphSpec, ModelSpec
 from weightsmith.storage.libraries import library_version
+from weightsmith.storage.store import copy_file
 
 if TYPE_CHECKING:
     from torch import nn
 
     from weightsmith.checkpoints.checkpoint import Checkpoint
-    from weightsmith.models.batches import Batches
+    from weightsmith.models.inputs import Tensors
     from weightsmith.tensors.weights import Weights
     from weightsmith.transforms.source import LoadedSource
 
+
 KindOptionsT = TypeVar("KindOptionsT", bound=KindOptions, covariant=True)
+# The shape of each input, by its name.
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class NoSignatureError(WeightsmithError):
@@ -73,6 +78,38 @@ class Recognized:
     lines: tuple[str, ...] = ()
 
 
+class Batches(ABC):
+    """A kind's samples for one graph, after its own preprocessing.
+
+    It makes a graph's inputs together, such as a batch of tokens and its mask.
+    """
+
+    # The number of samples.
+    count: int
+    # False for made-up values, which say little about a lossy artifact.
+    is_real = True
+    # The most samples to compare unless `check.samples` asks for more, where each one costs much.
+    most: int | None = None
+    # For images, each one's file, so that `labels: folders` works.
+    files: Sequence[str] = ()
+
+    @abstractmethod
+    def make(self, rows: Sequence[int], shapes: Shapes) -> Tensors:
+        """The samples at `rows`, as inputs of these shapes. `shapes` has every input of the graph."""
+
+    def shapes(self, rows: Sequence[int]) -> Shapes:
+        """The shapes that these samples have by themselves. Dynamic axes then take those sizes."""
+        return {}
+
+    def following(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """For a graph with state: the next step's inputs that no output feeds, such as the next token."""
+        return {}
+
+    def compared(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """The outputs without the values that mean nothing, such as those for padding."""
+        return outputs
+
+
 class ModelKind(Generic[KindOptionsT]):
     """One recipe's model. This class itself is the default kind, where the recipe says everything."""
 
@@ -99,7 +136,10 @@ class ModelKind(Generic[KindOptionsT]):
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
-        """For `weightsmith init`. `folder` has the files beside the checkpoint, if any could be found."""
+        """What `weightsmith init` should write, or None if the checkpoint is not of this kind.
+
+        `folder` has the files beside the checkpoint, if any could be found.
+        """
         return None
 
     def validate(self) -> None:
@@ -110,7 +150,7 @@ class ModelKind(Generic[KindOptionsT]):
         return ()
 
     def facts(self) -> dict[str, Any]:
-        """JSON data from the checkpoint that decides the model, by a name that "changed" can follow."""
+        """What else in the checkpoint decides the model, as JSON data. A rebuild's reason shows the key."""
         return {}
 
     def copied_entries(self) -> Collection[str]:
@@ -136,7 +176,7 @@ class ModelKind(Generic[KindOptionsT]):
         """A new model with these weights, for a library that renames or merges tensors as it loads."""
         return None
 
-    # Running it.
+    # Running the model.
 
     def signature(self, module: nn.Module) -> GraphSpec | dict[str, GraphSpec]:
         """The model's call, or its graphs by name. Inputs that `batches` makes have `data=FROM_KIND`."""
@@ -149,7 +189,7 @@ class ModelKind(Generic[KindOptionsT]):
         return None
 
     def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
-        """The samples for one graph. Don't keep what `module()` gives: a large model is let go at times."""
+        """The samples for one graph. Don't keep what `module()` gives: a large model may be unloaded."""
         raise WeightsmithError(f"kind {self.options.name} has no preprocessing for `samples`")
 
     def class_names(self, module: nn.Module) -> Mapping[str, int]:
@@ -159,12 +199,16 @@ class ModelKind(Generic[KindOptionsT]):
     # Writing what the ecosystem opens.
 
     def metadata(self, module: Callable[[], nn.Module], graph: ModelSpec) -> dict[str, str]:
-        """What a consumer reads from an ONNX file's metadata. The recipe's own entries win."""
+        """Entries for an ONNX file's metadata, which a consumer reads. The recipe's own entries win."""
         return {}
 
     def write_side_files(self, folder: Path) -> None:
         """Put what a consumer needs beside a runtime's files."""
         copy_files(self.source.files, folder)
+
+    def may_tie_embeddings(self) -> bool:
+        """False if its configuration says that the output head has weights of its own."""
+        return True
 
     def native_weights(self, weights: Weights) -> Weights:
         """The tensors that `write_native` gets, and that `read_native` has to give back."""
@@ -175,31 +219,33 @@ class ModelKind(Generic[KindOptionsT]):
         raise NotImplementedError
 
     def read_native(self, path: Path) -> Weights:
-        """The weights in it, without running its code."""
+        """The weights in what `write_native` wrote, read without running its code."""
         from weightsmith.checkpoints.find import find_weights
         from weightsmith.checkpoints.open import open_checkpoint
 
         return find_weights(open_checkpoint(path), None)[1]
 
     def reopen(self, path: Path) -> Opened:
-        """Open it with the ecosystem's own loader, as a float32 model that takes the signature's call."""
+        """Open a native artifact with the ecosystem's loader, as a float32 model that fits the signature."""
         raise NotImplementedError
 
     # For the methods above.
 
     @property
     def makes_model(self) -> bool:
+        """Whether the kind makes the model. Otherwise the recipe's `model` does, without it."""
         return self.needs_model or self.spec.model is None
 
     @cached_property
     def folder(self) -> Path:
-        """A folder with the kind's files and no others, so that its library reads nothing unfollowed."""
+        """A folder with the kind's files and no others, so that its library reads no untracked file."""
         scratch = tempfile.mkdtemp(prefix="weightsmith-")
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         copy_files(self.source.files, Path(scratch, "model"))
         return Path(scratch, "model")
 
     def require_libraries(self) -> None:
+        """Raise, with the install command, if any of `libraries` is missing."""
         if absent := [name for name in self.libraries if library_version(name) is None]:
             raise WeightsmithError(
                 f"kind {self.options.name} needs {' and '.join(absent)}, which this Python doesn't have. "
@@ -208,7 +254,7 @@ class ModelKind(Generic[KindOptionsT]):
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Copy each file into `folder`, under the name that it has in `files`."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, file in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / name)
+        copy_file(file, folder / name)

@@ -18,12 +18,8 @@ def included(project: Project, task: str) -> list[Plan]:
     """The plans for the task `release` or `report`. A parent is included only if it is selected itself."""
     if task == "report":
         return project.default_plans()
-    release_folder(project)
-    if sign := project.settings.release.sign:
-        from weightsmith.release.verify.signing import SigningKey
-
-        SigningKey(project.root, sign.key)
-    plans = _matching(project) if project.settings.release.include else project.default_plans()
+    _check_settings(project)
+    plans = _matching_plans(project) if project.settings.release.include else project.default_plans()
     if not plans:
         raise WeightsmithError(
             "there is nothing to release: a plain doit builds no recipe. Name some in release.include."
@@ -35,6 +31,7 @@ def included(project: Project, task: str) -> list[Plan]:
 
 
 def release_folder(project: Project) -> Path:
+    """Where the release goes: release.dir/release.version. Raises if either setting can't be used."""
     settings = project.settings.release
     if not settings.version:
         raise WeightsmithError("a release needs a version: doit release release.version=1.0.0")
@@ -52,21 +49,37 @@ def release_folder(project: Project) -> Path:
         raise WeightsmithError(
             f"release.dir: {settings.dir} is a release, or is in one. Name the folder that holds releases."
         )
-    target = (folder / settings.version).resolve()
-    own = (project.settings.project.artifacts_dir, project.settings.project.cache.dir, STATE_FOLDER)
-    for name in (*own, "recipes", "conf"):
+    target = folder / settings.version
+    _refuse_reserved_folders(project, target.resolve())
+    return target
+
+
+def _refuse_reserved_folders(project: Project, target: Path) -> None:
+    settings = project.settings.project
+    for name in (settings.artifacts_dir, settings.cache.dir, STATE_FOLDER, "recipes", "conf"):
         if target.is_relative_to((project.root / name).resolve()):
             raise WeightsmithError(
                 f"release.dir: the release would be in {name}, which has another use. "
                 "Choose a folder for releases alone."
             )
-    return folder / settings.version
 
 
-def _matching(project: Project) -> list[Plan]:
+def _check_settings(project: Project) -> None:
+    """Raise for a folder, a version or a signing key that would fail the release after the build."""
+    release_folder(project)
+    if sign := project.settings.release.sign:
+        from weightsmith.release.verify.signing import SigningKey
+
+        SigningKey(project.root, sign.key)
+
+
+def _matching_plans(project: Project) -> list[Plan]:
     plans: dict[str, Plan] = {}
     for pattern in project.settings.release.include:
-        if not (found := project.matching(pattern)):
+        matches = project.matching(pattern)
+        if not matches:
             raise WeightsmithError(f"release.include: {project.unknown_task(pattern)}")
-        plans |= {recipe.plans[name].task: recipe.plans[name] for recipe, name in found}
+        for recipe, name in matches:
+            plan = recipe.plans[name]
+            plans[plan.task] = plan
     return list(plans.values())

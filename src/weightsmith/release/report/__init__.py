@@ -1,1 +1,5 @@
-"""One HTML file on the artifacts, which needs nothing else to be shown."""
+"""The report: one self-contained HTML file on a project's or a release's artifacts.
+
+page.py renders the template page.html, with charts from scatter.py and layers.py. project_report.py writes
+the page for `doit report`.
+"""

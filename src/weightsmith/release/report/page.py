@@ -1,4 +1,4 @@
-"""The report's HTML. All is drawn here; the page's script only filters, and reads out the charts."""
+"""Renders the report's HTML, charts included. The page's script only filters models and shows figures."""
 
 import base64
 import hashlib
@@ -10,23 +10,26 @@ import jinja2
 
 import weightsmith
 from weightsmith.release.overview import ShownModel, figure, percent
-from weightsmith.release.report.drawing import draw
 from weightsmith.release.report.layers import LayerCharts
-from weightsmith.release.report.scatter import scatters
+from weightsmith.release.report.scatter import scatter_svg, scatters
 from weightsmith.storage.libraries import library_version
-from weightsmith.units import counted, format_size
+from weightsmith.text import counted, format_size
 
 _HERE = Path(__file__).parent
-_MARK = '<meta name="generator" content="Weightsmith report 1">'
+# Shows that a file is our report, and so may be replaced or removed.
+_GENERATOR_TAG = '<meta name="generator" content="Weightsmith report 1">'
 # With more models than this, all start folded: a browser lays out only what is unfolded.
-_MOST_UNFOLDED = 6
-_MOST_FILES = 40
-# page.css has so many.
+_MAX_UNFOLDED_MODELS = 6
+_MAX_FILES_SHOWN = 40
+# The number of colours in page.css.
 _HUES = 8
 
 
 def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
-    """`version` is a release's, whose digests are SHA-256. A project's are BLAKE3."""
+    """The report on these models.
+
+    `version` is a release's, whose digests are labelled SHA-256. It is None for a project, which has BLAKE3.
+    """
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
         autoescape=True,
@@ -38,7 +41,10 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
     formats = list(dict.fromkeys(artifact.format for model in models for artifact in model.lineage))
 
     def colour(format_: str) -> str:
-        return f"hue{formats.index(format_) % _HUES}" if format_ in formats else "source"
+        """The CSS class that colours a format, or the source."""
+        if format_ not in formats:
+            return "source"
+        return f"hue{formats.index(format_) % _HUES}"
 
     environment.filters |= {
         "size": format_size,
@@ -46,44 +52,46 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         "figure": figure,
         "counted": counted,
         "colour": colour,
-        "draw": lambda chart: draw(chart, colour),
+        "draw": lambda chart: scatter_svg(chart, colour),
     }
+    artifacts = [artifact for model in models for artifact in model.artifacts]
     script = (_HERE / "page.js").read_text(encoding="utf-8")
     page = environment.get_template("page.html").render(
-        mark=_MARK,
+        generator_tag=_GENERATOR_TAG,
         style=(_HERE / "page.css").read_text(encoding="utf-8"),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        models=sorted(models, key=_in_natural_order),
-        artifacts=[artifact for model in models for artifact in model.artifacts],
-        checks=sum(len(list(artifact.checks())) for model in models for artifact in model.artifacts),
+        models=sorted(models, key=_natural_sort_key),
+        artifacts=artifacts,
+        checks=sum(len(list(artifact.checks())) for artifact in artifacts),
         version=version,
         weightsmith=weightsmith.__version__,
-        unfolded=len(models) <= _MOST_UNFOLDED,
-        most_files=_MOST_FILES,
+        unfolded=len(models) <= _MAX_UNFOLDED_MODELS,
+        max_files=_MAX_FILES_SHOWN,
         scatters=scatters,
-        charts_mark=_charts_mark(),
+        charts_tag=_charts_tag(),
         layer_charts=LayerCharts,
     )
     return page.encode(errors="backslashreplace")
 
 
-def _in_natural_order(model: ShownModel) -> list[str]:
-    """run-2 comes before run-10."""
-    return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), model.name.casefold()), model.name]
-
-
-def _charts_mark() -> str:
-    return f'<meta name="charts" content="Matplotlib {library_version("matplotlib")}">'
-
-
-def is_drawn_otherwise(path: Path) -> bool:
+def is_drawn_by_other_matplotlib(path: Path) -> bool:
     """Whether another version of Matplotlib drew the page's charts, which may have moved their ticks."""
     with open(path, "rb") as file:
         head = file.read(400)
-    return b'<meta name="charts"' in head and _charts_mark().encode() not in head
+    return b'<meta name="charts"' in head and _charts_tag().encode() not in head
 
 
 def is_our_page(path: Path) -> bool:
+    """Whether the file is a report that Weightsmith wrote."""
     with open(path, "rb") as file:
-        return _MARK.encode() in file.read(200)
+        return _GENERATOR_TAG.encode() in file.read(200)
+
+
+def _natural_sort_key(model: ShownModel) -> list[str]:
+    """Sorts run-2 before run-10."""
+    return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), model.name.casefold()), model.name]
+
+
+def _charts_tag() -> str:
+    return f'<meta name="charts" content="Matplotlib {library_version("matplotlib")}">'

@@ -1,1 +1,1 @@
-"""Checksums and signatures, and verifying a release against them."""
+"""Verifying a release: folder.py checks its files' digests, and signing.py makes and checks signatures."""

@@ -1,7 +1,11 @@
-"""Verifies a folder against its own manifest, checksums and signature. It needs no project and no torch."""
+"""Verifies a release's folder against its manifest, its SHA256SUMS and its signature.
+
+It needs no project and no torch. SHA256SUMS has the format of GNU's sha256sum.
+"""
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,28 +24,39 @@ from weightsmith.release.manifest import (
     read_release,
 )
 from weightsmith.release.verify import signing
-from weightsmith.release.verify.checksums import checksums_bytes, parse_checksums
 from weightsmith.storage.digests import sha256_file
-from weightsmith.tensors.parallel import parallel_map
+from weightsmith.storage.paths import stays_inside
 from weightsmith.text import escape_controls
+from weightsmith.threads import parallel_map
+
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
+_UNESCAPES = {escaped: plain for plain, escaped in _ESCAPES.items()}
+_LINE = re.compile(r"^(\\?)([0-9a-f]{64}) [ *](.+?)\r?$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One way in which a folder is not the release that it should be."""
+
     kind: Literal["changed", "missing", "extra", "unreadable", "bad signature"]
     path: str
     detail: str = ""
 
     def __str__(self) -> str:
+        text = self.path
+        if self.detail:
+            text += f": {self.detail}"
         # The folder may come from a stranger, so escape any control codes in its names.
-        text = self.path + (f": {self.detail}" if self.detail else "")
         return f"{self.kind:8}  {escape_controls(text)}"
 
 
 @dataclass
 class Verification:
+    """The result of verifying a release. It is intact if there are no problems."""
+
     # None if the manifest is damaged or missing.
     release: Release | None
+    # How many files it should have.
     files: int
     problems: list[Problem] = field(default_factory=list)
     # "trusted" means signed with the caller's key. "valid" means signed with the key in the release.
@@ -50,10 +65,130 @@ class Verification:
 
 
 def verify_release(folder: Path, key: Path | None = None, signature: Path | None = None) -> Verification:
-    """With `key`, the release must be signed with it. `signature` names a signature file kept elsewhere."""
-    for given in (key, signature):
-        if given and not given.is_file():
-            raise WeightsmithError(f"there is no file {given}")
+    """Verify a release's files and its signature.
+
+    With `key`, the release must be signed with it. `signature` names a signature file kept elsewhere.
+    """
+    _check_key_and_signature(key, signature)
+    result = verify_files(folder)
+    _verify_signature(result, folder, key, signature or folder / SIGNATURE)
+    return result
+
+
+def verify_files(folder: Path) -> Verification:
+    """Verify a release's files, but not its signature. The manifest and the checksums check each other."""
+    _require_release(folder)
+    checksums = b""
+    if (folder / CHECKSUMS).is_file():
+        checksums = read_limited(folder / CHECKSUMS)
+    listed = parse_checksums(checksums)
+
+    release = None
+    damage = None
+    if (folder / MANIFEST).is_file():
+        manifest_digest = sha256_file(folder / MANIFEST)
+        if listed.get(MANIFEST, manifest_digest) == manifest_digest:
+            try:
+                release = read_release(folder)
+            except DamagedManifestError as error:
+                damage = Problem("changed", MANIFEST, str(error))
+
+    if release:
+        expected = {file.path: file.sha256 for file in release.files} | {MANIFEST: manifest_digest}
+        expected[CHECKSUMS] = hashlib.sha256(checksums_bytes(expected)).hexdigest()
+    elif MANIFEST in listed:
+        # The manifest is missing or damaged, so check the files against the checksums instead.
+        expected = listed | {CHECKSUMS: hashlib.sha256(checksums).hexdigest()}
+    else:
+        raise WeightsmithError(
+            f"{folder} is not a release, or is damaged past checking: "
+            f"neither {MANIFEST} nor {CHECKSUMS} lists a release's files"
+        )
+
+    problems = compare_folder(folder, expected)
+    if damage:
+        problems = [damage, *(problem for problem in problems if problem.path != MANIFEST)]
+    return Verification(release, len(expected), problems)
+
+
+def compare_folder(folder: Path, expected: Mapping[str, str]) -> list[Problem]:
+    """How the folder differs from the expected SHA-256 digests. The signature's files are ignored."""
+    is_regular = _list_entries(folder)
+
+    def compare(name: str) -> Problem | None:
+        if name not in is_regular:
+            return Problem("missing", name)
+        if name not in expected:
+            if name in SIGNATURE_FILES and is_regular[name]:
+                return None
+            return Problem("extra", name)
+        if not is_regular[name]:
+            return Problem("changed", name, "it is a link or a special file")
+        try:
+            digest = sha256_file(folder / name)
+        except OSError as error:
+            return Problem("unreadable", name, error.strerror or "")
+        if digest != expected[name]:
+            return Problem("changed", name)
+        return None
+
+    return [problem for problem in parallel_map(compare, sorted({*expected, *is_regular})) if problem]
+
+
+def checksums_bytes(digests: Mapping[str, str]) -> bytes:
+    """The content of SHA256SUMS for these digests by name."""
+    lines = []
+    for name in sorted(digests):
+        escaped = name.translate(str.maketrans(_ESCAPES))
+        # A leading backslash says that the name has escapes.
+        marker = "" if escaped == name else "\\"
+        lines.append(f"{marker}{digests[name]}  {escaped}\n")
+    return "".join(lines).encode(errors="surrogateescape")
+
+
+def parse_checksums(content: bytes) -> dict[str, str]:
+    """The digests by name, from the lines that are well formed and stay inside the folder."""
+    digests = {}
+    for is_escaped, digest, name in _LINE.findall(content.decode(errors="surrogateescape")):
+        if is_escaped:
+            name = re.sub(r"\\[\\nr]", lambda match: _UNESCAPES[match[0]], name)
+        if stays_inside(name):
+            digests[name] = digest
+    return digests
+
+
+def _list_entries(folder: Path) -> dict[str, bool]:
+    """Map the path of everything but folders to whether it is a regular file. Links are not followed."""
+    is_regular = {}
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        with os.scandir(folder / prefix) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(f"{prefix}{entry.name}/")
+                else:
+                    is_regular[prefix + entry.name] = entry.is_file(follow_symlinks=False)
+    return is_regular
+
+
+def _require_release(folder: Path) -> None:
+    if folder.is_file():
+        raise WeightsmithError(f"{folder} is a file. Name a release's folder; unpack an archive first.")
+    if not folder.is_dir():
+        raise WeightsmithError(f"there is no folder {folder}")
+    if not (folder / MANIFEST).is_file() and not (folder / CHECKSUMS).is_file():
+        message = f"{folder} is not a release: it has no {MANIFEST} and no {CHECKSUMS}."
+        if releases := sorted(str(path.parent) for path in folder.glob(f"*/{CHECKSUMS}")):
+            message += f" Did you mean {listing(releases)}?"
+        raise WeightsmithError(message)
+
+
+def _check_key_and_signature(key: Path | None, signature: Path | None) -> None:
+    """Refuse a mistake in these arguments before any file of the release is hashed."""
+    for path in (key, signature):
+        if path and not path.is_file():
+            raise WeightsmithError(f"there is no file {path}")
     if signature and not key:
         raise WeightsmithError("--signature needs --key, the signer's public key")
     if key and not signing.can_sign():
@@ -63,104 +198,34 @@ def verify_release(folder: Path, key: Path | None = None, signature: Path | None
             f"{key} is not a public elliptic-curve key in PEM format. "
             "Get it from a private one with: openssl ec -in key.pem -pubout -out key.pub"
         )
-    result = verify_files(folder)
-    _verify_signature(result, folder, key, signature)
-    return result
 
 
-def verify_files(folder: Path) -> Verification:
-    _require_release(folder)
-    sums = read_limited(folder / CHECKSUMS) if (folder / CHECKSUMS).is_file() else b""
-    listed = parse_checksums(sums)
-    release, problems = None, []
-    if (folder / MANIFEST).is_file():
-        digest = sha256_file(folder / MANIFEST)
-        try:
-            release = read_release(folder) if listed.get(MANIFEST, digest) == digest else None
-        except DamagedManifestError as error:
-            problems.append(Problem("changed", MANIFEST, str(error)))
-    if release:
-        expected = {file.path: file.sha256 for file in release.files} | {MANIFEST: digest}
-        expected[CHECKSUMS] = hashlib.sha256(checksums_bytes(expected)).hexdigest()
-    elif MANIFEST in listed:
-        # The manifest is missing or damaged, so check the files against the checksums instead.
-        expected = listed | {CHECKSUMS: hashlib.sha256(sums).hexdigest()}
-    else:
-        raise WeightsmithError(
-            f"{folder} is not a release, or is damaged past checking: "
-            f"neither {MANIFEST} nor {CHECKSUMS} lists a release's files"
-        )
-    problems += [
-        found for found in compare_folder(folder, expected) if not problems or found.path != MANIFEST
-    ]
-    return Verification(release, len(expected), problems)
-
-
-def compare_folder(folder: Path, expected: Mapping[str, str]) -> list[Problem]:
-    """How the folder differs from the expected SHA-256 digests. The signature's files are ignored."""
-    present = _entries(folder)
-
-    def compare(name: str) -> Problem | None:
-        if name not in present:
-            return Problem("missing", name)
-        if name not in expected:
-            return None if name in SIGNATURE_FILES and present[name] else Problem("extra", name)
-        if not present[name]:
-            return Problem("changed", name, "it is a link or a special file")
-        try:
-            return None if sha256_file(folder / name) == expected[name] else Problem("changed", name)
-        except OSError as error:
-            return Problem("unreadable", name, error.strerror or "")
-
-    return [problem for problem in parallel_map(compare, sorted({*expected, *present})) if problem]
-
-
-def _entries(folder: Path) -> dict[str, bool]:
-    """Maps the path of everything but folders to whether it is a regular file. Links are not followed."""
-    found, pending = {}, [""]
-    while pending:
-        prefix = pending.pop()
-        with os.scandir(folder / prefix) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(f"{prefix}{entry.name}/")
-                else:
-                    found[prefix + entry.name] = entry.is_file(follow_symlinks=False)
-    return found
-
-
-def _require_release(folder: Path) -> None:
-    if folder.is_file():
-        raise WeightsmithError(f"{folder} is a file. Name a release's folder; unpack an archive first.")
-    if not folder.is_dir():
-        raise WeightsmithError(f"there is no folder {folder}")
-    if not (folder / MANIFEST).is_file() and not (folder / CHECKSUMS).is_file():
-        inside = sorted(str(path.parent) for path in folder.glob(f"*/{CHECKSUMS}"))
-        hint = f" Did you mean {listing(inside)}?" if inside else ""
-        raise WeightsmithError(f"{folder} is not a release: it has no {MANIFEST} and no {CHECKSUMS}.{hint}")
-
-
-def _verify_signature(result: Verification, folder: Path, key: Path | None, signature: Path | None) -> None:
-    signature, own_key = signature or folder / SIGNATURE, folder / PUBLIC_KEY
-    fault = None
+def _verify_signature(result: Verification, folder: Path, trusted_key: Path | None, signature: Path) -> None:
+    """Check the signature against the caller's key or else the release's, and add the outcome to `result`."""
+    release_key = folder / PUBLIC_KEY
     if not signature.is_file():
-        if key or own_key.exists():
+        if trusted_key or release_key.exists():
             result.problems.append(Problem("missing", SIGNATURE, "nothing shows that the release was signed"))
         return
     if not signing.can_sign():
         result.signature = "unchecked"
         return
-    if not key and not own_key.is_file():
+    if not trusted_key and not release_key.is_file():
         result.signature = "unchecked"
         result.problems.append(Problem("missing", PUBLIC_KEY, "give the signer's public key with --key"))
         return
-    if public := signing.read_public_key(key or own_key):
-        result.fingerprint = signing.fingerprint(public)
-        fault = signing.signature_fault(folder, signature, public)
-        if not fault and own_key.is_file() and signing.read_public_key(own_key) != public:
-            result.problems.append(Problem("changed", PUBLIC_KEY, "it is not the signer's key"))
+
+    public_key = signing.read_public_key(trusted_key or release_key)
+    if public_key:
+        result.fingerprint = signing.fingerprint(public_key)
+        fault = signing.signature_fault(folder, signature, public_key)
     else:
         fault = f"{PUBLIC_KEY} is no usable public key"
-    result.signature = "bad" if fault else "trusted" if key else "valid"
     if fault:
+        result.signature = "bad"
         result.problems.append(Problem("bad signature", signature.name, fault))
+        return
+
+    result.signature = "trusted" if trusted_key else "valid"
+    if release_key.is_file() and signing.read_public_key(release_key) != public_key:
+        result.problems.append(Problem("changed", PUBLIC_KEY, "it is not the signer's key"))

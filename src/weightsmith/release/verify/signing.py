@@ -19,16 +19,20 @@ _MAKE_ONE = "Make one with: openssl ecparam -name prime256v1 -genkey -noout -out
 
 
 def can_sign() -> bool:
+    """Whether the `signing` extra is installed."""
     return all(map(find_spec, _PACKAGES))
 
 
 def not_installed(feature: str) -> WeightsmithError:
-    package = next((_PACKAGES[module] for module in _PACKAGES if not find_spec(module)), "model-signing")
-    return missing_extra(feature, package, "signing")
+    """The error for a feature that needs the `signing` extra. It names the first missing package."""
+    for module, package in _PACKAGES.items():
+        if not find_spec(module):
+            return missing_extra(feature, package, "signing")
+    return missing_extra(feature, "model-signing", "signing")
 
 
 class SigningKey:
-    """A private key. The constructor refuses any key that model-signing can't use."""
+    """The private key in the project's file `name`. A key that model-signing can't use is refused."""
 
     def __init__(self, root: Path, name: str) -> None:
         if not can_sign():
@@ -59,16 +63,18 @@ class SigningKey:
             raise WeightsmithError(
                 f"release.sign.key: {name} is not an elliptic-curve key on P-256, P-384 or P-521. {_MAKE_ONE}"
             )
+        # The public key, in PEM format.
         self.public = _pem(public)
 
     def sign(self, folder: Path) -> None:
+        """Write the signature of the folder's files, and the public key, into it."""
         config = _config("signing").use_elliptic_key_signer(private_key=self._path, password=self._password)
         config.set_hashing_config(_all_but_the_signature()).sign(folder, folder / SIGNATURE)
         (folder / PUBLIC_KEY).write_bytes(self.public)
 
 
 def read_public_key(path: Path) -> bytes | None:
-    """The key as `SigningKey.public` has it, or None if the file holds no usable public key."""
+    """The public key in normalized PEM format, or None if the file holds no usable public key."""
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
@@ -76,20 +82,24 @@ def read_public_key(path: Path) -> bytes | None:
         key = load_pem_public_key(read_limited(path))
     except (ValueError, UnsupportedAlgorithm):
         return None
-    return _pem(key) if _has_usable_curve(key) else None
+    if not _has_usable_curve(key):
+        return None
+    return _pem(key)
 
 
 def fingerprint(public: bytes) -> str:
-    """What `sha256sum model.pub` prints."""
+    """The public key's SHA-256, as `sha256sum model.pub` prints it."""
     return hashlib.sha256(public).hexdigest()
 
 
 def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
-    """Why the signature doesn't vouch for the folder's files, if it doesn't."""
+    """Why the signature is not valid for the folder's files and this public key, or None if it is."""
     from cryptography.exceptions import InvalidSignature
 
     with tempfile.TemporaryDirectory() as scratch:
-        (key := Path(scratch, PUBLIC_KEY)).write_bytes(public)
+        # model-signing takes a key only as a file.
+        key = Path(scratch, PUBLIC_KEY)
+        key.write_bytes(public)
         config = _config("verifying").use_elliptic_key_verifier(public_key=key)
     try:
         config.set_hashing_config(_all_but_the_signature()).verify(folder, signature)
@@ -108,10 +118,12 @@ def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
 
 
 def _config(module: str) -> Any:
+    """A new Config of one of model-signing's modules, which are optional and so imported on use."""
     return import_module(f"model_signing.{module}").Config()
 
 
 def _all_but_the_signature() -> Any:
+    """The hashing configuration: every file is signed but the signature and the public key."""
     return _config("hashing").set_ignored_paths(paths=SIGNATURE_FILES, ignore_git_paths=False)
 
 

@@ -1,4 +1,7 @@
-"""How a child process tells the worker what it reads: it appends its events to a file."""
+"""Tracks a child process, which tells the worker what it reads by appending its events to a file.
+
+It reports one event of its own: `start`, which shows that the hooks are installed.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from .imports import ImportHooks
 from .origins import busy
 from .variables import VariableHooks
 
-# The journal's path.
+# The worker sets these variables for its children. First, the journal's path.
 JOURNAL = "WEIGHTSMITH_JOURNAL"
 # The worker's own search path for modules.
 USUAL_PATH = "WEIGHTSMITH_USUAL_PATH"
@@ -25,27 +28,37 @@ INPUTS = "WEIGHTSMITH_INPUTS"
 
 
 class Journal:
+    """The writing end of the file, which has one event on each line, as a Python literal."""
+
     def __init__(self, path: str) -> None:
         self._path = path
-        self._seen: set[str] = set()
+        self._written_lines: set[str] = set()
 
     def report(self, kind: str, name: str, seen: object, caller: Caller | None) -> None:
+        """Append an event. Every write is reported, and any other event once."""
         line = ascii((kind, name, seen))
-        if kind == "write" or (kind != "uses" and line not in self._seen):
-            self._seen.add(line)
-            # Opened each time, since a program may close all its files. It may also outlive the worker.
-            with busy, contextlib.suppress(FileNotFoundError):
-                file = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-                try:
-                    os.write(file, f"{line}\n".encode())
-                finally:
-                    os.close(file)
+        # `uses` tells which of the worker's own modules a job has called, so a child's mean nothing there.
+        if kind == "uses" or (kind != "write" and line in self._written_lines):
+            return
+        self._written_lines.add(line)
+        # Opened each time, since a program may close all its files. It may also outlive the worker.
+        with busy, contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, f"{line}\n".encode())
+            finally:
+                os.close(descriptor)
 
 
-def watch_this_process() -> None:
-    report, is_command = Journal(os.environ[JOURNAL]).report, COMMAND in os.environ
-    files = FileHooks(report, InputFolder(*os.environ[INPUTS].split("\n")) if INPUTS in os.environ else None)
-    imports = ImportHooks(report, files, os.environ.get(USUAL_PATH, "").split(os.pathsep), is_command)
+def track_this_process() -> None:
+    """Install all the hooks in a child Python. startup/sitecustomize.py calls this."""
+    report = Journal(os.environ[JOURNAL]).report
+    inputs = None
+    if INPUTS in os.environ:
+        inputs = InputFolder(*os.environ[INPUTS].split("\n"))
+    usual_path = os.environ.get(USUAL_PATH, "").split(os.pathsep)
+    files = FileHooks(report, inputs)
+    imports = ImportHooks(report, files, usual_path, every_library=COMMAND in os.environ)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "cpython.run_file":

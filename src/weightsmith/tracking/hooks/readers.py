@@ -1,88 +1,246 @@
-"""Libraries that open files in C, C++ or Rust, where Python's audit events don't reach."""
+"""Tracks the libraries that open files in C, C++ or Rust, where Python's audit events don't reach.
+
+Their functions and classes that take a path are wrapped as soon as they are imported. If one of them is not
+where `READERS` says, reads could be missed. That is reported as an `untracked` event, so that the artifact is
+never taken for up to date.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-from typing import Any
+import re
+import sys
+from typing import Any, NamedTuple
 
-from .files import FileHooks, as_path
-from .origins import busy
+from .callers import Report
+from .file_state import as_path
+from .files import FileHooks
+from .origins import USER, busy, origin_of
 
-# By module, the functions and classes that take a path. `mode` stands for those that also take open()'s mode,
-# and `linked` for those that return a part of an HDF5 file, which may be another file than the one opened.
-# `database` is for those that return a connection, whose SQL may attach further files.
-NATIVE = {
-    "safetensors._safetensors_rust": {"read": "safe_open", "overwrite": "serialize_file"},
-    "torch.serialization": {"overwrite": "_open_zipfile_writer_file"},
-    "torch.jit._serialization": {"read": "load", "overwrite": "save"},
-    "torch": {
-        "read": "from_file UntypedStorage.from_file _C.PyTorchFileReader",
-        "overwrite": "_C.PyTorchFileWriter jit.RecursiveScriptModule.save jit.ScriptModule.save",
-    },
-    "torchvision.io.image": {"read": "read_file", "overwrite": "write_file"},
-    "torchaudio": {"read": "load info", "overwrite": "save"},
-    "PIL.ImageFont": {"read": "FreeTypeFont"},
-    "h5py._hl.files": {"mode": "File"},
-    "h5py._hl.group": {"linked": "Group.__getitem__"},
-    "cv2": {
-        "read": "imread imreadmulti VideoCapture CascadeClassifier dnn.readNet dnn.readNetFromONNX",
-        "overwrite": "imwrite imwritemulti VideoWriter",
-        "either": "FileStorage",
-    },
-    "onnxruntime.capi.onnxruntime_inference_collection": {"read": "InferenceSession"},
-    "tokenizers": {
-        "read": "Tokenizer.from_file "
-        + " ".join(
-            f"models.{model}{method}"
-            for model in ("BPE", "WordPiece", "WordLevel")
-            for method in ("", ".from_file", ".read_file")
-        )
-    },
-    "sentencepiece": {"read": "SentencePieceProcessor.LoadFromFile"},
-    "soundfile": {"mode": "SoundFile"},
-    "pyarrow.parquet.core": {"read": "read_table ParquetFile", "overwrite": "ParquetWriter"},
-    "pyarrow.feather": {"read": "read_table", "overwrite": "write_feather"},
-    "pyarrow.csv": {"read": "read_csv"},
-    "pyarrow": {"mode": "memory_map"},
-    "lxml.etree": {"read": "parse"},
-    "sqlite3": {"database": "connect"},
-    "sqlite3.dbapi2": {"database": "connect"},
-}
+
+class NativeCalls(NamedTuple):
+    """Functions, methods and classes of one module that open files in the same way."""
+
+    module: str
+    # `read`, `overwrite` or `either`, for what they do with the path that they are given. Or else:
+    # `mode`      they also take a mode, like open()
+    # `linked`    they return a part of an HDF5 file, which may be in another file than the one opened
+    # `database`  they return a connection, whose SQL may attach further files
+    kind: str
+    # Dotted paths from the module, separated by spaces.
+    names: str
+    # For an inner module, the public one that imports it. If it is not imported by then, it has moved.
+    imported_by: str | None = None
+    # The library has them from the version `since` on, and no longer in the version `until`.
+    since: tuple[int, ...] = ()
+    until: tuple[int, ...] | None = None
+    # Whether a build or a setting of the library may leave them out, in any version.
+    is_optional: bool = False
+
+    @property
+    def public_module(self) -> str:
+        """The module after whose import they must have been wrapped."""
+        return self.imported_by or self.module
+
+    def is_expected_in(self, version: str | None) -> bool:
+        """Whether this version of the library must have them."""
+        if self.is_optional:
+            return False
+        if version is None:
+            return True
+        numbers = tuple(int(number) for number in re.findall(r"\d+", version))
+        return self.since <= numbers and (self.until is None or numbers < self.until)
+
+
+READERS = (
+    NativeCalls("safetensors", "read", "safe_open"),
+    NativeCalls("safetensors", "overwrite", "serialize_file"),
+    NativeCalls("torch", "read", "from_file _C.PyTorchFileReader"),
+    NativeCalls("torch", "read", "UntypedStorage.from_file", since=(1, 13)),
+    NativeCalls("torch", "overwrite", "_C.PyTorchFileWriter"),
+    # PYTORCH_JIT=0 leaves these classes empty.
+    NativeCalls(
+        "torch", "overwrite", "jit.RecursiveScriptModule.save jit.ScriptModule.save", is_optional=True
+    ),
+    NativeCalls("torch.serialization", "overwrite", "_open_zipfile_writer_file", imported_by="torch"),
+    NativeCalls("torch.jit._serialization", "read", "load", imported_by="torch"),
+    NativeCalls("torch.jit._serialization", "overwrite", "save", imported_by="torch"),
+    NativeCalls("torchvision.io.image", "read", "read_file", imported_by="torchvision"),
+    NativeCalls("torchvision.io.image", "overwrite", "write_file", imported_by="torchvision"),
+    NativeCalls("torchaudio", "read", "load"),
+    NativeCalls("torchaudio", "read", "info", until=(2, 9)),
+    NativeCalls("torchaudio", "overwrite", "save"),
+    NativeCalls("PIL.ImageFont", "read", "FreeTypeFont"),
+    NativeCalls("h5py", "mode", "File"),
+    NativeCalls("h5py", "linked", "Group.__getitem__"),
+    NativeCalls("cv2", "read", "imread imreadmulti"),
+    NativeCalls("cv2", "overwrite", "imwrite"),
+    NativeCalls("cv2", "overwrite", "imwritemulti", since=(4, 6)),
+    NativeCalls("cv2", "either", "FileStorage"),
+    # OpenCV can be built without video and dnn, and from 5 on only its contrib builds have cascades.
+    NativeCalls(
+        "cv2", "read", "VideoCapture CascadeClassifier dnn.readNet dnn.readNetFromONNX", is_optional=True
+    ),
+    NativeCalls("cv2", "overwrite", "VideoWriter", is_optional=True),
+    NativeCalls("onnxruntime", "read", "InferenceSession"),
+    NativeCalls("tokenizers", "read", "Tokenizer.from_file"),
+    NativeCalls("tokenizers", "read", "models.BPE models.BPE.from_file models.BPE.read_file"),
+    NativeCalls(
+        "tokenizers", "read", "models.WordPiece models.WordPiece.from_file models.WordPiece.read_file"
+    ),
+    NativeCalls(
+        "tokenizers", "read", "models.WordLevel models.WordLevel.from_file models.WordLevel.read_file"
+    ),
+    NativeCalls("sentencepiece", "read", "SentencePieceProcessor.LoadFromFile"),
+    NativeCalls("soundfile", "mode", "SoundFile"),
+    NativeCalls("pyarrow", "mode", "memory_map"),
+    NativeCalls("pyarrow.parquet.core", "read", "read_table ParquetFile", imported_by="pyarrow.parquet"),
+    NativeCalls("pyarrow.parquet.core", "overwrite", "ParquetWriter", imported_by="pyarrow.parquet"),
+    NativeCalls("pyarrow.feather", "read", "read_table"),
+    NativeCalls("pyarrow.feather", "overwrite", "write_feather"),
+    NativeCalls("pyarrow.csv", "read", "read_csv"),
+    NativeCalls("lxml.etree", "read", "parse"),
+    NativeCalls("sqlite3", "database", "connect"),
+    NativeCalls("sqlite3.dbapi2", "database", "connect", imported_by="sqlite3"),
+)
+_MODULES = {module for calls in READERS for module in (calls.module, calls.public_module)}
 _PATH_KEYWORDS = ("f", "file", "filename", "name", "path", "source", "uri", "where")
 
 
-def watch_readers(name: str, module: object, files: FileHooks) -> None:
-    """Call it as soon as the module has been imported, before others take its functions."""
-    for kind, paths in NATIVE.get(name, {}).items():
-        for path in paths.split():
-            # Another version of the library may lack it, or forbid the change.
-            with contextlib.suppress(AttributeError, TypeError):
-                *owners, leaf = path.split(".")
-                _wrap(functools.reduce(getattr, owners, module), leaf, kind, files)
+class ReaderHooks:
+    """Wraps the `READERS` of the libraries that are imported, and reports those that it can't."""
+
+    def __init__(self, report: Report, files: FileHooks) -> None:
+        self._report = report
+        self._files = files
+        # The full names of what has been wrapped, and of what is there but forbids it.
+        self.wrapped: set[str] = set()
+        self._immutable: set[str] = set()
+
+    def wrap_loaded_modules(self) -> None:
+        """For the libraries that were imported before the hooks were installed."""
+        # An inner module comes before its package, as it does in an import.
+        for name in sorted(_MODULES & sys.modules.keys(), reverse=True):
+            self.wrap_module(name, sys.modules[name])
+
+    def wrap_module(self, name: str, module: object) -> None:
+        """Wrap a module's readers. Call it as soon as it has been imported, before others take them."""
+        if name not in _MODULES:
+            return
+        for calls in READERS:
+            if calls.module == name:
+                for path in calls.names.split():
+                    self._wrap(module, path, calls)
+        self._report_unwrapped(name, module)
+
+    def _wrap(self, module: object, path: str, calls: NativeCalls) -> None:
+        *parents, attribute = path.split(".")
+        try:
+            owner = functools.reduce(getattr, parents, module)
+            _replace(owner, attribute, calls.kind, self._files)
+        except AttributeError:
+            # `_report_unwrapped` knows whether this version should have it.
+            pass
+        except TypeError:
+            self._immutable.add(f"{calls.module}.{path}")
+        else:
+            self.wrapped.add(f"{calls.module}.{path}")
+
+    def _report_unwrapped(self, name: str, module: object) -> None:
+        library = name.partition(".")[0]
+        version = _version_of(library)
+        file = getattr(module, "__file__", None)
+        if version is None and (file is None or origin_of(file) == USER):
+            # It is a module or a folder of the user's that only has a library's name.
+            return
+        unwrapped = []
+        for calls in READERS:
+            if calls.public_module != name:
+                continue
+            for path in calls.names.split():
+                full_name = f"{calls.module}.{path}"
+                is_needed = full_name in self._immutable or calls.is_expected_in(version)
+                if is_needed and full_name not in self.wrapped:
+                    unwrapped.append(full_name)
+        if unwrapped:
+            text = f"{', '.join(unwrapped)} in {library} {version or 'of no known version'}"
+            self._report("untracked", text, None, None)
 
 
-def _wrap(owner: Any, name: str, kind: str, files: FileHooks) -> None:
-    stock = getattr(owner, name)
-    if isinstance(stock, type):
-        owner, name, stock = stock, "__init__", stock.__init__  # type: ignore[misc]
+def _version_of(library: str) -> str | None:
+    version = getattr(sys.modules.get(library), "__version__", None)
+    return None if version is None else str(version)
 
-    @functools.wraps(stock)
-    def watched(*arguments: Any, **options: Any) -> Any:
+
+def _replace(owner: Any, name: str, kind: str, files: FileHooks) -> None:
+    """Replace a function, a method, or the constructor of a class with one that reports its files."""
+    original = getattr(owner, name)
+    if isinstance(original, type):
+        owner = original
+        name = "__init__"
+        original = owner.__init__
+
+    @functools.wraps(original)
+    def tracked(*arguments: Any, **options: Any) -> Any:
         if kind == "linked":
-            return _with_its_files_noted(arguments[0], stock(*arguments, **options), files)
+            part = original(*arguments, **options)
+            _note_linked_files(arguments[0], part, files)
+            return part
         if kind == "database":
-            return _with_attachments_noted(stock(*arguments, **options), files)
-        _note(kind, arguments, options, files)
-        # A class that is made in __new__ has the __init__ of object, which takes no arguments.
-        return None if stock is object.__init__ else stock(*arguments, **options)
+            connection = original(*arguments, **options)
+            _note_attachments(connection, files)
+            return connection
+        _note_call(kind, arguments, options, files)
+        if original is object.__init__:
+            # A class that is made in __new__ has the __init__ of object, which takes no arguments.
+            return None
+        return original(*arguments, **options)
 
-    is_method = name == "__init__" or hasattr(vars(owner).get(name), "__code__")
-    setattr(owner, name, watched if is_method or not isinstance(owner, type) else staticmethod(watched))
+    takes_self = name == "__init__" or hasattr(vars(owner).get(name), "__code__")
+    if isinstance(owner, type) and not takes_self:
+        setattr(owner, name, staticmethod(tracked))
+    else:
+        setattr(owner, name, tracked)
 
 
-def _with_attachments_noted(connection: Any, files: FileHooks) -> Any:
+def _note_call(kind: str, arguments: tuple[Any, ...], options: dict[str, Any], files: FileHooks) -> None:
+    """The first text among the arguments is taken for the path."""
+    candidates = [*arguments, *(options[key] for key in _PATH_KEYWORDS if key in options)]
+    texts = [candidate for candidate in candidates if isinstance(candidate, (str, os.PathLike))]
+    if kind == "mode":
+        positional_mode = texts[1] if len(texts) > 1 else "r"
+        kind = _kind_of_mode(str(options.get("mode") or positional_mode))
+    if texts:
+        _note_file_or_folder(kind, texts[0], files)
+    if kind == "read":
+        files.note_words([*texts[1:], *options.values()])
+
+
+def _kind_of_mode(mode: str) -> str:
+    if mode in ("r", "rb"):
+        return "read"
+    if mode in ("r+", "a"):
+        return "update"
+    return "either"
+
+
+def _note_file_or_folder(kind: str, argument: object, files: FileHooks) -> None:
+    """Some readers take a folder for the files in it."""
+    tree = []
+    with busy:
+        path = as_path(argument)
+        if path and kind != "overwrite":
+            tree = list(os.walk(path))
+    for folder, _, names in tree:
+        files.note("list", folder)
+        for name in names:
+            files.note(kind, os.path.join(folder, name))
+    files.note(kind, path)
+
+
+def _note_attachments(connection: Any, files: FileHooks) -> None:
+    """Have an SQLite connection report the databases that its SQL attaches."""
     import sqlite3
 
     def authorize(action: int, name: str | None, *_: object) -> int:
@@ -91,12 +249,13 @@ def _with_attachments_noted(connection: Any, files: FileHooks) -> Any:
         return sqlite3.SQLITE_OK
 
     connection.set_authorizer(authorize)
-    return connection
 
 
-def _with_its_files_noted(group: Any, part: Any, files: FileHooks) -> Any:
+def _note_linked_files(group: Any, part: Any, files: FileHooks) -> None:
     """External links and virtual datasets lead to files that only the HDF5 library opens."""
-    paths = [part.file.filename] if part.id.fileno != group.id.fileno else []
+    paths = []
+    if part.id.fileno != group.id.fileno:
+        paths.append(part.file.filename)
     if getattr(part, "is_virtual", False):
         for name in {source.file_name for source in part.virtual_sources()} - {"."}:
             # The library looks beside the file first, and then in the working folder.
@@ -106,31 +265,10 @@ def _with_its_files_noted(group: Any, part: Any, files: FileHooks) -> Any:
         if group.file.mode == "r" or not os.path.isfile(path):
             files.note("read", path)
         else:
-            _note_update(group.id.fileno, path, files)
-    return part
+            _note_update_once(group.id.fileno, path, files)
 
 
 @functools.cache
-def _note_update(opening: object, path: str, files: FileHooks) -> None:
-    """It reads the whole file, so it is done once for each opening of the file that leads there."""
+def _note_update_once(opening: object, path: str, files: FileHooks) -> None:
+    """Noting an update reads the whole file, so it is done once for each opening of the file that links."""
     files.note("update", path)
-
-
-def _note(kind: str, arguments: tuple[Any, ...], options: dict[str, Any], files: FileHooks) -> None:
-    given = [*arguments, *(options[key] for key in _PATH_KEYWORDS if key in options)]
-    paths = [each for each in given if isinstance(each, (str, os.PathLike))]
-    if kind == "mode":
-        mode = str(options.get("mode") or (paths[1] if len(paths) > 1 else "r"))
-        kind = "read" if mode in ("r", "rb") else "update" if mode in ("r+", "a") else "either"
-    with busy:
-        path = as_path(paths[0]) if paths else None
-        # Some readers take a folder for the files in it.
-        walk = os.walk(path) if path and kind != "overwrite" else ()
-        inside = [(parent, names) for parent, _, names in walk]
-    for folder, names in inside:
-        files.note("list", folder)
-        for name in names:
-            files.note(kind, os.path.join(folder, name))
-    files.note(kind, path)
-    if kind == "read":
-        files.note_words([*paths[1:], *options.values()])

@@ -14,22 +14,27 @@ from .imports import ImportHooks
 from .origins import PYTHON, busy
 
 
-class _Copying(threading.local):
+class _CopyInProgress(threading.local):
     # The variables that a copy of the whole environment has yet to fetch, the next one last.
-    names: list[str] | None = None
+    remaining: list[str] | None = None
 
 
 class VariableHooks:
+    """Sees lookups in `os.environ`, by giving it a subclass of its own class."""
+
     def __init__(self, report: Report, imports: ImportHooks) -> None:
-        self._report, self._imports = report, imports
+        self._report = report
+        self._imports = imports
 
     def install(self) -> None:
-        hooks, copying = self, _Copying()
+        """Report the variables that are read from now on."""
+        hooks = self
+        copy = _CopyInProgress()
 
-        class WatchedEnvironment(type(os.environ)):  # type: ignore[misc]
+        class TrackedEnvironment(type(os.environ)):  # type: ignore[misc]
             def __getitem__(self, key: str) -> Any:
-                if copying.names and copying.names[-1] == key:
-                    copying.names.pop()
+                if copy.remaining and copy.remaining[-1] == key:
+                    copy.remaining.pop()
                 elif isinstance(key, str):
                     hooks._note(key)
                 return super().__getitem__(key)
@@ -37,42 +42,54 @@ class VariableHooks:
             def __iter__(self) -> Iterator[str]:
                 names = list(super().__iter__())
                 hooks._note(None)
-                copying.names = names[::-1]
+                copy.remaining = names[::-1]
                 return iter(names)
 
-        os.environ.__class__ = WatchedEnvironment
+        os.environ.__class__ = TrackedEnvironment
 
     def _note(self, name: str | None) -> None:
+        """`name` is None for a pass over the whole environment."""
         if busy.depth:
             return
         with busy:
-            if caller := find_caller():
-                for each in self._spelt_out(caller) if name is None else [name]:
-                    if not _is_readers_own(each, caller):
-                        self._report("env", each, None, caller)
+            caller = find_caller()
+            if caller is None:
+                return
+            variables = self._names_spelt_out_by(caller) if name is None else {name}
+            for variable in variables:
+                if not _is_library_setting(variable, caller):
+                    self._report("env", variable, None, caller)
 
-    def _spelt_out(self, caller: Caller) -> set[str]:
-        """A copy of the environment doesn't say what is needed, but the module that takes it does."""
+    def _names_spelt_out_by(self, caller: Caller) -> set[str]:
+        """The variables that the caller's module names, since a copy of the environment doesn't tell."""
         if caller.frame is None or caller.is_framework or "subprocess" in map(module_of, caller.between):
             return set()
-        code = self._imports.modules.get(module_of(caller.frame)) or caller.frame.f_code
-        names = (text for text in _texts_in(code) if re.fullmatch("[A-Z][A-Z0-9_]*", text))
-        return {f"{name}*" if name.endswith("_") else name for name in names}
+        code = self._imports.user_modules.get(module_of(caller.frame)) or caller.frame.f_code
+        names = set()
+        for text in _strings_in(code):
+            if not re.fullmatch("[A-Z][A-Z0-9_]*", text):
+                continue
+            if text.endswith("_"):
+                text += "*"
+            names.add(text)
+        return names
 
 
-def _is_readers_own(name: str, caller: Caller) -> bool:
+def _is_library_setting(name: str, caller: Caller) -> bool:
     """Whether Python or a framework looks up a setting of its own: its code holds the name."""
-    frames = [each for each in caller.between if caller.is_framework or origin_of_frame(each) == PYTHON]
-    return any(
-        name in _texts_in(each.f_code) or name in _texts_in(tuple(each.f_globals.values())) for each in frames
-    )
+    for frame in caller.between:
+        if not caller.is_framework and origin_of_frame(frame) != PYTHON:
+            continue
+        if name in _strings_in(frame.f_code) or name in _strings_in(tuple(frame.f_globals.values())):
+            return True
+    return False
 
 
-def _texts_in(constant: object) -> Iterator[str]:
+def _strings_in(constant: object) -> Iterator[str]:
     if type(constant) is str:
         yield constant
     elif type(constant) is CodeType:
-        yield from _texts_in(constant.co_consts)
+        yield from _strings_in(constant.co_consts)
     elif type(constant) is tuple or type(constant) is frozenset:
         for item in constant:
-            yield from _texts_in(item)
+            yield from _strings_in(item)

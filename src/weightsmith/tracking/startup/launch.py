@@ -1,36 +1,54 @@
-"""Starts the Python that its arguments name, so that it is watched whatever its options and PYTHONPATH."""
+"""Starts the Python that its arguments name, so that it is tracked whatever its options and PYTHONPATH."""
 
 import os
 import re
 import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+# One argument of Python's: flags, then perhaps an option that takes a value, then perhaps that value.
+_OPTIONS = re.compile(r"-([^-cmWX]*)([cmWX]?)(.*)", re.DOTALL)
+# These flags keep Python from running our sitecustomize.
+_ISOLATING_FLAGS = set("IES")
 
 
 def with_startup(python_path: str | None) -> str:
-    folders = python_path.split(os.pathsep) if python_path else []
-    return os.pathsep.join([HERE, *(folder for folder in folders if folder != HERE)])
+    """A PYTHONPATH with this folder first, so that Python runs the sitecustomize in it."""
+    folders = [HERE]
+    if python_path:
+        folders += [folder for folder in python_path.split(os.pathsep) if folder != HERE]
+    return os.pathsep.join(folders)
 
 
-def watched_arguments(arguments: list[str]) -> list[str]:
+def tracked_arguments(arguments: list[str]) -> list[str]:
     """Python's arguments. If its options keep sitecustomize from running, they run that as the script."""
-    options, rest = [], list(arguments)
-    way = flags = ""
-    while rest and not way and (match := re.fullmatch(r"-([^-cmWX]*)([cmWX]?)(.*)", rest[0], re.DOTALL)):
-        letters, last, value = match.groups()
-        if not (letters or last):
+    options = []
+    all_flags = ""
+    # "-c" or "-m", or empty for a script.
+    mode = ""
+    rest = list(arguments)
+    while rest and not mode:
+        match = _OPTIONS.fullmatch(rest[0])
+        if match is None:
+            break
+        flags, option, value = match.groups()
+        if not (flags or option):
+            # A long option, or `-` for the standard input.
             return arguments
-        flags, rest = flags + letters, [value, *rest[1:]] if value else rest[1:]
-        options += [f"-{letters}"] if letters else []
-        if last in ("c", "m"):
-            way = f"-{last}"
-        elif last and rest:
-            options += [f"-{last}", rest.pop(0)]
-    if not rest or set(flags).isdisjoint("IES"):
+        del rest[0]
+        if value:
+            rest.insert(0, value)
+        if flags:
+            all_flags += flags
+            options.append(f"-{flags}")
+        if option in ("c", "m"):
+            mode = f"-{option}"
+        elif option and rest:
+            options += [f"-{option}", rest.pop(0)]
+    if not rest or _ISOLATING_FLAGS.isdisjoint(all_flags):
         return arguments
-    return [*options, os.path.join(HERE, "sitecustomize.py"), way, *rest]
+    return [*options, os.path.join(HERE, "sitecustomize.py"), mode, *rest]
 
 
 if __name__ == "__main__":
     os.environ["PYTHONPATH"] = with_startup(os.environ.get("PYTHONPATH"))
-    os.execv(sys.argv[1], [sys.argv[1], *watched_arguments(sys.argv[2:])])
+    os.execv(sys.argv[1], [sys.argv[1], *tracked_arguments(sys.argv[2:])])

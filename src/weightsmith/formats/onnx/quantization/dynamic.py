@@ -5,127 +5,181 @@ channels in Python.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from weightsmith.formats.onnx.editing import Editor, Weight, weight_at
-from weightsmith.formats.onnx.rewriting import ONNXRUNTIME_DOMAIN
+from weightsmith.formats.onnx.graph import ONNXRUNTIME_DOMAIN, optional_input
+from weightsmith.formats.onnx.quantization.weights import Weight, WeightQuantizer, weight_input
 from weightsmith.tensors.tensor import Array
 
 # x86 without VNNI adds pairs of signed products in 16 bits, which weights past 64 can overflow.
 # The file would pass its check on one CPU and be wrong on another.
 _LARGEST_SIGNED = 64
+# An LSTM's inputs after its two weights: the bias, the lengths, both initial states and the peepholes.
+_OTHER_LSTM_INPUTS = range(3, 8)
 
 
-def needs_unsigned(model: ir.Model) -> bool:
-    """Many runtimes have ConvInteger for unsigned weights only."""
-    return any(node.op_type == "Conv" for node in model.graph.all_nodes())
+class _Quantized(NamedTuple):
+    """A quantized tensor in the graph."""
+
+    integers: ir.Value
+    scale: ir.Value
+    zero_point: ir.Value
 
 
-def quantize_dynamic(model: ir.Model, spared: set[ir.Node]) -> None:
-    steps = _Steps(model)
-    steps.edit.replace_each(spared, steps.replace)
+def quantize_dynamic(model: ir.Model, kept: set[ir.Node]) -> None:
+    """Quantize the products, convolutions, embeddings and LSTMs that are not in `kept`."""
+    _DynamicQuantizer(model).apply(kept)
     if any(node.domain == ONNXRUNTIME_DOMAIN for node in model.graph.all_nodes()):
         model.opset_imports[ONNXRUNTIME_DOMAIN] = 1
 
 
-class _Steps:
+def needs_unsigned_weights(model: ir.Model) -> bool:
+    """Whether it has convolutions. Many runtimes have ConvInteger for unsigned weights only."""
+    return any(node.op_type == "Conv" for node in model.graph.all_nodes())
+
+
+def fake_quantize_int8(array: Array, shared_axis: int | None, signed: bool) -> Array:
+    """The float values that the quantized array stands for. `_Int8Scheme` explains the arguments."""
+    scheme = _Int8Scheme(array, shared_axis, signed)
+    values: Array = (scheme.to_integers(array).astype(np.float32) - scheme.zero_point) * scheme.scale
+    return values
+
+
+class _Int8Scheme:
+    """The scales and zero points for one weight. Signed is symmetric, and unsigned is affine.
+
+    The values along `shared_axis` have one scale. With None, all values have.
+    """
+
+    def __init__(self, array: Array, shared_axis: int | None, signed: bool) -> None:
+        low = np.minimum(array.min(shared_axis, keepdims=True), 0)
+        high = np.maximum(array.max(shared_axis, keepdims=True), 0)
+        if signed:
+            high = np.maximum(-low, high)
+            low = -high
+            self.dtype = ir.DataType.INT8
+            self._least = -_LARGEST_SIGNED
+            self._greatest = _LARGEST_SIGNED
+        else:
+            self.dtype = ir.DataType.UINT8
+            self._least = 0
+            self._greatest = 255
+        scale = (high.astype(np.float64) - low) / (self._greatest - self._least)
+        scale[scale < np.finfo(np.float32).tiny] = 1
+        self.scale = scale.astype(np.float32)
+        # A weight that is not finite is refused by its scales.
+        with np.errstate(invalid="ignore"):
+            zero_point = np.zeros_like(scale) if signed else np.round(-low / scale)
+            self.zero_point = zero_point.astype(self.dtype.numpy())
+
+    def to_integers(self, array: Array) -> Array:
+        # In place, so that there is only one float copy of the weight.
+        scaled = array / self.scale
+        np.rint(scaled, out=scaled)
+        scaled += self.zero_point
+        integers: Array = scaled.clip(self._least, self._greatest, out=scaled).astype(self.dtype.numpy())
+        return integers
+
+
+class _DynamicQuantizer(WeightQuantizer):
     def __init__(self, model: ir.Model) -> None:
-        self.edit = Editor(model)
-        self._signed = not needs_unsigned(model)
+        super().__init__(model)
+        self._signed_products = not needs_unsigned_weights(model)
 
-    def replace(self, node: ir.Node) -> Sequence[ir.Value] | None:
-        if node.op_type in ("MatMul", "Gemm"):
-            return self.edit.product(self._multiply)
-        step = {"Conv": self._convolve, "Gather": self._look_up, "LSTM": self._recur}.get(node.op_type)
-        return step(node) if step else None
+    def quantize_node(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        match node.op_type:
+            case "MatMul" | "Gemm":
+                return self.quantize_product(node)
+            case "Conv":
+                return self._quantize_convolution(node)
+            case "Gather":
+                return self._quantize_embedding(node)
+            case "LSTM":
+                return self._quantize_lstm(node)
+        return None
 
-    def _multiply(self, given: ir.Value, weight: Weight) -> ir.Value:
-        return self._in_integers("MatMulInteger", given, self._stored(weight, 0, self._signed))
+    def multiply(self, node: ir.Node, activations: ir.Value, weight: Weight) -> ir.Value:
+        quantized = self._quantized_weight(weight, shared_axis=0, signed=self._signed_products)
+        return self._integer_operator("MatMulInteger", activations, quantized)
 
-    def _convolve(self, node: ir.Node) -> list[ir.Value] | None:
-        given, bias, edit = node.inputs[0], node.inputs[2] if len(node.inputs) > 2 else None, self.edit
-        if given is None or (value := weight_at(node, 1, (3, 4, 5))) is None:
+    def _quantize_convolution(self, node: ir.Node) -> list[ir.Value] | None:
+        editor = self.editor
+        activations = node.inputs[0]
+        kernel = weight_input(node, 1, ranks=(3, 4, 5))
+        if activations is None or kernel is None:
             return None
-        weight = Weight(value)
-        result = self._in_integers("ConvInteger", given, self._stored(weight, None, False), **node.attributes)
+        weight = Weight(kernel)
+        quantized = self._quantized_weight(weight, shared_axis=None, signed=False)
+        result = self._integer_operator("ConvInteger", activations, quantized, **node.attributes)
+        bias = optional_input(node, 2)
         if bias is not None:
-            channels = edit.number([1, -1] + [1] * (len(weight.shape) - 2), np.int64)
-            result = edit("Add", result, edit("Reshape", bias, channels))
+            spatial_axes = len(weight.shape) - 2
+            bias_shape = editor.literal([1, -1] + [1] * spatial_axes, np.int64)
+            result = editor.op("Add", result, editor.op("Reshape", bias, bias_shape))
         return [result]
 
-    def _look_up(self, node: ir.Node) -> list[ir.Value] | None:
-        if (table := weight_at(node, 0, (2,))) is None:
+    def _quantize_embedding(self, node: ir.Node) -> list[ir.Value] | None:
+        table = weight_input(node, 0, ranks=(2,))
+        if table is None:
             return None
-        values, scale, zero = self._stored(Weight(table), None, False)
-        rows = self.edit("Gather", values, node.inputs[1], **node.attributes)
-        return [self.edit("DequantizeLinear", rows, scale, zero)]
+        quantized = self._quantized_weight(Weight(table), shared_axis=None, signed=False)
+        rows = self.editor.op("Gather", quantized.integers, node.inputs[1], **node.attributes)
+        return [self.editor.op("DequantizeLinear", rows, quantized.scale, quantized.zero_point)]
 
-    def _recur(self, node: ir.Node) -> Sequence[ir.Value] | None:
-        first, second = (weight_at(node, position, (3,)) for position in (1, 2))
+    def _quantize_lstm(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        input_weight = weight_input(node, 1, ranks=(3,))
+        recurrent_weight = weight_input(node, 2, ranks=(3,))
         is_batch_first = node.attributes.get_int("layout", 0) != 0
-        if first is None or second is None or is_batch_first:
+        if input_weight is None or recurrent_weight is None or is_batch_first:
             return None
-        w, r = (self._stored(Weight(each, (0, 2, 1)), 1, True) for each in (first, second))
-        others = [*node.inputs[3:], *[None] * (8 - len(node.inputs))]
-        attributes = {name: each for name, each in node.attributes.items() if name != "layout"}
-        inputs = [node.inputs[0], w[0], r[0], *others, *w[1:], *r[1:]]
-        return self.edit.several(
-            "DynamicQuantizeLSTM", inputs, len(node.outputs), attributes, ONNXRUNTIME_DOMAIN
+        # The quantized operator takes each direction's matrix transposed.
+        for_input = self._quantized_weight(Weight(input_weight, (0, 2, 1)), shared_axis=1, signed=True)
+        for_state = self._quantized_weight(Weight(recurrent_weight, (0, 2, 1)), shared_axis=1, signed=True)
+        inputs = [node.inputs[0], for_input.integers, for_state.integers]
+        inputs += [optional_input(node, position) for position in _OTHER_LSTM_INPUTS]
+        inputs += [for_input.scale, for_input.zero_point, for_state.scale, for_state.zero_point]
+        attributes = {name: attribute for name, attribute in node.attributes.items() if name != "layout"}
+        lstm = self.editor.add_node(
+            "DynamicQuantizeLSTM", inputs, attributes, len(node.outputs), ONNXRUNTIME_DOMAIN
         )
+        return lstm.outputs
 
-    def _in_integers(
-        self, operator: str, given: ir.Value, weight: Sequence[ir.Value], **attributes: ir.Attr
+    def _integer_operator(
+        self, operator: str, activations: ir.Value, weight: _Quantized, **attributes: ir.Attr
     ) -> ir.Value:
-        """onnxruntime fuses just this pattern into one kernel."""
-        edit = self.edit
-        values, scale, zero = edit.once(
-            (edit.node.graph, given), lambda: edit.several("DynamicQuantizeLinear", [given], 3, {})
+        """Quantize the activations, apply the operator, and scale back.
+
+        onnxruntime fuses just this pattern into one kernel.
+        """
+        op = self.editor.op
+        operand = self._quantized_activations(activations)
+        sums = op(
+            operator, operand.integers, weight.integers, operand.zero_point, weight.zero_point, **attributes
         )
-        sums = edit(operator, values, weight[0], zero, weight[2], **attributes)
-        return edit("Mul", edit("Cast", sums, to=ir.DataType.FLOAT), edit("Mul", scale, weight[1]))
+        return op("Mul", op("Cast", sums, to=ir.DataType.FLOAT), op("Mul", operand.scale, weight.scale))
 
-    def _stored(self, weight: Weight, over: int | None, signed: bool) -> Sequence[ir.Value]:
-        """The integers, scales and zero points. Values along the axis `over` share a scale, or else all."""
-        return self.edit.once((weight.value, weight.axes, over), lambda: self._store(weight, over, signed))
+    def _quantized_activations(self, activations: ir.Value) -> _Quantized:
+        """They are quantized once for all their readers in one graph."""
 
-    def _store(self, weight: Weight, over: int | None, signed: bool) -> Sequence[ir.Value]:
-        grid = _Grid(weight.read(), over, signed)
-        weight.require_finite(grid.scale)
-        return (
-            self.edit.rounded(weight, grid.dtype, weight.shape, grid.round),
-            self.edit.constant(f"{weight.name}_scale", grid.scale.squeeze(over)),
-            self.edit.constant(f"{weight.name}_zero_point", grid.zero.squeeze(over)),
-        )
+        def add() -> _Quantized:
+            node = self.editor.add_node("DynamicQuantizeLinear", [activations], {}, num_outputs=3)
+            return _Quantized(*node.outputs)
 
+        return self.editor.shared((self.editor.graph, activations), add)
 
-class _Grid:
-    def __init__(self, array: Array, over: int | None, signed: bool) -> None:
-        low, high = (
-            np.minimum(array.min(over, keepdims=True), 0),
-            np.maximum(array.max(over, keepdims=True), 0),
-        )
-        if signed:
-            low, high = np.minimum(low, -high), np.maximum(-low, high)
-        self._ends = (-_LARGEST_SIGNED, _LARGEST_SIGNED) if signed else (0, 255)
-        step = (high.astype(np.float64) - low) / (self._ends[1] - self._ends[0])
-        step[step < np.finfo(np.float32).tiny] = 1
-        self.dtype = ir.DataType.INT8 if signed else ir.DataType.UINT8
-        self.scale = step.astype(np.float32)
-        with np.errstate(invalid="ignore"):
-            self.zero = (np.zeros_like(step) if signed else np.round(-low / step)).astype(self.dtype.numpy())
+    def _quantized_weight(self, weight: Weight, shared_axis: int | None, signed: bool) -> _Quantized:
+        """It is stored once for all the nodes that read it in the same way."""
 
-    def round(self, array: Array) -> Array:
-        steps = array / self.scale
-        np.rint(steps, out=steps)
-        steps += self.zero
-        rounded: Array = steps.clip(*self._ends, out=steps).astype(self.dtype.numpy())
-        return rounded
+        def add() -> _Quantized:
+            scheme = _Int8Scheme(weight.read(), shared_axis, signed)
+            weight.require_finite(scheme.scale)
+            return _Quantized(
+                self.add_quantized(weight, scheme.dtype, weight.shape, scheme.to_integers),
+                self.editor.constant(f"{weight.name}_scale", scheme.scale.squeeze(shared_axis)),
+                self.editor.constant(f"{weight.name}_zero_point", scheme.zero_point.squeeze(shared_axis)),
+            )
 
-
-def as_int8(array: Array, over: int | None, signed: bool) -> Array:
-    """The values that the integers would stand for."""
-    grid = _Grid(array, over, signed)
-    values: Array = (grid.round(array).astype(np.float32) - grid.zero) * grid.scale
-    return values
+        return self.editor.shared((weight.value, weight.axes, shared_axis), add)

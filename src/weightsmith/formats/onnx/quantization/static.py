@@ -1,155 +1,173 @@
-"""onnxruntime's quantizer, which writes `quantize: static`, and `dynamic` under `quantizer: onnxruntime`."""
+"""`quantize: static`: int8 weights and activations, written in QDQ form by onnxruntime's quantizer.
 
+Its `quantize_static` calibrates on every core and takes no ranges from outside. So we call its two parts
+ourselves: the calibrator, and then the quantizer.
+"""
+
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime import quantization
+from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import MinMaxCalibrater, TensorData
+from onnxruntime.quantization.quant_utils import load_model_with_shape_infer
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.options import OnnxOptions
-from weightsmith.formats.onnx.quantization.calibration import narrowed
-from weightsmith.formats.onnx.quantization.dynamic import needs_unsigned
-from weightsmith.formats.onnx.runtime import open_session
+from weightsmith.formats.onnx.quantization.calibration import clip_ranges
+from weightsmith.formats.onnx.runtime import Feed, open_session
 
-Feeds = Callable[[], Iterator[dict[str, Any]]]
+# Starts a new pass over the calibration data.
+CalibrationFeeds = Callable[[], Iterator[Feed]]
 
 # Before this opset, DequantizeLinear has no axis.
 _FIRST_PER_CHANNEL_OPSET = 13
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-_PASSING_ON = ("Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool")
-# The quantizer's own list has every sum and softmax too, where one attention mask stretches the range
-# until nothing is left.
-_STATIC_OPERATORS = [*_CONVOLUTIONS, "Gemm", "MatMul", "Gather", *_PASSING_ON]
+# Given a quantized input, these give a quantized output.
+_ACTIVATIONS_AND_POOLS = ("Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool")
+# The quantizer's own list has every sum and softmax too. There, one attention mask stretches the range until
+# all other values round to zero.
+_QUANTIZED_OPERATORS = (*_CONVOLUTIONS, "Gemm", "MatMul", "Gather", *_ACTIVATIONS_AND_POOLS)
+# The second round's histograms span only what the first has kept, so their bins are finer.
+_CLIPPING_ROUNDS = 2
 
 
-class _Reader:
-    """The quantizer's CalibrationDataReader."""
+class _CalibrationReader:
+    """Serves as onnxruntime's CalibrationDataReader, and counts the batches."""
 
-    def __init__(self, feeds: Iterator[dict[str, Any]]) -> None:
+    def __init__(self, feeds: Iterator[Feed]) -> None:
         self.batches = 0
         self._feeds = feeds
 
-    def get_next(self) -> dict[str, Any] | None:
+    def get_next(self) -> Feed | None:
+        """The next batch, or None after the last."""
         feed = next(self._feeds, None)
-        self.batches += feed is not None
+        if feed is not None:
+            self.batches += 1
         return feed
 
 
 def quantize_static(
-    model: ir.Model, spared: set[ir.Node], options: OnnxOptions, feeds: Feeds, threads: int, scratch: Path
+    model: ir.Model,
+    kept: set[ir.Node],
+    options: OnnxOptions,
+    feeds: CalibrationFeeds,
+    threads: int,
+    scratch: Path,
 ) -> tuple[ir.Model, Details]:
-    method, reader = options.calibration_method or "minmax", _Reader(feeds())
+    """Quantize all nodes but `kept`. Returns a new model, whose file is in `scratch`, and its details."""
+    method = options.calibration_method or "minmax"
+    activations = options.activations or "uint8"
     per_channel = model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
-    # On x86, onnxruntime runs a convolution in float if its signed input or output has two readers.
-    is_signed = options.activations == "int8"
-    if not is_signed:
-        spared = spared | {node for node in model.graph if node.op_type == "Add"} - _residual_sums(
-            model, spared
-        )
-    least_and_greatest = MinMaxCalibrater.compute_data
+    operators = list(_QUANTIZED_OPERATORS)
+    # Sums are quantized only with unsigned activations. On x86, onnxruntime runs a convolution in float if
+    # its signed input or output has two readers.
+    if activations == "uint8":
+        operators.append("Add")
+        sums = {node for node in model.graph if node.op_type == "Add"}
+        kept = kept | (sums - _residual_sums(model, kept))
 
-    def create_session(calibrater: Any) -> None:
-        # The calibrater would take every core, and the scales' last bits would follow their number.
-        calibrater.infer_session = open_session(calibrater.augmented_model_path, threads, optimize=False)
-
-    def compute_ranges(calibrater: Any) -> Any:
-        found = least_and_greatest(calibrater)
+    float_path = scratch / "float.onnx"
+    int8_path = scratch / "int8.onnx"
+    _forget_initializer_types(model)
+    files.save(model, float_path)
+    reader = _CalibrationReader(feeds())
+    try:
+        ranges = _measure_ranges(float_path, operators, reader, threads)
         if method != "minmax":
-            ranges = {name: (each.lowest.item(), each.highest.item()) for name, each in found.data.items()}
-            for name, ends in narrowed(ranges, method, scratch / "float.onnx", feeds(), threads).items():
-                low, high = (np.full_like(found[name].lowest, end) for end in ends)
-                found[name] = TensorData(lowest=low, highest=high)
-        return found
+            for _ in range(_CLIPPING_ROUNDS):
+                _clip_outliers(ranges, method, float_path, feeds(), threads)
+        _write_qdq(float_path, int8_path, ranges, operators, kept, activations, per_channel)
+    except (WeightsmithError, OSError):
+        raise
+    except Exception as error:
+        raise WeightsmithError(
+            f"quantize: onnxruntime's quantizer fails on this graph ({str(error)[:400] or repr(error)}). "
+            "Try `simplify: true`, or leave the layer in float32 with keep_dtype."
+        ) from error
 
-    with mock.patch.multiple(
-        MinMaxCalibrater, create_inference_session=create_session, compute_data=compute_ranges
-    ):
-        quantized = _run(
-            quantization.quantize_static,
-            model,
-            spared,
-            scratch,
-            calibration_data_reader=reader,
-            op_types_to_quantize=_STATIC_OPERATORS if is_signed else [*_STATIC_OPERATORS, "Add"],
-            activation_type=quantization.QuantType.QInt8 if is_signed else quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
-            reduce_range=True,
-            per_channel=per_channel,
-            extra_options={"MatMulConstBOnly": True},
-        )
+    quantized = files.load(int8_path)
+    quantized.graph.sort()
     return quantized, {
-        "activations": "int8" if is_signed else "uint8",
+        "activations": activations,
         "per_channel": per_channel,
         "calibration_method": method,
         "calibration_batches": reader.batches,
     }
 
 
-def quantize_dynamic(model: ir.Model, spared: set[ir.Node], scratch: Path) -> ir.Model:
-    # The quantizer stops at a weight that the graph computes, as under weight norm.
-    computed = {
-        node
-        for node in model.graph
-        if node.op_type == "Conv"
-        and not all(each is None or each.is_initializer() for each in node.inputs[1:])
-    }
-    unsigned = needs_unsigned(model)
-    return _run(
-        quantization.quantize_dynamic,
-        model,
-        spared | computed,
-        scratch,
-        weight_type=quantization.QuantType.QUInt8 if unsigned else quantization.QuantType.QInt8,
-        reduce_range=not unsigned,
-        per_channel=True,
-    )
-
-
-def _residual_sums(model: ir.Model, spared: set[ir.Node]) -> set[ir.Node]:
+def _residual_sums(model: ir.Model, kept: set[ir.Node]) -> set[ir.Node]:
     """The sums of quantized convolutions' results. In float, each would convert its operands and back."""
-    in_integers: set[ir.Node | None] = set()
+    quantized: set[ir.Node] = set()
     for node in model.graph:
-        follows = [value is not None and value.producer() in in_integers for value in node.inputs]
-        if node not in spared and (
+        if node in kept:
+            continue
+        is_input_quantized = [value is not None and value.producer() in quantized for value in node.inputs]
+        if (
             node.op_type in _CONVOLUTIONS
-            or (node.op_type in _PASSING_ON and follows[0])
-            or (node.op_type == "Add" and all(follows))
+            or (node.op_type in _ACTIVATIONS_AND_POOLS and is_input_quantized[0])
+            or (node.op_type == "Add" and all(is_input_quantized))
         ):
-            in_integers.add(node)
-    return {node for node in in_integers if node is not None and node.op_type == "Add"}
+            quantized.add(node)
+    return {node for node in quantized if node.op_type == "Add"}
 
 
-def _run(
-    quantizer: Callable[..., None], model: ir.Model, spared: set[ir.Node], scratch: Path, **settings: Any
-) -> ir.Model:
+def _forget_initializer_types(model: ir.Model) -> None:
+    """Older quantizers transpose a Gemm's weight, and then fail on the shape that is declared for it."""
     for value in model.graph.initializers.values():
-        # Older quantizers transpose a Gemm's weight, and then trip over the shape declared for it.
         if not value.is_graph_output():
-            value.shape = value.type = None
-    source, target = scratch / "float.onnx", scratch / "int8.onnx"
-    files.save(model, source)
-    try:
-        quantizer(
-            source,
-            target,
-            nodes_to_exclude=sorted(node.name or "" for node in spared),
-            use_external_data_format=files.data_file(source).exists(),
-            **settings,
+            value.shape = None
+            value.type = None
+
+
+def _measure_ranges(path: Path, operators: list[str], reader: _CalibrationReader, threads: int) -> Any:
+    """The least and greatest value of each activation, as onnxruntime's TensorsData."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        augmented_path = str(Path(folder, "augmented.onnx"))
+        calibrator = MinMaxCalibrater(
+            path, operators, augmented_path, use_external_data_format=files.data_file(path).exists()
         )
-    except (WeightsmithError, OSError):
-        raise
-    except Exception as error:
-        raise WeightsmithError(
-            f"quantize: onnxruntime's quantizer fails on this graph ({str(error)[:400] or repr(error)}). "
-            "Try `simplify: true`, or spare the layer with keep_dtype."
-        ) from error
-    quantized = files.load(target)
-    quantized.graph.sort()
-    return quantized
+        calibrator.augment_graph()
+        # Its own session would take every core, and the scales' last bits would depend on their number.
+        calibrator.infer_session = open_session(augmented_path, threads, optimize=False)
+        calibrator.collect_data(reader)
+        return calibrator.compute_data()
+
+
+def _clip_outliers(ranges: Any, method: str, path: Path, feeds: Iterator[Feed], threads: int) -> None:
+    """Narrow the ranges in onnxruntime's TensorsData by a calibration method."""
+    bounds = {name: (data.lowest.item(), data.highest.item()) for name, data in ranges.data.items()}
+    for name, (low, high) in clip_ranges(bounds, method, path, feeds, threads).items():
+        like = ranges[name].lowest
+        ranges[name] = TensorData(lowest=np.full_like(like, low), highest=np.full_like(like, high))
+
+
+def _write_qdq(
+    source: Path,
+    target: Path,
+    ranges: Any,
+    operators: list[str],
+    kept: set[ir.Node],
+    activations: str,
+    per_channel: bool,
+) -> None:
+    activation_type = QuantType.QInt8 if activations == "int8" else QuantType.QUInt8
+    quantizer = QDQQuantizer(
+        load_model_with_shape_infer(source),
+        per_channel=per_channel,
+        reduce_range=True,
+        weight_qType=QuantType.QInt8,
+        activation_qType=activation_type,
+        tensors_range=ranges,
+        nodes_to_quantize=[],
+        nodes_to_exclude=sorted(node.name or "" for node in kept),
+        op_types_to_quantize=operators,
+        extra_options={"MatMulConstBOnly": True},
+    )
+    quantizer.quantize_model()
+    quantizer.model.save_model_to_file(target, files.data_file(source).exists())

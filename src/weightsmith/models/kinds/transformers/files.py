@@ -30,10 +30,12 @@ OTHER_FILES = (
 
 
 def has_any(names: Iterable[str], patterns: Iterable[str]) -> bool:
+    """Whether any of the names matches any of the globs."""
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def read_config(file: Path, name: str = CONFIG) -> dict[str, Any]:
+    """The object in a JSON file. `name` is what messages call the file."""
     try:
         config = json.loads(file.read_bytes())
     except ValueError as error:
@@ -44,6 +46,7 @@ def read_config(file: Path, name: str = CONFIG) -> dict[str, Any]:
 
 
 def config_bytes(config: dict[str, Any]) -> bytes:
+    """The contents of a JSON file for this configuration."""
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
@@ -56,18 +59,24 @@ def main_dtype(weights: Weights) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def with_dtype(config: dict[str, Any], dtype: str, is_top: bool = True) -> dict[str, Any]:
-    """The loader casts the weights to what the configuration says, and each part of a model may say it."""
-    patched = {
-        key: with_dtype(value, dtype, is_top=False) if _is_part(key, value) else value
-        for key, value in config.items()
-    }
-    # Before version 4.56 the key was torch_dtype.
-    return patched | {
-        key: dtype for key in ("dtype", "torch_dtype") if key in config or (is_top and key == "dtype")
-    }
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The configuration with this dtype, since the loader casts the weights to what it says."""
+    return _replace_dtypes(config, dtype) | {"dtype": dtype}
 
 
-def _is_part(key: str, value: Any) -> bool:
-    is_named = key.endswith("_config") and key != "quantization_config"
-    return isinstance(value, dict) and (is_named or "model_type" in value)
+def _replace_dtypes(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Replace each dtype that is there. Each part of a model may have its own."""
+    replaced = dict(config)
+    for key, value in config.items():
+        # Before transformers 4.56 the key was torch_dtype.
+        if key in ("dtype", "torch_dtype"):
+            replaced[key] = dtype
+        elif _is_sub_config(key, value):
+            replaced[key] = _replace_dtypes(value, dtype)
+    return replaced
+
+
+def _is_sub_config(key: str, value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return "model_type" in value or (key.endswith("_config") and key != "quantization_config")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.errors import CheckError, WeightsmithError, suggestion
-from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
+from weightsmith.models.kinds.base import ModelKind, NoSignatureError, Opened, Recognized
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
 from weightsmith.schema.base import doc
@@ -22,13 +22,15 @@ if TYPE_CHECKING:
     from torch import nn
 
     from weightsmith.checkpoints.checkpoint import Checkpoint
-    from weightsmith.models.batches import Batches
-    from weightsmith.models.kinds.transformers.loading import Loader
-    from weightsmith.models.kinds.transformers.preprocessing import Encoded
+    from weightsmith.models.kinds.base import Batches
+    from weightsmith.models.kinds.transformers.loading import PretrainedLoader
+    from weightsmith.models.kinds.transformers.preprocessing import EncodedBatches
     from weightsmith.tensors.weights import Weights
 
 
 class TransformersOptions(KindOptions, frozen=True, kw_only=True):
+    """The keys of `kind: {name: transformers}`."""
+
     task: Annotated[str | None, doc("What the model is for. Default: what its architecture says.")] = None
     cache: Annotated[bool, doc("Whether a decoder takes and returns its keys and values.")] = True
     merged: Annotated[bool, doc("For seq2seq: one decoder for the first step and the later ones.")] = True
@@ -44,6 +46,8 @@ class TransformersOptions(KindOptions, frozen=True, kw_only=True):
 
 
 class TransformersKind(ModelKind[TransformersOptions]):
+    """A transformers model. Its native artifact is a folder that `from_pretrained` opens."""
+
     options_type = TransformersOptions
     libraries = ("transformers", "tokenizers")
     has_side_files = True
@@ -56,28 +60,30 @@ class TransformersKind(ModelKind[TransformersOptions]):
         config = files.read_config(folder / files.CONFIG)
         if "model_type" not in config or "pretrained_cfg" in config:
             return None
-        options, lines = {}, []
-        # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
-        if (
-            folder.name.startswith("checkpoint-")
-            and not _has_processor(folder)
-            and _has_processor(folder.parent)
-        ):
-            options["files"] = [folder.parent]
-        elif not _has_processor(folder):
-            lines.append(
-                "# It has no tokenizer or processor. Name a folder or URL with one under kind.files."
-            )
+        options = {}
+        lines = []
+        if not _has_processor(folder):
+            # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
+            if folder.name.startswith("checkpoint-") and _has_processor(folder.parent):
+                options["files"] = [folder.parent]
+            else:
+                lines.append(
+                    "# It has no tokenizer or processor. Name a folder or URL with one under kind.files."
+                )
         if "auto_map" in config:
             lines.append("# It comes with Python files. To run them, set kind.trust_remote_code.")
         return Recognized(options, lines=tuple(lines))
 
     def file_patterns(self) -> tuple[str, ...]:
-        code = ("*.py",) if self.options.trust_remote_code else ()
-        return (files.CONFIG, *files.TOKENIZER_FILES, *files.PROCESSOR_FILES, *files.OTHER_FILES, *code)
+        patterns = (files.CONFIG, *files.TOKENIZER_FILES, *files.PROCESSOR_FILES, *files.OTHER_FILES)
+        if self.options.trust_remote_code:
+            return (*patterns, "*.py")
+        return patterns
 
     def facts(self) -> dict[str, Any]:
-        return {"source.fold": True} if self._is_dequantized else {}
+        if self._is_dequantized:
+            return {"source.fold": True}
+        return {}
 
     def config(self) -> dict[str, Any]:
         """The model's config.json, as it holds for the weights that the recipe's source gives."""
@@ -86,23 +92,34 @@ class TransformersKind(ModelKind[TransformersOptions]):
                 f"kind transformers needs a {files.CONFIG}, and the checkpoint has none beside it. "
                 "Name a folder or URL that has it: `kind: {name: transformers, files: FOLDER}`."
             )
-        outdated = {"transformers_weights", *(["quantization_config"] if self._is_dequantized else ())}
         config = files.read_config(self.source.files[files.CONFIG])
-        if (count := self.options.config.get("num_labels")) and count != len(config.get("id2label") or ()):
+        overrides = self.options.config
+        outdated = {"transformers_weights"}
+        if self._is_dequantized:
+            outdated.add("quantization_config")
+        label_count = overrides.get("num_labels")
+        if label_count and label_count != len(config.get("id2label") or ()):
             outdated |= {"id2label", "label2id"}
-        elif "id2label" in self.options.config:
+        elif "id2label" in overrides:
             outdated |= {"num_labels", "label2id"}
-        return {key: value for key, value in config.items() if key not in outdated} | self.options.config
+        return {key: value for key, value in config.items() if key not in outdated} | overrides
 
     def load(self, weights: Weights) -> Opened:
         return self._loader.load(weights)
 
     def signature(self, module: nn.Module) -> GraphSpec | dict[str, GraphSpec]:
-        from weightsmith.models.kinds.transformers.signatures import signature, trying
+        from weightsmith.models.kinds.transformers.signatures import signature
 
         task = self._loader.task_of(module)
-        with trying(module, task):
+        try:
             return signature(module, task, self._encoded(module), self.options.cache, self.options.merged)
+        except (WeightsmithError, MemoryError):
+            raise
+        except Exception as error:
+            raise NoSignatureError(
+                f"{type(module).__name__} can't be run as other models for {task} are "
+                f"({type(error).__name__}: {str(error)[:200]}). Write `inputs` and `outputs` in the recipe."
+            ) from error
 
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
         from weightsmith.models.kinds.transformers.generation import callee
@@ -118,12 +135,17 @@ class TransformersKind(ModelKind[TransformersOptions]):
         names = getattr(module.config, "id2label", None) or {}
         return {str(name): int(index) for index, name in names.items()}
 
+    def may_tie_embeddings(self) -> bool:
+        return self.config().get("tie_word_embeddings") is not False
+
     def write_side_files(self, folder: Path) -> None:
         super().write_side_files(folder)
         (folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))
         # Outside Python, only this form of a tokenizer is read.
-        if "tokenizer.json" not in self.source.files and (text := self._loader.tokenizer_json()):
-            (folder / "tokenizer.json").write_bytes(text.encode())
+        if "tokenizer.json" not in self.source.files:
+            text = self._loader.tokenizer_json()
+            if text:
+                (folder / "tokenizer.json").write_bytes(text.encode())
         if file := self.source.files.get(files.TOKENIZER_CONFIG):
             settings = files.read_config(file, files.TOKENIZER_CONFIG)
             # Optimum needs transformers 4, which knows this class only by the name that both versions take.
@@ -132,25 +154,24 @@ class TransformersKind(ModelKind[TransformersOptions]):
                 (folder / files.TOKENIZER_CONFIG).write_bytes(files.config_bytes(settings))
 
     def native_weights(self, weights: Weights) -> Weights:
-        # The loader ties them again, by the configuration.
+        """The weights without the tensors that are tied to the embeddings: the loader ties them again."""
         if self.config().get("tie_word_embeddings") is False:
             return weights
-        heads = [
-            name
-            for names in weights.names_by_tensor().values()
-            for name in names[1:]
-            if "embed" in names[0] or names[0].endswith(("shared.weight", "wte.weight"))
-        ]
-        return weights.with_tensors({name: tensor for name, tensor in weights.items() if name not in heads})
+        tied = set()
+        for first, *others in weights.names_by_tensor().values():
+            if "embed" in first or first.endswith(("shared.weight", "wte.weight")):
+                tied.update(others)
+        return weights.with_tensors({name: tensor for name, tensor in weights.items() if name not in tied})
 
     def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
 
-        config, dtype = self.config(), files.main_dtype(weights)
+        config = self.config()
+        if dtype := files.main_dtype(weights):
+            config = files.with_dtype(config, dtype)
+        # The files as they are, without the changes that `write_side_files` makes for other runtimes.
         super().write_side_files(path)
-        (path / files.CONFIG).write_bytes(
-            files.config_bytes(files.with_dtype(config, dtype) if dtype else config)
-        )
+        (path / files.CONFIG).write_bytes(files.config_bytes(config))
         write_safetensors(path / "model.safetensors", weights, {"format": "pt"}, threads)
 
     def read_native(self, path: Path) -> Weights:
@@ -161,9 +182,10 @@ class TransformersKind(ModelKind[TransformersOptions]):
 
     def reopen(self, path: Path) -> Opened:
         for name, file in self.source.files.items():
-            if name != files.CONFIG and not (
-                (path / name).is_file() and filecmp.cmp(file, path / name, False)
-            ):
+            if name == files.CONFIG:
+                continue
+            copy = path / name
+            if not copy.is_file() or not filecmp.cmp(file, copy, shallow=False):
                 raise CheckError(f"its {name} is not the source's")
         return self._loader.reopen(path, files.main_dtype(self.read_native(path)))
 
@@ -172,15 +194,17 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return isinstance(self.spec.source, Source) and "scales" in self.spec.source.fold
 
     @cached_property
-    def _loader(self) -> Loader:
+    def _loader(self) -> PretrainedLoader:
         self.require_libraries()
-        from weightsmith.models.kinds.transformers.loading import Loader
+        from weightsmith.models.kinds.transformers.loading import PretrainedLoader
 
         (self.folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))
-        task = self.options.task and ALIASES.get(self.options.task, self.options.task)
-        return Loader(self.folder, task, self.options.trust_remote_code)
+        task = self.options.task
+        if task in ALIASES:
+            task = ALIASES[task]
+        return PretrainedLoader(self.folder, task, self.options.trust_remote_code)
 
-    def _encoded(self, module: nn.Module) -> Encoded:
+    def _encoded(self, module: nn.Module) -> EncodedBatches:
         from weightsmith.models.kinds.transformers.preprocessing import encoded_samples
 
         return encoded_samples(module, self._loader, self.spec.samples, self.source.root)

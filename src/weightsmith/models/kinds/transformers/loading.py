@@ -1,7 +1,7 @@
 """Having the library make the model from its configuration, and telling which tensors didn't fit."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -9,48 +9,60 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.models.kinds.base import NoSignatureError, Opened
-from weightsmith.models.kinds.transformers import files
+from weightsmith.models.kinds.transformers import files, internals
 from weightsmith.models.kinds.transformers.tasks import TASKS
 from weightsmith.models.torch_interop import to_state_dict
 from weightsmith.tensors.weights import Weights
 
-# Parts of pretraining that published checkpoints keep or lack at will. No task's outputs read them.
-_LEFTOVERS = ("pooler.", "cls.seq_relationship.", "num_batches_tracked", "masked_spec_embed")
+# Parts of pretraining that published checkpoints may or may not contain. No task's outputs read them.
+_LEFTOVERS = ("cls.seq_relationship.", "num_batches_tracked", "masked_spec_embed")
+# Another such part, but one that a classifier's head does read.
+_POOLER = "pooler."
 _BY_HAND = "Set kind.task, or write `model: {_target_: ...}` and `inputs` in the recipe."
+# The same module without its types, which are incomplete.
 library: Any = transformers
 
 
-class Loader:
+class PretrainedLoader:
+    """Makes the model, its tokenizer and its processors from a folder that has all files but the weights."""
+
     def __init__(self, folder: Path, task: str | None, trust_remote_code: bool) -> None:
-        self._folder, self._task, self._trusts = folder, task, trust_remote_code
-        self._names = os.listdir(folder)
+        self._folder = folder
+        self._task = task
+        self._trust_remote_code = trust_remote_code
+        self._file_names = os.listdir(folder)
         library.utils.logging.disable_progress_bar()
 
     def load(self, weights: Weights) -> Opened:
+        """A float32 model with these weights."""
         config = self._config(self._folder)
         if getattr(config, "quantization_config", None):
             raise WeightsmithError(
                 "the model's weights are quantized. Add `source.fold: [scales]` to get their plain values."
             )
-        kind = self._model_class(config)
-        with self._explaining(f"making {kind.__name__}"):
-            return self._open(
-                kind, None, config=config, state_dict=to_state_dict(weights), dtype=torch.float32
+        model_class = self._model_class(config, self._folder)
+        with self._library_errors(f"making {model_class.__name__}"):
+            state = to_state_dict(weights)
+            return self._from_pretrained(
+                model_class, None, config=config, state_dict=state, dtype=torch.float32
             )
 
     def reopen(self, path: Path, dtype: str | None) -> Opened:
-        opened = self._open(self._model_class(self._config(path), path), path)
-        found = sorted({str(each.dtype).removeprefix("torch.") for each in opened.module.parameters()})
-        if dtype and dtype not in found:
-            raise CheckError(f"its weights are {dtype}, and transformers loads them as {listing(found)}")
+        """Open a native artifact as its user would, check that it has `dtype`, and cast it to float32."""
+        opened = self._from_pretrained(self._model_class(self._config(path), path), path)
+        dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in opened.module.parameters()}
+        if dtype and dtype not in dtypes:
+            raise CheckError(
+                f"its weights are {dtype}, and transformers loads them as {listing(sorted(dtypes))}"
+            )
         opened.module.float()
         return opened
 
     def task_of(self, module: torch.nn.Module) -> str:
+        """The recipe's task, or else the one that the model's class is for."""
         name = type(module).__name__
         if task := self._task or self._task_of_class(name, getattr(module, "config", None)):
             return task
@@ -61,15 +73,20 @@ class Loader:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The model's tokenizer, or None if its files are not there."""
         return self._new_tokenizer()
 
     def tokenizer_json(self) -> str | None:
+        """The text of a tokenizer.json, or None unless the tokenizer is one of the `tokenizers` library."""
         # A new one, since a tokenizer remembers how it was last told to truncate.
         backend = getattr(self._new_tokenizer(), "backend_tokenizer", None)
-        return backend and str(backend.to_str(pretty=True))
+        if backend is None:
+            return None
+        return str(backend.to_str(pretty=True))
 
     @cached_property
     def image_processor(self) -> Any:
+        """The model's image processor, or None if its files are not there."""
         # From its module, since the package offers it only where torchvision is installed.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -77,121 +94,126 @@ class Loader:
 
     @cached_property
     def feature_extractor(self) -> Any:
+        """The model's feature extractor for sound, or None if its files are not there."""
         return self._processor(library.AutoFeatureExtractor)
 
     def _new_tokenizer(self) -> Any:
         # Without its files, the library would make up a tokenizer that knows no word.
-        if not files.has_any(self._names, files.TOKENIZER_FILES):
+        if not files.has_any(self._file_names, files.TOKENIZER_FILES):
             return None
-        with self._explaining("reading the tokenizer"):
-            return library.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=self._trusts)
+        with self._library_errors("reading the tokenizer"):
+            return library.AutoTokenizer.from_pretrained(
+                self._folder, trust_remote_code=self._trust_remote_code
+            )
 
-    def _processor(self, kind: Any) -> Any:
-        if not files.has_any(self._names, files.PROCESSOR_FILES):
+    def _processor(self, auto_class: Any) -> Any:
+        if not files.has_any(self._file_names, files.PROCESSOR_FILES):
             return None
-        with self._explaining("reading the processor"):
-            return kind.from_pretrained(self._folder, trust_remote_code=self._trusts)
+        with self._library_errors("reading the processor"):
+            return auto_class.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
 
     def _config(self, folder: Path) -> Any:
         written = files.read_config(folder / files.CONFIG)
         model_type = written.get("model_type")
-        if "auto_map" in written and not self._trusts and model_type not in library.CONFIG_MAPPING:
-            raise WeightsmithError(
-                f"the architecture '{model_type}' is defined by Python files that come with the model. Read "
-                "them, and if you trust them write `kind: {name: transformers, trust_remote_code: true}`."
-            )
-        if "auto_map" not in written and model_type not in library.CONFIG_MAPPING:
-            raise WeightsmithError(
-                f"transformers {library.__version__} has no architecture '{model_type}'. Upgrade it, or "
-                "leave out `kind` and write `model: {_target_: ...}` and `inputs` in the recipe."
-            )
-        with self._explaining(f"reading {files.CONFIG}"):
-            return library.AutoConfig.from_pretrained(folder, trust_remote_code=self._trusts)
+        if model_type not in library.CONFIG_MAPPING:
+            if "auto_map" not in written:
+                raise WeightsmithError(
+                    f"transformers {library.__version__} has no architecture '{model_type}'. Upgrade it, or "
+                    "leave out `kind` and write `model: {_target_: ...}` and `inputs` in the recipe."
+                )
+            if not self._trust_remote_code:
+                raise WeightsmithError(
+                    f"the architecture '{model_type}' is defined by Python files that come with the model. "
+                    "Read them, and if you trust them write "
+                    "`kind: {name: transformers, trust_remote_code: true}`."
+                )
+        with self._library_errors(f"reading {files.CONFIG}"):
+            return library.AutoConfig.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
 
-    def _own_classes(self, config: Any) -> dict[str, str]:
-        """The model's own code for each Auto class, as `module.Class`, if it may be run."""
-        return dict(getattr(config, "auto_map", None) or {}) if self._trusts else {}
+    def _model_class(self, config: Any, folder: Path) -> Any:
+        """The class that the model was saved from, unless the recipe asks for another task."""
+        saved_name = config.architectures[0] if config.architectures else None
+        if saved_name and self._task in (None, self._task_of_class(saved_name, config)):
+            return self._class_by_name(saved_name, config, folder)
+        return self._class_for_task(self._task or "feature-extraction", config, folder)
 
-    def _model_class(self, config: Any, folder: Path | None = None) -> Any:
-        saved, own = (config.architectures or [None])[0], self._own_classes(config)
-        saved_task = saved and self._task_of_class(saved, config)
-        if saved and self._task in (None, saved_task):
-            references = [each for each in own.values() if str(each).endswith(f".{saved}")]
-            if references:
-                return self._own_class(references[0], folder)
-            with self._explaining(f"importing {saved}"):
-                found = getattr(library, saved, None)
-            if isinstance(found, type) and issubclass(found, library.PreTrainedModel):
-                return found
+    def _class_by_name(self, name: str, config: Any, folder: Path) -> Any:
+        for reference in self._remote_classes(config).values():
+            if str(reference).endswith(f".{name}"):
+                return self._import_remote_class(reference, folder)
+        with self._library_errors(f"importing {name}"):
+            model_class = getattr(library, name, None)
+        if not (isinstance(model_class, type) and issubclass(model_class, library.PreTrainedModel)):
             raise WeightsmithError(
-                f"transformers has no class {saved}, which {files.CONFIG} names. {_BY_HAND}"
+                f"transformers has no class {name}, which {files.CONFIG} names. {_BY_HAND}"
             )
-        task = self._task or "feature-extraction"
-        for auto, table in TASKS[task].classes.items():
-            if auto in own:
-                return self._own_class(own[auto], folder)
-            if names := _architectures(table, config.model_type):
+        return model_class
+
+    def _class_for_task(self, task: str, config: Any, folder: Path) -> Any:
+        remote = self._remote_classes(config)
+        for auto_class, table in TASKS[task].classes.items():
+            if auto_class in remote:
+                return self._import_remote_class(remote[auto_class], folder)
+            if names := _classes_by_model_type(table).get(config.model_type):
                 return getattr(library, names[0])
         raise WeightsmithError(
             f"kind.task: transformers has no '{config.model_type}' model for {task}. "
             "Leave task out, or write `model: {_target_: ...}` and `inputs` in the recipe."
         )
 
-    def _own_class(self, reference: str, folder: Path | None) -> Any:
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-        with self._explaining(f"importing {reference}"):
-            return get_class_from_dynamic_module(reference, folder or self._folder)
-
     def _task_of_class(self, name: str, config: Any) -> str | None:
-        own = self._own_classes(config)
-        for key, task in TASKS.items():
-            for auto, table in task.classes.items():
-                if own.get(auto, "").endswith(f".{name}") or name in _architectures(table):
-                    return key
+        remote = self._remote_classes(config)
+        for task_name, task in TASKS.items():
+            for auto_class, table in task.classes.items():
+                is_remote = remote.get(auto_class, "").endswith(f".{name}")
+                if is_remote or any(name in names for names in _classes_by_model_type(table).values()):
+                    return task_name
         return None
 
-    def _open(self, kind: Any, path: Path | None, **arguments: Any) -> Opened:
+    def _remote_classes(self, config: Any) -> dict[str, str]:
+        """The model's own code for each Auto class, as `module.Class`, if it may be run."""
+        if not self._trust_remote_code:
+            return {}
+        return dict(getattr(config, "auto_map", None) or {})
+
+    def _import_remote_class(self, reference: str, folder: Path) -> Any:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        with self._library_errors(f"importing {reference}"):
+            return get_class_from_dynamic_module(reference, folder)
+
+    def _from_pretrained(self, model_class: Any, path: Path | None, **arguments: Any) -> Opened:
         # The plain attention is the one that every exporter can follow.
-        module, report = kind.from_pretrained(
+        module, report = model_class.from_pretrained(
             path,
             attn_implementation="eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **arguments,
         )
-        if misshapen := sorted(report["mismatched_keys"]):
-            shapes = (
-                f"{n} is {list(a)} in the checkpoint and {list(b)} in the model" for n, a, b in misshapen
-            )
-            raise WeightsmithError(
-                f"the weights don't fit the model: {listing(shapes, 3)}. Check its {files.CONFIG}, "
-                "whose values kind.config can replace."
-            )
-        module.config.return_dict, module.config.use_cache = True, False
-        if getattr(module, "_can_set_experts_implementation", bool)():
+        _refuse_shape_mismatches(report["mismatched_keys"])
+        module.config.return_dict = True
+        module.config.use_cache = False
+        if internals.has_switchable_experts(module):
             module.register_forward_pre_hook(_choose_experts)
-        missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
-        saved = self._config(self._folder).architectures if self._task else None
-        if saved and kind.__name__ not in saved:
+        unexpected = sorted(report["unexpected_keys"])
+        if self._is_for_another_task(model_class):
             # The head of the task that it was trained for is left out on purpose.
-            prefix = f"{module.base_model_prefix}."
-            parts = {name for name, _ in module.base_model.named_children()}
-            unexpected = [n for n in unexpected if n.removeprefix(prefix).partition(".")[0] in parts]
-        # A classifier does read the pooler, so it may be missing only from a model without a head.
-        spare = _LEFTOVERS if module.base_model is module else _LEFTOVERS[1:]
-        for name in (name for name in missing if any(part in name for part in spare)):
-            # If an output reads it after all, the check sees that.
-            if (tensor := module.state_dict()[name]).is_floating_point():
-                tensor.fill_(torch.nan)
-        return Opened(
-            module,
-            [name for name in missing if not any(part in name for part in spare)],
-            [name for name in unexpected if not any(part in name for part in _LEFTOVERS)],
-        )
+            unexpected = _in_base_model(module, unexpected)
+        unexpected = [name for name in unexpected if not _is_part_of(name, (*_LEFTOVERS, _POOLER))]
+        missing = _poison_missing_leftovers(module, sorted(report["missing_keys"]))
+        return Opened(module, missing, unexpected)
+
+    def _is_for_another_task(self, model_class: Any) -> bool:
+        """Whether the recipe's task has chosen another class than the one that the model was saved from."""
+        if not self._task:
+            return False
+        saved_names = self._config(self._folder).architectures
+        return bool(saved_names) and model_class.__name__ not in saved_names
 
     @contextmanager
-    def _explaining(self, doing: str) -> Iterator[None]:
+    def _library_errors(self, doing: str) -> Iterator[None]:
+        """Turn the library's exceptions into a message, without the path of the temporary folder."""
         try:
             yield
         except (WeightsmithError, MemoryError):
@@ -203,13 +225,59 @@ class Loader:
             ) from error
 
 
+def _classes_by_model_type(table: str) -> dict[str, tuple[str, ...]]:
+    classes = {}
+    for model_type, entry in internals.architecture_table(table).items():
+        classes[model_type] = (entry,) if isinstance(entry, str) else entry
+    return classes
+
+
+def _refuse_shape_mismatches(mismatched: Iterable[tuple[str, torch.Size, torch.Size]]) -> None:
+    phrases = [
+        f"{name} is {list(saved)} in the checkpoint and {list(expected)} in the model"
+        for name, saved, expected in sorted(mismatched)
+    ]
+    if phrases:
+        raise WeightsmithError(
+            f"the weights don't fit the model: {listing(phrases, 3)}. Check its {files.CONFIG}, "
+            "whose values kind.config can replace."
+        )
+
+
+def _in_base_model(module: Any, names: list[str]) -> list[str]:
+    """The names that belong to the model's body, and not to a head."""
+    prefix = f"{module.base_model_prefix}."
+    parts = {name for name, _ in module.base_model.named_children()}
+    return [name for name in names if name.removeprefix(prefix).partition(".")[0] in parts]
+
+
+def _poison_missing_leftovers(module: Any, missing: list[str]) -> list[str]:
+    """Set the missing tensors that no output should read to NaN, and return the other missing names.
+
+    If an output reads one after all, the check sees that.
+    """
+    has_head = module.base_model is not module
+    optional = _LEFTOVERS if has_head else (*_LEFTOVERS, _POOLER)
+    needed = []
+    for name in missing:
+        if not _is_part_of(name, optional):
+            needed.append(name)
+            continue
+        tensor = module.state_dict()[name]
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+    return needed
+
+
+def _is_part_of(name: str, parts: Iterable[str]) -> bool:
+    return any(part in name for part in parts)
+
+
 def _choose_experts(module: Any, arguments: Any) -> None:
-    """A loop over the experts that tokens chose can't be traced. A gather can, but takes far more memory."""
+    """A hook that runs a mixture's experts batched while the model is exported, and in a loop otherwise.
+
+    The loop over the experts that tokens chose can't be traced. The batched way takes far more memory.
+    """
     is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined, no-untyped-call]
-    module.config._experts_implementation = "batched_mm" if is_traced else "eager"
-
-
-def _architectures(table: str, model_type: str | None = None) -> list[str]:
-    by_type = getattr(modeling_auto, f"{table}_MAPPING_NAMES", {})
-    entries = by_type.values() if model_type is None else [by_type.get(model_type, ())]
-    return [name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)]
+    implementation = "batched_mm" if is_traced else "eager"
+    internals.set_experts_implementation(module, implementation)

@@ -1,172 +1,207 @@
 """Each task's inputs and outputs, under the names that Optimum and transformers.js expect."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
 
-from weightsmith.errors import WeightsmithError
 from weightsmith.models.inputs import Tensors, shape_at
 from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.models.kinds.transformers import generation
-from weightsmith.models.kinds.transformers.decoder_inputs import PAST, Translations
-from weightsmith.models.kinds.transformers.preprocessing import BATCH, BATCH_SIZES, SEQUENCE, Encoded, Texts
+from weightsmith.models.kinds.transformers.decoder_inputs import PAST, Seq2SeqBatches
+from weightsmith.models.kinds.transformers.preprocessing import (
+    BATCH,
+    BATCH_SIZES,
+    SEQUENCE,
+    EncodedBatches,
+    TextBatches,
+)
 from weightsmith.models.kinds.transformers.tasks import TASKS, Task
 from weightsmith.models.outputs import flatten
 from weightsmith.schema.dims import DimSpec, example_sizes
 from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import GraphSpec, Input, Output
 
-_PAST_LENGTH, _TOTAL_LENGTH = "past_sequence_length", "total_sequence_length"
-_ENCODER_LENGTH, _CACHED_LENGTH = "encoder_sequence_length", "past_encoder_sequence_length"
+# The names of axes.
+_PAST_LENGTH = "past_sequence_length"
+_TOTAL_LENGTH = "total_sequence_length"
+_DECODER_LENGTH = "decoder_sequence_length"
+_PAST_DECODER_LENGTH = "past_decoder_sequence_length"
+_ENCODER_LENGTH = "encoder_sequence_length"
+_PAST_ENCODER_LENGTH = "past_encoder_sequence_length"
+
 _LOGITS = {"logits": Output(at="logits", class_axis=-1)}
 
 
 def signature(
-    model: Any, task: str, encoded: Encoded, cache: bool, merged: bool
+    model: Any, task: str, encoded: EncodedBatches, cache: bool, merged: bool
 ) -> GraphSpec | dict[str, GraphSpec]:
-    """The model is run once, so that sizes such as its cache's need no knowledge of its architecture."""
+    """The model's graph for this task, or for seq2seq its graphs.
+
+    The model is run once, so that sizes such as its cache's need no knowledge of its architecture.
+    """
     if TASKS[task].generates and model.config.is_encoder_decoder:
         return _seq2seq(model, encoded, cache, merged)
-    if TASKS[task].generates and model.can_generate() and isinstance(encoded, Texts):
-        if cache and not generation.has_plain_cache(model):
-            raise NoSignatureError(
-                f"{type(model).__name__} keeps other state than keys and values between its steps. "
-                "Write `kind: {name: transformers, cache: false}` for a graph that takes the whole text."
-            )
+    if TASKS[task].generates and model.can_generate() and isinstance(encoded, TextBatches):
         return _decoder(model, encoded, cache)
-    return _one_call(model, TASKS[task], encoded)
+    return _single_call(model, TASKS[task], encoded)
 
 
-@contextmanager
-def trying(model: Any, task: str) -> Iterator[None]:
-    try:
-        yield
-    except (WeightsmithError, MemoryError):
-        raise
-    except Exception as error:
-        raise NoSignatureError(
-            f"{type(model).__name__} can't be run as other models for {task} are "
-            f"({type(error).__name__}: {str(error)[:200]}). Write `inputs` and `outputs` in the recipe."
-        ) from error
-
-
-def _example(encoded: Encoded, rows: int = 1) -> Tensors:
-    sizes = example_sizes(encoded.dims()) | {BATCH: rows}
-    shapes = {name: shape_at(each, sizes) for name, each in encoded.inputs().items()}
-    made = encoded.make([row % encoded.count for row in range(rows)], shapes)
-    return {name: made[name] for name in shapes}
-
-
-def _one_call(model: Any, task: Task, encoded: Encoded) -> GraphSpec:
-    inputs, result = encoded.inputs(), model(**_example(encoded))
+def _single_call(model: Any, task: Task, encoded: EncodedBatches) -> GraphSpec:
+    """The graph of a model that gives its answer in one forward pass."""
+    result = model(**_example(encoded))
     if absent := [name for name in task.outputs if name not in result]:
         raise ValueError(f"it returns no {absent[0]}")
-    if isinstance(encoded, Texts) and getattr(model.config.get_text_config(), "pad_token_id", None) is None:
-        try:
-            model(**_example(encoded, rows=2))
-        except ValueError:
-            # A decoder that classifies finds its last token by the padding, or else takes one text.
-            inputs = {name: replace(each, shape=(1, *each.axes[1:])) for name, each in inputs.items()}
+    inputs = encoded.inputs()
+    if not _takes_batches(model, encoded):
+        inputs = {name: replace(spec, shape=(1, *spec.axes[1:])) for name, spec in inputs.items()}
     outputs = {name: Output(at=name) for name in task.outputs}
     outputs[task.outputs[0]] = Output(at=task.outputs[0], class_axis=task.class_axis)
     return GraphSpec(inputs, None, encoded.dims(), outputs)
 
 
-def _decoder(model: Any, texts: Texts, cache: bool) -> GraphSpec:
-    inputs, parameters = texts.inputs(), inspect.signature(model.forward).parameters
+def _takes_batches(model: Any, encoded: EncodedBatches) -> bool:
+    """A decoder that classifies finds its last token by the padding, so without one it takes one text."""
+    if not isinstance(encoded, TextBatches):
+        return True
+    if getattr(model.config.get_text_config(), "pad_token_id", None) is not None:
+        return True
+    try:
+        model(**_example(encoded, batch_size=2))
+    except ValueError:
+        return False
+    return True
+
+
+def _decoder(model: Any, texts: TextBatches, cache: bool) -> GraphSpec:
+    """The graph of one step of a decoder-only model."""
+    inputs = texts.inputs()
+    if cache:
+        inputs["attention_mask"] = _token_input(_TOTAL_LENGTH)
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        inputs["position_ids"] = _token_input(SEQUENCE)
     if not cache:
-        inputs |= {"position_ids": _ids(SEQUENCE)} if "position_ids" in parameters else {}
+        # This raises for a model that can't be called so.
         generation.decode(model, **_example(texts))
         return GraphSpec(inputs, generation.DECODE, texts.dims(), _LOGITS)
-    present = generation.decode(model, **_example(texts), past_key_values=[])["present"]
-    inputs["attention_mask"] = _ids(_TOTAL_LENGTH)
-    inputs |= {"position_ids": _ids(SEQUENCE)} if "position_ids" in parameters else {}
-    inputs[PAST] = _past(present, lambda place: _PAST_LENGTH)
+    present = generation.plain_cache(model, _example(texts))
+    if present is None:
+        raise NoSignatureError(
+            f"{type(model).__name__} keeps other state than keys and values between its steps. "
+            "Write `kind: {name: transformers, cache: false}` for a graph that takes the whole text."
+        )
+    inputs[PAST] = Input(list_=tuple(_layer_input(layer, _PAST_LENGTH) for layer in present))
     dims = _step_sizes(SEQUENCE, _PAST_LENGTH, min(7, texts.longest // 3), texts.longest)
     dims[_TOTAL_LENGTH] = f"{_PAST_LENGTH} + {SEQUENCE}"
-    return GraphSpec(inputs, generation.DECODE, dims, _LOGITS | _present(present, lambda place: True))
+    return GraphSpec(inputs, generation.DECODE, dims, _LOGITS | _cache_outputs(present))
 
 
-def _seq2seq(model: Any, encoded: Encoded, cache: bool, merged: bool) -> dict[str, GraphSpec]:
-    """The decoders come first, since the first graph gives the classes."""
-    _, length, width = Translations(lambda: model, encoded).shapes([0])["encoder_hidden_states"]
-    varies = len(encoded.dims()) > 1
-    encoder_axis = _ENCODER_LENGTH if varies else length
-    lengths = (
-        encoded.dims()[SEQUENCE] if isinstance(encoded, Texts) else (length, length // 2 + 1, length + 3)
-    )
-    assert isinstance(lengths, tuple)
+def _seq2seq(model: Any, encoded: EncodedBatches, cache: bool, merged: bool) -> dict[str, GraphSpec]:
+    """A seq2seq model's graphs. The decoders come first, since the first graph gives the classes."""
+    batches = Seq2SeqBatches(lambda: model, encoded)
+    _, length, width = batches.shapes([0])["encoder_hidden_states"]
+    # With no dynamic axis but the batch, the encoder always gives the same number of states.
+    length_varies = len(encoded.dims()) > 1
+    encoder_axis = _ENCODER_LENGTH if length_varies else length
     inputs = {
-        "input_ids": _ids("decoder_sequence_length"),
+        "input_ids": _token_input(_DECODER_LENGTH),
         "encoder_hidden_states": Input((BATCH, encoder_axis, width), data=FROM_KIND),
     }
-    inputs |= {"encoder_attention_mask": _ids(_ENCODER_LENGTH)} if isinstance(encoded, Texts) else {}
-    config = model.config.get_text_config(decoder=True)
-    longest = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", 64)
-    dims = _step_sizes("decoder_sequence_length", "past_decoder_sequence_length", 1, longest)
-    dims |= {_ENCODER_LENGTH: lengths, _CACHED_LENGTH: (0, *(lengths[1:] if varies else (length, length)))}
-    shapes = {"input_ids": (1, 1), "encoder_hidden_states": (1, length, width)}
-    example = Translations(lambda: model, encoded).make([0], shapes)
+    if isinstance(encoded, TextBatches):
+        inputs["encoder_attention_mask"] = _token_input(_ENCODER_LENGTH)
+    dims = _seq2seq_sizes(model, encoded, length, length_varies)
+    example = batches.make([0], {"input_ids": (1, 1), "encoder_hidden_states": (1, length, width)})
     present = generation.decode_with_encoder(model, **{name: example[name] for name in inputs})["present"]
 
-    def graph(more: dict[str, Input], outputs: dict[str, Output]) -> GraphSpec:
-        return GraphSpec(inputs | more, generation.DECODE_WITH_ENCODER, dims, _LOGITS | outputs)
+    def decoder(more_inputs: dict[str, Input], more_outputs: dict[str, Output]) -> GraphSpec:
+        return GraphSpec(inputs | more_inputs, generation.DECODE_WITH_ENCODER, dims, _LOGITS | more_outputs)
 
-    def past(cached: int | str) -> dict[str, Input]:
-        return {
-            PAST: _past(
-                present, lambda place: cached if "encoder" in place else "past_decoder_sequence_length"
-            )
-        }
-
+    graphs = {}
+    cache_outputs = _cache_outputs(present)
     if not cache:
-        graphs = {"decoder_model": graph({}, {})}
+        graphs["decoder_model"] = decoder({}, {})
     elif merged:
-        flag = {"use_cache_branch": Input((1,), "bool", data=FROM_KIND)}
-        graphs = {
-            "decoder_model_merged": graph(past(_CACHED_LENGTH) | flag, _present(present, lambda _: True))
-        }
+        past = _seq2seq_cache_input(present, _PAST_ENCODER_LENGTH)
+        flag = Input((1,), "bool", data=FROM_KIND)
+        graphs["decoder_model_merged"] = decoder({PAST: past, "use_cache_branch": flag}, cache_outputs)
     else:
-        fed = _present(present, lambda place: "decoder" in place)
-        graphs = {
-            "decoder_model": graph({}, _present(present, lambda _: False)),
-            "decoder_with_past_model": graph(past(encoder_axis), {n: o for n, o in fed.items() if o.feeds}),
-        }
+        # The first step takes no cache. The later ones return only the part of it that grows.
+        first = {name: replace(output, feeds=None) for name, output in cache_outputs.items()}
+        later = {name: output for name, output in cache_outputs.items() if ".decoder." in name}
+        past = _seq2seq_cache_input(present, encoder_axis)
+        graphs["decoder_model"] = decoder({}, first)
+        graphs["decoder_with_past_model"] = decoder({PAST: past}, later)
     states = {"last_hidden_state": Output(at="last_hidden_state")}
-    return graphs | {"encoder_model": GraphSpec(encoded.inputs(), generation.ENCODE, encoded.dims(), states)}
+    graphs["encoder_model"] = GraphSpec(encoded.inputs(), generation.ENCODE, encoded.dims(), states)
+    return graphs
 
 
-def _ids(length: str) -> Input:
-    return Input((BATCH, length), "int64", data=FROM_KIND)
+def _seq2seq_sizes(
+    model: Any, encoded: EncodedBatches, length: int, length_varies: bool
+) -> dict[str, DimSpec]:
+    """The sizes to check a seq2seq decoder at. `length` is how many states the encoder gave for a sample."""
+    config = model.config.get_text_config(decoder=True)
+    longest = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", 64)
+    dims = _step_sizes(_DECODER_LENGTH, _PAST_DECODER_LENGTH, 1, longest)
+    if isinstance(encoded, TextBatches):
+        lengths = encoded.checked_lengths()
+    else:
+        lengths = (length, length // 2 + 1, length + 3)
+    dims[_ENCODER_LENGTH] = lengths
+    # The first step has an empty cache, and the later ones have all the encoder's states in it.
+    cached_lengths = lengths[1:] if length_varies else (length, length)
+    dims[_PAST_ENCODER_LENGTH] = (0, *cached_lengths)
+    return dims
 
 
-def _step_sizes(new: str, past: str, prompt: int, longest: int) -> dict[str, DimSpec]:
-    """A prompt with an empty cache, one token after a few, and many after many. The last is traced."""
+def _step_sizes(new_axis: str, past_axis: str, prompt: int, longest: int) -> dict[str, DimSpec]:
+    """Sizes for a prompt with an empty cache, one token after a few, and many after many.
+
+    The last is the one that is traced.
+    """
     third = max(longest // 3, 2)
     return {
         BATCH: BATCH_SIZES,
-        new: (max(prompt, 1), 1, min(11, third)),
-        past: (0, min(5, third), min(21, third)),
+        new_axis: (max(prompt, 1), 1, min(11, third)),
+        past_axis: (0, min(5, third), min(21, third)),
     }
 
 
-def _past(present: Any, length: Callable[[str], int | str], place: str = "") -> Input:
-    """Inputs like the cache that the model returned."""
-    if isinstance(present, list):
-        return Input(list_=tuple(_past(layer, length) for layer in present))
-    if isinstance(present, dict):
-        return Input(dict_={key: _past(each, length, f"{place}.{key}") for key, each in present.items()})
-    _, heads, _, width = present.shape
-    return Input((BATCH, heads, length(place), width), data=FROM_KIND)
+def _example(encoded: EncodedBatches, batch_size: int = 1) -> Tensors:
+    sizes = example_sizes(encoded.dims()) | {BATCH: batch_size}
+    shapes = {name: shape_at(spec, sizes) for name, spec in encoded.inputs().items()}
+    tensors = encoded.make([row % encoded.count for row in range(batch_size)], shapes)
+    return {name: tensors[name] for name in shapes}
 
 
-def _present(present: Any, is_fed: Callable[[str], bool]) -> dict[str, Output]:
+def _token_input(length_axis: str) -> Input:
+    """An input with an integer for each token, such as its id, position or mask."""
+    return Input((BATCH, length_axis), "int64", data=FROM_KIND)
+
+
+def _layer_input(layer: Tensors, length_axis: int | str) -> Input:
+    """The input for one layer's key and value, shaped as the model returned them."""
+    inputs = {}
+    for name, tensor in layer.items():
+        _, heads, _, width = tensor.shape
+        inputs[name] = Input((BATCH, heads, length_axis, width), data=FROM_KIND)
+    return Input(dict_=inputs)
+
+
+def _seq2seq_cache_input(present: generation.Past, encoder_axis: int | str) -> Input:
+    layers = []
+    for layer in present:
+        parts = {
+            "decoder": _layer_input(layer["decoder"], _PAST_DECODER_LENGTH),
+            "encoder": _layer_input(layer["encoder"], encoder_axis),
+        }
+        layers.append(Input(dict_=parts))
+    return Input(list_=tuple(layers))
+
+
+def _cache_outputs(present: generation.Past) -> dict[str, Output]:
+    """An output for each tensor of the cache, which feeds the same input of the next step."""
     return {
-        f"present.{place}": Output(
-            at=f"present/{place.replace('.', '/')}", feeds=f"{PAST}.{place}" if is_fed(place) else None
-        )
-        for place, _ in flatten(present)
+        f"present.{path}": Output(at=f"present/{path.replace('.', '/')}", feeds=f"{PAST}.{path}")
+        for path, _ in flatten(present)
     }

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Task:
+    """What a model is for, and so which classes make it and what it returns."""
+
     # The library's Auto classes for it, each with the table of the architectures that it makes.
     classes: dict[str, str]
     # Keys of the model's result.
     outputs: tuple[str, ...] = ("logits",)
+    # The axis of the first output that has a score for each class, if any does.
     class_axis: int | None = -1
+    # Whether its models may generate tokens step by step.
     generates: bool = False
 
 

@@ -17,12 +17,17 @@ TASKS = {
     "OBBModel": "obb",
     "ClassificationModel": "classify",
 }
+# The checkpoint's entries that are passed on to artifacts.
+NOTICES = ("version", "license", "docs")
 
 
 @dataclass(frozen=True)
 class Description:
+    """All that building the model needs, besides its weights."""
+
     class_name: str
     yaml: dict[str, Any]
+    # Each class's name, by its index.
     names: dict[int, str]
     # The height and width that it was trained at.
     size: tuple[int, int]
@@ -41,45 +46,41 @@ class Description:
 def model_place(checkpoint: Checkpoint) -> str | None:
     """Where the model is that `YOLO()` would take, if it is of a task that we know."""
     top = inside(checkpoint.tree)
-    place = next((key for key in ("ema", "model") if is_module(top.get(key))), None)
-    return place if place and _class_name(top[place]) in TASKS else None
+    place = "ema" if is_module(top.get("ema")) else "model"
+    if is_module(top.get(place)) and _class_name(top[place]) in TASKS:
+        return place
+    return None
 
 
 def describe(checkpoint: Checkpoint, place: str) -> Description:
-    model, top = entry(checkpoint, place or "."), top_entries(checkpoint)
+    """Read the description of the pickled model at `place`."""
+    model = entry(checkpoint, place or ".")
     if not is_module(model) or _class_name(model) not in TASKS:
-        found = model.kind if is_module(model) else "only weights"
+        held = model.kind if is_module(model) else "only weights"
         raise WeightsmithError(
             f"kind ultralytics needs a checkpoint that Ultralytics saved, for one of the tasks "
-            f"{', '.join(TASKS.values())}, and this one holds {found}. "
+            f"{', '.join(TASKS.values())}, and this one holds {held}. "
             "Leave `kind` out, and write `model` and `inputs` in the recipe."
         )
-    yaml, names = (plain_entry(model.attributes.get(key)) for key in ("yaml", "names"))
-    if not (isinstance(yaml, dict) and {"backbone", "head", "nc"} <= yaml.keys()):
-        raise WeightsmithError(
-            "the checkpoint's model has no `yaml` that lists its layers, so it can't be built"
-        )
-    if "yaml_file" in yaml:
-        # It is a path of the machine that trained. Windows's rules take both kinds of slash.
-        yaml["yaml_file"] = PureWindowsPath(str(yaml["yaml_file"])).name
-    names = names if isinstance(names, dict) else dict(enumerate(names or range(yaml["nc"])))
-    default = 224 if TASKS[_class_name(model)] == "classify" else 640
-    size = plain_entry(inside(top.get("train_args")).get("imgsz")) or default
-    sides = size if isinstance(size, list | tuple) else [size]
+    top = top_entries(checkpoint)
+    class_name = _class_name(model)
+    yaml = _read_yaml(model)
     layers = _layers(model)
     return Description(
-        class_name=_class_name(model),
+        class_name=class_name,
         yaml=yaml,
-        names={int(index): str(name) for index, name in names.items()},
-        size=(int(sides[0]), int(sides[-1])),
+        names=_class_names(model, yaml["nc"]),
+        size=_training_size(top, TASKS[class_name]),
         keypoint_names=plain_entry(model.attributes.get("kpt_names")),
         activations={
             name: (layer.kind.rpartition(".")[2], _settings(layer))
             for name, layer in layers.items()
             if name.endswith(".act") and layer.kind.startswith("torch.nn.modules.")
         },
-        epsilons={name: each.attributes["eps"] for name, each in layers.items() if "eps" in each.attributes},
-        notices={key: top[key] for key in ("version", "license", "docs") if isinstance(top.get(key), str)},
+        epsilons={
+            name: layer.attributes["eps"] for name, layer in layers.items() if "eps" in layer.attributes
+        },
+        notices={key: top[key] for key in NOTICES if isinstance(top.get(key), str)},
     )
 
 
@@ -87,16 +88,47 @@ def _class_name(model: Any) -> str:
     return str(model.kind).removeprefix("ultralytics.nn.tasks.")
 
 
+def _read_yaml(model: Any) -> dict[str, Any]:
+    yaml = plain_entry(model.attributes.get("yaml"))
+    if not (isinstance(yaml, dict) and {"backbone", "head", "nc"} <= yaml.keys()):
+        raise WeightsmithError(
+            "the checkpoint's model has no `yaml` that lists its layers, so it can't be built"
+        )
+    if "yaml_file" in yaml:
+        # It is a path of the machine that trained. Windows's rules take both kinds of slash.
+        yaml["yaml_file"] = PureWindowsPath(str(yaml["yaml_file"])).name
+    return yaml
+
+
+def _class_names(model: Any, count: int) -> dict[int, str]:
+    """They are saved as a dict or a list. Without any, each class is named by its index."""
+    names = plain_entry(model.attributes.get("names"))
+    if not isinstance(names, dict):
+        names = dict(enumerate(names or range(count)))
+    return {int(index): str(name) for index, name in names.items()}
+
+
+def _training_size(top: dict[str, Any], task: str) -> tuple[int, int]:
+    default = 224 if task == "classify" else 640
+    size = plain_entry(inside(top.get("train_args")).get("imgsz")) or default
+    if isinstance(size, list | tuple):
+        return int(size[0]), int(size[-1])
+    return int(size), int(size)
+
+
 def _layers(model: Any, prefix: str = "") -> dict[str, Any]:
-    """Finding the weights has already held this tree to the limits on depth and size."""
-    found: dict[str, Any] = {}
+    """All submodules of a pickled module, by their dotted names."""
+    # Finding the weights has already held this tree to the limits on depth and size.
+    layers: dict[str, Any] = {}
     for name, layer in model.attributes["_modules"].items():
         if is_module(layer):
-            found |= {f"{prefix}{name}": layer} | _layers(layer, f"{prefix}{name}.")
-    return found
+            layers[f"{prefix}{name}"] = layer
+            layers.update(_layers(layer, f"{prefix}{name}."))
+    return layers
 
 
 def _settings(layer: Any) -> dict[str, Any]:
+    """A layer's scalar attributes, such as a LeakyReLU's slope."""
     return {
         name: value
         for name, value in layer.attributes.items()

@@ -1,4 +1,4 @@
-"""Making and running a model with the library."""
+"""The calls into Ultralytics: building a model, running it as an export does, and preprocessing."""
 
 import copy
 import inspect
@@ -12,31 +12,33 @@ from ultralytics.nn import tasks
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.ultralytics.description import Description
 
+# A layer of torch.nn with plain arguments, such as `nn.LeakyReLU(0.1)`.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.[A-Z]\w*\([\w\s.,=+-]*\)", re.ASCII)
 
 
-def build(described: Description) -> Any:
-    yaml = _safe_yaml(described.yaml)
+def build(description: Description) -> Any:
+    """A new model as described, without its weights."""
+    yaml = _safe_yaml(description.yaml)
     channels = yaml.get("channels", yaml.get("ch", 3))
     # A classifier's last layer is resized for the data, and its yaml may not say so.
-    classes = len(described.names) if described.task == "classify" else None
+    classes = len(description.names) if description.task == "classify" else None
     try:
-        model = getattr(tasks, described.class_name)(yaml, ch=channels, nc=classes, verbose=False)
-        _restore_layers(model, described)
+        model = getattr(tasks, description.class_name)(yaml, ch=channels, nc=classes, verbose=False)
+        _restore_layers(model, description)
     except (TypeError, ValueError, LookupError, AttributeError, AssertionError, RuntimeError) as error:
         raise WeightsmithError(f"Ultralytics can't build the model from its yaml: {error!r}") from error
-    model.names, model.task = dict(described.names), described.task
-    if described.keypoint_names:
-        model.kpt_names = described.keypoint_names
+    model.names = dict(description.names)
+    model.task = description.task
+    if description.keypoint_names:
+        model.kpt_names = description.keypoint_names
     return model
 
 
 def exported_call(model: Any, images: torch.Tensor) -> Any:
-    """In export mode the head returns only the tensors that `YOLO()` expects from a runtime."""
+    """Run the model in export mode, where it returns only what `YOLO()` expects from a runtime."""
     head = model.model[-1]
-    settings = {"export": True, "format": "onnx", "dynamic": True}
     before = dict(vars(head))
-    vars(head).update(settings)
+    vars(head).update(export=True, format="onnx", dynamic=True)
     try:
         return model(images)
     finally:
@@ -46,6 +48,7 @@ def exported_call(model: Any, images: torch.Tensor) -> Any:
 
 
 def preprocess(task: str, image: Any, size: tuple[int, int]) -> torch.Tensor:
+    """An image as the model's input: cropped for a classifier, and letterboxed for the other tasks."""
     from ultralytics.data import augment
 
     library: Any = augment
@@ -56,13 +59,18 @@ def preprocess(task: str, image: Any, size: tuple[int, int]) -> torch.Tensor:
 
 
 def _safe_yaml(saved: dict[str, Any]) -> dict[str, Any]:
-    """The library evaluates `activation` as Python, and calls whatever a layer names."""
+    """A copy of the yaml that makes the library run no code of the checkpoint's. Raises if it would.
+
+    The library evaluates `activation` as Python, and calls whatever a layer names.
+    """
     yaml = copy.deepcopy(saved)
-    if (activation := yaml.get("activation")) and not _ACTIVATION.fullmatch(str(activation)):
+    activation = yaml.get("activation")
+    if activation and not _ACTIVATION.fullmatch(str(activation)):
         raise WeightsmithError(
             f"the model's yaml has the activation {activation!r:.80}, which is code, and a checkpoint's code "
             "is never run. Only a layer of torch.nn with plain arguments is taken, such as nn.ReLU()."
         )
+    # Each layer is [from, repeats, class, arguments].
     for layer in [*yaml["backbone"], *yaml["head"]]:
         if not (isinstance(layer, list) and len(layer) == 4 and _is_layer(str(layer[2]))):
             raise WeightsmithError(
@@ -76,28 +84,32 @@ def _safe_yaml(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_layer(name: str) -> bool:
+    """Whether the name stands for a layer's class, where the library would look it up."""
     if name.startswith("torchvision.ops."):
         import torchvision
 
-        found = getattr(torchvision.ops, name.removeprefix("torchvision.ops."), None)
+        layer_class: Any = getattr(torchvision.ops, name.removeprefix("torchvision.ops."), None)
+    elif name.startswith("nn."):
+        layer_class = getattr(torch.nn, name.removeprefix("nn."), None)
     else:
-        found = getattr(torch.nn, name[3:], None) if name.startswith("nn.") else getattr(tasks, name, None)
-    # A whole model would read another yaml, which nobody has looked at.
-    return _is_module_class(found) and not issubclass(found, tasks.BaseModel)  # type: ignore[arg-type]
+        layer_class = getattr(tasks, name, None)
+    # A whole model would read another yaml, which has not been checked.
+    return _is_module_class(layer_class) and not issubclass(layer_class, tasks.BaseModel)
 
 
-def _is_module_class(found: Any) -> bool:
-    return isinstance(found, type) and issubclass(found, torch.nn.Module)
+def _is_module_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.nn.Module)
 
 
-def _restore_layers(model: Any, described: Description) -> None:
+def _restore_layers(model: Any, description: Description) -> None:
+    """Give the new model's layers the epsilons and activations that the trained one had."""
     layers = dict(model.named_modules(remove_duplicate=False))
-    for name, epsilon in described.epsilons.items():
+    for name, epsilon in description.epsilons.items():
         if name in layers:
             layers[name].eps = epsilon
-    for name, (class_name, settings) in described.activations.items():
-        made: Any = getattr(torch.nn, class_name, None)
-        if name in layers and _is_module_class(made):
-            taken = inspect.signature(made).parameters
-            activation = made(**{key: value for key, value in settings.items() if key in taken})
-            layers[name.removesuffix(".act")].act = activation
+    for name, (class_name, settings) in description.activations.items():
+        activation_class: Any = getattr(torch.nn, class_name, None)
+        if name in layers and _is_module_class(activation_class):
+            parameters = inspect.signature(activation_class).parameters
+            arguments = {key: value for key, value in settings.items() if key in parameters}
+            layers[name.removesuffix(".act")].act = activation_class(**arguments)

@@ -1,1 +1,0 @@
-"""Earlier results, by content."""

@@ -1,0 +1,100 @@
+"""Which files to download from a URL, for each sort of source. Each class here is a `Layout`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightsmith.checkpoints.adapters import ADAPTER_CONFIG, adapter_names, not_an_adapter
+from weightsmith.checkpoints.folders import entry_file, is_distributed_folder
+from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
+from weightsmith.checkpoints.tree import tensors_in
+from weightsmith.errors import DamagedError, WeightsmithError
+from weightsmith.tensors.tensor import Tensor
+
+
+class CheckpointLayout:
+    """A checkpoint: one file, an index with its shards, or the files of a distributed checkpoint."""
+
+    name = ""
+
+    def choose(self, folder: Path, names: list[str]) -> list[str]:
+        # Empty local files stand in for the remote ones, so that the rules for a local folder can choose
+        # among them.
+        for name in names:
+            top, slash, _ = name.partition("/")
+            if slash:
+                (folder / top).mkdir(exist_ok=True)
+            else:
+                (folder / top).touch()
+        files = checkpoint_files(folder) if is_distributed_folder(folder) else [entry_file(folder)]
+        return [file.relative_to(folder).as_posix() for file in files]
+
+    def companions(self, file: Path) -> list[str]:
+        return _shards_of(file)
+
+    def verify(self, path: Path) -> None:
+        _read_every_tensor(path)
+
+
+class AdapterLayout:
+    """A PEFT adapter: its weights and its configuration."""
+
+    name = "adapter"
+
+    def choose(self, folder: Path, names: list[str]) -> list[str]:
+        if chosen := adapter_names(names):
+            return chosen
+        raise not_an_adapter(folder)
+
+    def companions(self, file: Path) -> list[str]:
+        """The configuration. A plain web server lists no folder, so there the URL names the weights."""
+        return [ADAPTER_CONFIG]
+
+    def verify(self, path: Path) -> None:
+        _read_every_tensor(path)
+
+
+@dataclass(frozen=True)
+class ChosenFiles:
+    """More than a checkpoint, such as a model's configuration and tokenizer beside it.
+
+    The files land in one folder, and from the Hub they are all of one commit. An index brings its shards.
+    """
+
+    # Says what is chosen. Another choice from the same URL needs another name.
+    name: str
+    # Given the names of all the files, on the Hub with those of subfolders.
+    pick: Callable[[list[str]], list[str]]
+
+    def choose(self, folder: Path, names: list[str]) -> list[str]:
+        return self.pick(names)
+
+    def companions(self, file: Path) -> list[str]:
+        if file.name.endswith(".index.json"):
+            return _shards_of(file)
+        return []
+
+    def verify(self, path: Path) -> None:
+        _read_every_tensor(path)
+
+
+def _shards_of(file: Path) -> list[str]:
+    """The shards that a file lists, if it is an index."""
+    if is_distributed_folder(file.parent):
+        return []
+    return [shard.relative_to(file.parent).as_posix() for shard in checkpoint_files(file)[1:]]
+
+
+def _read_every_tensor(path: Path) -> None:
+    """Raise DamagedError if `path` is a checkpoint that can't be read to its end."""
+    try:
+        for tensor in tensors_in(open_checkpoint(path).tree):
+            if isinstance(tensor, Tensor):
+                for _ in tensor.chunks():
+                    pass
+    except DamagedError:
+        raise
+    except WeightsmithError:
+        # The file is not damaged, so downloading it again wouldn't help. A command may still be able to
+        # use it.
+        return

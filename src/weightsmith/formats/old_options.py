@@ -1,0 +1,30 @@
+"""Translates an artifact's options, as an older release recorded them, into those of this version."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class UpgradedOptions(NamedTuple):
+    """Options that this version accepts, and whether they still give the same file."""
+
+    options: dict[str, Any]
+    # The feature that wrote the file, if this version lacks it. The options then give another file.
+    removed_feature: str | None = None
+
+
+def upgrade_options(recorded: Mapping[str, Any], version: str) -> UpgradedOptions:
+    """Upgrade the options of one artifact in a release that Weightsmith `version` made."""
+    options = dict(recorded)
+    if options.get("format") != "onnx":
+        return UpgradedOptions(options)
+
+    # Version 0.2 could choose onnxruntime's dynamic quantizer in place of ours.
+    quantizer = options.pop("quantizer", None)
+    if version.startswith("0.1."):
+        # Version 0.1 had only that quantizer, and only signed activations.
+        quantizer = "onnxruntime"
+        if options.get("quantize") == "static":
+            options["activations"] = "int8"
+    if options.get("quantize") == "dynamic" and quantizer == "onnxruntime":
+        return UpgradedOptions(options, "onnxruntime's dynamic quantizer")
+    return UpgradedOptions(options)

@@ -1,0 +1,95 @@
+"""The private names of torch that running and watching a model needs, for which it has no public way.
+
+They are looked up when this module is imported, so a torch that lacks one fails every build with a model,
+and can't switch a check off in silence. tests/models/test_torch_internals.py tries each.
+"""
+
+import pkgutil
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from weightsmith.errors import WeightsmithError
+
+
+def unsupported_torch(problem: str) -> WeightsmithError:
+    """The error for a torch whose internals are not as we know them."""
+    return WeightsmithError(
+        f"Weightsmith can't work with torch {torch.__version__}: {problem}. Install a version of torch that "
+        "the README lists as tested, or a newer Weightsmith."
+    )
+
+
+def private_name(location: str) -> Any:
+    """The object at `module:attribute`. Raises WeightsmithError if this torch doesn't have it."""
+    try:
+        return pkgutil.resolve_name(location)
+    except (ImportError, AttributeError):
+        raise unsupported_torch(f"it has no {location.replace(':', '.')}") from None
+
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = private_name("torch.utils._python_dispatch:TorchDispatchMode")
+_get_trace_graph = private_name("torch.jit:_get_trace_graph")
+_tree_map_only = private_name("torch.utils._pytree:tree_map_only")
+private_name("torch:Tensor._version")
+private_name("torch:Tensor._base")
+private_name("torch:ops.aten.add.Tensor._schema")
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that sees each of torch's kernels, through `__torch_dispatch__`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __init_subclass__(cls) -> None:
+        # Only so that subclasses have types: torch's has none.
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first call imports torch's compiler, which takes seconds. This only saves time, so a
+        # torch that doesn't ask, such as 2.9, is fine.
+        return False
+
+
+def trace_without_compiling(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    """Trace a call as the ONNX exporter does. `torch.jit.trace` would also compile each module's class."""
+    _get_trace_graph(module, inputs)
+
+
+def map_leaves(kind: type, function: Any, value: Any) -> Any:
+    """`value` with `function` applied to each `kind` in it, in any container that torch knows."""
+    return _tree_map_only(kind, function, value)
+
+
+def uncompiled(callee: Any) -> Any:
+    """The module inside what `torch.compile` returned. Anything else is returned as it is."""
+    # Importing torch's compiler takes seconds, so its names are looked up only if the user's code has it.
+    if "torch._dynamo" not in sys.modules:
+        return callee
+    if not isinstance(callee, private_name("torch._dynamo:OptimizedModule")):
+        return callee
+    try:
+        return callee._orig_mod
+    except AttributeError:
+        raise unsupported_torch("a compiled module has no _orig_mod") from None
+
+
+def change_count(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of, if it is a view."""
+    return tensor._base
+
+
+def schema_of(kernel: Any) -> Any:
+    """The declaration of a kernel that a `DispatchMode` sees: its arguments' names and defaults."""
+    return kernel._schema

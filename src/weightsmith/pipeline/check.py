@@ -1,0 +1,178 @@
+"""Checking a written artifact: its format's own check, its size, and its outputs against the model's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from weightsmith.checks.plan import Comparison, Split
+from weightsmith.errors import CheckError
+from weightsmith.findings import Finding, as_check_results, first_of_each_code
+from weightsmith.formats.base import Details
+from weightsmith.models.kinds.base import NoSignatureError
+from weightsmith.pipeline.artifact import Artifact, ArtifactGraph
+from weightsmith.pipeline.source_findings import source_findings
+from weightsmith.pipeline.write import Written
+from weightsmith.text import format_size
+
+if TYPE_CHECKING:
+    from weightsmith.checks.measures import Measurements
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """What the checks of one artifact found."""
+
+    # Why the artifact fails. None if it passes.
+    failure: str | None
+    # The figures of each check, by the check's name. Empty if it fails.
+    figures: Details
+    # One for each graph that was run, also if the artifact fails.
+    measurements: tuple[Measurements, ...]
+    findings: tuple[Finding, ...]
+    # The codes of the warnings that the recipe accepts.
+    accept: tuple[str, ...]
+
+    def results(self) -> Details:
+        """The figures and the findings, as manifests and the cache keep them.
+
+        Raises CheckError if the artifact fails.
+        """
+        if self.failure is not None:
+            raise CheckError(self.failure)
+        return self.figures | as_check_results(self.findings, self.accept)
+
+
+def check_artifact(artifact: Artifact, written: Written, split: Split | None = None) -> CheckResult:
+    """Run every check on the files of a resolved job. With `split`, only those samples are used."""
+    artifact.materials.progress("checking")
+    comparisons: dict[str, Comparison] = {}
+    try:
+        figures = _check_files(artifact, written)
+        if _is_compared(artifact):
+            comparisons = _compare_graphs(artifact, written, split)
+        elif artifact.job.spec.has_model and artifact.format.can_run():
+            figures |= _check_fit(artifact)
+        failures = [each.failure for each in comparisons.values() if each.failure is not None]
+    except CheckError as error:
+        failures = [str(error)]
+
+    reported = first_of_each_code([*written.findings, *artifact.materials.take_findings()])
+    findings = (*source_findings(artifact), *reported)
+    measurements = tuple(each.measurements for each in comparisons.values() if each.measurements)
+    accept = tuple(artifact.format.options.check.accept)
+    if failures:
+        return CheckResult(failures[0], {}, measurements, findings, accept)
+    return CheckResult(None, figures | _merged_figures(artifact, comparisons), measurements, findings, accept)
+
+
+def _check_files(artifact: Artifact, written: Written) -> Details:
+    """The checks that need no model. The files of a folder of graphs are checked with their outputs."""
+    figures: Details = {}
+    if not artifact.is_folder:
+        path = written.folder / artifact.job.file
+        figures |= artifact.format.check(artifact.materials, path, written.details) or {}
+    limit = artifact.format.options.check.max_size
+    if limit is not None:
+        figures["max_size"] = _check_size(written.folder, limit)
+    return figures
+
+
+def _check_size(folder: Path, limit: int) -> Details:
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    if size > limit:
+        raise CheckError(f"it takes {format_size(size)} ({size} bytes), over check.max_size ({limit} bytes)")
+    return {"size": size, "limit": limit}
+
+
+def _is_compared(artifact: Artifact) -> bool:
+    """Whether the artifact and the source model can both be run."""
+    spec, format_ = artifact.job.spec, artifact.format
+    return spec.has_model and format_.can_run() and (spec.runnable or format_.compares_by_itself)
+
+
+def _check_fit(artifact: Artifact) -> Details:
+    """Without inputs nothing can be run, but the source must still load into the model."""
+    session = artifact.materials.session()
+    if artifact.job.spec.kind:
+        try:
+            session.signature()
+        except NoSignatureError as error:
+            artifact.materials.warn("not-run", f"its outputs were not compared: {error}")
+    _warn_of_the_reference(artifact)
+    return {"fits_model": {"tensors": len(session.reference().module.state_dict())}}
+
+
+def _warn_of_the_reference(artifact: Artifact) -> None:
+    """The reference is the model that the recipe makes, which may not be the one that was trained."""
+    from weightsmith.checks.evidence import warn_of_untrained_reference
+
+    materials = artifact.materials
+    session = materials.session()
+    checkpoint = None if session.spec.source == "model" else materials.source().checkpoint
+    warn_of_untrained_reference(session, checkpoint, materials.warn)
+
+
+def _compare_graphs(artifact: Artifact, written: Written, split: Split | None) -> dict[str, Comparison]:
+    """Compare each graph with the source model, until one fails."""
+    if artifact.format.compares_by_itself:
+        path = written.folder / artifact.job.file
+        plan = artifact.format.check_plan(artifact.materials, path, written.details)
+        if plan.compare is None:
+            # The format's `check` has done the comparing.
+            return {}
+        return {"": plan.compare(split)}
+
+    _warn_of_the_reference(artifact)
+    comparisons: dict[str, Comparison] = {}
+    for graph in artifact.graphs:
+        with graph.labelling_errors():
+            comparison = _compare_graph(artifact, graph, written, split, is_first=not comparisons)
+        if comparison.failure is not None:
+            labelled = Comparison({}, comparison.measurements, graph.label(comparison.failure))
+            return comparisons | {graph.name: labelled}
+        comparisons[graph.name] = comparison
+    return comparisons
+
+
+def _compare_graph(
+    artifact: Artifact, graph: ArtifactGraph, written: Written, split: Split | None, is_first: bool
+) -> Comparison:
+    from weightsmith.checks.outputs import compare_outputs
+
+    format_, materials = graph.format, graph.materials
+    path = graph.path_in(written.folder / artifact.job.file)
+    details = graph.details_in(written.details)
+    figures: Details = {}
+    if graph.has_own_file:
+        figures |= format_.check(materials, path, details) or {}
+
+    plan = format_.check_plan(materials, path, details)
+    if not is_first:
+        plan = plan.for_later_graph()
+    advice = ""
+    if split is None and format_.search_space():
+        advice = f"`weightsmith tune {artifact.job.task} --for size` looks for options that pass."
+    materials.progress("comparing outputs")
+    comparison = compare_outputs(
+        materials.test_inputs(plan.dynamic_dims),
+        lambda: format_.runner(materials, path, details),
+        plan,
+        materials.warn,
+        split,
+        advice,
+    )
+    return Comparison(figures | comparison.figures, comparison.measurements, comparison.failure)
+
+
+def _merged_figures(artifact: Artifact, comparisons: dict[str, Comparison]) -> Details:
+    """The first graph's figures. With named graphs, `outputs` is the worst one's, and `graphs` has all."""
+    if not comparisons:
+        return {}
+    by_graph = {name: comparison.figures for name, comparison in comparisons.items()}
+    first = next(iter(by_graph.values()))
+    if list(by_graph) == [""] or (len(by_graph) == 1 and artifact.job.spec.kind):
+        return first
+    worst = max((figures["outputs"] for figures in by_graph.values()), key=lambda outputs: outputs["error"])
+    return first | {"outputs": worst, "graphs": by_graph}

@@ -1,0 +1,117 @@
+"""Resolving a job, and validating its options.
+
+A recipe with a `kind` needn't state its inputs and outputs: the kind reads them from the loaded model. So
+planning can't finish such a job, and `resolve` does that in the worker, before anything is made from it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.findings import check_codes
+from weightsmith.formats.base import Format
+from weightsmith.formats.registry import format_of
+from weightsmith.formats.runtime.format import GraphFormat, refuse_unsupported_keys
+from weightsmith.models.kinds.base import NoSignatureError
+from weightsmith.models.merge_signature import Signature, refuse_misspelled_dims, with_samples, with_signature
+from weightsmith.pipeline.artifact import graph_formats, is_folder
+from weightsmith.schema.artifact import CAST_KEYS
+from weightsmith.schema.job import Job
+from weightsmith.schema.kind import FROM_KIND
+from weightsmith.schema.model import GraphSpec, ModelSpec
+from weightsmith.schema.signature import artifact_spec
+
+if TYPE_CHECKING:
+    from weightsmith.formats.materials import JobContext
+
+# The graph's name, where a folder holds only one.
+ONLY_GRAPH = "model"
+
+
+def validate(format_: Format[Any]) -> None:
+    """Raise WeightsmithError if the job's options can't be built. It does no work and reads no file."""
+    check_codes(format_.options.check.accept)
+    ignored = tuple(key for key in CAST_KEYS if key not in format_.honours)
+    format_.refuse_keys(ignored, _why_refused(format_))
+    if isinstance(format_, GraphFormat):
+        refuse_unsupported_keys(format_)
+    for graph_format in graph_formats(format_).values():
+        graph_format.validate()
+
+
+def resolve(job: Job, context: JobContext, needs_inputs: bool = False) -> Job:
+    """A new job with the signature that the recipe's kind supplies, for it and for its parents.
+
+    That loads the model. A job that has no kind, or that never calls the model, is returned as it is.
+    With `needs_inputs` it is resolved all the same, for a caller that uses the model's inputs itself.
+    """
+    if job.spec.kind is None:
+        return job
+    format_ = format_of(job)
+    if not (needs_inputs or _calls_the_model(format_)):
+        return job
+
+    signature: Signature
+    try:
+        signature = context.open_session().signature()
+        recipe_spec = with_signature(job.spec, signature)
+    except NoSignatureError:
+        if _needs_a_signature(format_):
+            raise
+        signature, recipe_spec = {}, job.spec
+    refuse_misspelled_dims(job.spec, recipe_spec, signature)
+
+    resolved = _with_signature(format_, recipe_spec, signature)
+    if job.spec.samples and resolved.spec.runnable and FROM_KIND not in resolved.spec.data_files:
+        raise WeightsmithError(
+            "samples: no input of this model takes them. Give real samples under `inputs.NAME.data`."
+        )
+    validate(format_of(resolved))
+    return resolved
+
+
+def _why_refused(format_: Format[Any]) -> str:
+    reason = f"format {format_.job.format} doesn't apply it"
+    if format_.honours is Format.honours:
+        return f"{reason}. If its `write` does, its class must list the key in `honours`"
+    return reason
+
+
+def _calls_the_model(format_: Format[Any]) -> bool:
+    """Whether writing or checking the artifact runs the model on the recipe's inputs."""
+    if format_.layout().is_graph or format_.uses().inputs:
+        return True
+    if format_.compares_by_itself:
+        return format_.options.check.metric is not None
+    return format_.can_run()
+
+
+def _needs_a_signature(format_: Format[Any]) -> bool:
+    """Whether the job fails if the kind has none. A weights file can do without: it is only read back."""
+    spec, options = format_.job.spec, format_.options
+    if spec.inputs or spec.graphs or options.inputs:
+        return False
+    return format_.layout().is_graph or format_.uses().inputs or options.check.bounds_outputs
+
+
+def _with_signature(format_: Format[Any], recipe_spec: ModelSpec, signature: Signature) -> Job:
+    job, is_graph = format_.job, format_.layout().is_graph
+    base, parent = recipe_spec, None
+    if format_.parent:
+        parent = _with_signature(format_.parent, recipe_spec, signature)
+        if not format_.parent.holds_weights:
+            # What is made from an export takes the inputs that it was exported with.
+            base = parent.spec
+    spec = artifact_spec(base, format_.options, is_graph, f"artifacts.{job.name}")
+    spec = with_samples(spec, signature)
+
+    if is_folder(format_):
+        if not spec.graphs:
+            graph = GraphSpec(spec.inputs, spec.call, spec.dims, spec.outputs)
+            spec = replace(spec, call=None, inputs={}, dims={}, outputs=(), graphs={ONLY_GRAPH: graph})
+    elif spec.graphs and is_graph and not format_.runs_a_program:
+        raise WeightsmithError(f"kind {spec.kind_name} gives several graphs, so it must set has_side_files")
+    return replace(job, spec=spec, parent=parent)

@@ -1,0 +1,5 @@
+"""The files that `weightsmith init` writes.
+
+- `project_files` writes dodo.py and the settings, and `json_schema` the schemas for editors.
+- `kinds` writes the first recipe for a model that a kind recognizes, and `recipe` for any other checkpoint.
+"""

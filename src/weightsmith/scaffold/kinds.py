@@ -1,0 +1,117 @@
+"""For `init`: asks each kind whether it recognizes a source, and writes the recipe for it."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
+from weightsmith.checkpoints.find import find_weights
+from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, folder_of
+from weightsmith.errors import WeightsmithError
+from weightsmith.models.kinds.base import ModelKind, Recognized
+from weightsmith.models.kinds.registry import kind_names, kind_of
+from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
+from weightsmith.scaffold.project_files import RECIPE_MODELINE
+from weightsmith.scaffold.recipe import base_of_adapter, overflows_float16, quoted
+from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Source, is_url
+from weightsmith.storage.paths import portable_path
+from weightsmith.storage.urls import public_url
+from weightsmith.transforms.source import load_source
+
+
+def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Path) -> str | None:
+    """The text of a recipe, if a kind recognizes the checkpoint. `local` is the local copy of `path`."""
+    checkpoint = open_checkpoint(local)
+    location = folder_of(path, local)
+    for kind_name in kind_names():
+        try:
+            kind = kind_of(ModelSpec(Source(path), {"name": kind_name}))
+            folder = _local_folder(kind, location, local, root)
+        except WeightsmithError as error:
+            # A broken plugin, or a bucket that can't be listed, shouldn't stop `init` writing a plain recipe.
+            print(f"could not ask kind {kind_name}: {error}")
+            continue
+        recognized = kind.recognize(folder, checkpoint)
+        if not recognized:
+            continue
+        source: dict[str, Any] = {"path": path}
+        if sha256:
+            source["sha256"] = sha256
+        source |= recognized.source
+        return _recipe_text(name, kind_name, source, _without_overflow(recognized, source, local), root)
+    return None
+
+
+def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str | None:
+    """The text of a recipe for an adapter that names its task, which means a model from transformers."""
+    base, _ = base_of_adapter(local, public_url(path), root)
+    config_file, weights_file = adapter_files(local)
+    task = ADAPTER_TASKS.get(str(read_adapter_config(config_file).get("task_type")))
+    if not (base and task and (is_url(base) or (root / base / "config.json").is_file())):
+        return None
+    options: dict[str, Any] = {}
+    # For generation, let the model's class decide the task. Whisper's adapters say only SEQ_2_SEQ_LM.
+    if not TASKS[task].generates:
+        options["task"] = task
+    _, tensors = find_weights(open_checkpoint(weights_file), "")
+    heads = [tensor for key, tensor in tensors.items() if re.search(r"\b(classifier|score)\.", key)]
+    if heads and task.endswith("classification"):
+        options["config"] = {"num_labels": min(head.shape[0] for head in heads)}
+    return _recipe_text(name, "transformers", {"path": base, "lora": path}, Recognized(options), root)
+
+
+def _local_folder(kind: ModelKind[Any], location: str | None, local: Path, root: Path) -> Path | None:
+    """The folder with the files beside the checkpoint. From a URL, those that the kind reads are fetched."""
+    if not location:
+        return None
+    if not is_url(location):
+        return root / location
+    patterns = kind.file_patterns()
+    if not patterns:
+        return None
+    url = at_commit_of(location, local, Downloads(root))
+    return fetch_matching(url, patterns, Downloads(root), Activity())
+
+
+def _recipe_text(name: str, kind: str, source: dict[str, Any], recognized: Recognized, root: Path) -> str:
+    # The trip through JSON turns each Path among the options into text.
+    options = json.loads(json.dumps(recognized.options, default=lambda path: portable_path(path, root)))
+    kind_value = {"name": kind} | options if options else kind
+    lines = [
+        f"# doit {name}",
+        f"source: {_inline_yaml(source)}",
+        f"kind: {_inline_yaml(kind_value)}",
+        "artifacts:",
+        *(f"  {artifact}: {_inline_yaml(keys)}" for artifact, keys in recognized.artifacts.items()),
+        *recognized.lines,
+    ]
+    return RECIPE_MODELINE + "\n".join(lines) + "\n"
+
+
+def _without_overflow(recognized: Recognized, source: dict[str, Any], local: Path) -> Recognized:
+    """Change the artifact `half` to bfloat16 if the weights are too large for float16."""
+    half = recognized.artifacts.get("half", {})
+    if half.get("dtype") != "float16":
+        return recognized
+    weights = load_source(Source(source["path"], weights=source.get("weights")), lambda _: local).weights
+    if not overflows_float16(weights):
+        return recognized
+    artifacts = recognized.artifacts | {"half": half | {"dtype": "bfloat16"}}
+    return dataclasses.replace(recognized, artifacts=artifacts)
+
+
+def _inline_yaml(value: Any) -> str:
+    """`value` on one line, in YAML's flow style."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{quoted(key)}: {_inline_yaml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_inline_yaml, value))}]"
+    if isinstance(value, str):
+        return quoted(value)
+    return json.dumps(value)

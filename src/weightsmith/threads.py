@@ -1,0 +1,86 @@
+"""Threads: a parallel map over tensors, and a background thread for a block.
+
+Threads are enough for work on tensors, since reading, hashing and casting all release the GIL.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# More threads than this only wait for the disk, and each holds a few chunks.
+MOST_THREADS = 4
+# With smaller items, threads lose more time waiting for the GIL than they gain.
+_MIN_AVERAGE_BYTES = 32 << 10
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threads_for(sizes: Collection[int], threads: int | None) -> int | None:
+    """`threads`, or 1 if items of these sizes in bytes are too small to gain from threads."""
+    if sum(sizes) > _MIN_AVERAGE_BYTES * len(sizes):
+        return threads
+    return 1
+
+
+def parallel_map(work: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> list[R]:
+    """The result of `work` for each item, in order. After an error or Ctrl-C no further item starts.
+
+    An executor would keep a future for each of 100,000 tensors, and make Ctrl-C wait for its threads.
+    """
+    todo = list(items)
+    count = min(threads or usable_cores(), MOST_THREADS, len(todo))
+    if count <= 1:
+        return [work(item) for item in todo]
+    results: dict[int, R] = {}
+    errors: dict[int, BaseException] = {}
+    indices = iter(range(len(todo)))
+    claim = threading.Lock()
+
+    def drain() -> None:
+        while not errors:
+            with claim:
+                index = next(indices, None)
+            if index is None:
+                return
+            try:
+                results[index] = work(todo[index])
+            except Exception as error:
+                errors[index] = error
+
+    others = [threading.Thread(target=drain, daemon=True) for _ in range(count - 1)]
+    try:
+        for thread in others:
+            thread.start()
+        drain()
+        for thread in others:
+            thread.join()
+    except BaseException as interrupt:
+        # Any entry stops the other threads.
+        errors[-1] = interrupt
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return [results[index] for index in range(len(todo))]
+
+
+@contextmanager
+def in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run `work` in a thread. When the block ends, set the event that `work` was given and wait for it."""
+    finished = threading.Event()
+    thread = threading.Thread(target=work, args=(finished,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()

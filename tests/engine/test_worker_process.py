@@ -1,0 +1,59 @@
+"""The one way to start a worker, hear from it, and learn of its end."""
+
+import os
+import time
+
+import pytest
+
+from weightsmith.engine.run.process import JobFailedError, WorkerProcess
+from weightsmith.processes import ProcessError
+
+WORKER = """
+import os, signal, time
+from weightsmith.engine.run.messages import Progress, report_failure
+from weightsmith.engine.run.process import serve
+
+def handle(request, send_reply):
+    print("in the log")
+    send_reply(Progress("working"))
+    if request == "fail":
+        return report_failure(FileNotFoundError(2, "No such file", "a.npy"), {"read:a.npy": None})
+    if request == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if request == "hang":
+        time.sleep(600)
+    return os.environ["TMPDIR"]
+
+serve(str, handle)
+"""
+
+
+@pytest.fixture
+def worker(tmp_path):
+    (tmp_path / "toy_worker.py").write_text(WORKER)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    worker = WorkerProcess("toy_worker", environment, str(tmp_path / "log"), tmp_path / "notes")
+    yield worker
+    worker.close()
+
+
+def test_it_serves_several_requests_and_its_temporary_folder_goes_with_it(worker, tmp_path):
+    stages = []
+    with pytest.raises(JobFailedError, match=r"a\.npy: No such file") as failure:
+        next(worker.ask("fail", str, stages.append))
+    assert (failure.value.found, failure.value.cause) == ({"read:a.npy": None}, "missing_input")
+    temporary = next(worker.ask("answer", str, stages.append))
+    assert stages == ["working", "working"] and os.path.isdir(temporary)
+    assert (tmp_path / "log").read_text().count("in the log") == 2
+    worker.close()
+    assert not worker.is_alive and not os.path.exists(temporary) and not os.listdir(tmp_path / "notes")
+
+
+def test_its_death_is_reported_with_the_stage(worker):
+    with pytest.raises(ProcessError, match=r"killed by SIGKILL while working\. .* up to about 2.* GB"):
+        next(worker.ask("die", str, lambda stage: None, memory=2_000_000_000))
+
+
+def test_a_deadline_ends_it(worker):
+    with pytest.raises(TimeoutError):
+        next(worker.ask("hang", str, lambda stage: worker.set_deadline(time.monotonic())))

@@ -1,0 +1,47 @@
+"""Each private name of torch that the ONNX export uses is there, and does what is expected of it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Distribution, Normal
+
+from tests.formats.onnx import models
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.onnx.exporter_internals import unvalidated_distributions, withholding_weights
+
+PASSES = [
+    "_jit_pass_onnx_graph_shape_type_inference",
+    "_jit_pass_onnx_deduplicate_initializers",
+    "_jit_pass_inline",
+]
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_a_missing_pass_fails_the_export_by_its_name(tmp_path, monkeypatch, name):
+    monkeypatch.delattr(torch._C, name)
+    with pytest.raises(WeightsmithError, match=f"has no torch._C.{name}\\."):
+        models.stage(tmp_path, models.partly_scripted, models.VECTOR, {})
+
+
+def test_the_exporter_neither_infers_from_large_weights_nor_writes_them(tmp_path, monkeypatch):
+    infer, inferred_from = torch._C._jit_pass_onnx_graph_shape_type_inference, []
+
+    def recording(graph, weights, opset):
+        inferred_from.append(sorted(weights))
+        infer(graph, weights, opset)
+
+    monkeypatch.setattr(torch._C, "_jit_pass_onnx_graph_shape_type_inference", recording)
+    layer = nn.Linear(256, 256)
+    with withholding_weights() as withheld:
+        torch.onnx.export(layer, (torch.ones(1, 256),), tmp_path / "it.onnx", dynamo=False)
+    assert ["bias"] in inferred_from and ["bias", "weight"] not in inferred_from
+    assert list(withheld) == ["weight"] and torch.equal(withheld["weight"], layer.weight)
+    assert (tmp_path / "it.onnx").stat().st_size < layer.weight.nbytes / 10
+
+
+def test_distributions_validate_again_after_the_block(monkeypatch):
+    monkeypatch.setattr(Distribution, "_validate_args", True)
+    with unvalidated_distributions():
+        Normal(0.0, -1.0)
+    with pytest.raises(ValueError, match="scale"):
+        Normal(0.0, -1.0)
