@@ -74,6 +74,43 @@ def test_a_source_that_changes_during_the_build_is_built_again(weights_project):
     assert project.artifacts()["net/out $x;.bin"] == new[::-1]
 
 
+TABLE_FORMAT = """
+import json
+from weightsmith.plugin import ArtifactOptions, Format
+
+class Table(Format[ArtifactOptions]):
+    options_type = ArtifactOptions
+    suffix = ".json"
+
+    def input_files(self):
+        return ["table.json"]
+
+    def fingerprint(self, materials):
+        table = materials.root / "table.json"
+        text = table.read_text()
+        if text == "[1, ":
+            table.write_text("[1, 2]")  # The editor finishes saving.
+        return {"rows": len(json.loads(text))}
+
+    def write(self, materials, path):
+        path.write_bytes((materials.root / "table.json").read_bytes())
+        return {}
+
+    def check(self, materials, path, details):
+        return []
+"""
+
+
+def test_a_half_saved_file_that_fails_before_the_job_starts_is_read_again(weights_project):
+    project = weights_project
+    project.write("plugins/table_format.py", TABLE_FORMAT)
+    project.install("plugins", "table-format", {"table": "table_format:Table"})
+    project.recipe("net", {"source": {"path": "net.ckpt"}, "artifacts": {"rows": {"format": "table"}}})
+    project.write("table.json", "[1, ")
+    project.doit(env={"PYTHONPATH": str(project / "plugins")})
+    assert project.artifacts()["net/rows.json"] == b"[1, 2]"
+
+
 def test_the_users_tasks_make_sources_and_use_artifacts(project):
     save_checkpoint(project / "trained.ckpt")
     half = {"half": {"format": "torch", "dtype": "float16"}, "bins": {"format": "bins"}}

@@ -37,13 +37,6 @@ _INDIRECT_OPTIONS = ("from", "file", "check", *SIGNATURE_KEYS)
 _SHORT_DIGEST = 12
 
 
-class CollectedFacts(NamedTuple):
-    """Facts, and the stamps of the files that were read for them."""
-
-    facts: Facts
-    stamps: InputStamps
-
-
 class _HashedWeights(NamedTuple):
     digest: str
     short_digests: dict[str, str]
@@ -55,19 +48,20 @@ class Dependencies:
     def __init__(self, inputs: JobInputs) -> None:
         self._inputs = inputs
         self._plan = inputs.plan
-        self._build: CollectedFacts | None = None
-        self._check: CollectedFacts | None = None
+        self._stamps = InputStamps()
+        self._build: Facts | None = None
+        self._check: Facts | None = None
         self._hashed: dict[str, _HashedWeights] = {}
 
     def build_facts_without_tensors(self) -> Facts:
         """The build facts that take no read of the tensors. If no earlier result has them, none fits."""
-        return self._collect_build().facts
+        return self._collect_build()
 
     def build_facts(self) -> Facts:
         """All the build facts. This reads the tensors, unless writing the artifact has hashed them."""
         plan = self._plan
         materials = self._inputs.artifact.materials
-        facts = dict(self._collect_build().facts)
+        facts = dict(self._collect_build())
         if plan.streams_source:
             facts |= self._tensors_fact("tensors:used", materials.selected())
         if plan.loads_source and plan.uses_model and plan.uses_inputs:
@@ -76,7 +70,7 @@ class Dependencies:
 
     def check_facts(self) -> Facts:
         """All the check facts. This reads the tensors if the job loads the source model."""
-        facts = dict(self._collect_check().facts)
+        facts = dict(self._collect_check())
         if self._plan.loads_source:
             facts |= self._tensors_fact("tensors:source", self._inputs.artifact.materials.source().weights)
         return facts
@@ -90,26 +84,22 @@ class Dependencies:
 
     def stamp_inputs(self) -> InputStamps:
         """Open and stamp all that the job is declared to read. No tensor is read."""
-        build = self._collect_build()
-        check = self._collect_check()
-        return self._inputs.stamps().merged(build.stamps).merged(check.stamps)
+        self._collect_build()
+        self._collect_check()
+        return self.stamps_so_far()
 
     def stamps_so_far(self) -> InputStamps:
         """The stamps that have been taken already. This opens nothing, so it is safe after a failure."""
-        stamps = self._inputs.stamps()
-        for collected in (self._build, self._check):
-            if collected is not None:
-                stamps = stamps.merged(collected.stamps)
-        return stamps
+        return self._inputs.stamps().merged(self._stamps)
 
-    def _collect_build(self) -> CollectedFacts:
+    def _collect_build(self) -> Facts:
         if self._build is None:
-            self._build = collect_build_facts(self._inputs)
+            self._build = _collect_build_facts(self._inputs, self._stamps)
         return self._build
 
-    def _collect_check(self) -> CollectedFacts:
+    def _collect_check(self) -> Facts:
         if self._check is None:
-            self._check = collect_check_facts(self._inputs)
+            self._check = _collect_check_facts(self._inputs, self._stamps)
         return self._check
 
     def _tensors_fact(self, key: str, weights: Weights) -> Facts:
@@ -121,13 +111,13 @@ class Dependencies:
         return {key: self._hashed[key].digest}
 
 
-def collect_build_facts(inputs: JobInputs) -> CollectedFacts:
+def _collect_build_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
     """The facts that decide the bytes, short of the tensors' content."""
     plan = inputs.plan
     job = plan.job
     format_ = inputs.artifact.format
     materials = inputs.artifact.materials
-    collector = _Collector(inputs)
+    collector = _Collector(inputs, stamps)
 
     collector.facts["option:file"] = json.dumps(job.file)
     indirect = (*_INDIRECT_OPTIONS, *format_.check_keys)
@@ -152,15 +142,15 @@ def collect_build_facts(inputs: JobInputs) -> CollectedFacts:
         collector.add_program(f"file:{name}", path)
     for name, digest in format_.fingerprint(materials).items():
         collector.facts[f"other:{name}"] = str(digest)
-    return CollectedFacts(collector.facts, collector.stamps)
+    return collector.facts
 
 
-def collect_check_facts(inputs: JobInputs) -> CollectedFacts:
+def _collect_check_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
     """The facts that only the checks use, short of the tensors' content."""
     plan = inputs.plan
     job = plan.job
     artifact = inputs.artifact
-    collector = _Collector(inputs)
+    collector = _Collector(inputs, stamps)
 
     collector.add_options({"check": job.options["check"]})
     collector.facts |= plan.check_tools
@@ -182,15 +172,18 @@ def collect_check_facts(inputs: JobInputs) -> CollectedFacts:
         collector.facts["other:what is dropped"] = digest_json(dropped_by(artifact))
     if findings := source_findings(artifact):
         collector.facts["other:what is known about the source"] = digest_json(list(map(str, findings)))
-    return CollectedFacts(collector.facts, collector.stamps)
+    return collector.facts
 
 
 class _Collector:
-    """Gathers one group of facts, and stamps each file before reading it."""
+    """Gathers one group of facts, and stamps each file before reading it.
 
-    def __init__(self, inputs: JobInputs) -> None:
+    The caller owns `stamps`, so that after a failure it can tell whether a file was being written.
+    """
+
+    def __init__(self, inputs: JobInputs, stamps: InputStamps) -> None:
         self.facts: Facts = {}
-        self.stamps = InputStamps()
+        self._stamps = stamps
         self._inputs = inputs
         self._job = inputs.plan.job
         self._root = inputs.folders.root
@@ -241,7 +234,7 @@ class _Collector:
         for pattern in patterns:
             files = self._expand(pattern)
             if files != [pattern]:
-                self.stamps.globs[pattern] = files
+                self._stamps.globs.setdefault(pattern, files)
             for file in files:
                 self.facts[f"file:{file}"] = self._digest(file)
             for file in files:
@@ -273,20 +266,20 @@ class _Collector:
 
     def add_program(self, key: str, path: Path | None) -> None:
         """Add a file that the format has looked up by itself, such as a program on PATH."""
-        self.stamps.ambient["env:PATH"] = self._observe("env:PATH")
+        self._stamps.ambient["env:PATH"] = self._observe("env:PATH")
         if path is not None:
             self.facts[key] = self._digest(path)
             return
         self.facts[key] = "absent"
         # Installing a program changes a folder of PATH.
         for folder in filter(os.path.isabs, os.get_exec_path()):
-            self.stamps.other_paths.setdefault(folder, stable_stamp(folder))
+            self._stamps.other_paths.setdefault(folder, stable_stamp(folder))
 
     def _add_database_log(self, file: str) -> None:
         """Add the write-ahead log of a database, which holds its latest rows."""
         if log := log_of(str(self._root / file)):
             name = portable_path(Path(log), self._root)
-            self.stamps.other_paths.setdefault(name, stable_stamp(log))
+            self._stamps.other_paths.setdefault(name, stable_stamp(log))
             self.facts[f"log:{name}"] = self._observe(f"log:{name}")
 
     def _expand(self, pattern: str) -> list[str]:
@@ -307,9 +300,9 @@ class _Collector:
         """Stamp a file, and return the digest of its content. None if there is no such file."""
         path = self._root / file
         name = portable_path(path, self._root)
-        if name not in self.stamps.files:
-            self.stamps.files[name] = stable_stamp(path)
-        stamp = self.stamps.files[name]
+        if name not in self._stamps.files:
+            self._stamps.files[name] = stable_stamp(path)
+        stamp = self._stamps.files[name]
         if stamp is None or not path.is_file():
             return None
         return digest_at(path, stamp)
