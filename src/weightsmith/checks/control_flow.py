@@ -78,7 +78,8 @@ class Probes:
             warn(
                 "not-observed",
                 f"the model fails with {self.failure} while its calls are watched, so branches that the "
-                "export has frozen could not be looked for. Give the inputs data that takes every branch.",
+                "export has frozen could not be looked for. Give the inputs data that takes every branch, "
+                "and then accept this warning.",
             )
         if lines := [_describe_site(site) for site in self.untried if site.kind == "value"]:
             warn(
