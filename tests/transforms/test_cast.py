@@ -82,6 +82,15 @@ def test_nans_get_the_bits_that_torch_gives_on_x86(source, nan, target, expected
     assert bits(run({"w": tensor}, target)[0]["w"]).tolist() == [expected]
 
 
+@pytest.mark.parametrize("target", ["float16", "bfloat16"])
+def test_a_computed_nan_stays_one_whatever_its_bits(target, kernels):
+    # The first is the NaN that CUDA computes. Rounded like a number, it would be -0.0 in bfloat16.
+    result = np.array([0x7FFF_FFFF, 0xFFFF_FFFF, 0x7F80_0001, 0x3F80_0000], np.uint32).view(np.float32)
+    rounded = cast_kernels.round_to(result, DTYPES[target])
+    found = torch.frombuffer(bytearray(rounded), dtype=getattr(torch, target))
+    torch.testing.assert_close(found, torch.from_numpy(result).to(found.dtype), equal_nan=True)
+
+
 def test_a_kernel_that_flushes_subnormals_is_not_trusted(monkeypatch):
     exact = cast_kernels._numkong_cast
 

@@ -1,6 +1,7 @@
 """Casting one chunk from one floating type to another, with exactly the bits that torch gives.
 
 As in torch 2.13, every cast goes through float32, so float64 is rounded twice.
+The sums that measure a cast's error are here too.
 """
 
 from collections.abc import Callable
@@ -49,9 +50,14 @@ def to_working(chunk: Array, dtype: DType) -> Array:
 def round_to(result: Array, dtype: DType) -> Array:
     """A result computed from `to_working` values, as a chunk of `dtype`, which can't be a float8 type."""
     with np.errstate(all="ignore"):
-        if dtype in (FLOAT16, BFLOAT16):
-            return narrow(result.astype(np.float32, copy=False), dtype)
-        return result.astype(dtype.storage, copy=False)
+        if dtype not in (FLOAT16, BFLOAT16):
+            return result.astype(dtype.storage, copy=False)
+        float32s = result.astype(np.float32, copy=False)
+    rounded = narrow(float32s, dtype)
+    nans = np.isnan(float32s)
+    if nans.any():
+        rounded.view(np.uint16)[nans] = nan_bits(float32s[nans], FLOAT32, dtype)
+    return rounded
 
 
 def nan_bits(nans: Array, source: DType, target: DType) -> Array:
@@ -75,7 +81,7 @@ def nan_bits(nans: Array, source: DType, target: DType) -> Array:
 
 
 def sum_of_squares(float32s: Array) -> float:
-    """The sum of the squares, in float64, so that it is finite exactly if all the values are."""
+    """The sum of the squares, in float64, so that it is finite if and only if all the values are."""
     return _as_rows(numkong.dot, float32s, float32s)
 
 
@@ -109,6 +115,7 @@ def _numkong_is_exact() -> bool:
     numkong picks its kernels by CPU, and some CPUs' instructions flush subnormals or round otherwise.
     There the slower NumPy does the work, so that the bytes stay the same.
     """
+    # The upper nine bits: every sign and exponent.
     exponents = np.arange(512, dtype=np.uint32) << 23
     ties = [1 << bit for bit in range(12, 23)] + [3 << bit for bit in range(12, 22)] + [0x7F_F000, 0x7F_8000]
     fractions = np.array([0, 0x7F_FFFF, *(tie + step for tie in ties for step in (-1, 0, 1))], np.uint32)
