@@ -80,6 +80,8 @@ def test_a_data_file_and_a_warning_come_along_and_a_wrong_copy_fails(tmp_path):
         ({"a": "raw/../half"}, "leaves its artifact"),
         ({"a": "raw/*.txt"}, r"matches no file of 'raw', which has: a.onnx"),
         ({"a": "raw/a.onnx", "A": "raw/sub/b.json"}, "would both be"),
+        ({"a": "raw/sub/b.json", "A": "raw/sub/b.json"}, "'a' and 'A' differ only in letter case"),
+        ({"a.onnx.data": "raw/a.onnx"}, "would both be 'a.onnx.data'"),
         ({"a": "raw/a.onnx", "a/b": "raw/sub/b.json"}, "both a file and a folder"),
     ],
 )

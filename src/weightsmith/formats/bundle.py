@@ -70,6 +70,7 @@ class BundleFormat(Format[BundleOptions]):
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         """Digests of the members' files that it takes. The project's own files are in `input_files`."""
         digests = _member_digests(materials)
+        # The keys appear in the reason for a rebuild, as in "its model.onnx changed".
         fingerprint = {}
         for name, file in self._sources(materials).items():
             if file in digests:
@@ -109,15 +110,24 @@ class BundleFormat(Format[BundleOptions]):
         entries: dict[PurePosixPath, tuple[str, Path]] = {}
         for target, source in self.options.files.items():
             for name, file in _files_of_entry(target, source, materials).items():
-                _, first_file = entries.setdefault(PurePosixPath(name.casefold()), (name, file))
+                first_name, first_file = entries.setdefault(PurePosixPath(name.casefold()), (name, file))
                 if first_file != file:
-                    raise WeightsmithError(f"files: two different files would both be '{name}'")
+                    raise _clash(name)
+                if first_name != name:
+                    raise WeightsmithError(
+                        f"files: '{first_name}' and '{name}' differ only in letter case, "
+                        "which some file systems ignore. Keep one of them."
+                    )
         for path in entries:
             for folder in path.parents:
                 if folder in entries:
                     name, _ = entries[folder]
                     raise WeightsmithError(f"files: '{name}' would be both a file and a folder")
         return dict(sorted(entries.values()))
+
+
+def _clash(name: str) -> WeightsmithError:
+    return WeightsmithError(f"files: two different files would both be '{name}'")
 
 
 def _member_digests(materials: Materials) -> dict[Path, str]:
@@ -150,9 +160,12 @@ def _member_files(target: str, member: Member, name: str, pattern: str) -> dict[
     # A file refers to its data files and shards by name, so they go beside it and keep their names.
     for path, file in list(placed.items()):
         for other in member.files.keys() - placed.values():
+            # Without a pattern, a single file takes all its side files. With one, FILE takes FILE.*.
             belongs_to_file = other.name.startswith(f"{file.name}.") if pattern else is_single_file
             if belongs_to_file and other.parent == file.parent:
-                placed[PurePosixPath(path).with_name(other.name).as_posix()] = other
+                beside = PurePosixPath(path).with_name(other.name).as_posix()
+                if placed.setdefault(beside, other) != other:
+                    raise _clash(beside)
     return placed
 
 
