@@ -194,3 +194,11 @@ def test_bytes_are_pinned(tmp_path, dtype, expected):
     files = sorted(staged(tmp_path, state, dtype=dtype).path.iterdir())
     digest = hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files))
     assert digest.hexdigest()[:32] == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_copy"), [(torch.float16, True), (torch.float32, True), (torch.float64, False)]
+)
+def test_rounded_doubles_are_not_checked_as_a_copy(tmp_path, dtype, is_copy):
+    bins = staged(tmp_path, {"w": torch.tensor([0.1], dtype=dtype)})
+    assert bins.format.check_plan(bins.materials, bins.path, bins.details).copies_source == is_copy

@@ -83,7 +83,9 @@ class WeightsFormat(Format[OptionsT]):
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         keeps_everything = self.keeps_state_dict or not materials.weights().extras
-        is_unchanged = self.holds_weights and materials.has_source_weights and not self.options.dtype
+        # A format's default dtype may have rounded the weights too.
+        is_cast = self.options.dtype or details.get("cast", {}).get("error")
+        is_unchanged = self.holds_weights and materials.has_source_weights and not is_cast
         return dataclasses.replace(
             super().check_plan(materials, path, details), copies_source=is_unchanged and keeps_everything
         )
