@@ -1,6 +1,7 @@
 import pytest
 
 from weightsmith.engine.cluster import packing as cluster_code
+from weightsmith.engine.cluster import versions
 from weightsmith.engine.cluster.packing import code_files
 from weightsmith.errors import WeightsmithError
 
@@ -34,3 +35,12 @@ def test_too_much_code_is_refused(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(cluster_code, limit, 2)
     with pytest.raises(WeightsmithError, match=r"project\.code holds more than"):
         code_files([tmp_path], [])
+
+
+def test_two_installs_that_changed_while_they_ran_are_not_the_same_code(monkeypatch):
+    unchanged = versions.current_versions()
+    monkeypatch.setattr(versions, "digest_own_code", lambda: "edited")
+    changed = versions.current_versions()
+    assert versions.version_mismatch(unchanged, unchanged, []) == ""
+    for theirs, ours in [(changed, changed), (changed, unchanged), (unchanged, changed)]:
+        assert "has other code" in versions.version_mismatch(theirs, ours, [])

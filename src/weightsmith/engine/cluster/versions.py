@@ -17,13 +17,12 @@ def current_versions() -> Versions:
     """What is installed here, read afresh: a Dask worker may outlive an upgrade that its jobs would use."""
     installed_versions.cache_clear()
     library_version.cache_clear()
-    # A variant, such as NAME-gpu, also answers for NAME.
+    # A variant counts as its base name too, so NAME-gpu is also listed as NAME.
     base_names = [name.partition("-")[0] for name in installed_versions()]
     versions = {name: library_version(name) for name in ("python", *installed_versions(), *base_names)}
+    # Code that has changed since this process started gets no digest: nobody knows which version runs.
     if digest_own_code() == _OUR_CODE_AT_START:
         versions[_OUR_CODE] = _OUR_CODE_AT_START
-    else:
-        versions[_OUR_CODE] = "changed while running"
     return versions
 
 
@@ -34,7 +33,7 @@ def libraries_of(plan: Plan) -> list[str]:
     toolchain = plan.job.toolchain
     if not toolchain:
         return names
-    # The job itself compares the versions in a toolchain's Python.
+    # Leave out the toolchain's libraries: the job checks those when it runs.
     return [name for name in names if name not in toolchain.versions or name in MODEL_LIBRARIES]
 
 
@@ -48,7 +47,8 @@ def version_mismatch(
         for name in names
         if theirs.get(name) != ours.get(name)
     ]
-    if not mismatches and theirs.get(_OUR_CODE) != ours[_OUR_CODE]:
+    has_our_code = _OUR_CODE in ours and theirs.get(_OUR_CODE) == ours[_OUR_CODE]
+    if not mismatches and not has_our_code:
         return "its Weightsmith has other code than this machine's, or was changed after the worker started"
     return "; ".join(mismatches)
 
