@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _toolchains(overrides: Sequence[str]) -> dict[str, OtherPython]:
-    """The toolchains of the project around here. The command needs a project only if it has overrides."""
+    """The toolchains of the project that holds the current folder. Without overrides, there may be none."""
     try:
         root = find_root(Path.cwd())
     except WeightsmithError:

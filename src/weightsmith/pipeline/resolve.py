@@ -34,8 +34,8 @@ ONLY_GRAPH = "model"
 def validate(format_: Format[Any]) -> None:
     """Raise WeightsmithError if the job's options can't be built. It does no work and reads no file."""
     check_codes(format_.options.check.accept)
-    ignored = tuple(key for key in CAST_KEYS if key not in format_.honours)
-    format_.refuse_keys(ignored, _why_refused(format_))
+    unsupported = tuple(key for key in CAST_KEYS if key not in format_.honours)
+    format_.refuse_keys(unsupported, _why_refused(format_))
     if isinstance(format_, GraphFormat):
         refuse_unsupported_keys(format_)
     for graph_format in graph_formats(format_).values():
@@ -64,7 +64,7 @@ def resolve(job: Job, context: JobContext, needs_inputs: bool = False) -> Job:
         signature, recipe_spec = {}, job.spec
     refuse_misspelled_dims(job.spec, recipe_spec, signature)
 
-    resolved = _with_signature(format_, recipe_spec, signature)
+    resolved = _resolved_job(format_, recipe_spec, signature)
     if job.spec.samples and resolved.spec.runnable and FROM_KIND not in resolved.spec.data_files:
         raise WeightsmithError(
             "samples: no input of this model takes them. Give real samples under `inputs.NAME.data`."
@@ -75,6 +75,7 @@ def resolve(job: Job, context: JobContext, needs_inputs: bool = False) -> Job:
 
 def _why_refused(format_: Format[Any]) -> str:
     reason = f"format {format_.job.format} doesn't apply it"
+    # A plugin that never set `honours` may apply the key all the same.
     if format_.honours is Format.honours:
         return f"{reason}. If its `write` does, its class must list the key in `honours`"
     return reason
@@ -97,11 +98,12 @@ def _needs_a_signature(format_: Format[Any]) -> bool:
     return format_.layout().is_graph or format_.uses().inputs or options.check.bounds_outputs
 
 
-def _with_signature(format_: Format[Any], recipe_spec: ModelSpec, signature: Signature) -> Job:
+def _resolved_job(format_: Format[Any], recipe_spec: ModelSpec, signature: Signature) -> Job:
+    """The format's job and its parents, each with its own view of the recipe's inputs and outputs."""
     job, is_graph = format_.job, format_.layout().is_graph
     base, parent = recipe_spec, None
     if format_.parent:
-        parent = _with_signature(format_.parent, recipe_spec, signature)
+        parent = _resolved_job(format_.parent, recipe_spec, signature)
         if not format_.parent.holds_weights:
             # What is made from an export takes the inputs that it was exported with.
             base = parent.spec
@@ -113,5 +115,7 @@ def _with_signature(format_: Format[Any], recipe_spec: ModelSpec, signature: Sig
             graph = GraphSpec(spec.inputs, spec.call, spec.dims, spec.outputs)
             spec = replace(spec, call=None, inputs={}, dims={}, outputs=(), graphs={ONLY_GRAPH: graph})
     elif spec.graphs and is_graph and not format_.runs_a_program:
-        raise WeightsmithError(f"kind {spec.kind_name} gives several graphs, so it must set has_side_files")
+        raise WeightsmithError(
+            f"kind {spec.kind_name} gives several graphs, so the kind's class must set has_side_files"
+        )
     return replace(job, spec=spec, parent=parent)

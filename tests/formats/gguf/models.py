@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.kinds import tiny
-from weightsmith.formats.gguf.prompts import AWKWARD, WITH_MARKS
+from weightsmith.formats.gguf.prompts import AWKWARD_TEXT, COMBINING_MARKS_TEXT
 from weightsmith.models.kinds.transformers.sentences import SENTENCES
 
 ROWS = 1024
@@ -49,7 +49,7 @@ def _trained(is_byte_level):
     if is_byte_level:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": _SPECIAL}
-        texts = [AWKWARD + WITH_MARKS] * 3 + list(SENTENCES)
+        texts = [AWKWARD_TEXT + COMBINING_MARKS_TEXT] * 3 + list(SENTENCES)
     else:
         backend.pre_tokenizer = pre_tokenizers.Metaspace()
         options = {"special_tokens": _SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)]}

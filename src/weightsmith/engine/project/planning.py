@@ -21,7 +21,7 @@ from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import canonical, library_version
 from weightsmith.tracking.facts import Facts
 
-# Read once in a process. A plan holds it, and project.py keeps plans while our files keep their stamps.
+# Cached for each process. project.py discards its plans when our source files change.
 _own_code_digest = cache(digest_own_code)
 
 
@@ -54,6 +54,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
     runs_other_format = any(runs_other_code(used.format) for used in (job, job.parent) if used)
     plan = Plan(
         job=job,
+        # A placeholder, which puts the version into the digest that replaces it below.
         digest=weightsmith.__version__,
         uses_weights=uses.weights,
         uses_model=uses_model,
@@ -90,7 +91,7 @@ def _build_files(format_: Format[Any], uses_model: bool, compares: bool) -> list
     """The paths and globs that writing reads, besides the source."""
     spec = format_.job.spec
     files = list(format_.input_files())
-    # `deps` belong to the checks alone if the model runs only there, and writing runs no program.
+    # `deps` are inputs of the build, unless only the checks run the user's code.
     if uses_model or format_.runs_a_program or not compares:
         files += spec.deps or ()
     if format_.uses().inputs:
@@ -135,7 +136,10 @@ def _model_versions(job: Job) -> Facts:
 
 
 def _format_versions(format_: Format[Any]) -> Facts:
-    """The versions of the format's libraries. They give the same facts, whichever Python holds them."""
+    """The versions of the format's libraries, in its toolchain if it has one.
+
+    A toolchain's torch or NumPy gets a fact of its own if it differs from ours, since both then count.
+    """
     toolchain = format_.job.toolchain
     if toolchain is None:
         return _versions(format_.libraries())

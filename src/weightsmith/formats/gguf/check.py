@@ -111,7 +111,7 @@ def _as_stored(value: Any) -> Any:
 def _check_token_ids(path: Path, encoder: SourceEncoder, pre_tokenizer: str) -> Details:
     text = encoder.awkward_text(pre_tokenizer)
     ids = llama_cpp_ids(path, text)
-    expected = encoder.ids(text, with_special=True)
+    expected = encoder.ids(text, parse_special=True)
     if ids != expected:
         difference = _describe_difference(encoder, ids, expected)
         raise CheckError(f"llama.cpp splits text differently from the source's tokenizer: {difference}")

@@ -14,7 +14,7 @@ from weightsmith.models.kinds.samples import read_texts
 from weightsmith.models.kinds.transformers.sentences import SENTENCES
 
 # Each line has something on which two pre-tokenizers disagree.
-AWKWARD = (
+AWKWARD_TEXT = (
     "Hello, world! It's 2024; I'LL pay $1234567.89 (or 3.5%) for 1000000 of them, and they'd've DON'T.\n"
     "Two  spaces,   three, a\ttab, and spaces before a number:  42    7 and at the end   \n\n\n"
     "def parseHTTPResponse(self, max_len=100):\n    if x1 >= 0x1F:\n\t\treturn {'a': [10, 200]}\n\n"
@@ -23,8 +23,8 @@ AWKWARD = (
     "Привет, мир! Γειά σου. مرحبا ١٢٣ 你好，世界。こんにちは 안녕하세요\n"
     "🙂👍🏽 👩\u200d🔬 end"
 )
-# llama.cpp only approximates tekken's pattern, and splits before a combining mark where tekken doesn't.
-WITH_MARKS = " नमस्ते दुनिया สวัสดี"
+# llama.cpp only approximates Mistral's Tekken tokenizer: unlike Tekken, it splits before a combining mark.
+COMBINING_MARKS_TEXT = " नमस्ते दुनिया สวัสดี"
 # How many of the added tokens go into the awkward text.
 _MOST_ADDED = 300
 
@@ -42,15 +42,15 @@ class SourceEncoder:
 
     def awkward_text(self, pre_tokenizer: str) -> str:
         """A text that shows a wrong pre-tokenizer or a missing token."""
-        text = AWKWARD
+        text = AWKWARD_TEXT
         if pre_tokenizer != "tekken":
-            text += WITH_MARKS
+            text += COMBINING_MARKS_TEXT
         # Added tokens come last, since llama.cpp's SentencePiece puts a space before text that follows one.
         return text + self._added_text
 
-    def ids(self, text: str, with_special: bool = False) -> list[int]:
-        """The text's token ids. With `with_special`, special tokens in the text are kept whole."""
-        self._tokenizer.encode_special_tokens = not with_special
+    def ids(self, text: str, parse_special: bool = False) -> list[int]:
+        """The text's token ids. With `parse_special`, special tokens in the text are kept whole."""
+        self._tokenizer.encode_special_tokens = not parse_special
         encoding = self._tokenizer.encode(text)
         ids = list(encoding.ids)
         # A token that the post-processor has added belongs to no sequence.
@@ -106,6 +106,7 @@ def sample_texts(materials: Materials, split: Split | None) -> list[str]:
     texts = [unicodedata.normalize("NFC", " ".join(row)).strip() for row in rows]
     texts = [text for text in texts if text] or list(SENTENCES)
     if split is not None:
+        # Each split takes every other text. A lone text serves both.
         texts = texts[split::2] or texts
     count = min(len(texts), materials.options.check.samples or FEW_SAMPLES)
     return [texts[index * len(texts) // count] for index in range(count)]

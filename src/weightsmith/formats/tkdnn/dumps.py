@@ -51,14 +51,14 @@ class _DumpDifference:
 
     largest: float = 0.0
     position: int = 0
-    in_a: float = 0.0
-    in_b: float = 0.0
+    value_a: float = 0.0
+    value_b: float = 0.0
     # How many values are over the tolerance.
     over: int = 0
 
 
 def is_dump_pair(a: Path, b: Path) -> bool:
-    """Whether `diff_dumps` should take these two paths, if only to say why it can't compare them."""
+    """Whether both paths look like folders of dumps. `diff_dumps` may still refuse them."""
     if not all(path.is_dir() and not is_bins_folder(path) for path in (a, b)):
         return False
     sides = _DumpFolder.at(a), _DumpFolder.at(b)
@@ -87,10 +87,11 @@ def diff_dumps(a: Path, b: Path, tolerance: float | None = None) -> dict[str, An
         # This refuses an artifact that was built without dumps.
         _dumps_in_order(theirs.artifact)
 
-    in_a = side_a.names()
-    in_b = side_b.names()
-    common = [name for name in dumps if name in in_a and name in in_b]
-    if all(dumps[name].module is None and name.startswith("input.") for name in common):
+    names_a = side_a.names()
+    names_b = side_b.names()
+    common = [name for name in dumps if name in names_a and name in names_b]
+    share_only_inputs = all(dumps[name].module is None and name.startswith("input.") for name in common)
+    if share_only_inputs:
         raise WeightsmithError(
             f"{side_a.folder} and {side_b.folder} have no layer's dump in common. "
             f"Name the engine's files as in {ours.folder}: {listing(dumps)}."
@@ -117,9 +118,9 @@ def diff_dumps(a: Path, b: Path, tolerance: float | None = None) -> dict[str, An
         "tolerance": tolerance,
         "first": first,
         "layers": rows,
-        "only_in_a": in_order(in_a - in_b),
-        "only_in_b": in_order(in_b - in_a),
-        "not_in_index": in_order((in_a & in_b) - dumps.keys()),
+        "only_in_a": in_order(names_a - names_b),
+        "only_in_b": in_order(names_b - names_a),
+        "not_in_index": in_order((names_a & names_b) - dumps.keys()),
     }
 
 
@@ -197,7 +198,7 @@ def _row(dump: Dump, a: Path, b: Path, tolerance: float) -> dict[str, Any]:
         at = [int(axis) for axis in np.unravel_index(difference.position, dump.shape)]
         problem = (
             f"{difference.over:,} of {counted(count, 'value')} over the tolerance; "
-            f"the worst is at {at}: {difference.in_a:.6g} in A, {difference.in_b:.6g} in B"
+            f"the worst is at {at}: {difference.value_a:.6g} in A, {difference.value_b:.6g} in B"
         )
         row |= {"over": difference.over, "at": at, "problem": problem}
     return row
@@ -229,7 +230,7 @@ def _compare(a: Path, b: Path, tolerance: float) -> _DumpDifference:
             if distance[at] > difference.largest:
                 difference.largest = float(distance[at])
                 difference.position = start + at
-                difference.in_a = float(left[at])
-                difference.in_b = float(right[at])
+                difference.value_a = float(left[at])
+                difference.value_b = float(right[at])
             start += left.size
     return difference

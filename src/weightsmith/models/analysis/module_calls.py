@@ -1,4 +1,4 @@
-"""Following which of a model's modules is running. This is the one place that hooks their calls to look."""
+"""Following which of a model's modules is running. Only this file hooks module calls to observe them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,8 +22,8 @@ class ModuleCall:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        kind = type(self.module).__name__
-        return f"module '{self.name}' ({kind})" if self.name else f"the model ({kind})"
+        class_name = type(self.module).__name__
+        return f"module '{self.name}' ({class_name})" if self.name else f"the model ({class_name})"
 
 
 @dataclass
