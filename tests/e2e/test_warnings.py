@@ -116,3 +116,42 @@ def test_an_artifact_that_is_released_without_its_parent_keeps_the_warnings_abou
     assert "`half`, warning `masks-not-applied`" in (project / "releases/1/README.md").read_text()
     project.doit("project.strict=true", "net.artifacts.plain.check.accept=[masks-not-applied]")
     assert project.manifest("net:half")["warnings"] == []
+
+
+def test_an_average_is_released_and_reproduced_wherever_its_checkpoints_are(project, tmp_path_factory):
+    runs = tmp_path_factory.mktemp("runs")
+    save_checkpoint(runs / "1.ckpt")
+    save_checkpoint(runs / "2.ckpt", head=1)
+    project.recipe(
+        "net", {"source": {"average": [f"{runs}/*.ckpt"]}, "artifacts": {"it": {"format": "torch"}}}
+    )
+    assert "the average of 2 checkpoints" in project.doit("release", "release.version=1").output
+
+    moved = tmp_path_factory.mktemp("moved")
+    for file in list(runs.iterdir()):
+        file.rename(moved / f"epoch-{file.name}")
+    output = project.weightsmith("reproduce", "releases/1", f"net.source.average=['{moved}/*.ckpt']").output
+    assert "reproduced: 1 identical" in output
+
+
+def test_an_artifact_does_not_inherit_a_warning_about_tensors_that_it_drops(project):
+    state = {f"{prefix}.fc.weight": torch.ones(2, 2) for prefix in ("model", "ema_model")}
+    torch.save(state | {"model.extra.bias": torch.ones(0)}, project / "both.pt")
+    artifacts = {
+        "full": {"format": "torch"},
+        "raw": {"format": "torch", "from": "full", "drop": ["ema_model.*"]},
+        "filled": {"format": "torch", "from": "full", "drop": ["model.extra.*"]},
+        "clean": {"format": "torch", "from": "full", "keep": ["model.fc.*"]},
+    }
+    project.recipe("net", {"source": {"path": "both.pt"}, "artifacts": artifacts})
+    project.doit()
+    codes = {
+        name: [item["code"] for item in project.manifest(f"net:{name}")["warnings"]] for name in artifacts
+    }
+    assert codes == {
+        "full": ["empty-tensors", "raw-and-ema"],
+        "raw": ["empty-tensors"],
+        "filled": ["raw-and-ema"],
+        "clean": [],
+    }
+    assert project.doit().outcomes == {}

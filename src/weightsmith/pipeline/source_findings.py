@@ -1,6 +1,8 @@
 """Which findings about a checkpoint concern an artifact. checkpoints/search/pitfalls.py finds most."""
 
+from weightsmith.checkpoints.search.pitfalls import state_dict_findings
 from weightsmith.findings import Finding
+from weightsmith.formats.materials import Parent
 from weightsmith.pipeline.artifact import Artifact
 
 # These are about the weights themselves, so they hold for everything that is made from those.
@@ -20,18 +22,31 @@ _ANSWERED_BY_LOADING = {"averaged-model", "stray-tensors"}
 
 
 def source_findings(artifact: Artifact) -> list[Finding]:
-    """The findings about the source for one artifact.
-
-    One that is made from another takes over its parent's warnings about the weights, unless the parent
-    accepts them. It may well be released without its parent.
-    """
+    """The findings about the source for one artifact."""
     job, materials = artifact.job, artifact.materials
     if materials.parent:
-        return [warning for warning in materials.parent.warnings if warning.code in _ABOUT_THE_WEIGHTS]
+        return _inherited(materials.parent, artifact)
     if not artifact.format.uses().weights or job.spec.source == "model":
         return []
     findings = materials.source().findings(materials.selected())
     return [finding for finding in findings if _applies(finding, artifact)] + _loader_findings(artifact)
+
+
+def _inherited(parent: Parent, artifact: Artifact) -> list[Finding]:
+    """The parent's warnings about the weights, since an artifact may well be released without its parent.
+
+    Those that the parent accepts are left out, and so are those about tensors that this artifact drops.
+    """
+    warnings = {warning.code: warning for warning in parent.warnings if warning.code in _ABOUT_THE_WEIGHTS}
+    materials = artifact.materials
+    selects_weights = artifact.format.uses().weights and (materials.options.keep or materials.options.drop)
+    if warnings and selects_weights:
+        remaining = {finding.code: finding for finding in state_dict_findings(materials.selected())}
+        for finding in state_dict_findings(materials.origin()):
+            was_inherited = warnings.pop(finding.code, None)
+            if was_inherited and finding.code in remaining:
+                warnings[finding.code] = remaining[finding.code]
+    return list(warnings.values())
 
 
 def _applies(finding: Finding, artifact: Artifact) -> bool:

@@ -171,12 +171,14 @@ def _average(source: Source, opened: list[_OpenedCheckpoint]) -> Weights:
 
 
 def _average_findings(source: Source) -> list[Finding]:
-    """A note that lists the averaged checkpoints, because a glob easily matches more than was meant."""
+    """A note that counts the averaged checkpoints, because a glob easily matches more than was meant.
+
+    It goes into manifests, which must not depend on where the checkpoints are, so it names none of them.
+    """
     if not source.average:
         return []
-    names = [public_url(item.path) for item in source.checkpoints()]
-    count = counted(len(names), "checkpoint")
-    return [Finding("averaged-checkpoints", f"The weights are the average of {count}: {listing(names, 8)}.")]
+    count = counted(len(source.checkpoints()), "checkpoint")
+    return [Finding("averaged-checkpoints", f"The weights are the average of {count}.")]
 
 
 def _merge_adapters(
