@@ -15,6 +15,7 @@ from weightsmith.bench.tune import tune
 from weightsmith.cli.progress import print_message, progress
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
+from weightsmith.engine.results import gate_phrases
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import warnings_in
 from weightsmith.formats.search_space import Goal
@@ -162,12 +163,7 @@ def _figures(candidate: Candidate) -> list[str]:
     figures = []
     if candidate.error is not None and math.isfinite(candidate.error):
         figures.append(f"error {figure(float(candidate.error))}")
-    if top1 := checks.get("top1"):
-        figures.append(f"top-1 {percent(top1['agreement'])}")
-    if accuracy := checks.get("accuracy"):
-        figures.append(f"accuracy {percent(accuracy['source'])} → {percent(accuracy['artifact'])}")
-    if metric := checks.get("metric"):
-        figures.append(f"metric {figure(metric['source'], 4)} → {figure(metric['artifact'], 4)}")
+    figures += gate_phrases(checks, share=percent, score=lambda value: figure(value, 4))
     figures += [f"warning {warning.code}" for warning in warnings_in(checks)]
     return figures
 

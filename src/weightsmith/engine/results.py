@@ -1,8 +1,8 @@
-"""What became of one artifact, and how a job's failure is worded. Only the log gets a traceback."""
+"""What became of one artifact, and how its scores or its failure are worded. Only logs get tracebacks."""
 
 import errno
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -66,6 +66,20 @@ class InputChangedError(WeightsmithError):
         self.names = names
         # Whether a task that makes one of the job's inputs has only now been run.
         self.was_remade = was_remade
+
+
+def gate_phrases(
+    checks: Mapping[str, Any], share: Callable[[float], str], score: Callable[[float], str]
+) -> list[str]:
+    """What top-1, accuracy and the metric measured. `share` and `score` give the numbers as text."""
+    phrases = []
+    if top1 := checks.get("top1"):
+        phrases.append(f"top-1 {share(top1['agreement'])}")
+    if accuracy := checks.get("accuracy"):
+        phrases.append(f"accuracy {share(accuracy['source'])} → {share(accuracy['artifact'])}")
+    if metric := checks.get("metric"):
+        phrases.append(f"metric {score(metric['source'])} → {score(metric['artifact'])}")
+    return phrases
 
 
 def failure_message(error: BaseException) -> str:

@@ -182,6 +182,9 @@ def _is_ours(task: Any) -> bool:
 
 
 def _check_figures(checks: dict[str, Any]) -> list[str]:
+    # A build with nothing to do imports this module, and doesn't need the engine.
+    from weightsmith.engine.results import gate_phrases
+
     figures = []
     if outputs := checks.get("outputs"):
         figures.append(f"error {outputs['error']:.2g}")
@@ -190,10 +193,5 @@ def _check_figures(checks: dict[str, Any]) -> list[str]:
             figures.append(counted(outputs["samples"], noun))
     if logits := checks.get("logits"):
         figures.append(f"KL {logits['kl_divergence']:.2g} in {logits['runtime']}")
-    if top1 := checks.get("top1"):
-        figures.append(f"top-1 {top1['agreement']:.1%}")
-    if accuracy := checks.get("accuracy"):
-        figures.append(f"accuracy {accuracy['source']:.1%} → {accuracy['artifact']:.1%}")
-    if metric := checks.get("metric"):
-        figures.append(f"metric {metric['source']:.4g} → {metric['artifact']:.4g}")
+    figures += gate_phrases(checks, share="{:.1%}".format, score="{:.4g}".format)
     return figures
