@@ -81,9 +81,13 @@ def _why_refused(format_: Format[Any]) -> str:
     return reason
 
 
+def _is_written_from_inputs(format_: Format[Any]) -> bool:
+    return format_.layout().is_graph or format_.uses().inputs
+
+
 def _calls_the_model(format_: Format[Any]) -> bool:
     """Whether writing or checking the artifact runs the model on the recipe's inputs."""
-    if format_.layout().is_graph or format_.uses().inputs:
+    if _is_written_from_inputs(format_):
         return True
     if format_.compares_by_itself:
         return format_.options.check.metric is not None
@@ -95,7 +99,7 @@ def _needs_a_signature(format_: Format[Any]) -> bool:
     spec, options = format_.job.spec, format_.options
     if spec.inputs or spec.graphs or options.inputs:
         return False
-    return format_.layout().is_graph or format_.uses().inputs or options.check.bounds_outputs
+    return _is_written_from_inputs(format_) or options.check.bounds_outputs
 
 
 def _resolved_job(format_: Format[Any], recipe_spec: ModelSpec, signature: Signature) -> Job:
