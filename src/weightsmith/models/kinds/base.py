@@ -88,6 +88,9 @@ class Batches(ABC):
     count: int
     # False for made-up values, which say little about a lossy artifact.
     is_real = True
+    # True for the pictures and sounds that we draw. They show rounding and overflow as real samples do,
+    # but can't vouch for the answers of a lossy artifact.
+    is_synthetic = False
     # The most samples to compare unless `check.samples` asks for more, where each one costs much.
     most: int | None = None
     # For images, each one's file, so that `labels: folders` works.

@@ -105,6 +105,7 @@ class Seq2SeqBatches(Batches):
         self._encoded = encoded
         self.count = encoded.count
         self.is_real = encoded.is_real
+        self.is_synthetic = encoded.is_synthetic
         self.most = encoded.most if isinstance(encoded, TextBatches) else _MOST_MEDIA_SAMPLES
         self._cached_states = lru_cache(maxsize=_MOST_MEDIA_SAMPLES)(self._states_of_one)
 
