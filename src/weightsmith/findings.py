@@ -1,17 +1,19 @@
-"""Findings: what a build has to tell the user, short of an error.
+"""Findings: what a build has to tell the user about an artifact that could be written.
 
 Every stage reports through `Finding`, from reading the source to the last check. A finding's code decides
 its severity, and the severity decides what happens to it:
 
-- A warning is shown, counted in the summary and kept in the manifest and in releases. It fails the build
-  under `project.strict`, unless the artifact's `check.accept` lists its code.
-- A note is shown and kept in the manifest. It never fails a build.
+- A failure says that the artifact is wrong, or likely wrong. It fails the build, unless the artifact's
+  `check.accept` lists its code.
+- A warning says that something is not proved. It is shown, counted in the summary and kept in the manifest
+  and in releases. It fails the build under `project.strict`, unless `check.accept` lists its code.
+- A note is information. It is shown and kept in the manifest, and never fails a build.
 
 Warnings about the run, such as a cache that can't be reached, say nothing about the artifact. They are
 reported to the job's `Activity` and only shown. They never reach a manifest or `project.strict`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -21,6 +23,7 @@ from weightsmith.errors import CheckError, WeightsmithError, nearest
 
 
 class Severity(StrEnum):
+    FAILURE = "failure"
     WARNING = "warning"
     NOTE = "note"
 
@@ -32,42 +35,44 @@ SEVERITIES = {
     "averaged-model": Severity.WARNING,
     "can-fold": Severity.NOTE,
     "ema-not-used": Severity.WARNING,
-    "empty-tensors": Severity.WARNING,
+    "empty-tensors": Severity.FAILURE,
     "has-adapter": Severity.NOTE,
     "masks-not-applied": Severity.WARNING,
     "metadata-left-out": Severity.WARNING,
     "nothing-to-fold": Severity.WARNING,
-    "pickled-module": Severity.WARNING,
+    "pickled-module": Severity.NOTE,
     "raw-and-ema": Severity.WARNING,
     "rvc-loader": Severity.WARNING,
-    "stray-tensors": Severity.WARNING,
+    "stray-tensors": Severity.FAILURE,
     "swapped-ema": Severity.NOTE,
     "untied-head": Severity.WARNING,
     "unused-rename": Severity.WARNING,
     # About the model.
-    "hyperparameters": Severity.WARNING,
-    "new-weights": Severity.WARNING,
+    "hyperparameters": Severity.FAILURE,
+    "new-weights": Severity.FAILURE,
+    "random-values": Severity.FAILURE,
     # From writing.
-    "left-in-float": Severity.WARNING,
-    "onnxruntime-only": Severity.WARNING,
-    "tkdnn-batch": Severity.WARNING,
-    "unfolded-scales": Severity.WARNING,
+    "left-in-float": Severity.NOTE,
+    "onnxruntime-only": Severity.NOTE,
+    "tkdnn-batch": Severity.FAILURE,
+    "unfolded-scales": Severity.FAILURE,
     # From the checks.
     "constant-output": Severity.WARNING,
     "empty-output": Severity.WARNING,
-    "frozen-branch": Severity.WARNING,
-    "frozen-size": Severity.WARNING,
-    "fused-attention": Severity.WARNING,
-    "half-overflow": Severity.WARNING,
-    "left-out-output": Severity.WARNING,
+    "frozen-branch": Severity.FAILURE,
+    "frozen-size": Severity.FAILURE,
+    "fused-attention": Severity.FAILURE,
+    "half-overflow": Severity.FAILURE,
+    "left-out-output": Severity.NOTE,
     "no-llama-cpp": Severity.WARNING,
     "noise-samples": Severity.WARNING,
     "not-observed": Severity.WARNING,
     "not-run": Severity.WARNING,
-    "other-tokens": Severity.WARNING,
-    "outlier": Severity.WARNING,
-    "stateful-model": Severity.WARNING,
+    "other-tokens": Severity.FAILURE,
+    "outlier": Severity.FAILURE,
+    "stateful-model": Severity.FAILURE,
     "unchecked-output": Severity.WARNING,
+    "untried-size": Severity.WARNING,
     "weights-unused": Severity.WARNING,
     # About the run.
     "cache-corrupt": Severity.WARNING,
@@ -80,15 +85,17 @@ SEVERITIES = {
 }
 
 
-class Finding(msgspec.Struct, frozen=True):
+class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
     """One thing that the user should know, under a stable code. The message gives cause and remedy."""
 
     code: str
     message: str
+    # Replaces the code's usual severity, where a check knows more or less than it usually does.
+    counts_as: Severity | None = None
 
     @property
     def severity(self) -> Severity:
-        return SEVERITIES.get(self.code, Severity.WARNING)
+        return self.counts_as or SEVERITIES.get(self.code, Severity.WARNING)
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
@@ -99,30 +106,51 @@ Warn = Callable[[str, str], None]
 
 
 def first_of_each_code(findings: Iterable[Finding]) -> list[Finding]:
-    """A check may report the same thing for many cases. Once is enough."""
+    """A check may report the same thing for many cases. Once is enough, but a failure is never left out."""
     by_code: dict[str, Finding] = {}
     for finding in findings:
-        by_code.setdefault(finding.code, finding)
+        first = by_code.setdefault(finding.code, finding)
+        if finding.severity is Severity.FAILURE and first.severity is not Severity.FAILURE:
+            by_code[finding.code] = finding
     return list(by_code.values())
 
 
-def as_check_results(findings: Iterable[Finding], accept: Iterable[str]) -> dict[str, Any]:
-    """The keys that hold findings among an artifact's check results: `accepted`, `warnings` and `notes`."""
-    accepted: list[str] = []
-    listed: dict[Severity, list[Finding]] = {Severity.WARNING: [], Severity.NOTE: []}
-    for finding in findings:
-        if finding.severity is Severity.WARNING and finding.code in accept:
-            accepted.append(finding.code)
-        else:
-            listed[finding.severity].append(finding)
+def refusal(findings: Iterable[Finding], accept: Collection[str]) -> str | None:
+    """Why these findings keep an artifact from being published. None if they don't."""
+    failures = [each for each in findings if each.severity is Severity.FAILURE and each.code not in accept]
+    if not failures:
+        return None
+    lines = [
+        *map(str, failures),
+        f"To publish it anyway, add to the artifact: {_accept_line(failures, accept)}",
+    ]
+    return "\n  ".join(lines)
+
+
+def as_check_results(findings: Iterable[Finding], accept: Collection[str]) -> dict[str, Any]:
+    """The keys that hold findings among the results of an artifact that passes.
+
+    They are `warnings`, `notes`, and `accepted`, which has the codes of warnings and the whole failures.
+    """
     results: dict[str, Any] = {}
-    if accepted:
-        results["accepted"] = {"warnings": list(dict.fromkeys(accepted))}
-    if listed[Severity.WARNING]:
-        results["warnings"] = msgspec.to_builtins(listed[Severity.WARNING])
-    if listed[Severity.NOTE]:
-        results["notes"] = msgspec.to_builtins(listed[Severity.NOTE])
+    for finding in findings:
+        stored = {"code": finding.code, "message": finding.message}
+        if finding.severity is Severity.NOTE:
+            results.setdefault("notes", []).append(stored)
+        elif finding.severity is Severity.FAILURE:
+            results.setdefault("accepted", {}).setdefault("failures", []).append(stored)
+        elif finding.code in accept:
+            codes = results.setdefault("accepted", {}).setdefault("warnings", [])
+            if finding.code not in codes:
+                codes.append(finding.code)
+        else:
+            results.setdefault("warnings", []).append(stored)
     return results
+
+
+def accepted_failures_in(results: Mapping[str, Any]) -> list[Finding]:
+    """The failures that `check.accept` has let through, from an artifact's check results."""
+    return msgspec.convert(results.get("accepted", {}).get("failures", ()), list[Finding])
 
 
 def warnings_in(results: Mapping[str, Any]) -> list[Finding]:
@@ -139,7 +167,7 @@ def check_codes(accepted: Iterable[str]) -> None:
     """Refuse a code in `check.accept` that looks like a misspelling of one of ours."""
     for code in accepted:
         if code not in SEVERITIES and (meant := nearest(code, SEVERITIES, cutoff=0.85)):
-            raise WeightsmithError(f"check.accept: there is no warning '{code}'. Did you mean '{meant}'?")
+            raise WeightsmithError(f"check.accept: there is no finding '{code}'. Did you mean '{meant}'?")
 
 
 def refuse_warnings(results: Mapping[str, Any]) -> None:
@@ -147,10 +175,14 @@ def refuse_warnings(results: Mapping[str, Any]) -> None:
     warnings = warnings_in(results)
     if not warnings:
         return
-    codes = ", ".join(dict.fromkeys(warning.code for warning in warnings))
     lines = [
         "under project.strict, a warning fails the build.",
-        *(f"  {warning}" for warning in warnings),
-        f"  If that is known and wanted, add to the artifact: check: {{accept: [{codes}]}}",
+        *map(str, warnings),
+        f"If that is known and wanted, add to the artifact: {_accept_line(warnings)}",
     ]
-    raise CheckError("\n".join(lines))
+    raise CheckError("\n  ".join(lines))
+
+
+def _accept_line(findings: Iterable[Finding], accepted: Iterable[str] = ()) -> str:
+    codes = dict.fromkeys([*accepted, *(finding.code for finding in findings)])
+    return f"check: {{accept: [{', '.join(codes)}]}}"

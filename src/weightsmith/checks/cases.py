@@ -12,7 +12,7 @@ from weightsmith.models.ports import fits
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError
 from weightsmith.models.tensor_store import TensorStore
-from weightsmith.schema.dims import SizeError, derive
+from weightsmith.schema.dims import SizeError, derive, range_of
 
 # The dimensions that an artifact claims to take at any size. None leaves sizes to the model.
 Varied = Collection[str] | None
@@ -136,8 +136,8 @@ def size_cases(model: ModelRunner, varied: Varied = None) -> list[Case]:
     listed: dict[str, tuple[int, ...]] = {}
     implied = []
     for name in free_dims(model, varied):
-        sizes = model.spec.dims[name]
-        if isinstance(sizes, tuple):
+        sizes = range_of(model.spec.dims[name]).sizes
+        if len(sizes) > 1:
             listed[name] = sizes
         else:
             implied.append(name)

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
+from weightsmith.findings import Finding, Severity
 from weightsmith.formats.base import Details, Format, Layout, Uses
 from weightsmith.schema.artifact import SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
@@ -98,7 +99,7 @@ class BundleFormat(Format[BundleOptions]):
         # Whoever gets only the bundle should see its members' warnings too.
         for name, member in materials.members.items():
             for warning in member.warnings:
-                materials.warn(warning.code, f"of '{name}': {warning.message}")
+                materials.report(Finding(warning.code, f"of '{name}': {warning.message}", Severity.WARNING))
         return {"copies": {"files": len(sources)}}
 
     def summary(self, details: Details) -> str:

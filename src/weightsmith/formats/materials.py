@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from msgspec.structs import replace
+
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding, first_of_each_code
 from weightsmith.schema.artifact import ArtifactOptions
@@ -120,9 +122,13 @@ class Materials:
 
     def warn(self, code: str, message: str) -> None:
         """Report a finding, with its cause and its remedy. A code keeps its first message."""
+        self.report(Finding(code, message))
+
+    def report(self, finding: Finding) -> None:
+        """As `warn`, for a finding that is made already."""
         if self.is_one_of_several:
-            message = f"in graph '{self.graph}', {message}"
-        self._shared.findings.append(Finding(code, message))
+            finding = replace(finding, message=f"in graph '{self.graph}', {finding.message}")
+        self._shared.findings.append(finding)
 
     def take_findings(self) -> list[Finding]:
         """What `warn` was given since the last call. Each stage ends by taking its own."""

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.kind import FROM_KIND
-from weightsmith.schema.model import GraphSpec, Input, ModelSpec, Outputs
+from weightsmith.schema.model import GraphSpec, Input, ModelSpec, Outputs, only_sets_tolerances
+from weightsmith.schema.signature import add_tolerances
 
 # One graph, or several by name.
 Signature = GraphSpec | dict[str, GraphSpec]
@@ -19,6 +20,8 @@ def with_signature(spec: ModelSpec, supplied: Signature) -> ModelSpec:
     """
     if spec.graphs:
         return spec
+    if only_sets_tolerances(spec.outputs) and not (spec.call or spec.inputs):
+        return add_tolerances(with_signature(replace(spec, outputs=()), supplied), spec.outputs, "outputs")
     if isinstance(supplied, GraphSpec):
         return replace(
             spec,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from weightsmith.checks.plan import Comparison, Split
 from weightsmith.errors import CheckError
-from weightsmith.findings import Finding, as_check_results, first_of_each_code
+from weightsmith.findings import Finding, as_check_results, first_of_each_code, refusal
 from weightsmith.formats.base import Details
 from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.pipeline.artifact import Artifact, ArtifactGraph
@@ -31,7 +31,7 @@ class CheckResult:
     # One for each graph that was run, also if the artifact fails.
     measurements: tuple[Measurements, ...]
     findings: tuple[Finding, ...]
-    # The codes of the warnings that the recipe accepts.
+    # The codes of the findings that the recipe accepts.
     accept: tuple[str, ...]
 
     def results(self) -> Details:
@@ -50,7 +50,9 @@ def check_artifact(artifact: Artifact, written: Written, split: Split | None = N
     comparisons: dict[str, Comparison] = {}
     try:
         figures = _check_files(artifact, written)
-        if _is_compared(artifact):
+        if not artifact.format.options.check.run:
+            figures |= _read_back_only(artifact, written)
+        elif _is_compared(artifact):
             comparisons = _compare_graphs(artifact, written, split)
         elif artifact.job.spec.has_model and artifact.format.can_run():
             figures |= _check_fit(artifact)
@@ -62,8 +64,9 @@ def check_artifact(artifact: Artifact, written: Written, split: Split | None = N
     findings = (*source_findings(artifact), *reported)
     measurements = tuple(each.measurements for each in comparisons.values() if each.measurements)
     accept = tuple(artifact.format.options.check.accept)
-    if failures:
-        return CheckResult(failures[0], {}, measurements, findings, accept)
+    failure = failures[0] if failures else refusal(findings, accept)
+    if failure is not None:
+        return CheckResult(failure, {}, measurements, findings, accept)
     return CheckResult(None, figures | _merged_figures(artifact, comparisons), measurements, findings, accept)
 
 
@@ -84,6 +87,16 @@ def _check_size(folder: Path, limit: int) -> Details:
     if size > limit:
         raise CheckError(f"it takes {format_size(size)} ({size} bytes), over check.max_size ({limit} bytes)")
     return {"size": size, "limit": limit}
+
+
+def _read_back_only(artifact: Artifact, written: Written) -> Details:
+    """For `check.run: false`. A folder's graphs are otherwise read back along with their outputs."""
+    if artifact.is_folder:
+        for graph in artifact.graphs:
+            with graph.labelling_errors():
+                path = graph.path_in(written.folder / artifact.job.file)
+                graph.format.check(graph.materials, path, graph.details_in(written.details))
+    return {"not_run": {"key": "check.run"}}
 
 
 def _is_compared(artifact: Artifact) -> bool:

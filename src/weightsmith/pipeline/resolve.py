@@ -91,7 +91,7 @@ def _calls_the_model(format_: Format[Any]) -> bool:
         return True
     if format_.compares_by_itself:
         return format_.options.check.metric is not None
-    return format_.can_run()
+    return format_.can_run() and format_.options.check.run
 
 
 def _needs_a_signature(format_: Format[Any]) -> bool:
@@ -99,7 +99,7 @@ def _needs_a_signature(format_: Format[Any]) -> bool:
     spec, options = format_.job.spec, format_.options
     if spec.inputs or spec.graphs or options.inputs:
         return False
-    return _is_written_from_inputs(format_) or options.check.bounds_outputs
+    return _is_written_from_inputs(format_) or options.check.bounds_outputs or bool(spec.tolerances)
 
 
 def _resolved_job(format_: Format[Any], recipe_spec: ModelSpec, signature: Signature) -> Job:

@@ -52,7 +52,7 @@ def _inherited(parent: Parent, artifact: Artifact) -> list[Finding]:
 def _applies(finding: Finding, artifact: Artifact) -> bool:
     spec = artifact.job.spec
     if finding.code in _ANSWERED_BY_LOADING:
-        return not (spec.has_model and artifact.format.can_run())
+        return not (spec.has_model and artifact.format.can_run() and artifact.format.options.check.run)
     if finding.code == "untied-head" and spec.kind:
         return artifact.materials.kind().may_tie_embeddings()
     return True

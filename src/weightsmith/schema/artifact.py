@@ -5,10 +5,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from weightsmith.schema.base import DTYPE, Options, Size, Target, doc
-from weightsmith.schema.model import Dims, Input, Outputs
+from weightsmith.schema.model import Dims, Input, Outputs, Tolerance
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
-Tolerance = Annotated[float, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 FloatDType = Annotated[Literal["float32", "float16", "bfloat16"], DTYPE]
 # These keys are merged over the recipe's, into the job's spec.
@@ -39,20 +38,32 @@ class Check(Options, frozen=True):
 
     tolerance: Annotated[Tolerance | None, doc("The largest relative L2 error of an output.")] = None
     top1: Annotated[Share | None, doc("The least agreement of the first output's argmax.")] = None
+    cosine: Annotated[Share | None, doc("The least mean cosine similarity of the first output's rows.")] = (
+        None
+    )
     max_size: Annotated[Size | None, doc("The largest total size, such as 50MB.")] = None
     metric: Annotated[Target | None, doc("An evaluation function, and its largest allowed max_drop.")] = None
     accuracy_drop: Annotated[Share | None, doc("The largest loss of accuracy against labels.")] = None
     samples: Annotated[Count | None, doc("How many real samples are compared.")] = None
-    accept: Annotated[tuple[str, ...], doc("Codes of warnings that are known and wanted.")] = ()
+    steps: Annotated[Count | None, doc("How many steps of state, or generated tokens, are compared.")] = None
+    run: Annotated[bool, doc("If false, the file is only read back.")] = True
+    accept: Annotated[tuple[str, ...], doc("Codes of failures and warnings that are known and wanted.")] = ()
 
     def __post_init__(self) -> None:
         if self.metric is not None and type(self.metric.get("max_drop")) not in (int, float):
             raise ValueError("metric needs max_drop, a number: how far the score may fall")
+        if not self.run and self.bounds_outputs:
+            raise ValueError("with `run: false` no outputs are compared, so leave out the limits on them")
 
     @property
     def bounds_outputs(self) -> bool:
         """Whether the recipe says how far the outputs may move."""
-        return self.tolerance is not None or self.top1 is not None or self.has_score
+        return self.tolerance is not None or self.has_gate or self.metric is not None
+
+    @property
+    def has_gate(self) -> bool:
+        """Whether the answers on the samples are held to top-1 agreement, accuracy or cosine similarity."""
+        return self.top1 is not None or self.accuracy_drop is not None or self.cosine is not None
 
     @property
     def has_score(self) -> bool:

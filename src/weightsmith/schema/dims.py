@@ -1,15 +1,74 @@
-"""Sizes of dimensions, some of which follow from others, as in `total: past + sequence`."""
+"""Sizes of dimensions: the ranges that they are for, and those that follow from others, as in
+`total: past + sequence`.
+"""
 
 import ast
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
+from typing import Annotated
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.schema.base import Options, doc
 
-# A size, sizes to check, or an expression.
-DimSpec = int | tuple[int, ...] | str
+DimSize = Annotated[int, doc("A size.", ge=0)]
+
+
+class SizeRange(Options, frozen=True):
+    """One entry of `dims`, when that is a mapping: the sizes that a dynamic axis is for."""
+
+    size: Annotated[DimSize | tuple[DimSize, ...], doc("The example's size, or a list of sizes to check.")]
+    min: Annotated[DimSize | None, doc("The smallest size. Default: the smallest that the model takes.")] = (
+        None
+    )
+    max: Annotated[DimSize | None, doc("The largest size. Default: the largest that the model takes.")] = None
+    multiple_of: Annotated[int, doc("Every size is a multiple of this.", ge=1)] = 1
+
+    def __post_init__(self) -> None:
+        if not self.sizes:
+            raise ValueError("size can't be empty")
+        for size in self.sizes:
+            if not self.includes(size):
+                raise ValueError(f"the size {size} is not {self}")
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes that it lists, the example's first."""
+        if isinstance(self.size, int):
+            return (self.size,)
+        return self.size
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Those of min, max and multiple_of that are set."""
+        limits = {
+            "min": self.min,
+            "max": self.max,
+            "multiple_of": None if self.multiple_of == 1 else self.multiple_of,
+        }
+        return {key: value for key, value in limits.items() if value is not None}
+
+    def includes(self, size: int) -> bool:
+        is_too_large = self.max is not None and size > self.max
+        return size >= (self.min or 0) and not is_too_large and size % self.multiple_of == 0
+
+    def nearest(self, size: int) -> int:
+        """The largest size of the range up to `size`, or else its smallest. That is 0 only if it says so."""
+        step = self.multiple_of
+        least = min(1, *self.sizes) if self.min is None else self.min
+        if self.max is not None:
+            size = min(size, self.max)
+        return max(size // step, -(-least // step)) * step
+
+    def __str__(self) -> str:
+        """Such as `from 32 up to 1024 in multiples of 8`."""
+        words = {"min": "from", "max": "up to", "multiple_of": "in multiples of"}
+        return " ".join(f"{words[key]} {value}" for key, value in self.limits.items()) or "of any size"
+
+
+# A size, sizes to check, a range, or an expression.
+DimSpec = int | tuple[int, ...] | SizeRange | str
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -49,14 +108,17 @@ def with_operands(names: Iterable[str], dims: Mapping[str, DimSpec]) -> list[str
     return needed
 
 
+def range_of(size: DimSpec) -> SizeRange:
+    """Any entry of `dims` but an expression, as a range. A size or a list of them sets no limits."""
+    assert not isinstance(size, str)
+    if isinstance(size, SizeRange):
+        return size
+    return SizeRange(size)
+
+
 def example_sizes(dims: Mapping[str, DimSpec]) -> dict[str, int]:
     """One size for each dimension: the first of those that it lists, or the result of its expression."""
-    sizes = {}
-    for name, size in dims.items():
-        if isinstance(size, int):
-            sizes[name] = size
-        elif not isinstance(size, str):
-            sizes[name] = size[0]
+    sizes = {name: range_of(size).sizes[0] for name, size in dims.items() if not isinstance(size, str)}
     return derive(dims, sizes)
 
 

@@ -1,19 +1,19 @@
 """The keys of a recipe that its artifacts share: the weights, the model, and how to run it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from weightsmith.schema.base import DTYPE, UNORDERED, Data, FilePath, Options, Target, doc
-from weightsmith.schema.dims import with_operands
+from weightsmith.schema.dims import DimSize, SizeRange, with_operands
 from weightsmith.schema.kind import SampleFiles
 from weightsmith.schema.source import Source
 
 Axis = Annotated[int, doc("A fixed size.", ge=0)] | str
-DimSize = Annotated[int, doc("A size.", ge=0)]
+Tolerance = Annotated[float, msgspec.Meta(ge=0)]
 Length = Annotated[int, doc("A length.", ge=1)]
-Dims = Annotated[dict[str, DimSize | tuple[DimSize, ...] | str], UNORDERED]
+Dims = Annotated[dict[str, DimSize | tuple[DimSize, ...] | SizeRange | str], UNORDERED]
 InputDType = Literal[
     "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
@@ -97,14 +97,33 @@ class Output(Options, frozen=True):
 
     shape: Annotated[tuple[Axis, ...] | None, doc("Numbers and names of dimensions.")] = None
     at: Annotated[str | None, doc("Where it is in the result; / separates levels.")] = None
-    feeds: Annotated[str | None, doc("The input that it becomes in the next step.")] = None
+    feeds: Annotated[
+        str | tuple[str, ...] | None, doc("The input that it becomes in the next step, or GRAPH.INPUT.")
+    ] = None
     class_axis: Annotated[int | None, doc("The axis of the classes, for top1 and accuracy.")] = None
     compare: Annotated[
         Literal["values", "labels", "rows", "metric"] | None, doc("How it is compared with the source's.")
     ] = None
+    tolerance: Annotated[Tolerance | None, doc("Replaces check.tolerance for this output.")] = None
+
+    @property
+    def fed_inputs(self) -> tuple[str, ...]:
+        """What `feeds` names."""
+        if isinstance(self.feeds, str):
+            return (self.feeds,)
+        return self.feeds or ()
 
 
 Outputs = tuple[str, ...] | dict[str, Output]
+
+
+class Link(msgspec.Struct, frozen=True):
+    """An output of one graph that becomes an input of another."""
+
+    graph: str
+    output: str
+    to_graph: str
+    to_input: str
 
 
 class Load(Options, frozen=True):
@@ -180,11 +199,37 @@ class ModelSpec(Options, frozen=True):
     @property
     def feeds(self) -> dict[str, str]:
         """For each output that is recurrent state, the input that it becomes in the next step."""
-        feeds = {}
-        for name in self.outputs:
-            if fed := self.output(name).feeds:
-                feeds[name] = fed
-        return feeds
+        tensors = self.tensors
+        return {name: fed for name in self.outputs for fed in self.output(name).fed_inputs if fed in tensors}
+
+    @property
+    def links(self) -> list[Link]:
+        """How its graphs connect."""
+        graphs = self.by_graph()
+        inputs = {f"{graph}.{name}": (graph, name) for graph in self.graphs for name in graphs[graph].tensors}
+        links = []
+        for graph, spec in graphs.items():
+            for output in spec.outputs:
+                for fed in spec.output(output).fed_inputs:
+                    if fed in inputs and fed not in spec.tensors:
+                        links.append(Link(graph, output, *inputs[fed]))
+        return links
+
+    @property
+    def tolerances(self) -> dict[str, float]:
+        """The tolerance of each output that has its own. Those of `graphs` are named GRAPH.OUTPUT."""
+        tolerances = {}
+        for graph, spec in self.by_graph().items():
+            for name in spec.outputs:
+                if (tolerance := spec.output(name).tolerance) is not None:
+                    tolerances[f"{graph}.{name}" if graph else name] = tolerance
+        return tolerances
+
+    @property
+    def size_ranges(self) -> dict[str, SizeRange]:
+        """The dimensions of its inputs whose sizes the recipe limits."""
+        dims = {name: self.dims.get(name) for name in self.named_dims}
+        return {name: size for name, size in dims.items() if isinstance(size, SizeRange) and size.limits}
 
     @property
     def data_files(self) -> list[str]:
@@ -218,6 +263,25 @@ class ModelSpec(Options, frozen=True):
         for name, graph in self.graphs.items():
             specs[name] = msgspec.structs.replace(self, graphs={}, **msgspec.structs.asdict(graph))
         return specs
+
+
+def only_sets_tolerances(outputs: Outputs | None) -> bool:
+    """Whether these `outputs` say nothing else. They then add to other outputs, and don't replace them."""
+    if not outputs or not isinstance(outputs, dict):
+        return False
+    return all(
+        each.tolerance is not None and each == Output(tolerance=each.tolerance) for each in outputs.values()
+    )
+
+
+def with_tolerances(outputs: Outputs, tolerances: Mapping[str, float | None]) -> Outputs:
+    """The outputs, with these tolerances for those that they name."""
+    if tolerances.keys().isdisjoint(outputs):
+        return outputs
+    keys = dict(outputs) if isinstance(outputs, dict) else dict.fromkeys(outputs, Output())
+    for name in keys.keys() & tolerances.keys():
+        keys[name] = msgspec.structs.replace(keys[name], tolerance=tolerances[name])
+    return keys
 
 
 def data_files(data: Data | None) -> list[str]:

@@ -5,14 +5,15 @@ Here the graph named '' is the recipe's own `inputs` and `call`, as in `ModelSpe
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from graphlib import CycleError, TopologicalSorter
 
 from msgspec.structs import replace
 
-from weightsmith.errors import nearest, suggestion
+from weightsmith.errors import listing, nearest, suggestion
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.dims import DimSpec, SizeError, example_sizes, operands, with_operands
-from weightsmith.schema.model import GraphSpec, ModelSpec
+from weightsmith.schema.model import GraphSpec, ModelSpec, Outputs, only_sets_tolerances, with_tolerances
 
 
 def artifact_spec(base: ModelSpec, options: ArtifactOptions, per_graph: bool, key: str) -> ModelSpec:
@@ -21,6 +22,11 @@ def artifact_spec(base: ModelSpec, options: ArtifactOptions, per_graph: bool, ke
     A format that writes a file for each graph (`per_graph`) gets either the named graphs or the recipe's own
     call, never both.
     """
+    if only_sets_tolerances(options.outputs) and (base.outputs or base.graphs or base.kind):
+        # A kind's outputs are known only once its model is loaded. This is called again then.
+        if base.graphs or (base.inputs and base.outputs):
+            base = add_tolerances(base, options.outputs or (), f"{key}.outputs")
+        options = replace(options, outputs=None)
     specs = _selected_graphs(base, options, per_graph, key)
     _check_options_fit(specs, options, key)
     check_expressions(options.dims, f"{key}.dims")
@@ -35,13 +41,50 @@ def artifact_spec(base: ModelSpec, options: ArtifactOptions, per_graph: bool, ke
         prefix = f"graphs.{name}." if name else ""
         outputs_prefix = prefix if options.outputs is None else f"{key}."
         _check_tensors(spec, prefix)
-        _check_feeds(spec, outputs_prefix)
+        _check_feeds(spec, name, base, outputs_prefix)
         dims = _used_dims(spec, prefix)
+        spec = replace(spec, outputs=_with_links_to(merged, spec))
         if name:
             graphs[name] = GraphSpec(spec.inputs, spec.call, dims, spec.outputs)
         else:
             result = replace(spec, dims=dims)
-    return replace(result, graphs=graphs)
+    result = replace(result, graphs=graphs)
+    in_running_order(result)
+    return result
+
+
+def add_tolerances(spec: ModelSpec, outputs: Outputs, key: str) -> ModelSpec:
+    """The spec with the tolerances that `outputs` sets, in every graph that has an output of that name."""
+    tolerances = {name: replace(spec, outputs=outputs).output(name).tolerance for name in outputs}
+    known = [name for graph in spec.by_graph().values() for name in graph.outputs]
+    for name in tolerances:
+        if name not in known:
+            raise SchemaError(f"{key}.{name}", f"there is no such output.{suggestion(name, known)}")
+    graphs = {
+        name: replace(graph, outputs=with_tolerances(graph.outputs, tolerances))
+        for name, graph in spec.graphs.items()
+    }
+    return replace(spec, outputs=with_tolerances(spec.outputs, tolerances), graphs=graphs)
+
+
+def in_running_order(spec: ModelSpec) -> list[str]:
+    """The graphs' names, each after those that feed it."""
+    sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(spec.by_graph(), ()))
+    fed_by: dict[str, str] = {}
+    for link in spec.links:
+        sorter.add(link.to_graph, link.graph)
+        fed = f"{link.to_graph}.{link.to_input}"
+        if fed_by.setdefault(fed, f"{link.graph}.{link.output}") != f"{link.graph}.{link.output}":
+            raise SchemaError(
+                f"graphs.{link.graph}.outputs.{link.output}.feeds", f"'{fed_by[fed]}' feeds '{fed}' already"
+            )
+    try:
+        return list(sorter.static_order())
+    except CycleError as error:
+        circle = " to ".join(error.args[1])
+        raise SchemaError(
+            "graphs", f"`feeds` leads in a circle, from {circle}. Leave out the way back."
+        ) from None
 
 
 def refuse_unused_dims(dims: Collection[str], used: Collection[str], key: str) -> None:
@@ -109,6 +152,19 @@ def _merge_options(
     return merged
 
 
+def _with_links_to(graphs: Mapping[str, ModelSpec], spec: ModelSpec) -> Outputs:
+    """One graph's outputs, without `feeds` into graphs that the artifact leaves out."""
+    if not isinstance(spec.outputs, dict):
+        return spec.outputs
+    inputs = {*spec.tensors, *(f"{name}.{tensor}" for name in graphs for tensor in graphs[name].tensors)}
+    outputs = dict(spec.outputs)
+    for name, output in spec.outputs.items():
+        fed = tuple(each for each in output.fed_inputs if each in inputs)
+        if fed != output.fed_inputs:
+            outputs[name] = replace(output, feeds=fed or None)
+    return outputs
+
+
 def _used_dims(spec: ModelSpec, prefix: str) -> dict[str, DimSpec]:
     """The dims that the inputs use, sorted, and checked to have valid sizes. `prefix` starts error keys."""
     dims = spec.dims
@@ -151,13 +207,23 @@ def _check_tensors(spec: ModelSpec, prefix: str) -> None:
             )
 
 
-def _check_feeds(spec: ModelSpec, prefix: str) -> None:
-    """Each `feeds` must name an input tensor, and no two outputs the same one."""
+def _check_feeds(spec: ModelSpec, graph: str, base: ModelSpec, prefix: str) -> None:
+    """Each `feeds` must name inputs: one of its own graph at most, which no other output feeds."""
+    own = list(spec.tensors)
+    others = [
+        f"{name}.{tensor}"
+        for name, other in base.by_graph().items()
+        if name and name != graph
+        for tensor in other.tensors
+    ]
     output_by_input: dict[str, str] = {}
-    for output, fed in spec.feeds.items():
+    for output in spec.outputs:
         key = f"{prefix}outputs.{output}.feeds"
-        if fed not in spec.tensors:
-            raise SchemaError(key, f"'{fed}' is no input tensor. They are: {', '.join(spec.tensors)}.")
-        if fed in output_by_input:
-            raise SchemaError(key, f"'{output_by_input[fed]}' feeds '{fed}' already")
-        output_by_input[fed] = output
+        for fed in spec.output(output).fed_inputs:
+            if fed not in own and fed not in others:
+                raise SchemaError(key, f"'{fed}' is no input tensor. They are: {listing(own + others, 24)}.")
+            if fed in output_by_input:
+                raise SchemaError(key, f"'{output_by_input[fed]}' feeds '{fed}' already")
+            if fed in own and spec.feeds[output] != fed:
+                raise SchemaError(key, "an output can feed only one input of its own graph")
+            output_by_input[fed] = output

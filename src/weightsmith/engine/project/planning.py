@@ -40,7 +40,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
     uses_kind = bool(spec.kind) and (uses.kind or uses_model or uses.inputs)
-    compares = spec.has_model and format_.can_run()
+    compares = spec.has_model and format_.can_run() and format_.options.check.run
 
     build_files = _build_files(format_, uses_model, compares)
     check_files = []

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from weightsmith.engine.inputs import InputStamps, JobInputs
 from weightsmith.engine.run.execute import dropped_by
@@ -20,7 +21,14 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.saved_arguments import as_json, with_saved_arguments
 from weightsmith.pipeline.source_findings import source_findings
 from weightsmith.schema.artifact import SIGNATURE_KEYS
-from weightsmith.schema.model import MODEL_KEYS, RUN_KEYS
+from weightsmith.schema.model import (
+    MODEL_KEYS,
+    RUN_KEYS,
+    ModelSpec,
+    Outputs,
+    only_sets_tolerances,
+    with_tolerances,
+)
 from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand, portable_path
@@ -153,6 +161,9 @@ def _collect_check_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
     collector = _Collector(inputs, stamps)
 
     collector.add_options({"check": job.options["check"]})
+    own_outputs = artifact.format.options.outputs
+    if tolerances := job.spec.tolerances | replace(job.spec, outputs=own_outputs or (), graphs={}).tolerances:
+        collector.add_options({"the outputs' tolerance": tolerances})
     collector.facts |= plan.check_tools
     collector.add_options({f"its {key}": job.options[key] for key in artifact.format.check_keys})
     collector.add_recipe(with_model=plan.compares, with_inputs=plan.compares)
@@ -173,6 +184,21 @@ def _collect_check_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
     if findings := source_findings(artifact):
         collector.facts["other:what is known about the source"] = digest_json(list(map(str, findings)))
     return collector.facts
+
+
+def _without_tolerances(spec: ModelSpec) -> ModelSpec:
+    """The spec without its outputs' tolerances, which decide no bytes."""
+    if spec.kind and only_sets_tolerances(spec.outputs) and not (spec.call or spec.inputs):
+        return replace(spec, outputs=())
+
+    def stripped(outputs: Outputs) -> Outputs:
+        # To a kind, a list of names means something else than a mapping.
+        if spec.kind and not isinstance(outputs, dict):
+            return outputs
+        return with_tolerances(outputs, dict.fromkeys(outputs))
+
+    graphs = {name: replace(graph, outputs=stripped(graph.outputs)) for name, graph in spec.graphs.items()}
+    return replace(spec, outputs=stripped(spec.outputs), graphs=graphs)
 
 
 class _Collector:
@@ -201,7 +227,7 @@ class _Collector:
         """Add the recipe's keys that make the model, those that call it, or both."""
         if not (with_model or with_inputs):
             return
-        spec = msgspec.to_builtins(self._job.spec)
+        spec = msgspec.to_builtins(_without_tolerances(self._job.spec))
         materials = self._inputs.artifact.materials
         values: dict[str, Any] = {}
         if with_model:
@@ -225,6 +251,8 @@ class _Collector:
             values["samples"] = msgspec.to_builtins(self._job.spec.samples)
             # The artifact's own inputs are merged in only once the model is loaded.
             values["artifact"] = {key: self._job.options[key] for key in SIGNATURE_KEYS}
+            if only_sets_tolerances(self._inputs.artifact.format.options.outputs):
+                values["artifact"]["outputs"] = None
         self.add_options(values)
         self.facts |= {f"other:{name}": digest_json(value) for name, value in kind.facts().items()}
         self.facts |= {f"other:{name}": digest for name, digest in file_digests.items()}
