@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -85,7 +87,13 @@ def test_a_loss_of_accuracy_in_the_last_class_fails(tmp_path):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [(CLASSES[1:], "1599 of them, for 1600"), (CLASSES + 0.5, "whole numbers"), (CLASSES + 8, "no label")],
+    [
+        (CLASSES[1:], "1599 of them, for 1600"),
+        (CLASSES + 0.5, "whole numbers"),
+        (CLASSES + 1, "8 is no class of the model. Its classes are 0 to 7"),
+        (np.r_[-1, -100, 255, CLASSES[3:]], "-100, -1, 255 are no class"),
+        (np.r_[CLASSES[:-1], np.nan], "NaN in place of a label at index 1599"),
+    ],
 )
 def test_labels_that_do_not_fit_are_named(tmp_path, labels, message):
     with pytest.raises(WeightsmithError, match=message):
@@ -98,7 +106,7 @@ def test_an_accuracy_needs_labels(tmp_path):
 
 
 def test_folders_are_numbered_in_sorted_order(tmp_path):
-    for brightness, name in enumerate(["Zebra", "ant", "bee10", "bee2"]):
+    for brightness, name in enumerate(["Zebra", "ant", "bee10", "bee2", "cat", "dog", "eel", "fox"]):
         (tmp_path / "val" / name / "more").mkdir(parents=True)
         for file in ("a.png", "more/b.png"):
             Image.new("L", (8, 8), round(brightness * 255 / 7)).save(tmp_path / "val" / name / file)
@@ -107,4 +115,7 @@ def test_folders_are_numbered_in_sorted_order(tmp_path):
     results = staged(
         tmp_path, "Brightness", options, inputs=inputs, call="of_images", labels="folders"
     ).check()
-    assert results["accuracy"]["artifact"] == 1 and results["outputs"]["samples"] == 8
+    assert results["accuracy"]["artifact"] == 1 and results["outputs"]["samples"] == 16
+    shutil.rmtree(tmp_path / "val/ant")
+    with pytest.raises(WeightsmithError, match=r"7 folders with samples .* for the model's 8 classes"):
+        staged(tmp_path, "Brightness", options, inputs=inputs, call="of_images", labels="folders").check()

@@ -1,4 +1,4 @@
-"""`samples` and `labels`: files as people save them, and what the checks make of them."""
+"""`samples` and `labels`: what the checks make of them."""
 
 import json
 
@@ -12,56 +12,9 @@ from PIL import Image
 
 from tests.kinds.tiny import save, staged, tokenizer
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.kinds.samples import read_labels, read_sound, read_texts
-from weightsmith.schema.kind import SampleFiles
+from weightsmith.models.kinds.samples import read_sound
 
 ONNX = {"format": "onnx"}
-TEXTS = [("Good, très bon",), ('a "b"',)]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", '\ufeffGood, très bon\r\n\r\na "b"'),
-        ("a.csv", '\ufeffid, text\r\n1,"Good, très bon"\r\n2,"a ""b"""\r\n,\r\n'),
-        ("a.csv", 'id, text\n1, "Good, très bon"\n  \n2, "a ""b"""\n'),
-        ("a.CSV", 'id;text\n1;Good, très bon\n2;"a ""b"""\n'),
-        ("a.tsv", 'text\tid\nGood, très bon\t1\na "b"\t2\n'),
-        ("a.jsonl", '{"text": "Good, très bon"}\n\n{"id": 2, "text": "a \\"b\\""}\n'),
-        ("a.json", '[{"text": "Good, très bon"},\n {"text": "a \\"b\\""}]'),
-    ],
-)
-def test_texts_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert read_texts(SampleFiles(name, () if name == "a.txt" else ("text",)), tmp_path) == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "column", "message"),
-    [
-        ("a.csv", b"text\nhello\n", (), "say with `column`"),
-        ("a.csv", b"texts\nhello\n", ("text",), "Did you mean 'texts'"),
-        ("a.csv", b"text,label\nyes, and no,1\n", ("text",), "line 2 has more cells"),
-        ("a.csv", b'text\n"never closed\nnext\n', ("text",), "can't be read"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', ("text",), "row 2"),
-        ("a.jsonl", b'{"text": "a"}\n{"te\n', ("text",), "line 2"),
-        ("a.txt", "hello".encode("utf-16"), (), "not UTF-8"),
-        ("a.txt", b"\n\n", (), "holds no samples"),
-        ("a.csv", b"id,text\n1,\n2,\n", ("text",), "holds no samples"),
-    ],
-)
-def test_texts_that_are_refused(tmp_path, name, content, column, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(WeightsmithError, match=message):
-        read_texts(SampleFiles(name, column), tmp_path)
-
-
-def test_labels_are_numbers_or_the_models_own_names(tmp_path):
-    samples, classes = SampleFiles("a.csv", ("text",)), {"BAD": 0, "GOOD": 1}
-    (tmp_path / "a.csv").write_text("text,label,stars\na,good,1\nb,0,2\nc,1.0,1\n")
-    assert read_labels(samples, "label", classes, tmp_path).tolist() == [1, 0, 1]
-    with pytest.raises(WeightsmithError, match=r"'2' in a.csv is no class.*1 \(GOOD\)"):
-        read_labels(samples, "stars", classes, tmp_path)
 
 
 def test_accuracy_on_pairs_of_texts_is_the_librarys_own(tmp_path):

@@ -1,17 +1,19 @@
 """Classes: the samples' labels, top-1 agreement with the source model, and accuracy."""
 
+import math
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 import numpy as np
 import torch
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.checks.labels import Classes, column_labels, counted_labels, folder_labels
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.data import Samples, open_data, samples_of
 from weightsmith.models.inputs import Case, Tensors
-from weightsmith.models.kinds.samples import read_labels
+from weightsmith.models.kinds.tables import read_table
 from weightsmith.models.runner import ModelRunner
 from weightsmith.schema.model import ModelSpec
+from weightsmith.tensors.tensor import Array
 
 # In place of an axis: the output holds the classes' numbers already.
 _CHOSEN = -1
@@ -44,8 +46,7 @@ class Predictions:
         cls, spec: ModelSpec, case: Case, expected: Tensors, labels: Samples | None
     ) -> "Predictions":
         """For the output that has `class_axis`, or else for the first. One case shows its possible axes."""
-        declared = [name for name in expected if spec.output(name).class_axis is not None]
-        output = [*declared, *expected][0]
+        output = _class_output(spec, expected)
         return cls(output, _class_axes(spec, output, expected[output], case), labels)
 
     def add(self, case: Case | None, actual: torch.Tensor, expected: torch.Tensor) -> None:
@@ -54,7 +55,7 @@ class Predictions:
             return
         truth = None
         if self._labels and case and case.rows and not case.step:
-            truth = _labels_of(self._labels, case)
+            truth = self._labels.take(case.rows)
         labels_fit = False
         for axis, counts in self._counts.items():
             by_artifact, by_source = _predicted(actual, axis), _predicted(expected, axis)
@@ -63,8 +64,7 @@ class Predictions:
                 counts.agreed += int((by_artifact == by_source).sum())
             if truth is not None and by_source.squeeze().shape == truth.squeeze().shape:
                 labels_fit = True
-                # Labels such as -100 and 255 mark what training ignored.
-                is_counted = (truth >= 0) & (axis == _CHOSEN or truth < expected.shape[axis])
+                is_counted = self._counted(truth, expected, axis)
                 counts.labelled += int(is_counted.sum())
                 counts.source_right += _count_right(by_source, truth, is_counted)
                 counts.artifact_right += _count_right(by_artifact, truth, is_counted)
@@ -89,44 +89,81 @@ class Predictions:
         ]
         return max(pairs, key=lambda pair: pair[0] - pair[1], default=None)
 
+    def _counted(self, truth: Array, expected: torch.Tensor, axis: int) -> Array:
+        """Where the labels count. Raises if one is no class, and no mark for what training ignored."""
+        count = None if axis == _CHOSEN else expected.shape[axis]
+        is_per_sample = truth.size == len(truth)
+        is_counted = counted_labels(truth, Classes(count), is_per_sample)
+        if count is None and not is_per_sample and int(expected.long().max()) < 255:
+            # The output doesn't say how many classes there are, and shows none as high as this.
+            is_counted &= truth != 255
+        return is_counted
+
 
 def open_labels(model: ModelRunner) -> Samples:
     """The right class of each sample, or of each of its pixels or tokens."""
     spec, data = model.spec, list(model.inputs.data.values())
     if spec.labels is None or not data:
         raise WeightsmithError("check.accuracy_drop needs the recipe to have `labels`, and inputs with data")
+    if _has_built_in_samples(model):
+        raise WeightsmithError(
+            "labels: the recipe has no `samples`, and the built-in ones have no classes. "
+            "Name the texts, images or sounds that these labels belong to under `samples`."
+        )
+    classes = _classes_of(model)
     if spec.labels == "folders":
-        labels = _folder_labels(data)
+        files = next((samples.files for samples in data if samples.files), None)
+        if files is None:
+            raise WeightsmithError("labels: `folders` needs an input whose data is `{images: GLOB}`")
+        labels = samples_of(folder_labels(files, classes), "labels")
     elif spec.samples and spec.samples.text and not spec.label_files:
-        # `labels` names a column of the table of texts.
-        class_names = model.session.kind.class_names(model.module)
-        labels = samples_of(read_labels(spec.samples, spec.labels, class_names, model.root), "labels")
+        table = read_table(spec.samples.text, model.root, spec.samples.column)
+        labels = samples_of(column_labels(table.column(spec.labels, "labels"), table.path, classes), "labels")
     else:
         labels = open_data(spec.labels, "labels", model.root)
     total = max(samples.shape[0] for samples in data)
     if labels.shape[0] != total:
         raise WeightsmithError(f"labels: {spec.labels} has {labels.shape[0]} of them, for {total} samples")
+    if math.prod(labels.shape) == total:
+        # All of them, since the samples that are compared may miss the one that shows a shifted numbering.
+        _refuse_missing(labels)
+        counted_labels(labels.take(range(total)), classes, is_per_sample=True)
     return labels
 
 
-def _folder_labels(data: list[Samples]) -> Samples:
-    """As in ImageFolder, the classes are the first folders in which the images' paths differ."""
-    images = [samples for samples in data if samples.files]
-    if not images:
-        raise WeightsmithError("labels: `folders` needs an input whose data is `{images: GLOB}`")
-    folders = [PurePosixPath(file).parts[:-1] for file in images[0].files]
-    for names in zip(*folders, strict=False):
-        classes = {name: index for index, name in enumerate(sorted(set(names)))}
-        if len(classes) > 1:
-            return samples_of(np.array([classes[name] for name in names]), "labels")
-    raise WeightsmithError("labels: `folders` needs the images in a folder for each class")
+def _has_built_in_samples(model: ModelRunner) -> bool:
+    """Whether the kind makes up the samples. Another package's kind may find real ones by its own options."""
+    batches = model.inputs.batches
+    if batches is None or model.spec.samples or any(samples.read for samples in model.inputs.data.values()):
+        return False
+    return batches.is_synthetic or not (batches.files or model.spec.label_files)
 
 
-def _labels_of(labels: Samples, case: Case) -> torch.Tensor:
-    values = labels.take(case.rows)
-    if values.dtype.kind == "f" and (values != np.round(values)).any():
-        raise WeightsmithError("labels: they must be whole numbers, the index of each sample's class")
-    return torch.from_numpy(values.astype(np.int64))
+def _refuse_missing(labels: Samples) -> None:
+    assert labels.read is not None
+    rows = np.flatnonzero(np.isnan(labels.read(range(labels.shape[0]))))
+    if rows.size:
+        raise WeightsmithError(
+            f"labels: there is NaN in place of a label at index {listing(map(str, rows))}. "
+            "Give each sample one, or leave it out."
+        )
+
+
+def _classes_of(model: ModelRunner) -> Classes:
+    """The number of classes, as the model's output shows it, and their names, if its kind has any."""
+    example = model.example()
+    outputs = model.reference(example)
+    name = _class_output(model.spec, outputs)
+    axes = _class_axes(model.spec, name, outputs[name], example)
+    names = model.session.kind.class_names(model.module) if model.spec.kind else {}
+    if len(axes) == 1 and axes != [_CHOSEN]:
+        return Classes(outputs[name].shape[axes[0]], names)
+    return Classes(max(names.values()) + 1 if names else None, names)
+
+
+def _class_output(spec: ModelSpec, outputs: Tensors) -> str:
+    declared = [name for name in outputs if spec.output(name).class_axis is not None]
+    return [*declared, *outputs][0]
 
 
 def _predicted(output: torch.Tensor, axis: int) -> torch.Tensor:
@@ -135,10 +172,10 @@ def _predicted(output: torch.Tensor, axis: int) -> torch.Tensor:
     return output.double().argmax(axis)
 
 
-def _count_right(predicted: torch.Tensor, truth: torch.Tensor, is_counted: torch.Tensor) -> int:
-    if predicted.numel() != truth.numel():
+def _count_right(predicted: torch.Tensor, truth: Array, is_counted: Array) -> int:
+    if predicted.numel() != truth.size:
         return 0
-    return int((predicted.reshape(truth.shape) == truth)[is_counted].sum())
+    return int((predicted.numpy(force=True).reshape(truth.shape) == truth)[is_counted].sum())
 
 
 def _class_axes(spec: ModelSpec, name: str, output: torch.Tensor, case: Case) -> list[int]:

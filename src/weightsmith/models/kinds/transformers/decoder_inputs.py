@@ -10,12 +10,8 @@ import torch
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.kinds.base import Batches, Shapes
 from weightsmith.models.kinds.transformers import generation
-from weightsmith.models.kinds.transformers.preprocessing import (
-    EncodedBatches,
-    TextBatches,
-    first_id,
-    pad_or_crop,
-)
+from weightsmith.models.kinds.transformers.media import BuiltInSounds, pad_or_crop, repeat_or_crop
+from weightsmith.models.kinds.transformers.preprocessing import EncodedBatches, TextBatches, first_id
 from weightsmith.models.outputs import flatten
 
 PAST = "past_key_values"
@@ -27,6 +23,8 @@ _MOST_MEDIA_SAMPLES = 16
 
 def batches_for(call: str | None, module: Callable[[], Any], encoded: EncodedBatches) -> Batches:
     """The batches for the graph that has this `call`."""
+    if isinstance(encoded, BuiltInSounds):
+        encoded.drop_unanswered_silence(module())
     if call == generation.DECODE_WITH_ENCODER:
         return Seq2SeqBatches(module, encoded)
     if call == generation.DECODE and isinstance(encoded, TextBatches):
@@ -147,7 +145,8 @@ class Seq2SeqBatches(Batches):
             }
         by_row = [self._cached_states(row) for row in rows]
         shape = (length or max(map(len, by_row)), by_row[0].shape[1])
-        return {"encoder_hidden_states": torch.stack([pad_or_crop(states, shape) for states in by_row])}
+        fit = repeat_or_crop if self.is_synthetic else pad_or_crop
+        return {"encoder_hidden_states": torch.stack([fit(states, shape) for states in by_row])}
 
     def _states_of_one(self, row: int) -> torch.Tensor:
         inputs = self._encoded.make([row], self._encoded.shapes([row]))

@@ -205,9 +205,24 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return PretrainedLoader(self.folder, task, self.options.trust_remote_code)
 
     def _encoded(self, module: nn.Module) -> EncodedBatches:
-        from weightsmith.models.kinds.transformers.preprocessing import encoded_samples
+        """The batches for what the model takes: texts, images or sounds."""
+        from weightsmith.models.kinds.samples import read_texts, sample_files
+        from weightsmith.models.kinds.transformers.media import image_batches, sound_batches
+        from weightsmith.models.kinds.transformers.preprocessing import TextBatches
 
-        return encoded_samples(module, self._loader, self.spec.samples, self.source.root)
+        loader, samples, root = self._loader, self.spec.samples, self.source.root
+        name = getattr(module, "main_input_name", None)
+        if name == "input_ids":
+            return TextBatches(module, loader.tokenizer, read_texts(samples, root))
+        if name == "pixel_values":
+            return image_batches(module.config, loader, sample_files(samples, "images", root), root)
+        if name in ("input_values", "input_features"):
+            sounds = sample_files(samples, "audio", root)
+            return sound_batches(name, module.config, loader.feature_extractor, sounds, root)
+        raise NoSignatureError(
+            f"{type(module).__name__} takes {name}, which is no text, image or sound. "
+            "Write `inputs` and `outputs` in the recipe."
+        )
 
 
 def _has_processor(folder: Path) -> bool:

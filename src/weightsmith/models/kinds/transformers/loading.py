@@ -92,6 +92,18 @@ class PretrainedLoader:
 
         return self._processor(AutoImageProcessor)
 
+    def stated_image_size(self) -> tuple[int, int] | None:
+        """The height and width that the image processor's file gives all images, if it says so plainly."""
+        name = "preprocessor_config.json"
+        if name not in self._file_names:
+            return None
+        settings = files.read_config(self._folder / name, name)
+        crops = settings.get("do_center_crop", "crop_size" in settings)
+        size = settings.get("crop_size" if crops else "size")
+        if isinstance(size, dict) and size.get("height") and size.get("width"):
+            return size["height"], size["width"]
+        return None
+
     @cached_property
     def feature_extractor(self) -> Any:
         """The model's feature extractor for sound, or None if its files are not there."""
