@@ -200,6 +200,40 @@ class Channels:
         return list(order.tensor_split(steps.tolist()))
 
 
+class Cosines:
+    """The running mean of the cosine similarity between an output's rows, which lie along its last axis."""
+
+    def __init__(self, output: str) -> None:
+        self.output = output
+        self._sum = 0.0
+        self._rows = 0
+
+    @classmethod
+    def for_outputs(cls, outputs: Tensors) -> "Cosines":
+        """For the output `sentence_embedding`, or else for the first."""
+        name = "sentence_embedding" if "sentence_embedding" in outputs else next(iter(outputs))
+        output = outputs[name]
+        if not output.is_floating_point() or not output.ndim or output.shape[-1] < 2:
+            raise WeightsmithError(
+                f"check.cosine needs vectors along the last axis of the output '{name}', which is "
+                f"{str(output.dtype).removeprefix('torch.')} {list(output.shape)}. Use check.tolerance."
+            )
+        return cls(name)
+
+    def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        self._rows += math.prod(expected.shape[:-1])
+        if actual.shape != expected.shape:
+            return
+        actual, expected = comparable(actual, expected)
+        lengths = actual.norm(dim=-1) * expected.norm(dim=-1)
+        # A row of zeros has no direction, and is like only another such row.
+        are_equal = (actual == expected).all(-1).double()
+        self._sum += float(torch.where(lengths > 0, (actual * expected).sum(-1) / lengths, are_equal).sum())
+
+    def mean(self) -> float | None:
+        return self._sum / self._rows if self._rows else None
+
+
 @dataclass(frozen=True)
 class Matched:
     """One output's rows that both sides have, in the same order, and how many only one side has."""

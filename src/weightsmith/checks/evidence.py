@@ -1,34 +1,34 @@
-"""Warnings for an artifact that agrees with the source model where that proves little.
+"""Findings for an artifact that agrees with the source model where that proves little.
 
-The cases may show nothing of the weights, the model may do what no file can, or the reference itself may not
-be the model that was trained.
+The cases may show nothing of the weights or of real inputs, or the model may do what no file can.
 """
 
-import inspect
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 import torch
 
-from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import output_error, outputs_differ
+from weightsmith.checks.inputs import TestInputs
+from weightsmith.checks.samples import spread
 from weightsmith.checks.traits import traits_of
+from weightsmith.checks.verdicts import Thresholds
 from weightsmith.errors import listing
-from weightsmith.findings import Warn
+from weightsmith.findings import Finding, Severity, Warn
 from weightsmith.models.analysis.control_flow import observe
-from weightsmith.models.hyperparameters import contradictions
 from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.saved_state import same_values
 from weightsmith.models.seeding import seeded
-from weightsmith.models.session import ModelSession
-from weightsmith.models.targets import UserCodeError, locate, user_code
+from weightsmith.models.targets import UserCodeError, user_code
 from weightsmith.models.torch_internals import change_count
 
 # A model that counts its calls is called this often, to see whether a later call differs.
 _COUNTED_CALLS = 32
+# The most cases that are also run with torch's fused attention.
+_MOST_FUSED = 64
 
 
 def warn_of_weak_outputs(cases: Cases, has_metric: bool, warn: Warn) -> None:
@@ -82,14 +82,20 @@ def carried_state(model: ModelRunner, first: Case, second: Case) -> str:
     )
 
 
-def warn_of_fused_attention(model: ModelRunner, cases: list[Case], warn: Warn) -> None:
+def warn_of_fused_attention(cases: Cases, warn: Warn) -> None:
     """The checks and the exporters turn torch's fused attention off, and a consumer of the model doesn't."""
+    model = cases.model
+    # Any of the samples may be the first with padding.
+    places = spread(len(cases), _MOST_FUSED)
+
+    def has_encoder(source: ModelRunner) -> bool:
+        return any(isinstance(each, torch.nn.TransformerEncoder) for each in source.module.modules())
 
     def any_differs(source: ModelRunner) -> bool:
-        is_fused = any(isinstance(each, torch.nn.TransformerEncoder) for each in source.module.modules())
-        return is_fused and any(_differs_when_fused(source, case) for case in cases)
+        return any(_differs_when_fused(source, cases[index][0]) for index in places)
 
-    if model.remembered(["fused", [model.key(case) for case in cases]], any_differs):
+    question = ["fused", [cases.key(index) for index in places]]
+    if model.remembered("has an encoder", has_encoder) and model.remembered(question, any_differs):
         warn(
             "fused-attention",
             "at inference, torch's TransformerEncoder leaves padded positions at zero and an export doesn't, "
@@ -97,43 +103,39 @@ def warn_of_fused_attention(model: ModelRunner, cases: list[Case], warn: Warn) -
         )
 
 
-def warn_of_random_inputs(model: ModelRunner, has_samples: bool, warn: Warn) -> None:
-    """For a lossy artifact, whose error on noise says little about its error on real inputs."""
-    if has_samples:
-        if name := _input_without_values(model):
-            warn(
+def noise_finding(inputs: TestInputs, has_samples: bool, thresholds: Thresholds) -> Finding | None:
+    """A lossy artifact's error, and any artifact's gate, say little unless the samples are real."""
+    model = inputs.origin.model
+    is_synthetic = bool(model.inputs.batches and model.inputs.batches.is_synthetic)
+    if has_samples and not (is_synthetic and thresholds.is_lossy):
+        name = _input_without_values(model, ()) or _input_without_values(inputs.model, inputs.feeders)
+        if name and thresholds.is_lossy:
+            return Finding(
                 "noise-samples",
                 f"it is lossy, and its input '{name}' was noise beside the real samples of the others. "
                 "Give that input `data`, or a `range` or `fill` that fits its real values.",
             )
+        return None
+
+    key = "samples" if model.spec.kind else f"inputs.{next(iter(model.tensors))}.data"
+    compared_on, remedy = "noise", f"Give `{key}` some real samples."
+    if is_synthetic:
+        compared_on = "the built-in, made-up samples"
     elif model.inputs.data:
-        warn(
-            "noise-samples",
-            "its samples had to be repeated to fill the inputs' sizes, so the error says little about real "
-            "ones. Give it longer samples, or make the axis dynamic.",
+        compared_on = "samples that had to be repeated to fill the inputs' sizes"
+        remedy = "Give it longer samples, or make the axis dynamic."
+    if thresholds.check.has_gate and not thresholds.is_exact:
+        message = (
+            f"its gate saw only {compared_on}, so it says nothing about the answers on real inputs. {remedy}"
         )
-    else:
-        key = "samples" if model.spec.kind else f"inputs.{next(iter(model.tensors))}.data"
-        warn(
-            "noise-samples",
-            "it is lossy, and was compared on noise, which says little about its error on real inputs. "
-            f"Give `{key}` some real samples.",
+        return Finding("noise-samples", message, Severity.FAILURE)
+    if thresholds.is_lossy:
+        message = (
+            f"it is lossy, and was compared on {compared_on}, which says little about its error on real "
+            f"inputs. {remedy}"
         )
-
-
-def warn_of_untrained_reference(session: ModelSession, checkpoint: Checkpoint | None, warn: Warn) -> None:
-    """The reference is the model that the recipe makes, which may not be the one that was trained."""
-    if checkpoint is not None and session.spec.model is not None:
-        defaults = _default_arguments(locate(session.spec.model["_target_"], "model"))
-        if found := contradictions(session.kind.arguments(), checkpoint, defaults):
-            warn("hyperparameters", " ".join(map(str, found[:3])))
-    if session.new_weights:
-        warn(
-            "new-weights",
-            f"the model's constructor reports that it initialised {session.new_weights} anew, so the "
-            "artifact holds random values. Use a checkpoint that has them, or the class that it was "
-            "trained with.",
-        )
+        return Finding("noise-samples", message)
+    return None
 
 
 def _empty_and_constant(cases: Cases, names: list[str]) -> tuple[list[str], list[str]]:
@@ -155,17 +157,9 @@ def _empty_and_constant(cases: Cases, names: list[str]) -> tuple[list[str], list
     return empty, flat
 
 
-def _default_arguments(target: Any) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(target).parameters.values()
-    except (TypeError, ValueError):
-        return {}
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
-
-
-def _input_without_values(model: ModelRunner) -> str | None:
+def _input_without_values(model: ModelRunner, received: Collection[str]) -> str | None:
     """The name of a float input that gets noise: the recipe gives it no values, and no output feeds it."""
-    fed = model.spec.feeds.values()
+    fed = {*model.spec.feeds.values(), *received}
     for name, spec in model.tensors.items():
         has_values = any(key is not None for key in (spec.data, spec.range, spec.fill))
         if "float" in spec.dtype and not has_values and name not in fed:
@@ -179,7 +173,7 @@ def _differs_when_fused(model: ModelRunner, case: Case) -> bool:
         torch.backends.mha.set_fastpath_enabled(True)
         result = model.call(*(each.clone() for each in case.inputs.values()))
         fused = name_outputs(result, model.spec.outputs)
-        return any(output_error(fused[name], expected[name]) > 1e-2 for name in fused)
+        return any(output_error(fused[name], expected[name]) > 1e-3 for name in fused)
     return False
 
 

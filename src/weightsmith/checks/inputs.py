@@ -1,23 +1,44 @@
 """The inputs that one graph is tested on. An export is chosen on the same ones that later check it."""
 
+import dataclasses
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-from weightsmith.checks.cases import Cases, Varied, further_cases, shorter_lengths, size_cases
+import torch
+
+from weightsmith.checks.cases import Cases
 from weightsmith.checks.control_flow import Probes, find_probes
+from weightsmith.checks.samples import Sampling, sample_cases
+from weightsmith.checks.sizes import OtherSizes, Varied, has_reference, other_sizes, size_cases
+from weightsmith.checks.steps import dims_of, generates, require_fit, takes
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeder:
+    """The output of another graph that becomes an input of this one."""
+
+    inputs: "TestInputs"
+    output: str
+    # The recipe's key that says so.
+    key: str
 
 
 class TestInputs:
     """The cases for a file that takes the `varied` dimensions at any size. Each is made on first use."""
 
-    def __init__(self, model: ModelRunner, varied: Varied) -> None:
+    def __init__(self, model: ModelRunner, varied: Varied, feeders: Mapping[str, Feeder]) -> None:
+        """`feeders` are by the names of the inputs that they become."""
         self.model = model
         self.varied = varied
+        self.feeders = feeders
+        self._samples: dict[str, Cases] = {}
 
     @cached_property
     def sizes(self) -> list[Case]:
-        """One case for each size that is checked. The example comes first."""
+        """One case for each size that the recipe lists or implies. The example comes first."""
         return size_cases(self.model, self.varied)
 
     @cached_property
@@ -25,31 +46,62 @@ class TestInputs:
         """`sizes`, and a second case if there is only one: a file that ignores its inputs must not pass."""
         if len(self.sizes) > 1:
             return self.sizes
-        return self.sizes + further_cases(self.model, 1, self.sizes, self.varied)
+        return [*self.sizes, self.model.inputs.case(self.sizes[0].dims, 1)]
 
     @cached_property
     def padded(self) -> list[Case]:
         """A case whose lengths are shorter than its tensors. A weights file leaves lengths to the model."""
         if self.varied is None:
             return []
-        return shorter_lengths(self.model, self.sizes[0])
+        return _shorter_lengths(self.model, self.sizes[0])
+
+    @cached_property
+    def other_sizes(self) -> OtherSizes:
+        """The further sizes that its dynamic axes promise. For a weights file only the long ones matter."""
+        return other_sizes(self.model, self.varied, only_long=self.varied is None)
 
     @cached_property
     def probes(self) -> Probes:
         """Cases that take the model's code down other branches than the example does."""
         varied = self.model.spec.named_dims if self.varied is None else self.varied
-        return find_probes(self.model, self.sizes, varied)
+        others = [*self.sizes[1:], *self.other_sizes.small, *self.other_sizes.long]
+        return find_probes(self.model, others, varied)
 
-    def all(self, with_probes: bool) -> list[Case]:
-        """Every case but the real samples."""
-        cases = [*self.usual, *self.padded]
+    @property
+    def origin(self) -> "TestInputs":
+        """The graph whose samples this one gets: the start of its chain, or else itself."""
+        for feeder in self.feeders.values():
+            return feeder.inputs.origin
+        return self
+
+    def all(self, at_other_sizes: bool, with_probes: bool) -> list[Case]:
+        """Every case but the samples."""
+        probes = []
+        if at_other_sizes:
+            tried = [case.dims for case in self.usual]
+            for case in (*self.other_sizes.small, *self.other_sizes.long):
+                if case.dims not in tried:
+                    tried.append(case.dims)
+                    probes.append(case)
         if with_probes:
-            cases += self.probes.cases
-        return cases
+            probes += self.probes.cases
+        return [*self.usual, *self.padded, *probes]
 
-    def cases(self, with_probes: bool) -> Cases:
-        """`all`, with the source model's outputs."""
-        return Cases(self.model, self.varied, self.all(with_probes))
+    def samples(self, sampling: Sampling) -> Cases:
+        """The samples with the source model's outputs, each with the state and outputs that lead to it."""
+        key = repr(sampling)
+        if key not in self._samples:
+            cases = Cases(self.model, self.varied)
+            cases.add_samples(self._batches(sampling), sampling.steps)
+            self._samples[key] = cases
+        return self._samples[key]
+
+    def sample_inputs(self, sampling: Sampling) -> Iterator[Case]:
+        """As `samples`, for a calibration. The source model is run only where its outputs become inputs."""
+        fed = {*self.model.spec.feeds.values(), *self.feeders}
+        if fed <= sampling.instead.keys():
+            return sample_cases(self.model, self.varied, sampling)
+        return (case for case, _ in self.samples(sampling))
 
     def fixed_batch_sizes(self) -> dict[str, int]:
         """The size of the first axis, for each input whose first axis the file takes at one size only."""
@@ -61,3 +113,55 @@ class TestInputs:
             if isinstance(first, int) or (self.varied is not None and first not in self.varied):
                 sizes[name] = len(self.sizes[0].inputs[name])
         return sizes
+
+    def _batches(self, sampling: Sampling) -> Iterator[Case]:
+        if self.feeders:
+            return self._fed_batches(sampling)
+        batches = self.model.inputs.batches
+        if sampling.is_default and batches and batches.most:
+            sampling = dataclasses.replace(sampling, most=min(sampling.most, batches.most))
+        as_stream = bool(self.model.spec.feeds) and not generates(self.model)
+        return sample_cases(self.model, self.varied, sampling, as_stream)
+
+    def _fed_batches(self, sampling: Sampling) -> Iterator[Case]:
+        """One batch for each of the earlier graphs', with their outputs among its inputs."""
+        model = self.model
+        earlier = {feeder.inputs: feeder.inputs.samples(sampling) for feeder in self.feeders.values()}
+        for index in range(min(map(len, earlier.values()))):
+            results = {inputs: cases[index] for inputs, cases in earlier.items()}
+            given, received = {}, {}
+            for name, feeder in self.feeders.items():
+                given[name] = results[feeder.inputs][1][feeder.output]
+                received[name] = earlier[feeder.inputs].key(index), feeder.output
+                require_fit(model, name, given[name], feeder.key)
+            dims = dims_of(model, model.example().dims, given)
+            if not takes(model, self.varied, dims):
+                raise WeightsmithError(
+                    f"{listing(feeder.key for feeder in self.feeders.values())}: this graph is then run"
+                    f"{Case(dims, {}).label}, which its file doesn't take. Give both graphs the same dims."
+                )
+            # The samples are real only if every earlier graph's are.
+            rows = min((case.rows for case, _ in results.values()), key=len)
+            case = model.inputs.case(dims, index, rows)
+            yield dataclasses.replace(case, inputs=case.inputs | given, received=received)
+
+
+def _shorter_lengths(model: ModelRunner, example: Case) -> list[Case]:
+    """A case with shorter lengths, as a real batch has them, if the model has an input for lengths.
+
+    That is an integer input that the recipe fills with a dimension's size.
+    """
+    shorter = {}
+    for name, tensor in example.inputs.items():
+        is_lengths = isinstance(model.tensors[name].fill, str) and not tensor.is_floating_point()
+        if is_lengths and tensor.numel() and tensor.max() > 1:
+            full = int(tensor.max())
+            # The longest first, as packed sequences want them.
+            lengths = torch.linspace(full - 1, full // 2, tensor.numel())
+            shorter[name] = lengths.reshape(tensor.shape).to(tensor.dtype)
+    if not shorter:
+        return []
+    case = Case(example.dims, example.inputs | shorter, probe=f"(with shorter '{listing(shorter)}')")
+    if not has_reference(model, case):
+        return []
+    return [case]

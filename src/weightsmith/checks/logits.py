@@ -3,6 +3,7 @@
 import torch
 
 from weightsmith.checks.classes import Predictions
+from weightsmith.checks.compare import Cosines
 from weightsmith.checks.measures import Measurements, OutputMeasure
 from weightsmith.errors import CheckError, WeightsmithError
 
@@ -25,6 +26,7 @@ class LogitsMeasure:
         self.tokens = 0
         self._errors = OutputMeasure(_OUTPUT)
         self._predictions = Predictions(_OUTPUT, axes=[1])
+        self._cosines = Cosines(_OUTPUT)
         self._divergence = 0.0
 
     def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
@@ -43,6 +45,7 @@ class LogitsMeasure:
         return Measurements(
             outputs={_OUTPUT: self._errors},
             predictions=self._predictions,
+            cosines=self._cosines,
             samples=samples,
             real=True,
             # Rounding can take a divergence of nearly zero below it.
@@ -53,4 +56,5 @@ class LogitsMeasure:
     def _add_rows(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
         self._errors.add_values(actual, expected, places=[""], index=0, is_pooled=True)
         self._predictions.add(None, actual, expected)
+        self._cosines.add(actual, expected)
         self._divergence += kl_divergence(actual, expected)

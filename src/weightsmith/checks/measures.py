@@ -2,18 +2,28 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.classes import Predictions
-from weightsmith.checks.compare import Channels, Difference, MismatchError, ShapeError, comparable, match_rows
+from weightsmith.checks.compare import (
+    Channels,
+    Cosines,
+    Difference,
+    MismatchError,
+    ShapeError,
+    comparable,
+    match_rows,
+)
 from weightsmith.errors import CheckError, RunError
 from weightsmith.models.data import Samples
 from weightsmith.models.inputs import Case, Tensors, batch_size
 from weightsmith.models.runner import Runner
 from weightsmith.models.targets import UserCodeError
+from weightsmith.models.tensor_store import TensorStore
 
 _LABELS = "a share of unequal labels"
 _ROWS = "a share of unmatched rows"
@@ -82,15 +92,15 @@ class OutputMeasure:
             return Difference(self.name, share, worst.index, measure=self.counted)
         return Difference(self.name, error, worst.index)
 
-    def worst_piece(self, is_pooled: bool, floored: bool = True) -> Difference | None:
-        """The largest error among the pieces that are pooled, or among those that aren't.
+    def worst_piece(self, among: Collection[int] | None = None, floored: bool = True) -> Difference | None:
+        """The largest error among the pieces of the cases at these places, or else among the pooled ones.
 
         Near zero a relative error means little. So if `floored`, it is relative to the usual size at least.
         """
         usual = self._usual_square() if floored else 0.0
         differences = []
         for piece in self.pieces:
-            if piece.is_pooled != is_pooled:
+            if not (piece.is_pooled if among is None else piece.index in among):
                 continue
             error = math.sqrt(piece.squared_error / (max(piece.squared_norm, usual * piece.count) or 1.0))
             differences.append(Difference(self.name, error, piece.index, piece.where))
@@ -113,12 +123,21 @@ class Measurements:
     """How one graph of an artifact differs from the source model."""
 
     outputs: dict[str, OutputMeasure] = field(default_factory=dict)
-    # The first case that couldn't be run or compared. Measuring stops there.
+    # The outputs that only become inputs, so that later steps or graphs judge them.
+    passed_on: frozenset[str] = frozenset()
+    # The first case that couldn't be run or compared. Measuring stops there, unless it has a finding's code.
     problem: Difference | None = None
+    # The cases that are not pooled, by their places: the code of the finding if one is wrong, or else ''.
+    unpooled: dict[int, str] = field(default_factory=dict)
+    # The problems of cases with such a code.
+    probe_problems: list[Difference] = field(default_factory=list)
     # The first output of another shape, where measuring was asked to go on.
     other_shape: Difference | None = None
     predictions: Predictions | None = None
+    cosines: Cosines | None = None
     samples: int = 0
+    # The length of the longest run of steps that each go on from the last one's state.
+    steps: int = 1
     # Whether they are real ones, and not noise.
     real: bool = False
     # For a language model's logits: the mean KL divergence from the source model's probabilities, in nats.
@@ -126,9 +145,20 @@ class Measurements:
     # The name of what ran the artifact, for a format that has a choice.
     runtime: str = ""
 
+    @property
+    def judged(self) -> list[OutputMeasure]:
+        """The outputs that are not only passed on."""
+        return [output for name, output in self.outputs.items() if name not in self.passed_on]
+
     def error(self) -> float:
-        """The pooled error of the worst output."""
-        return max((output.pooled().error for output in self.outputs.values()), default=0.0)
+        """The pooled error of the worst output, among the judged ones if there are any."""
+        return max((output.pooled().error for output in self.judged or self.outputs.values()), default=0.0)
+
+    def similarity(self) -> float | None:
+        """The mean cosine similarity, if it was measured."""
+        if self.cosines is None:
+            return None
+        return self.cosines.mean()
 
     def agreement(self) -> float | None:
         """The top-1 agreement, if classes were counted."""
@@ -152,44 +182,82 @@ class Measurements:
             figures += f", and top-1 agreement {agreement:.1%}"
         return figures
 
-    def worst(self) -> Difference:
-        """The largest error of any output in any one case or sample."""
-        found = (each.worst_piece(pooled) for each in self.outputs.values() for pooled in (True, False))
+    def worst(self, finding: str = "") -> Difference:
+        """The largest error of any output in one case or sample, among the cases with this finding's code."""
+        places = {index for index, code in self.unpooled.items() if code == finding}
+        found = [output.worst_piece(places) for output in self.judged]
+        if finding:
+            found += [problem for problem in self.probe_problems if problem.index in places]
+        else:
+            found += [self.problem, *(output.worst_piece() for output in self.judged)]
         nothing = Difference(next(iter(self.outputs), ""), 0.0)
-        return self.problem or max(filter(None, found), key=lambda each: each.error, default=nothing)
+        return max(filter(None, found), key=lambda each: each.error, default=nothing)
+
+    def worst_probe(self) -> Difference:
+        """As `worst`, among the cases with any code."""
+        codes = sorted(set(self.unpooled.values()) - {""})
+        return max(map(self.worst, codes), key=lambda each: each.error, default=Difference("", 0.0))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is measured besides each output's error."""
+
+    # Top-1 agreement, and with `labels` accuracy too.
+    classes: bool = False
+    labels: Samples | None = None
+    cosine: bool = False
+    # Whether an output of another shape is skipped.
+    any_shape: bool = False
+    # The outputs that later steps or graphs judge.
+    passed_on: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What the artifact's graphs hand to each other: each gets the artifact's outputs, not the source's."""
+
+    # The artifact's outputs by the key of their case. All its graphs share it.
+    store: TensorStore
+    # This graph's outputs that others take.
+    outputs: frozenset[str] = frozenset()
 
 
 def measure(
-    run: Runner,
-    cases: Cases,
-    classes: bool = False,
-    labels: Samples | None = None,
-    any_shape: bool = False,
+    run: Runner, cases: Cases, wanted: Wanted | None = None, chain: Chain | None = None
 ) -> Measurements:
     """Run the artifact on each case, until one can't be run or compared.
 
-    Where there are real samples, only they are pooled. `classes` also counts top-1 agreement and accuracy.
-    With `any_shape`, an output of another shape is skipped.
+    Where there are real samples, only they are pooled.
     """
-    measured, spec = Measurements(real=cases.has_samples), cases.model.spec
+    wanted = wanted or Wanted()
+    measured, spec = Measurements(passed_on=wanted.passed_on, real=cases.has_samples), cases.model.spec
+    rows: set[int] = set()
     outputs: Tensors = {}
     for index, (case, expected) in enumerate(cases):
-        inputs = case.inputs
+        inputs = dict(case.inputs)
+        if chain:
+            inputs |= {name: chain.store[key][output] for name, (key, output) in case.received.items()}
         if case.step:
             # The artifact goes on from its own state, as it will for its consumer.
-            inputs = inputs | {fed: outputs[name] for name, fed in spec.feeds.items()}
+            inputs |= {fed: outputs[name] for name, fed in spec.feeds.items()}
+        one_case = _CaseMeasure(measured, cases, index, case)
         try:
             outputs = run(inputs)
         except (RunError, UserCodeError) as error:
-            measured.problem = Difference("", math.inf, index, case.label, str(error))
+            problem: Difference | None = Difference("", math.inf, index, case.label, str(error))
+        else:
+            problem = one_case.add(outputs, expected, wanted)
+        if problem and case.finding:
+            measured.probe_problems.append(problem)
+        elif problem:
+            measured.problem = problem
             break
-        if list(outputs) != list(expected):
-            raise CheckError(f"its outputs are {list(outputs)}, and the source model's {list(expected)}")
-        if classes and measured.predictions is None:
-            measured.predictions = Predictions.for_model(spec, case, expected, labels)
-        _CaseMeasure(measured, cases, index, case).add(outputs, expected, any_shape)
-        if measured.problem:
-            break
+        elif chain and chain.outputs:
+            chain.store[cases.key(index)] = {name: outputs[name] for name in chain.outputs}
+        rows.update(case.rows if one_case.is_pooled else ())
+        measured.steps = max(measured.steps, case.step + 1)
+    measured.samples = len(rows) or measured.samples
     return measured
 
 
@@ -202,15 +270,40 @@ class _CaseMeasure:
         self._batches = cases.model.inputs.batches
         self._index = index
         self._case = case
-        self._is_pooled = not case.probe and (bool(case.rows) or not measured.real)
+        self.is_pooled = not case.probe and (bool(case.rows) or not measured.real)
         self._batch = _samples_in(case, cases.model.inputs.data)
+        if not self.is_pooled:
+            measured.unpooled[index] = case.finding
 
-    def add(self, actual: Tensors, expected: Tensors, any_shape: bool) -> None:
+    def add(self, actual: Tensors, expected: Tensors, wanted: Wanted) -> Difference | None:
+        """Returns the first output that can't be compared, if there is one."""
         measured, case = self._measured, self._case
+        if list(actual) != list(expected):
+            raise CheckError(f"its outputs are {list(actual)}, and the source model's {list(expected)}")
+        if wanted.classes and measured.predictions is None:
+            measured.predictions = Predictions.for_model(self._spec, case, expected, wanted.labels)
+        if wanted.cosine and measured.cosines is None:
+            measured.cosines = Cosines.for_outputs(expected)
         if self._batches:
             actual, expected = (self._batches.compared(case.inputs, each) for each in (actual, expected))
-        if self._is_pooled and not case.step:
-            measured.samples += len(case.rows) or self._batch
+        if problem := self._add_outputs(actual, expected, wanted.any_shape):
+            return problem
+        if not self.is_pooled:
+            return None
+        if not case.step:
+            measured.samples += self._batch
+        if measured.predictions:
+            name = measured.predictions.output
+            # Each step of a stream has samples with labels of their own. A generated token has none.
+            labelled = case if self._batches else replace(case, step=0)
+            measured.predictions.add(labelled, self._real_rows(actual[name]), self._real_rows(expected[name]))
+        if measured.cosines:
+            name = measured.cosines.output
+            measured.cosines.add(self._real_rows(actual[name]), self._real_rows(expected[name]))
+        return None
+
+    def _add_outputs(self, actual: Tensors, expected: Tensors, any_shape: bool) -> Difference | None:
+        measured = self._measured
         as_rows = [name for name in expected if self._spec.output(name).compare == "rows"]
         for name in [*(name for name in expected if name not in as_rows), *as_rows[:1]]:
             try:
@@ -221,15 +314,12 @@ class _CaseMeasure:
             except MismatchError as error:
                 is_other_shape = isinstance(error, ShapeError)
                 difference = Difference(
-                    name, math.inf, self._index, case.label, str(error), is_other_shape=is_other_shape
+                    name, math.inf, self._index, self._case.label, str(error), is_other_shape=is_other_shape
                 )
                 if not (any_shape and is_other_shape):
-                    measured.problem = difference
-                    return
+                    return difference
                 measured.other_shape = measured.other_shape or difference
-        if measured.predictions and self._is_pooled:
-            name = measured.predictions.output
-            measured.predictions.add(case, self._real_rows(actual[name]), self._real_rows(expected[name]))
+        return None
 
     def _real_rows(self, output: torch.Tensor) -> torch.Tensor:
         """Without the repeated samples that fill up the last batch."""
@@ -270,9 +360,9 @@ class _CaseMeasure:
             return
         samples = len(expected) if has_samples and self._case.rows else 1
         errors, norms = output.add_values(
-            actual, expected, self._places(samples), self._index, self._is_pooled
+            actual, expected, self._places(samples), self._index, self.is_pooled
         )
-        if not self._is_pooled:
+        if not self.is_pooled:
             return
         output.peak = max(output.peak, math.sqrt(float(norms.max())))
         # The first axis counts samples or rows, unless it is the only one.
@@ -294,7 +384,7 @@ class _CaseMeasure:
         return [case.label] * count
 
     def _counted_piece(self, unequal: int, total: int) -> Piece:
-        return Piece(self._index, self._case.label, self._is_pooled, 0, unequal=unequal, total=total)
+        return Piece(self._index, self._case.label, self.is_pooled, 0, unequal=unequal, total=total)
 
 
 def _samples_in(case: Case, data: dict[str, Samples]) -> int:

@@ -1,4 +1,4 @@
-"""Comparing an artifact's outputs with the source model's, as a `CheckPlan` says.
+"""Comparing one graph's outputs with the source model's, as a `CheckPlan` says.
 
 All that needs the source model comes first, and its outputs are kept on disk. So it needn't be in memory
 beside the artifact.
@@ -10,202 +10,274 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
+import torch
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.classes import open_labels
-from weightsmith.checks.compare import DROPPED_HINT
+from weightsmith.checks.compare import Difference
 from weightsmith.checks.evidence import (
-    carried_state,
+    noise_finding,
     warn_of_fused_attention,
-    warn_of_random_inputs,
     warn_of_weak_outputs,
     warn_of_what_a_graph_loses,
 )
+from weightsmith.checks.graphs import GraphRole
+from weightsmith.checks.hints import likely_causes, probe_remedy
 from weightsmith.checks.inputs import TestInputs
-from weightsmith.checks.measures import Measurements, measure
+from weightsmith.checks.measures import Measurements, Wanted, measure
 from weightsmith.checks.metric import Metric, in_batches
-from weightsmith.checks.overflow import OverflowWatch
-from weightsmith.checks.plan import CheckPlan, Comparison, Split
+from weightsmith.checks.outliers import find_outlier, wrong_probes
+from weightsmith.checks.plan import CheckPlan, Comparison
 from weightsmith.checks.random_ops import RandomOps, check_random_draws, random_ops_of
-from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, sample_cases
-from weightsmith.checks.verdicts import BudgetError, OutputsDifferError, Thresholds, judge
+from weightsmith.checks.sizes import free_dims, range_for
+from weightsmith.checks.verdicts import BudgetError, OutputsDifferError, Thresholds, UnboundedError, judge
 from weightsmith.errors import CheckError
-from weightsmith.findings import Warn
-from weightsmith.models.data import Samples
-from weightsmith.models.inputs import UNMASKED_VALUES
+from weightsmith.findings import Finding, Severity
+from weightsmith.models.half import HalfRunner, Loss, to_float16
 from weightsmith.models.runner import ModelRunner, Runner
+
+_HALF_REMEDY = "Use `dtype: bfloat16`, or have that code cast up with `.float()`."
 
 
 def compare_outputs(
     inputs: TestInputs,
     open_artifact: Callable[[], AbstractContextManager[Runner]],
     plan: CheckPlan,
-    warn: Warn,
-    split: Split | None = None,
+    role: GraphRole,
     advice: str = "",
 ) -> Comparison:
     """Run the artifact and the source model on the same cases, and hold the difference to `plan.check`.
 
     `advice` is added to the failure of a lossy artifact that loses too much on real data.
     """
-    reference = _record_reference(inputs, plan, split)
-    _warn_of_weak_evidence(reference, warn)
-    if reference.random_ops.problem:
+    comparer = _Comparer(inputs, plan, role, advice)
+    if comparer.random_ops.problem:
         # Frozen random numbers would pass the comparison, which has the same seed as the export.
-        return Comparison({}, failure=reference.random_ops.problem)
-
-    measurements = None
+        return Comparison({}, failure=comparer.random_ops.problem)
+    evidence = comparer.evidence()
     try:
-        with open_artifact() as run:
-            # A weights file is run by a torch model, which can be looked into. Else the source stands in.
-            torch_model = run if isinstance(run, ModelRunner) else inputs.model
-            overflow = OverflowWatch(torch_model, run)
-            watched = overflow.run if plan.holds_float16 else run
-            measurements = _measure(watched, reference)
-            figures = judge(measurements, reference.thresholds, warn)
-            overflow.warn(warn)
-            figures |= _further_checks(run, reference)
-    except BudgetError as error:
-        return Comparison({}, measurements, _with_hints(error, reference, advice))
+        comparison = comparer.compare(open_artifact)
     except CheckError as error:
-        return Comparison({}, measurements, str(error))
-
-    outputs = figures["outputs"]
-    outputs["dims"] = [case.dims for case in inputs.sizes]
-    outputs["real"] |= reference.cases.has_samples or (bool(inputs.model.inputs.data) and not plan.is_lossy)
-    return Comparison(figures, measurements)
+        comparison = Comparison({}, failure=str(error))
+    return dataclasses.replace(comparison, findings=(*evidence, *comparison.findings))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reference:
-    """What the source model does, recorded before the artifact is loaded."""
+class _Comparer:
+    """What the source model does, recorded before the artifact is loaded, and the comparison with that."""
 
-    plan: CheckPlan
-    inputs: TestInputs
-    cases: Cases
-    thresholds: Thresholds
-    labels: Samples | None
-    metric: Metric | None
+    def __init__(self, inputs: TestInputs, plan: CheckPlan, role: GraphRole, advice: str) -> None:
+        model, check = inputs.model, role.check
+        self._inputs = inputs
+        self._plan = plan
+        self._role = role
+        self._advice = advice
+        # A model that is loaded in 16 bits may overflow or lose count at a long size.
+        at_other_sizes = plan.is_graph or plan.open_in_half is not None
+        self._cases = Cases(model, inputs.varied, inputs.all(at_other_sizes, with_probes=plan.may_freeze))
+        if self._needs_samples():
+            self._cases.extend(inputs.samples(role.sampling))
+        self._cases.keep_up_to(plan.largest_sizes)
 
-    @property
-    def random_ops(self) -> RandomOps:
-        """A weights file leaves random numbers to the model, so only a graph can get them wrong."""
-        if not self.plan.is_graph:
-            return RandomOps()
-        return random_ops_of(self.inputs.model)
-
-
-def _record_reference(inputs: TestInputs, plan: CheckPlan, split: Split | None) -> _Reference:
-    model, check = inputs.model, plan.check
-    cases = inputs.cases(with_probes=plan.may_freeze)
-    if _counts_classes(plan) or (model.inputs.data and not plan.copies_source):
-        # Only real samples judge a lossy graph, so they must show whether it mixes the samples of a batch.
-        together = plan.is_lossy and plan.is_graph
-        cases.add(sample_cases(model, _most_samples(model, plan), inputs.varied, None, split, together))
-
-    labels = open_labels(model) if check.accuracy_drop is not None else None
-    metric = Metric(model, check.metric) if check.metric else None
-    if metric and not metric.runs_the_model and not plan.is_lossy:
-        # Its score says nothing about the artifact, so the default tolerance stays in force.
-        check = msgspec.structs.replace(check, metric=None)
-    thresholds = Thresholds(check, plan.is_lossy, plan.precisions)
-    return _Reference(plan, inputs, cases, thresholds, labels, metric)
-
-
-def _counts_classes(plan: CheckPlan) -> bool:
-    """Whether top-1 agreement is needed: for a gate, or for the message that asks a lossy file for one."""
-    check = plan.check
-    if check.top1 is not None or check.accuracy_drop is not None:
-        return True
-    return plan.is_lossy and not check.bounds_outputs
-
-
-def _most_samples(model: ModelRunner, plan: CheckPlan) -> int:
-    if plan.check.samples:
-        return plan.check.samples
-    most = MANY_SAMPLES if _counts_classes(plan) or plan.is_lossy else FEW_SAMPLES
-    batches = model.inputs.batches
-    if batches and batches.most:
-        return min(most, batches.most)
-    return most
-
-
-def _warn_of_weak_evidence(reference: _Reference, warn: Warn) -> None:
-    plan, inputs = reference.plan, reference.inputs
-    if not plan.copies_source:
-        warn_of_weak_outputs(reference.cases, reference.metric is not None, warn)
-    if plan.is_graph:
-        warn_of_what_a_graph_loses(inputs.model, inputs.usual[0], inputs.usual[1], warn)
-        warn_of_fused_attention(inputs.model, [*inputs.usual, *inputs.padded], warn)
-    if plan.may_freeze and not plan.keeps_control_flow:
-        inputs.probes.warn(warn)
-    if plan.is_lossy and not reference.metric:
-        warn_of_random_inputs(inputs.model, reference.cases.has_samples, warn)
-
-
-def _measure(run: Runner, reference: _Reference) -> Measurements:
-    thresholds = reference.thresholds
-    # Where only a score judges the artifact, an output may have another shape, as detections do.
-    any_shape = thresholds.tolerance is None and reference.plan.check.has_score
-    return measure(run, reference.cases, _counts_classes(reference.plan), reference.labels, any_shape)
-
-
-def _further_checks(run: Runner, reference: _Reference) -> dict[str, Any]:
-    """The checks that run the artifact again: under other seeds, and in the user's metric."""
-    plan, inputs, tolerance = reference.plan, reference.inputs, reference.thresholds.tolerance
-    figures: dict[str, Any] = {}
-    if reference.random_ops.operators:
-        exact = None if plan.is_lossy else tolerance
-        figures["noise"] = check_random_draws(inputs.model, inputs.usual[0], run, exact)
-    if reference.metric:
-        batch_sizes = inputs.fixed_batch_sizes() if plan.is_graph else {}
-        batched = in_batches(run, inputs.model.run, batch_sizes)
-        figures["metric"] = reference.metric.judge(batched, is_needed=tolerance is None)
-    return figures
-
-
-def _with_hints(error: BudgetError, reference: _Reference, advice: str) -> str:
-    hints = []
-    if isinstance(error, OutputsDifferError):
-        hints = _likely_causes(error, reference)
-    if reference.plan.is_lossy and (reference.cases.has_samples or reference.metric):
-        hints.append(advice)
-    if not any(hints):
-        return str(error)
-    return f"{str(error).rstrip('.')}. {' '.join(filter(None, hints))}"
-
-
-def _likely_causes(error: OutputsDifferError, reference: _Reference) -> list[str]:
-    plan, inputs, difference = reference.plan, reference.inputs, error.difference
-    case, _ = reference.cases[difference.index]
-    hints = []
-    if plan.drops_tensors and (difference.problem or not plan.is_lossy):
-        hints.append(DROPPED_HINT)
-    if plan.is_graph and (state := carried_state(inputs.model, inputs.usual[0], inputs.usual[1])):
-        hints.append(f"Also, {state}")
-    if case.step:
-        hints.append(
-            "Each side goes on from its own state, so the file may ignore the state that it is given."
+        labels = open_labels(inputs.origin.model) if check.accuracy_drop is not None else None
+        self._metric = Metric(model, check.metric) if check.metric else None
+        if self._metric and not self._metric.runs_the_model and not plan.is_lossy:
+            # Its score says nothing about the artifact, so the default tolerance stays in force.
+            check = msgspec.structs.replace(check, metric=None)
+        self._thresholds = Thresholds(check, plan.is_lossy, plan.precisions, model.spec.tolerances)
+        self._wanted = Wanted(
+            classes=self._counts_classes(),
+            labels=labels,
+            cosine=check.cosine is not None,
+            # Where only a score judges the artifact, an output may have another shape, as detections do.
+            any_shape=self._thresholds.tolerance is None and check.has_score,
+            passed_on=role.passed_on(list(self._cases[0][1])),
         )
-    if difference.is_other_shape and (plan.is_lossy or plan.precisions):
-        hints.append(f"For detections, set `outputs: {{{difference.output}: {{compare: rows}}}}`.")
-    if plan.may_freeze and not (plan.is_lossy or plan.keeps_control_flow):
-        hints.append(inputs.probes.blame())
-    if plan.explain_mismatch:
-        hints.append(plan.explain_mismatch(case.inputs))
-    if mask := _random_mask(inputs.model):
-        hints.append(
-            f"'{mask}' holds random zeros and ones, and attention has no agreed result where all is "
-            "masked: give it data, or `fill: 1` for all ones."
+        # A weights file leaves random numbers to the model, so only a graph can get them wrong.
+        self.random_ops = random_ops_of(model) if plan.is_graph else RandomOps()
+
+    def evidence(self) -> list[Finding]:
+        """What the source model and the cases show, whatever the artifact answers."""
+        plan, inputs = self._plan, self._inputs
+        findings: list[Finding] = []
+
+        def warn(code: str, message: str) -> None:
+            findings.append(Finding(code, message))
+
+        if not plan.copies_source:
+            warn_of_weak_outputs(self._cases, self._metric is not None, warn)
+        if plan.is_graph:
+            warn_of_what_a_graph_loses(inputs.model, inputs.usual[0], inputs.usual[1], warn)
+            warn_of_fused_attention(self._cases, warn)
+            for dim, size in inputs.other_sizes.short_of_max.items():
+                warn(
+                    "untried-size",
+                    f"'{dim}' was tried up to {size}, since its max would take more memory than a check may. "
+                    "List a larger size in dims if the machine has room for it, or lower the max.",
+                )
+        if plan.may_freeze and not plan.keeps_control_flow:
+            findings += inputs.probes.findings
+        if not self._metric and (noise := noise_finding(inputs, self._cases.has_samples, self._thresholds)):
+            findings.append(noise)
+        return findings
+
+    def compare(self, open_artifact: Callable[[], AbstractContextManager[Runner]]) -> Comparison:
+        """Run the artifact in the precision that its consumer does, and judge it."""
+        plan = self._plan
+        in_half = None
+        if plan.open_in_half and plan.half_dtype:
+            with plan.open_in_half() as model:
+                half = HalfRunner(model, plan.half_dtype)
+                in_half = self._attempt(half)
+                if not _is_wrong(in_half):
+                    in_half.figures["outputs"]["computed_in"] = plan.half_dtype
+                    return in_half
+                cause = _describe(in_half, self._first_loss(half, in_half))
+            del model, half
+
+        with open_artifact() as run:
+            comparison = self._attempt(run)
+            if comparison.failure is not None or (in_half and _is_wrong(comparison)):
+                return comparison
+            if in_half:
+                message = f"its loader runs it in {plan.half_dtype}, where {cause} In float32 it passes."
+                remedy = (
+                    _HALF_REMEDY if plan.half_dtype == "float16" else "Use float32, or set check.tolerance."
+                )
+                return _with_finding(comparison, Finding("half-overflow", f"{message} {remedy}"))
+            if plan.half_dtype == "float16" and isinstance(run, ModelRunner):
+                return _with_finding(comparison, self._doubt_in_float16(run))
+        return comparison
+
+    def _doubt_in_float16(self, model: ModelRunner) -> Finding | None:
+        """A bare state dict may be meant for a float32 model, so what goes wrong in float16 is a warning."""
+        if torch.float32 not in model.parameter_dtypes():
+            return None
+        to_float16(model.module)
+        half = HalfRunner(model, "float16")
+        comparison = self._attempt(half, is_final=False)
+        loss = self._first_loss(half, comparison) if _is_wrong(comparison) else None
+        problem = comparison.measurements and comparison.measurements.problem
+        # A model that can't be run in float16 at all gives nobody a wrong answer.
+        if loss is None or (problem and not problem.output and not loss.is_refused):
+            return None
+        message = (
+            f"if the model is run in float16, {_describe(comparison, loss)} Load these weights into a "
+            "float32 model, use `dtype: bfloat16`, or have that code cast up with `.float()`."
         )
-    return hints
+        return Finding("half-overflow", message, Severity.WARNING)
+
+    def _first_loss(self, half: HalfRunner, comparison: Comparison) -> Loss | None:
+        if comparison.measurements is None:
+            return None
+        worst = max(comparison.measurements.worst(), comparison.measurements.worst_probe(), key=_error)
+        return half.first_loss(self._cases[worst.index][0].inputs)
+
+    def _attempt(self, run: Runner, is_final: bool = True) -> Comparison:
+        """Measure and judge. Only a final run hands its outputs to later graphs, and is scored."""
+        measured = measure(run, self._cases, self._wanted, self._role.chain if is_final else None)
+        try:
+            figures = judge(measured, self._thresholds)
+            findings = self._findings(measured)
+            if is_final:
+                figures |= self._further_checks(run)
+        except UnboundedError as error:
+            return Comparison({}, measured, self._role.explain_unbounded(str(error)))
+        except BudgetError as error:
+            return Comparison({}, measured, self._with_hints(error))
+        except CheckError as error:
+            return Comparison({}, measured, str(error))
+        figures["outputs"] |= self._describe_cases()
+        return Comparison(figures, measured, None, tuple(findings))
+
+    def _findings(self, measured: Measurements) -> list[Finding]:
+        """The failures that `check.accept` can let through: the whole passes, and a part doesn't."""
+        inputs, plan = self._inputs, self._plan
+        findings = []
+        for code, difference in wrong_probes(measured, self._thresholds):
+            described = difference.describe(self._thresholds.tolerance_of(difference.output))
+            remedy = probe_remedy(inputs, plan.may_freeze, self._cases[difference.index][0])
+            findings.append(Finding(code, f"{described} {remedy}".strip()))
+        sizes_are_real = bool(inputs.model.inputs.data) and not inputs.feeders
+        if outlier := find_outlier(measured, self._thresholds, sizes_are_real):
+            findings.append(outlier)
+        return findings
+
+    def _further_checks(self, run: Runner) -> dict[str, Any]:
+        """The checks that run the artifact again: under other seeds, and in the user's metric."""
+        plan, inputs, tolerance = self._plan, self._inputs, self._thresholds.tolerance
+        figures: dict[str, Any] = {}
+        if self.random_ops.operators:
+            exact = None if plan.is_lossy else tolerance
+            figures["noise"] = check_random_draws(inputs.model, inputs.usual[0], run, exact)
+        if self._metric:
+            batch_sizes = inputs.fixed_batch_sizes() if plan.is_graph else {}
+            batched = in_batches(run, inputs.model.run, batch_sizes)
+            figures["metric"] = self._metric.judge(batched, is_needed=tolerance is None)
+        return figures
+
+    def _describe_cases(self) -> dict[str, Any]:
+        """What the manifest says about the samples and the sizes that were compared."""
+        inputs, origin = self._inputs, self._inputs.origin.model.inputs
+        described: dict[str, Any] = {
+            "dims": [case.dims for case in inputs.sizes],
+            "real": self._cases.has_samples or (bool(origin.data) and not self._plan.is_lossy),
+        }
+        if origin.batches and origin.batches.is_synthetic:
+            described["synthetic"] = True
+        if self._plan.is_graph and (dims := free_dims(inputs.model, inputs.varied)):
+            described["sizes"] = {}
+            for dim in dims:
+                sizes = [case.dims[dim] for case in self._cases.outlines]
+                described["sizes"][dim] = {"tried": [min(sizes), max(sizes)]} | range_for(
+                    inputs.model, dim
+                ).limits
+        return described
+
+    def _with_hints(self, error: BudgetError) -> str:
+        hints = []
+        if isinstance(error, OutputsDifferError):
+            case, _ = self._cases[error.difference.index]
+            hints = likely_causes(self._inputs, self._plan, case, error.difference)
+        if self._plan.is_lossy and (self._cases.has_samples or self._metric):
+            hints.append(self._advice)
+        if not any(hints):
+            return str(error)
+        return f"{str(error).rstrip('.')}. {' '.join(filter(None, hints))}"
+
+    def _needs_samples(self) -> bool:
+        """Whether more is run than the sizes. Without data, the samples are noise."""
+        model, role = self._inputs.model, self._role
+        if role.has_gate or self._counts_classes():
+            return True
+        is_connected = model.spec.feeds or self._inputs.feeders or role.chain.outputs
+        return bool(model.inputs.data or is_connected) and not self._plan.copies_source
+
+    def _counts_classes(self) -> bool:
+        """Whether top-1 agreement is needed: for a gate, or to ask a lossy file for one."""
+        check = self._role.check
+        if check.top1 is not None or check.accuracy_drop is not None:
+            return True
+        return self._plan.is_lossy and self._role.is_main and not check.bounds_outputs
 
 
-def _random_mask(model: ModelRunner) -> str | None:
-    """The name of an input that seems to be a mask, and for which the recipe gives no values."""
-    for name, spec in model.tensors.items():
-        has_values = spec.range or spec.data or spec.fill is not None
-        is_mask = "mask" in name and "float" not in spec.dtype and not name.endswith(tuple(UNMASKED_VALUES))
-        if is_mask and not has_values:
-            return name
-    return None
+def _is_wrong(comparison: Comparison) -> bool:
+    return comparison.failure is not None or bool(comparison.findings)
+
+
+def _describe(comparison: Comparison, loss: Loss | None) -> str:
+    """What went wrong in 16 bits, and where that began."""
+    what = comparison.failure or comparison.findings[0].message
+    first_sentence = what.partition("\n")[0].partition(". ")[0].rstrip(".")
+    if loss is None:
+        return f"{first_sentence}."
+    return f"{first_sentence}: {loss.description}."
+
+
+def _with_finding(comparison: Comparison, finding: Finding | None) -> Comparison:
+    if finding is None:
+        return comparison
+    return dataclasses.replace(comparison, findings=(*comparison.findings, finding))
+
+
+def _error(difference: Difference) -> float:
+    return difference.error

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from weightsmith.findings import Finding
 from weightsmith.schema.artifact import Check
 
 if TYPE_CHECKING:
     from weightsmith.checks.measures import Measurements
     from weightsmith.models.inputs import Tensors
-
-# The tolerance of a lossy artifact's later graphs, if the recipe has only a gate or a score. Those judge the
-# first graph alone, and lossy graphs have no safe default, so this fails only an output that is useless.
-_AS_LARGE_AS_THE_OUTPUT = 1.0
+    from weightsmith.models.runner import ModelRunner
 
 
 class Split(IntEnum):
@@ -40,6 +36,7 @@ class Comparison:
     measurements: Measurements | None = None
     # Why it fails. None if it passes.
     failure: str | None = None
+    findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,29 +53,21 @@ class CheckPlan:
     precisions: frozenset[str] = frozenset()
     # The named dimensions that it claims to take at any size. None leaves the sizes to the model.
     dynamic_dims: tuple[str, ...] | None = None
+    # For a file that refuses larger sizes and says so: the largest of each dimension.
+    largest_sizes: Mapping[str, int] = field(default_factory=dict)
     # Whether the export may have turned a tensor or a size into a constant, so that other branches are tried.
     may_freeze: bool = False
     # Whether it holds the model's branches and loops, which tracing would freeze.
     keeps_control_flow: bool = False
     # Whether reading it back has shown the source's weights exactly, so that few cases will do.
     copies_source: bool = False
-    # Whether it is a float16 weights file, which its consumer may run in float16.
-    holds_float16: bool = False
+    # For a weights file in 16 bits, their dtype. Its consumer may run the model in that type.
+    half_dtype: str | None = None
+    # Where its loader does so unasked: opens the model as that loader does.
+    open_in_half: Callable[[], AbstractContextManager[ModelRunner]] | None = None
     # Whether `keep` or `drop` is set, which may be why its outputs differ.
     drops_tensors: bool = False
     # Given inputs on which it fails, a sentence on where it departs from the model.
     explain_mismatch: Callable[[Tensors], str] | None = None
     # For a runtime that doesn't take the model's inputs: the whole comparison, in place of the usual one.
     compare: Callable[[Split | None], Comparison] | None = None
-
-    def for_later_graph(self) -> CheckPlan:
-        """The plan for a graph after the first, which has no classes or scores and so only a tolerance."""
-        if not self.check.bounds_outputs:
-            return self
-        tolerance = self.check.tolerance
-        if tolerance is None and self.is_lossy:
-            tolerance = _AS_LARGE_AS_THE_OUTPUT
-        check = msgspec.structs.replace(
-            self.check, tolerance=tolerance, top1=None, metric=None, accuracy_drop=None
-        )
-        return dataclasses.replace(self, check=check)

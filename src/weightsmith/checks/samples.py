@@ -6,8 +6,8 @@ from itertools import cycle
 
 import numpy as np
 
-from weightsmith.checks.cases import Varied, free_dims, runnable_case
 from weightsmith.checks.plan import Split
+from weightsmith.checks.sizes import Varied, free_dims, range_for, runnable_case
 from weightsmith.models.data import Samples
 from weightsmith.models.inputs import Case, batch_size, shape_at
 from weightsmith.models.runner import ModelRunner
@@ -17,40 +17,58 @@ FEW_SAMPLES = 64
 MANY_SAMPLES = 1024
 # The size of a batch that shows whether a file mixes its samples.
 _SEVERAL = 4
+# Where a stream can't take all the samples, it takes runs of this many neighbours.
+_RUN = 32
+# Fewer samples than this are repeated, since slow state takes so long to settle.
+SHORTEST_STREAM = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Which samples are wanted."""
+
+    most: int
+    # Whether `most` is no wish of the recipe's, so that a kind whose samples cost much may lower it.
+    is_default: bool = False
+    # The steps of a stream or of generation, if not the default.
+    steps: int | None = None
+    # Only this part of the samples.
+    split: Split | None = None
+    # Whether every other batch has several samples, even if the example has one.
+    together: bool = False
+    # Replaces the data of some inputs.
+    instead: Mapping[str, Data] = dataclasses.field(default_factory=dict)
 
 
 def sample_cases(
-    model: ModelRunner,
-    most: int,
-    varied: Varied = None,
-    instead: Mapping[str, Data] | None = None,
-    split: Split | None = None,
-    together: bool = False,
+    model: ModelRunner, varied: Varied, sampling: Sampling, as_stream: bool = False
 ) -> Iterator[Case]:
-    """Batches of up to `most` of the inputs' samples in all. Without any samples, a few batches of noise.
+    """Batches of the inputs' samples. Without any samples, a few batches of noise.
 
-    `instead` replaces the data of some inputs. With `split`, only that part of the samples is taken. With
-    `together`, every other batch has several samples, even if the example has one.
+    With `as_stream` there is one batch for each step, and each of its rows follows that of the last batch.
     """
-    data = model.inputs.open_data(instead or {})
+    instead = {name: data for name, data in sampling.instead.items() if name in model.tensors}
+    data = model.inputs.open_data(instead)
     if any(spec.data and name not in data for name, spec in model.tensors.items()):
         data = model.inputs.data | data
     if not data:
-        yield from _noise_cases(model)
+        yield from _noise_cases(model, (sampling.steps or FEW_SAMPLES) if as_stream else None)
         return
 
     sizes = _sample_sizes(model, data)
     dims = _dims_that_fit(model, sizes, varied)
     # Samples that are repeated to fill a fixed size are no longer real ones.
     is_stretched = any(dims[dim] > size for dim, size in sizes.items())
-    rows = spread(max(samples.shape[0] for samples in data.values()), most)
-    if split is not None:
-        rows = rows_of_split(rows, split)
-
+    total = max(samples.shape[0] for samples in data.values())
     batch = max(1, min(batch_size(data[name], shape_at(model.tensors[name], dims)) for name in data))
     batch_shapes = [(batch, dims)]
-    if together and batch == 1 and (larger := _dims_for_several(model, data, dims, varied)):
-        batch_shapes.append((_SEVERAL, larger))
+    if as_stream:
+        rows = _stream_rows(total, batch, sampling)
+    else:
+        rows = rows_of_split(spread(total, sampling.most), sampling.split)
+        if sampling.together and batch == 1 and (larger := _dims_for_several(model, data, dims, varied)):
+            batch_shapes.append((_SEVERAL, larger))
+
     start = 0
     for draw, (count, batch_dims) in enumerate(cycle(batch_shapes)):
         taken = rows[start : start + count]
@@ -59,8 +77,7 @@ def sample_cases(
         start += count
         # A kind's samples differ in size from batch to batch, as texts do.
         of_kind = model.inputs.sample_sizes([taken[index % len(taken)] for index in range(count)])
-        free = {dim: of_kind[dim] for dim in free_dims(model, varied) if dim in of_kind}
-        case = model.inputs.case(batch_dims | free, draw, taken, data)
+        case = model.inputs.case(batch_dims | _allowed(model, of_kind, varied), draw, taken, data)
         if is_stretched:
             case = dataclasses.replace(case, rows=())
         yield case
@@ -77,19 +94,38 @@ def spread(total: int, most: int) -> list[int]:
     return [int(row) for row in np.random.RandomState(0).randint(edges[:-1], edges[1:], dtype=np.int64)]
 
 
-def rows_of_split(rows: list[int], split: Split) -> list[int]:
+def rows_of_split(rows: list[int], split: Split | None) -> list[int]:
     """One of each two neighbours. Which one varies, or data that takes two classes in turn would be split."""
+    if split is None:
+        return rows
     coins = np.random.RandomState(0).randint(2, size=len(rows))
     return [row for place, row in enumerate(rows) if (place + coins[place // 2]) % 2 == split]
 
 
-def _noise_cases(model: ModelRunner) -> Iterator[Case]:
-    """As many batches at the example size as it takes to have FEW_SAMPLES."""
+def _stream_rows(total: int, batch: int, sampling: Sampling) -> list[int]:
+    """The rows of each step's batch in turn. The streams of one batch start at different samples."""
+    steps = sampling.steps or min(max(total, SHORTEST_STREAM), sampling.most)
+    runs = spread(-(-total // _RUN), -(-steps // _RUN))
+    rows = [row for run in runs for row in range(run * _RUN, min((run + 1) * _RUN, total))]
+    rows = rows_of_split(rows, sampling.split) or rows
+    starts = [stream * len(rows) // batch for stream in range(batch)]
+    return [rows[(start + step) % len(rows)] for step in range(steps) for start in starts]
+
+
+def _noise_cases(model: ModelRunner, count: int | None) -> Iterator[Case]:
+    """Batches at the example size. By default, as many as it takes to have FEW_SAMPLES."""
     dims = model.example().dims
     shapes = [shape_at(spec, dims) for spec in model.tensors.values()]
     batch = next((shape[0] for shape in shapes if shape), 1)
-    for draw in range(-(-FEW_SAMPLES // max(batch, 1))):
+    for draw in range(count or -(-FEW_SAMPLES // max(batch, 1))):
         yield model.inputs.case(dims, draw)
+
+
+def _allowed(model: ModelRunner, sizes: Mapping[str, int], varied: Varied) -> dict[str, int]:
+    """Those of the sizes that can be chosen, each moved into the range that the recipe gives it."""
+    return {
+        dim: range_for(model, dim).nearest(sizes[dim]) for dim in free_dims(model, varied) if dim in sizes
+    }
 
 
 def _sample_sizes(model: ModelRunner, data: Mapping[str, Samples]) -> dict[str, int]:
@@ -110,7 +146,7 @@ def _sample_sizes(model: ModelRunner, data: Mapping[str, Samples]) -> dict[str, 
 def _dims_that_fit(model: ModelRunner, sizes: Mapping[str, int], varied: Varied) -> dict[str, int]:
     """The samples' own sizes, as far as the file and the model take them, or else the example's."""
     example = model.example().dims
-    wanted = example | {dim: sizes[dim] for dim in free_dims(model, varied) if dim in sizes}
+    wanted = example | _allowed(model, sizes, varied)
     if wanted != example and (case := runnable_case(model, wanted)):
         return case.dims
     return example
@@ -123,7 +159,7 @@ def _dims_for_several(
     axis = next(iter(model.tensors[next(iter(data))].axes), None)
     if model.inputs.batches or not isinstance(axis, str) or axis not in free_dims(model, varied):
         return None
-    larger = dims | {axis: _SEVERAL}
+    larger = dims | _allowed(model, {axis: _SEVERAL}, varied)
     if any(batch_size(data[name], shape_at(model.tensors[name], larger)) != _SEVERAL for name in data):
         return None
     case = runnable_case(model, larger)

@@ -1,33 +1,30 @@
 """Judging measurements: holding them to an artifact's `check`, and to the default tolerances."""
 
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from weightsmith.checks.compare import Difference
 from weightsmith.checks.measures import Measurements, OutputMeasure
-from weightsmith.errors import CheckError
-from weightsmith.findings import Warn
+from weightsmith.errors import CheckError, listing
 from weightsmith.schema.artifact import Check
 from weightsmith.text import counted
 
 DEFAULT_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
-# One sample or channel is an outlier at this multiple of the tolerance.
-_OUTLIER_FACTOR = 10
-# A small channel with an error this large is useless, whatever the tolerance.
-_MEANINGLESS = 0.5
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """What an artifact is held to."""
+    """What one graph of an artifact is held to."""
 
     check: Check
     # Whether it is pruned or quantized.
     is_lossy: bool = False
     # The dtypes that its weights have been cast to.
     precisions: frozenset[str] = frozenset()
+    # The tolerance of each output that has its own.
+    own: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def rounding(self) -> float:
@@ -46,9 +43,16 @@ class Thresholds:
             return self.check.tolerance
         return self.rounding
 
+    def tolerance_of(self, output: str) -> float | None:
+        return self.own.get(output, self.tolerance)
+
 
 class BudgetError(CheckError):
     """An artifact runs, but loses more than its `check` allows."""
+
+
+class UnboundedError(CheckError):
+    """A lossy graph is held to nothing. The message offers a `check` that would pass."""
 
 
 class Top1Error(BudgetError):
@@ -63,24 +67,19 @@ class OutputsDifferError(BudgetError):
         self.difference = difference
 
 
-def judge(
-    measured: Measurements, thresholds: Thresholds, warn: Warn, find_outliers: bool = True
-) -> dict[str, Any]:
+def judge(measured: Measurements, thresholds: Thresholds) -> dict[str, Any]:
     """The figures of each check, by the check's name. Raises CheckError for an artifact that fails.
 
-    Without `find_outliers`, only the figures over all samples together are judged.
+    This judges all samples together. outliers.py looks at single ones.
     """
     check, tolerance = thresholds.check, thresholds.tolerance
     if measured.problem:
         raise OutputsDifferError(measured.problem, measured.problem.describe(None))
     error = measured.error()
-    if thresholds.is_lossy and not check.bounds_outputs:
-        raise CheckError(_ask_for_check(measured))
-    if tolerance is not None:
-        for output in measured.outputs.values():
-            _hold_to_tolerance(output, measured, thresholds, tolerance)
-    if find_outliers:
-        _look_for_outliers(measured, thresholds, warn)
+    unbounded = [each for each in measured.judged if thresholds.tolerance_of(each.name) is None]
+    if unbounded and not check.bounds_outputs:
+        raise UnboundedError(_ask_for_check(measured, unbounded))
+    _hold_to_tolerances(measured, thresholds)
 
     figures: dict[str, Any] = {
         "outputs": {
@@ -90,6 +89,16 @@ def judge(
             "real": measured.real,
         }
     }
+    if thresholds.own:
+        own = [output for name, output in measured.outputs.items() if name in thresholds.own]
+        figures["outputs"]["by_output"] = {
+            output.name: {"error": figure(output.pooled().error), "tolerance": thresholds.own[output.name]}
+            for output in own
+        }
+    if measured.steps > 1:
+        figures["outputs"]["steps"] = measured.steps
+    if check.cosine is not None:
+        figures["cosine"] = _judge_cosine(measured, check.cosine)
     if check.top1 is not None:
         figures["top1"] = _judge_top1(measured, check.top1)
     if check.accuracy_drop is not None:
@@ -102,72 +111,49 @@ def figure(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _hold_to_tolerance(
-    output: OutputMeasure, measured: Measurements, thresholds: Thresholds, tolerance: float
-) -> None:
+def _hold_to_tolerances(measured: Measurements, thresholds: Thresholds) -> None:
+    """Raise for the output that is furthest over its tolerance."""
+    over = []
+    for output in measured.judged:
+        tolerance = thresholds.tolerance_of(output.name)
+        if tolerance is not None and _error_against_tolerance(output, thresholds) > tolerance:
+            over.append((output, tolerance))
+    if not over:
+        return
+    over.sort(key=lambda pair: -pair[0].pooled().error / (pair[1] or 1e-30))
+    output, tolerance = over[0]
+    where = f" over {counted(measured.samples, 'sample')}"
+    if measured.steps > 1:
+        where += f" and {measured.steps} steps"
+    difference = dataclasses.replace(output.pooled(), where=where)
+    # Noise is tried at several sizes, and the size that is worst may be the cause.
+    worst = output.worst_piece(floored=False)
+    if not measured.real and worst and worst.error >= difference.error:
+        difference = worst
+    message = difference.describe(tolerance)
+    if others := [f"'{other.name}' ({other.pooled().error:.2g})" for other, _ in over[1:]]:
+        message += f" Also over: {listing(others, 3)}."
+    raise OutputsDifferError(difference, message)
+
+
+def _error_against_tolerance(output: OutputMeasure, thresholds: Thresholds) -> float:
     # Rounding can tip a near tie, so under the default tolerance one label or row among many may differ.
     total = sum(piece.total for piece in output.pieces if piece.is_pooled)
     many = 1000 if thresholds.is_exact else 16
-    may_differ = int(thresholds.check.tolerance is None and total >= many)
-    if output.pooled(may_differ).error <= tolerance:
-        return
-    difference = dataclasses.replace(output.pooled(), where=f" over {counted(measured.samples, 'sample')}")
-    # Noise is tried at several sizes, and the size that is worst may be the cause.
-    worst = output.worst_piece(is_pooled=True, floored=False)
-    if not measured.real and worst and worst.error >= difference.error:
-        difference = worst
-    raise OutputsDifferError(difference, difference.describe(tolerance))
+    is_default = thresholds.check.tolerance is None and output.name not in thresholds.own
+    return output.pooled(may_differ=int(is_default and total >= many)).error
 
 
-def _look_for_outliers(measured: Measurements, thresholds: Thresholds, warn: Warn) -> None:
-    """Fail or warn if one size, branch, sample or channel is far worse than the pooled error shows."""
-    tolerance, error = thresholds.tolerance, measured.error()
-    if tolerance is not None:
-        usual = tolerance
-    elif thresholds.check.has_score and not thresholds.is_exact:
-        return
-    elif thresholds.is_lossy:
-        usual = error
-    else:
-        usual = thresholds.rounding
-    limit = _OUTLIER_FACTOR * max(usual, DEFAULT_TOLERANCES["float32"])
-
-    # Other sizes and branches are tried on made-up inputs, which say nothing about a lossy file's error.
-    if not thresholds.is_lossy:
-        for output in measured.outputs.values():
-            worst = output.worst_piece(is_pooled=False)
-            if worst and worst.error > min(limit, _MEANINGLESS + usual):
-                raise OutputsDifferError(worst, worst.describe(tolerance))
-    if thresholds.is_exact and measured.other_shape and measured.other_shape.index:
-        warn("outlier", f"{measured.other_shape.describe(None)} Check that the export holds for every size.")
-
-    outlier = next(_outliers(measured, limit, usual), None)
-    if outlier is None:
-        return
-    message = f"{outlier.describe(None).rstrip('.')}, where the whole has {error:.2g}."
-    if thresholds.is_exact and tolerance is not None:
-        raise OutputsDifferError(outlier, f"{message} That is far over the tolerance {tolerance:g}.")
-    warn(
-        "outlier",
-        f"{message} Spare the layers behind it (keep_dtype, prune.except), or let check.metric decide.",
-    )
-
-
-def _outliers(measured: Measurements, limit: float, usual: float) -> Iterator[Difference]:
-    """For each output: a group of small channels, a channel and a sample that are over their limits."""
-    group_limit = min(limit, max(_MEANINGLESS, 2 * usual))
-    for output in measured.outputs.values():
-        worst = output.worst_piece(is_pooled=True)
-        index = worst.index if worst else 0
-        negligible = max(min(limit, 0.1) * min(output.peak, 1), 1e-5 * output.peak)
-        for channels in output.channels.values():
-            channel, group = channels.worst(negligible)
-            if group and group.error > group_limit:
-                yield Difference(output.name, group.error, index, group.where)
-            if channel and channel.error > limit:
-                yield Difference(output.name, channel.error, index, channel.where)
-        if worst and worst.error > limit:
-            yield worst
+def _judge_cosine(measured: Measurements, least: float) -> dict[str, float]:
+    similarity = measured.similarity()
+    if similarity is None:
+        raise CheckError("check.cosine found no rows to compare: the output is empty for every sample")
+    if similarity < least - 1e-12:
+        raise BudgetError(
+            f"the mean cosine similarity to the source model is {similarity:.6g}, under {least}"
+        )
+    # An embedding's similarity is all nines in its first digits.
+    return {"similarity": round(similarity, 6), "least": least}
 
 
 def _judge_top1(measured: Measurements, least: float) -> dict[str, float]:
@@ -199,11 +185,12 @@ def _judge_accuracy(measured: Measurements, most: float) -> dict[str, float]:
     return {"source": figure(source), "artifact": figure(artifact), "max_drop": most}
 
 
-def _ask_for_check(measured: Measurements) -> str:
+def _ask_for_check(measured: Measurements, outputs: list[OutputMeasure]) -> str:
     """The message for a lossy artifact without a `check`. It offers one that would pass."""
     heading = f"Measured in {measured.runtime}" if measured.runtime else "Measured"
     # Two digits, with some room above the measured error.
-    suggested = float(f"{max(measured.error() * 1.25, 1e-4):.2g}")
+    error = max(output.pooled().error for output in outputs)
+    suggested = float(f"{max(error * 1.25, 1e-4):.2g}")
     return (
         f"pruning and quantizing have no safe default tolerance. {heading} against the source model: "
         f"{measured.describe()}. If that is acceptable, add to the artifact:\n"

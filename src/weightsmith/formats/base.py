@@ -132,6 +132,10 @@ class Format(ABC, Generic[OptionsT]):
         """Whether its outputs can be compared with the model's."""
         return self.holds_weights or type(self).runner is not Format.runner
 
+    def dynamic_dims(self) -> list[str] | None:
+        """The named dimensions that the file takes at any size. None leaves the sizes to the model."""
+        return None
+
     def is_lossy(self) -> bool:
         """Whether outputs move by more than rounding, so that no default tolerance is safe."""
         return self.options.prune is not None or (self.parent is not None and self.parent.is_lossy())
@@ -188,14 +192,15 @@ class Format(ABC, Generic[OptionsT]):
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         """How the written files are compared with the model. The default follows from the other members."""
         is_graph, precisions = self.layout().is_graph, self.job.precisions
-        is_cast_further = self.options.dtype not in (None, "float16")
+        dynamic = self.dynamic_dims()
         return CheckPlan(
             check=self.options.check,
             is_graph=is_graph,
             is_lossy=self.is_lossy(),
             precisions=precisions,
+            dynamic_dims=None if dynamic is None else tuple(dynamic),
             may_freeze=is_graph,
-            holds_float16=self.holds_weights and "float16" in precisions and not is_cast_further,
+            half_dtype=self.job.half_dtype if self.holds_weights else None,
             drops_tensors=bool(self.options.keep or self.options.drop),
         )
 

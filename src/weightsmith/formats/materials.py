@@ -94,6 +94,8 @@ class Materials:
     _context: JobContext
     # Reads the weights in the parent's file.
     _read_parent: Callable[[Path], Weights] | None = None
+    # Given a graph's name, the dimensions that its file takes at any size.
+    _dynamic_dims: Callable[[str], Collection[str] | None] = lambda graph: None
     # Which of the recipe's `graphs` is meant by `model()`.
     graph: str = ""
     _shared: _Shared = field(default_factory=_Shared)
@@ -225,10 +227,18 @@ class Materials:
 
     def test_inputs(self, dynamic: Collection[str] | None) -> TestInputs:
         """The cases for a file that takes these dimensions at any size. None leaves sizes to the model."""
-        from weightsmith.checks.inputs import TestInputs
+        from weightsmith.checks.inputs import Feeder, TestInputs
 
         varied = None if dynamic is None else frozenset(dynamic)
-        return self._shared.test_inputs.setdefault((self.graph, varied), TestInputs(self.model(), varied))
+        if (self.graph, varied) not in self._shared.test_inputs:
+            feeders = {}
+            for link in self.job.spec.links:
+                if link.to_graph == self.graph:
+                    earlier = self.for_graph(link.graph).test_inputs(self._dynamic_dims(link.graph))
+                    key = f"graphs.{link.graph}.outputs.{link.output}.feeds"
+                    feeders[link.to_input] = Feeder(earlier, link.output, key)
+            self._shared.test_inputs[self.graph, varied] = TestInputs(self.model(), varied, feeders)
+        return self._shared.test_inputs[self.graph, varied]
 
     @property
     def is_one_of_several(self) -> bool:

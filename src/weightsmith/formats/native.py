@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError
 from weightsmith.formats.base import Details, Layout, Uses
 from weightsmith.formats.weights_format import WeightsFormat
@@ -18,7 +19,7 @@ from weightsmith.schema.artifact import ArtifactOptions
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
-    from weightsmith.models.runner import Runner
+    from weightsmith.models.runner import ModelRunner, Runner
     from weightsmith.tensors.weights import Weights
 
 
@@ -64,19 +65,33 @@ class NativeFormat(WeightsFormat[ArtifactOptions]):
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         results = super().check(materials, path, details)
+        if not self.options.check.run:
+            return results
         if not self.job.spec.runnable:
-            self._reopen(materials, path)
+            self._reopen(path, materials.kind().reopen)
         return results | {"reopened": {"kind": self.job.spec.kind_name}}
 
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        plan = super().check_plan(materials, path, details)
+        if not (self.kind.loads_stored_dtype and plan.half_dtype):
+            return plan
+        open_model = partial(self._model, materials, path, materials.kind().reopen_as_stored)
+        return dataclasses.replace(plan, open_in_half=open_model)
+
+    def runner(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Runner]:
+        return self._model(materials, path, materials.kind().reopen)
+
     @contextmanager
-    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
-        with materials.session().with_loader(lambda: self._reopen(materials, path)) as instance:
+    def _model(
+        self, materials: Materials, path: Path, reopen: Callable[[Path], Opened]
+    ) -> Iterator[ModelRunner]:
+        with materials.session().with_loader(lambda: self._reopen(path, reopen)) as instance:
             yield materials.model().with_instance(instance)
 
-    def _reopen(self, materials: Materials, path: Path) -> Opened:
+    def _reopen(self, path: Path, reopen: Callable[[Path], Opened]) -> Opened:
         """Load the artifact with the kind's library, as its consumer would."""
         try:
-            return materials.kind().reopen(path)
+            return reopen(path)
         except (WeightsmithError, MemoryError):
             raise
         except Exception as error:

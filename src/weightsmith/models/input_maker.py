@@ -101,16 +101,17 @@ class InputMaker:
         draw: int = 0,
         rows: Sequence[int] = (),
         data: Mapping[str, Samples] | None = None,
+        is_filled: bool = False,
     ) -> Case:
         """Inputs of these sizes: the samples at `rows`, or else their batch number `draw`, or else noise.
 
-        `data` replaces the recipe's samples.
+        `data` replaces the recipe's samples. If `is_filled`, a kind repeats a short sample as padding.
         """
         derived = derive(self._spec.dims, dims)
         sizes = {name: derived[name] for name in self._spec.named_dims}
         if data is None:
             data = self.data
-        from_kind = self._made_by_kind(sizes, draw, rows)
+        from_kind = self._made_by_kind(sizes, draw, rows, is_filled)
         inputs = {}
         for name, spec in self._tensors.items():
             shape = shape_at(spec, sizes)
@@ -125,15 +126,18 @@ class InputMaker:
                 inputs[name] = random_input(spec, shape, name, self._spec.seed, draw)
         return Case(sizes, inputs, tuple(rows))
 
-    def _made_by_kind(self, sizes: Mapping[str, int], draw: int, rows: Sequence[int]) -> Tensors:
+    def _made_by_kind(
+        self, sizes: Mapping[str, int], draw: int, rows: Sequence[int], is_filled: bool
+    ) -> Tensors:
         if self.batches is None:
             return {}
         shapes = {name: shape_at(spec, sizes) for name, spec in self._tensors.items()}
         wanted = {name: spec for name, spec in self._tensors.items() if spec.data == FROM_KIND}
         count = shapes[next(iter(wanted))][0]
         batch = [row % self.batches.count for row in _batch_rows(count, draw, rows)]
+        make = self.batches.make_filled if is_filled else self.batches.make
         with self._isolated():
-            made = self.batches.make(batch, shapes)
+            made = make(batch, shapes)
         for name in wanted:
             if name not in made or made[name].shape != shapes[name]:
                 raise WeightsmithError(

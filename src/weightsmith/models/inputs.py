@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -31,6 +31,10 @@ class Case:
     step: int = 0
     # For an input that was made to take the code another way: what is unusual about it.
     probe: str = ""
+    # For a probe: the code of the finding if the artifact is wrong there.
+    finding: str = ""
+    # The inputs that are outputs of another graph, each with the key of that graph's case and the output.
+    received: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:

@@ -39,6 +39,12 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
+def generator_states() -> tuple[object, ...]:
+    """Something that changes whenever one of the global generators is drawn from."""
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+
+
 def force_extreme_draws(extreme: Extreme) -> None:
     """Make Python's and NumPy's next numbers lie at one end of their range, where a seed seldom puts them."""
     version, state, _ = random.getstate()

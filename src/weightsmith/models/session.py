@@ -26,7 +26,7 @@ from weightsmith.models.loading import (
 )
 from weightsmith.models.merge_signature import Signature
 from weightsmith.models.saved_state import SavedState, same_values
-from weightsmith.models.seeding import seeded
+from weightsmith.models.seeding import generator_states, seeded
 from weightsmith.models.targets import user_code
 from weightsmith.models.tensor_store import TensorStore
 from weightsmith.models.torch_internals import change_count
@@ -123,6 +123,8 @@ class ModelSession:
         self.kind.require_libraries()
         # The weights that the constructor reports as newly initialised, if no checkpoint replaces them.
         self.new_weights = ""
+        # False if making the reference is known to have drawn no random number.
+        self.may_draw = True
         # The reference's outputs, by a digest of the call and its inputs.
         self.reference_outputs = TensorStore()
         # What else has been worked out about the reference, by a digest of the question.
@@ -152,6 +154,13 @@ class ModelSession:
             return opened.module
 
         return ModelInstance(load_module)
+
+    def remade(self, spec: ModelSpec) -> ModelInstance:
+        """A new model with the source's weights, but with this spec's seed and arguments."""
+        other = copy.copy(self)
+        other.kind = copy.copy(self.kind)
+        other.spec = other.kind.spec = spec
+        return ModelInstance(other._load_reference)
 
     def signature(self) -> Signature:
         """How the kind says that the model is called. Raises NoSignatureError if it can't tell."""
@@ -219,7 +228,10 @@ class ModelSession:
         if not self.kind.makes_model:
             return None
         with seeded(self.spec.seed):
-            return self.kind.load(weights)
+            before = generator_states()
+            opened = self.kind.load(weights)
+            self.may_draw = opened is None or generator_states() != before
+        return opened
 
     def _construct(self) -> tuple[torch.nn.Module, str]:
         """A new module, and the weights that its constructor reports as newly initialised."""

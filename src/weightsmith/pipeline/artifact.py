@@ -35,7 +35,7 @@ class Artifact:
         self.format = format_of(job)
         self.job = self.format.job
         read_parent = self.format.parent.read if self.format.parent else None
-        self.materials = Materials(self.job, self.format.options, context, read_parent)
+        self.materials = Materials(self.job, self.format.options, context, read_parent, self._dynamic_dims)
         self.is_folder = is_folder(self.format)
 
     @cached_property
@@ -50,6 +50,10 @@ class Artifact:
             ArtifactGraph(format_, self.materials.for_graph(name, self._parent_of(name)), has_own_file=True)
             for name, format_ in graph_formats(self.format).items()
         ]
+
+    def _dynamic_dims(self, name: str) -> list[str] | None:
+        (format_,) = (graph.format for graph in self.graphs if graph.name == name)
+        return format_.dynamic_dims()
 
     def _parent_of(self, graph: str) -> Parent | None:
         """What a graph is made from: the same graph in the parent's folder, or else the whole parent."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,10 +15,12 @@ from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.pipeline.artifact import Artifact, ArtifactGraph
 from weightsmith.pipeline.source_findings import source_findings
 from weightsmith.pipeline.write import Written
+from weightsmith.schema.signature import in_running_order
 from weightsmith.text import format_size
 
 if TYPE_CHECKING:
     from weightsmith.checks.measures import Measurements
+    from weightsmith.models.tensor_store import TensorStore
 
 
 @dataclass(frozen=True)
@@ -113,18 +116,20 @@ def _check_fit(artifact: Artifact) -> Details:
             session.signature()
         except NoSignatureError as error:
             artifact.materials.warn("not-run", f"its outputs were not compared: {error}")
-    _warn_of_the_reference(artifact)
+    _report_doubts(artifact)
     return {"fits_model": {"tensors": len(session.reference().module.state_dict())}}
 
 
-def _warn_of_the_reference(artifact: Artifact) -> None:
+def _report_doubts(artifact: Artifact) -> None:
     """The reference is the model that the recipe makes, which may not be the one that was trained."""
-    from weightsmith.checks.evidence import warn_of_untrained_reference
+    from weightsmith.checks.reference import doubts_about_reference
 
-    materials = artifact.materials
-    session = materials.session()
-    checkpoint = None if session.spec.source == "model" else materials.source().checkpoint
-    warn_of_untrained_reference(session, checkpoint, materials.warn)
+    materials, spec = artifact.materials, artifact.job.spec
+    checkpoint = None if spec.source == "model" else materials.source().checkpoint
+    graphs = [graph.materials.model() for graph in artifact.graphs] if spec.runnable else []
+    is_graph = artifact.format.layout().is_graph
+    for finding in doubts_about_reference(materials.session(), graphs, checkpoint, is_graph):
+        materials.report(finding)
 
 
 def _compare_graphs(artifact: Artifact, written: Written, split: Split | None) -> dict[str, Comparison]:
@@ -137,21 +142,32 @@ def _compare_graphs(artifact: Artifact, written: Written, split: Split | None) -
             return {}
         return {"": plan.compare(split)}
 
-    _warn_of_the_reference(artifact)
+    from weightsmith.checks.graphs import main_graph
+    from weightsmith.models.tensor_store import TensorStore
+
+    _report_doubts(artifact)
+    graphs = {graph.name: graph for graph in artifact.graphs}
+    handed_on = TensorStore()
     comparisons: dict[str, Comparison] = {}
-    for graph in artifact.graphs:
+    for name in in_running_order(artifact.job.spec):
+        graph = graphs[name]
         with graph.labelling_errors():
-            comparison = _compare_graph(artifact, graph, written, split, is_first=not comparisons)
+            comparison = _compare_graph(artifact, graph, written, split, handed_on)
+        for finding in comparison.findings:
+            graph.materials.report(finding)
         if comparison.failure is not None:
-            labelled = Comparison({}, comparison.measurements, graph.label(comparison.failure))
-            return comparisons | {graph.name: labelled}
-        comparisons[graph.name] = comparison
-    return comparisons
+            comparisons[name] = Comparison({}, comparison.measurements, graph.label(comparison.failure))
+            break
+        comparisons[name] = comparison
+    # The main graph comes first, since its figures stand for the artifact.
+    order = dict.fromkeys([main_graph(artifact.job.spec), *graphs])
+    return {name: comparisons[name] for name in order if name in comparisons}
 
 
 def _compare_graph(
-    artifact: Artifact, graph: ArtifactGraph, written: Written, split: Split | None, is_first: bool
+    artifact: Artifact, graph: ArtifactGraph, written: Written, split: Split | None, handed_on: TensorStore
 ) -> Comparison:
+    from weightsmith.checks.graphs import role_of
     from weightsmith.checks.outputs import compare_outputs
 
     format_, materials = graph.format, graph.materials
@@ -162,8 +178,6 @@ def _compare_graph(
         figures |= format_.check(materials, path, details) or {}
 
     plan = format_.check_plan(materials, path, details)
-    if not is_first:
-        plan = plan.for_later_graph()
     advice = ""
     if split is None and format_.search_space():
         advice = f"`weightsmith tune {artifact.job.task} --for size` looks for options that pass."
@@ -172,20 +186,21 @@ def _compare_graph(
         materials.test_inputs(plan.dynamic_dims),
         lambda: format_.runner(materials, path, details),
         plan,
-        materials.warn,
-        split,
+        role_of(graph.name, artifact.job.spec, plan, split, handed_on),
         advice,
     )
-    return Comparison(figures | comparison.figures, comparison.measurements, comparison.failure)
+    return dataclasses.replace(comparison, figures=figures | comparison.figures)
 
 
 def _merged_figures(artifact: Artifact, comparisons: dict[str, Comparison]) -> Details:
-    """The first graph's figures. With named graphs, `outputs` is the worst one's, and `graphs` has all."""
+    """The main graph's figures. With named graphs, `outputs` is the worst one's, and `graphs` has all."""
     if not comparisons:
         return {}
     by_graph = {name: comparison.figures for name, comparison in comparisons.items()}
     first = next(iter(by_graph.values()))
     if list(by_graph) == [""] or (len(by_graph) == 1 and artifact.job.spec.kind):
         return first
-    worst = max((figures["outputs"] for figures in by_graph.values()), key=lambda outputs: outputs["error"])
+    # The error of a graph that only feeds others shows in theirs.
+    judged = [each.figures for each in comparisons.values() if each.measurements and each.measurements.judged]
+    worst = max((figures["outputs"] for figures in judged or [first]), key=lambda outputs: outputs["error"])
     return first | {"outputs": worst, "graphs": by_graph}

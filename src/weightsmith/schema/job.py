@@ -65,6 +65,14 @@ class Job(msgspec.Struct, frozen=True):
         return precisions
 
     @property
+    def half_dtype(self) -> str | None:
+        """The dtype of the last cast on the weights' way here, if that has 16 bits."""
+        dtype: str | None = self.options.get("dtype")
+        if dtype is None and self.parent:
+            return self.parent.half_dtype
+        return None if dtype == "float32" else dtype
+
+    @property
     def task(self) -> str:
         """The name of the doit task that builds it."""
         return f"{self.recipe}:{self.name}"

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Layout, Uses
 from weightsmith.formats.command.files import CommandFiles, command_files, neutral_name
@@ -142,10 +141,9 @@ class CommandFormat(Format[CommandOptions]):
             return self.parent.dynamic_key()
         return True
 
-    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+    def dynamic_dims(self) -> list[str]:
         specs = self.job.spec.by_graph().values()
-        dims = tuple(dim for spec in specs for dim in dynamic_dims(self.dynamic_key(), spec))
-        return dataclasses.replace(super().check_plan(materials, path, details), dynamic_dims=dims)
+        return [dim for spec in specs for dim in dynamic_dims(self.dynamic_key(), spec)]
 
     def summary(self, details: Details) -> str:
         if self.can_run():

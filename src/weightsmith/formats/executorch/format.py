@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from weightsmith.checks.plan import CheckPlan
 from weightsmith.formats.base import Details
 from weightsmith.formats.executorch.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
@@ -119,20 +121,25 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return tools.serve(load, path=path)
 
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        return replace(super().check_plan(materials, path, details), largest_sizes=details["bounds"])
+
     def summary(self, details: Details) -> str:
         bounds = (f"{dim} up to {size}" for dim, size in details["bounds"].items())
         return ", ".join(filter(None, [self.options.backend, super().summary(details), *bounds]))
 
     def _largest_sizes(self, materials: Materials) -> dict[str, int]:
         """Memory is planned ahead, so a dynamic axis needs a bound: the largest size that is checked."""
-        from weightsmith.checks.samples import sample_cases
+        from weightsmith.checks.cases import Cases
+        from weightsmith.checks.samples import Sampling
 
         dynamic = self.dynamic_dims()
         if not dynamic:
             return {}
-        cases = materials.test_inputs(dynamic).cases(with_probes=True)
-        cases.add(islice(sample_cases(materials.model(), 1, dynamic), 1))
-        checked = [case.dims for case, _ in cases]
+        inputs = materials.test_inputs(dynamic)
+        checked = [case.dims for case in islice(inputs.sample_inputs(Sampling(1, steps=1)), 1)]
+        # Each step adds to a state that grows.
+        checked += [case.dims for case in Cases(inputs.model, dynamic, inputs.usual).outlines]
         # torch.export assumes sizes of 2 or more.
         return {dim: max(2, *(sizes[dim] for sizes in checked)) for dim in dynamic}
 

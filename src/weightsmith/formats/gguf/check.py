@@ -22,7 +22,6 @@ from weightsmith.checks.verdicts import (
     judge,
 )
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.findings import Warn
 from weightsmith.formats.base import Details
 from weightsmith.formats.gguf import llama_cpp
 from weightsmith.formats.gguf.files import open_gguf
@@ -93,7 +92,7 @@ def compare_logits(
     precisions = plan.precisions | (details["types"].keys() & DEFAULT_TOLERANCES.keys())
     thresholds = Thresholds(plan.check, plan.is_lossy, frozenset(precisions))
     try:
-        figures |= _judge_logits(measured, measure.tokens, thresholds, materials.warn)
+        figures |= _judge_logits(measured, measure.tokens, thresholds)
         if plan.check.metric:
             figures["metric"] = _judge_metric(materials, path, plan.check.metric, thresholds)
     except CheckError as error:
@@ -164,11 +163,10 @@ def _logits(module: torch.nn.Module, ids: list[int]) -> torch.Tensor:
     return logits
 
 
-def _judge_logits(measured: Measurements, tokens: int, thresholds: Thresholds, warn: Warn) -> Details:
+def _judge_logits(measured: Measurements, tokens: int, thresholds: Thresholds) -> Details:
     """The usual verdict. A failure also names the runtime, and gives all three figures."""
     try:
-        # The prompts join the samples together, so no single sample can stand out.
-        figures = judge(measured, thresholds, warn, find_outliers=False)
+        figures = judge(measured, thresholds)
     except BudgetError as error:
         problem = str(error)
         if isinstance(error, OutputsDifferError):

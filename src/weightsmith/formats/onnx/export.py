@@ -14,8 +14,10 @@ from pathlib import Path
 import onnx
 import torch
 
+from weightsmith.checks import outliers
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import Difference
+from weightsmith.checks.hints import probe_remedy
 from weightsmith.checks.measures import measure
 from weightsmith.checks.random_ops import random_ops_of
 from weightsmith.checks.verdicts import DEFAULT_TOLERANCES
@@ -34,7 +36,7 @@ from weightsmith.formats.onnx.runtime import Runtime, loading_bytes
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
 from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable, exporting
 from weightsmith.formats.runtime.runner import running
-from weightsmith.models.inputs import Tensors
+from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 
 # An export whose error is within this is taken without trying the other exporter.
@@ -43,10 +45,12 @@ _TOLERANCE = DEFAULT_TOLERANCES["float32"]
 
 @dataclass(frozen=True)
 class _WorstCase:
-    """An export's largest difference from the model, and the inputs that gave it."""
+    """An export's largest difference from the model, and the case that gave it."""
 
     difference: Difference
-    inputs: Tensors
+    case: Case
+    # Where it is right on the usual cases and wrong on a probe: the code of that finding.
+    finding: str = ""
 
 
 @dataclass
@@ -64,6 +68,11 @@ class _Candidate:
     @property
     def error(self) -> float:
         return self.worst.difference.error if self.worst else 0.0
+
+    @property
+    def rank(self) -> float:
+        """Lower is better. One that is wrong only on a probe comes after one that is right everywhere."""
+        return _TOLERANCE if self.worst and self.worst.finding else self.error
 
 
 def choose_export(
@@ -83,6 +92,12 @@ def choose_export(
         print(f"{materials.job.task}: {exporter}: {attempts.failures[exporter]}", file=sys.stderr)
     best = attempts.best()
     details = {"exporter": best.exporter, "rejected": attempts.rejected(best), "may_freeze": best.may_freeze}
+    if best.worst and best.worst.finding and best.error > GOOD_ENOUGH_FOR_LOSSY:
+        # The check of a lossy file is too loose to see this.
+        remedy = probe_remedy(materials.test_inputs(settings.dynamic), best.may_freeze, best.worst.case)
+        materials.warn(best.worst.finding, f"{best.worst.difference.describe(_TOLERANCE)} {remedy}")
+    elif best.rank > GOOD_ENOUGH_FOR_LOSSY:
+        details["wrong_outputs"] = True
     return best.path, details | best.names
 
 
@@ -134,10 +149,10 @@ class _ExportAttempts:
     def best(self) -> _Candidate:
         """The export with the least error. Raises CheckError if none is of any use."""
         limit = GOOD_ENOUGH_FOR_LOSSY if self._settings.is_lossy else math.inf
-        usable = [candidate for candidate in self._candidates if candidate.error < limit]
+        usable = [candidate for candidate in self._candidates if candidate.rank < limit]
         if not usable:
             raise CheckError(self._describe_failures())
-        return min(usable, key=lambda candidate: candidate.error)
+        return min(usable, key=lambda candidate: candidate.rank)
 
     def rejected(self, best: _Candidate) -> dict[str, str]:
         """For the manifest: why each other exporter that was tried was not taken."""
@@ -173,7 +188,7 @@ class _ExportAttempts:
         self._materials.progress(f"trying {candidate.exporter}'s export")
         self._runtime.check_validity(candidate.path)
         inputs = self._materials.test_inputs(self._settings.dynamic)
-        cases = Cases(model, inputs.varied, inputs.all(with_probes=candidate.may_freeze))
+        cases = Cases(model, inputs.varied, inputs.all(at_other_sizes=True, with_probes=candidate.may_freeze))
 
         # With room for both the model and the session, neither has to be loaded again for the checks.
         has_room = _can_stay_loaded(model, candidate.path)
@@ -186,9 +201,12 @@ class _ExportAttempts:
             run = stack.enter_context(
                 running(model, lambda: self._runtime.open(candidate.path, model, keep_session))
             )
-            worst = measure(run, cases).worst()
-        worst_case, _ = cases[worst.index]
-        return _WorstCase(worst, worst_case.inputs)
+            measured = measure(run, cases)
+        worst, on_probes = measured.worst(), measured.worst_probe()
+        if worst.error <= _TOLERANCE and on_probes.error > outliers.FACTOR * _TOLERANCE:
+            case, _ = cases[on_probes.index]
+            return _WorstCase(on_probes, case, case.finding)
+        return _WorstCase(worst, cases[worst.index][0])
 
     def _describe_failures(self) -> str:
         settings = self._settings
@@ -196,7 +214,7 @@ class _ExportAttempts:
         for candidate in self._candidates:
             if candidate.worst:
                 place = locate_divergence(
-                    self._source.model, candidate.path, candidate.worst.inputs, _TOLERANCE
+                    self._source.model, candidate.path, candidate.worst.case.inputs, _TOLERANCE
                 )
                 reasons[candidate.exporter] += f" {place}"
         lines = [f"{exporter}: {reason}".strip() for exporter, reason in reasons.items()]

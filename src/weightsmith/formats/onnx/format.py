@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.checks.plan import CheckPlan
-from weightsmith.errors import listing
+from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details, Uses
 from weightsmith.formats.onnx.options import OnnxOptions, OnnxSettings, OptionChain, quantization_name
 from weightsmith.formats.onnx.search import OnnxSpace
@@ -98,11 +98,14 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
             # The activations' ranges, and the model's own casts, decide which nodes stay in float32.
             return Uses(weights=False, model=True, inputs=True)
         if self.options.quantize == "static":
-            # A function that makes samples may live in one of the model's own modules.
-            return Uses(weights=False, model=self._samples_come_from_code(), inputs=True)
+            return Uses(weights=False, model=self._samples_need_the_model(), inputs=True)
         return Uses(weights=False)
 
-    def _samples_come_from_code(self) -> bool:
+    def _samples_need_the_model(self) -> bool:
+        """Its outputs may become inputs, and a function that makes samples may live in one of its modules."""
+        spec = self.job.spec
+        if spec.kind or spec.links or any(graph.feeds for graph in spec.by_graph().values()):
+            return True
         sources: list[Any] = list(self.options.calibration.values())
         for graph in self.job.spec.by_graph().values():
             sources += [tensor.data for tensor in graph.tensors.values()]
@@ -169,6 +172,8 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
 
         # A pruned export needs no comparison with the pruned model here: choosing the exporter has made it.
         self._runtime.check_validity(path)
+        if details.get("wrong_outputs") and not self.options.check.run:
+            raise CheckError("its outputs were wrong when it was exported. Leave out check.run to see how.")
         return check_file(self._settings(materials), materials, path, details)
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:

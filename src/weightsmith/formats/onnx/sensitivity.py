@@ -17,7 +17,7 @@ import torch
 
 from weightsmith.checks.compare import output_error
 from weightsmith.checks.plan import Split
-from weightsmith.checks.samples import sample_cases
+from weightsmith.checks.samples import Sampling
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.editing import GraphEditor
 from weightsmith.formats.onnx.graph import name_of, tensor_of
@@ -97,7 +97,9 @@ def _layer_errors(graph: PlainGraph, mode: str, seconds: float) -> dict[str, flo
         path = Path(folder, "switched.onnx")
         files.save(model, path)
         session = open_session(path, materials.job.spec.threads)
-        cases = sample_cases(materials.model(), _SAMPLES, graph.dynamic_dims, split=Split.SEARCH)
+        cases = materials.test_inputs(graph.dynamic_dims).sample_inputs(
+            Sampling(_SAMPLES, split=Split.SEARCH)
+        )
         feeds = [make_feed(session, case.inputs.values()) for case in cases]
         baseline = _run_baseline(session, feeds, seconds / (len(layers) + 1))
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from weightsmith.checks.cases import Cases, tracing_case
+from weightsmith.checks.cases import Cases
+from weightsmith.checks.hints import probe_remedy
 from weightsmith.checks.measures import measure
+from weightsmith.checks.sizes import tracing_case
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.materials import Materials
 from weightsmith.models.graph import Graph, flat_module, ports
@@ -88,10 +90,15 @@ def check_pruned_export(
     """Raise CheckError if a pruned model's export differs from that pruned model."""
     inputs = materials.test_inputs(dynamic)
     # Choosing the cases needs the source model, which may be freed for the pruned one.
-    chosen = inputs.all(with_probes=True)
+    chosen = inputs.all(at_other_sizes=True, with_probes=True)
     with materials.artifact_model() as model:
         cases = Cases(model, inputs.varied, chosen)
     with load() as run:
-        worst = measure(run, cases).worst()
+        measured = measure(run, cases)
+    worst, on_probes = measured.worst(), measured.worst_probe()
     if worst.error > GOOD_ENOUGH_FOR_LOSSY:
         raise CheckError(f"against the model with the same weights, {worst.describe(GOOD_ENOUGH_FOR_LOSSY)}")
+    if on_probes.error > GOOD_ENOUGH_FOR_LOSSY:
+        case, _ = cases[on_probes.index]
+        remedy = probe_remedy(inputs, may_freeze=True, case=case)
+        materials.warn(case.finding, f"{on_probes.describe(GOOD_ENOUGH_FOR_LOSSY)} {remedy}")

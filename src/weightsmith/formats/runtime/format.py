@@ -126,7 +126,6 @@ class GraphFormat(Format[OptionsT]):
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         return dataclasses.replace(
             super().check_plan(materials, path, details),
-            dynamic_dims=tuple(self.dynamic_dims()),
             # An export that has seen no tensor or size become a Python value says so in its details.
             may_freeze=details.get("may_freeze", True),
             keeps_control_flow=self.keeps_control_flow(),

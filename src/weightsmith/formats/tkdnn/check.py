@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from weightsmith.checks.cases import further_cases
 from weightsmith.checks.compare import output_error
 from weightsmith.checks.traits import traits_of
 from weightsmith.checks.verdicts import DEFAULT_TOLERANCES, figure
@@ -52,7 +51,7 @@ def check_beside_the_model(
     with ThreadPoolExecutor(1) as background:
         checking = background.submit(check_folder, folder, network, other_threads)
         try:
-            (second,) = further_cases(model, 1, [model.example()], varied=())
+            second = model.inputs.case(model.example().dims, draw=1)
             traits_of(model, between=second, earlier=network.outputs)
         finally:
             # A wrong file is reported before a model that fails.

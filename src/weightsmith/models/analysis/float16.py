@@ -19,8 +19,6 @@ from weightsmith.models.value_flow import (
     writes_in_place,
 )
 
-# The least value that rounds to infinity in float16.
-OVERFLOWS = 65520.0
 # These refuse mixed types. A model that passes them such inputs runs only under autocast, which gives
 # float16.
 _PRODUCTS = (

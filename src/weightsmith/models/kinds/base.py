@@ -100,6 +100,10 @@ class Batches(ABC):
     def make(self, rows: Sequence[int], shapes: Shapes) -> Tensors:
         """The samples at `rows`, as inputs of these shapes. `shapes` has every input of the graph."""
 
+    def make_filled(self, rows: Sequence[int], shapes: Shapes) -> Tensors:
+        """As `make`, to try a size. Padding would hide what goes wrong there, so repeat a short sample."""
+        return self.make(rows, shapes)
+
     def shapes(self, rows: Sequence[int]) -> Shapes:
         """The shapes that these samples have by themselves. Dynamic axes then take those sizes."""
         return {}
@@ -127,6 +131,8 @@ class ModelKind(Generic[KindOptionsT]):
     native_suffix: ClassVar[str | None] = None
     # Whether `write_native` imports the library. Otherwise its version doesn't make that artifact stale.
     native_needs_library: ClassVar[bool] = False
+    # Whether its loader makes a float16 model of float16 weights, so that it also computes in that type.
+    loads_stored_dtype: ClassVar[bool] = False
 
     # Set for a job. Planning has only the spec and the options.
     source: KindSource
@@ -230,6 +236,10 @@ class ModelKind(Generic[KindOptionsT]):
 
     def reopen(self, path: Path) -> Opened:
         """Open a native artifact with the ecosystem's loader, as a float32 model that fits the signature."""
+        raise NotImplementedError
+
+    def reopen_as_stored(self, path: Path) -> Opened:
+        """As `reopen`, but in the type of the stored weights, where `loads_stored_dtype` is set."""
         raise NotImplementedError
 
     # For the methods above.

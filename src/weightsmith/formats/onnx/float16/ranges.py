@@ -5,16 +5,15 @@ graph, so memory doesn't grow with the number of samples.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from weightsmith.checks.cases import Cases
 from weightsmith.checks.inputs import TestInputs
-from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, sample_cases
+from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, SHORTEST_STREAM, Sampling
 from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.editing import GraphEditor, StatefulEdit
@@ -22,7 +21,7 @@ from weightsmith.formats.onnx.graph import inputs_of, name_of, tensor_of, with_i
 from weightsmith.formats.onnx.random_ops import random_nodes, set_seed
 from weightsmith.formats.onnx.runtime import make_feed, open_edited
 from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
-from weightsmith.models.inputs import Case, Tensors
+from weightsmith.models.inputs import Tensors
 
 FLOAT16_MAX = 65504.0
 # The least value that rounds to infinity in float16.
@@ -52,13 +51,13 @@ def measure_peaks(path: Path, dtype: ir.DataType, inputs: TestInputs, samples: i
     """
     model = inputs.model
     meter = _PeakMeter(path, dtype, model.spec.threads)
-    samples = max(FEW_SAMPLES, samples)
-    meter.run(_batches(inputs, inputs.usual))
-    if not model.inputs.data:
+    samples = max(SHORTEST_STREAM if model.spec.feeds else FEW_SAMPLES, samples)
+    meter.run(case.inputs for case in [*inputs.usual, *inputs.other_sizes.long])
+    if not (model.inputs.data or model.spec.feeds or inputs.feeders):
         return meter.peaks
-    meter.run(_batches(inputs, sample_cases(model, samples, inputs.varied)))
+    meter.run(case.inputs for case in inputs.sample_inputs(Sampling(samples)))
     if samples < MANY_SAMPLES and max(meter.peaks.values(), default=0) > _NEAR_OVERFLOW:
-        meter.run(case.inputs for case in sample_cases(model, MANY_SAMPLES, inputs.varied))
+        meter.run(case.inputs for case in inputs.sample_inputs(Sampling(MANY_SAMPLES)))
     return meter.peaks
 
 
@@ -74,16 +73,6 @@ def check_no_overflow(path: Path, inputs: TestInputs, samples: int) -> None:
                 f"{peak:.3g}, and float16's largest is {FLOAT16_MAX:g}. Keep that layer in "
                 "float32 with keep_dtype, or give the recipe data in which such inputs are less rare."
             )
-
-
-def _batches(inputs: TestInputs, cases: Iterable[Case]) -> Iterator[Tensors]:
-    """The cases' tensors. For a model whose outputs feed its inputs, those of the following steps too."""
-    if not inputs.model.spec.feeds:
-        return (case.inputs for case in cases)
-    # The steps go on from the model's own state, which can grow from one to the next.
-    steps = Cases(inputs.model, inputs.varied)
-    steps.add(cases)
-    return (case.inputs for case, _ in steps)
 
 
 class _PeakMeter:

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from weightsmith.checks.samples import MANY_SAMPLES, sample_cases
+from weightsmith.checks.samples import MANY_SAMPLES, Sampling
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
@@ -94,10 +94,11 @@ def _calibrate_and_quantize(
     from weightsmith.formats.onnx.quantization.static import quantize_static
 
     options = settings.options
+    sampling = Sampling(MANY_SAMPLES, instead=options.calibration)
     input_names = [name_of(value) for value in model.graph.inputs]
 
     def feeds() -> Iterator[Feed]:
-        for case in sample_cases(materials.model(), MANY_SAMPLES, settings.dynamic, options.calibration):
+        for case in materials.test_inputs(settings.dynamic).sample_inputs(sampling):
             arrays = [tensor.numpy() for tensor in case.inputs.values()]
             yield dict(zip(input_names, arrays, strict=True))
 

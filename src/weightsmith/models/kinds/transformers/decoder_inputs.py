@@ -50,13 +50,19 @@ class DecoderBatches(Batches):
         return {"input_ids": self._texts.shapes(rows)["input_ids"]}
 
     def make(self, rows: Sequence[int], shapes: Shapes) -> Tensors:
+        return self._make(rows, shapes, is_filled=False)
+
+    def make_filled(self, rows: Sequence[int], shapes: Shapes) -> Tensors:
+        return self._make(rows, shapes, is_filled=True)
+
+    def _make(self, rows: Sequence[int], shapes: Shapes, is_filled: bool) -> Tensors:
         """The texts' last tokens. Where the shapes have a past, the model makes it from the earlier ones."""
         past = _cache_length(shapes, "0.key")
         total = past + shapes["input_ids"][1]
         text = self._texts.make(rows, {"input_ids": (len(rows), total)})
         ids = text["input_ids"]
         mask = text["attention_mask"]
-        if past:
+        if past or is_filled:
             # One row is repeated to the full length, to reach past a sliding window.
             tokens = ids[0, mask[0].bool()]
             ids[0] = tokens.repeat(total)[:total]

@@ -52,6 +52,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
     libraries = ("transformers", "tokenizers")
     has_side_files = True
     native_suffix = ""
+    loads_stored_dtype = True
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
@@ -181,6 +182,11 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return find_weights(open_checkpoint(path / "model.safetensors"), "")[1]
 
     def reopen(self, path: Path) -> Opened:
+        opened = self.reopen_as_stored(path)
+        opened.module.float()
+        return opened
+
+    def reopen_as_stored(self, path: Path) -> Opened:
         for name, file in self.source.files.items():
             if name == files.CONFIG:
                 continue

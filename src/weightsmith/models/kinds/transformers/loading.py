@@ -51,14 +51,13 @@ class PretrainedLoader:
             )
 
     def reopen(self, path: Path, dtype: str | None) -> Opened:
-        """Open a native artifact as its user would, check that it has `dtype`, and cast it to float32."""
+        """Open a native artifact as its user would, and check that it has `dtype`."""
         opened = self._from_pretrained(self._model_class(self._config(path), path), path)
         dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in opened.module.parameters()}
         if dtype and dtype not in dtypes:
             raise CheckError(
                 f"its weights are {dtype}, and transformers loads them as {listing(sorted(dtypes))}"
             )
-        opened.module.float()
         return opened
 
     def task_of(self, module: torch.nn.Module) -> str:

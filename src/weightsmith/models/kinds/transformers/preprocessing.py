@@ -91,6 +91,18 @@ class TextBatches(EncodedBatches):
             mask[index, span] = 1
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
 
+    def make_filled(self, rows: Sequence[int], shapes: Shapes) -> Tensors:
+        """The first text is repeated between its first and last tokens, which mark its start and its end."""
+        inputs = self.make(rows, shapes)
+        ids, is_token = inputs["input_ids"], inputs["attention_mask"][0].bool()
+        tokens, length = ids[0, is_token], ids.shape[1]
+        if 2 < len(tokens) < length:
+            middle = tokens[1:-1].repeat(length)[: length - 2]
+            ids[0] = torch.cat([tokens[:1], middle, tokens[-1:]])
+            inputs["attention_mask"][0] = 1
+            inputs["token_type_ids"][0] = 0
+        return inputs
+
     def _choose_pad_token(self, config: Any) -> int:
         candidates = (
             getattr(config, "pad_token_id", None),

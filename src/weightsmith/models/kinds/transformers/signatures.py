@@ -97,7 +97,7 @@ def _decoder(model: Any, texts: TextBatches, cache: bool) -> GraphSpec:
 
 
 def _seq2seq(model: Any, encoded: EncodedBatches, cache: bool, merged: bool) -> dict[str, GraphSpec]:
-    """A seq2seq model's graphs. The decoders come first, since the first graph gives the classes."""
+    """A seq2seq model's graphs. The encoder feeds the decoders."""
     batches = Seq2SeqBatches(lambda: model, encoded)
     _, length, width = batches.shapes([0])["encoder_hidden_states"]
     # With no dynamic axis but the batch, the encoder always gives the same number of states.
@@ -126,12 +126,16 @@ def _seq2seq(model: Any, encoded: EncodedBatches, cache: bool, merged: bool) -> 
         graphs["decoder_model_merged"] = decoder({PAST: past, "use_cache_branch": flag}, cache_outputs)
     else:
         # The first step takes no cache. The later ones return only the part of it that grows.
-        first = {name: replace(output, feeds=None) for name, output in cache_outputs.items()}
+        first = {
+            name: replace(output, feeds=f"decoder_with_past_model.{output.feeds}")
+            for name, output in cache_outputs.items()
+        }
         later = {name: output for name, output in cache_outputs.items() if ".decoder." in name}
         past = _seq2seq_cache_input(present, encoder_axis)
         graphs["decoder_model"] = decoder({}, first)
         graphs["decoder_with_past_model"] = decoder({PAST: past}, later)
-    states = {"last_hidden_state": Output(at="last_hidden_state")}
+    fed = tuple(f"{name}.encoder_hidden_states" for name in graphs)
+    states = {"last_hidden_state": Output(at="last_hidden_state", feeds=fed)}
     graphs["encoder_model"] = GraphSpec(encoded.inputs(), generation.ENCODE, encoded.dims(), states)
     return graphs
 

@@ -1,0 +1,130 @@
+"""Finding one size, branch, output, channel or sample that is far worse than the whole."""
+
+from collections.abc import Iterator
+
+from weightsmith.checks.compare import Difference
+from weightsmith.checks.measures import Measurements, OutputMeasure
+from weightsmith.checks.verdicts import DEFAULT_TOLERANCES, OutputsDifferError, Thresholds
+from weightsmith.findings import Finding
+
+# A part is an outlier at this multiple of the tolerance.
+FACTOR = 10
+# A part with an error this large is useless, whatever the tolerance.
+_MEANINGLESS = 0.5
+# Where only a gate judges a lossy artifact, its parts are held as if it had at least this tolerance.
+_USUAL_LOSS = 0.03
+# An output that no gate or tolerance looks at may have this error, or twice that of the gate's output.
+_UNBOUNDED = 0.1
+_REMEDY = "Spare the layers behind it (keep_dtype, prune.except), or let check.metric decide."
+
+
+def wrong_probes(measured: Measurements, thresholds: Thresholds) -> Iterator[tuple[str, Difference]]:
+    """For each finding's code among the probes, the worst difference if that is too large.
+
+    Raises OutputsDifferError if that is in a case that the recipe itself asks for.
+    """
+    for code in sorted(set(measured.unpooled.values())):
+        places = {index for index, each in measured.unpooled.items() if each == code}
+        found = [problem for problem in measured.probe_problems if problem.index in places]
+        # A lossy file's error on made-up inputs says nothing, and a score takes the tolerance's place.
+        if not thresholds.is_lossy:
+            for output in measured.judged:
+                usual, worst = _usual_error(output, thresholds), output.worst_piece(places)
+                if usual is not None and worst and worst.error > min(FACTOR * usual, _MEANINGLESS + usual):
+                    found.append(worst)
+        if not found:
+            continue
+        difference = max(found, key=lambda each: each.error)
+        if not code:
+            raise OutputsDifferError(
+                difference, difference.describe(thresholds.tolerance_of(difference.output))
+            )
+        yield code, difference
+
+
+def find_outlier(measured: Measurements, thresholds: Thresholds, sizes_are_real: bool) -> Finding | None:
+    """The worst outlier. Raises OutputsDifferError for one in an artifact that should be exact.
+
+    `sizes_are_real` says that the cases at other sizes are made of real samples too.
+    """
+    if thresholds.is_exact and measured.other_shape and measured.other_shape.index:
+        message = f"{measured.other_shape.describe(None)} Check that the export holds for every size."
+        return Finding("outlier", message)
+    if unbounded := _ruined_output(measured, thresholds):
+        return unbounded
+    outliers = [
+        outlier
+        for output in measured.judged
+        for outlier in _outliers(output, measured, thresholds, sizes_are_real)
+    ]
+    if not outliers:
+        return None
+    outlier = max(outliers, key=lambda each: each.error)
+    whole = measured.outputs[outlier.output].pooled().error
+    message = f"{outlier.describe(None).rstrip('.')}, where the whole has {whole:.2g}."
+    tolerance = thresholds.tolerance_of(outlier.output)
+    if thresholds.is_exact and tolerance is not None:
+        raise OutputsDifferError(outlier, f"{message} That is far over the tolerance {tolerance:g}.")
+    return Finding("outlier", f"{message} {_REMEDY}")
+
+
+def _usual_error(output: OutputMeasure, thresholds: Thresholds) -> float | None:
+    """The error that the output's parts are held against. None if a score decides instead."""
+    tolerance = thresholds.tolerance_of(output.name)
+    if tolerance is not None:
+        return max(tolerance, DEFAULT_TOLERANCES["float32"])
+    if thresholds.is_exact:
+        return thresholds.rounding
+    if thresholds.check.has_score:
+        return None
+    return max(output.pooled().error, _USUAL_LOSS)
+
+
+def _ruined_output(measured: Measurements, thresholds: Thresholds) -> Finding | None:
+    """A gate looks at one output. The others must not be far worse than that, unless a metric decides."""
+    gated = {gate.output for gate in (measured.predictions, measured.cosines) if gate}
+    if thresholds.check.metric is not None:
+        return None
+    usual = max(
+        (output.pooled().error for name, output in measured.outputs.items() if name in gated), default=0
+    )
+    others = [
+        output.pooled()
+        for output in measured.judged
+        if output.name not in gated and thresholds.tolerance_of(output.name) is None
+    ]
+    worst = max(others, key=lambda each: each.error, default=None)
+    if worst is None or worst.error <= max(_UNBOUNDED, 2 * usual):
+        return None
+    return Finding(
+        "outlier",
+        f"{worst.describe(None).rstrip('.')}, and no gate looks at it. Spare the layers behind it "
+        f"(keep_dtype, prune.except), or say what is enough: outputs: {{{worst.output}: {{tolerance: LIMIT}}}}",
+    )
+
+
+def _outliers(
+    output: OutputMeasure, measured: Measurements, thresholds: Thresholds, sizes_are_real: bool
+) -> Iterator[Difference]:
+    """A group of small channels, a channel, a sample and a size that are over their limits."""
+    usual = _usual_error(output, thresholds)
+    if usual is None:
+        return
+    limit = FACTOR * usual
+    group_limit = min(limit, max(_MEANINGLESS, 2 * usual))
+    worst = output.worst_piece()
+    index = worst.index if worst else 0
+    negligible = max(min(limit, 0.1) * min(output.peak, 1), 1e-5 * output.peak)
+    for channels in output.channels.values():
+        channel, group = channels.worst(negligible)
+        if group and group.error > group_limit:
+            yield Difference(output.name, group.error, index, group.where)
+        if channel and channel.error > limit:
+            yield Difference(output.name, channel.error, index, channel.where)
+    # A gate says how many samples of a lossy artifact may go wrong.
+    if worst and worst.error > limit and not (thresholds.is_lossy and thresholds.check.has_gate):
+        yield worst
+    if thresholds.is_lossy and sizes_are_real:
+        at_other_size = output.worst_piece(measured.unpooled)
+        if at_other_size and at_other_size.error > max(limit, worst.error if worst else 0, _MEANINGLESS):
+            yield at_other_size

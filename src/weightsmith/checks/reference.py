@@ -1,0 +1,179 @@
+"""Whether the model that the recipe makes is the one that was trained.
+
+Every artifact is compared with that model, so no comparison shows it if it is not. Where there is a doubt,
+the model is made again in the other way. If its outputs then differ, the doubt is a failure.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from weightsmith.checkpoints.checkpoint import Checkpoint
+from weightsmith.checks.compare import outputs_differ
+from weightsmith.errors import WeightsmithError, listing
+from weightsmith.findings import Finding, Severity
+from weightsmith.models.hyperparameters import Contradiction, contradictions
+from weightsmith.models.loading import without_allowed
+from weightsmith.models.runner import ModelRunner
+from weightsmith.models.saved_arguments import saved_value
+from weightsmith.models.saved_state import same_values
+from weightsmith.models.session import ModelInstance, ModelSession
+from weightsmith.models.targets import UserCodeError, locate
+from weightsmith.tensors.digests import data_digest
+
+_MOST_CONTRADICTIONS = 8
+# How many containers and objects deep a module's attributes are searched.
+_DEPTH = 3
+# What every module has, and what its state dict covers.
+_OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+
+
+def doubts_about_reference(
+    session: ModelSession, graphs: Sequence[ModelRunner], checkpoint: Checkpoint | None, is_graph: bool
+) -> list[Finding]:
+    """The findings for one artifact. Without `graphs` the model can't be run, and no doubt is settled."""
+    # A graph of `source: model` holds the very values that its owner gets from the constructor.
+    holds_constructors_values = checkpoint is None and is_graph
+    key = data_digest(["doubts", holds_constructors_values, [graph.key(graph.example()) for graph in graphs]])
+    if key not in session.remembered:
+        findings = list(_random_findings(session, graphs, holds_constructors_values))
+        if checkpoint is not None and session.spec.model is not None:
+            findings += _argument_findings(session, graphs, checkpoint)
+        session.remembered[key] = findings
+    return list(session.remembered[key])
+
+
+def _random_findings(
+    session: ModelSession, graphs: Sequence[ModelRunner], holds_constructors_values: bool
+) -> Iterator[Finding]:
+    """For values that the constructor draws at random, and that no checkpoint replaces."""
+    if not session.new_weights and (holds_constructors_values or not session.may_draw):
+        return
+    unsaved = _unsaved_values(session.reference().module, session)
+    if not (session.new_weights or any(map(_may_be_drawn, unsaved.values()))):
+        return
+    with session.remade(replace(session.spec, seed=(session.spec.seed + 1) % 2**32)) as other:
+        others = _unsaved_values(other.module, session)
+        names = [name for name, value in unsaved.items() if not _are_equal(value, others.get(name))]
+        changes_outputs = bool(names or session.new_weights) and _changes_outputs(graphs, other)
+    if session.new_weights:
+        message = (
+            f"the model's constructor reports that it initialised {session.new_weights} anew, so the "
+            "artifact holds values that were never trained. Use a checkpoint that has them, or the class "
+            "that it was trained with."
+        )
+        yield Finding("new-weights", message, None if changes_outputs or not graphs else Severity.WARNING)
+    elif names and (changes_outputs or not graphs):
+        message = (
+            f"the model's constructor fills {listing((repr(name) for name in names), 3)} with random numbers "
+            "that the checkpoint doesn't hold, so they are not those that it was trained with. Save them in "
+            "the checkpoint, as a buffer does, or have the constructor draw them from a generator with the "
+            "seed that training had."
+        )
+        yield Finding("random-values", message, None if changes_outputs else Severity.WARNING)
+
+
+def _argument_findings(
+    session: ModelSession, graphs: Sequence[ModelRunner], checkpoint: Checkpoint
+) -> Iterator[Finding]:
+    """For arguments that the checkpoint has saved with other values."""
+    assert session.spec.model is not None
+    defaults = _default_arguments(locate(session.spec.model["_target_"], "model"))
+    found: dict[Severity, list[str]] = {Severity.FAILURE: [], Severity.WARNING: []}
+    for each in contradictions(session.kind.arguments(), checkpoint, defaults)[:_MOST_CONTRADICTIONS]:
+        if severity := _severity_of(each, session, graphs):
+            found[severity].append(str(each))
+    for severity, sentences in found.items():
+        if sentences:
+            yield Finding("hyperparameters", " ".join(sentences[:3]), severity)
+
+
+def _severity_of(
+    contradiction: Contradiction, session: ModelSession, graphs: Sequence[ModelRunner]
+) -> Severity | None:
+    """A failure if the saved value gives other outputs. None if it can't be what the model was made with."""
+    _, *path = contradiction.key.split(".")
+    model = _with_argument(session.spec.model, path, saved_value(contradiction.saved))
+    try:
+        with session.remade(replace(session.spec, model=model)) as other:
+            return Severity.FAILURE if _changes_outputs(graphs, other) else Severity.WARNING
+    except UserCodeError:
+        return Severity.WARNING
+    except WeightsmithError:
+        # The weights don't fit a model with that value, so the name means something else there.
+        return None
+
+
+def _with_argument(arguments: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    written = dict(arguments) if isinstance(arguments, Mapping) else {}
+    return written | {path[0]: _with_argument(written.get(path[0]), path[1:], value)}
+
+
+def _changes_outputs(graphs: Sequence[ModelRunner], other: ModelInstance) -> bool:
+    for graph in graphs:
+        example = graph.example()
+        if outputs_differ(graph.with_instance(other).run(example.inputs), graph.reference(example), 1e-5):
+            return True
+    return False
+
+
+def _unsaved_values(model: torch.nn.Module, session: ModelSession) -> dict[str, Any]:
+    """The model's tensors, arrays and numbers that don't come from its checkpoint, by name."""
+    state = model.state_dict(keep_vars=True)
+    saved = {id(state[name]) for name in without_allowed(list(state), session.spec.load.allow_missing)}
+    saved |= set(map(id, model.modules()))
+    values = {name: value for name, value in state.items() if id(value) not in saved}
+    for prefix, module in model.named_modules():
+        attributes = {name: value for name, value in vars(module).items() if name not in _OWN_ATTRIBUTES}
+        for name, value in (attributes | dict(module.named_buffers(recurse=False))).items():
+            values.update(_values_in(f"{prefix}.{name}".lstrip("."), value, saved, _DEPTH))
+    return values
+
+
+def _values_in(name: str, value: Any, saved: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    if id(value) in saved or not depth:
+        return
+    is_sequence = isinstance(value, list | tuple)
+    is_numbers = is_sequence and all(isinstance(item, int | float) for item in value)
+    if is_numbers or isinstance(value, torch.Tensor | np.ndarray | float):
+        yield name, value
+    elif isinstance(value, torch.nn.Module):
+        # A layer in a plain list is in no state dict.
+        for parameter_name, parameter in value.named_parameters():
+            yield from _values_in(f"{name}.{parameter_name}", parameter, saved, depth)
+    elif not callable(value) and not inspect.ismodule(value):
+        items = enumerate(value) if is_sequence else getattr(value, "__dict__", {}).items()
+        for key, item in value.items() if isinstance(value, Mapping) else items:
+            yield from _values_in(f"{name}.{key}", item, saved, depth - 1)
+
+
+def _may_be_drawn(value: Any) -> bool:
+    """Whether the value is worth making the model again for. Sizes and settings are short."""
+    if isinstance(value, float):
+        return float(f"{value:.6g}") != value
+    if isinstance(value, list | tuple):
+        return len(value) > 4 or any(isinstance(item, float) and _may_be_drawn(item) for item in value)
+    return True
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        has_values = not (first.is_meta or torch.nn.parameter.is_lazy(first))
+        return not has_values or same_values(first.to_dense(), second.to_dense())
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return first.dtype.hasobject or first.tobytes() == second.tobytes()
+    return repr(first) == repr(second)
+
+
+def _default_arguments(target: Any) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return {each.name: each.default for each in parameters if each.default is not each.empty}

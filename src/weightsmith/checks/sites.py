@@ -1,0 +1,87 @@
+"""Sites, where a model's code turns a tensor or a size into a Python value: which matter, and their names."""
+
+import ast
+import linecache
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from weightsmith.errors import listing
+from weightsmith.models.analysis.control_flow import Force, Site, observe, observe_forced
+from weightsmith.models.runner import ModelRunner
+from weightsmith.tracking.hooks.origins import is_user_code
+
+# A forced branch may lead to further conditions, as in `if a and b`. This many are forced in a row.
+_MOST_FORCED = 3
+
+
+def only_guards(site: Site) -> bool:
+    """Whether the code shows that the site asserts something, or tests it only to raise."""
+    around = [
+        node
+        for node in _statements(site.file)
+        if node.lineno <= site.line <= (node.end_lineno or node.lineno)
+    ]
+    if not around:
+        return False
+    statement = max(around, key=lambda node: (node.lineno, -node.col_offset))
+    if isinstance(statement, ast.If):
+        leaves_early = any(isinstance(node, ast.Return) for each in statement.body for node in ast.walk(each))
+        return isinstance(statement.body[-1], ast.Raise) and not leaves_early
+    return isinstance(statement, ast.Assert | ast.Raise)
+
+
+def matters(model: ModelRunner, site: Site, forces: Iterable[Force]) -> bool:
+    """Whether the example's outputs are computed in another way if the site gets another value.
+
+    They are not where the other way only raises, prints or makes a copy.
+    """
+    traced = observe(model, model.example(), traced=True)
+    if site in traced.counts_pieces:
+        return True
+    if isinstance(traced.outcomes[site][0], bool):
+        forces = [bool]
+    return any(_changes_outputs(model, {site: force}) for force in forces)
+
+
+def describe_sites(sites: Iterable[Site]) -> str:
+    """The first few lines, those of the user's own code first."""
+    ordered = sorted(sites, key=lambda site: not is_user_code(site.file))
+    return listing(dict.fromkeys(map(_describe_site, ordered)), 3)
+
+
+def _changes_outputs(model: ModelRunner, forced: Mapping[Site, Force]) -> bool:
+    before = observe(model, model.example(), traced=True)
+    after = observe_forced(model, model.example(), before.is_traced, forced)
+    is_same = (after.steps, after.outputs) == (before.steps, before.outputs)
+    if not (is_same or after.is_refused):
+        return True
+    if len(forced) == _MOST_FORCED:
+        return False
+    new_conditions = [
+        site
+        for site, outcomes in after.outcomes.items()
+        if site not in before.outcomes and site not in forced and isinstance(outcomes[0], bool)
+    ]
+    return any(_changes_outputs(model, {**forced, site: bool}) for site in new_conditions)
+
+
+@cache
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+
+
+def _describe_site(site: Site) -> str:
+    """The line, by its module's path and not its file's: a manifest holds no path of this machine."""
+    depth = site.module.count(".") + 1
+    if site.file.endswith("__init__.py"):
+        depth += 1
+    place = f"{'/'.join(site.file.split(os.sep)[-depth:])}:{site.line}"
+    code = linecache.getline(site.file, site.line).strip()[:80]
+    if code and is_user_code(site.file):
+        return f"{place} (`{code}`)"
+    return place
