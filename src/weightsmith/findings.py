@@ -153,6 +153,11 @@ def accepted_failures_in(results: Mapping[str, Any]) -> list[Finding]:
     return msgspec.convert(results.get("accepted", {}).get("failures", ()), list[Finding])
 
 
+def accepted_warnings_in(results: Mapping[str, Any]) -> list[str]:
+    """The codes of the warnings that `check.accept` lists, from an artifact's check results."""
+    return list(results.get("accepted", {}).get("warnings", ()))
+
+
 def warnings_in(results: Mapping[str, Any]) -> list[Finding]:
     """The warnings that were not accepted, from an artifact's check results or its manifest."""
     return msgspec.convert(results.get("warnings", ()), list[Finding])

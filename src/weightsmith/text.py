@@ -5,6 +5,7 @@ Names are escaped, so that those read from a file can't act as the terminal's co
 
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
 # One very long name should not widen every line of a table.
@@ -76,6 +77,30 @@ def format_milliseconds(time: float) -> str:
     if time < 999.5:
         return f"{time:.3g} ms"
     return f"{time / 1000:.3g} s"
+
+
+def figure(value: Any, digits: int = 2) -> str:
+    """A number to `digits` significant figures: `0.0092`, `2.7e-4`, `1,024`. Text stays as it is."""
+    if type(value) is int:
+        return f"{value:,}"
+    if not isinstance(value, float):
+        return str(value)
+    if 0 < abs(value) < 1e-3:
+        mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    if abs(value) >= 10**digits:
+        return f"{value:,.0f}"
+    return f"{value:.{digits}g}"
+
+
+def percent(share: float) -> str:
+    """A share as a percentage. Nothing is rounded to 0% or 100%."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    rounded = round(100 * share, 1)
+    if share < 1:
+        rounded = min(rounded, 99.9)
+    return f"{rounded:,g}%"
 
 
 def counted(number: int, noun: str) -> str:

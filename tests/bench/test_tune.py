@@ -156,6 +156,12 @@ def test_a_mixed_candidate_must_clear_the_budget_by_a_margin():
     assert not too_close(checks(0.992, 50_000))
 
 
+@pytest.mark.parametrize(("similarity", "is_close"), [(0.9905, True), (0.992, False)])
+def test_a_cosine_similarity_must_clear_its_budget_too(similarity, is_close):
+    checks = {"outputs": {"samples": 100}, "cosine": {"similarity": similarity, "least": 0.99}}
+    assert too_close(checks) == is_close
+
+
 def test_the_halves_share_no_sample_and_each_has_both_alternating_classes():
     first, second = (rows_of_split(list(range(201)), half) for half in (0, 1))
     assert sorted(first + second) == list(range(201))

@@ -392,3 +392,15 @@ def test_the_shards_of_a_variant_do_not_outlive_their_successor(arguments):
 def test_a_program_is_replaced_only_by_force():
     torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("script.pt")
     assert_refused("script.pt is a torchscript file.*--force", "last.ckpt", "script.pt")
+
+
+def test_a_failure_is_refused_with_the_argument_that_accepts_it(capsys):
+    torch.save(STATE | {"fc.bias": torch.ones(0)}, "hollow.pt")
+    with pytest.raises(WeightsmithError, match=r"(?s)empty-tensors: .*'check.accept=\[empty-tensors\]'$"):
+        run("hollow.pt", "out.safetensors")
+    assert not Path("out.safetensors").exists()
+
+    assert main(["convert", "hollow.pt", "out.safetensors", "check.accept=[empty-tensors]"]) == 0
+    line, finding = capsys.readouterr().out.splitlines()
+    assert "accepted failure empty-tensors" in line and "checked" not in line
+    assert finding.startswith("accepted failure: empty-tensors: ")

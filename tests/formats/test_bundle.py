@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint_files import save_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.findings import Finding
+from weightsmith.findings import Finding, Severity
 from weightsmith.formats.materials import JobContext, Member
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.recipes.recipe import read_recipe
@@ -61,7 +61,7 @@ def test_a_data_file_and_a_warning_come_along_and_a_wrong_copy_fails(tmp_path):
     details = format_.write(materials, web)
     format_.check(materials, web, details)
     assert (web / "x/a.onnx.data").is_file() and (web / "y/sub/b.json").is_file()
-    assert materials.take_findings() == [Finding("noise-samples", "of 'raw': noise")]
+    assert materials.take_findings() == [Finding("noise-samples", "of 'raw': noise", Severity.WARNING)]
     (web / "x/model.onnx").write_text("other")
     with pytest.raises(CheckError, match=r"x/model\.onnx is not the file"):
         format_.check(materials, web, details)

@@ -7,11 +7,12 @@ import pytest
 
 from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built
-from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel, figure, percent
+from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
 from weightsmith.release.report.layers import MAX_COLUMNS, LayerCharts
 from weightsmith.release.report.page import render_page
 from weightsmith.release.report.project_report import remove_report, write_report
 from weightsmith.release.report.scatter import scatters
+from weightsmith.text import figure, percent
 
 MARKUP = "</script><img src=x>'\"&amp;{{ 1 }}"
 

@@ -10,8 +10,9 @@ from weightsmith.formats.search_space import Goal
 from weightsmith.schema.job import Job
 
 NO_SAMPLES = (
-    "tune needs real samples: on noise, it would find what suits noise. Give the recipe `samples`, "
-    "or `data` for its inputs. It takes two at least, and a few hundred to hold a budget of 1%."
+    "tune needs real samples: on noise or on made-up ones, it would find what suits those. Give the "
+    "recipe `samples`, or `data` for its inputs. It takes two at least, and a few hundred to hold a budget "
+    "of 1%."
 )
 
 

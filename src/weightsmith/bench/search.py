@@ -28,7 +28,7 @@ from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Progress
 from weightsmith.engine.run.process import SendReply
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.findings import refuse_warnings
+from weightsmith.findings import accepted_failures_in, refuse_warnings
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
@@ -169,7 +169,9 @@ class Searcher:
         if variant := self._space.as_variant(job.options):
             variant = {key: value for key, value in variant.items() if key not in SIGNATURE_KEYS}
             job = replace(job, options=variant | {"from": plain.name}, parent=plain)
-            request = replace(request, parent=ParentFile(str(self._plain_path), request.details or {}))
+            failures = tuple(accepted_failures_in(self._request.candidate.checks))
+            parent = ParentFile(str(self._plain_path), request.details or {}, accepted_failures=failures)
+            request = replace(request, parent=parent)
         # Converting to the format's type and back fills in the defaults.
         typed_options = msgspec.convert(job.options, self._format.options_type)
         job = replace(job, options=msgspec.to_builtins(typed_options))
@@ -228,22 +230,24 @@ class Searcher:
 
 
 def too_close(checks: Details) -> bool:
-    """Whether a passed check has used nearly all of its budget for top-1 agreement or for accuracy.
+    """Whether a passed check has used nearly all of its budget for top-1, accuracy or cosine similarity.
 
-    Bisecting ends at the very edge of the budget, where other samples would fail as often as not. So a share
+    Bisecting ends at the very edge of the budget, where other samples would fail as often as not. So a mean
     must clear the budget by one standard error, or by 50% of the budget if that is less.
     """
     samples = max(checks["outputs"]["samples"], 1)
-    losses_and_budgets = []
-    if top1 := checks.get("top1"):
-        losses_and_budgets.append((1 - top1["agreement"], 1 - top1["least"]))
-    if accuracy := checks.get("accuracy"):
-        losses_and_budgets.append((accuracy["source"] - accuracy["artifact"], accuracy["max_drop"]))
-    for loss, budget in losses_and_budgets:
-        standard_error = math.sqrt(budget * (1 - budget) / samples)
-        if loss > budget - min(standard_error, budget / 2) + 1e-9:
-            return True
-    return False
+
+    def is_close(loss: float, budget: float, is_share: bool = True) -> bool:
+        # A loss of similarity has no known spread. It is taken to vary between samples by its own size.
+        variance = budget * (1 - budget) if is_share else budget**2
+        return loss > budget - min(math.sqrt(variance / samples), budget / 2) + 1e-9
+
+    top1, accuracy, cosine = checks.get("top1"), checks.get("accuracy"), checks.get("cosine")
+    if top1 and is_close(1 - top1["agreement"], 1 - top1["least"]):
+        return True
+    if accuracy and is_close(accuracy["source"] - accuracy["artifact"], accuracy["max_drop"]):
+        return True
+    return cosine is not None and is_close(1 - cosine["similarity"], 1 - cosine["least"], is_share=False)
 
 
 def _plain_graph(graph: ArtifactGraph, artifact: Path, artifact_details: Details) -> PlainGraph:

@@ -53,7 +53,9 @@ def tune(
         if built.result.outcome == "failed":
             yield replace(plain, reason=built.result.reason.removeprefix(CheckFailedError.PREFIX))
             return
-        if not (built.checks.get("outputs", {}).get("real") or check.metric):
+        outputs = built.checks.get("outputs", {})
+        has_real_samples = outputs.get("real") and not outputs.get("synthetic")
+        if not (has_real_samples or check.metric):
             raise WeightsmithError(NO_SAMPLES)
         plain = replace(plain, size=built.size, checks=built.checks, passes=True)
         if strict and warnings_in(built.checks):
@@ -103,8 +105,8 @@ def _search_space(format_: Format[Any], plan: Plan, goal: Goal) -> SearchSpace:
         raise WeightsmithError(NO_SAMPLES)
     if not check.bounds_outputs:
         raise WeightsmithError(
-            f"{plan.task} has no budget to search within. Give it a `check` with top1, tolerance, "
-            "accuracy_drop or a metric, such as `check: {top1: 0.99}`."
+            f"{plan.task} has no budget to search within. Give it a `check` with top1, cosine, "
+            "tolerance, accuracy_drop or a metric, such as `check: {top1: 0.99}`."
         )
     return space
 

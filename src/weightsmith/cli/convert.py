@@ -4,6 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
+from weightsmith.findings import Severity
 from weightsmith.text import escape_controls, format_size
 
 
@@ -29,10 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Convert the checkpoint, and print a line of figures and then any warnings and notes."""
+    """Convert the checkpoint, and print a line of figures and then any findings."""
     start = time.perf_counter()
     from weightsmith.cli.progress import progress
     from weightsmith.engine.convert import convert
+    from weightsmith.engine.phrases import accepted_warning_phrases, failure_phrases
 
     with progress("convert") as activity:
         conversion = convert(
@@ -50,8 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
         figures.append(f"cast error {cast_error:.2g}")
     if conversion.summary:
         figures.append(conversion.summary)
-    figures += ["checked", f"{time.perf_counter() - start:.1f} s"]
+    checks = conversion.checks
+    figures += failure_phrases(checks) or ["checked"]
+    figures += [*accepted_warning_phrases(checks), f"{time.perf_counter() - start:.1f} s"]
     print(escape_controls(f"wrote {conversion.path}: {', '.join(figures)}"))
     for finding in conversion.findings:
-        print(escape_controls(f"{finding.severity}: {finding}"))
+        label = "accepted failure" if finding.severity is Severity.FAILURE else finding.severity
+        print(escape_controls(f"{label}: {finding}"))
     return 0

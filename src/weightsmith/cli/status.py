@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json",
         action="store_true",
-        help="print a list of task, stale, action, reason, all reasons, and warnings",
+        help="print a list of task, stale, action, reason, all reasons, warnings and accepted_failures",
     )
     parser.add_argument("--exit-code", action="store_true", help="exit with 1 if anything is stale")
 
@@ -45,6 +45,8 @@ def _print_table(results: list[Status]) -> None:
     for status in results:
         word = "stale" if status.stale else "fresh"
         print(f"{word}  {status.task:{width}}  {status.reason}{_OUTLOOK.get(status.action, '')}".rstrip())
+        for failure in status.accepted_failures:
+            print(f"accepted failure  {status.task}  {escape_controls(str(failure))}")
         for warning in status.warnings:
             print(f"warning  {status.task}  {escape_controls(str(warning))}")
     print(f"{sum(status.stale for status in results)} of {len(results)} stale")

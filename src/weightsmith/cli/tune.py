@@ -13,16 +13,15 @@ from weightsmith.bench.messages import Candidate, Note
 from weightsmith.bench.process import locked_project
 from weightsmith.bench.tune import tune
 from weightsmith.cli.progress import print_message, progress
+from weightsmith.engine.phrases import accepted_warning_phrases, failure_phrases, gate_phrases
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.project import Project
-from weightsmith.engine.results import gate_phrases
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import warnings_in
 from weightsmith.formats.search_space import Goal
-from weightsmith.release.overview import figure, percent
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.embedded import open_project
-from weightsmith.text import counted, escape_controls, format_milliseconds, format_size, table
+from weightsmith.text import counted, escape_controls, figure, format_milliseconds, format_size, table
 
 # Why a search was cut short.
 StopReason = Literal["minutes", "interrupted", "failed"]
@@ -158,12 +157,15 @@ def _verdict(candidate: Candidate) -> str:
 
 
 def _figures(candidate: Candidate) -> list[str]:
-    """What its checks measured and warned of, in a few words each."""
+    """What its checks measured and found, in a few words each."""
     checks = candidate.checks
-    figures = []
+    figures = failure_phrases(checks)
     if candidate.error is not None and math.isfinite(candidate.error):
         figures.append(f"error {figure(float(candidate.error))}")
-    figures += gate_phrases(checks, share=percent, score=lambda value: figure(value, 4))
+    figures += gate_phrases(checks)
+    if dtype := checks.get("outputs", {}).get("computed_in"):
+        figures.append(f"computed in {dtype}")
+    figures += accepted_warning_phrases(checks)
     figures += [f"warning {warning.code}" for warning in warnings_in(checks)]
     return figures
 

@@ -278,12 +278,15 @@ class BuildAttempt:
     def _shown_result(self, entry: Entry, outcome: Outcome, reason: str, rechecked: bool) -> ShownResult:
         folder = self._context.recipe_folder(self._job)
         files = tuple(folder / file.path for file in entry.files)
+        # Where the model has no inputs, the checks only see that the weights fit it.
+        is_run = self._plan.compares and "fits_model" not in entry.checks
         return ShownResult(
             Result(self._job.task, outcome, reason, files, folder / self._plan.manifest_file),
             rechecked=rechecked,
             size=sum(file.size for file in entry.files),
             source_size=self._inputs.source_size(),
             checks=entry.checks,
+            is_not_run=not is_run and not self._job.members,
             summary=escape_controls(entry.summary),
         )
 

@@ -17,11 +17,12 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_destination import Destination
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.publish.manifest import describe_files, manifest_bytes, read_manifest
+from weightsmith.engine.results import CheckFailedError
 from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, nearest
-from weightsmith.findings import Finding, notes_in, warnings_in
+from weightsmith.findings import Finding, Severity, accepted_failures_in, notes_in, warnings_in
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import JobContext
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of
@@ -55,7 +56,19 @@ class Conversion:
     source_size: int
     details: Details
     summary: str
-    findings: list[Finding]
+    checks: Details
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The failures that were accepted, the warnings and the notes."""
+        by_severity = {
+            Severity.FAILURE: accepted_failures_in(self.checks),
+            Severity.WARNING: warnings_in(self.checks),
+            Severity.NOTE: notes_in(self.checks),
+        }
+        return [
+            replace(each, counts_as=severity) for severity, found in by_severity.items() for each in found
+        ]
 
 
 def convert(
@@ -79,7 +92,7 @@ def convert(
         with temporary_path(destination.parent) as area:
             return _convert_in(area, job, manifest_file, manifest, activity or Activity(), force)
     except CheckError as error:
-        raise CheckError(f"{destination} was not written: {error}") from None
+        raise CheckError(f"{destination} was not written: {_failure_message(error, job)}") from None
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
 
@@ -120,8 +133,19 @@ def _convert_in(
         raise WeightsmithError("the source changed while it was read. Try again once nothing writes there.")
     activity.set("flushing to disk")
     destination.publish(staged)
-    findings = [*warnings_in(output.checks), *notes_in(output.checks)]
-    return Conversion(main, size, source.size, output.details, output.summary, findings)
+    return Conversion(main, size, source.size, output.details, output.summary, output.checks)
+
+
+def _failure_message(error: CheckError, job: Job) -> str:
+    """Why the checks have failed. For findings that can be accepted, it gives the argument that does so."""
+    accepted = format_of(job).options.check.accept
+    findings = error.findings if isinstance(error, CheckFailedError) else ()
+    failures = [each for each in findings if each.severity is Severity.FAILURE and each.code not in accepted]
+    if not failures:
+        return str(error)
+    codes = dict.fromkeys([*accepted, *(failure.code for failure in failures)])
+    advice = f"To write it anyway, add to the command: 'check.accept=[{','.join(codes)}]'"
+    return CheckFailedError.PREFIX + "\n  ".join([*map(str, failures), advice])
 
 
 def _manifest_of(artifact: Artifact, staged: Path, output: JobOutput) -> bytes:

@@ -224,7 +224,9 @@ class JobInputs:
             plan = plan.with_source(self._source.spec)
         parent = None
         if needed := self.needed.parent:
-            parent = ParentFile(str(needed.path), needed.details, tuple(needed.warnings))
+            parent = ParentFile(
+                str(needed.path), needed.details, tuple(needed.warnings), tuple(needed.accepted_failures)
+            )
         return JobRequest(
             plan=plan,
             root=str(root),

@@ -1,8 +1,8 @@
-"""What became of one artifact, and how its scores or its failure are worded. Only logs get tracebacks."""
+"""What became of one artifact, and how its failure is worded. Only logs get tracebacks."""
 
 import errno
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -39,6 +39,8 @@ class ShownResult:
     size: int = 0
     source_size: int | None = None
     checks: dict[str, Any] = field(default_factory=dict)
+    # Whether no outputs were compared. Never for an artifact that only gathers others.
+    is_not_run: bool = False
     summary: str = ""
     seconds: float = 0.0
     # Those about the run. The artifact's own are among its `checks`.
@@ -50,8 +52,9 @@ class CheckFailedError(CheckError):
 
     PREFIX = "check failed: "
 
-    def __init__(self, failure: str) -> None:
+    def __init__(self, failure: str, findings: Sequence[Finding] = ()) -> None:
         super().__init__(self.PREFIX + failure)
+        self.findings = findings
 
 
 class InputChangedError(WeightsmithError):
@@ -66,20 +69,6 @@ class InputChangedError(WeightsmithError):
         self.names = names
         # Whether a task that makes one of the job's inputs has only now been run.
         self.was_remade = was_remade
-
-
-def gate_phrases(
-    checks: Mapping[str, Any], share: Callable[[float], str], score: Callable[[float], str]
-) -> list[str]:
-    """What top-1, accuracy and the metric measured. `share` and `score` give the numbers as text."""
-    phrases = []
-    if top1 := checks.get("top1"):
-        phrases.append(f"top-1 {share(top1['agreement'])}")
-    if accuracy := checks.get("accuracy"):
-        phrases.append(f"accuracy {share(accuracy['source'])} → {share(accuracy['artifact'])}")
-    if metric := checks.get("metric"):
-        phrases.append(f"metric {score(metric['source'])} → {score(metric['artifact'])}")
-    return phrases
 
 
 def failure_message(error: BaseException) -> str:

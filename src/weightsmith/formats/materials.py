@@ -36,6 +36,7 @@ class Parent:
     details: dict[str, Any]
     # Those that it doesn't accept.
     warnings: Sequence[Finding] = ()
+    accepted_failures: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Member:
     # Each file's BLAKE3 digest.
     files: dict[Path, str]
     warnings: list[Finding]
+    accepted_failures: Sequence[Finding] = ()
 
 
 def _no_kind() -> NoReturn:

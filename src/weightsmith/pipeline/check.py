@@ -13,7 +13,7 @@ from weightsmith.findings import Finding, as_check_results, first_of_each_code, 
 from weightsmith.formats.base import Details
 from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.pipeline.artifact import Artifact, ArtifactGraph
-from weightsmith.pipeline.source_findings import source_findings
+from weightsmith.pipeline.source_findings import inherited_failures, source_findings
 from weightsmith.pipeline.write import Written
 from weightsmith.schema.signature import in_running_order
 from weightsmith.text import format_size
@@ -70,6 +70,8 @@ def check_artifact(artifact: Artifact, written: Written, split: Split | None = N
     failure = failures[0] if failures else refusal(findings, accept)
     if failure is not None:
         return CheckResult(failure, {}, measurements, findings, accept)
+    # These were accepted where they were found.
+    findings += tuple(inherited_failures(artifact, findings))
     return CheckResult(None, figures | _merged_figures(artifact, comparisons), measurements, findings, accept)
 
 

@@ -1,19 +1,27 @@
-"""Which findings about a checkpoint concern an artifact. checkpoints/search/pitfalls.py finds most."""
+"""Which findings about its checkpoint, its parent and its members concern an artifact.
+
+checkpoints/search/pitfalls.py finds most of those about a checkpoint.
+"""
+
+from collections.abc import Iterable
 
 from weightsmith.checkpoints.search.pitfalls import state_dict_findings
-from weightsmith.findings import Finding
-from weightsmith.formats.materials import Parent
+from weightsmith.findings import Finding, Severity
 from weightsmith.pipeline.artifact import Artifact
 
-# These are about the weights themselves, so they hold for everything that is made from those.
+# These are about the weights or their model, so they hold for everything that is made from those.
 _ABOUT_THE_WEIGHTS = {
     "averaged-model",
     "ema-not-used",
     "empty-tensors",
+    "hyperparameters",
     "masks-not-applied",
+    "new-weights",
     "nothing-to-fold",
+    "random-values",
     "raw-and-ema",
     "stray-tensors",
+    "unfolded-scales",
     "untied-head",
     "unused-rename",
 }
@@ -25,28 +33,45 @@ def source_findings(artifact: Artifact) -> list[Finding]:
     """The findings about the source for one artifact."""
     job, materials = artifact.job, artifact.materials
     if materials.parent:
-        return _inherited(materials.parent, artifact)
+        return _inherited(materials.parent.warnings, Severity.WARNING, artifact)
     if not artifact.format.uses().weights or job.spec.source == "model":
         return []
     findings = materials.source().findings(materials.selected())
     return [finding for finding in findings if _applies(finding, artifact)] + _loader_findings(artifact)
 
 
-def _inherited(parent: Parent, artifact: Artifact) -> list[Finding]:
-    """The parent's warnings about the weights, since an artifact may well be released without its parent.
+def inherited_failures(artifact: Artifact, own: Iterable[Finding] = ()) -> list[Finding]:
+    """The failures that its members have accepted, and those of its parent that still hold for it.
 
-    Those that the parent accepts are left out, and so are those about tensors that this artifact drops.
+    The parent's are left out where the artifact's `own` findings have the same failure.
     """
-    warnings = {warning.code: warning for warning in parent.warnings if warning.code in _ABOUT_THE_WEIGHTS}
+    materials = artifact.materials
+    failures = []
+    if materials.parent:
+        found_again = {finding.code for finding in own if finding.severity is Severity.FAILURE}
+        accepted = [each for each in materials.parent.accepted_failures if each.code not in found_again]
+        failures += _inherited(accepted, Severity.FAILURE, artifact)
+    for name, member in materials.members.items():
+        for failure in member.accepted_failures:
+            failures.append(Finding(failure.code, f"of '{name}': {failure.message}", Severity.FAILURE))
+    return failures
+
+
+def _inherited(findings: Iterable[Finding], severity: Severity, artifact: Artifact) -> list[Finding]:
+    """Those of the parent's findings that are about the weights, unless this artifact drops the tensors.
+
+    An artifact may well be released without its parent. `severity` is what they count as in the parent.
+    """
+    messages = {finding.code: finding.message for finding in findings if finding.code in _ABOUT_THE_WEIGHTS}
     materials = artifact.materials
     selects_weights = artifact.format.uses().weights and (materials.options.keep or materials.options.drop)
-    if warnings and selects_weights:
-        remaining = {finding.code: finding for finding in state_dict_findings(materials.selected())}
+    if messages and selects_weights:
+        remaining = {finding.code: finding.message for finding in state_dict_findings(materials.selected())}
         for finding in state_dict_findings(materials.origin()):
-            was_inherited = warnings.pop(finding.code, None)
+            was_inherited = messages.pop(finding.code, None)
             if was_inherited and finding.code in remaining:
-                warnings[finding.code] = remaining[finding.code]
-    return list(warnings.values())
+                messages[finding.code] = remaining[finding.code]
+    return [Finding(code, message, severity) for code, message in messages.items()]
 
 
 def _applies(finding: Finding, artifact: Artifact) -> bool:

@@ -1,4 +1,4 @@
-"""Models and their artifacts as the report and the model card show them, and how figures are written."""
+"""Models and their artifacts as the report and the model card show them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from weightsmith.bench.timings import Timing
-from weightsmith.findings import Finding, notes_in, warnings_in
+from weightsmith.engine.phrases import GATES, run_phrases, sizes_by_graph
+from weightsmith.findings import Finding, accepted_failures_in, accepted_warnings_in, notes_in, warnings_in
 from weightsmith.formats.registry import viewer_of
-from weightsmith.text import counted, format_size
+from weightsmith.schema.dims import describe_limits
+from weightsmith.text import figure, format_size, percent
 
 # Keys of a check's result that are shown after their number, as in "3 tensors".
 _COUNTS = ("tensors", "files", "recomputed", "compared", "run")
+# Keys that are shown along with the number of samples.
+_RUN_KEYS = ("synthetic", "steps", "computed_in")
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,38 @@ class ShownArtifact:
         return finite(self.at(*keys))
 
     def checks(self) -> Iterator[tuple[str, str]]:
-        """Each check that it passed, with what was measured."""
-        for name, result in (self.at("checks") or {}).items():
-            if name != "graphs":
+        """Each check that it passed, with what was measured, and the codes of accepted warnings."""
+        for name, result in self._checks.items():
+            if name == "accepted":
+                if codes := accepted_warnings_in(self._checks):
+                    yield name, ", ".join(codes)
+            elif name not in ("graphs", "not_run"):
                 yield name.replace("_", " "), _describe_check(name, result)
+
+    def sizes(self) -> Iterator[tuple[str, str]]:
+        """Each dynamic axis, with the range that the recipe declares and the sizes that were tried."""
+        # A file that was not run has its ranges only among its details.
+        details = self.graphs or {"": self.at("details") or {}}
+        tried = sizes_by_graph(self._checks)
+        if not any(tried.values()):
+            tried = {graph: each.get("size_ranges", {}) for graph, each in details.items()}
+        for graph, axes in tried.items():
+            for dim, sizes in axes.items():
+                name = f"{graph}.{dim}" if len(tried) > 1 else dim
+                yield name, _describe_sizes(sizes)
+
+    @property
+    def is_not_run(self) -> bool:
+        """Whether the recipe has `check.run: false` for it."""
+        return "not_run" in self._checks
+
+    @property
+    def accepted_failures(self) -> list[Finding]:
+        return accepted_failures_in(self._checks)
+
+    @property
+    def _checks(self) -> Mapping[str, Any]:
+        return self.at("checks") or {}
 
     @property
     def warnings(self) -> list[Finding]:
@@ -131,6 +163,15 @@ class ShownModel:
                 names.setdefault(note, []).append(artifact.name)
         return names
 
+    @property
+    def sizes(self) -> dict[tuple[str, str], list[str]]:
+        """Each of the artifacts' `sizes` once, with the names of those that have it."""
+        names: dict[tuple[str, str], list[str]] = {}
+        for artifact in self.artifacts:
+            for axis in artifact.sizes():
+                names.setdefault(axis, []).append(artifact.name)
+        return names
+
 
 def graph_details(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
     """Each graph's details by its name. It is empty unless the artifact is a folder of graphs."""
@@ -149,45 +190,30 @@ def finite(value: Any) -> float | None:
     return number
 
 
-def figure(value: Any, digits: int = 2) -> str:
-    """A number to `digits` significant figures: `0.0092`, `2.7e-4`, `1,024`. Text stays as it is."""
-    if type(value) is int:
-        return f"{value:,}"
-    if not isinstance(value, float):
-        return str(value)
-    if 0 < abs(value) < 1e-3:
-        mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
-        return f"{float(mantissa):g}e{int(exponent)}"
-    if abs(value) >= 10**digits:
-        return f"{value:,.0f}"
-    return f"{value:.{digits}g}"
-
-
-def percent(share: float) -> str:
-    """A share as a percentage. Nothing is rounded to 0% or 100%."""
-    if 0 < share < 0.001:
-        return "<0.1%"
-    rounded = round(100 * share, 1)
-    if share < 1:
-        rounded = min(rounded, 99.9)
-    return f"{rounded:,g}%"
-
-
 def _describe_check(name: str, result: Any) -> str:
     """What one check measured, in a few words."""
     if not isinstance(result, Mapping):
         return figure(result)
-    if name == "metric" and {"source", "artifact"} <= result.keys():
-        return f"{figure(result['source'], 4)} → {figure(result['artifact'], 4)}"
-    if name == "accuracy" and {"source", "artifact"} <= result.keys():
-        return f"{percent(result['source'])} → {percent(result['artifact'])}"
-    if name == "accepted":
-        return ", ".join(result.get("warnings", ()))
-    if name == "top1" and {"agreement", "least"} <= result.keys():
-        return f"{percent(result['agreement'])} ≥ {percent(result['least'])}"
+    gate = GATES.get(name)
+    if gate and set(gate.keys) <= result.keys():
+        if "least" in result:
+            return f"{gate.measured(result)} ≥ {gate.as_text(result['least'])}"
+        return gate.measured(result)
     if name == "max_size" and {"size", "limit"} <= result.keys():
         return f"{format_size(result['size'])} ≤ {format_size(result['limit'])}"
     return _describe_keys(result)
+
+
+def _describe_sizes(sizes: Mapping[str, Any]) -> str:
+    """Such as `declared up to 3000, tried from 1 to 3000`."""
+    limits = describe_limits(sizes)
+    declared = f"declared {limits}" if limits else "no range declared"
+    if "tried" not in sizes:
+        return f"{declared}, not tried"
+    lowest, highest = sizes["tried"]
+    if lowest == highest:
+        return f"{declared}, tried only at {lowest}"
+    return f"{declared}, tried from {lowest} to {highest}"
 
 
 def _describe_keys(result: Mapping[str, Any]) -> str:
@@ -197,8 +223,9 @@ def _describe_keys(result: Mapping[str, Any]) -> str:
         if key == "error" and result.get("tolerance") is not None:
             parts.append(f"error {figure(value)} ≤ {figure(result['tolerance'], 3)}")
         elif key == "samples" and "real" in result:
-            noun = "real sample" if result["real"] else "noise sample"
-            parts.append(counted(value, noun))
+            parts += run_phrases(result)
+        elif key in _RUN_KEYS and "real" in result:
+            continue
         elif type(value) is int and key in _COUNTS:
             parts.append(f"{value:,} {key}")
         elif key not in ("tolerance", "real") and isinstance(value, str | int | float):

@@ -63,8 +63,13 @@ class SizeRange(Options, frozen=True):
 
     def __str__(self) -> str:
         """Such as `from 32 up to 1024 in multiples of 8`."""
-        words = {"min": "from", "max": "up to", "multiple_of": "in multiples of"}
-        return " ".join(f"{words[key]} {value}" for key, value in self.limits.items()) or "of any size"
+        return describe_limits(self.limits) or "of any size"
+
+
+def describe_limits(limits: Mapping[str, int]) -> str:
+    """`SizeRange.limits` in words. Other keys are ignored."""
+    words = {"min": "from", "max": "up to", "multiple_of": "in multiples of"}
+    return " ".join(f"{word} {limits[key]}" for key, word in words.items() if key in limits)
 
 
 # A size, sizes to check, a range, or an expression.

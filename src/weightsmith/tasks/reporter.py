@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING, Any
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
-from weightsmith.findings import Finding, notes_in, warnings_in
+from weightsmith.findings import Finding, accepted_failures_in, notes_in, warnings_in
 from weightsmith.tasks.progress import Terminal, board
 from weightsmith.text import counted, escape_controls, format_size
 
@@ -22,6 +22,7 @@ _STYLES = {
     "restored": "cyan",
     "checked": "cyan",
     "failed": "red",
+    "accepted": "red",
     "skipped": "yellow",
     "note": "blue",
 }
@@ -122,6 +123,8 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 
     def _show_result(self, outcome: str, task: str, report: ShownResult) -> None:
         self._line(outcome, task, self._figures(report))
+        for failure in accepted_failures_in(report.checks):
+            self._line("accepted", task, escape_controls(str(failure)))
         warnings = warnings_in(report.checks)
         board.new_warnings[task] = len(warnings)
         for warning in warnings:
@@ -149,13 +152,10 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         share = ""
         if report.source_size:
             share = f"{report.size / report.source_size:.0%} of source"
-        verdict = ["ok", *_check_figures(report.checks)]
-        if report.summary:
-            verdict.append(report.summary)
         parts = (
             f"{format_size(report.size):>7}  {share:>14}",
             f"{report.seconds:4.1f} s",
-            ", ".join(verdict),
+            escape_controls(", ".join(_verdict(report))),
             self._terminal.styled(f"({report.result.reason})", "dim"),
         )
         return "  ".join(parts)
@@ -181,17 +181,22 @@ def _is_ours(task: Any) -> bool:
     return "weightsmith" in (task.meta or {})
 
 
-def _check_figures(checks: dict[str, Any]) -> list[str]:
+def _verdict(report: ShownResult) -> list[str]:
+    """`ok` or the failures that were accepted, and then what was measured."""
     # A build with nothing to do imports this module, and doesn't need the engine.
-    from weightsmith.engine.results import gate_phrases
+    from weightsmith.engine import phrases
 
-    figures = []
+    checks = report.checks
+    verdict = phrases.failure_phrases(checks) or ["ok"]
+    if report.is_not_run:
+        verdict.append("not run")
     if outputs := checks.get("outputs"):
-        figures.append(f"error {outputs['error']:.2g}")
-        if "samples" in outputs:
-            noun = "real sample" if outputs["real"] else "noise sample"
-            figures.append(counted(outputs["samples"], noun))
+        verdict += [f"error {outputs['error']:.2g}", *phrases.run_phrases(outputs)]
     if logits := checks.get("logits"):
-        figures.append(f"KL {logits['kl_divergence']:.2g} in {logits['runtime']}")
-    figures += gate_phrases(checks, share="{:.1%}".format, score="{:.4g}".format)
-    return figures
+        verdict.append(f"KL {logits['kl_divergence']:.2g} in {logits['runtime']}")
+    verdict += phrases.gate_phrases(checks)
+    verdict += phrases.range_phrases(checks)
+    verdict += phrases.accepted_warning_phrases(checks)
+    if report.summary:
+        verdict.append(report.summary)
+    return verdict

@@ -33,6 +33,7 @@ class ParentFile(msgspec.Struct, frozen=True):
     path: str
     details: dict[str, Any]
     warnings: tuple[Finding, ...] = ()
+    accepted_failures: tuple[Finding, ...] = ()
 
 
 class JobRequest(msgspec.Struct, frozen=True):
@@ -95,7 +96,7 @@ def execute(
     before_checks()
     result = check_artifact(artifact, Written(staging, details))
     if result.failure is not None:
-        raise CheckFailedError(result.failure)
+        raise CheckFailedError(result.failure, result.findings)
     return JobOutput(
         details=details,
         checks=strict_json(result.results()),

@@ -30,8 +30,8 @@ class Loader:
     ) -> JobContext:
         """Where a job of this recipe finds its inputs."""
         parent = None
-        if request.parent:
-            parent = Parent(Path(request.parent.path), request.parent.details, request.parent.warnings)
+        if file := request.parent:
+            parent = Parent(Path(file.path), file.details, file.warnings, file.accepted_failures)
         return JobContext(
             root=Path(request.root),
             open_source=lambda: self._open_source(request),

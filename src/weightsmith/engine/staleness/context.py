@@ -12,7 +12,7 @@ from weightsmith.engine.records import Record, Records
 from weightsmith.engine.sources.downloads import Downloads, Network
 from weightsmith.engine.sources.opening import Sources
 from weightsmith.errors import WeightsmithError
-from weightsmith.findings import warnings_in
+from weightsmith.findings import accepted_failures_in, warnings_in
 from weightsmith.formats.materials import Member, Parent
 from weightsmith.schema.job import Job
 from weightsmith.storage.paths import portable_path
@@ -57,11 +57,19 @@ class BuildContext:
         for member in job.members:
             entry = records[member.name].entry
             files = {folder / file.path: file.blake3 for file in entry.files}
-            members[member.name] = Member(folder / member.file, files, warnings_in(entry.checks))
+            members[member.name] = Member(
+                folder / member.file, files, warnings_in(entry.checks), accepted_failures_in(entry.checks)
+            )
         if job.parent is None:
             return NeededArtifacts(members=members, stamps=stamps)
         record = records[job.parent.name]
-        parent = Parent(folder / job.parent.file, record.entry.details, warnings_in(record.entry.checks))
+        entry = record.entry
+        parent = Parent(
+            folder / job.parent.file,
+            entry.details,
+            warnings_in(entry.checks),
+            accepted_failures_in(entry.checks),
+        )
         return NeededArtifacts(parent, record, members, stamps)
 
     def _record_of(self, needed: Job) -> Record:

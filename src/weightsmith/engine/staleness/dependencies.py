@@ -19,7 +19,7 @@ from weightsmith.engine.sources.opening import missing_file
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.saved_arguments import as_json, with_saved_arguments
-from weightsmith.pipeline.source_findings import source_findings
+from weightsmith.pipeline.source_findings import inherited_failures, source_findings
 from weightsmith.schema.artifact import SIGNATURE_KEYS
 from weightsmith.schema.model import (
     MODEL_KEYS,
@@ -183,6 +183,8 @@ def _collect_check_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
         collector.facts["other:what is dropped"] = digest_json(dropped_by(artifact))
     if findings := source_findings(artifact):
         collector.facts["other:what is known about the source"] = digest_json(list(map(str, findings)))
+    if failures := inherited_failures(artifact):
+        collector.facts["other:an accepted failure"] = digest_json(list(map(str, failures)))
     return collector.facts
 
 

@@ -13,7 +13,7 @@ from weightsmith.engine.staleness.assessment import Assessment
 from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.errors import WeightsmithError
-from weightsmith.findings import Finding, refuse_warnings, warnings_in
+from weightsmith.findings import Finding, accepted_failures_in, refuse_warnings, warnings_in
 from weightsmith.storage.secrets import Secrets
 from weightsmith.threads import usable_cores
 
@@ -31,6 +31,8 @@ class Status:
     reasons: list[str]
     # Those of the published artifact if it is up to date, and those that came up while looking at it.
     warnings: list[Finding] = field(default_factory=list)
+    # Those of the published artifact, if it is up to date.
+    accepted_failures: list[Finding] = field(default_factory=list)
 
     @property
     def reason(self) -> str:
@@ -51,11 +53,13 @@ def statuses(project: Project, plans: Sequence[Plan], just_built: bool = False) 
         is_stale = action != "none"
 
         warnings = []
+        failures = []
         if not is_stale and (record := context.records.load(plan.job.recipe, plan.job.name)):
             warnings += warnings_in(record.entry.checks)
+            failures += accepted_failures_in(record.entry.checks)
         for warning in activity.warnings:
             warnings.append(Finding(warning.code, Secrets(plan.job).hide(warning.message)))
-        earlier[plan.task] = Status(plan.task, is_stale, action, reasons, warnings)
+        earlier[plan.task] = Status(plan.task, is_stale, action, reasons, warnings, failures)
         yield earlier[plan.task]
 
 

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from weightsmith.engine.phrases import failure_phrases
 from weightsmith.findings import Finding, warnings_in
 from weightsmith.release.manifest import (
     CARD,
@@ -81,11 +82,17 @@ def model_card(release: Release, models: Sequence[ShownModel]) -> str:
         f"Each was built by Weightsmith {release.weightsmith} and passed the checks listed beside it. "
         "An error is the relative L2 distance from the source model's results.",
     ]
+    if failed := [artifact for artifact in artifacts if artifact.accepted_failures]:
+        lines += [
+            "",
+            f"**Released with an accepted failure: {counted(len(failed), 'artifact')}.** See below.",
+        ]
     for model in models:
         lines += ["", f"## {_code_span(model.name)}", ""]
         lines += _source_lines(model)
         lines += _input_lines(model)
         lines += _table_lines(model)
+        lines += _size_lines(model)
         lines += _finding_lines(model)
     lines += [
         "",
@@ -183,6 +190,9 @@ def _table_lines(model: ShownModel) -> list[str]:
     lines = ["", "| File | Format | Size | Checks passed |", "|---|---|--:|---|"]
     for artifact in model.artifacts:
         checks = [_check_text(name, result) for name, result in artifact.checks()]
+        if artifact.is_not_run:
+            checks.append("not run")
+        checks = [*failure_phrases(artifact.at("checks") or {}), *checks]
         cells = (
             _code_span(f"{model.name}/{artifact.at('options', 'file')}").replace("|", "\\|"),
             _escape_markdown(", ".join([artifact.format, *artifact.steps])),
@@ -199,22 +209,39 @@ def _check_text(name: str, result: str) -> str:
     return f"{name}: {result}"
 
 
-def _finding_lines(model: ShownModel) -> list[str]:
-    """The warnings and then the notes, each under its own heading if there are any."""
+def _size_lines(model: ShownModel) -> list[str]:
     lines = []
-    if any(artifact.warnings for artifact in model.artifacts):
-        lines += ["", "What the checks could not vouch for:", ""]
+    for (dim, sizes), names in model.sizes.items():
+        lines.append(f"- {', '.join(map(_code_span, names))}, axis {_code_span(dim)}: {sizes}")
+    return _section("The sizes of dynamic axes:", lines)
+
+
+def _finding_lines(model: ShownModel) -> list[str]:
+    """The accepted failures, the warnings and the notes."""
+    failures = []
+    warnings = []
     for artifact in model.artifacts:
-        lines += [_finding_line([artifact.name], warning) for warning in artifact.warnings]
-    if model.notes:
-        lines += ["", "For information:", ""]
-        lines += [_finding_line(names, note) for note, names in model.notes.items()]
-    return lines
+        names = [artifact.name]
+        failures += [_finding_line(names, "accepted failure", each) for each in artifact.accepted_failures]
+        warnings += [_finding_line(names, "warning", each) for each in artifact.warnings]
+    notes = [_finding_line(names, "note", note) for note, names in model.notes.items()]
+    return [
+        *_section("What the checks found to be wrong, and the recipe accepts:", failures),
+        *_section("What the checks could not vouch for:", warnings),
+        *_section("For information:", notes),
+    ]
 
 
-def _finding_line(artifact_names: Sequence[str], finding: Finding) -> str:
+def _finding_line(artifact_names: Sequence[str], label: str, finding: Finding) -> str:
     names = ", ".join(map(_code_span, artifact_names))
-    return f"- {names}, {finding.severity} {_code_span(finding.code)}: {_escape_markdown(finding.message)}"
+    return f"- {names}, {label} {_code_span(finding.code)}: {_escape_markdown(finding.message)}"
+
+
+def _section(heading: str, lines: list[str]) -> list[str]:
+    """The lines under their heading, or nothing if there are none."""
+    if not lines:
+        return []
+    return ["", heading, "", *lines]
 
 
 def _code_span(text: str) -> str:

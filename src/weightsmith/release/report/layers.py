@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from weightsmith.release.overview import ShownArtifact, ShownModel, figure, finite, percent
-from weightsmith.text import counted
+from weightsmith.release.overview import ShownArtifact, ShownModel, finite
+from weightsmith.text import counted, figure, percent
 
 # About one to a pixel. Past this, a column stands for several tensors, and shows the highest.
 MAX_COLUMNS = 400

@@ -9,11 +9,11 @@ from pathlib import Path
 import jinja2
 
 import weightsmith
-from weightsmith.release.overview import ShownModel, figure, percent
+from weightsmith.release.overview import ShownModel
 from weightsmith.release.report.layers import LayerCharts
 from weightsmith.release.report.scatter import scatter_svg, scatters
 from weightsmith.storage.libraries import library_version
-from weightsmith.text import counted, format_size
+from weightsmith.text import counted, figure, format_size, percent
 
 _HERE = Path(__file__).parent
 # Shows that a file is our report, and so may be replaced or removed.

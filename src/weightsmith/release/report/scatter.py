@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 
 from markupsafe import Markup
 
-from weightsmith.release.overview import ShownModel, figure
-from weightsmith.text import counted, format_milliseconds, format_size
+from weightsmith.release.overview import ShownModel
+from weightsmith.text import counted, figure, format_milliseconds, format_size
 
 _WIDTH = 360
 _HEIGHT = 250
