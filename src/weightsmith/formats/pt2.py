@@ -91,7 +91,7 @@ class Pt2Format(RuntimeFormat[RuntimeOptions]):
         from weightsmith.formats.runtime.capture import exported
 
         graph, details = self.cast(graph)
-        signature = {SIGNATURE_FILE: write_signature(graph.inputs, graph.outputs)}
+        signature = {SIGNATURE_FILE: write_signature(graph.inputs, graph.outputs, graph.size_ranges)}
         # Given a path, torch would name the folder inside the archive after it.
         with path.open("wb") as file:
             torch.export.save(exported(graph), file, extra_files=signature)

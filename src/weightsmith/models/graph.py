@@ -7,7 +7,7 @@ import keyword
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from weightsmith.models.outputs import name_outputs
 from weightsmith.models.ports import Port, fits
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.torch_internals import map_leaves
+from weightsmith.schema.dims import SizeRange
 
 
 class FlatModule(torch.nn.Module):
@@ -57,6 +58,8 @@ class Graph:
     outputs: list[Port]
     # Inputs to trace with. Where the model allows, no dynamic axis has the size 0 or 1, which tools fix.
     example: tuple[torch.Tensor, ...]
+    # For the dynamic dimensions whose sizes the recipe limits. The file need not be right outside them.
+    size_ranges: Mapping[str, SizeRange] = field(default_factory=dict)
 
     def dynamic_axes(self) -> list[dict[int, str]]:
         """For each input, the names of its dynamic axes by their position."""

@@ -111,7 +111,8 @@ def _resolved_job(format_: Format[Any], recipe_spec: ModelSpec, signature: Signa
         if not format_.parent.holds_weights:
             # What is made from an export takes the inputs that it was exported with.
             base = parent.spec
-    spec = artifact_spec(base, format_.options, is_graph, f"artifacts.{job.name}")
+    is_base_exported = format_.parent is not None and not format_.parent.holds_weights
+    spec = artifact_spec(base, format_.options, is_graph, f"artifacts.{job.name}", is_base_exported)
     spec = with_samples(spec, signature)
 
     if is_folder(format_):

@@ -244,11 +244,11 @@ class _RecipeValidator:
         return {}
 
     def _artifact_spec(self, job: Job, options: ArtifactOptions, key: str) -> ModelSpec:
-        base = self._spec
+        is_graph = format_of(job).layout().is_graph
         if job.parent and not format_class(job.parent.format).holds_weights:
             # What is made from an export takes the inputs that it was exported with.
-            base = job.parent.spec
-        return artifact_spec(base, options, format_of(job).layout().is_graph, key)
+            return artifact_spec(job.parent.spec, options, is_graph, key, is_base_exported=True)
+        return artifact_spec(self._spec, options, is_graph, key)
 
     def _without_unused_dims(self) -> ModelSpec:
         """The spec with only the dims that inputs use. Any other is an error, except in a family."""

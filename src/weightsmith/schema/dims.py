@@ -61,9 +61,24 @@ class SizeRange(Options, frozen=True):
             size = min(size, self.max)
         return max(size // step, -(-least // step)) * step
 
+    def within(self, outer: "SizeRange") -> "SizeRange":
+        """This range, with the limits of `outer` where it sets none. Raises ValueError if it is wider."""
+        limits = outer.limits | self.limits
+        inner = SizeRange(self.size, **limits)
+        is_lower = (inner.min or 0) < (outer.min or 0)
+        is_higher = outer.max is not None and limits["max"] > outer.max
+        if is_lower or is_higher or inner.multiple_of % outer.multiple_of:
+            raise ValueError(f"it includes sizes that are not {outer}")
+        return inner
+
     def __str__(self) -> str:
         """Such as `from 32 up to 1024 in multiples of 8`."""
         return describe_limits(self.limits) or "of any size"
+
+
+def limits_by_dim(ranges: Mapping[str, SizeRange]) -> dict[str, dict[str, int]]:
+    """The ranges as JSON data, as files and manifests hold them."""
+    return {dim: ranges[dim].limits for dim in sorted(ranges)}
 
 
 def describe_limits(limits: Mapping[str, int]) -> str:

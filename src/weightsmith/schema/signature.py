@@ -12,15 +12,17 @@ from msgspec.structs import replace
 from weightsmith.errors import listing, nearest, suggestion
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.conform import SchemaError
-from weightsmith.schema.dims import DimSpec, SizeError, example_sizes, operands, with_operands
+from weightsmith.schema.dims import DimSpec, SizeError, example_sizes, operands, range_of, with_operands
 from weightsmith.schema.model import GraphSpec, ModelSpec, Outputs, only_sets_tolerances, with_tolerances
 
 
-def artifact_spec(base: ModelSpec, options: ArtifactOptions, per_graph: bool, key: str) -> ModelSpec:
+def artifact_spec(
+    base: ModelSpec, options: ArtifactOptions, per_graph: bool, key: str, is_base_exported: bool = False
+) -> ModelSpec:
     """The spec for one artifact, whose key in the recipe is `key`. It keeps only the dims that it uses.
 
     A format that writes a file for each graph (`per_graph`) gets either the named graphs or the recipe's own
-    call, never both.
+    call, never both. An artifact that is made from an export of `base` can only narrow its ranges of sizes.
     """
     if only_sets_tolerances(options.outputs) and (base.outputs or base.graphs or base.kind):
         # A kind's outputs are known only once its model is loaded. This is called again then.
@@ -32,6 +34,8 @@ def artifact_spec(base: ModelSpec, options: ArtifactOptions, per_graph: bool, ke
     check_expressions(options.dims, f"{key}.dims")
     is_only_graph = len(specs) == 1
     merged = {name: _merge_options(base, spec, options, is_only_graph) for name, spec in specs.items()}
+    if is_base_exported:
+        merged = {name: _within_ranges(merged[name], specs[name], f"{key}.dims") for name in merged}
     used_dims = {dim for spec in merged.values() for dim in spec.named_dims}
     refuse_unused_dims(options.dims, used_dims, f"{key}.dims")
 
@@ -150,6 +154,21 @@ def _merge_options(
     if options.outputs is not None:
         merged = replace(merged, outputs=options.outputs)
     return merged
+
+
+def _within_ranges(spec: ModelSpec, exported: ModelSpec, key: str) -> ModelSpec:
+    """The spec with the limits of the export that it starts from, where it has none that are narrower."""
+    dims = dict(spec.dims)
+    for dim, outer in exported.size_ranges.items():
+        advice = "The artifact in `from` was exported for those. Widen the range there."
+        size = dims[dim]
+        if isinstance(size, str):
+            raise SchemaError(f"{key}.{dim}", f"an expression can give sizes that are not {outer}. {advice}")
+        try:
+            dims[dim] = range_of(size).within(outer)
+        except ValueError:
+            raise SchemaError(f"{key}.{dim}", f"it has sizes that are not {outer}. {advice}") from None
+    return replace(spec, dims=dims)
 
 
 def _with_links_to(graphs: Mapping[str, ModelSpec], spec: ModelSpec) -> Outputs:

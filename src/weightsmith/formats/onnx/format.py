@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from weightsmith.formats.onnx.search import OnnxSpace
 from weightsmith.formats.onnx.validation import validate_options
 from weightsmith.formats.runtime.format import GraphFormat, Loaded
 from weightsmith.schema.artifact import CAST_KEYS
+from weightsmith.schema.dims import SizeRange, limits_by_dim
 from weightsmith.schema.model import data_files
 from weightsmith.toolchains.toolchain import Toolchain
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from weightsmith.formats.onnx.runtime import Runtime
     from weightsmith.models.inputs import Tensors
 
+# The key in a file's metadata_props for the ranges of sizes that the recipe declares.
+_RANGES_KEY = "weightsmith.size_ranges"
 # The words in the build's line for each key of the detail `float32_nodes`.
 _FLOAT32_REASONS = {"overflow": "would overflow", "cast_up": "the model casts up"}
 
@@ -64,6 +68,8 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
             )
         for artifact in self.lineage:
             metadata |= artifact.options.metadata
+        if ranges := self.size_ranges():
+            metadata[_RANGES_KEY] = json.dumps(limits_by_dim(ranges))
         return OnnxSettings(
             options=self.options,
             is_lossy=self.is_lossy(),
@@ -120,6 +126,13 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
             libraries.append("onnxslim")
         return tuple(libraries)
 
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        """A variant's bytes depend on no key of its inputs, but for the ranges that it narrows."""
+        ranges = {dim: sizes for dim, sizes in self.options.dims.items() if isinstance(sizes, SizeRange)}
+        if self.base is None or not ranges:
+            return {}
+        return {"its range of sizes": json.dumps(limits_by_dim(ranges))}
+
     def input_files(self) -> list[str]:
         calibration = [file for data in self.options.calibration.values() for file in data_files(data)]
         return [*self.options.initializers.values(), *calibration]
@@ -137,10 +150,12 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
 
         if self.base is None:
             with self.exporting(materials) as source, failing_briefly():
-                return write_export(source, self._settings(materials), materials, self._runtime, path)
+                details = write_export(source, self._settings(materials), materials, self._runtime, path)
+            return details | self.range_details()
         export = self.lineage[0]
         export_materials = materials.for_ancestor(export.job, export.options)
-        return write_variant(self._settings(materials), materials, export_materials, path)
+        details = write_variant(self._settings(materials), materials, export_materials, path)
+        return details | self.range_details()
 
     def summary(self, details: Details) -> str:
         phrases = [f"opset {details['opset']}"]

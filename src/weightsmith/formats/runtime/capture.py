@@ -4,6 +4,7 @@ A toolchain gets the captured graph as a file, because its Python doesn't have t
 """
 
 import ast
+import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ from weightsmith.formats.runtime.export_internals import (
     with_decomposition,
 )
 from weightsmith.models.graph import Graph
+from weightsmith.schema.dims import SizeRange
 
 
 def traced(graph: Graph) -> Any:
@@ -33,7 +35,7 @@ def traced(graph: Graph) -> Any:
 def exported(graph: Graph, bounds: Mapping[str, int] | None = None) -> ExportedProgram:
     """The graph as a torch.export program that holds no unused weights, paths or example data.
 
-    `bounds` gives dynamic dimensions their largest sizes.
+    It refuses sizes outside the graph's ranges. `bounds` gives other dynamic dimensions their largest sizes.
     """
     dynamic_shapes = _dynamic_shapes(graph, bounds or {})
     with _recurrent_layers_of_any_length():
@@ -43,6 +45,7 @@ def exported(graph: Graph, bounds: Mapping[str, int] | None = None) -> ExportedP
     _refuse_fixed_axes(graph, program)
     _remove_unused_weights(program)
     _allow_sizes_under_two(program)
+    _hold_to_ranges(graph, program)
     _remove_source_paths(program)
     # Without any example, the loaded module would no longer refuse the sizes that it wasn't exported for.
     zeros = tuple(tensor.new_zeros(()).expand(tensor.shape) for tensor in graph.example)
@@ -72,10 +75,63 @@ def _dynamic_shapes(graph: Graph, bounds: Mapping[str, int]) -> tuple[dict[int, 
     """The exporter's argument of that name."""
     shapes = []
     for axes in graph.dynamic_axes():
-        shapes.append({index: Dim.AUTO(max=bounds.get(name)) for index, name in axes.items()})
+        shapes.append(
+            {index: _dim(graph.size_ranges.get(name), bounds.get(name)) for index, name in axes.items()}
+        )
     if not any(shapes):
         return None
     return tuple(shapes)
+
+
+def _dim(sizes: SizeRange | None, bound: int | None) -> Any:
+    """What the exporter may assume of one dynamic axis."""
+    if sizes is None:
+        return Dim.AUTO(max=bound)
+    # The exporter assumes 2 or more anyway.
+    least = max(sizes.min or 0, 2)
+    most = bound if sizes.max is None else sizes.max
+    if most is not None:
+        # It would fix an axis that has only one such size. The guards hold the declared range.
+        most = max(most, least + 1)
+    return Dim.AUTO(min=least, max=most)
+
+
+def _hold_to_ranges(graph: Graph, program: ExportedProgram) -> None:
+    """Have the program take the smallest size of each range, and refuse the sizes outside."""
+    if not graph.size_ranges:
+        return
+    guards = guards_of(program)
+    guards[:] = [guard for guard in guards if not _rules_out_one_part(guard)]
+    guards.extend(_range_guards(graph))
+
+
+def _rules_out_one_part(guard: str) -> bool:
+    """Whether the guard has the form `a * b != a`, as it does where an axis is split into `b` parts."""
+    match ast.parse(guard, mode="eval").body:
+        case ast.Compare(left, [ast.NotEq()], [right]):
+            sides = (_factors(side, with_constants=True) for side in (left, right))
+            smaller, larger = sorted(sides, key=len)
+            return smaller < larger
+    return False
+
+
+def _range_guards(graph: Graph) -> Iterator[str]:
+    """Conditions that refuse the sizes outside the graph's ranges.
+
+    The program's own bounds don't do: it ignores a lower bound under 3, and the factor of a derived `Dim`.
+    """
+    parameters = inspect.signature(graph.module.forward).parameters
+    for parameter, axes in zip(parameters, graph.dynamic_axes(), strict=True):
+        for index, name in axes.items():
+            if (sizes := graph.size_ranges.get(name)) is None:
+                continue
+            size = f"L[{parameter!r}].size()[{index}]"
+            if sizes.min:
+                yield f"{size} >= {sizes.min}"
+            if sizes.max is not None:
+                yield f"{size} <= {sizes.max}"
+            if sizes.multiple_of > 1:
+                yield f"{size} % {sizes.multiple_of} == 0"
 
 
 def _refuse_fixed_axes(graph: Graph, program: ExportedProgram) -> None:
@@ -142,11 +198,11 @@ def _rules_out_one(guard: str) -> bool:
     return False
 
 
-def _factors(node: ast.expr) -> set[str]:
-    """The factors of a product, apart from constants."""
+def _factors(node: ast.expr, with_constants: bool = False) -> set[str]:
+    """The factors of a product."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-        return _factors(node.left) | _factors(node.right)
-    if isinstance(node, ast.Constant):
+        return _factors(node.left, with_constants) | _factors(node.right, with_constants)
+    if isinstance(node, ast.Constant) and not with_constants:
         return set()
     return {ast.dump(node)}
 

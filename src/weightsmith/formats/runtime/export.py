@@ -1,7 +1,7 @@
 """The steps around a runtime's `export`: preparing the graph, shortening errors, checking a pruned export."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from weightsmith.models.graph import Graph, flat_module, ports
 from weightsmith.models.ports import Port
 from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.targets import user_frames
+from weightsmith.schema.dims import SizeRange
 from weightsmith.toolchains.toolchain import ToolError
 
 # A lossy artifact's check is too loose to see a wrong export, so its export is held to this.
@@ -34,14 +35,19 @@ class Exportable:
     inputs: list[Port]
     outputs: list[Port]
     example: tuple[torch.Tensor, ...]
+    size_ranges: Mapping[str, SizeRange]
 
     def graph(self) -> Graph:
         """A new graph. It holds the torch module, which can't be freed as long as the graph is in use."""
-        return Graph(self.name, flat_module(self.model), self.inputs, self.outputs, self.example)
+        return Graph(
+            self.name, flat_module(self.model), self.inputs, self.outputs, self.example, self.size_ranges
+        )
 
 
 @contextmanager
-def exportable(materials: Materials, dynamic: Collection[str]) -> Iterator[Exportable]:
+def exportable(
+    materials: Materials, dynamic: Collection[str], size_ranges: Mapping[str, SizeRange]
+) -> Iterator[Exportable]:
     """The artifact's model for the length of the block, with ports for these dynamic dimensions."""
     source = materials.model()
     inputs, outputs = ports(source, dynamic)
@@ -49,7 +55,7 @@ def exportable(materials: Materials, dynamic: Collection[str]) -> Iterator[Expor
     # Copies, since the model may write to its inputs.
     example = tuple(tensor.clone() for tensor in case.inputs.values())
     with materials.artifact_model() as model:
-        yield Exportable(materials.graph, model, inputs, outputs, example)
+        yield Exportable(materials.graph, model, inputs, outputs, example, size_ranges)
 
 
 @contextmanager

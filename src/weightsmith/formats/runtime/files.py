@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from weightsmith.models.ports import Port
+from weightsmith.schema.dims import SizeRange, describe_limits, limits_by_dim
 
 SIGNATURE_FILE = "signature.json"
 
@@ -16,20 +17,27 @@ SIGNATURE_FILE = "signature.json"
 # The signature, for a runtime whose own file doesn't name the inputs and outputs.
 
 
-def write_signature(inputs: Sequence[Port], outputs: Sequence[Port]) -> str:
-    """A graph's inputs and outputs as the JSON text of `SIGNATURE_FILE`."""
+def write_signature(
+    inputs: Sequence[Port], outputs: Sequence[Port], size_ranges: Mapping[str, SizeRange] | None = None
+) -> str:
+    """A graph's inputs, outputs and ranges of sizes as the JSON text of `SIGNATURE_FILE`."""
     signature = {
         "version": 1,
         "inputs": [port.as_data() for port in inputs],
         "outputs": [port.as_data() for port in outputs],
     }
+    if size_ranges:
+        signature["size_ranges"] = limits_by_dim(size_ranges)
     return json.dumps(signature)
 
 
 def read_signature(text: bytes) -> dict[str, list[str]]:
-    """A line for each input and output, as `inspect` shows them."""
+    """A line for each input, output and range of sizes, as `inspect` shows them."""
     data = json.loads(text)
-    return {side: [str(Port(**port)) for port in data[side]] for side in ("inputs", "outputs")}
+    lines = {side: [str(Port(**port)) for port in data[side]] for side in ("inputs", "outputs")}
+    if ranges := data.get("size_ranges"):
+        lines["sizes"] = [f"{dim} {describe_limits(limits)}" for dim, limits in ranges.items()]
+    return lines
 
 
 # Models that are two files: a graph, and its weights in a .bin of the same name.

@@ -18,7 +18,7 @@ from weightsmith.errors import WeightsmithError, listing, suggestion
 from weightsmith.formats.base import Details, Format, Layout, OptionsT, Uses
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
-from weightsmith.schema.dims import with_operands
+from weightsmith.schema.dims import SizeRange, limits_by_dim, with_operands
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import ModelSpec
 from weightsmith.storage.libraries import library_version
@@ -102,6 +102,17 @@ class GraphFormat(Format[OptionsT]):
         """The named dimensions that the file takes at any size."""
         return dynamic_dims(self.dynamic_key(), self.job.spec)
 
+    def size_ranges(self) -> dict[str, SizeRange]:
+        """The dynamic dimensions whose sizes the recipe limits."""
+        dynamic = self.dynamic_dims()
+        return {dim: sizes for dim, sizes in self.job.spec.size_ranges.items() if dim in dynamic}
+
+    def range_details(self) -> Details:
+        """For `write`: the ranges as details for the manifest, if there are any."""
+        if ranges := self.size_ranges():
+            return {"size_ranges": limits_by_dim(ranges)}
+        return {}
+
     def validate(self) -> None:
         if self.options.dtype is None:
             self.refuse_keys(("keep_dtype", "on_overflow"), "nothing is cast without dtype")
@@ -121,7 +132,7 @@ class GraphFormat(Format[OptionsT]):
         require_toolchain(self)
         refuse_unsupported_draws(materials.model(), self.job.format, self.keeps_noise)
         materials.progress("exporting")
-        return exportable(materials, self.dynamic_dims())
+        return exportable(materials, self.dynamic_dims(), self.size_ranges())
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         return dataclasses.replace(
@@ -178,7 +189,7 @@ class RuntimeFormat(GraphFormat[OptionsT]):
                 details = self.export(graph, path, self.tools) or {}
         inputs = [port.as_data() for port in graph.inputs]
         outputs = [port.as_data() for port in graph.outputs]
-        return {"inputs": inputs, "outputs": outputs} | details
+        return {"inputs": inputs, "outputs": outputs} | self.range_details() | details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.runtime.export import check_pruned_export

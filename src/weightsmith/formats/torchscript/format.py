@@ -104,7 +104,11 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
             # Folding BatchNorm takes square roots, whose last bit depends on the CPU.
             module = torch.jit.freeze(module, optimize_numerics=False)
         with without_unused_weights(module):
-            save(module, path, {SIGNATURE_FILE: write_signature(graph.inputs, graph.outputs)})
+            save(
+                module,
+                path,
+                {SIGNATURE_FILE: write_signature(graph.inputs, graph.outputs, graph.size_ranges)},
+            )
         return details
 
     @contextmanager
