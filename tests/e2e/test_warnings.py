@@ -8,7 +8,7 @@ import torch
 from tests.checkpoint_files import save_checkpoint, state_dict
 from tests.project import REPOSITORY
 from tests.test_docs import follow
-from weightsmith.findings import SEVERITIES
+from weightsmith.findings import SEVERITIES, accepted_failures_in, warnings_in
 
 LINE = re.compile(r"^warning +rough:pruned +noise-samples: .*real samples", re.MULTILINE)
 
@@ -138,16 +138,17 @@ def test_an_artifact_does_not_inherit_a_warning_about_tensors_that_it_drops(proj
     state = {f"{prefix}.fc.weight": torch.ones(2, 2) for prefix in ("model", "ema_model")}
     torch.save(state | {"model.extra.bias": torch.ones(0)}, project / "both.pt")
     artifacts = {
-        "full": {"format": "torch"},
+        "full": {"format": "torch", "check": {"accept": ["empty-tensors"]}},
         "raw": {"format": "torch", "from": "full", "drop": ["ema_model.*"]},
         "filled": {"format": "torch", "from": "full", "drop": ["model.extra.*"]},
         "clean": {"format": "torch", "from": "full", "keep": ["model.fc.*"]},
     }
     project.recipe("net", {"source": {"path": "both.pt"}, "artifacts": artifacts})
     project.doit()
-    codes = {
-        name: [item["code"] for item in project.manifest(f"net:{name}")["warnings"]] for name in artifacts
-    }
+    codes = {}
+    for name in artifacts:
+        manifest = project.manifest(f"net:{name}")
+        codes[name] = [each.code for each in accepted_failures_in(manifest["checks"]) + warnings_in(manifest)]
     assert codes == {
         "full": ["empty-tensors", "raw-and-ema"],
         "raw": ["empty-tensors"],

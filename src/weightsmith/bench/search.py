@@ -268,6 +268,8 @@ def _figures_of_failure(measurements: Sequence[Measurements]) -> Details:
     figures: Details = {"outputs": {"error": figure(error), "samples": first.samples, "real": first.real}}
     if (agreement := first.agreement()) is not None:
         figures["top1"] = {"agreement": figure(agreement)}
+    if (similarity := first.similarity()) is not None:
+        figures["cosine"] = {"similarity": figure(similarity)}
     if accuracies := first.accuracies():
         source, artifact = accuracies
         figures["accuracy"] = {"source": figure(source), "artifact": figure(artifact)}

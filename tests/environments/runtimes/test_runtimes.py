@@ -161,6 +161,16 @@ def test_executorch_takes_sizes_up_to_the_largest_listed(tmp_path, capsys):
             run({"image": torch.ones(6, 3, 8, 8)})
 
 
+def test_executorch_takes_sizes_up_to_the_declared_max(tmp_path):
+    staged = stage(tmp_path, "executorch", backend="portable", dims={"batch": {"size": 2, "max": 7}})
+    assert staged.details["bounds"] == {"batch": 7}
+    assert staged.check()["outputs"]["sizes"]["batch"]["tried"][1] == 7
+    with staged.format.runner(staged.materials, staged.path, staged.details) as run:
+        assert run({"image": torch.ones(7, 3, 8, 8)})["logits"].shape == (7, 64)
+        with pytest.raises(WeightsmithError, match=r"at most \[7, 3, 8, 8\]"):
+            run({"image": torch.ones(8, 3, 8, 8)})
+
+
 def test_ncnn_refuses_a_name_that_it_cannot_keep(tmp_path):
     with pytest.raises(WeightsmithError, match="can't keep the name 'class scores'"):
         stage(tmp_path, "ncnn", outputs=["class scores"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOpt
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.base import doc
+from weightsmith.schema.dims import SizeError, derive
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -125,11 +126,13 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         return replace(super().check_plan(materials, path, details), largest_sizes=details["bounds"])
 
     def summary(self, details: Details) -> str:
-        bounds = (f"{dim} up to {size}" for dim, size in details["bounds"].items())
+        # The line has the declared ranges already.
+        declared = [dim for dim, limits in details.get("size_ranges", {}).items() if "max" in limits]
+        bounds = (f"{dim} up to {size}" for dim, size in details["bounds"].items() if dim not in declared)
         return ", ".join(filter(None, [self.options.backend, super().summary(details), *bounds]))
 
     def _largest_sizes(self, materials: Materials) -> dict[str, int]:
-        """Memory is planned ahead, so a dynamic axis needs a bound: the largest size that is checked."""
+        """Memory is planned ahead, so an axis needs a bound: its `max`, or the largest checked size."""
         from weightsmith.checks.cases import Cases
         from weightsmith.checks.samples import Sampling
 
@@ -140,8 +143,19 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         checked = [case.dims for case in islice(inputs.sample_inputs(Sampling(1, steps=1)), 1)]
         # Each step adds to a state that grows.
         checked += [case.dims for case in Cases(inputs.model, dynamic, inputs.usual).outlines]
+        largest = {dim: max(sizes[dim] for sizes in checked) for dim in dynamic}
+        if declared := {dim: each.max for dim, each in self.size_ranges().items() if each.max is not None}:
+            # An axis such as `past + new` has to hold the largest sizes of its operands together.
+            dims = self.job.spec.dims
+            operands = {
+                dim: size for dim, size in (checked[-1] | largest).items() if not isinstance(dims[dim], str)
+            }
+            with suppress(SizeError):
+                derived = derive(dims, operands | declared)
+                largest = {dim: max(size, derived[dim]) for dim, size in largest.items()}
+            largest |= declared
         # torch.export assumes sizes of 2 or more.
-        return {dim: max(2, *(sizes[dim] for sizes in checked)) for dim in dynamic}
+        return {dim: max(2, size) for dim, size in largest.items()}
 
 
 def _describe_ports(method: FlatTable, field: int, names_method: FlatTable | None) -> list[str]:

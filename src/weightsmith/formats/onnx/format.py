@@ -18,7 +18,7 @@ from weightsmith.formats.onnx.search import OnnxSpace
 from weightsmith.formats.onnx.validation import validate_options
 from weightsmith.formats.runtime.format import GraphFormat, Loaded
 from weightsmith.schema.artifact import CAST_KEYS
-from weightsmith.schema.dims import SizeRange, limits_by_dim
+from weightsmith.schema.dims import limits_by_dim
 from weightsmith.schema.model import data_files
 from weightsmith.toolchains.toolchain import Toolchain
 
@@ -125,13 +125,6 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
         if self.options.simplify:
             libraries.append("onnxslim")
         return tuple(libraries)
-
-    def fingerprint(self, materials: Materials) -> dict[str, str]:
-        """A variant's bytes depend on no key of its inputs, but for the ranges that it narrows."""
-        ranges = {dim: sizes for dim, sizes in self.options.dims.items() if isinstance(sizes, SizeRange)}
-        if self.base is None or not ranges:
-            return {}
-        return {"its range of sizes": json.dumps(limits_by_dim(ranges))}
 
     def input_files(self) -> list[str]:
         calibration = [file for data in self.options.calibration.values() for file in data_files(data)]

@@ -6,6 +6,7 @@ They handle the key `dynamic`, and the toolchain: the Python in which a format's
 from __future__ import annotations
 
 import dataclasses
+import json
 import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -122,6 +123,13 @@ class GraphFormat(Format[OptionsT]):
 
     def uses(self) -> Uses:
         return Uses(model=True, inputs=True)
+
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        """A file that is converted from another's may use no inputs, and still narrow their ranges."""
+        ranges = {dim: sizes for dim, sizes in self.options.dims.items() if isinstance(sizes, SizeRange)}
+        if self.uses().inputs or not ranges:
+            return {}
+        return {"its range of sizes": json.dumps(limits_by_dim(ranges))}
 
     def exporting(self, materials: Materials) -> AbstractContextManager[Exportable]:
         """For `write`: the model with the artifact's weights, once it is known that it can be exported."""
