@@ -7,7 +7,11 @@ from torch.distributions import Distribution, Normal
 
 from tests.formats.onnx import models
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.onnx.exporter_internals import unvalidated_distributions, withholding_weights
+from weightsmith.formats.onnx.exporter_internals import (
+    torchscript_shift,
+    unvalidated_distributions,
+    withholding_weights,
+)
 
 PASSES = [
     "_jit_pass_onnx_graph_shape_type_inference",
@@ -21,6 +25,12 @@ def test_a_missing_pass_fails_the_export_by_its_name(tmp_path, monkeypatch, name
     monkeypatch.delattr(torch._C, name)
     with pytest.raises(WeightsmithError, match=f"has no torch._C.{name}\\."):
         models.stage(tmp_path, models.partly_scripted, models.VECTOR, {})
+
+
+def test_a_missing_translation_fails_by_its_name(monkeypatch):
+    monkeypatch.delattr("torch.onnx._internal.torchscript_exporter.symbolic_opset11.__rshift_")
+    with pytest.raises(WeightsmithError, match=r"has no torch\.onnx.*__rshift_"):
+        torchscript_shift(None, None, None)
 
 
 def test_the_exporter_neither_infers_from_large_weights_nor_writes_them(tmp_path, monkeypatch):

@@ -56,6 +56,12 @@ def inline_calls(traced: torch.jit.ScriptModule) -> None:
     private_name("torch._C:_jit_pass_inline")(traced.graph)
 
 
+def torchscript_shift(builder: Any, value: Any, bits: Any) -> Any:
+    """The TorchScript exporter's own translation of `>>`. Unlike its others, it has no public name."""
+    translate = private_name("torch.onnx._internal.torchscript_exporter.symbolic_opset11:__rshift_")
+    return translate(builder, value, bits)
+
+
 @contextmanager
 def unvalidated_distributions() -> Iterator[None]:
     """In the block, `torch.distributions` doesn't validate arguments. The setting has no public getter."""

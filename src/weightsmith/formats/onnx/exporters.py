@@ -19,6 +19,11 @@ from weightsmith.formats.onnx.exporter_internals import inline_calls, withholdin
 from weightsmith.formats.onnx.graph import name_of
 from weightsmith.formats.onnx.signature import GraphSignature, name_ports
 from weightsmith.formats.onnx.tied_weights import share_transposed
+from weightsmith.formats.onnx.translations import (
+    dynamo_translations,
+    pad_dilated_convolutions,
+    torchscript_translations,
+)
 from weightsmith.models.graph import Graph
 from weightsmith.models.ports import Port
 
@@ -95,7 +100,11 @@ def _export_with_torchscript(request: ExportRequest, scratch: Path) -> ExportedM
 
     path = scratch / "model.onnx"
     tracer_warning = torch.jit.TracerWarning  # type: ignore[attr-defined]
-    with warnings.catch_warnings(record=True) as caught, withholding_weights() as withheld:
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        withholding_weights() as withheld,
+        torchscript_translations(request.opset),
+    ):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=tracer_warning, module=r"(?!torch\.)")
         torch.onnx.export(
@@ -115,6 +124,7 @@ def _export_with_torchscript(request: ExportRequest, scratch: Path) -> ExportedM
             weight = withheld[name_of(value)]
             value.const_value = TorchTensor(weight, value.name)
             value.shape = ir.Shape(weight.shape)
+    pad_dilated_convolutions(model.graph)
     _restore_unused_inputs(model.graph, input_names, request.signature.inputs)
     return ExportedModel(model, may_freeze=any(warning.category is tracer_warning for warning in caught))
 
@@ -151,6 +161,7 @@ def _export_with_dynamo(request: ExportRequest, scratch: Path) -> ExportedModel:
         dynamo=True,
         opset_version=request.opset,
         dynamic_shapes=dynamic_shapes,
+        custom_translation_table=dynamo_translations(),
         optimize=request.fold_constants,
         artifacts_dir=scratch,
         verbose=False,
