@@ -146,6 +146,12 @@ class _Comparer:
                 return _with_finding(comparison, Finding("half-overflow", f"{message} {remedy}"))
             if plan.half_dtype == "float16" and isinstance(run, ModelRunner):
                 return _with_finding(comparison, self._doubt_in_float16(run))
+        if plan.open_unrounded:
+            with plan.open_unrounded() as run:
+                unrounded = self._attempt(run, is_final=False)
+            if unrounded.failure is not None:
+                return unrounded
+            return dataclasses.replace(comparison, findings=(*comparison.findings, *unrounded.findings))
         return comparison
 
     def _doubt_in_float16(self, model: ModelRunner) -> Finding | None:

@@ -14,7 +14,7 @@ from weightsmith.schema.artifact import Check
 if TYPE_CHECKING:
     from weightsmith.checks.measures import Measurements
     from weightsmith.models.inputs import Tensors
-    from weightsmith.models.runner import ModelRunner
+    from weightsmith.models.runner import ModelRunner, Runner
 
 
 class Split(IntEnum):
@@ -67,6 +67,8 @@ class CheckPlan:
     open_in_half: Callable[[], AbstractContextManager[ModelRunner]] | None = None
     # Whether `keep` or `drop` is set, which may be why its outputs differ.
     drops_tensors: bool = False
+    # If the format's runner rounds as a float16 device does: this opens the file as a CPU runs it.
+    open_unrounded: Callable[[], AbstractContextManager[Runner]] | None = None
     # Given inputs on which it fails, a sentence on where it departs from the model.
     explain_mismatch: Callable[[Tensors], str] | None = None
     # For a runtime that doesn't take the model's inputs: the whole comparison, in place of the usual one.

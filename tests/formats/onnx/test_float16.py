@@ -59,7 +59,36 @@ def resizes(h: torch.Tensor) -> torch.Tensor:
     return h
 
 
+def normalises_tiny(h):
+    h = h * 1e-4
+    return h / torch.sqrt((h * h).mean(-1, keepdim=True) + 1e-12)
+
+
+def adds_up(h):
+    """Nothing is out of range, but each sum loses most of `h`."""
+    return (h + 3000 + h) - 3000
+
+
+@torch.jit.script_if_tracing
+def adds_up_in_a_loop(h: torch.Tensor) -> torch.Tensor:
+    total = h * 0 + 3000
+    for _ in range(h.size(0)):
+        if bool(h.max() > -1e3):
+            total = total + h
+    return total - 3000
+
+
+def draws(h):
+    return h + torch.randn_like(h)
+
+
 MIDDLES = {
+    "normalises_tiny": normalises_tiny,
+    "scales_down": lambda h: (h * 2000 * 1e-7) * 2000,
+    "adds_up": adds_up,
+    "adds_up_in_a_loop": adds_up_in_a_loop,
+    "draws": draws,
+    "draws_and_adds_up": lambda h: adds_up(draws(h)),
     "plain": lambda h: h.relu(),
     "squares": rms,
     "casts_up": lambda h: rms(h.float()).to(h.dtype),
@@ -130,9 +159,111 @@ def test_what_would_overflow_stays_in_float32(tmp_path, middle):
 @pytest.mark.parametrize("middle", ["squares", "in_a_branch", "in_a_loop"])
 def test_a_file_that_overflows_is_refused(tmp_path, monkeypatch, middle):
     monkeypatch.setattr("weightsmith.formats.onnx.float16.keep_float32._overflowing_nodes", lambda *_: set())
+    monkeypatch.setattr("weightsmith.formats.onnx.float16.keep_float32._underflowing_nodes", lambda *_: set())
     artifact = staged(tmp_path, middle, half=HALF)
     assert true_error(artifact) > 0.05
     with pytest.raises(CheckError, match=r"overflows where it really runs in float16.* reaches \d"):
+        artifact.check()
+
+
+@pytest.mark.parametrize("middle", ["normalises_tiny", "scales_down"])
+def test_what_would_underflow_stays_in_float32(tmp_path, middle):
+    artifact = staged(tmp_path, middle, 0.0, half=HALF)
+    artifact.check()
+    assert true_error(artifact) < 5e-3
+    assert "float32 for what would underflow (" in artifact.format.summary(artifact.details)
+
+
+def test_a_file_that_underflows_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightsmith.formats.onnx.float16.keep_float32._underflowing_nodes", lambda *_: set())
+    artifact = staged(tmp_path, "normalises_tiny", 0.0, half=HALF)
+    assert true_error(artifact) > 0.05
+    with pytest.raises(CheckError, match=r"underflows where it really runs in float16.*'/1/Mul"):
+        artifact.check()
+
+
+GUARDED = {
+    "rsqrt": lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-12),
+    "normalize": lambda x: functional.normalize(x),
+    "log": lambda x: (x * x + x.flip(1) ** 2).clamp(min=1e-10).log(),
+}
+
+
+class Guarded(nn.Linear):
+    def __init__(self, name):
+        super().__init__(8, 4)
+        self.name = name
+
+    def forward(self, x):
+        return super().forward(GUARDED[self.name](x))
+
+
+class TinyWeights(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 1024, bias=False)
+        self.weight.data *= 1e-6
+
+    def forward(self, x):
+        return super().forward(x * 2000)
+
+
+def staged_model(root, model, dtype="float32"):
+    inputs = {"x": {"shape": ["batch", 8], "dtype": dtype}}
+    return Staged(root, {"source": "model", "model": model, "inputs": inputs, "artifacts": {"half": HALF}})
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_an_epsilon_holds_for_quiet_inputs_that_no_sample_shows(tmp_path, name):
+    artifact = staged_model(tmp_path, {"_target_": f"{__name__}.Guarded", "name": name})
+    artifact.check()
+    assert true_error(artifact, X * 0) < 5e-3 and true_error(artifact, X * 1e-4) < 5e-3
+    assert "Gemm" not in kept(artifact)["underflow"]
+
+
+def test_a_large_weight_of_tiny_values_stays_in_float32(tmp_path):
+    artifact = staged_model(tmp_path, {"_target_": f"{__name__}.TinyWeights"})
+    artifact.check()
+    assert true_error(artifact) < 5e-3
+
+
+@pytest.mark.parametrize("middle", ["adds_up", "adds_up_in_a_loop", "draws_and_adds_up"])
+def test_rounding_that_a_cpu_hides_is_refused(tmp_path, middle):
+    artifact = staged(tmp_path, middle, 0.0, half=HALF)
+    with pytest.raises(CheckError, match="relative L2 error"):
+        artifact.check()
+
+
+@pytest.mark.parametrize("middle", ["adds_up", "adds_up_in_a_loop"])
+def test_the_check_rounds_as_the_reference_evaluator_does(tmp_path, middle):
+    artifact = staged(tmp_path, middle, 0.0, half=HALF)
+    expected = ReferenceEvaluator(onnx.load(artifact.path)).run(None, {"x": X.numpy()})[0]
+    with artifact.format.runner(artifact.materials, artifact.path, artifact.details) as run:
+        found = run({"x": X})["output"]
+    assert true_error(artifact) > 0.05
+    np.testing.assert_allclose(found, expected, atol=5e-3)
+
+
+def test_a_model_that_draws_is_rounded_on_its_own_draws(tmp_path):
+    assert 1e-5 < staged(tmp_path, "draws", 0.0, half=HALF).check()["outputs"]["error"] < 5e-3
+
+
+class HalfPorts(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.float()).half(), x
+
+
+def test_inputs_and_outputs_in_float16_keep_their_type(tmp_path):
+    model = {"_target_": f"{__name__}.HalfPorts", "in_features": 8, "out_features": 4}
+    assert staged_model(tmp_path, model, dtype="float16").check()["outputs"]["error"] < 5e-3
+
+
+def test_the_file_is_also_compared_as_onnxruntime_runs_it(tmp_path, monkeypatch):
+    artifact = staged(tmp_path, "plain", 0.0, half=HALF)
+    wrong = onnx.load(artifact.path)
+    next(node for node in wrong.graph.node if node.op_type == "Relu").op_type = "Abs"
+    session = onnxruntime.InferenceSession(wrong.SerializeToString())
+    monkeypatch.setattr("weightsmith.formats.onnx.runtime.open_session", lambda *_: session)
+    with pytest.raises(CheckError, match="relative L2 error"):
         artifact.check()
 
 

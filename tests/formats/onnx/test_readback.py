@@ -2,9 +2,12 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from torch import nn
 
 from tests.formats.onnx.models import IMAGE, Classifier, scale_initializer, spoil, stage
+from tests.staging import Staged
 from weightsmith.errors import CheckError
 
 
@@ -72,6 +75,41 @@ def test_the_session_of_the_judged_export_does_not_vouch_for_another_file(tmp_pa
     staged = stage(tmp_path, Classifier, IMAGE)
     spoil(staged, scale_initializer("head.weight", 2))
     with pytest.raises(CheckError, match="relative L2 error"):
+        staged.check()
+
+
+class Subtracts(nn.Module):
+    def forward(self, x, unused, memory):
+        difference = x - memory
+        return difference, difference, memory
+
+
+def stage_named(root):
+    inputs = {name: {"shape": [1, 4]} for name in ("x", "unused", "memory")}
+    recipe = {"source": "model", "model": {"_target_": f"{__name__}.Subtracts"}, "inputs": inputs}
+    return Staged(root, recipe | {"outputs": ["a", "b", "kept"], "artifacts": {"it": {"format": "onnx"}}})
+
+
+def test_unused_repeated_and_passed_on_tensors_keep_their_names(tmp_path):
+    staged = stage_named(tmp_path)
+    staged.check()
+    feed = {name: np.full((1, 4), value, "f") for name, value in {"memory": 2, "unused": 0, "x": 7}.items()}
+    found = onnxruntime.InferenceSession(staged.path).run(["kept", "b", "a"], feed)
+    assert [array[0, 0] for array in found] == [2, 5, 5]
+
+
+@pytest.mark.parametrize("swaps", [{"x": "memory", "memory": "x"}, {"a": "kept", "kept": "a"}])
+def test_swapped_names_are_rejected(tmp_path, swaps):
+    def swap(model):
+        for port in (*model.graph.input, *model.graph.output):
+            port.name = swaps.get(port.name, port.name)
+        for node in model.graph.node:
+            for names in (node.input, node.output):
+                names[:] = [swaps.get(name, name) for name in names]
+
+    staged = stage_named(tmp_path)
+    spoil(staged, swap)
+    with pytest.raises(CheckError, match=r"its (in|out)puts are"):
         staged.check()
 
 

@@ -30,7 +30,11 @@ if TYPE_CHECKING:
 # The key in a file's metadata_props for the ranges of sizes that the recipe declares.
 _RANGES_KEY = "weightsmith.size_ranges"
 # The words in the build's line for each key of the detail `float32_nodes`.
-_FLOAT32_REASONS = {"overflow": "would overflow", "cast_up": "the model casts up"}
+_FLOAT32_REASONS = {
+    "overflow": "would overflow",
+    "underflow": "would underflow",
+    "cast_up": "the model casts up",
+}
 
 
 class OnnxFormat(GraphFormat[OnnxOptions]):
@@ -175,6 +179,12 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return self._runtime.open(path, self.materials.model())
 
+    def may_run_in_float16(self) -> bool:
+        return bool(self._chain.inherited("dtype") == "float16")
+
+    def load_rounded(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
+        return self._runtime.open_rounded(path, self.materials.model())
+
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.onnx.read_back import check_file
 
@@ -192,8 +202,11 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
         from weightsmith.checks.verdicts import Thresholds
         from weightsmith.formats.onnx.divergence import locate_divergence
         from weightsmith.formats.onnx.export import low_precision_hint
+        from weightsmith.formats.onnx.float16.ranges import locate_range_fault
 
         sentences = [low_precision_hint(materials.model())]
+        if self.may_run_in_float16():
+            sentences.append(locate_range_fault(path, inputs, self.job.spec.threads))
         # Quantizing and pruning change every layer's output, so finding the first that differs wouldn't help.
         if not self.is_lossy():
             tolerance = Thresholds(self.options.check, precisions=self.job.precisions).tolerance

@@ -45,10 +45,6 @@ def check_file(settings: OnnxSettings, materials: Materials, path: Path, details
     elif settings.dtype:
         _check_dtype(settings, model, materials.model(), details)
     _check_no_seeds(model)
-    if settings.dtype == "float16":
-        from weightsmith.formats.onnx.float16.ranges import check_no_overflow
-
-        check_no_overflow(path, materials.test_inputs(settings.dynamic), settings.options.check.samples or 0)
     return {"onnx": {"checker": "full", "opset": opset, "ir_version": model.ir_version}}
 
 

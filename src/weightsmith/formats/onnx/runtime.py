@@ -15,7 +15,10 @@ import torch
 from weightsmith.checks.random_ops import random_ops_of
 from weightsmith.errors import CheckError, RunError
 from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.graph import claim_names, name_of
 from weightsmith.formats.onnx.random_ops import add_draw_inputs, draw_streams
+from weightsmith.formats.onnx.rounding import round_like_float16
+from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
 from weightsmith.formats.runtime.format import Loaded
 from weightsmith.memory import avoid_fragmentation, trim_heap
 from weightsmith.models.analysis.rng import record_draws
@@ -63,7 +66,9 @@ class Runtime:
     def open(self, path: Path, model: ModelRunner, keep_session: bool = False) -> Iterator[Loaded]:
         """A function that runs the file. With `keep_session`, the next block for the same bytes reuses it."""
         if random_ops_of(model).is_drawn:
-            yield self._open_replaying_draws(path, model)
+            # The file must also run as it is, with its own random operators.
+            _run(open_session(path, self._threads), list(model.example().inputs.values()))
+            yield self._open_copy(path, model, is_rounded=False)
             return
         if self._session is None or self._session_digests != _digests(path):
             self.close()
@@ -76,21 +81,36 @@ class Runtime:
             if not keep_session:
                 self.close()
 
+    @contextmanager
+    def open_rounded(self, path: Path, model: ModelRunner) -> Iterator[Loaded]:
+        """A function that runs a float16 file as a GPU does, with each node's result rounded."""
+        self.close()
+        yield self._open_copy(path, model, is_rounded=True)
+
     def close(self) -> None:
         """Free the session, if one is kept."""
         self._session = None
         self._session_digests = None
         trim_heap()
 
-    def _open_replaying_draws(self, path: Path, model: ModelRunner) -> Loaded:
-        """A function that runs a copy of the file on the random numbers that the model draws."""
-        # The file must also run as it is, with its own random operators.
-        _run(open_session(path, self._threads), list(model.example().inputs.values()))
+    def _open_copy(self, path: Path, model: ModelRunner, is_rounded: bool) -> Loaded:
+        """A function that runs a copy of the file, on the random numbers that the model draws, if any."""
         edited = files.load_copy(path)
-        add_draw_inputs(edited.graph, files.infer_dtypes(path))
-        session = open_edited(edited, path.parent, self._threads, optimize=True)
+        dtypes = files.infer_dtypes(path)
+        output_names = [name_of(value) for value in edited.graph.outputs]
+        is_drawn = random_ops_of(model).is_drawn
+        if is_drawn:
+            add_draw_inputs(edited.graph, dtypes)
+        if is_rounded:
+            multiply_without_transposing(edited)
+            round_like_float16(edited.graph, dtypes)
+            # Messages name the outputs.
+            claim_names(edited.graph, dict(zip(edited.graph.outputs, output_names, strict=False)))
+        session = open_edited(edited, path.parent, self._threads, optimize=not is_rounded)
 
         def run(inputs: Tensors) -> list[torch.Tensor]:
+            if not is_drawn:
+                return _run(session, list(inputs.values()))
             *outputs, _numbers_read = _run(session, inputs_with_draws(model, inputs))
             return outputs
 

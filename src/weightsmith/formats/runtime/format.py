@@ -9,8 +9,9 @@ import dataclasses
 import json
 import shlex
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -68,6 +69,14 @@ class GraphFormat(Format[OptionsT]):
     @abstractmethod
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         """Open the file with the consumer's own runtime."""
+
+    def may_run_in_float16(self) -> bool:
+        """Whether its consumer rounds each result to float16, where `load` on a CPU may not."""
+        return False
+
+    def load_rounded(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
+        """As `load`, but each result is rounded. A format that `may_run_in_float16` gives this too."""
+        raise NotImplementedError
 
     def keeps_noise(self, operator: str) -> bool:
         """Whether the file keeps this random operator, and draws from torch's generator when checked.
@@ -143,21 +152,33 @@ class GraphFormat(Format[OptionsT]):
         return exportable(materials, self.dynamic_dims(), self.size_ranges())
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        open_unrounded = None
+        if self.may_run_in_float16():
+            open_unrounded = partial(self._running, self.load, materials, path, details)
         return dataclasses.replace(
             super().check_plan(materials, path, details),
             # An export that has seen no tensor or size become a Python value says so in its details.
             may_freeze=details.get("may_freeze", True),
             keeps_control_flow=self.keeps_control_flow(),
+            open_unrounded=open_unrounded,
         )
 
-    @contextmanager
-    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+    def runner(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Runner]:
+        load = self.load_rounded if self.may_run_in_float16() else self.load
+        return self._running(load, materials, path, details)
+
+    def _running(
+        self,
+        load: Callable[[Path, Toolchain], AbstractContextManager[Loaded]],
+        materials: Materials,
+        path: Path,
+        details: Details,
+    ) -> AbstractContextManager[Runner]:
         from weightsmith.formats.runtime.runner import running
 
         self.materials = materials
         self.details = details
-        with running(materials.model(), lambda: self.load(path, self.tools)) as run:
-            yield run
+        return running(materials.model(), lambda: load(path, self.tools))
 
     def timed(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Loaded]:
         self.materials = materials

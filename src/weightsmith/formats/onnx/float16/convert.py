@@ -18,6 +18,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.float16.keep_float32 import Float32Needs
 from weightsmith.formats.onnx.float16.ranges import FLOAT16_MAX, FLOAT16_OVERFLOW
+from weightsmith.formats.onnx.float16.underflow import is_tiny
 from weightsmith.formats.onnx.graph import (
     graph_of,
     inputs_of,
@@ -36,7 +37,7 @@ _FLOAT16 = ir.DataType.FLOAT16
 _FLOAT32 = ir.DataType.FLOAT
 # Code writes -1e9 or finfo.min where it means minus infinity, and any huge number serves as well.
 _AS_GOOD_AS_INFINITE = 1e9
-# A node in float32 reads tensors up to this size unrounded. Larger weights are still stored in float16.
+# A node in float32 reads tensors up to this size unrounded. Larger ones stay in float16, unless tiny.
 _LARGEST_UNROUNDED = 4096
 # A constant with more elements is not a size or a position.
 _LARGEST_SIZE_CONSTANT = 8
@@ -121,7 +122,7 @@ def _choose_float32_nodes(model: ir.Model, requested: set[ir.Node], needs: Float
         if node in kept or node.op_type in DEFAULT_OP_BLOCK_LIST or _moves_batch_before_product(node)
     }
     kept |= {node for node in graph.all_nodes() if _has_no_float16_form(node, model)}
-    kept |= needs.overflow | needs.cast_up
+    kept |= needs.overflow | needs.underflow | needs.cast_up
     upcast = {name_of(node): node for node in kept - blocked if not _handles_sequences(node)}
     return _Float32Nodes(blocked, upcast)
 
@@ -259,7 +260,9 @@ def _overflows(array: Array) -> bool:
 
 def _is_read_unrounded(tensor: ir.TensorProtocol) -> bool:
     """Whether nodes in float32 get a float32 copy of it. Not of a mask: it must be finite when cast down."""
-    return tensor.size <= _LARGEST_UNROUNDED and not (np.abs(tensor.numpy()) >= FLOAT16_OVERFLOW).any()
+    if tensor.size > _LARGEST_UNROUNDED:
+        return is_tiny(tensor)
+    return not (np.abs(tensor.numpy()) >= FLOAT16_OVERFLOW).any()
 
 
 class _Upcaster:
@@ -370,8 +373,13 @@ def _describe_needs(
         for node in graph.all_nodes()
         if node.name in float32_nodes.upcast and node.op_type not in _UNREPORTED
     ]
+    reasons = {
+        "overflow": needs.overflow - needs.cast_up,
+        "underflow": needs.underflow - needs.overflow - needs.cast_up,
+        "cast_up": needs.cast_up,
+    }
     by_reason = {}
-    for reason, nodes in (("overflow", needs.overflow - needs.cast_up), ("cast_up", needs.cast_up)):
+    for reason, nodes in reasons.items():
         names = [name_of(node) for node in reportable if node in nodes]
         if names:
             by_reason[reason] = names

@@ -1,4 +1,4 @@
-"""Finding the nodes that must stay in float32: those that would overflow, and those that the model casts up.
+"""Finding the nodes that must stay in float32: those out of float16's range, and those the model casts up.
 
 An export can't show the second kind. In float32, `x.float()` and `x.to(y.dtype)` both do nothing, and may be
 gone. So the model is run as if in float16, and what it computes in float32 is found in the graph by value.
@@ -20,13 +20,14 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.divergence import graph_values
 from weightsmith.formats.onnx.float16.ranges import FLOAT16_MAX, measure_peaks
+from weightsmith.formats.onnx.float16.underflow import nodes_with_tiny_constants, tiny_values
 from weightsmith.formats.onnx.graph import inputs_of, name_of, subgraphs_of
 from weightsmith.models.analysis.float16 import InHalf, Width
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import ModelRunner
 from weightsmith.tensors.tensor import Array
 
-# A value must fit in float16 this many times, since other inputs may give larger ones than those tried.
+# A value must fit in float16 this many times, since other inputs may give larger or smaller ones.
 _HEADROOM = 4
 # These square their input, and not every runtime does that in float32.
 _SQUARING_OPERATORS = {
@@ -46,6 +47,7 @@ class Float32Needs:
     """The nodes that must stay in float32, by the reason."""
 
     overflow: set[ir.Node] = field(default_factory=set)
+    underflow: set[ir.Node] = field(default_factory=set)
     cast_up: set[ir.Node] = field(default_factory=set)
 
 
@@ -54,28 +56,48 @@ def nodes_needing_float32(
 ) -> Float32Needs:
     """Save the float32 model at `path`, and run it. `torch_model` gives the model with the same weights."""
     files.save(model, path)
-    peaks = measure_peaks(path, ir.DataType.FLOAT, inputs)
+    peaks = measure_peaks(path, inputs)
     with torch_model as runner:
         cast_up = _cast_up_nodes(model.graph, path, runner)
-    return Float32Needs(overflow=_overflowing_nodes(model.graph, peaks), cast_up=cast_up)
+    return Float32Needs(
+        overflow=_overflowing_nodes(model.graph, peaks),
+        underflow=_underflowing_nodes(model.graph, peaks),
+        cast_up=cast_up,
+    )
 
 
 def _overflowing_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> set[ir.Node]:
     """The nodes that read or give a value that is too large, or that square one that is."""
     too_large = {name for name, peak in peaks.items() if peak * _HEADROOM > FLOAT16_MAX}
+    nodes = _nodes_touching(graph, too_large)
+    for node in graph.all_nodes():
+        if node.op_type in _SQUARING_OPERATORS:
+            peak = peaks.get(name_of(inputs_of(node)[0]), 0)
+            if peak**2 > FLOAT16_MAX:
+                nodes.add(node)
+    return nodes
+
+
+def _underflowing_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> set[ir.Node]:
+    """The nodes that read or give a value that is too small, or that depend on a constant that is."""
+    tiny = tiny_values(peaks, _HEADROOM)
+    return _nodes_touching(graph, tiny) | nodes_with_tiny_constants(graph, tiny)
+
+
+def _nodes_touching(graph: ir.Graph, names: set[str]) -> set[ir.Node]:
+    """The nodes that read or give one of these values, and the branches and loops that pass one on."""
+    names = set(names)
     nodes = set()
     for node in graph.all_nodes():
         subgraphs = subgraphs_of(node)
         values = [*inputs_of(node), *node.outputs]
         for subgraph in subgraphs:
             values.extend(subgraph.outputs)
-        if any(value.name in too_large for value in values):
+        if any(value.name in names for value in values):
             nodes.add(node)
             # After its counter and condition, a loop's body gets what the loop or the last round gave it.
             for subgraph in subgraphs:
-                too_large.update(name_of(value) for value in subgraph.inputs[2:])
-        elif node.op_type in _SQUARING_OPERATORS and peaks.get(name_of(values[0]), 0) ** 2 > FLOAT16_MAX:
-            nodes.add(node)
+                names.update(name_of(value) for value in subgraph.inputs[2:])
     return nodes
 
 

@@ -14,11 +14,12 @@ import onnx_ir as ir
 
 from weightsmith.checks.inputs import TestInputs
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, SHORTEST_STREAM, Sampling
-from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.editing import GraphEditor, StatefulEdit
-from weightsmith.formats.onnx.graph import inputs_of, name_of, tensor_of, with_inner_nodes
+from weightsmith.formats.onnx.editing import StatefulEdit
+from weightsmith.formats.onnx.float16.underflow import tiny_values
+from weightsmith.formats.onnx.graph import inputs_of, name_of, with_inner_nodes
 from weightsmith.formats.onnx.random_ops import random_nodes, set_seed
+from weightsmith.formats.onnx.rounding import compute_in_float32
 from weightsmith.formats.onnx.runtime import make_feed, open_edited
 from weightsmith.formats.onnx.tied_weights import multiply_without_transposing
 from weightsmith.models.inputs import Tensors
@@ -44,35 +45,40 @@ _MASK_PRESERVING_OPERATORS = {
 }  # fmt: skip
 
 
-def measure_peaks(path: Path, dtype: ir.DataType, inputs: TestInputs, samples: int = 0) -> dict[str, float]:
-    """The peak of each value that the file declares as `dtype`, by its name.
+def measure_peaks(path: Path, inputs: TestInputs) -> dict[str, float]:
+    """The peak of each float32 value of the file, by its name.
 
-    The file is run at the recipe's sizes, and on at least `samples` samples spread over the recipe's data.
+    The file is run at the recipe's sizes, and on samples spread over the recipe's data.
     """
     model = inputs.model
-    meter = _PeakMeter(path, dtype, model.spec.threads)
-    samples = max(SHORTEST_STREAM if model.spec.feeds else FEW_SAMPLES, samples)
+    meter = _PeakMeter(path, _FLOAT32, model.spec.threads)
+    samples = SHORTEST_STREAM if model.spec.feeds else FEW_SAMPLES
     meter.run(case.inputs for case in [*inputs.usual, *inputs.other_sizes.long])
     if not (model.inputs.data or model.spec.feeds or inputs.feeders):
         return meter.peaks
     meter.run(case.inputs for case in inputs.sample_inputs(Sampling(samples)))
-    if samples < MANY_SAMPLES and max(meter.peaks.values(), default=0) > _NEAR_OVERFLOW:
+    if max(meter.peaks.values(), default=0) > _NEAR_OVERFLOW:
         meter.run(case.inputs for case in inputs.sample_inputs(Sampling(MANY_SAMPLES)))
     return meter.peaks
 
 
-def check_no_overflow(path: Path, inputs: TestInputs, samples: int) -> None:
-    """Raise CheckError if a float16 value of the file overflows.
-
-    Its outputs wouldn't show that, since onnxruntime on a CPU computes most float16 nodes in float32.
-    """
-    for name, peak in measure_peaks(path, _FLOAT16, inputs, samples).items():
+def locate_range_fault(path: Path, inputs: Tensors, threads: int) -> str:
+    """A sentence that names the first float16 value to overflow or underflow on these inputs, if any does."""
+    meter = _PeakMeter(path, _FLOAT16, threads)
+    meter.run([inputs])
+    for name, peak in meter.peaks.items():
         if peak >= FLOAT16_OVERFLOW:
-            raise CheckError(
-                f"it overflows where it really runs in float16, as on a GPU: '{name}' reaches "
-                f"{peak:.3g}, and float16's largest is {FLOAT16_MAX:g}. Keep that layer in "
-                "float32 with keep_dtype, or give the recipe data in which such inputs are less rare."
+            return (
+                f"It overflows where it really runs in float16, as on a GPU: '{name}' reaches {peak:.3g}, "
+                f"and float16's largest is {FLOAT16_MAX:g}."
             )
+    tiny = tiny_values(meter.peaks, headroom=1)
+    for name, peak in meter.peaks.items():
+        if name in tiny:
+            return (
+                f"It underflows where it really runs in float16, as on a GPU: '{name}' is at most {peak:.3g}."
+            )
+    return ""
 
 
 class _PeakMeter:
@@ -88,7 +94,7 @@ class _PeakMeter:
 
         masked = _masked_values(model)
         multiply_without_transposing(model)
-        _compute_in_float32(graph)
+        compute_in_float32(graph)
         _seed_random_nodes(graph)
         _OutputPeaks(graph, self._computed_names, masked, _LEAST_MASKED_VALUE[dtype]).apply()
         self._session = open_edited(model, path.parent, threads)
@@ -98,9 +104,6 @@ class _PeakMeter:
         peaks_output = self._session.get_outputs()[-1].name
         for inputs in batches:
             feed = make_feed(self._session, inputs.values())
-            for name, array in feed.items():
-                if array.dtype == np.float16:
-                    feed[name] = array.astype(np.float32)
             peaks = {
                 name: np.abs(np.nan_to_num(feed[name], posinf=0, neginf=0)).max(initial=0)
                 for name in self._input_names
@@ -149,56 +152,6 @@ def _is_mask(tensor: ir.TensorProtocol) -> bool:
     if array.size == 0 or len(np.unique(array.flat[:256])) > 2:
         return False
     return bool(np.abs(array).max() >= np.float32(_LEAST_MASK_CONSTANT[tensor.dtype]))
-
-
-def _compute_in_float32(main_graph: ir.Graph) -> None:
-    """Make every float16 value float32. Otherwise onnxruntime chooses by the kernels that the CPU has."""
-    editor = GraphEditor(main_graph)
-    for graph in [main_graph, *main_graph.subgraphs()]:
-        for node in graph:
-            _attributes_to_float32(node)
-            for value in node.outputs:
-                if not value.is_graph_output():
-                    value.type = None
-                    value.shape = None
-        _upcast_weights(graph, editor)
-        for value in (*graph.inputs, *graph.outputs):
-            if value.dtype == _FLOAT16:
-                value.dtype = _FLOAT32
-
-
-def _attributes_to_float32(node: ir.Node) -> None:
-    for name, attribute in list(node.attributes.items()):
-        if name in ("to", "dtype") and attribute.value == _FLOAT16:
-            node.attributes[name] = ir.AttrInt64(name, _FLOAT32)
-        elif attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype == _FLOAT16:
-            array = attribute.as_tensor().numpy().astype(np.float32)
-            node.attributes[name] = ir.AttrTensor(name, ir.tensor(array))
-
-
-def _upcast_weights(graph: ir.Graph, editor: GraphEditor) -> None:
-    """Cast each float16 weight just before it is first read, so that they are not all in memory at once."""
-    pending = {value for value in graph.initializers.values() if tensor_of(value).dtype == _FLOAT16}
-    if not pending:
-        return
-
-    def upcast(weight: ir.Value) -> None:
-        cast = editor.add_node("Cast", [None], {"to": _FLOAT32})
-        cast.outputs[0].dtype = _FLOAT32
-        weight.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
-        cast.replace_input_with(0, weight)
-        pending.remove(weight)
-
-    for node in list(graph):
-        editor.move_before(node)
-        for reader in with_inner_nodes(node):
-            for value in inputs_of(reader):
-                if value in pending:
-                    upcast(value)
-    editor.move_to_end(graph)
-    for value in list(graph.outputs):
-        if value in pending:
-            upcast(value)
 
 
 def _seed_random_nodes(graph: ir.Graph) -> None:
