@@ -48,3 +48,35 @@ class Odd(Classifier):
 
     def forward(self, image):
         return self.last(super().forward(image))
+
+
+class Passing(nn.Linear):
+    """It ignores an input, returns one tensor twice, and passes an input on."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, signal, spare, memory):
+        result = super().forward(signal - memory)
+        return result, result, memory
+
+
+class Loud(Classifier):
+    """Its weights fit in float16, and a value inside it doesn't."""
+
+    def forward(self, image):
+        squares = (super().forward(image) * 1e4) ** 2
+        return squares / squares.sum(1, keepdim=True)
+
+
+class Centred(Classifier):
+    """It pads or crops the image to a height of 8."""
+
+    def forward(self, image):
+        missing = 8 - image.shape[2]
+        return super().forward(nn.functional.pad(image, [0, 0, missing // 2, missing - missing // 2]))
+
+
+class Pooled(Classifier):
+    def forward(self, image):
+        return super().forward(nn.functional.adaptive_avg_pool2d(image, 4))

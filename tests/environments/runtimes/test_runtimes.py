@@ -33,6 +33,10 @@ STREAM = {
         "c": {"at": "1/1", "feeds": "state.1"},
     },
 }
+PASSING = {
+    "inputs": {name: {"shape": [1, 4]} for name in ("signal", "spare", "memory")},
+    "outputs": ["first", "again", "later"],
+}
 
 
 def stage(root, name, model="Classifier", signature=None, **keys):
@@ -92,6 +96,54 @@ def test_float16(tmp_path, name):
     assert head.astype("f2").tobytes() in content and head.tobytes() not in content
 
 
+@pytest.mark.parametrize("name", ["ncnn", "executorch"])
+def test_an_overflow_fails_where_the_runtime_computes_in_float16(tmp_path, name):
+    with pytest.raises(CheckError, match=r"NaN|infinit"):
+        stage(tmp_path, name, "Loud", dtype="float16").check()
+
+
+def test_ncnn_rounds_state_and_leaves_integers_alone(tmp_path):
+    assert (
+        1e-5 < stage(tmp_path, "ncnn", "Stream", STREAM, dtype="float16").check()["outputs"]["error"] < 5e-3
+    )
+
+
+def assert_names_are_kept(staged, name):
+    staged.check()
+    inputs = staged.materials.model().example().inputs
+    tools = Toolchain(PYTHONS[name])
+    found = tools.call(getattr(consumers, name), path=staged.path, inputs=inputs, details=staged.details)
+    expected = staged.materials.model().run(inputs)
+    assert set(found) >= set(expected)
+    for key, tensor in expected.items():
+        np.testing.assert_allclose(found[key], tensor, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_names_are_kept_and_a_lost_or_swapped_one_fails(tmp_path, name, capsys):
+    staged = stage(tmp_path, name, "Passing", PASSING)
+    assert_names_are_kept(staged, name)
+    shown = inspected(staged.path, capsys)
+    assert all(word in shown for word in (*PASSING["inputs"], *PASSING["outputs"])), shown
+
+    file = staged.path / {"openvino": "model.xml", "ncnn": "model.param"}.get(name, "")
+    content = file.read_bytes()
+    for lost in (b"signal", b"spare", b"again"):
+        file.write_bytes(content.replace(lost, lost.upper()))
+        with pytest.raises(CheckError, match=lost.decode()):
+            staged.check()
+    for one, other in [(b"signal", b"memory"), (b"again", b"later")]:
+        file.write_bytes(other.join(part.replace(other, one) for part in content.split(one)))
+        with pytest.raises(CheckError, match="tolerance"):
+            staged.check()
+
+
+def test_openvino_keeps_the_names_of_an_onnx_file(tmp_path):
+    recipe = {"source": "model", "model": {"_target_": f"{nets.__name__}.Passing"}} | PASSING
+    recipe["artifacts"] = {"onnx": {"format": "onnx"}, "intel": {"format": "openvino", "from": "onnx"}}
+    assert_names_are_kept(Staged(tmp_path, recipe, "intel"), "openvino")
+
+
 @pytest.mark.parametrize("name", RUNTIMES)
 def test_an_unsupported_operator_is_named_with_its_module(tmp_path, name):
     with pytest.raises(
@@ -127,6 +179,12 @@ def test_openvino_keeps_the_axes_that_are_not_dynamic(tmp_path):
     assert (
         str(openvino.Core().read_model(staged.path / "model.xml").input("image").partial_shape) == "[1,3,?,8]"
     )
+
+
+@pytest.mark.parametrize("model", ["Centred", "Pooled"])
+def test_openvino_is_right_at_odd_sizes(tmp_path, model):
+    signature = {"inputs": {"image": {"shape": [1, 3, "height", 8]}}, "dims": {"height": [8, 5, 13, 16]}}
+    assert stage(tmp_path, "openvino", model, signature).check()["outputs"]["error"] < 1e-5
 
 
 def test_openvino_from_onnx_in_int8(tmp_path, capsys):

@@ -14,7 +14,7 @@ from weightsmith.checks.plan import CheckPlan
 from weightsmith.formats.base import Details
 from weightsmith.formats.executorch.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
-from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions, port_names
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.base import doc
@@ -120,7 +120,7 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         return details
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return tools.serve(load, path=path)
+        return tools.serve(load, path=path, output_names=port_names(self.details["outputs"]))
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         return replace(super().check_plan(materials, path, details), largest_sizes=details["bounds"])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 
@@ -37,25 +38,37 @@ def convert(source: str, path: str, backend: str, names: dict[str, str]) -> None
         program.write_to_file(file)
 
 
-def load(path: str) -> Callable[[dict[str, Any]], list[Any]]:
-    """A function that runs the program's `forward` on arrays."""
+def load(path: str, output_names: list[str]) -> Callable[[dict[str, Any]], list[Any]]:
+    """A function that runs `forward` on named arrays. The program's own lists of names give the positions."""
     import torch
     from executorch.runtime import Runtime
 
     program = Runtime.get().load_program(path)
     method = program.load_method("forward")
+    takes = json.loads(program.load_method("input_names").execute([])[0])
+    gives = json.loads(program.load_method("output_names").execute([])[0])
 
     def run(inputs: dict[str, Any]) -> list[Any]:
-        for index, (name, array) in enumerate(inputs.items()):
+        _require_names("input", takes, inputs)
+        _require_names("output", gives, output_names)
+        for index, name in enumerate(takes):
+            shape = list(inputs[name].shape)
             largest = list(program.metadata("forward").input_tensor_meta(index).sizes())
-            if any(size > bound for size, bound in zip(array.shape, largest, strict=False)):
+            if any(size > bound for size, bound in zip(shape, largest, strict=False)):
                 raise ValueError(
-                    f"'{name}' is {list(array.shape)}, and the program takes at most {largest}. "
+                    f"'{name}' is {shape}, and the program takes at most {largest}. "
                     "List a larger size in dims."
                 )
-        return list(method.execute([torch.from_numpy(array) for array in inputs.values()]))
+        results = method.execute([torch.from_numpy(inputs[name]) for name in takes])
+        by_name = dict(zip(gives, results, strict=True))
+        return [by_name[name] for name in output_names]
 
     return run
+
+
+def _require_names(kind: str, present: Collection[str], names: Collection[str]) -> None:
+    if set(present) != set(names):
+        raise ValueError(f"its {kind}s are {list(present)}, not {list(names)}")
 
 
 def _unsupported_operators(message: str) -> list[str]:

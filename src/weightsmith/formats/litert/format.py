@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.formats.base import Details
 from weightsmith.formats.litert.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
-from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions, port_names
 from weightsmith.formats.viewer import Contents, Viewer
 
 if TYPE_CHECKING:
@@ -102,7 +103,8 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
             )
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return tools.serve(load, path=path, threads=self.job.spec.threads)
+        output_names = port_names(self.details["outputs"])
+        return tools.serve(load, path=path, threads=self.job.spec.threads, output_names=output_names)
 
     def summary(self, details: Details) -> str:
         if self.is_half:
@@ -112,18 +114,19 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
 
 def _describe_ports(model: FlatTable, graph_field: int, signature_field: int) -> list[str]:
     """A line for each input or output of the first graph, under its name in the first signature."""
-    names = {}
+    # A tensor has several names if the model returns it more than once.
+    names = defaultdict(list)
     signatures = model.tables(_MODEL_SIGNATURES)
     if signatures:
         for port in signatures[0].tables(signature_field):
-            names[port.number(_PORT_TENSOR, size=4)] = port.text(_PORT_NAME)
+            names[port.number(_PORT_TENSOR, size=4)].append(port.text(_PORT_NAME))
 
     graph = model.tables(_MODEL_GRAPHS)[0]
     tensors = graph.tables(_GRAPH_TENSORS)
     lines = []
     for index in graph.array(graph_field, "<i4").tolist():
         tensor = tensors[index]
-        name = names.get(index) or tensor.text(_TENSOR_NAME)
+        name = names[index].pop(0) if names[index] else tensor.text(_TENSOR_NAME)
         dtype = _DTYPES.get(tensor.number(_TENSOR_DTYPE, size=1), "?")
         lines.append(f"{name}: {dtype} {tensor.array(_TENSOR_SHAPE, '<i4').tolist()}")
     return lines

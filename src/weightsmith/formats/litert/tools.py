@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 
@@ -46,12 +46,24 @@ def convert(
         _store_as_float16(path)
 
 
-def load(path: str, threads: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """A function that runs the model's signature on named arrays."""
+def load(path: str, threads: int, output_names: list[str]) -> Callable[[dict[str, Any]], list[Any]]:
+    """A function that runs the model's signature on named arrays, and reads these outputs."""
     from ai_edge_litert.interpreter import Interpreter
 
     signature = Interpreter(model_path=path, num_threads=threads).get_signature_runner()
-    return lambda inputs: signature(**inputs)
+
+    def run(inputs: dict[str, Any]) -> list[Any]:
+        _require_names("input", signature.get_input_details(), inputs)
+        _require_names("output", signature.get_output_details(), output_names)
+        result = signature(**inputs)
+        return [result[name] for name in output_names]
+
+    return run
+
+
+def _require_names(kind: str, present: Collection[str], names: Collection[str]) -> None:
+    if set(present) != set(names):
+        raise ValueError(f"its {kind}s are {list(present)}, not {list(names)}")
 
 
 def _store_as_float16(path: str) -> None:

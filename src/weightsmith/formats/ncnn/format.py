@@ -68,19 +68,32 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
         return {"outputs": ports, "batch_axes": batch_axes}
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return tools.serve(
-            load,
-            path=self._param_file(path),
-            half=self.is_half,
-            threads=self.job.spec.threads,
-            batch_axes=self.details["batch_axes"],
-            outputs=self.details["outputs"],
-        )
+        return self._serve(path, tools, half=self.is_half, rounded=False)
+
+    def may_run_in_float16(self) -> bool:
+        # ncnn does so by default on ARM and on GPUs, and can't on x86.
+        return self.is_half
+
+    def load_rounded(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
+        return self._serve(path, tools, half=False, rounded=True)
 
     def summary(self, details: Details) -> str:
         if self.is_half:
             return "float16 weights"
         return ""
+
+    def _serve(
+        self, path: Path, tools: Toolchain, half: bool, rounded: bool
+    ) -> AbstractContextManager[Loaded]:
+        return tools.serve(
+            load,
+            path=self._param_file(path),
+            half=half,
+            rounded=rounded,
+            threads=self.job.spec.threads,
+            batch_axes=self.details["batch_axes"],
+            outputs=self.details["outputs"],
+        )
 
     def _param_file(self, path: Path) -> Path:
         return graph_file(path, self.materials.graph, ".param")

@@ -13,6 +13,14 @@ from typing import Any
 
 # ncnn's batch index for a blob that has no batch axis.
 _NO_BATCH = 233
+# ncnn's numbers for these types, in a Cast layer.
+_FLOAT32 = 1
+_FLOAT16 = 2
+# These compute nothing, and may pass on integers, which a blob doesn't tell from floats.
+_MOVING_LAYERS = {
+    "Input", "MemoryData", "Split", "Noop", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Permute", "Crop",
+    "Slice", "Concat", "Tile", "Flip",
+}  # fmt: skip
 
 Arrays = dict[str, Any]
 
@@ -45,10 +53,19 @@ def convert(source: str, path: str, half: bool, inputs: Arrays, outputs: Arrays)
 
 
 def load(
-    path: str, half: bool, threads: int, batch_axes: dict[str, int | None], outputs: list[dict[str, Any]]
+    path: str,
+    half: bool,
+    rounded: bool,
+    threads: int,
+    batch_axes: dict[str, int | None],
+    outputs: list[dict[str, Any]],
 ) -> Callable[[Arrays], list[Any]]:
-    """A function that runs the model. `outputs` has each output's name, dtype and shape."""
-    net = _open(path, half, threads)
+    """A function that runs the model. `outputs` has each output's name, dtype and shape.
+
+    With `half`, ncnn uses float16 if this processor has it. With `rounded`, each layer's result is rounded
+    to float16 on any processor.
+    """
+    net = _open(path, half, threads, rounded)
     axes = {name: _NO_BATCH if axis is None else axis for name, axis in batch_axes.items()}
 
     def run(inputs: Arrays) -> list[Any]:
@@ -100,7 +117,26 @@ def _write_param(converted: Path, path: Path, names: dict[str, str]) -> None:
     path.write_bytes("\n".join([magic, counts, *map(" ".join, layers), ""]).encode())
 
 
-def _open(path: str, half: bool, threads: int) -> Any:
+def _with_rounding(param: str) -> str:
+    """The text of a .param, with a cast to float16 and back after each layer that computes."""
+    magic, _counts, *lines = param.splitlines()
+    layers = []
+    for layer in map(str.split, lines):
+        layers.append(layer)
+        if layer[0] in _MOVING_LAYERS:
+            continue
+        first_output = 4 + int(layer[2])
+        for position in range(first_output, first_output + int(layer[3])):
+            exact = f"weightsmith_exact_{len(layers)}"
+            half = f"weightsmith_half_{len(layers)}"
+            layers.append(["Cast", exact, "1", "1", exact, half, f"0={_FLOAT32}", f"1={_FLOAT16}"])
+            layers.append(["Cast", half, "1", "1", half, layer[position], f"0={_FLOAT16}", f"1={_FLOAT32}"])
+            layer[position] = exact
+    blobs = sum(int(layer[3]) for layer in layers)
+    return "\n".join([magic, f"{len(layers)} {blobs}", *map(" ".join, layers), ""])
+
+
+def _open(path: str, half: bool, threads: int, rounded: bool = False) -> Any:
     import ncnn
 
     net = ncnn.Net()
@@ -108,7 +144,10 @@ def _open(path: str, half: bool, threads: int) -> Any:
     net.opt.use_vulkan_compute = net.opt.use_bf16_storage = net.opt.use_bf16_packed = False
     # These are on unless they are turned off, whatever the file holds.
     net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = half
-    if net.load_param(path) or net.load_model(str(Path(path).with_suffix(".bin"))):
+    param = Path(path).read_text(encoding="utf-8")
+    if rounded:
+        param = _with_rounding(param)
+    if net.load_param_mem(param) or net.load_model(str(Path(path).with_suffix(".bin"))):
         raise RuntimeError("ncnn refuses the files")
     return net
 

@@ -18,6 +18,7 @@ from weightsmith.formats.runtime.format import (
     Loaded,
     RuntimeFormat,
     RuntimeOptions,
+    port_names,
     require_toolchain,
 )
 from weightsmith.formats.viewer import Contents, Viewer
@@ -109,15 +110,20 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
         self.materials = materials
         require_toolchain(self)
         materials.progress("converting")
+        inherited = materials.parent.details
         try:
             self.tools.call(
-                from_onnx, source=materials.parent.path, path=self._xml_file(path), half=self.is_half
+                from_onnx,
+                source=materials.parent.path,
+                path=self._xml_file(path),
+                half=self.is_half,
+                inputs=port_names(inherited["inputs"]),
+                outputs=port_names(inherited["outputs"]),
             )
         except ToolError as error:
             raise WeightsmithError(
                 f"openvino can't convert {self.onnx_parent.job.task}: {str(error)[:400]}"
             ) from None
-        inherited = materials.parent.details
         return {key: inherited[key] for key in ("inputs", "outputs", "may_freeze") if key in inherited}
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> None:
@@ -135,7 +141,13 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
             )
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return tools.serve(load, path=self._xml_file(path), threads=self.job.spec.threads)
+        return tools.serve(
+            load,
+            path=self._xml_file(path),
+            threads=self.job.spec.threads,
+            input_names=port_names(self.details["inputs"]),
+            output_names=port_names(self.details["outputs"]),
+        )
 
     def summary(self, details: Details) -> str:
         if self.is_half:

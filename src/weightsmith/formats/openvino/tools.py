@@ -24,19 +24,21 @@ def from_torch(
             value.get_tensor().set_names(set())
     for name, value in zip(inputs, model.inputs, strict=True):
         value.get_node().set_friendly_name(name)
-        value.get_tensor().set_names({name})
-    for name, value in zip(outputs, model.outputs, strict=True):
-        value.get_tensor().set_names({name})
+    _name_ports(model, list(inputs), outputs)
     _save(model, path, half)
 
 
-def from_onnx(source: str, path: str, half: bool) -> None:
-    """Convert an ONNX file, which names its inputs and outputs already."""
-    _save(_convert(source), path, half)
+def from_onnx(source: str, path: str, half: bool, inputs: list[str], outputs: list[str]) -> None:
+    """Convert an ONNX file, whose inputs and outputs have these names."""
+    model = _convert(source)
+    _name_ports(model, inputs, outputs)
+    _save(model, path, half)
 
 
-def load(path: str, threads: int) -> Callable[[dict[str, Any]], list[Any]]:
-    """A function that runs the model on the CPU."""
+def load(
+    path: str, threads: int, input_names: list[str], output_names: list[str]
+) -> Callable[[dict[str, Any]], list[Any]]:
+    """A function that runs the model on the CPU. It feeds and reads by these names."""
     import openvino as ov
 
     # The graph computes in float32, also where its weights are stored in float16. Left alone, the CPU
@@ -47,12 +49,40 @@ def load(path: str, threads: int) -> Callable[[dict[str, Any]], list[Any]]:
         "INFERENCE_NUM_THREADS": threads,
     }
     compiled = ov.Core().compile_model(path, "CPU", settings)
+    _require_names("input", compiled.inputs, input_names)
+    _require_names("output", compiled.outputs, output_names)
 
     def run(inputs: dict[str, Any]) -> list[Any]:
-        result = compiled(list(inputs.values()))
-        return [result[index] for index in range(len(compiled.outputs))]
+        result = compiled(dict(zip(input_names, inputs.values(), strict=True)))
+        return [result[name] for name in output_names]
 
     return run
+
+
+def _require_names(kind: str, ports: list[Any], names: list[str]) -> None:
+    """OpenVINO's own error gives only a line of its source, and it runs without an input that isn't fed."""
+    present = sorted(name for port in ports for name in port.names)
+    if len(ports) != len(names) or not set(names) <= set(present):
+        raise ValueError(f"its {kind}s are {present}, not {names}")
+
+
+def _name_ports(model: Any, inputs: list[str], outputs: list[str]) -> None:
+    """Give the model's inputs and outputs these names, in order."""
+    import openvino as ov
+
+    # A name belongs to a tensor. So an output that is an input, or an earlier output, gets a tensor of its
+    # own, from a conversion that changes nothing.
+    named = list(model.inputs)
+    for result in model.get_results():
+        source = result.input_value(0)
+        if source in named:
+            copy = ov.opset13.convert(source, source.get_element_type())
+            result.input(0).replace_source_output(copy.output(0))
+        named.append(source)
+    # Until then, an output would still pass its name on to the tensor that it had before.
+    model.validate_nodes_and_infer_types()
+    for name, port in zip([*inputs, *outputs], [*model.inputs, *model.outputs], strict=True):
+        port.get_tensor().set_names({name})
 
 
 def _convert(source: Any, **options: Any) -> Any:

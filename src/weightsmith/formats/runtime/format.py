@@ -236,6 +236,11 @@ class RuntimeFormat(GraphFormat[OptionsT]):
         return describe_cast(details["cast"])
 
 
+def port_names(ports: Sequence[Details]) -> list[str]:
+    """The names of the `inputs` or `outputs` in an artifact's details."""
+    return [port["name"] for port in ports]
+
+
 def dynamic_dims(dynamic: Dynamic, spec: ModelSpec) -> list[str]:
     """The named dimensions that `dynamic` selects. An expression and its operands are dynamic together."""
     if dynamic is True:
