@@ -45,7 +45,7 @@ def test_the_first_difference_is_in_execution_order_either_way_round(ours, their
         )
     lines = render_dump_diff(report).splitlines()
     assert lines[0] == "first difference over 0.02: x.bin (module x)"
-    assert lines[1].startswith("  1 of 288 values over the tolerance; the worst is at [0, 1, 1, 1]")
+    assert lines[1].startswith("  1 of 144 values over the tolerance; the worst is at [0, 1, 1, 1]")
     assert lines[2:] == ["  last good: y.bin, within 0.01", "3 of 6 dumps differ"]
 
 
@@ -73,7 +73,7 @@ def test_what_is_not_finite_equals_only_its_like(ours, theirs, value):
 
 def test_a_dump_of_another_size_differs(ours, theirs):
     (theirs / "x.bin").write_bytes(bytes(6))
-    assert "x.bin has 6 bytes, and float32 [2, 4, 6, 6] takes 1152" in render_dump_diff(
+    assert "x.bin has 6 bytes, and float32 [1, 4, 6, 6] takes 576" in render_dump_diff(
         diff_dumps(ours, theirs)
     )
 

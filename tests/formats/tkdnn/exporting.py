@@ -53,8 +53,10 @@ class Export(Staged):
             "artifacts": {"tkdnn": {"format": "tkdnn", **options}},
         }
         super().__init__(root, keys | (recipe or {}))
-        self.input = next(iter(self.materials.model().example().inputs.values()))
         self.index = json.loads((self.path / "index.json").read_text())
+        example = next(iter(self.materials.model().example().inputs.values()))
+        # What was traced: only the first sample, if the model allows that.
+        self.input = example[: self.index["inputs"][0]["shape"][0]]
         self.layers = [step for step in self.index["steps"] if step["kind"] == "layer"]
 
     def floats(self, file):

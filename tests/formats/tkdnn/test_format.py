@@ -162,7 +162,7 @@ def test_a_metric_may_use_any_batch_size_but_no_other_size(tmp_path):
     metric = {"_target_": f"{__name__}.mean_logit", "max_drop": 1e-5}
     results = Export(tmp_path, classifier(), check={"metric": metric, "top1": 1}).check()
     assert results["metric"]["artifact"] == pytest.approx(results["metric"]["source"], abs=1e-6)
-    with pytest.raises(WeightsmithError, match=r"fixed size \[2, 3, 8, 8\], and was given \[\d, 3, 4, 4\]"):
+    with pytest.raises(WeightsmithError, match=r"fixed size \[1, 3, 8, 8\], and was given \[\d, 3, 4, 4\]"):
         Export(tmp_path / "other", nn.Conv2d(3, 4, 1), check={"metric": metric | {"size": 4}}).check()
 
 
@@ -196,10 +196,8 @@ def test_planning_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("first", "traced", "codes"), [("batch", 1, []), (1, 1, []), (4, 4, ["tkdnn-batch"])]
-)
-def test_a_named_batch_is_traced_at_1_and_a_fixed_one_is_a_warning(tmp_path, first, traced, codes):
+@pytest.mark.parametrize("first", ["batch", 1, 4])
+def test_a_batch_is_traced_at_1(tmp_path, first):
     recipe = {
         "source": "model",
         "model": {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2},
@@ -208,6 +206,26 @@ def test_a_named_batch_is_traced_at_1_and_a_fixed_one_is_a_warning(tmp_path, fir
         "artifacts": {"tkdnn": {"format": "tkdnn"}},
     }
     staged = Staged(tmp_path, recipe)
-    assert [warning["code"] for warning in staged.check().get("warnings", [])] == codes
-    assert json.loads((staged.path / "index.json").read_text())["steps"][0]["input_dims"][0] == traced
-    assert (staged.path / "debug/input.bin").stat().st_size == traced * 3 * 4
+    assert staged.warnings() == {} and staged.check(alone=True)["outputs"]["error"] < 1e-6
+    assert json.loads((staged.path / "index.json").read_text())["steps"][0]["input_dims"][0] == 1
+    assert (staged.path / "debug/input.bin").stat().st_size == 3 * 4
+
+
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        (lambda self, x: self.dense(x - x.mean(0)), (4, 3)),
+        (lambda self, x: self.dense(x.view(4, 3)), (4, 3)),
+        (lambda self, x: self.dense(x).sum(0), (4, 3)),
+        (lambda self, x: self.dense(x.view(-1, 3)), (1, 12)),
+    ],
+    ids=["mixes samples", "fixes the size", "pools samples", "makes a batch"],
+)
+def test_a_model_that_needs_a_batch_fails(tmp_path, forward, shape):
+    with pytest.raises(CheckError, match="tkdnn-batch: a layer gets a batch of 4"):
+        Export(tmp_path, Net(forward, dense=nn.Linear(3, 2)), shape).check()
+
+
+def test_a_first_axis_of_channels_is_no_batch(tmp_path):
+    export = Export(tmp_path, nn.Conv2d(3, 4, 3), (3, 8, 8))
+    assert export.warnings() == {} and export.layers[0]["input_dims"] == [1, 3, 8, 8]

@@ -49,7 +49,7 @@ def test_a_batchnorm_shares_its_convolutions_file(tmp_path):
         {
             "kind": "layer", "type": "Conv2d", "file": "layers/0.bin", "modules": ["0", "1"],
             "input": "input", "output": "1",
-            "input_dims": [2, 3, 8, 8], "output_dims": [2, 4, 3, 8], "output_shape": [2, 4, 3, 8],
+            "input_dims": [1, 3, 8, 8], "output_dims": [1, 4, 3, 8], "output_shape": [1, 4, 3, 8],
             "kernel": [3, 3], "stride": [2, 1], "padding": [0, 1], "groups": 1,
             "batchnorm": True, "additional_bias": False,
             "parts": [

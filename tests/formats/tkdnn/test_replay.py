@@ -28,7 +28,7 @@ def assert_replays(staged, layers):
 
 
 def test_a_resnet_101(tmp_path):
-    assert_replays(Export(tmp_path, ResNet(101, 10, width=4), (2, 3, 64, 64)), layers=105)
+    assert_replays(Export(tmp_path, ResNet(101, 10, width=4), (1, 3, 64, 64)), layers=105)
 
 
 @pytest.mark.network

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Uses
-from weightsmith.formats.tkdnn.index import read_index
+from weightsmith.formats.tkdnn.index import Index, read_index
 from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.schema.job import Job
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.formats.tkdnn.network import Network
     from weightsmith.formats.tkdnn.replay import Replay
-    from weightsmith.models.runner import Runner
+    from weightsmith.models.inputs import Tensors
+    from weightsmith.models.runner import ModelRunner, Runner
 
 
 class TkdnnOptions(ArtifactOptions, frozen=True, kw_only=True):
@@ -88,7 +89,7 @@ class TkdnnFormat(Format[TkdnnOptions]):
 
         network = self._traced or self._trace_network(materials)
         self._traced = None
-        if materials.has_source_weights:
+        if materials.has_source_weights and not _cut_inputs(network.index, materials.model()):
             results, self._checked = check_beside_the_model(
                 path, network, materials.model(), materials.threads
             )
@@ -98,19 +99,25 @@ class TkdnnFormat(Format[TkdnnOptions]):
         if batches:
             materials.warn(
                 "tkdnn-batch",
-                f"the index and debug/ are for a batch of {batches[0]}, and tkDNN's Dense aborts above 1. "
-                "Make the first axis of the inputs 1, or give it a name such as `batch`.",
+                f"a layer gets a batch of {batches[0]}, and tkDNN's Dense aborts above 1. The model can't be "
+                "run on one sample at a time, or makes a batch of its own. Give the inputs a first axis of "
+                "1, or export the part that takes one sample with `call`.",
             )
         return results
 
     @contextmanager
     def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+        from weightsmith.checks.metric import in_batches
         from weightsmith.formats.runtime.runner import running
         from weightsmith.formats.tkdnn.replay import Replay
 
-        replay = self._checked or Replay(path, read_index(path))
+        model = materials.model()
+        index = read_index(path)
+        replay: Runner = self._checked or Replay(path, index)
         self._checked = None
-        with running(materials.model(), lambda: nullcontext(replay)) as run:
+        if cut := _cut_inputs(index, model):
+            replay = in_batches(replay, model.run, dict.fromkeys(cut, 1))
+        with running(model, lambda: nullcontext(replay)) as run:
             yield run
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
@@ -140,10 +147,10 @@ class TkdnnFormat(Format[TkdnnOptions]):
         from weightsmith.formats.tkdnn.network import describe_network
         from weightsmith.formats.tkdnn.trace import trace_model
 
-        example = materials.model().example()
+        inputs = _one_sample(materials.model())
         materials.progress("tracing")
         with materials.artifact_model() as model:
-            trace = trace_model(model, example.inputs)
+            trace = trace_model(model, inputs)
             separate_bias = self.options.conv_bias == "separate"
             return describe_network(trace, model.module, separate_bias, self.options.activations)
 
@@ -152,6 +159,30 @@ def _module_title(name: str) -> str:
     if not name:
         return "the model"
     return f"'{name}'"
+
+
+def _one_sample(model: ModelRunner) -> Tensors:
+    """The example's inputs, cut to their first sample if the model treats each sample by itself."""
+    from weightsmith.checks.metric import in_batches
+
+    inputs = model.example().inputs
+    sizes = {name: len(tensor) for name, tensor in inputs.items() if tensor.ndim > 1}
+    batch = next(iter(sizes.values()), 1)
+    if batch == 1:
+        return inputs
+    batched = [name for name, size in sizes.items() if size == batch]
+    try:
+        in_batches(model.run, model.run, dict.fromkeys(batched, 1))(inputs)
+    except WeightsmithError:
+        # That axis is no batch, or the model needs all of it.
+        return inputs
+    return inputs | {name: inputs[name][:1] for name in batched}
+
+
+def _cut_inputs(index: Index, model: ModelRunner) -> list[str]:
+    """The inputs of which the network takes one sample, where the recipe has several."""
+    example = model.example().inputs
+    return [port.name for port in index.inputs if port.shape != example[port.name].shape]
 
 
 def _at_batch_1(spec: ModelSpec) -> ModelSpec:
