@@ -206,6 +206,30 @@ def test_openvino_from_onnx_in_int8(tmp_path, capsys):
     assert str(tmp_path) not in (staged.path / "model.xml").read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "refused"), [("traced", "2..6", (1, 7)), ("converted", "2..4", (1, 5))]
+)
+def test_openvino_has_the_declared_range_as_bounds(tmp_path, capsys, name, shape, refused):
+    recipe = {
+        "source": "model",
+        "model": {"_target_": f"{nets.__name__}.Classifier"},
+        "inputs": IMAGE,
+        "dims": {"batch": {"size": 2, "min": 2, "max": 6}},
+        "artifacts": {
+            "traced": {"format": "openvino"},
+            "onnx": {"format": "onnx", "input_names": ["pixels"]},
+            "converted": {"format": "openvino", "from": "onnx", "dims": {"batch": {"size": 2, "max": 4}}},
+        },
+    }
+    staged = Staged(tmp_path, recipe, name)
+    staged.check()
+    assert f"float32 [{shape}, 3, 8, 8]" in inspected(staged.path, capsys)
+    with staged.format.runner(staged.materials, staged.path, staged.details) as run:
+        for batch in refused:
+            with pytest.raises(WeightsmithError):
+                run({"image": torch.ones(batch, 3, 8, 8)})
+
+
 def test_executorch_takes_sizes_up_to_the_largest_listed(tmp_path, capsys):
     staged = stage(tmp_path, "executorch", backend="portable", dims={"batch": [1, 5]})
     assert staged.details["bounds"] == {"batch": 5}

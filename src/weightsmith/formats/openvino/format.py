@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details, Uses
-from weightsmith.formats.openvino.tools import from_onnx, from_torch, load
+from weightsmith.formats.openvino.tools import Bounds, from_onnx, from_torch, load
 from weightsmith.formats.runtime.files import files_beside, find_graph_files, graph_file, graph_prefix
 from weightsmith.formats.runtime.format import (
     GraphFormat,
@@ -119,12 +119,14 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
                 half=self.is_half,
                 inputs=port_names(inherited["inputs"]),
                 outputs=port_names(inherited["outputs"]),
+                bounds=self._bounds(port_names(inherited["inputs"])),
             )
         except ToolError as error:
             raise WeightsmithError(
                 f"openvino can't convert {self.onnx_parent.job.task}: {str(error)[:400]}"
             ) from None
-        return {key: inherited[key] for key in ("inputs", "outputs", "may_freeze") if key in inherited}
+        details = {key: inherited[key] for key in ("inputs", "outputs", "may_freeze") if key in inherited}
+        return details | self.range_details()
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> None:
         from weightsmith.formats.runtime.capture import trace_file
@@ -138,6 +140,7 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
                 example=graph.example,
                 inputs={port.name: port.shape for port in graph.inputs},
                 outputs=[port.name for port in graph.outputs],
+                bounds=self._bounds([port.name for port in graph.inputs]),
             )
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
@@ -154,6 +157,17 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
             return "float16 weights"
         return ""
 
+    def _bounds(self, names: list[str]) -> Bounds:
+        """The declared ranges, for inputs that have these names. OpenVINO has no place for `multiple_of`."""
+        ranges = self.size_ranges()
+        bounds: Bounds = {}
+        for name, tensor in zip(names, self.job.spec.tensors.values(), strict=False):
+            for index, axis in enumerate(tensor.axes):
+                if isinstance(axis, str) and axis in ranges:
+                    limits = ranges[axis].limits
+                    bounds.setdefault(name, []).append([index, limits.get("min", 0), limits.get("max", -1)])
+        return bounds
+
     def _xml_file(self, path: Path) -> Path:
         return graph_file(path.absolute(), self.materials.graph, ".xml")
 
@@ -167,21 +181,28 @@ def _describe_graph(net: Element) -> dict[str, Any]:
         f"/output/port[@id='{edge.get('from-port')}']"
         for edge in net.iterfind("edges/edge")
     }
-    inputs = [layer.find("output/port") for layer in layers if layer.get("type") == "Parameter"]
+    inputs = [
+        _describe_port(port, layer.find("data"))
+        for layer in layers
+        if layer.get("type") == "Parameter" and (port := layer.find("output/port")) is not None
+    ]
     outputs = [net.find(sources[layer.get("id")]) for layer in layers if layer.get("type") == "Result"]
     operators = Counter(layer.get("type") for layer in layers)
     for layer_type in ("Parameter", "Result", "Const"):
         del operators[layer_type]
     return {
-        "inputs": [_describe_port(port) for port in inputs if port is not None],
+        "inputs": inputs,
         "outputs": [_describe_port(port) for port in outputs if port is not None],
         "operators": dict(operators.most_common()),
     }
 
 
-def _describe_port(port: Element) -> str:
+def _describe_port(port: Element, parameter: Element | None = None) -> str:
     # A dynamic axis has the size -1.
     axes = [(dim.text or "").replace("-1", "?") for dim in port.iterfind("dim")]
+    if parameter is not None and ".." in parameter.get("shape", ""):
+        # Only the parameter's own shape has an axis's bounds, such as 32..1024.
+        axes = parameter.get("shape", "").split(",")
     return f"{port.get('names', '')}: {_dtype(port.get('precision', ''))} [{', '.join(axes)}]"
 
 

@@ -6,9 +6,18 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+# For each input that has such axes: an axis's position, its least size, and its largest or -1.
+Bounds = dict[str, list[list[int]]]
+
 
 def from_torch(
-    source: str, path: str, half: bool, example: list[Any], inputs: dict[str, Any], outputs: list[str]
+    source: str,
+    path: str,
+    half: bool,
+    example: list[Any],
+    inputs: dict[str, Any],
+    outputs: list[str],
+    bounds: Bounds,
 ) -> None:
     """Convert a TorchScript file. `inputs` has each input's shape, with a name for each dynamic axis."""
     import torch
@@ -25,13 +34,17 @@ def from_torch(
     for name, value in zip(inputs, model.inputs, strict=True):
         value.get_node().set_friendly_name(name)
     _name_ports(model, list(inputs), outputs)
+    _bound_axes(model, bounds)
     _save(model, path, half)
 
 
-def from_onnx(source: str, path: str, half: bool, inputs: list[str], outputs: list[str]) -> None:
+def from_onnx(
+    source: str, path: str, half: bool, inputs: list[str], outputs: list[str], bounds: Bounds
+) -> None:
     """Convert an ONNX file, whose inputs and outputs have these names."""
     model = _convert(source)
     _name_ports(model, inputs, outputs)
+    _bound_axes(model, bounds)
     _save(model, path, half)
 
 
@@ -83,6 +96,18 @@ def _name_ports(model: Any, inputs: list[str], outputs: list[str]) -> None:
     model.validate_nodes_and_infer_types()
     for name, port in zip([*inputs, *outputs], [*model.inputs, *model.outputs], strict=True):
         port.get_tensor().set_names({name})
+
+
+def _bound_axes(model: Any, bounds: Bounds) -> None:
+    import openvino as ov
+
+    shapes = {}
+    for name, axes in bounds.items():
+        shapes[name] = model.input(name).get_partial_shape()
+        for index, least, most in axes:
+            shapes[name][index] = ov.Dimension(least, most)
+    if shapes:
+        model.reshape(shapes)
 
 
 def _convert(source: Any, **options: Any) -> Any:
