@@ -72,6 +72,14 @@ def test_they_fill_any_size(tmp_path):
     assert made["input_values"][0, -16_000:].std() > 0.01
 
 
+def test_a_detector_gets_white_and_black_areas_but_no_blank_picture(tmp_path):
+    save(tmp_path / "hf", "YolosForObjectDetection")
+    batches = batches_of(staged(tmp_path, HALF))
+    pixels = batches.make(range(batches.count), {"pixel_values": (batches.count, 3, 32, 32)})["pixel_values"]
+    assert (pixels.flatten(1).std(1) > 0.2).all()
+    assert (pixels > 0.75).flatten(1).float().mean(1).max() > 0.5 and pixels.min() == -1
+
+
 def test_silence_is_compared_unless_the_source_has_no_answer_to_it(tmp_path, monkeypatch):
     save(tmp_path / "hf", "Wav2Vec2ForCTC", transformers.Wav2Vec2FeatureExtractor())
     assert staged(tmp_path, HALF).check()["outputs"]["samples"] == len(SOUNDS)

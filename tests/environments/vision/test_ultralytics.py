@@ -98,6 +98,16 @@ def test_yolo_runs_it(tmp_path, task, artifact):
     assert_predicts_as_the_source(built.path, tmp_path, image)
 
 
+@pytest.mark.parametrize("artifact", [HALF, {"format": "onnx"}], ids=["native", "onnx"])
+def test_without_samples_it_is_checked_on_the_built_in_pictures(tmp_path, artifact):
+    save(tmp_path)
+    source = {"path": "last.pt", "weights": "ema"}
+    results = Staged(
+        tmp_path, {"source": source, "kind": "ultralytics", "artifacts": {"made": artifact}}
+    ).check()
+    assert results["outputs"]["samples"] == 8 and "warnings" not in results
+
+
 def test_a_dynamic_export_takes_other_sizes(tmp_path):
     image = save(tmp_path)
     built = staged(tmp_path, {"format": "onnx"}, dynamic=True)

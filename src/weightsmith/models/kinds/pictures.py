@@ -44,6 +44,8 @@ _SCENES = {
     "sunset": _Scene(320, 480, (0.25, 0.2, 0.5), (1.0, 0.6, 0.15), 30, (0.0, 0.5), 0.2, 0.05),
 }
 PICTURES = tuple(_SCENES)
+# Those with something to see. "print" has large white and black areas, so they too reach both ends.
+CLEAR_PICTURES = tuple(name for name in PICTURES if name not in ("night", "snow"))
 
 
 @cache

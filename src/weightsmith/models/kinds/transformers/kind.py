@@ -221,7 +221,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
         if name == "input_ids":
             return TextBatches(module, loader.tokenizer, read_texts(samples, root))
         if name == "pixel_values":
-            return image_batches(module.config, loader, sample_files(samples, "images", root), root)
+            return image_batches(module, loader, sample_files(samples, "images", root), root)
         if name in ("input_values", "input_features"):
             sounds = sample_files(samples, "audio", root)
             return sound_batches(name, module.config, loader.feature_extractor, sounds, root)

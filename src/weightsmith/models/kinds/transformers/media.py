@@ -1,6 +1,7 @@
 """Images and sounds as a model's first input, through its own processor."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.data import open_image
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.kinds.base import NoSignatureError, Shapes
-from weightsmith.models.kinds.pictures import PICTURES, picture
+from weightsmith.models.kinds.pictures import CLEAR_PICTURES, PICTURES, picture
 from weightsmith.models.kinds.samples import read_sound
 from weightsmith.models.kinds.sounds import SOUNDS, sound
 from weightsmith.models.kinds.transformers import generation
@@ -140,8 +141,10 @@ def pad_or_crop(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.nn.functional.pad(tensor, margins)
 
 
-def image_batches(config: Any, loader: PretrainedLoader, files: list[str], root: Path) -> MediaBatches:
+def image_batches(module: Any, loader: PretrainedLoader, files: list[str], root: Path) -> MediaBatches:
     """The height and width are dynamic if the processor gives a wide and a tall image different shapes."""
+    config = module.config
+    pictures = _pictures_for(module, loader)
     try:
         processor = loader.image_processor
     except WeightsmithError:
@@ -149,11 +152,11 @@ def image_batches(config: Any, loader: PretrainedLoader, files: list[str], root:
         size = loader.stated_image_size()
         if files or size is None:
             raise
-        return _unprocessed_pictures((_configured_image_shape(config)[0], *size))
+        return _unprocessed_pictures((_configured_image_shape(config)[0], *size), pictures)
     if processor is None:
         if files:
             raise missing_processor("image processor")
-        return _unprocessed_pictures(_configured_image_shape(config))
+        return _unprocessed_pictures(_configured_image_shape(config), pictures)
 
     def process(image: Any) -> torch.Tensor:
         return torch.as_tensor(processor(images=image, return_tensors="pt")["pixel_values"][0]).float()
@@ -167,17 +170,25 @@ def image_batches(config: Any, loader: PretrainedLoader, files: list[str], root:
         sizes = {"height": (256, 320, 192), "width": (320, 224, 256)}
     if files:
         return MediaBatches(_PIXELS, axes, sizes, files, lambda file: process(open_image(file, root)))
-    return BuiltInPictures(_PIXELS, axes, sizes, PICTURES, lambda name: process(picture(name)))
+    return BuiltInPictures(_PIXELS, axes, sizes, pictures, lambda name: process(picture(name)))
 
 
-def _unprocessed_pictures(shape: tuple[int, ...]) -> MediaBatches:
+def _pictures_for(module: Any, loader: PretrainedLoader) -> Sequence[str]:
+    """In a blank picture a detector's queries have nothing to attend to, so rounding moves their boxes."""
+    with suppress(NoSignatureError):
+        if loader.task_of(module) == "object-detection":
+            return CLEAR_PICTURES
+    return PICTURES
+
+
+def _unprocessed_pictures(shape: tuple[int, ...], pictures: Sequence[str]) -> MediaBatches:
     """Our pictures with values from -1 to 1, as most processors scale them."""
 
     def scale(name: str) -> torch.Tensor:
         pixels = torch.from_numpy(picture(name)).permute(2, 0, 1) / 127.5 - 1
         return _stretch(pixels, shape)
 
-    return BuiltInPictures(_PIXELS, shape, {}, PICTURES, scale)
+    return BuiltInPictures(_PIXELS, shape, {}, pictures, scale)
 
 
 def _configured_image_shape(config: Any) -> tuple[int, ...]:
