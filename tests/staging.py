@@ -57,6 +57,15 @@ class Staged:
         """The checks' warnings: each message by its code."""
         return {warning["code"]: warning["message"] for warning in self.check().get("warnings", ())}
 
+    def failures(self):
+        """The findings that keep it from being published: each message by its code."""
+        result = check_artifact(self.artifact, Written(self.folder, self.details))
+        failures = {each.code: each.message for each in result.findings if each.severity == "failure"}
+        assert all(f"{code}: " in result.failure for code in failures) and bool(failures) == bool(
+            result.failure
+        )
+        return failures
+
     def _new_artifact(self):
         return Artifact(resolve(self.job, self.context), self.context)
 

@@ -1,7 +1,5 @@
 """Small models, each with one habit of real ones."""
 
-import logging
-
 import numpy as np
 import torch
 from torch import nn
@@ -14,7 +12,10 @@ X = {"x": {"shape": ["batch", 8]}}
 def staged(root, model, options=None, arguments=None, **keys):
     recipe = {
         "source": "model",
-        "model": {"_target_": f"{__name__}.{model}", **(arguments or {})},
+        "model": {
+            "_target_": f"{model.__module__}.{model.__name__}" if callable(model) else f"{__name__}.{model}",
+            **(arguments or {}),
+        },
         "inputs": X,
         "artifacts": {"it": {"format": "torch", **(options or {})}},
     }
@@ -170,11 +171,6 @@ class Habits(Plain):
     def shifts(self, x, shift):
         return self(x + shift)
 
-    def normalises(self, x):
-        if x.abs().max() > 50:
-            x = x / x.abs().max()
-        return self(x)
-
     def rare_branch(self, x):
         if x[0, 0] == 0.123:
             x = -x
@@ -185,11 +181,6 @@ class Habits(Plain):
             x = x * 1
         return self(x)
 
-    def loops(self, x):
-        for _ in range(int(x.abs().max() // 20) + 1):
-            x = x * 0.5
-        return self(x)
-
     def guards(self, x):
         assert x.shape[0] > 0
         if x.isnan().any():
@@ -197,13 +188,6 @@ class Habits(Plain):
         if x.shape[1] == 8:
             x = x / float(x.shape[1])
         return self(x)
-
-    def takes_some(self, x):
-        y = self(x).flatten(1)
-        return y.topk(min(100, y.shape[1])).values
-
-    def long_branch(self, x):
-        return self(x) if x.shape[1] < 10**6 else -self(x)
 
     def saturates(self, x):
         return (self(x) - 100).relu()
@@ -252,22 +236,6 @@ class Padded(nn.Module):
 class Cache:
     def __init__(self, keys):
         self.layers = [{"keys": keys * 2}]
-
-
-def reporting(how):
-    text = {
-        "log": "Some weights were newly initialized: ['bias']",
-        "print": "_IncompatibleKeys(missing_keys=['bias'], unexpected_keys=[])",
-        "fine": "_IncompatibleKeys(missing_keys=[], unexpected_keys=['fc.bias'])",
-    }[how]
-    (logging.getLogger("library").warning if how == "log" else print)(text)
-    return Plain()
-
-
-class Sloped(Plain):
-    def __init__(self, slope=0.01):
-        super().__init__()
-        self.slope = slope
 
 
 class Brightness(nn.Module):

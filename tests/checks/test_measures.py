@@ -35,7 +35,7 @@ def test_scores_beside_boxes_are_measured_on_their_own(tmp_path, axis):
 
     assert boxes({"dtype": "bfloat16"}).warnings() == {}
     pruned = {"prune": {"sparsity": 0.99, "only": ["cls.*"]}, "check": {"tolerance": 0.01}}
-    assert f"channels 4 to 9 of axis {axis % 3}" in boxes(pruned).warnings()["outlier"]
+    assert f"channels 4 to 9 of axis {axis % 3}" in boxes(pruned).failures()["outlier"]
     exact = edit_weights(boxes({}), lambda state: state["cls.bias"].add_(0.05))
     with pytest.raises(CheckError, match=r"channels 4 to 9 .* far over the tolerance"):
         exact.check()
@@ -57,7 +57,7 @@ def test_one_sample_far_beyond_the_tolerance_is_not_lost_among_the_others(tmp_pa
     many["check"]["samples"] = 200
     with pytest.raises(CheckError, match="on sample 160"):
         damaged(many, 7e-4).check()
-    assert "on sample 160" in damaged(HALF | {"check": {"samples": 200}}, 0.07).warnings()["outlier"]
+    assert "on sample 160" in damaged(HALF | {"check": {"samples": 200}}, 0.07).failures()["outlier"]
 
 
 def test_detections_are_matched_as_rows(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.checks.models import edit_weights, noise, staged, with_data
-from weightsmith.checks.samples import sample_cases, spread
+from weightsmith.checks.samples import Sampling, sample_cases, spread
 from weightsmith.errors import CheckError, WeightsmithError
 
 CLASSES = np.repeat(np.arange(8), 200)
@@ -53,7 +53,7 @@ def test_samples_keep_their_own_length_and_none_is_counted_twice(tmp_path):
     keys = with_data(tmp_path, data, ["batch", "time", 8]) | {"dims": {"batch": 4, "time": 10}}
     artifact = staged(tmp_path, "Plain", {"prune": {"sparsity": 0.5}, "check": {"tolerance": 9}}, **keys)
     model = artifact.materials.model()
-    cases = list(sample_cases(model, 64))
+    cases = list(sample_cases(model, None, Sampling(64)))
     assert [case.rows for case in cases] == [(0, 1, 2, 3), (4,)] and cases[0].dims["time"] == 3
     weight, pruned = model.module.weight.detach().numpy(), artifact.materials.weights()["weight"].array()
     exact = data @ weight.T + model.module.bias.detach().numpy()

@@ -108,7 +108,7 @@ def test_state_is_seen_wherever_it_is_kept(tmp_path, call, is_second_between):
 
 @pytest.mark.parametrize("call", ["in_a_dict", "in_a_list"])
 def test_state_is_seen_after_a_trace(tmp_path, call):
-    assert list(staged(tmp_path, TKDNN, call).warnings()) == ["stateful-model"]
+    assert list(staged(tmp_path, TKDNN, call).failures()) == ["stateful-model"]
 
 
 @pytest.mark.parametrize("call", ["from_its_second_call", "only_in_inference_mode"])

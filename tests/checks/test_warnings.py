@@ -1,9 +1,7 @@
-"""Each warning shows for the model that earns it, and for no sound one."""
+"""Each finding shows for the model that earns it, and for no sound one."""
 
 import pytest
-import torch
 
-from tests.checks import models
 from tests.checks.models import noise, staged, with_data
 from weightsmith.errors import CheckError
 
@@ -27,17 +25,39 @@ def test_a_sound_model_with_real_samples_gets_none(tmp_path, options, call):
         ("ignores_inputs", HALF, "constant-output", "'output' is the same"),
         ("passes_through", HALF, "weights-unused", "no output depends"),
         ("forward", PRUNED, "noise-samples", "inputs.x.data"),
-        ("remembers", ONNX, "stateful-model", "'grid'"),
-        ("warms_up", ONNX, "stateful-model", "'calls'"),
-        ("has_key_frames", ONNX, "stateful-model", "'frames'"),
-        ("fills_a_window", ONNX, "stateful-model", "'seen'"),
-        ("with_a_cache", ONNX, "left-out-output", "'cache' (a Cache)"),
-        ("rare_branch", ONNX, "frozen-branch", "tests/checks/models.py:"),
     ],
 )
 def test_a_check_that_proves_little_says_so(tmp_path, call, options, code, words):
     warnings = staged(tmp_path, "Habits", options, call=call).warnings()
     assert list(warnings) == [code] and words in warnings[code]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("remembers", "'grid'"),
+        ("warms_up", "'calls'"),
+        ("has_key_frames", "'frames'"),
+        ("fills_a_window", "'seen'"),
+    ],
+)
+def test_state_that_the_file_lacks_fails(tmp_path, call, words):
+    assert words in staged(tmp_path, "Habits", ONNX, call=call).failures()["stateful-model"]
+
+
+def test_a_failure_gives_the_line_that_accepts_it_and_is_kept_when_accepted(tmp_path):
+    with pytest.raises(CheckError, match=r"check: \{accept: \[noise-samples, stateful-model\]\}"):
+        staged(tmp_path, "Habits", ONNX | {"check": {"accept": ["noise-samples"]}}, call="warms_up").check()
+    results = staged(
+        tmp_path, "Habits", ONNX | {"check": {"accept": ["stateful-model"]}}, call="warms_up"
+    ).check()
+    assert [each["code"] for each in results["accepted"]["failures"]] == ["stateful-model"]
+    assert "warnings" not in results
+
+
+def test_information_is_no_warning(tmp_path):
+    results = staged(tmp_path, "Habits", ONNX, call="with_a_cache").check()
+    assert "warnings" not in results and "'cache' (a Cache)" in results["notes"][0]["message"]
 
 
 def test_state_that_spoils_the_export_is_named_in_its_failure(tmp_path):
@@ -60,40 +80,6 @@ def test_a_weights_file_keeps_branches_and_state_so_they_earn_no_warning(tmp_pat
         assert staged(tmp_path, "Habits", HALF, call=call).warnings() == {}
 
 
-@pytest.mark.parametrize("call", ["normalises", "loops"])
-def test_an_input_that_goes_the_other_way_is_found_and_fails(tmp_path, call):
-    with pytest.raises(CheckError, match=r"scaled by .*Tracing freezes what tests/checks/models.py:\d+"):
-        staged(tmp_path, "Habits", ONNX, call=call).check()
-
-
-def test_one_odd_sample_among_many_is_found(tmp_path):
-    samples = noise(300, 8)
-    samples[222, 0] = 0.123
-    with pytest.raises(CheckError, match="on sample 222"):
-        staged(tmp_path, "Habits", ONNX, call="rare_branch", **with_data(tmp_path, samples)).check()
-
-
-def test_inputs_keep_to_their_range(tmp_path):
-    inputs = {"x": {"shape": ["batch", 8], "range": [0, 1]}}
-    assert list(staged(tmp_path, "Habits", ONNX, call="normalises", inputs=inputs).warnings()) == [
-        "frozen-branch"
-    ]
-
-
-def test_a_size_that_is_frozen_fails_at_a_much_larger_one(tmp_path):
-    keys = TIME | {"call": "takes_some", "dims": {"time": 30}}
-    with pytest.raises(CheckError, match=r"at batch=1, time=\d+"):
-        staged(tmp_path, "Habits", ONNX, **keys).check()
-    assert staged(tmp_path, "Habits", ONNX | {"dynamic": ["batch"]}, **keys).warnings() == {}
-
-
-def test_a_size_that_no_probe_takes_the_other_way_is_named(tmp_path):
-    assert (
-        "x.shape[1] < 10**6"
-        in staged(tmp_path, "Habits", ONNX, call="long_branch", **TIME).warnings()["frozen-size"]
-    )
-
-
 @pytest.mark.parametrize(("given", "warned"), [({}, True), ({"range": [0, 1]}, False), ({"fill": 0}, False)])
 def test_an_input_of_noise_beside_real_samples(tmp_path, given, warned):
     inputs = with_data(tmp_path, noise(40, 8))["inputs"] | {"shift": {"shape": ["batch", 8], **given}}
@@ -105,22 +91,6 @@ def test_a_warning_can_be_accepted(tmp_path):
     options = PRUNED | {"check": {"tolerance": 0.5, "accept": ["noise-samples"]}}
     results = staged(tmp_path, "Plain", options).check()
     assert "warnings" not in results and results["accepted"] == {"warnings": ["noise-samples"]}
-
-
-@pytest.mark.parametrize(("how", "warned"), [("log", True), ("print", True), ("fine", False)])
-def test_a_constructor_that_reports_new_weights(tmp_path, how, warned):
-    warnings = staged(tmp_path, "reporting", arguments={"how": how}).warnings()
-    assert ("initialised bias anew" in warnings.get("new-weights", "")) == warned
-    torch.save(models.Plain().state_dict(), tmp_path / "net.pt")
-    assert staged(tmp_path, "reporting", arguments={"how": how}, source={"path": "net.pt"}).warnings() == {}
-
-
-def test_saved_hyperparameters_that_contradict_the_arguments(tmp_path):
-    saved = {"state_dict": models.Plain().state_dict(), "hyper_parameters": {"slope": 0.3}}
-    torch.save(saved, tmp_path / "last.ckpt")
-    source = {"path": "last.ckpt"}
-    assert "slope" in staged(tmp_path, "Sloped", source=source).warnings()["hyperparameters"]
-    assert staged(tmp_path, "Sloped", arguments={"slope": 0.3}, source=source).warnings() == {}
 
 
 def padded(root, call, **constants):
@@ -137,5 +107,5 @@ def test_lengths_are_also_tried_below_the_size_that_fills_them(tmp_path):
 
 
 def test_outputs_that_differ_under_fused_attention(tmp_path):
-    assert list(padded(tmp_path, "pooled").warnings()) == ["fused-attention"]
+    assert list(padded(tmp_path, "pooled").failures()) == ["fused-attention"]
     assert padded(tmp_path, "pooled", masked=True).warnings() == {}

@@ -4,6 +4,7 @@ from weightsmith.checks.compare import DROPPED_HINT, Difference
 from weightsmith.checks.evidence import carried_state
 from weightsmith.checks.inputs import TestInputs
 from weightsmith.checks.plan import CheckPlan
+from weightsmith.checks.sizes import free_dims
 from weightsmith.models.inputs import UNMASKED_VALUES, Case
 from weightsmith.models.runner import ModelRunner
 
@@ -49,11 +50,16 @@ def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case) -> str:
     if not is_size:
         return f"{blame} Use tensor operations such as torch.where.".strip()
     example = inputs.sizes[0].dims
-    changed = [dim for dim in example if case.dims[dim] != example[dim]]
-    dim = next((dim for dim in changed if not isinstance(inputs.model.spec.dims[dim], str)), "NAME")
+    # The batch comes first, and is the least likely cause.
+    *_, dim = (dim for dim in free_dims(inputs.model, inputs.varied) if case.dims[dim] != example[dim])
+    key = "multiple_of"
+    if 2 * case.dims[dim] < example[dim]:
+        key = "min"
+    elif 2 * case.dims[dim] > 3 * example[dim]:
+        key = "max"
     return (
-        f"{blame} Say which sizes the file is for, with min, max or multiple_of, as in "
-        f"dims: {{{dim}: {{size: {example.get(dim)}, max: SIZE}}}}, or make the axis static with `dynamic`."
+        f"{blame} Say which sizes the file is for, as in dims: {{{dim}: {{size: {example[dim]}, {key}: SIZE}}}}, "
+        "or make the axis static with `dynamic`."
     ).strip()
 
 

@@ -52,14 +52,12 @@ def find_outlier(measured: Measurements, thresholds: Thresholds, sizes_are_real:
         return Finding("outlier", message)
     if unbounded := _ruined_output(measured, thresholds):
         return unbounded
-    outliers = [
-        outlier
-        for output in measured.judged
-        for outlier in _outliers(output, measured, thresholds, sizes_are_real)
-    ]
-    if not outliers:
+    found = (
+        next(_outliers(output, measured, thresholds, sizes_are_real), None) for output in measured.judged
+    )
+    outlier = max(filter(None, found), key=lambda each: each.error, default=None)
+    if outlier is None:
         return None
-    outlier = max(outliers, key=lambda each: each.error)
     whole = measured.outputs[outlier.output].pooled().error
     message = f"{outlier.describe(None).rstrip('.')}, where the whole has {whole:.2g}."
     tolerance = thresholds.tolerance_of(outlier.output)
@@ -96,11 +94,12 @@ def _ruined_output(measured: Measurements, thresholds: Thresholds) -> Finding | 
     worst = max(others, key=lambda each: each.error, default=None)
     if worst is None or worst.error <= max(_UNBOUNDED, 2 * usual):
         return None
-    return Finding(
-        "outlier",
+    message = (
         f"{worst.describe(None).rstrip('.')}, and no gate looks at it. Spare the layers behind it "
-        f"(keep_dtype, prune.except), or say what is enough: outputs: {{{worst.output}: {{tolerance: LIMIT}}}}",
+        "(keep_dtype, prune.except), or say what is enough: "
+        f"outputs: {{{worst.output}: {{tolerance: LIMIT}}}}"
     )
+    return Finding("outlier", message)
 
 
 def _outliers(

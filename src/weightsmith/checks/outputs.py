@@ -36,6 +36,8 @@ from weightsmith.findings import Finding, Severity
 from weightsmith.models.half import HalfRunner, Loss, to_float16
 from weightsmith.models.runner import ModelRunner, Runner
 
+# Without an overflow, a state dict gets a warning only if computing in float16 gives it this error.
+_HARMFUL = 0.05
 _HALF_REMEDY = "Use `dtype: bfloat16`, or have that code cast up with `.float()`."
 
 
@@ -161,10 +163,16 @@ class _Comparer:
         to_float16(model.module)
         half = HalfRunner(model, "float16")
         comparison = self._attempt(half, is_final=False)
-        loss = self._first_loss(half, comparison) if _is_wrong(comparison) else None
-        problem = comparison.measurements and comparison.measurements.problem
-        # A model that can't be run in float16 at all gives nobody a wrong answer.
-        if loss is None or (problem and not problem.output and not loss.is_refused):
+        measured = comparison.measurements
+        if measured is None or not _is_wrong(comparison):
+            return None
+        loss = self._first_loss(half, comparison)
+        if measured.problem and not measured.problem.output:
+            # A model that can't be run in float16 at all gives nobody a wrong answer.
+            is_harmed = loss is not None and loss.is_refused
+        else:
+            is_harmed = loss is not None or measured.problem is not None or measured.error() > _HARMFUL
+        if not is_harmed:
             return None
         message = (
             f"if the model is run in float16, {_describe(comparison, loss)} Load these weights into a "

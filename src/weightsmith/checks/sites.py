@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 
+from weightsmith.checks.compare import outputs_differ
 from weightsmith.errors import listing
 from weightsmith.models.analysis.control_flow import Force, Site, observe, observe_forced
 from weightsmith.models.runner import ModelRunner
@@ -13,6 +14,8 @@ from weightsmith.tracking.hooks.origins import is_user_code
 
 # A forced branch may lead to further conditions, as in `if a and b`. This many are forced in a row.
 _MOST_FORCED = 3
+# A copy in another layout may change the order of a sum.
+_ROUNDING = 1e-4
 
 
 def only_guards(site: Site) -> bool:
@@ -53,7 +56,8 @@ def describe_sites(sites: Iterable[Site]) -> str:
 def _changes_outputs(model: ModelRunner, forced: Mapping[Site, Force]) -> bool:
     before = observe(model, model.example(), traced=True)
     after = observe_forced(model, model.example(), before.is_traced, forced)
-    is_same = (after.steps, after.outputs) == (before.steps, before.outputs)
+    # The steps don't tell two layers of the same shape apart.
+    is_same = after.steps == before.steps and not outputs_differ(after.outputs, before.outputs, _ROUNDING)
     if not (is_same or after.is_refused):
         return True
     if len(forced) == _MOST_FORCED:

@@ -128,6 +128,7 @@ def graph_formats(format_: Format[Any]) -> dict[str, Format[Any]]:
     parents = graph_formats(format_.parent) if format_.parent else {}
     formats = {}
     for name, spec in job.spec.by_graph().items():
-        graph_job = replace(job, spec=spec, file=f"{job.file}/{name}{format_.suffix}")
+        is_fed = any(link.to_graph == name for link in job.spec.links)
+        graph_job = replace(job, spec=spec, file=f"{job.file}/{name}{format_.suffix}", is_fed=is_fed)
         formats[name] = type(format_)(graph_job, parents.get(name, format_.parent))
     return formats

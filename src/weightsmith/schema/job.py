@@ -46,6 +46,8 @@ class Job(msgspec.Struct, frozen=True):
     # Other artifacts of the recipe whose files this one includes.
     members: "tuple[Job, ...]" = ()
     env_texts: tuple[EnvText, ...] = ()
+    # For the job of one graph in a folder: whether other graphs' outputs are among its inputs.
+    is_fed: bool = False
 
     @property
     def needs(self) -> "tuple[Job, ...]":

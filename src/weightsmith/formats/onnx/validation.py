@@ -114,7 +114,8 @@ def _validate_quantization(artifact: _Artifact) -> None:
             f"`quantizer: {options.quantizer}` is not supported. Remove the key: Weightsmith's own "
             "quantizer writes the same weights as onnxruntime's, in a file with other bytes."
         )
-    if options.quantize == "static":
+    # A graph that another feeds is calibrated on that one's samples.
+    if options.quantize == "static" and not artifact.job.is_fed:
         _validate_calibration(artifact)
 
 

@@ -17,10 +17,9 @@ import torch
 
 from weightsmith.models import value_flow
 from weightsmith.models.graph import FlatModule, flat_module
-from weightsmith.models.inputs import Case
+from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.torch_internals import base_of, trace_without_compiling, unsupported_torch
-from weightsmith.models.torch_interop import from_torch
 from weightsmith.models.value_flow import (
     TO_PYTHON,
     CallWatcher,
@@ -30,7 +29,6 @@ from weightsmith.models.value_flow import (
     tensors_in,
     writes_in_place,
 )
-from weightsmith.tensors.digests import data_digest
 
 _TO_PYTHON = TO_PYTHON | {"__index__", "__contains__", "equal", "allclose", "is_nonzero"}
 # A trace keeps the number of pieces that these gave.
@@ -59,6 +57,7 @@ _COMPARISONS = {
     "clamp",
 }
 _DIVISIONS = {"div", "truediv", "floordiv", "floor_divide", "mod", "remainder", "fmod", "split"}
+_KEPT_VALUES = 256
 # The frames between the line that made a call and the code that records it.
 _DISPATCHING_MODULES = {__name__, value_flow.__name__, "torch._tensor", "torch.overrides"}
 
@@ -101,8 +100,8 @@ class Observation:
     is_traced: bool = False
     # The same for two calls that compute their outputs by the same steps.
     steps: int = 0
-    # A digest of the outputs' values.
-    outputs: str = ""
+    # Some of each output's values.
+    outputs: Tensors = field(default_factory=dict)
     # Whether the outputs, or a Python value, depend on the weights.
     uses_weights: bool = False
     # The error, if the model runs but can't be watched, or if a forced call fails.
@@ -366,7 +365,9 @@ def _watch(
         else:
             forward(*copies)
     observer.observation.is_traced = traced
-    observer.observation.outputs = data_digest([from_torch(output.detach()) for output in results])
+    for index, output in enumerate(results):
+        values = output.detach().to_dense().flatten()
+        observer.observation.outputs[str(index)] = values[:: len(values) // _KEPT_VALUES + 1].clone()
     return observer.observation
 
 
