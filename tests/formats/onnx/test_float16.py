@@ -247,6 +247,23 @@ def test_a_model_that_draws_is_rounded_on_its_own_draws(tmp_path):
     assert 1e-5 < staged(tmp_path, "draws", 0.0, half=HALF).check()["outputs"]["error"] < 5e-3
 
 
+class Words(nn.Module):
+    def __init__(self, is_tied):
+        super().__init__()
+        self.table, self.head = nn.Embedding(64, 32), nn.Linear(32, 64)
+        if is_tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.table(ids).tanh())
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_embedding_is_checked(tmp_path, is_tied):
+    artifact = staged_model(tmp_path, {"_target_": f"{__name__}.Words", "is_tied": is_tied}, dtype="int64")
+    assert 1e-5 < artifact.check()["outputs"]["error"] < 5e-3
+
+
 class HalfPorts(nn.Linear):
     def forward(self, x):
         return super().forward(x.float()).half(), x

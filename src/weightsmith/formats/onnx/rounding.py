@@ -78,6 +78,11 @@ def _upcast_before_use(graph: ir.Graph, editor: GraphEditor, pending: set[ir.Val
     if not pending:
         return
     for node in list(graph):
+        if _is_lookup(node, pending):
+            # Casting the rows that it gives is far less work than casting the whole table.
+            editor.move_after(node)
+            _cast_for_readers(editor, node.outputs[0], [_FLOAT32])
+            continue
         editor.move_before(node)
         for reader in with_inner_nodes(node):
             for value in inputs_of(reader):
@@ -89,6 +94,14 @@ def _upcast_before_use(graph: ir.Graph, editor: GraphEditor, pending: set[ir.Val
         if value in pending:
             pending.remove(value)
             _cast_for_readers(editor, value, [_FLOAT32])
+
+
+def _is_lookup(node: ir.Node, tables: set[ir.Value]) -> bool:
+    """Whether it takes rows from one of these tables, and is the only node that reads it."""
+    if node.op_type != "Gather" or node.outputs[0].is_graph_output():
+        return False
+    table = inputs_of(node)[0]
+    return table in tables and len(table.uses()) == 1
 
 
 def _cast_for_readers(editor: GraphEditor, value: ir.Value, dtypes: list[ir.DataType]) -> None:
