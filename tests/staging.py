@@ -57,6 +57,9 @@ class Staged:
         """The checks' warnings: each message by its code."""
         return {warning["code"]: warning["message"] for warning in self.check().get("warnings", ())}
 
+    def notes(self):
+        return {note["code"]: note["message"] for note in self.check().get("notes", ())}
+
     def failures(self):
         """The findings that keep it from being published: each message by its code."""
         result = check_artifact(self.artifact, Written(self.folder, self.details))

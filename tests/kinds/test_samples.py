@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from tests.kinds.tiny import save, staged, tokenizer
+from weightsmith.checks.cases import Cases
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.samples import read_sound
 
@@ -121,7 +122,8 @@ def test_a_decoder_that_ignores_padding_positions_or_its_cache_fails(decoder, ch
 
 def test_a_check_generates_the_tokens_that_the_library_would(decoder):
     built, _ = decoder
-    steps = [case for case, _ in built.materials.for_graph("model").test_inputs(None).cases(False)][:4]
+    graph = built.materials.for_graph("model").model()
+    steps = [case for case, _ in Cases(graph, cases=[graph.example()])]
     prompt = {name: steps[0].inputs[name] for name in ("input_ids", "attention_mask")}
     assert steps[0].inputs["past_key_values.0.key"].numel() == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(built.root / "hf")

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from weightsmith.checks.cases import size_cases
 from weightsmith.checks.compare import output_error
+from weightsmith.checks.sizes import size_cases
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.runner import ModelRunner

@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.checks.models import Cache
 from tests.staging import Staged
+from weightsmith.checks.cases import Cases
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.recipes.recipe import read_recipe
 
@@ -128,7 +129,8 @@ def test_a_cache_grows_from_nothing(tmp_path):
     assert {"batch": 1, "new": 3, "past": 0, "total": 3} in artifact.check()["outputs"]["dims"]
     found = run(artifact.path, x=torch.ones(2, 1, 4), mask=torch.ones(2, 8), past=torch.ones(2, 7, 4))
     assert found["present"].shape == (2, 8, 4)
-    cases = artifact.materials.test_inputs(None).cases(with_probes=False)
+    model = artifact.materials.model()
+    cases = Cases(model, cases=[model.example()])
     assert [case.dims["past"] for case, _ in cases][:4] == [0, 3, 6, 9]
 
 
@@ -199,7 +201,7 @@ def test_tkdnn_takes_a_constant_and_graphs(tmp_path):
         (
             STREAM | {"outputs": {"y": {"at": 0, "feeds": "state.0"}}},
             {},
-            r"y.feeds: 'y' is float32 \[2, 1, 3\]",
+            r"y.feeds: the output is float32 \[2, 1, 3\]",
         ),
         (
             {"dims": {"batch": "__import__('os').getpid()"}},

@@ -57,10 +57,8 @@ def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case) -> str:
         key = "min"
     elif 2 * case.dims[dim] > 3 * example[dim]:
         key = "max"
-    return (
-        f"{blame} Say which sizes the file is for, as in dims: {{{dim}: {{size: {example[dim]}, {key}: SIZE}}}}, "
-        "or make the axis static with `dynamic`."
-    ).strip()
+    line = f"dims: {{{dim}: {{size: {example[dim]}, {key}: SIZE}}}}"
+    return f"{blame} Make the axis static with `dynamic`, or say which sizes the file is for: {line}".strip()
 
 
 def _random_mask(model: ModelRunner) -> str | None:

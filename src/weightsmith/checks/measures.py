@@ -131,6 +131,8 @@ class Measurements:
     unpooled: dict[int, str] = field(default_factory=dict)
     # The problems of cases with such a code.
     probe_problems: list[Difference] = field(default_factory=list)
+    # The places of the cases at a tiny size that the artifact can't be run on.
+    refused: list[int] = field(default_factory=list)
     # The first output of another shape, where measuring was asked to go on.
     other_shape: Difference | None = None
     predictions: Predictions | None = None
@@ -248,7 +250,9 @@ def measure(
             problem: Difference | None = Difference("", math.inf, index, case.label, str(error))
         else:
             problem = one_case.add(outputs, expected, wanted)
-        if problem and case.finding:
+        if problem and case.tiny_dim and not problem.output:
+            measured.refused.append(index)
+        elif problem and case.finding:
             measured.probe_problems.append(problem)
         elif problem:
             measured.problem = problem

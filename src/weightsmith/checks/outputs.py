@@ -29,7 +29,7 @@ from weightsmith.checks.metric import Metric, in_batches
 from weightsmith.checks.outliers import find_outlier, wrong_probes
 from weightsmith.checks.plan import CheckPlan, Comparison
 from weightsmith.checks.random_ops import RandomOps, check_random_draws, random_ops_of
-from weightsmith.checks.sizes import free_dims, range_for
+from weightsmith.checks.sizes import describe_sizes
 from weightsmith.checks.verdicts import BudgetError, OutputsDifferError, Thresholds, UnboundedError, judge
 from weightsmith.errors import CheckError
 from weightsmith.findings import Finding, Severity
@@ -133,7 +133,7 @@ class _Comparer:
                 if not _is_wrong(in_half):
                     in_half.figures["outputs"]["computed_in"] = plan.half_dtype
                     return in_half
-                cause = _describe(in_half, self._first_loss(half, in_half))
+                loss = self._first_loss(half, in_half)
             del model, half
 
         with open_artifact() as run:
@@ -141,11 +141,13 @@ class _Comparer:
             if comparison.failure is not None or (in_half and _is_wrong(comparison)):
                 return comparison
             if in_half:
-                message = f"its loader runs it in {plan.half_dtype}, where {cause} In float32 it passes."
-                remedy = (
-                    _HALF_REMEDY if plan.half_dtype == "float16" else "Use float32, or set check.tolerance."
+                message = f"its loader runs it in {plan.half_dtype}, where {_describe(in_half, loss)}"
+                remedy = "Use a wider type, or say in `check` that this is enough."
+                if loss and plan.half_dtype == "float16":
+                    remedy = _HALF_REMEDY
+                return _with_finding(
+                    comparison, Finding("half-overflow", f"{message} In float32 it passes. {remedy}")
                 )
-                return _with_finding(comparison, Finding("half-overflow", f"{message} {remedy}"))
             if plan.half_dtype == "float16" and isinstance(run, ModelRunner):
                 return _with_finding(comparison, self._doubt_in_float16(run))
         if plan.open_unrounded:
@@ -200,7 +202,13 @@ class _Comparer:
             return Comparison({}, measured, self._with_hints(error))
         except CheckError as error:
             return Comparison({}, measured, str(error))
-        figures["outputs"] |= self._describe_cases()
+        figures["outputs"] |= self._describe_samples()
+        if self._plan.is_graph:
+            sizes, notes = describe_sizes(
+                self._inputs.model, self._inputs.varied, self._cases.outlines, measured.refused
+            )
+            figures["outputs"] |= {"sizes": sizes} if sizes else {}
+            findings += notes
         return Comparison(figures, measured, None, tuple(findings))
 
     def _findings(self, measured: Measurements) -> list[Finding]:
@@ -229,8 +237,8 @@ class _Comparer:
             figures["metric"] = self._metric.judge(batched, is_needed=tolerance is None)
         return figures
 
-    def _describe_cases(self) -> dict[str, Any]:
-        """What the manifest says about the samples and the sizes that were compared."""
+    def _describe_samples(self) -> dict[str, Any]:
+        """What the manifest says about the inputs that were compared."""
         inputs, origin = self._inputs, self._inputs.origin.model.inputs
         described: dict[str, Any] = {
             "dims": [case.dims for case in inputs.sizes],
@@ -238,13 +246,6 @@ class _Comparer:
         }
         if origin.batches and origin.batches.is_synthetic:
             described["synthetic"] = True
-        if self._plan.is_graph and (dims := free_dims(inputs.model, inputs.varied)):
-            described["sizes"] = {}
-            for dim in dims:
-                sizes = [case.dims[dim] for case in self._cases.outlines]
-                described["sizes"][dim] = {"tried": [min(sizes), max(sizes)]} | range_for(
-                    inputs.model, dim
-                ).limits
         return described
 
     def _with_hints(self, error: BudgetError) -> str:

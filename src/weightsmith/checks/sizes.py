@@ -9,8 +9,10 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.findings import Finding
 from weightsmith.models.analysis.cost import cost_of
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
@@ -130,7 +132,7 @@ def other_sizes(model: ModelRunner, varied: Varied, only_long: bool = False) -> 
     found = OtherSizes()
     if not only_long:
         found.small += _odd_cases(model, names)
-        found.small += filter(None, (_smallest_case(model, name) for name in names))
+        found.small += (case for name in names for case in _smallest_cases(model, name))
     for name in names:
         case = _longest_case(model, name)
         size = (case or model.example()).dims[name]
@@ -140,6 +142,29 @@ def other_sizes(model: ModelRunner, varied: Varied, only_long: bool = False) -> 
         if allowed.max is not None and size < allowed.nearest(allowed.max):
             found.short_of_max[name] = size
     return found
+
+
+def describe_sizes(
+    model: ModelRunner, varied: Varied, cases: Sequence[Case], refused: Collection[int]
+) -> tuple[dict[str, Any], list[Finding]]:
+    """For each dynamic dimension, its range and the sizes that were tried. Also a note if that is narrowed.
+
+    `refused` are the places of the cases that the file doesn't take.
+    """
+    taken = [case for index, case in enumerate(cases) if index not in refused]
+    described: dict[str, Any] = {}
+    for dim in free_dims(model, varied):
+        sizes = [case.dims[dim] for case in taken]
+        described[dim] = {"tried": [min(sizes), max(sizes)]} | range_for(model, dim).limits
+    notes = []
+    for case in (cases[index] for index in refused):
+        dim = case.tiny_dim
+        least = described[dim]["min"] = described[dim]["tried"][0]
+        message = (
+            f"the file refuses {dim}={case.dims[dim]}, which the model takes. It is right from {least} on."
+        )
+        notes.append(Finding("narrower-range", message))
+    return described, notes
 
 
 def _implied_cases(model: ModelRunner, names: list[str], required: bool) -> list[Case]:
@@ -205,25 +230,36 @@ def _probe_if_small(model: ModelRunner, sizes: Sizes) -> Case | None:
     return None
 
 
-def _smallest_case(model: ModelRunner, name: str) -> Case | None:
-    """The example with this dimension at its `min`, or else at the least power of two that runs."""
+def _smallest_cases(model: ModelRunner, name: str) -> list[Case]:
+    """The example with this dimension at its `min`, or else at the least power of two that runs.
+
+    Exporters assume sizes of 2 or more, also deep in a model. So a file may refuse the very smallest size of
+    an axis that is no batch, if it takes four times that.
+    """
     allowed, example = range_for(model, name), model.example().dims[name]
     size = allowed.nearest(0)
     if allowed.min is not None:
-        return _required_case(model, name, size, "min")
+        return [_required_case(model, name, size, "min")]
     while size < example:
         if case := size_probe(model, {name: size}):
-            return case
-        size *= 2
-    return None
+            if _is_batch(model, name):
+                return [case]
+            larger = size_probe(model, {name: 4 * size}) if 4 * size < example else None
+            return [dataclasses.replace(case, tiny_dim=name), *filter(None, [larger])]
+        size = size * 2 or 1
+    return []
+
+
+def _is_batch(model: ModelRunner, name: str) -> bool:
+    return any(spec.axes[:1] == (name,) for spec in model.tensors.values())
 
 
 def _longest_case(model: ModelRunner, name: str) -> Case | None:
     """The example with this dimension at its `max`, or else as long as can be afforded."""
     allowed, example = range_for(model, name), max(model.example().dims[name], 1)
     if allowed.max is None:
-        is_batch = any(spec.axes[:1] == (name,) for spec in model.tensors.values())
-        limit, most_work = _LONG_BATCH if is_batch else max(_LONG, 4 * example), _LITTLE_WORK
+        limit = _LONG_BATCH if _is_batch(model, name) else max(_LONG, 4 * example)
+        most_work = _LITTLE_WORK
     else:
         with suppress(TooLargeError):
             return _required_case(model, name, allowed.nearest(allowed.max), "max")

@@ -111,6 +111,13 @@ def figure(value: float) -> float:
     return float(f"{value:.4g}")
 
 
+def _rounded_share(share: float, digits: int) -> float:
+    """Rounded, but never up to 1, which would say that nothing differs."""
+    if share > 1 - 1e-12:
+        return 1.0
+    return round(min(share, 1 - 10**-digits), digits)
+
+
 def _hold_to_tolerances(measured: Measurements, thresholds: Thresholds) -> None:
     """Raise for the output that is furthest over its tolerance."""
     over = []
@@ -153,7 +160,7 @@ def _judge_cosine(measured: Measurements, least: float) -> dict[str, float]:
             f"the mean cosine similarity to the source model is {similarity:.6g}, under {least}"
         )
     # An embedding's similarity is all nines in its first digits.
-    return {"similarity": round(similarity, 6), "least": least}
+    return {"similarity": _rounded_share(similarity, 6), "least": least}
 
 
 def _judge_top1(measured: Measurements, least: float) -> dict[str, float]:
@@ -165,7 +172,7 @@ def _judge_top1(measured: Measurements, least: float) -> dict[str, float]:
         )
     if agreement < least:
         raise Top1Error(f"top-1 agreement with the source model is {agreement:.4g}, under {least}")
-    return {"agreement": figure(agreement), "least": least}
+    return {"agreement": _rounded_share(agreement, 4), "least": least}
 
 
 def _judge_accuracy(measured: Measurements, most: float) -> dict[str, float]:

@@ -33,6 +33,8 @@ class Case:
     probe: str = ""
     # For a probe: the code of the finding if the artifact is wrong there.
     finding: str = ""
+    # For a probe at a size too small to be of use: the dimension. A file may refuse it, but not be wrong.
+    tiny_dim: str = ""
     # The inputs that are outputs of another graph, each with the key of that graph's case and the output.
     received: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 

@@ -85,7 +85,9 @@ def test_a_baked_in_batch_size_is_caught_and_is_fine_when_static(tmp_path):
 
 def test_a_baked_in_ratio_of_two_sizes_is_caught(tmp_path):
     inputs = {"image": {"shape": [1, 3, "height", "width"]}}
-    with pytest.raises(CheckError, match="at height=4, width=8 has a relative L2 error"):
+    with pytest.raises(
+        CheckError, match=r"frozen-size: .* at height=\d+, width=\d+ .*has a relative L2 error"
+    ):
         built(
             tmp_path, models.BakesAspect, inputs, {"exporter": "torchscript"}, dims={"height": 4, "width": 4}
         )

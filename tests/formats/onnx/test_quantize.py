@@ -197,21 +197,20 @@ def test_a_float32_file_does_not_pass_for_int4(tmp_path):
         staged.check()
 
 
-def test_a_large_part_left_in_float_is_a_warning_unless_it_is_named(tmp_path):
+def test_a_large_part_left_in_float_is_a_note_unless_it_is_named(tmp_path):
     staged = stage(tmp_path, Recurrent, STEPS, {"quantize": "dynamic"}, kind="GRU")
     assert staged.details["quantization"]["share"] == round(128 / (128 + 4 * 48 * 16), 4)
-    assert staged.warnings()["left-in-float"].startswith("96% of the weights stay in float32")
-    assert "GRU (rnn.weight_" in staged.warnings()["left-in-float"]
+    assert staged.notes()["left-in-float"].startswith("96% of the weights stay in float32")
+    assert "GRU (rnn.weight_" in staged.notes()["left-in-float"]
     named = stage(tmp_path, Recurrent, STEPS, {"quantize": "dynamic", "keep_dtype": ["rnn"]}, kind="GRU")
-    assert "left-in-float" not in named.warnings()
+    assert "left-in-float" not in named.notes()
     assert named.format.summary(named.details).endswith(", 4% of weights quantized")
 
 
-def test_an_operator_that_only_onnxruntime_has_is_a_warning_that_can_be_accepted(tmp_path):
+def test_an_operator_that_only_onnxruntime_has_is_a_note(tmp_path):
     options = {"quantize": "dynamic"}
-    assert "DynamicQuantizeLSTM" in stage(tmp_path, Recurrent, STEPS, options).warnings()["onnxruntime-only"]
-    for remedy in ({"check": {"tolerance": 0.1, "accept": ["onnxruntime-only"]}}, {"keep_dtype": ["rnn"]}):
-        assert set(stage(tmp_path, Recurrent, STEPS, options | remedy).warnings()) <= {"noise-samples"}
+    assert "DynamicQuantizeLSTM" in stage(tmp_path, Recurrent, STEPS, options).notes()["onnxruntime-only"]
+    assert stage(tmp_path, Recurrent, STEPS, options | {"keep_dtype": ["rnn"]}).notes() == {}
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])

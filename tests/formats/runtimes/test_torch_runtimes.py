@@ -157,7 +157,9 @@ def test_a_static_pt2_refuses_other_sizes_and_fails_a_dynamic_check(tmp_path):
 def test_a_pt2_takes_sizes_of_one_unless_the_model_branches_on_them(tmp_path):
     signature = {"inputs": {"x": {"shape": ["batch", 4, "time"]}}, "dims": {"time": 12}}
     artifact = staged(tmp_path, PT2, signature, "Listener")
-    assert artifact.warnings() == {}
+    results = artifact.check()
+    assert "warnings" not in results and results["outputs"]["sizes"]["time"]["min"] == 8
+    assert "refuses time=2" in artifact.notes()["narrower-range"]
     run = load(artifact.path)
     for x in torch.randn(1, 4, 4), torch.randn(3, 4, 5), torch.randn(1, 4, 31):
         torch.testing.assert_close(run(x), source(artifact)(x))
@@ -167,7 +169,7 @@ def test_a_pt2_takes_sizes_of_one_unless_the_model_branches_on_them(tmp_path):
 
 def test_a_pt2_refuses_a_size_that_takes_another_branch(tmp_path):
     artifact = staged(tmp_path, PT2, FRONT | {"call": "even", "dims": {"batch": [2, 4]}})
-    artifact.check()
+    assert "Guard failed" in artifact.failures()["frozen-size"]
     with pytest.raises(AssertionError, match="Guard failed"):
         load(artifact.path)(torch.ones(3, 4))
 

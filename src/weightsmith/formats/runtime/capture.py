@@ -98,8 +98,6 @@ def _dim(sizes: SizeRange | None, bound: int | None) -> Any:
 
 def _hold_to_ranges(graph: Graph, program: ExportedProgram) -> None:
     """Have the program take the smallest size of each range, and refuse the sizes outside."""
-    if not graph.size_ranges:
-        return
     guards = guards_of(program)
     guards[:] = [guard for guard in guards if not _rules_out_one_part(guard)]
     guards.extend(_range_guards(graph))

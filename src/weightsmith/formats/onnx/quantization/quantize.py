@@ -82,9 +82,8 @@ def warn_of_onnxruntime_operators(model: ir.Model, materials: Materials) -> None
     if operators:
         materials.warn(
             "onnxruntime-only",
-            f"it uses {listing(sorted(operators))}, which only onnxruntime has. If that is what will run it, "
-            "add `check: {accept: [onnxruntime-only]}`. For another runtime, name those layers in "
-            "keep_dtype.",
+            f"it uses {listing(sorted(operators))}, which only onnxruntime has. For another runtime, name "
+            "those layers in keep_dtype.",
         )
 
 

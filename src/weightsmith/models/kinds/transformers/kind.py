@@ -182,18 +182,22 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return find_weights(open_checkpoint(path / "model.safetensors"), "")[1]
 
     def reopen(self, path: Path) -> Opened:
-        opened = self.reopen_as_stored(path)
+        opened = self._open_folder(path, attention="eager")
         opened.module.float()
         return opened
 
     def reopen_as_stored(self, path: Path) -> Opened:
+        # The library's own choice of attention keeps its scores in float32, where the plain one may overflow.
+        return self._open_folder(path, attention=None)
+
+    def _open_folder(self, path: Path, attention: str | None) -> Opened:
         for name, file in self.source.files.items():
             if name == files.CONFIG:
                 continue
             copy = path / name
             if not copy.is_file() or not filecmp.cmp(file, copy, shallow=False):
                 raise CheckError(f"its {name} is not the source's")
-        return self._loader.reopen(path, files.main_dtype(self.read_native(path)))
+        return self._loader.reopen(path, files.main_dtype(self.read_native(path)), attention)
 
     @property
     def _is_dequantized(self) -> bool:

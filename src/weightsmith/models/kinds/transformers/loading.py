@@ -46,13 +46,14 @@ class PretrainedLoader:
         model_class = self._model_class(config, self._folder)
         with self._library_errors(f"making {model_class.__name__}"):
             state = to_state_dict(weights)
+            # The plain attention is the one that every exporter can follow.
             return self._from_pretrained(
-                model_class, None, config=config, state_dict=state, dtype=torch.float32
+                model_class, None, "eager", config=config, state_dict=state, dtype=torch.float32
             )
 
-    def reopen(self, path: Path, dtype: str | None) -> Opened:
+    def reopen(self, path: Path, dtype: str | None, attention: str | None) -> Opened:
         """Open a native artifact as its user would, and check that it has `dtype`."""
-        opened = self._from_pretrained(self._model_class(self._config(path), path), path)
+        opened = self._from_pretrained(self._model_class(self._config(path), path), path, attention)
         dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in opened.module.parameters()}
         if dtype and dtype not in dtypes:
             raise CheckError(
@@ -193,11 +194,12 @@ class PretrainedLoader:
         with self._library_errors(f"importing {reference}"):
             return get_class_from_dynamic_module(reference, folder)
 
-    def _from_pretrained(self, model_class: Any, path: Path | None, **arguments: Any) -> Opened:
-        # The plain attention is the one that every exporter can follow.
+    def _from_pretrained(
+        self, model_class: Any, path: Path | None, attention: str | None, **arguments: Any
+    ) -> Opened:
         module, report = model_class.from_pretrained(
             path,
-            attn_implementation="eager",
+            attn_implementation=attention,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **arguments,
