@@ -55,8 +55,8 @@ def size_cases(model: ModelRunner, varied: Varied = None) -> list[Case]:
 
     Without `varied`, a dimension that the model can't run at another size is left alone.
     """
-    sizes = {name: range_for(model, name).sizes for name in free_dims(model, varied)}
-    listed = {name: each for name, each in sizes.items() if len(each) > 1}
+    sizes = {name: range_for(model, name).size for name in free_dims(model, varied)}
+    listed = {name: each for name, each in sizes.items() if isinstance(each, tuple)}
     implied = [name for name in sizes if name not in listed]
 
     example = model.example()
