@@ -87,6 +87,9 @@ class Pictures(nn.Conv2d):
     def turns_wide_ones(self, x):
         return self(x).flip(2) if x.shape[2] < x.shape[3] else self(x)
 
+    def evens_out(self, x):
+        return functional.interpolate(functional.max_pool2d(self(x), 2, ceil_mode=True), scale_factor=2)
+
     def attends(self, x):
         pixels = self(x).flatten(2).transpose(1, 2)[:, None]
         if pixels.numel() > 2**31:
@@ -161,7 +164,7 @@ def test_a_range_is_checked_to_its_ends_and_no_further(tmp_path, call, limits, t
 
 def test_a_range_that_is_too_wide_fails(tmp_path):
     assert "frozen-size" in frames(tmp_path, "truncates", time={"size": 100, "max": 40_000}).failures()
-    with pytest.raises(WeightsmithError, match=r"dims\.time\.max: the source model fails .* time=600"):
+    with pytest.raises(WeightsmithError, match=r"dims\.time\.max: at time=600 the source model fails"):
         frames(tmp_path, "refuses_past_a_limit", time={"size": 100, "max": 600}).check()
     with pytest.raises(WeightsmithError, match="the size 100 is not from 8 in multiples of 8"):
         frames(tmp_path, "truncates", time={"size": 100, "min": 8, "multiple_of": 8})
@@ -172,6 +175,15 @@ def test_samples_are_cut_to_the_range(tmp_path):
     dims = {"time": {"size": 10, "max": 20, "multiple_of": 2}}
     results = staged(tmp_path, Frames, TRACED, call="tests_parity", dims=dims, **keys).check()
     assert results["outputs"]["sizes"]["time"]["tried"] == [2, 20] and results["outputs"]["real"]
+
+
+@pytest.mark.parametrize("outputs", [["y"], {"y": {"shape": [1, 2, "height", 8]}}])
+def test_an_output_that_has_the_inputs_size_only_at_even_ones_builds(tmp_path, outputs):
+    keys = {"inputs": {"x": {"shape": [1, 2, "height", 8]}}, "dims": {"height": 8}, "outputs": outputs}
+    artifact = staged(tmp_path, Pictures, ONNX, call="evens_out", **keys)
+    assert artifact.warnings() == {}
+    height = onnxruntime.InferenceSession(artifact.path).get_outputs()[0].shape[2]
+    assert (height == "height") == isinstance(outputs, dict)
 
 
 def test_a_static_axis_or_an_accepted_failure_builds(tmp_path):

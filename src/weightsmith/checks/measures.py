@@ -57,6 +57,8 @@ class OutputMeasure:
     pieces: list[Piece] = field(default_factory=list)
     # By the axis and its size.
     channels: dict[tuple[int, int], Channels] = field(default_factory=dict)
+    # The sizes that each axis has had. One that has several counts frames or pixels, and not channels.
+    axis_sizes: dict[int, set[int]] = field(default_factory=dict)
     # The largest magnitude among the source model's values.
     peak: float = 0.0
 
@@ -366,6 +368,8 @@ class _CaseMeasure:
         errors, norms = output.add_values(
             actual, expected, self._places(samples), self._index, self.is_pooled
         )
+        for axis, size in enumerate(expected.shape):
+            output.axis_sizes.setdefault(axis, set()).add(size)
         if not self.is_pooled:
             return
         output.peak = max(output.peak, math.sqrt(float(norms.max())))
@@ -375,7 +379,7 @@ class _CaseMeasure:
             axes.discard(0)
         for axis in axes:
             size = expected.shape[axis]
-            if size > 1:
+            if size > 1 and len(output.axis_sizes[axis]) == 1:
                 if (axis, size) not in output.channels:
                     output.channels[axis, size] = Channels(axis, size)
                 output.channels[axis, size].add(errors, norms)

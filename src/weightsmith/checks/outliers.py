@@ -114,7 +114,9 @@ def _outliers(
     worst = output.worst_piece()
     index = worst.index if worst else 0
     negligible = max(min(limit, 0.1) * min(output.peak, 1), 1e-5 * output.peak)
-    for channels in output.channels.values():
+    for (axis, _), channels in output.channels.items():
+        if len(output.axis_sizes[axis]) > 1:
+            continue
         channel, group = channels.worst(negligible)
         if group and group.error > group_limit:
             yield Difference(output.name, group.error, index, group.where)

@@ -5,16 +5,12 @@ beside the artifact.
 """
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
-import torch
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.classes import open_labels
-from weightsmith.checks.compare import Difference
 from weightsmith.checks.evidence import (
     noise_finding,
     warn_of_fused_attention,
@@ -28,22 +24,18 @@ from weightsmith.checks.measures import Measurements, Wanted, measure
 from weightsmith.checks.metric import Metric, in_batches
 from weightsmith.checks.outliers import find_outlier, wrong_probes
 from weightsmith.checks.plan import CheckPlan, Comparison
+from weightsmith.checks.precision import Opener, compare_in_its_precision
 from weightsmith.checks.random_ops import RandomOps, check_random_draws, random_ops_of
 from weightsmith.checks.sizes import describe_sizes
 from weightsmith.checks.verdicts import BudgetError, OutputsDifferError, Thresholds, UnboundedError, judge
 from weightsmith.errors import CheckError
-from weightsmith.findings import Finding, Severity
-from weightsmith.models.half import HalfRunner, Loss, to_float16
-from weightsmith.models.runner import ModelRunner, Runner
-
-# Without an overflow, a state dict gets a warning only if computing in float16 gives it this error.
-_HARMFUL = 0.05
-_HALF_REMEDY = "Use `dtype: bfloat16`, or have that code cast up with `.float()`."
+from weightsmith.findings import Finding
+from weightsmith.models.runner import Runner
 
 
 def compare_outputs(
     inputs: TestInputs,
-    open_artifact: Callable[[], AbstractContextManager[Runner]],
+    open_artifact: Opener,
     plan: CheckPlan,
     role: GraphRole,
     advice: str = "",
@@ -58,7 +50,7 @@ def compare_outputs(
         return Comparison({}, failure=comparer.random_ops.problem)
     evidence = comparer.evidence()
     try:
-        comparison = comparer.compare(open_artifact)
+        comparison = compare_in_its_precision(comparer, open_artifact, plan)
     except CheckError as error:
         comparison = Comparison({}, failure=str(error))
     return dataclasses.replace(comparison, findings=(*evidence, *comparison.findings))
@@ -75,10 +67,10 @@ class _Comparer:
         self._advice = advice
         # A model that is loaded in 16 bits may overflow or lose count at a long size.
         at_other_sizes = plan.is_graph or plan.open_in_half is not None
-        self._cases = Cases(model, inputs.varied, inputs.all(at_other_sizes, with_probes=plan.may_freeze))
+        self.cases = Cases(model, inputs.varied, inputs.all(at_other_sizes, with_probes=plan.may_freeze))
         if self._needs_samples():
-            self._cases.extend(inputs.samples(role.sampling))
-        self._cases.keep_up_to(plan.largest_sizes)
+            self.cases.extend(inputs.samples(role.sampling))
+        self.cases.keep_up_to(plan.largest_sizes)
 
         labels = open_labels(inputs.origin.model) if check.accuracy_drop is not None else None
         self._metric = Metric(model, check.metric) if check.metric else None
@@ -92,7 +84,7 @@ class _Comparer:
             cosine=check.cosine is not None,
             # Where only a score judges the artifact, an output may have another shape, as detections do.
             any_shape=self._thresholds.tolerance is None and check.has_score,
-            passed_on=role.passed_on(list(self._cases[0][1])),
+            passed_on=role.passed_on(list(self.cases[0][1])),
         )
         # A weights file leaves random numbers to the model, so only a graph can get them wrong.
         self.random_ops = random_ops_of(model) if plan.is_graph else RandomOps()
@@ -106,91 +98,25 @@ class _Comparer:
             findings.append(Finding(code, message))
 
         if not plan.copies_source:
-            warn_of_weak_outputs(self._cases, self._metric is not None, warn)
+            warn_of_weak_outputs(self.cases, self._metric is not None, warn)
         if plan.is_graph:
             warn_of_what_a_graph_loses(inputs.model, inputs.usual[0], inputs.usual[1], warn)
-            warn_of_fused_attention(self._cases, warn)
+            warn_of_fused_attention(self.cases, warn)
             for dim, size in inputs.other_sizes.short_of_max.items():
                 warn(
                     "untried-size",
                     f"'{dim}' was tried up to {size}, since its max would take more memory than a check may. "
-                    "List a larger size in dims if the machine has room for it, or lower the max.",
+                    "Lower the max. Or, if the machine has room for it, list it under `size` too.",
                 )
         if plan.may_freeze and not plan.keeps_control_flow:
             findings += inputs.probes.findings
-        if not self._metric and (noise := noise_finding(inputs, self._cases.has_samples, self._thresholds)):
+        if not self._metric and (noise := noise_finding(inputs, self.cases.has_samples, self._thresholds)):
             findings.append(noise)
         return findings
 
-    def compare(self, open_artifact: Callable[[], AbstractContextManager[Runner]]) -> Comparison:
-        """Run the artifact in the precision that its consumer does, and judge it."""
-        plan = self._plan
-        in_half = None
-        if plan.open_in_half and plan.half_dtype:
-            with plan.open_in_half() as model:
-                half = HalfRunner(model, plan.half_dtype)
-                in_half = self._attempt(half)
-                if not _is_wrong(in_half):
-                    in_half.figures["outputs"]["computed_in"] = plan.half_dtype
-                    return in_half
-                loss = self._first_loss(half, in_half)
-            del model, half
-
-        with open_artifact() as run:
-            comparison = self._attempt(run)
-            if comparison.failure is not None or (in_half and _is_wrong(comparison)):
-                return comparison
-            if in_half:
-                message = f"its loader runs it in {plan.half_dtype}, where {_describe(in_half, loss)}"
-                remedy = "Use a wider type, or say in `check` that this is enough."
-                if loss and plan.half_dtype == "float16":
-                    remedy = _HALF_REMEDY
-                return _with_finding(
-                    comparison, Finding("half-overflow", f"{message} In float32 it passes. {remedy}")
-                )
-            if plan.half_dtype == "float16" and isinstance(run, ModelRunner):
-                return _with_finding(comparison, self._doubt_in_float16(run))
-        if plan.open_unrounded:
-            with plan.open_unrounded() as run:
-                unrounded = self._attempt(run, is_final=False)
-            if unrounded.failure is not None:
-                return unrounded
-            return dataclasses.replace(comparison, findings=(*comparison.findings, *unrounded.findings))
-        return comparison
-
-    def _doubt_in_float16(self, model: ModelRunner) -> Finding | None:
-        """A bare state dict may be meant for a float32 model, so what goes wrong in float16 is a warning."""
-        if torch.float32 not in model.parameter_dtypes():
-            return None
-        to_float16(model.module)
-        half = HalfRunner(model, "float16")
-        comparison = self._attempt(half, is_final=False)
-        measured = comparison.measurements
-        if measured is None or not _is_wrong(comparison):
-            return None
-        loss = self._first_loss(half, comparison)
-        if measured.problem and not measured.problem.output:
-            # A model that can't be run in float16 at all gives nobody a wrong answer.
-            is_harmed = loss is not None and loss.is_refused
-        else:
-            is_harmed = loss is not None or measured.problem is not None or measured.error() > _HARMFUL
-        if not is_harmed:
-            return None
-        message = (
-            f"if the model is run in float16, {_describe(comparison, loss)} Load these weights into a "
-            "float32 model, use `dtype: bfloat16`, or have that code cast up with `.float()`."
-        )
-        return Finding("half-overflow", message, Severity.WARNING)
-
-    def _first_loss(self, half: HalfRunner, comparison: Comparison) -> Loss | None:
-        if comparison.measurements is None:
-            return None
-        worst = max(comparison.measurements.worst(), comparison.measurements.worst_probe(), key=_error)
-        return half.first_loss(self._cases[worst.index][0].inputs)
-
-    def _attempt(self, run: Runner, is_final: bool = True) -> Comparison:
+    def attempt(self, run: Runner, is_final: bool = True) -> Comparison:
         """Measure and judge. Only a final run hands its outputs to later graphs, and is scored."""
-        measured = measure(run, self._cases, self._wanted, self._role.chain if is_final else None)
+        measured = measure(run, self.cases, self._wanted, self._role.chain if is_final else None)
         try:
             figures = judge(measured, self._thresholds)
             findings = self._findings(measured)
@@ -205,7 +131,7 @@ class _Comparer:
         figures["outputs"] |= self._describe_samples()
         if self._plan.is_graph:
             sizes, notes = describe_sizes(
-                self._inputs.model, self._inputs.varied, self._cases.outlines, measured.refused
+                self._inputs.model, self._inputs.varied, self.cases.outlines, measured.refused
             )
             figures["outputs"] |= {"sizes": sizes} if sizes else {}
             findings += notes
@@ -217,7 +143,7 @@ class _Comparer:
         findings = []
         for code, difference in wrong_probes(measured, self._thresholds):
             described = difference.describe(self._thresholds.tolerance_of(difference.output))
-            remedy = probe_remedy(inputs, plan.may_freeze, self._cases[difference.index][0])
+            remedy = probe_remedy(inputs, plan.may_freeze, self.cases[difference.index][0])
             findings.append(Finding(code, f"{described} {remedy}".strip()))
         sizes_are_real = bool(inputs.model.inputs.data) and not inputs.feeders
         if outlier := find_outlier(measured, self._thresholds, sizes_are_real):
@@ -242,7 +168,7 @@ class _Comparer:
         inputs, origin = self._inputs, self._inputs.origin.model.inputs
         described: dict[str, Any] = {
             "dims": [case.dims for case in inputs.sizes],
-            "real": self._cases.has_samples or (bool(origin.data) and not self._plan.is_lossy),
+            "real": self.cases.has_samples or (bool(origin.data) and not self._plan.is_lossy),
         }
         if origin.batches and origin.batches.is_synthetic:
             described["synthetic"] = True
@@ -251,9 +177,9 @@ class _Comparer:
     def _with_hints(self, error: BudgetError) -> str:
         hints = []
         if isinstance(error, OutputsDifferError):
-            case, _ = self._cases[error.difference.index]
+            case, _ = self.cases[error.difference.index]
             hints = likely_causes(self._inputs, self._plan, case, error.difference)
-        if self._plan.is_lossy and (self._cases.has_samples or self._metric):
+        if self._plan.is_lossy and (self.cases.has_samples or self._metric):
             hints.append(self._advice)
         if not any(hints):
             return str(error)
@@ -273,26 +199,3 @@ class _Comparer:
         if check.top1 is not None or check.accuracy_drop is not None:
             return True
         return self._plan.is_lossy and self._role.is_main and not check.bounds_outputs
-
-
-def _is_wrong(comparison: Comparison) -> bool:
-    return comparison.failure is not None or bool(comparison.findings)
-
-
-def _describe(comparison: Comparison, loss: Loss | None) -> str:
-    """What went wrong in 16 bits, and where that began."""
-    what = comparison.failure or comparison.findings[0].message
-    first_sentence = what.partition("\n")[0].partition(". ")[0].rstrip(".")
-    if loss is None:
-        return f"{first_sentence}."
-    return f"{first_sentence}: {loss.description}."
-
-
-def _with_finding(comparison: Comparison, finding: Finding | None) -> Comparison:
-    if finding is None:
-        return comparison
-    return dataclasses.replace(comparison, findings=(*comparison.findings, finding))
-
-
-def _error(difference: Difference) -> float:
-    return difference.error

@@ -15,6 +15,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.models.analysis.cost import cost_of
 from weightsmith.models.inputs import Case
+from weightsmith.models.ports import fits
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError, user_code
 from weightsmith.schema.dims import SizeError, SizeRange, range_of
@@ -110,7 +111,7 @@ def size_probe(model: ModelRunner, changed: Sizes, most_work: int = _MUCH_WORK) 
             case = model.inputs.case(dims, 1, is_filled=True)
     except WeightsmithError:
         return None
-    if not has_reference(model, case):
+    if not (has_reference(model, case) and _has_declared_shapes(model, case)):
         return None
     return dataclasses.replace(case, probe="(a size that the export has not seen)", finding="frozen-size")
 
@@ -135,10 +136,11 @@ def other_sizes(model: ModelRunner, varied: Varied, only_long: bool = False) -> 
         found.small += (case for name in names for case in _smallest_cases(model, name))
     for name in names:
         case = _longest_case(model, name)
-        size = (case or model.example()).dims[name]
+        allowed = range_for(model, name)
+        size = max(allowed.sizes)
         if case:
             found.long.append(case)
-        allowed = range_for(model, name)
+            size = max(size, case.dims[name])
         if allowed.max is not None and size < allowed.nearest(allowed.max):
             found.short_of_max[name] = size
     return found
@@ -165,6 +167,14 @@ def describe_sizes(
         )
         notes.append(Finding("narrower-range", message))
     return described, notes
+
+
+def _has_declared_shapes(model: ModelRunner, case: Case) -> bool:
+    """A size at which an output hasn't the shape that the recipe gives it is none that the recipe is for."""
+    shapes = {name: model.spec.output(name).shape for name in model.spec.outputs}
+    declared = {name: shape for name, shape in shapes.items() if shape is not None}
+    outputs = model.reference(case) if declared else {}
+    return all(fits(shape, outputs[name].shape, case.dims) for name, shape in declared.items())
 
 
 def _implied_cases(model: ModelRunner, names: list[str], required: bool) -> list[Case]:
@@ -278,7 +288,7 @@ def _required_case(model: ModelRunner, name: str, size: int, key: str) -> Case:
     case = size_probe(model, {name: size})
     if case is None:
         raise WeightsmithError(
-            f"dims.{name}.{key}: the source model fails or gives NaN at {name}={size}. "
+            f"dims.{name}.{key}: at {name}={size} the source model fails, or gives NaN or other shapes. "
             "Narrow the range to the sizes that it takes."
         )
     return case

@@ -166,16 +166,16 @@ class _ExportAttempts:
         settings = self._settings
         model = self._source.model
         graph = self._source.graph()
-        size_cases = self._materials.test_inputs(settings.dynamic).sizes
+        inputs = self._materials.test_inputs(settings.dynamic)
         signature = expected_signature(settings, model)
         has_random_ops = bool(random_ops_of(model).operators)
-        first_inputs = tuple(size_cases[0].inputs.values())
+        first_inputs = tuple(inputs.sizes[0].inputs.values())
         request = ExportRequest(graph, signature, first_inputs, settings.opset, settings.fold_constants)
         with exporting(model), ExitStack() as modes:
             if has_random_ops:
                 modes.enter_context(decomposing_random_ops())
             exported = run_exporter(exporter, request, path.parent / "raw")
-        declare_outputs(exported.model.graph, signature, model, size_cases)
+        declare_outputs(exported.model.graph, signature, model, inputs.sizes, inputs.other_sizes.small)
         check_opset_and_signature(exported.model, settings.opset, signature)
         scrub(exported.model, settings.metadata)
         files.save(exported.model, path)
