@@ -114,12 +114,13 @@ class _Comparer:
             findings.append(noise)
         return findings
 
-    def attempt(self, run: Runner, is_final: bool = True) -> Comparison:
+    def attempt(self, run: Runner, is_final: bool = True, computed_in: str = "") -> Comparison:
         """Measure and judge. Only a final run hands its outputs to later graphs, and is scored."""
+        thresholds = dataclasses.replace(self._thresholds, computed_in=computed_in)
         measured = measure(run, self.cases, self._wanted, self._role.chain if is_final else None)
         try:
-            figures = judge(measured, self._thresholds)
-            findings = self._findings(measured)
+            figures = judge(measured, thresholds)
+            findings = self._findings(measured, thresholds)
             if is_final:
                 figures |= self._further_checks(run)
         except UnboundedError as error:
@@ -129,6 +130,8 @@ class _Comparer:
         except CheckError as error:
             return Comparison({}, measured, str(error))
         figures["outputs"] |= self._describe_samples()
+        if computed_in:
+            figures["outputs"]["computed_in"] = computed_in
         if self._plan.is_graph:
             sizes, notes = describe_sizes(
                 self._inputs.model, self._inputs.varied, self.cases.outlines, measured.refused
@@ -137,16 +140,16 @@ class _Comparer:
             findings += notes
         return Comparison(figures, measured, None, tuple(findings))
 
-    def _findings(self, measured: Measurements) -> list[Finding]:
+    def _findings(self, measured: Measurements, thresholds: Thresholds) -> list[Finding]:
         """The failures that `check.accept` can let through: the whole passes, and a part doesn't."""
         inputs, plan = self._inputs, self._plan
         findings = []
-        for code, difference in wrong_probes(measured, self._thresholds):
-            described = difference.describe(self._thresholds.tolerance_of(difference.output))
+        for code, difference in wrong_probes(measured, thresholds):
+            described = difference.describe(thresholds.tolerance_of(difference.output))
             remedy = probe_remedy(inputs, plan.may_freeze, self.cases[difference.index][0])
             findings.append(Finding(code, f"{described} {remedy}".strip()))
         sizes_are_real = bool(inputs.model.inputs.data) and not inputs.feeders
-        if outlier := find_outlier(measured, self._thresholds, sizes_are_real):
+        if outlier := find_outlier(measured, thresholds, sizes_are_real):
             findings.append(outlier)
         return findings
 

@@ -25,7 +25,7 @@ class Judge(Protocol):
 
     cases: Cases
 
-    def attempt(self, run: Runner, is_final: bool = True) -> Comparison:
+    def attempt(self, run: Runner, is_final: bool = True, computed_in: str = "") -> Comparison:
         """Only a final run hands its outputs to later graphs, and is scored."""
 
 
@@ -57,9 +57,8 @@ def _as_its_loader_runs_it(
     """If it is wrong in 16 bits, a run in float32 shows whether the weights or the computing are at fault."""
     with open_in_half() as model:
         half = HalfRunner(model, dtype)
-        in_half = judge.attempt(half)
+        in_half = judge.attempt(half, computed_in=dtype)
         if not _is_wrong(in_half):
-            in_half.figures["outputs"]["computed_in"] = dtype
             return in_half
         loss = _first_loss(judge, half, in_half)
     with open_in_float32() as run:
@@ -81,7 +80,7 @@ def _doubts_in_float16(judge: Judge, model: ModelRunner) -> list[Finding]:
         return []
     to_float16(model.module)
     half = HalfRunner(model, "float16")
-    comparison = judge.attempt(half, is_final=False)
+    comparison = judge.attempt(half, is_final=False, computed_in="float16")
     measured = comparison.measurements
     if measured is None or not _is_wrong(comparison):
         return []

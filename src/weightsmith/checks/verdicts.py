@@ -12,6 +12,8 @@ from weightsmith.schema.artifact import Check
 from weightsmith.text import counted
 
 DEFAULT_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
+# For a model that its library runs in that type, and so rounds after every operator.
+_COMPUTING_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,14 @@ class Thresholds:
     precisions: frozenset[str] = frozenset()
     # The tolerance of each output that has its own.
     own: Mapping[str, float] = field(default_factory=dict)
+    # For a weights file that is run in 16 bits, that dtype.
+    computed_in: str = ""
 
     @property
     def rounding(self) -> float:
         """The error that the narrowest of its dtypes explains."""
-        return max(DEFAULT_TOLERANCES[dtype] for dtype in {"float32", *self.precisions})
+        of_weights = max(DEFAULT_TOLERANCES[dtype] for dtype in {"float32", *self.precisions})
+        return max(of_weights, _COMPUTING_TOLERANCES.get(self.computed_in, 0.0))
 
     @property
     def is_exact(self) -> bool:
