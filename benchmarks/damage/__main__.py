@@ -1,75 +1,73 @@
-"""Damages artifacts, and counts how many harmful ones the checks let through.
+"""Damages artifacts, and counts the harmful ones that are published and the undamaged ones that are refused.
 
-python -m benchmarks.damage [--seed 0] [--injuries 9] [--models NAME…] [--log FILE]
+Exits with 1 if a harmful one is published beyond its own gate, an undamaged one is refused, or a check
+crashes. Each of those is listed with the option that runs it alone.
 """
 
 import argparse
 import json
+import logging
+import multiprocessing
 import os
 import sys
-import tempfile
 import time
-import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
 
+# Before any library reads them. The workers inherit them.
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["OMP_NUM_THREADS"] = "1"
 
-import torch
-
-from benchmarks.damage.subjects import LARGE, SMALL
-from benchmarks.damage.trials import ARTIFACTS, Bench
-
-
-def run(make_subject, root, seed, injuries):
-    bench = Bench(make_subject, root, seed)
-    if make_subject in LARGE:
-        yield from bench.injected("weights float16", min(injuries, 3))
-        return
-    for artifact in ARTIFACTS:
-        yield from bench.injected(artifact, injuries)
-    yield from bench.through_recipes(min(injuries, 4))
+from benchmarks.damage.report import describe, print_report
+from benchmarks.damage.subjects import SUBJECTS
+from benchmarks.damage.worker import run_subject, run_trial
 
 
-def print_table(trials):
-    def row(title, group, field="verdict"):
-        verdicts = [getattr(trial, field) for trial in group if trial.is_harmful]
-        counts = [len(group), len(verdicts), *map(verdicts.count, ("refused", "warned", "passed"))]
-        print(f"| {title} | {' | '.join(map(str, counts))} |")
+def parse_options():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.damage", description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS), metavar="MODEL")
+    parser.add_argument("--injuries", type=int, default=9, help="of the common kinds, for each artifact")
+    parser.add_argument("--workers", type=int, default=2, help="processes, each with one thread")
+    parser.add_argument("--log", default=os.devnull, help="a file for every trial, as JSON Lines")
+    parser.add_argument("--trial", metavar="SEED/MODEL/SETUP/INJURY", help="run only this one")
+    return parser.parse_args()
 
-    recipes = ("drop", "pruning", "calibration", "traced branch")
-    print("| Damage | Trials | Harmful | Of those: refused | Warned | Passed |\n|---|--:|--:|--:|--:|--:|")
-    for artifact in ARTIFACTS:
-        row(artifact, [t for t in trials if t.artifact == artifact and t.damage not in ("none", *recipes)])
-    for damage in recipes:
-        row(damage, [trial for trial in trials if trial.damage == damage])
-    row("all", [trial for trial in trials if trial.damage != "none"])
-    row("weights, without the read-back", [trial for trial in trials if trial.by_outputs], "by_outputs")
-    sound = [trial.verdict for trial in trials if trial.damage == "none"]
-    print(f"\n{len(sound)} undamaged: {sound.count('refused')} refused, {sound.count('warned')} warned")
+
+def run_all(options):
+    trials, start = [], time.monotonic()
+    # The exporters and loaders log pages of warnings about damaged models. --trial shows them.
+    spawn = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(options.workers, spawn, logging.disable, (logging.WARNING,))
+    with pool, open(options.log, "w") as log:
+        runs = {
+            f"{seed}/{model}": pool.submit(run_subject, model, seed, options.injuries)
+            for seed in options.seeds
+            for model in options.models
+        }
+        for name, run in runs.items():
+            new, seconds = run.result()
+            trials += new
+            for trial in new:
+                print(json.dumps(asdict(trial)), file=log, flush=True)
+            checking = sum(trial.check_seconds for trial in new)
+            judging = sum(trial.judge_seconds for trial in new)
+            times = f"{seconds:.0f} CPU-seconds, {checking:.0f} to check and {judging:.0f} to judge"
+            print(f"{name}: {len(new)} trials in {times}", file=sys.stderr)
+    print(f"All took {time.monotonic() - start:.0f} seconds.", file=sys.stderr)
+    return trials
 
 
 def main():
-    subjects = {subject.__name__: subject for subject in SMALL + LARGE}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--injuries", type=int, default=9, help="for each model and artifact")
-    parser.add_argument("--models", nargs="+", choices=subjects, default=list(subjects))
-    parser.add_argument("--log", default=os.devnull, help="a file for every trial, as JSON Lines")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    trials = []
-    with tempfile.TemporaryDirectory() as folder, open(options.log, "w") as log:
-        for name in options.models:
-            for trial in run(subjects[name], Path(folder), options.seed, options.injuries):
-                trials.append(trial)
-                print(json.dumps(asdict(trial)), file=log, flush=True)
-            print(f"{name}: {len(trials)} trials after {time.process_time():.0f} CPU-seconds", flush=True)
-    print_table(trials)
-    faults = [trial for trial in trials if trial.is_missed or trial.is_false_alarm]
-    print(*faults, sep="\n")
-    sys.exit(bool(faults))
+    options = parse_options()
+    if options.trial:
+        trials = run_trial(options.trial)
+        if not trials:
+            sys.exit(f"There is no trial {options.trial}.")
+        print(describe(trials[0]), end="\n\n")
+    else:
+        trials = run_all(options)
+    sys.exit(bool(print_report(trials)))
 
 
 if __name__ == "__main__":

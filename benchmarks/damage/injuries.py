@@ -7,9 +7,19 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 TENSOR_INJURIES = ("swapped", "transposed", "zeroed", "zeroed row", "rescaled")
+# These change little in the first steps of a stream.
+STREAM_INJURIES = ("leaky state", "capped state")
+_LEAKS = (0.98, 0.99, 0.997)
+_CAPS = (0.25, 0.5, 1.0)
+# These change nothing in a square image with even sides.
+IMAGE_INJURIES = ("pool rounding", "mixed sides")
+# This changes nothing in a short sequence.
+LENGTH_INJURIES = ("short positions",)
+_LAST_PLACES = (63, 127, 255, 511)
 
 
 def _pick(rng, choices):
@@ -48,10 +58,12 @@ def _hurt_tensors(kind, tensors, rng):
     return {name: array.copy(order="C")}
 
 
-def hurt_safetensors(path, kind, rng, sizes):
+def _hurt_safetensors(path, kind, rng, sizes):
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
     tensors = {name: array.copy() for name, array in load_file(path).items()}
     if changed := kind in TENSOR_INJURIES and _hurt_tensors(kind, tensors, rng):
-        save_file(tensors | changed, path)
+        save_file(tensors | changed, path, metadata)
         return " ".join(changed)
     return None
 
@@ -62,10 +74,18 @@ _SCRIPT_EDITS = {
     "activation": (r"torch\.(relu_?|tanh|sigmoid)\(", ["torch.gelu(", "torch.hardtanh("]),
     "frozen size": (r"torch\.size\(\w+, 1\)", ["2", "6", "10"]),
     "lost state": (r"(?<=[(\[ ])(state|past)(?=[,)])", [r"torch.zeros_like(\1)"]),
+    "leaky state": (r"(?<=[(\[ ])state(?=[,)])", [f"torch.mul(state, {leak})" for leak in _LEAKS]),
+    "capped state": (r"(?<=[(\[ ])state(?=[,)])", [f"torch.clamp_max(state, {cap})" for cap in _CAPS]),
+    "pool rounding": (r"(torch\.max_pool2d\(.*), True\)", [r"\1, False)"]),
+    "mixed sides": (r"(torch\.size\(\w+), 3\)", [r"\1, 2)"]),
+    "short positions": (
+        r"torch\.arange\(.*\)",
+        [rf"torch.clamp_max(\g<0>, {last})" for last in _LAST_PLACES],
+    ),
 }
 
 
-def hurt_torchscript(path, kind, rng, sizes):
+def _hurt_torchscript(path, kind, rng, sizes):
     if kind in TENSOR_INJURIES:
         module = torch.jit.load(path)
         tensors = module.state_dict()
@@ -99,6 +119,7 @@ _OPERATORS = {
     "frozen branch": ("Greater", "Less"),
     "frozen size": ("Shape",),
     "frozen noise": ("RandomNormalLike", "RandomNormal"),
+    "pool rounding": ("MaxPool",),
 }
 
 
@@ -118,6 +139,8 @@ def _hurt_node(graph, kind, rng, sizes):
         assign("epsilon", _pick(rng, [1e-3, 1e-1]))
     elif kind == "axis":
         assign("axis", -2)
+    elif kind == "pool rounding":
+        assign("ceil_mode", 0)
     elif kind == "frozen noise":
         # onnxruntime aborts the process at a scale of 0.
         assign("scale", _pick(rng, [1e-6, 0.5]))
@@ -133,16 +156,41 @@ def _hurt_node(graph, kind, rng, sizes):
     return node.name or node.op_type
 
 
-def _lose_state(graph):
+def _pass_through(graph, name, operator, operand):
+    """Puts an operator between the value `name` and all the nodes that read it."""
+    place = next(index for index, node in enumerate(graph.node) if name in node.input)
+    for node in graph.node:
+        node.input[:] = ["injured" if each == name else each for each in node.input]
+    # A float32 initializer would give the injury away in a float16 file.
+    value = numpy_helper.from_array(np.asarray(operand))
+    graph.node.insert(place, helper.make_node("Constant", [], ["injury"], value=value))
+    graph.node.insert(place + 1, helper.make_node(operator, [name, "injury"], ["injured"]))
+    return f"{operator}({name}, {operand!s})"
+
+
+def _hurt_state(graph, kind, rng):
     state = next((port.name for port in graph.input if port.name in ("state", "past")), None)
-    if state:
-        for node in graph.node:
-            node.input[:] = ["forgotten" if name == state else name for name in node.input]
-        graph.node.insert(0, helper.make_node("Sub", [state, state], ["forgotten"]))
-    return state
+    if state is None:
+        return None
+    if kind == "capped state":
+        return _pass_through(graph, state, "Min", np.float32(_pick(rng, _CAPS)))
+    factor = 0 if kind == "lost state" else _pick(rng, _LEAKS)
+    return _pass_through(graph, state, "Mul", np.float32(factor))
 
 
-def hurt_onnx(path, kind, rng, sizes):
+def _shorten_positions(graph, rng):
+    """Positions stop counting, as they do in a table of a fixed length."""
+    node = _pick(rng, (node for node in graph.node if node.op_type == "Range"))
+    return node and _pass_through(graph, node.output[0], "Min", np.int64(_pick(rng, _LAST_PLACES)))
+
+
+def _mix_sides(graph, rng):
+    """An image's height is read in place of its width."""
+    node = _pick(rng, (node for node in graph.node if node.op_type == "Shape" and not node.attribute))
+    return node and _pass_through(graph, node.output[0], "Gather", np.array([0, 1, 2, 2], np.int64))
+
+
+def _hurt_onnx(path, kind, rng, sizes):
     model = onnx.load(path)
     if kind in TENSOR_INJURIES:
         stored = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -150,13 +198,37 @@ def hurt_onnx(path, kind, rng, sizes):
         for name, array in (changed or {}).items():
             stored[name].CopyFrom(numpy_helper.from_array(array, name))
         where = changed and " ".join(changed)
+    elif kind in ("lost state", *STREAM_INJURIES):
+        where = _hurt_state(model.graph, kind, rng)
+    elif kind == "short positions":
+        where = _shorten_positions(model.graph, rng)
+    elif kind == "mixed sides":
+        where = _mix_sides(model.graph, rng)
     else:
-        where = (
-            _lose_state(model.graph) if kind == "lost state" else _hurt_node(model.graph, kind, rng, sizes)
-        )
+        where = _hurt_node(model.graph, kind, rng, sizes)
     onnx.save(model, path)
     return where
 
 
-KINDS = (*TENSOR_INJURIES, *_OPERATORS, "lost state")
-BY_SUFFIX = {".safetensors": hurt_safetensors, ".torchscript": hurt_torchscript, ".onnx": hurt_onnx}
+# The injuries that every subject gets.
+KINDS = (
+    *TENSOR_INJURIES,
+    *("eps", "axis", "activation", "frozen branch", "frozen size", "frozen noise", "lost state"),
+)
+_BY_SUFFIX = {".safetensors": _hurt_safetensors, ".torchscript": _hurt_torchscript, ".onnx": _hurt_onnx}
+
+
+def model_files(path):
+    """The files of an artifact that can be injured: itself, or those in its folder."""
+    if path.is_dir():
+        return sorted(file for file in path.iterdir() if file.suffix in _BY_SUFFIX)
+    return [path]
+
+
+def hurt(path, kind, rng, sizes):
+    """Injures an artifact, or one file in its folder. `sizes` has the example size of each dimension."""
+    file = _pick(rng, model_files(path))
+    where = _BY_SUFFIX[file.suffix](file, kind, rng, sizes)
+    if where and file != path:
+        return f"{file.name}: {where}"
+    return where

@@ -119,6 +119,108 @@ class Forecaster(nn.Module):
         return self.body(window) * self.scale + self.offset
 
 
+class Transcriber(nn.Module):
+    """Names the sound in each frame, with an encoder and a decoder that are exported apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 16), nn.LayerNorm(16))
+        self.decoder = _FrameDecoder()
+
+
+class _FrameDecoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.head = Attention(16), nn.Linear(16, 8)
+
+    def forward(self, hidden):
+        return self.head(self.attention(hidden, hidden, 0))
+
+
+class Follower(nn.Module):
+    """Hears each frame against a background that it takes over a hundred steps to learn."""
+
+    def __init__(self, outputs, decay=127 / 128):
+        super().__init__()
+        # float16 holds the default decay exactly.
+        self.decay = decay
+        self.hear = nn.Sequential(nn.Linear(8, 16), nn.ReLU())
+        self.head = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, outputs))
+
+    def forward(self, frame, state):
+        heard = self.hear(frame)
+        state = self.decay * state + (1 - self.decay) * heard
+        return self.head(torch.cat([heard, state], -1)), state
+
+
+class UNet(nn.Module):
+    """One level with a skip connection. A `quirk` changes what it does at some sizes, but not at 16 or 32."""
+
+    def __init__(self, quirk=None):
+        super().__init__()
+        self.quirk = quirk
+        self.top = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU())
+        self.bottom = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
+        self.head = nn.Conv2d(16, 3, 1)
+
+    def forward(self, image):
+        height, width = image.shape[2], image.shape[3]
+        if self.quirk == "shifts odd images" and height % 2 == 1:
+            image = image.roll(1, 2)
+        if self.quirk == "flips tall images" and height > width:
+            image = image.flip(2)
+        if self.quirk == "blurs large images" and height * width > 64 * 64:
+            image = functional.avg_pool2d(image, 5, 1, 2)
+        skip = self.top(image)
+        low = self.bottom(functional.max_pool2d(skip, 2, ceil_mode=True))
+        if self.quirk == "skips the bottom for tiny images" and height < 4:
+            up = skip
+        elif self.quirk == "crops by a negative half":
+            up = functional.interpolate(low, scale_factor=2)
+            rows, columns = height - up.shape[2], width - up.shape[3]
+            up = functional.pad(up, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
+        else:
+            up = functional.interpolate(low, (height, width), mode="bilinear")
+        return self.head(torch.cat([skip, up], 1))
+
+
+class Tagger(nn.Module):
+    """Tags each frame by it and the one before. A `quirk` changes that at some lengths, not at 16 or 32."""
+
+    def __init__(self, quirk=None):
+        super().__init__()
+        self.quirk = quirk
+        self.embed, self.attention, self.head = nn.Linear(12, 16), Attention(16), nn.Linear(16, 8)
+
+    def forward(self, frames):
+        length = frames.shape[1]
+        if self.quirk == "has a short cut for one frame" and length == 1:
+            return self.head(self.embed(frames))
+        if self.quirk == "thins out long inputs" and length > 500:
+            frames = frames[:, ::2].repeat_interleave(2, 1)[:, :length]
+        if self.quirk == "works in chunks":
+            return torch.cat([self.tag(frames[:, at : at + 128]) for at in range(0, length, 128)], 1)
+        return self.tag(frames)
+
+    def tag(self, frames):
+        x, places = self.embed(frames), torch.arange(frames.shape[1])
+        distance = (places[:, None] - places).float()
+        return self.head(self.attention(x, x, -2 * (distance - 1).abs()))
+
+
+class Normalizer(nn.Module):
+    """Divides by a root mean square. In float32 the `gain` cancels, and in float16 its square may not fit."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.gain = gain
+        self.embed, self.head = nn.Linear(12, 32), nn.Linear(32, 8)
+
+    def forward(self, frame):
+        hidden = self.embed(frame).relu() * self.gain
+        return self.head(hidden / (hidden * hidden).mean(-1, keepdim=True).sqrt())
+
+
 class SentenceEncoder(nn.Module):
     """all-MiniLM-L6-v2 with its mean pooling."""
 

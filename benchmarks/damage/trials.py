@@ -1,139 +1,154 @@
 """Runs one model's trials in this process: writes an artifact, damages it, checks it and judges the harm."""
 
+import tempfile
+import time
+import traceback
 import zlib
 from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import cycle, islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from benchmarks.damage import harm, injuries
+from benchmarks.damage.setups import UNDAMAGED, all_setups
 from tests.staging import Staged
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.weights_format import WeightsFormat
 
-ARTIFACTS = {
-    "weights": {"format": "safetensors"},
-    "weights float16": {"format": "safetensors", "dtype": "float16"},
-    "onnx": {"format": "onnx"},
-    "onnx float16": {"format": "onnx", "dtype": "float16"},
-    "onnx int8": {"format": "onnx", "quantize": "dynamic"},
-    "torchscript": {"format": "torchscript"},
-}
+# How many injuries of a subject's own kinds each artifact gets, before the common ones.
+_OWN_INJURIES = 4
+_MOST_INJURIES_IF_LARGE = 3
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trial:
-    model: str
+    # SEED/MODEL/SETUP/INJURY, where injury 0 is the artifact as it was written.
+    name: str
     artifact: str
     damage: str
     where: str
-    changed: float
-    verdict: str
-    said: str
-    # For an edited weights file, the verdict with the read-back switched off.
+    gate: dict
+    # "published", with or without a warning, or "refused", or "crashed".
+    verdict: str = ""
+    said: str = ""
+    # None if no file was written. Such a trial doesn't count as harm that was caught.
+    measured: harm.Harm | None = None
+    # For an injured weights file, the verdict with the read-back switched off.
     by_outputs: str | None = None
+    # CPU time.
+    check_seconds: float = 0.0
+    judge_seconds: float = 0.0
+
+    @property
+    def is_injured(self):
+        return not self.name.endswith("/0")
 
     @property
     def is_harmful(self):
-        return self.changed > harm.LIMIT
+        return self.measured is not None and self.measured.changed > harm.LIMIT
 
     @property
     def is_missed(self):
-        return self.is_harmful and self.verdict == "passed"
+        return self.is_harmful and self.verdict == "published" and self.measured.is_beyond(self.gate)
 
     @property
     def is_false_alarm(self):
-        return self.damage == "none" and self.verdict != "passed"
+        return self.damage == UNDAMAGED and self.verdict == "refused"
+
+
+def _failure(error):
+    """The verdict and its words. An error that we didn't mean to raise is no refusal."""
+    if isinstance(error, WeightsmithError):
+        return "refused", str(error)
+    return "crashed", "".join(traceback.format_exception(error, limit=-3))
 
 
 def _verdict(staged, reads_back=True):
     with nullcontext() if reads_back else patch.object(WeightsFormat, "check", return_value={}):
         try:
             results = staged.check(alone=True)
-        except WeightsmithError as error:
-            return "refused", str(error)
+        except Exception as error:
+            return _failure(error)
     codes = [warning["code"] for warning in results.get("warnings", ())]
-    return ("warned", " ".join(codes)) if codes else ("passed", str(results.get("outputs")))
+    return "published", f"{results.get('outputs')}, warnings: {codes}"
 
 
 class Bench:
+    """The trials of one subject under one seed. None depends on which others are run."""
+
     def __init__(self, make_subject, root, seed=0):
         torch.manual_seed(seed)
-        self.name, self.subject, self.seed = make_subject.__name__, make_subject(), seed
-        self.root = root / self.name
-        self.root.mkdir()
-        torch.save(self.subject.module.state_dict(), self.root / "source.pt")
-        np.save(self.root / "samples.npy", self.subject.samples.numpy())
-        self.expected = self._answers(self.subject.module)
+        self.name, self.root, self.seed = make_subject.__name__, root, seed
+        self.setups = all_setups(make_subject(), self._rng("recipes"))
 
-    def injected(self, artifact, count, kinds=injuries.KINDS):
-        """The undamaged artifact, then `count` injuries to copies of it."""
-        staged = self._stage(ARTIFACTS[artifact])
-        yield self._judge(staged, artifact, "none", "")
-        sound, rng = staged.path.read_bytes(), self._rng(artifact)
-        hurt = injuries.BY_SUFFIX[staged.path.suffix]
+    def all_trials(self, count):
+        for index in range(len(self.setups)):
+            yield from self.trials(index, count)
 
-        def trials():
-            for kind in cycle(map(str, rng.permutation(kinds))):
-                staged.path.write_bytes(sound)
-                if where := hurt(staged.path, kind, rng, self.subject.signature.get("dims", {})):
-                    trial = self._judge(staged, artifact, kind, where)
-                    if artifact.startswith("weights"):
-                        trial.by_outputs = _verdict(staged, reads_back=False)[0]
-                    yield trial
+    def trials(self, index, count, kinds=injuries.KINDS, only=None):
+        """A setup's artifact as it was written, then with its own injuries, then with `count` of `kinds`.
 
-        yield from islice(trials(), count)
+        With `only`, just the trial of that number is checked and judged.
+        """
+        setup = self.setups[index]
+        subject, name = setup.subject, f"{self.seed}/{self.name}/{index}"
+        as_written = Trial(f"{name}/0", setup.artifact, setup.damage, setup.where, setup.gate)
+        with tempfile.TemporaryDirectory(dir=self.root) as folder:
+            recipe = subject.save(Path(folder))
+            recipe |= {"seed": self.seed, "artifacts": {"artifact": setup.options}}
+            try:
+                staged = Staged(folder, recipe)
+            except Exception as error:
+                verdict, said = _failure(error)
+                yield replace(as_written, verdict=verdict, said=f"not written: {said}")
+                return
 
-    def through_recipes(self, count):
-        """`count` each of drops, prunings and bad calibrations, and the exports of a model that branches."""
-        rng, module, samples = self._rng("recipes"), self.subject.module, self.subject.samples
-        for name in rng.permutation(list(module.state_dict()))[:count]:
-            yield self._try("weights", "drop", str(name), {"drop": [str(name)]})
-        for sparsity in rng.uniform(0.05, 0.7, count).round(2).tolist():
-            yield self._try("weights", "pruning", str(sparsity), {"prune": {"sparsity": sparsity}})
-        first = next(iter(self.subject.signature["inputs"]))
-        for factor in rng.permutation([0.02, 0.3, 4, 50])[:count] if samples.is_floating_point() else ():
-            np.save(self.root / "calibration.npy", (samples * factor).numpy())
-            options = {"quantize": "static", "calibration": {first: "calibration.npy"}}
-            yield self._try("onnx int8", "calibration", f"samples × {factor}", options)
-        if hasattr(module, "branching"):
-            module.branching = True
-            expected = self._answers(module)
-            module.branching = False
-            for artifact in ("onnx", "onnx float16", "torchscript")[:count]:
-                options = {} if artifact == "torchscript" else {"exporter": "torchscript"}
-                yield self._try(artifact, "traced branch", "", options, expected, branching=True)
+            torch.manual_seed(self.seed)
+            expected = subject.task.outputs(harm.torch_runner(subject.module), subject.others)
+            if only in (None, 0):
+                yield self._judge(as_written, setup, staged, expected)
+            if not setup.is_injured:
+                return
+            for number, (kind, where) in enumerate(self._injure(index, staged.path, count, kinds), 1):
+                if only not in (None, number):
+                    continue
+                trial = replace(as_written, name=f"{name}/{number}", damage=kind, where=where)
+                if setup.damage != UNDAMAGED:
+                    trial = replace(trial, damage=setup.damage, where=f"{kind}, {where}")
+                if setup.artifact.startswith("weights"):
+                    trial = replace(trial, by_outputs=_verdict(staged, reads_back=False)[0])
+                yield self._judge(trial, setup, staged, expected)
 
-    def _try(self, artifact, damage, where, options, expected=None, **arguments):
-        try:
-            staged = self._stage(ARTIFACTS[artifact] | options, **arguments)
-        except WeightsmithError as error:
-            # There is no file to judge, so the trial doesn't count as harm that was caught.
-            return Trial(self.name, artifact, damage, where, 0.0, "refused", f"not written: {error}")
-        return self._judge(staged, artifact, damage, where, expected)
+    def _injure(self, index, path, count, kinds):
+        """Leaves one injury after another in the artifact, and yields the kind and the place of each."""
+        subject, rng = self.setups[index].subject, self._rng(index)
+        sound = {file: file.read_bytes() for file in injuries.model_files(path)}
 
-    def _stage(self, options, **arguments):
-        subject, class_ = self.subject, type(self.subject.module)
-        if "quantize" in options or "prune" in options:
-            options = options | {"check": subject.gate}
-        model = {"_target_": f"{class_.__module__}.{class_.__name__}", **subject.arguments, **arguments}
-        recipe = {"source": {"path": "source.pt"}, "model": model, "seed": self.seed, **subject.signature}
-        return Staged(self.root, recipe | {"artifacts": {options["format"]: options}})
+        def of_kinds(kinds):
+            # Most kinds don't apply to most files, so they are tried in rounds.
+            for kind in rng.permutation(kinds).tolist() * 100:
+                for file, content in sound.items():
+                    file.write_bytes(content)
+                if where := injuries.hurt(path, kind, rng, subject.example_sizes):
+                    yield kind, where
 
-    def _judge(self, staged, artifact, damage, where, expected=None):
-        def construct():
-            return type(self.subject.module)(**self.subject.arguments)
+        if subject.is_large:
+            count = min(count, _MOST_INJURIES_IF_LARGE)
+        return chain(islice(of_kinds(subject.own_injuries), _OWN_INJURIES), islice(of_kinds(kinds), count))
 
-        torch.manual_seed(self.seed)
-        expected = self.expected if expected is None else expected
-        changed = harm.share_changed(self.subject, staged.path, construct, expected)
-        return Trial(self.name, artifact, damage, where, changed, *_verdict(staged))
-
-    def _answers(self, module):
-        return self.subject.task[0](harm.torch_runner(module), self.subject.others)
+    def _judge(self, trial, setup, staged, expected):
+        in_half = setup.subject.runs_onnx_in_half and setup.artifact == "onnx float16"
+        start = time.process_time()
+        torch.manual_seed(self.seed + 1)
+        measured = harm.judge(setup.subject, staged.path, expected, in_half)
+        judged = time.process_time()
+        verdict, said = _verdict(staged)
+        seconds = {"judge_seconds": judged - start, "check_seconds": time.process_time() - judged}
+        return replace(trial, measured=measured, verdict=verdict, said=said, **seconds)
 
     def _rng(self, purpose):
         return np.random.default_rng([self.seed, zlib.crc32(f"{self.name} {purpose}".encode())])
