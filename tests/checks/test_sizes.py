@@ -77,6 +77,22 @@ class Frames(Plain):
         return self(x).unflatten(1, (-1, 4)).mean(2)
 
 
+class Compiled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.jit.script(nn.Linear(8, 4))
+
+    def forward(self, x):
+        return self.layer(x[:, :30_000] if x.shape[1] > 30_000 else x).mean(1)
+
+
+class Untraceable(Plain):
+    def forward(self, x):
+        if torch.jit.is_tracing():
+            raise RuntimeError("no trace")
+        return super().forward(x)
+
+
 class Pictures(nn.Conv2d):
     def __init__(self):
         super().__init__(2, 2, 1)
@@ -126,6 +142,18 @@ def test_the_size_at_which_the_code_goes_another_way_is_found(tmp_path, call):
     failure = frames(tmp_path, call).failures()["frozen-size"]
     assert "relative L2 error" in failure or "it fails at" in failure
     assert "tests/checks/test_sizes.py:" in failure and "dims: {time: {size: 100, " in failure
+
+
+def test_a_limit_beside_a_compiled_module_is_found(tmp_path):
+    assert "frozen-size" in staged(tmp_path, Compiled, TRACED, inputs=FRAMES, dims={"time": 100}).failures()
+
+
+def test_limits_that_cannot_be_looked_for_are_a_warning_unless_each_axis_has_a_max(tmp_path):
+    def findings(batch):
+        materials = staged(tmp_path, Untraceable, dims={"batch": batch}).materials
+        return [finding.code for finding in materials.test_inputs(["batch"]).probes.findings]
+
+    assert findings(2) == ["not-observed"] and findings({"size": 2, "max": 8}) == []
 
 
 @pytest.mark.parametrize("call", ["turns_tall_ones", "turns_wide_ones"])

@@ -17,8 +17,9 @@ from msgspec.structs import replace
 
 from weightsmith.bench.candidates import changes, rank, within_size
 from weightsmith.bench.clock import in_turns, warm_up
-from weightsmith.bench.measure import artifact_call, models_of, source_call
+from weightsmith.bench.measure import artifact_call, source_call
 from weightsmith.bench.messages import NO_SAMPLES, Candidate, Note, TuneRequest
+from weightsmith.checks.graphs import main_graph
 from weightsmith.checks.measures import Measurements
 from weightsmith.checks.plan import Split
 from weightsmith.checks.verdicts import figure
@@ -215,7 +216,8 @@ class Searcher:
     def _has_samples_to_split(self, materials: Materials) -> bool:
         """Whether the check has two real samples or more. Raises if it has neither those nor a metric."""
         check = self._format.options.check
-        data = models_of(materials)[0].inputs.data
+        main = materials.for_graph(main_graph(materials.job.spec))
+        data = main.test_inputs(None).origin.model.inputs.data
         available = max((values.shape[0] for values in data.values()), default=0)
         has_samples = min(available, check.samples or 2) >= 2
         if not (has_samples or check.metric):

@@ -14,7 +14,7 @@ import torch
 from weightsmith.checks.samples import MANY_SAMPLES, Sampling, sample_cases
 from weightsmith.checks.sites import describe_sites, matters, only_guards
 from weightsmith.checks.size_limits import probe_size_limits
-from weightsmith.checks.sizes import has_reference
+from weightsmith.checks.sizes import free_dims, has_reference, range_for
 from weightsmith.findings import Finding
 from weightsmith.models.analysis.control_flow import Force, Observation, Site, observe
 from weightsmith.models.inputs import UNMASKED_VALUES, Case
@@ -75,6 +75,13 @@ def find_probes(model: ModelRunner, others: Sequence[Case], varied: Collection[s
         return Probes(findings=[Finding("not-observed", message)])
     sites = [site for site in traced.outcomes if not only_guards(site)]
     probes = Probes()
+    has_no_max = any(range_for(model, dim).max is None for dim in free_dims(model, varied))
+    if has_no_max and not traced.is_traced:
+        message = (
+            "the model can't be traced, so sizes at which its code goes another way could not be looked for. "
+            "Give each dynamic dimension a max, which is then tried."
+        )
+        probes.findings.append(Finding("not-observed", message))
     if by_value := [site for site in sites if site.kind == "value"]:
         _probe_values(model, by_value, others, varied, probes)
     if others and (by_size := [site for site in sites if site.kind == "size"]):

@@ -22,7 +22,7 @@ from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.job import Job
 from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import GraphSpec, ModelSpec
-from weightsmith.schema.signature import artifact_spec
+from weightsmith.schema.signature import artifact_spec, without_links
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import JobContext
@@ -114,6 +114,9 @@ def _resolved_job(format_: Format[Any], recipe_spec: ModelSpec, signature: Signa
     is_base_exported = format_.parent is not None and not format_.parent.holds_weights
     spec = artifact_spec(base, format_.options, is_graph, f"artifacts.{job.name}", is_base_exported)
     spec = with_samples(spec, signature)
+    if not job.spec.graphs and isinstance(format_, GraphFormat) and format_.dynamic_key() is not True:
+        # At fixed sizes a kind's graphs needn't fit each other: the consumer pads what it hands on.
+        spec = without_links(spec)
 
     if is_folder(format_):
         if not spec.graphs:

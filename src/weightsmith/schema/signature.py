@@ -71,6 +71,15 @@ def add_tolerances(spec: ModelSpec, outputs: Outputs, key: str) -> ModelSpec:
     return replace(spec, outputs=with_tolerances(spec.outputs, tolerances), graphs=graphs)
 
 
+def without_links(spec: ModelSpec) -> ModelSpec:
+    """The spec without `feeds` from one graph into another."""
+    specs = spec.by_graph()
+    graphs = {
+        name: replace(graph, outputs=_with_links_to({}, specs[name])) for name, graph in spec.graphs.items()
+    }
+    return replace(spec, graphs=graphs)
+
+
 def in_running_order(spec: ModelSpec) -> list[str]:
     """The graphs' names, each after those that feed it."""
     sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(spec.by_graph(), ()))

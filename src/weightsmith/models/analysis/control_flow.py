@@ -360,7 +360,10 @@ def _watch(
     graph.forward = forward
     copies = tuple(tensor.clone() for tensor in inputs)
     with warnings.catch_warnings(action="ignore"):
-        if traced:
+        if traced and any(isinstance(module, torch.jit.ScriptModule) for module in graph.modules()):
+            # Only this tracer can call a compiled module.
+            torch.jit.trace(graph, copies, check_trace=False)  # type: ignore[no-untyped-call]
+        elif traced:
             trace_without_compiling(graph, copies)
         else:
             forward(*copies)

@@ -15,6 +15,8 @@ from weightsmith.models.value_flow import CallWatcher, Labels, TorchCall, tensor
 # In multiply-adds: what a call of a torch function takes by itself, and what one element of a result does.
 _WORK_PER_CALL = 50_000
 _WORK_PER_ELEMENT = 20
+# Comparing an output in float64 takes about this many times the memory that computing it does.
+_COPIES_OF_AN_OUTPUT = 3
 
 
 @dataclass
@@ -42,6 +44,8 @@ def _count(model: ModelRunner, case: Case) -> Cost:
             result = model.call(*inputs)
         # Compiled code makes its results unseen.
         counter.add(tensors_in(result), 0)
+    for output in tensors_in(result):
+        counter.add_elements(_COPIES_OF_AN_OUTPUT * output.numel(), 0)
     return counter.cost
 
 
@@ -61,7 +65,7 @@ class _Counter(CallWatcher):
         # Each element of a layer's result takes one row of its weight.
         row = max((math.prod(weight.shape[1:]) for weight in weights), default=0)
         self.add(tensors_in(result), row)
-        self._add_elements(_attention_scores(call, operands), _WORK_PER_ELEMENT)
+        self.add_elements(_attention_scores(call, operands), _WORK_PER_ELEMENT)
         return result
 
     def add(self, tensors: list[torch.Tensor], work_per_element: int) -> None:
@@ -69,9 +73,9 @@ class _Counter(CallWatcher):
             self._is_weight[tensor] = False
             self.cost.work += _WORK_PER_CALL
             if base_of(tensor) is None or work_per_element:
-                self._add_elements(tensor.numel(), max(work_per_element, _WORK_PER_ELEMENT))
+                self.add_elements(tensor.numel(), max(work_per_element, _WORK_PER_ELEMENT))
 
-    def _add_elements(self, count: int, work_per_element: int) -> None:
+    def add_elements(self, count: int, work_per_element: int) -> None:
         self.cost.largest = max(self.cost.largest, 4 * count)
         self.cost.work += count * work_per_element
 
