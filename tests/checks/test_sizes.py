@@ -224,7 +224,7 @@ def test_a_static_axis_or_an_accepted_failure_builds(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"quantize": "dynamic", "check": {"tolerance": 0.05}}])
 def test_a_file_that_is_wrong_only_at_odd_sizes_fails(tmp_path, options):
-    keys = with_data(tmp_path, noise(8, 16, 8), ["batch", "time", 8]) | {"dims": {"time": 16}}
+    keys = with_data(tmp_path, noise(8, 32, 8), ["batch", "time", 8]) | {"dims": {"time": 32}}
     artifact = staged(tmp_path, "Plain", ONNX | options, **keys)
     model = onnx.load(artifact.path)
     last = next(node for node in model.graph.node if "output" in node.output)
@@ -234,7 +234,8 @@ def test_a_file_that_is_wrong_only_at_odd_sizes_fails(tmp_path, options):
         two = Constant<value_int = 2>()
         is_odd = Mod(length, two)
         odd = Cast<to = 9>(is_odd)
-        wrong = Neg(right)
+        scale = Constant<value_float = 1.1>()
+        wrong = Mul(right, scale)
         output = Where(odd, wrong, right)
     }""")
     model.graph.node.extend(sign.node)

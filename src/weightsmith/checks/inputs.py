@@ -64,7 +64,7 @@ class TestInputs:
     def probes(self) -> Probes:
         """Cases that take the model's code down other branches than the example does."""
         varied = self.model.spec.named_dims if self.varied is None else self.varied
-        others = [*self.sizes[1:], *self.other_sizes.small, *self.other_sizes.long]
+        others = [*self.sizes[1:], *self.other_sizes.all]
         return find_probes(self.model, others, varied)
 
     @property
@@ -79,7 +79,7 @@ class TestInputs:
         probes = []
         if at_other_sizes:
             tried = [case.dims for case in self.usual]
-            for case in (*self.other_sizes.small, *self.other_sizes.long):
+            for case in self.other_sizes.all:
                 if case.dims not in tried:
                     tried.append(case.dims)
                     probes.append(case)

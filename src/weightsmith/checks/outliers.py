@@ -1,6 +1,6 @@
 """Finding one size, branch, output, channel or sample that is far worse than the whole."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from weightsmith.checks.compare import Difference
 from weightsmith.checks.measures import Measurements, OutputMeasure
@@ -15,6 +15,9 @@ _MEANINGLESS = 0.5
 _USUAL_LOSS = 0.03
 # An output that no gate or tolerance looks at may have this error, or twice that of the gate's output.
 _UNBOUNDED = 0.1
+# How many times the worst sample's error an output with this many values may have at an odd size.
+_WORSE_WHEN_ODD = 3
+_MANY_VALUES = 256
 _REMEDY = "Spare the layers behind it (keep_dtype, prune.except), or let check.metric decide."
 
 
@@ -42,19 +45,19 @@ def wrong_probes(measured: Measurements, thresholds: Thresholds) -> Iterator[tup
         yield code, difference
 
 
-def find_outlier(measured: Measurements, thresholds: Thresholds, sizes_are_real: bool) -> Finding | None:
+def find_outlier(
+    measured: Measurements, thresholds: Thresholds, odd: Collection[int] | None
+) -> Finding | None:
     """The worst outlier. Raises OutputsDifferError for one in an artifact that should be exact.
 
-    `sizes_are_real` says that the cases at other sizes are made of real samples too.
+    `odd` has the places of the cases at odd sizes. It is None unless other sizes have real samples too.
     """
     if thresholds.is_exact and measured.other_shape and measured.other_shape.index:
         message = f"{measured.other_shape.describe(None)} Check that the export holds for every size."
         return Finding("outlier", message)
     if unbounded := _ruined_output(measured, thresholds):
         return unbounded
-    found = (
-        next(_outliers(output, measured, thresholds, sizes_are_real), None) for output in measured.judged
-    )
+    found = (next(_outliers(output, measured, thresholds, odd), None) for output in measured.judged)
     outlier = max(filter(None, found), key=lambda each: each.error, default=None)
     if outlier is None:
         return None
@@ -103,7 +106,7 @@ def _ruined_output(measured: Measurements, thresholds: Thresholds) -> Finding | 
 
 
 def _outliers(
-    output: OutputMeasure, measured: Measurements, thresholds: Thresholds, sizes_are_real: bool
+    output: OutputMeasure, measured: Measurements, thresholds: Thresholds, odd: Collection[int] | None
 ) -> Iterator[Difference]:
     """A group of small channels, a channel, a sample and a size that are over their limits."""
     usual = _usual_error(output, thresholds)
@@ -125,7 +128,22 @@ def _outliers(
     # A gate says how many samples of a lossy artifact may go wrong.
     if worst and worst.error > limit and not (thresholds.is_lossy and thresholds.check.has_gate):
         yield worst
-    if thresholds.is_lossy and sizes_are_real:
-        at_other_size = output.worst_piece(measured.unpooled)
-        if at_other_size and at_other_size.error > max(limit, worst.error if worst else 0, _MEANINGLESS):
-            yield at_other_size
+    if thresholds.is_lossy and odd is not None:
+        yield from _at_other_sizes(output, measured, usual, odd)
+
+
+def _at_other_sizes(
+    output: OutputMeasure, measured: Measurements, usual: float, odd: Collection[int]
+) -> Iterator[Difference]:
+    """The sizes at which a lossy output is far worse than on any sample, or at any listed size."""
+    listed = [index for index, code in measured.unpooled.items() if not code]
+    known = (output.worst_piece(), output.worst_piece(listed))
+    worst_known = max((each.error for each in known if each), default=0.0)
+    anywhere = output.worst_piece(measured.unpooled)
+    if anywhere and anywhere.error > max(FACTOR * usual, worst_known, _MEANINGLESS):
+        yield anywhere
+    # A sample that is cut to an odd size is still like the others, and an error over many values is steady.
+    dense = {piece.index for piece in output.pieces if piece.index in odd and piece.count >= _MANY_VALUES}
+    at_odd_size = output.worst_piece(dense)
+    if at_odd_size and at_odd_size.error > max(usual, _WORSE_WHEN_ODD * worst_known):
+        yield at_odd_size

@@ -148,8 +148,11 @@ class _Comparer:
             described = difference.describe(thresholds.tolerance_of(difference.output))
             remedy = probe_remedy(inputs, plan.may_freeze, self.cases[difference.index][0])
             findings.append(Finding(code, f"{described} {remedy}".strip()))
-        sizes_are_real = bool(inputs.model.inputs.data) and not inputs.feeders
-        if outlier := find_outlier(measured, thresholds, sizes_are_real):
+        odd = None
+        if plan.is_graph and inputs.model.inputs.data and not inputs.feeders:
+            odd_dims = [case.dims for case in inputs.other_sizes.odd]
+            odd = {index for index, case in enumerate(self.cases.outlines) if case.dims in odd_dims}
+        if outlier := find_outlier(measured, thresholds, odd):
             findings.append(outlier)
         return findings
 

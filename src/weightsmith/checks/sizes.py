@@ -120,11 +120,16 @@ def size_probe(model: ModelRunner, changed: Sizes, most_work: int = _MUCH_WORK) 
 class OtherSizes:
     """The sizes that are tried besides the listed ones."""
 
-    # The odd, unequal and smallest ones.
-    small: list[Case] = field(default_factory=list)
+    # These are next to the example's.
+    odd: list[Case] = field(default_factory=list)
+    smallest: list[Case] = field(default_factory=list)
     long: list[Case] = field(default_factory=list)
     # For each dimension whose `max` is too large to try, the largest size that is tried in its place.
     short_of_max: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def all(self) -> list[Case]:
+        return [*self.odd, *self.smallest, *self.long]
 
 
 def other_sizes(model: ModelRunner, varied: Varied, only_long: bool = False) -> OtherSizes:
@@ -132,8 +137,8 @@ def other_sizes(model: ModelRunner, varied: Varied, only_long: bool = False) -> 
     names = free_dims(model, varied)
     found = OtherSizes()
     if not only_long:
-        found.small += _odd_cases(model, names)
-        found.small += (case for name in names for case in _smallest_cases(model, name))
+        found.odd += _odd_cases(model, names)
+        found.smallest += (case for name in names for case in _smallest_cases(model, name))
     for name in names:
         case = _longest_case(model, name)
         allowed = range_for(model, name)

@@ -175,7 +175,7 @@ class _ExportAttempts:
             if has_random_ops:
                 modes.enter_context(decomposing_random_ops())
             exported = run_exporter(exporter, request, path.parent / "raw")
-        declare_outputs(exported.model.graph, signature, model, inputs.sizes, inputs.other_sizes.small)
+        declare_outputs(exported.model.graph, signature, model, inputs.sizes, inputs.other_sizes.odd)
         check_opset_and_signature(exported.model, settings.opset, signature)
         scrub(exported.model, settings.metadata)
         files.save(exported.model, path)
