@@ -103,6 +103,12 @@ class Pictures(nn.Conv2d):
     def turns_wide_ones(self, x):
         return self(x).flip(2) if x.shape[2] < x.shape[3] else self(x)
 
+    def limits_the_area(self, x, most=100_000):
+        return self(x).mean((2, 3)) * (2 if x.shape[2] * x.shape[3] > most else 1)
+
+    def limits_a_huge_area(self, x):
+        return self.limits_the_area(x, 10**8)
+
     def evens_out(self, x):
         return functional.interpolate(functional.max_pool2d(self(x), 2, ceil_mode=True), scale_factor=2)
 
@@ -142,6 +148,15 @@ def test_the_size_at_which_the_code_goes_another_way_is_found(tmp_path, call):
     failure = frames(tmp_path, call).failures()["frozen-size"]
     assert "relative L2 error" in failure or "it fails at" in failure
     assert "tests/checks/test_sizes.py:" in failure and "dims: {time: {size: 100, " in failure
+
+
+@pytest.mark.parametrize(
+    ("call", "safe", "unsafe"), [("limits_the_area", 300, 400), ("limits_a_huge_area", 10_000, 10_001)]
+)
+def test_a_limit_that_only_both_sides_together_reach_is_found(tmp_path, call, safe, unsafe):
+    assert pictures(tmp_path, call, {"size": 16, "max": safe}).warnings() == {}
+    failure = pictures(tmp_path, call, {"size": 16, "max": unsafe}).failures()["frozen-size"]
+    assert f"height={unsafe}, width={unsafe}" in failure
 
 
 def test_a_limit_beside_a_compiled_module_is_found(tmp_path):

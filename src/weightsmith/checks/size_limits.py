@@ -6,9 +6,11 @@ that becomes a Python number is out of sight from there on, so larger ones are f
 """
 
 import math
+import operator
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from weightsmith.checks.sites import describe_sites, matters
 from weightsmith.checks.sizes import TooLargeError, free_dims, range_for, size_probe
@@ -48,9 +50,35 @@ def probe_size_limits(model: ModelRunner, sites: list[Site], varied: Collection[
     if not (has_limits or set(numbers) - before.counts_pieces):
         limits.suspects = sites
         return limits
-    for name in free_dims(model, varied):
-        _Dimension(model, name, sites, limits).probe()
+    dimensions = [_Dimension(model, name, sites, limits) for name in free_dims(model, varied)]
+    for dimension in dimensions:
+        dimension.probe()
+    _probe_corner(model, sites, dimensions, limits)
     return limits
+
+
+def _probe_corner(
+    model: ModelRunner, sites: list[Site], dimensions: list["_Dimension"], found: SizeLimits
+) -> None:
+    """A limit on an area may be out of range for each side alone, and not for all at their largest."""
+    before = observe(model, model.example(), traced=True)
+    for place, margin in before.margins.items():
+        growing = [dimension for dimension in dimensions if place in dimension.growth_to_max]
+        growth = math.prod(dimension.growth_to_max[place] for dimension in growing)
+        if len(growing) < 2 or margin.size * growth <= margin.limit:
+            continue
+        dependent = [site for site in sites if place in before.computed_through[site]]
+        found.suspects += dependent
+        corner = {dimension.name: dimension.largest for dimension in growing}
+        try:
+            found.cases += filter(None, [size_probe(model, corner)])
+        except TooLargeError:
+            if lost := [site for site in dependent if matters(model, site, [partial(operator.mul, growth)])]:
+                message = (
+                    f"{describe_sites(lost)} goes another way{Case(corner, {}).label}, which is too large to "
+                    "try. An export keeps the example's way. Lower the max of these dimensions."
+                )
+                found.findings.append(Finding("frozen-size", message))
 
 
 class _Dimension:
@@ -58,12 +86,15 @@ class _Dimension:
 
     def __init__(self, model: ModelRunner, name: str, sites: list[Site], found: SizeLimits) -> None:
         self._model = model
-        self._name = name
+        self.name = name
         self._sites = sites
         self._found = found
         self._allowed = range_for(model, name)
         self._size = model.example().dims[name]
         self._before = observe(model, model.example(), traced=True)
+        self.largest = self._allowed.nearest(self._allowed.max or self._size)
+        # For each limit that lies past the dimension's max: how many times larger its size is there.
+        self.growth_to_max: dict[Site, float] = {}
         self._tried: dict[int, Case | None] = {self._size: model.example()}
 
     def probe(self) -> None:
@@ -78,14 +109,14 @@ class _Dimension:
 
         seen: set[Site] = set()
         for _ in range(_ROUNDS):
-            crossings = self._crossings(after, other.dims[self._name], without=seen)
+            crossings = self._crossings(after, other.dims[self.name], without=seen)
             seen |= crossings.keys()
             cases = self._probe_crossings(crossings)
-            largest = max(cases, key=lambda case: case.dims[self._name], default=other)
+            largest = max(cases, key=lambda case: case.dims[self.name], default=other)
             has_more = any(
                 _is_ahead(each) for place, each in self._before.margins.items() if place not in seen
             )
-            if not has_more or largest.dims[self._name] <= other.dims[self._name]:
+            if not has_more or largest.dims[self.name] <= other.dims[self.name]:
                 return
             other = largest
             after = observe(self._model, other, traced=True)
@@ -104,8 +135,13 @@ class _Dimension:
             if place in without or place not in after.margins or not _is_large(margin):
                 continue
             crossing = _crossing(self._size, margin, size, after.margins[place])
-            if crossing is not None and 0 < crossing < (self._allowed.max or math.inf):
+            if crossing is None or crossing <= 0:
+                continue
+            if crossing < (self._allowed.max or math.inf):
                 crossings[place] = crossing
+            elif _is_ahead(margin) and margin.size:
+                share = (self.largest - self._size) / (crossing - self._size or 1)
+                self.growth_to_max[place] = 1 + share * (margin.limit / margin.size - 1)
         return crossings
 
     def _probe_crossings(self, crossings: dict[Site, float]) -> list[Case]:
@@ -167,7 +203,7 @@ class _Dimension:
         step = max(step, self._allowed.multiple_of)
         size = self._allowed.nearest(-(-size // step) * step)
         if size not in self._tried:
-            self._tried[size] = size_probe(self._model, {self._name: size})
+            self._tried[size] = size_probe(self._model, {self.name: size})
         return self._tried[size]
 
     def _compared(self, cases: Iterable[Case | None]) -> list[Case]:
@@ -180,13 +216,13 @@ class _Dimension:
     def _report(self, sites: list[Site], crossing: float | None) -> None:
         if not sites:
             return
-        where, limit = f"for a larger '{self._name}'", "SIZE"
+        where, limit = f"for a larger '{self.name}'", "SIZE"
         if crossing is not None:
             limit = str(max(math.ceil(crossing) - 1, self._size))
-            where = f"from about {self._name}={crossing:.0f} on"
+            where = f"from about {self.name}={crossing:.0f} on"
         message = (
             f"{describe_sites(sites)} goes another way {where}, which is too large to try. An export keeps "
-            f"the example's way. Say which sizes it is for: dims: {{{self._name}: {{size: {self._size}, "
+            f"the example's way. Say which sizes it is for: dims: {{{self.name}: {{size: {self._size}, "
             f"max: {limit}}}}}"
         )
         self._found.findings.append(Finding("frozen-size", message))
