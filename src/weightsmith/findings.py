@@ -74,6 +74,7 @@ SEVERITIES = {
     "stateful-model": Severity.FAILURE,
     "unchecked-output": Severity.WARNING,
     "untried-size": Severity.WARNING,
+    "weak-gate": Severity.WARNING,
     "weights-unused": Severity.WARNING,
     # About the run.
     "cache-corrupt": Severity.WARNING,

@@ -22,6 +22,7 @@ class Branches(Plain):
     def __init__(self):
         super().__init__()
         self.other = nn.Linear(8, 4)
+        self.special = 777
 
     def asserts(self, x):
         assert x.isfinite().all(), f"{x.max().item()} is not finite"
@@ -84,6 +85,21 @@ class Branches(Plain):
     def takes_another_layer(self, x):
         return (self.other if x[0, 0] == 0.123 else self)(x)
 
+    def looks_for_a_value(self, x):
+        return self(-x if 777 in x else x)
+
+    def looks_in_a_list(self, x):
+        return self(-x if self.special in x[0].tolist() else x)
+
+    def tests_a_number(self, x):
+        number = int(x[0, 0] * 1e-6)
+        return self(-x if number % 500 == 499 else x)
+
+    def loops_over_what_it_finds(self, x):
+        for row, column in (x == 777).nonzero().tolist():
+            x[row, column] = 0
+        return self(x)
+
     def normalises(self, x):
         if x.abs().max() > 50:
             x = x / x.abs().max()
@@ -125,6 +141,10 @@ def test_a_branch_that_computes_nothing_else_is_not_lost(tmp_path, call, capsys)
         "mends_on_two_conditions",
         "mends_after_an_assertion",
         "takes_another_layer",
+        "looks_for_a_value",
+        "looks_in_a_list",
+        "tests_a_number",
+        "loops_over_what_it_finds",
     ],
 )
 def test_a_branch_that_no_input_reaches_fails(tmp_path, call):

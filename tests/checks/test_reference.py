@@ -53,6 +53,29 @@ class Sloped(Plain):
         return nn.functional.leaky_relu(super().forward(x) - 1, self.slope)
 
 
+class HandsOn(Sloped):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+
+
+class Windowed(Plain):
+    def __init__(self, window=512):
+        super().__init__()
+        self.window = window
+
+    def forward(self, x):
+        return super().forward(x[:, -self.window :]).mean(1)
+
+
+class DrawsOnce(Plain):
+    offset = None
+
+    def forward(self, x):
+        if self.offset is None:
+            self.offset = torch.randn(8)
+        return super().forward(x + self.offset)
+
+
 def reporting(how, is_loaded=False):
     text = {
         "log": "Some weights were newly initialized: ['bias']",
@@ -118,6 +141,16 @@ def test_a_saved_argument_that_changes_the_outputs_fails(tmp_path):
     failure = from_checkpoint(tmp_path, Sloped, saved={"slope": 0.3, "title": "run 7"}).failures()
     assert "{_checkpoint_: hyper_parameters/slope}" in failure["hyperparameters"]
     assert from_checkpoint(tmp_path, Sloped, arguments={"slope": 0.3}, saved={"slope": 0.3}).warnings() == {}
+
+
+def test_one_for_a_base_class_or_for_long_inputs_fails_too(tmp_path):
+    assert "hyperparameters" in from_checkpoint(tmp_path, HandsOn, saved={"slope": 0.3}).failures()
+    keys = {"inputs": {"x": {"shape": [1, "time", 8]}}, "dims": {"time": 8}}
+    assert "hyperparameters" in from_checkpoint(tmp_path, Windowed, saved={"window": 128}, **keys).failures()
+
+
+def test_numbers_that_the_first_call_draws_and_keeps_fail(tmp_path):
+    assert "'offset'" in from_checkpoint(tmp_path, DrawsOnce).failures()["stateful-model"]
 
 
 def test_one_that_changes_none_is_a_warning_and_one_that_the_weights_rule_out_is_nothing(tmp_path):

@@ -79,6 +79,11 @@ def test_accuracy_is_measured_against_the_labels(tmp_path):
     assert accuracy["source"] == accuracy["artifact"] == pytest.approx(7 / 8, abs=0.002)
 
 
+def test_an_accuracy_that_any_artifact_would_keep_is_a_warning(tmp_path):
+    assert gated(tmp_path).warnings() == {}
+    assert list(gated(tmp_path, np.random.RandomState(0).permutation(CLASSES)).warnings()) == ["weak-gate"]
+
+
 def test_a_loss_of_accuracy_in_the_last_class_fails(tmp_path):
     artifact = edit_weights(gated(tmp_path), lambda state: state["fc.bias"][7:].sub_(9))
     with pytest.raises(CheckError, match=r"accuracy falls from 100.00% to 87\.\d+% on 1,?024 samples"):

@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import yaml
 from torch import nn
 from torch.nn import functional
 
@@ -109,6 +110,18 @@ class Pictures(nn.Conv2d):
     def limits_a_huge_area(self, x):
         return self.limits_the_area(x, 10**8)
 
+    def limits_both(self, x):
+        return self(x).flip(2) if x.shape[2] > 300 and x.shape[3] > 200 else self(x)
+
+    def limits_the_shorter(self, x):
+        return self(x).flip(2) if min(x.shape[2:]) > 256 else self(x)
+
+    def has_a_native_size(self, x):
+        return self(x).flip(2) if x.shape[2:] != (256, 192) else self(x)
+
+    def cuts_off(self, x):
+        return self(x[:, :, :512])
+
     def evens_out(self, x):
         return functional.interpolate(functional.max_pool2d(self(x), 2, ceil_mode=True), scale_factor=2)
 
@@ -151,12 +164,12 @@ def test_the_size_at_which_the_code_goes_another_way_is_found(tmp_path, call):
 
 
 @pytest.mark.parametrize(
-    ("call", "safe", "unsafe"), [("limits_the_area", 300, 400), ("limits_a_huge_area", 10_000, 10_001)]
+    ("call", "safe", "unsafe"), [("limits_the_area", 316, 400), ("limits_a_huge_area", 9999, 10_001)]
 )
 def test_a_limit_that_only_both_sides_together_reach_is_found(tmp_path, call, safe, unsafe):
     assert pictures(tmp_path, call, {"size": 16, "max": safe}).warnings() == {}
     failure = pictures(tmp_path, call, {"size": 16, "max": unsafe}).failures()["frozen-size"]
-    assert f"height={unsafe}, width={unsafe}" in failure
+    assert f"height: {{size: 16, max: {safe}}}, width: {{size: 16, max: {safe}}}" in failure
 
 
 def test_a_limit_beside_a_compiled_module_is_found(tmp_path):
@@ -171,8 +184,10 @@ def test_limits_that_cannot_be_looked_for_are_a_warning_unless_each_axis_has_a_m
     assert findings(2) == ["not-observed"] and findings({"size": 2, "max": 8}) == []
 
 
-@pytest.mark.parametrize("call", ["turns_tall_ones", "turns_wide_ones"])
-def test_each_side_is_once_the_longer_one(tmp_path, call):
+@pytest.mark.parametrize(
+    "call", ["turns_tall_ones", "turns_wide_ones", "limits_both", "limits_the_shorter", "has_a_native_size"]
+)
+def test_a_branch_on_both_sides_is_found(tmp_path, call):
     assert "frozen-size" in pictures(tmp_path, call).failures()
 
 
@@ -227,6 +242,18 @@ def test_an_output_that_has_the_inputs_size_only_at_even_ones_builds(tmp_path, o
     assert artifact.warnings() == {}
     height = onnxruntime.InferenceSession(artifact.path).get_outputs()[0].shape[2]
     assert (height == "height") == isinstance(outputs, dict)
+
+
+def test_an_output_that_is_cut_off_at_a_limit_builds(tmp_path):
+    keys = {"inputs": {"x": {"shape": [1, 2, "height", 8]}}, "dims": {"height": 8}}
+    assert staged(tmp_path, Pictures, ONNX, call="cuts_off", **keys).warnings() == {}
+
+
+@pytest.mark.parametrize("call", ["truncates", "tests_parity", "compares_with_a_table"])
+def test_the_range_that_a_failure_gives_makes_it_build(tmp_path, call):
+    failure = frames(tmp_path, call).failures()["frozen-size"]
+    dims = yaml.safe_load(failure.rpartition("dims: ")[2])
+    assert frames(tmp_path, call, **dims).warnings() == {}
 
 
 def test_a_static_axis_or_an_accepted_failure_builds(tmp_path):

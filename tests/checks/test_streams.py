@@ -27,6 +27,9 @@ class Slow(nn.Module):
         memory = self.decay * memory + 0.01 * hidden
         return self.read(torch.cat([hidden, 4 * memory], 1)), memory
 
+    def counts(self, x, memory):
+        return self.write(x) * (memory[:, :1] / 1000).sin(), memory + 1
+
     def only_state(self, x, memory):
         return self(x, memory)[1]
 
@@ -51,10 +54,11 @@ def stream(root, options, samples=SAMPLES, **keys):
 @pytest.mark.parametrize(
     ("options", "samples", "steps"),
     [
-        ({"dtype": "float16"}, SAMPLES, 256),
-        ({"dtype": "float16"}, SAMPLES[:5], 256),
-        ({"dtype": "float16"}, None, 64),
-        (PRUNED | {"check": {"tolerance": 0.1}}, SAMPLES, 300),
+        ({"format": "torchscript"}, SAMPLES, 256),
+        ({"format": "torchscript"}, SAMPLES[:5], 256),
+        ({"format": "torchscript"}, None, 64),
+        (PRUNED | {"check": {"tolerance": 0.1, "samples": 100}}, SAMPLES, 100),
+        (PRUNED | {"check": {"tolerance": 0.1}}, SAMPLES, 600),
         (PRUNED | {"check": {"tolerance": 0.1, "steps": 20}}, SAMPLES, 20),
     ],
 )
@@ -67,9 +71,15 @@ def test_a_slow_drift_fails_unless_the_streams_are_short(tmp_path):
         artifact = stream(tmp_path, PRUNED | {"check": {"tolerance": 0.05, **check}})
         return edit_weights(artifact, lambda state: state["decay"].fill_(0.997))
 
-    with pytest.raises(CheckError, match=r"'y' over 300 samples and 300 steps .*check\.steps"):
+    with pytest.raises(CheckError, match=r"'y' over 300 samples and 600 steps .*check\.steps"):
         drifting().check()
     assert drifting(steps=4).check()["outputs"]["error"] < 0.01
+
+
+@pytest.mark.slow
+def test_a_count_is_followed_past_where_float16_stops(tmp_path):
+    with pytest.raises(CheckError, match="4096 steps"):
+        stream(tmp_path, {"format": "torchscript", "dtype": "float16"}, call="counts").check()
 
 
 def test_calibration_sees_the_state_of_a_long_stream(tmp_path):
@@ -77,7 +87,7 @@ def test_calibration_sees_the_state_of_a_long_stream(tmp_path):
     reported = artifact.check()["outputs"]["error"]
     model, file = artifact.materials.model().module, onnxruntime.InferenceSession(artifact.path)
     memory, file_memory, pairs = torch.zeros(1, 16), np.zeros((1, 16), np.float32), []
-    for x in SAMPLES[:, None]:
+    for x in np.tile(SAMPLES, (2, 1))[:, None]:
         expected, memory = model(torch.from_numpy(x), memory)
         actual, file_memory = file.run(None, {"x": x, "memory": file_memory})
         pairs.append((expected.detach().numpy(), actual))

@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
+import torch
+
 from weightsmith.checks.compare import check_comparable
+from weightsmith.checks.samples import Sampling
 from weightsmith.checks.sizes import Varied
 from weightsmith.checks.steps import generates, next_step
 from weightsmith.models.inputs import Case, Tensors
@@ -22,6 +25,9 @@ _MOST_CONTINUED = 16
 _MOST_STATE = 30_000_000
 # A stream whose length the recipe doesn't set ends once its states take this many bytes on disk.
 _MOST_STREAMED = 300_000_000
+# A stream whose state is still growing by this factor is run again, until it has this many steps.
+_STILL_GROWING = 1.2
+_LONGEST_STREAM = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,16 +85,16 @@ class Cases:
         for case in cases:
             self._add_with_steps(case, _FEW_STEPS)
 
-    def add_samples(self, cases: Iterable[Case], steps: int | None = None) -> None:
-        """Add batches of samples. A model with state gets them as one stream, or generates from each.
-
-        `steps` is `check.steps`.
-        """
+    def add_samples(self, cases: Iterable[Case], sampling: Sampling) -> None:
+        """Add batches of samples. A model with state gets them as one stream, or generates from each."""
+        steps = sampling.steps
         if generates(self.model):
             for index, case in enumerate(cases):
                 default = _FEW_STEPS if index else _GENERATED_STEPS
                 self._add_with_steps(case, steps or default, is_unlimited=steps is not None)
         elif self.model.spec.feeds:
+            if sampling.until_settled and steps is None:
+                cases = self._repeated_until_settled(cases)
             self._add_stream(cases, is_unlimited=steps is not None)
         else:
             self.add(cases)
@@ -162,6 +168,36 @@ class Cases:
                 step = self._record_step(*last, case)
             last = step or (case, self._record(case))
             streamed += self._bytes_of_state(last[1])
+
+    def _repeated_until_settled(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """The cases of a stream, and then all of them again for as long as the state keeps growing.
+
+        A slow average, or a count, shows what rounding does to it only once it has become large.
+        """
+        start = len(self)
+        yield from cases
+        while (length := len(self) - start) < _LONGEST_STREAM and self._is_growing(start, length):
+            for index in range(start, start + min(length, _LONGEST_STREAM - length)):
+                yield dataclasses.replace(self[index][0], step=0)
+
+    def _is_growing(self, start: int, length: int) -> bool:
+        """Whether the state in the last quarter of an unbroken stream is larger than in the second."""
+        quarter = length // 4
+        if not quarter or self._entries[-1].case.step != length - 1:
+            return False
+
+        def magnitudes(first: int) -> torch.Tensor:
+            """The mean and the largest magnitude of each state, averaged over a quarter."""
+            steps = []
+            for entry in self._entries[first : first + quarter]:
+                outputs = self._expected[entry.key]
+                states = [
+                    outputs[name].double().abs() for name in self.model.spec.feeds if outputs[name].numel()
+                ]
+                steps.append([float(figure) for state in states for figure in (state.mean(), state.max())])
+            return torch.tensor(steps).mean(0)
+
+        return bool((magnitudes(len(self) - quarter) > _STILL_GROWING * magnitudes(start + quarter)).any())
 
     def _record_step(self, case: Case, outputs: Tensors, upcoming: Case) -> tuple[Case, Tensors] | None:
         if following := next_step(self.model, self._varied, case, outputs, upcoming):

@@ -1,7 +1,8 @@
 """Classes: the samples' labels, top-1 agreement with the source model, and accuracy."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class _Counts:
     labelled: int = 0
     source_right: int = 0
     artifact_right: int = 0
+    by_label: Counter[int] = field(default_factory=Counter)
 
 
 class Predictions:
@@ -66,6 +68,9 @@ class Predictions:
                 labels_fit = True
                 is_counted = self._counted(truth, expected, axis)
                 counts.labelled += int(is_counted.sum())
+                counts.by_label.update(
+                    dict(zip(*np.unique(truth[is_counted], return_counts=True), strict=True))
+                )
                 counts.source_right += _count_right(by_source, truth, is_counted)
                 counts.artifact_right += _count_right(by_artifact, truth, is_counted)
         if truth is not None and not labels_fit:
@@ -88,6 +93,11 @@ class Predictions:
             if counts.labelled
         ]
         return max(pairs, key=lambda pair: pair[0] - pair[1], default=None)
+
+    def commonest_share(self) -> float:
+        """The accuracy of always answering with the commonest label."""
+        labelled = [counts for counts in self._counts.values() if counts.labelled]
+        return float(max((max(each.by_label.values()) / each.labelled for each in labelled), default=0))
 
     def _counted(self, truth: Array, expected: torch.Tensor, axis: int) -> Array:
         """Where the labels count. Raises if one is no class, and no mark for what training ignored."""

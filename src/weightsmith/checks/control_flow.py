@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from weightsmith.checks.samples import MANY_SAMPLES, Sampling, sample_cases
-from weightsmith.checks.sites import describe_sites, matters, only_guards
+from weightsmith.checks.sites import describe_sites, matters, sites_of
 from weightsmith.checks.size_limits import probe_size_limits
 from weightsmith.checks.sizes import free_dims, has_reference, range_for
 from weightsmith.findings import Finding
@@ -54,6 +54,8 @@ class Probes:
     findings: list[Finding] = field(default_factory=list)
     # The sites to name if an export answers wrongly.
     suspects: list[Site] = field(default_factory=list)
+    # For each dimension, the sizes at which the code goes another way.
+    turning_points: dict[str, list[float]] = field(default_factory=dict)
 
     def blame(self, kind: str | None = None) -> str:
         """A sentence for an export that answers wrongly, or nothing if no site of this kind is suspect."""
@@ -73,7 +75,6 @@ def find_probes(model: ModelRunner, others: Sequence[Case], varied: Collection[s
             "and then accept this warning."
         )
         return Probes(findings=[Finding("not-observed", message)])
-    sites = [site for site in traced.outcomes if not only_guards(site)]
     probes = Probes()
     has_no_max = any(range_for(model, dim).max is None for dim in free_dims(model, varied))
     if has_no_max and not traced.is_traced:
@@ -82,13 +83,14 @@ def find_probes(model: ModelRunner, others: Sequence[Case], varied: Collection[s
             "Give each dynamic dimension a max, which is then tried."
         )
         probes.findings.append(Finding("not-observed", message))
-    if by_value := [site for site in sites if site.kind == "value"]:
+    if by_value := sites_of(traced, "value"):
         _probe_values(model, by_value, others, varied, probes)
-    if others and (by_size := [site for site in sites if site.kind == "size"]):
-        limits = probe_size_limits(model, by_size, varied)
+    if others:
+        limits = probe_size_limits(model, varied)
         probes.cases += limits.cases
         probes.findings += limits.findings
         probes.suspects += limits.suspects
+        probes.turning_points = limits.turning_points
     return probes
 
 
@@ -96,7 +98,7 @@ def _probe_values(
     model: ModelRunner, sites: list[Site], others: Sequence[Case], varied: Collection[str], probes: Probes
 ) -> None:
     """Add a probe for each site that matters, or else a finding."""
-    untried = [site for site in sites if matters(model, site, _OTHER_NUMBERS)]
+    untried = [site for site in sites if matters(model, model.example(), site, _OTHER_NUMBERS)]
     probes.suspects += untried
     plain = observe(model, model.example(), traced=False)
     # Some sites are seen only in a trace, which takes far longer than a call.

@@ -11,6 +11,7 @@ import torch
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.compare import output_error, outputs_differ
 from weightsmith.checks.inputs import TestInputs
+from weightsmith.checks.measures import Measurements
 from weightsmith.checks.samples import spread
 from weightsmith.checks.traits import traits_of
 from weightsmith.checks.verdicts import Thresholds
@@ -24,6 +25,7 @@ from weightsmith.models.saved_state import same_values
 from weightsmith.models.seeding import seeded
 from weightsmith.models.targets import UserCodeError, user_code
 from weightsmith.models.torch_internals import change_count
+from weightsmith.schema.artifact import Check
 
 # A model that counts its calls is called this often, to see whether a later call differs.
 _COUNTED_CALLS = 32
@@ -138,6 +140,22 @@ def noise_finding(inputs: TestInputs, has_samples: bool, thresholds: Thresholds)
     return None
 
 
+def weak_gate_findings(measured: Measurements, check: Check) -> list[Finding]:
+    """An accuracy proves nothing if an artifact that gives one answer to everything would reach it."""
+    accuracies = measured.accuracies()
+    if check.accuracy_drop is None or accuracies is None or measured.predictions is None:
+        return []
+    source, constant = accuracies[0], measured.predictions.commonest_share()
+    if source - constant > check.accuracy_drop:
+        return []
+    message = (
+        f"the source model's accuracy is {source:.1%}, and always answering with the commonest label gives "
+        f"{constant:.1%}, so check.accuracy_drop would pass that too. See that the labels are in the "
+        "samples' order, or use check.top1."
+    )
+    return [Finding("weak-gate", message)]
+
+
 def _empty_and_constant(cases: Cases, names: list[str]) -> tuple[list[str], list[str]]:
     """Which of these outputs are empty in every case, and which are the same in every case."""
     example, first = cases[0]
@@ -190,7 +208,9 @@ def _carried(model: ModelRunner, first: Case, second: Case) -> str:
             counts = _counts(model.module)
             if not is_clean:
                 before = _attributes(model.module)
-                model.call(*(each.clone() for each in first.inputs.values()))
+                # Under another seed, so that random numbers which it keeps show in the next call.
+                with seeded((model.spec.seed + 1) % 2**32):
+                    model.call(*(each.clone() for each in first.inputs.values()))
                 after = _attributes(model.module)
                 changed = listing([f"'{name}'" for name in after if before.get(name) != after[name]], 3)
             # A model that counts its calls may change only after a warm-up, or at every so many frames.

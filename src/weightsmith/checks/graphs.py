@@ -96,4 +96,8 @@ def _sampling(spec: ModelSpec, plan: CheckPlan, split: Split | None) -> Sampling
         most = SHORTEST_STREAM
     # Only real samples judge a lossy graph, so they must show whether it mixes the samples of a batch.
     together = plan.is_lossy and plan.is_graph and not spec.links
-    return Sampling(check.samples or most, check.samples is None, check.steps, split, together)
+    is_default = check.samples is None
+    is_exact = not plan.is_lossy and plan.precisions <= {"float32"}
+    return Sampling(
+        check.samples or most, is_default, check.steps, split, together, is_default and not is_exact
+    )

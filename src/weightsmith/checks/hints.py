@@ -1,10 +1,13 @@
 """Sentences on why an artifact's outputs may differ from the source model's, and what to do about it."""
 
+import math
+
 from weightsmith.checks.compare import DROPPED_HINT, Difference
 from weightsmith.checks.evidence import carried_state
 from weightsmith.checks.inputs import TestInputs
 from weightsmith.checks.plan import CheckPlan
-from weightsmith.checks.sizes import free_dims
+from weightsmith.checks.size_limits import last_size_before
+from weightsmith.checks.sizes import STRIDE, free_dims, is_batch, range_for
 from weightsmith.models.inputs import UNMASKED_VALUES, Case
 from weightsmith.models.runner import ModelRunner
 
@@ -49,16 +52,37 @@ def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case) -> str:
         blame = inputs.probes.blame("size" if is_size else "value")
     if not is_size:
         return f"{blame} Use tensor operations such as torch.where.".strip()
-    example = inputs.sizes[0].dims
-    # The batch comes first, and is the least likely cause.
-    *_, dim = (dim for dim in free_dims(inputs.model, inputs.varied) if case.dims[dim] != example[dim])
-    key = "multiple_of"
-    if 2 * case.dims[dim] < example[dim]:
-        key = "min"
-    elif 2 * case.dims[dim] > 3 * example[dim]:
-        key = "max"
-    line = f"dims: {{{dim}: {{size: {example[dim]}, {key}: SIZE}}}}"
-    return f"{blame} Make the axis static with `dynamic`, or say which sizes the file is for: {line}".strip()
+    model, example = inputs.model, inputs.sizes[0].dims
+    changed = [dim for dim in free_dims(model, inputs.varied) if case.dims[dim] != example[dim]]
+    # The batch is the least likely cause.
+    changed = [dim for dim in changed if not is_batch(model, dim)] or changed
+    ranges = []
+    for dim in changed:
+        turning_points = inputs.probes.turning_points.get(dim, []) if may_freeze else []
+        keys = (
+            {"size": example[dim]}
+            | range_for(model, dim).limits
+            | _narrower(inputs, dim, case, turning_points)
+        )
+        ranges.append(f"{dim}: {{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}")
+    return (
+        f"{blame} Make the axis static with `dynamic`, or say which sizes the file is for: "
+        f"dims: {{{', '.join(ranges)}}}"
+    ).strip()
+
+
+def _narrower(inputs: TestInputs, dim: str, case: Case, turning_points: list[float]) -> dict[str, int | str]:
+    """The key of a range that rules the case out, with its value as far as that is known."""
+    example, size = inputs.sizes[0].dims[dim], case.dims[dim]
+    between = [point for point in turning_points if min(example, size) <= point <= max(example, size)]
+    is_odd = any(case.dims == odd.dims for odd in inputs.other_sizes.odd)
+    if is_odd and not between:
+        power_of_two = math.gcd(example, STRIDE)
+        is_coarser = power_of_two > range_for(inputs.model, dim).multiple_of
+        return {"multiple_of": power_of_two if is_coarser else "STEP"}
+    if size < example:
+        return {"min": min(int(max(between)) + 1, example) if between else "SIZE"}
+    return {"max": max(last_size_before(min(between)), example) if between else "SIZE"}
 
 
 def _random_mask(model: ModelRunner) -> str | None:

@@ -16,6 +16,7 @@ from weightsmith.checks.evidence import (
     warn_of_fused_attention,
     warn_of_weak_outputs,
     warn_of_what_a_graph_loses,
+    weak_gate_findings,
 )
 from weightsmith.checks.graphs import GraphRole
 from weightsmith.checks.hints import likely_causes, probe_remedy
@@ -53,6 +54,8 @@ def compare_outputs(
         comparison = compare_in_its_precision(comparer, open_artifact, plan)
     except CheckError as error:
         comparison = Comparison({}, failure=str(error))
+    if comparison.measurements and comparer.rests_on_accuracy:
+        evidence += weak_gate_findings(comparison.measurements, role.check)
     return dataclasses.replace(comparison, findings=(*evidence, *comparison.findings))
 
 
@@ -88,6 +91,12 @@ class _Comparer:
         )
         # A weights file leaves random numbers to the model, so only a graph can get them wrong.
         self.random_ops = random_ops_of(model) if plan.is_graph else RandomOps()
+
+    @property
+    def rests_on_accuracy(self) -> bool:
+        """Whether no other limit than `accuracy_drop` holds an artifact that may differ from the source."""
+        others = msgspec.structs.replace(self._role.check, accuracy_drop=None)
+        return not (others.bounds_outputs or self._plan.copies_source)
 
     def evidence(self) -> list[Finding]:
         """What the source model and the cases show, whatever the artifact answers."""

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checks.compare import outputs_differ
+from weightsmith.checks.inputs import TestInputs
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import Finding, Severity
 from weightsmith.models.hyperparameters import Contradiction, contradictions
 from weightsmith.models.loading import without_allowed
-from weightsmith.models.runner import ModelRunner
 from weightsmith.models.saved_arguments import saved_value
 from weightsmith.models.saved_state import same_values
 from weightsmith.models.session import ModelInstance, ModelSession
@@ -33,12 +33,13 @@ _OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 
 def doubts_about_reference(
-    session: ModelSession, graphs: Sequence[ModelRunner], checkpoint: Checkpoint | None, is_graph: bool
+    session: ModelSession, graphs: Sequence[TestInputs], checkpoint: Checkpoint | None, is_graph: bool
 ) -> list[Finding]:
     """The findings for one artifact. Without `graphs` the model can't be run, and no doubt is settled."""
     # A graph of `source: model` holds the very values that its owner gets from the constructor.
     holds_constructors_values = checkpoint is None and is_graph
-    key = data_digest(["doubts", holds_constructors_values, [graph.key(graph.example()) for graph in graphs]])
+    examples = [graph.model.key(graph.model.example()) for graph in graphs]
+    key = data_digest(["doubts", holds_constructors_values, examples])
     if key not in session.remembered:
         findings = list(_random_findings(session, graphs, holds_constructors_values))
         if checkpoint is not None and session.spec.model is not None:
@@ -48,7 +49,7 @@ def doubts_about_reference(
 
 
 def _random_findings(
-    session: ModelSession, graphs: Sequence[ModelRunner], holds_constructors_values: bool
+    session: ModelSession, graphs: Sequence[TestInputs], holds_constructors_values: bool
 ) -> Iterator[Finding]:
     """For values that the constructor draws at random, and that no checkpoint replaces."""
     if not session.new_weights and (holds_constructors_values or not session.may_draw):
@@ -78,7 +79,7 @@ def _random_findings(
 
 
 def _argument_findings(
-    session: ModelSession, graphs: Sequence[ModelRunner], checkpoint: Checkpoint
+    session: ModelSession, graphs: Sequence[TestInputs], checkpoint: Checkpoint
 ) -> Iterator[Finding]:
     """For arguments that the checkpoint has saved with other values."""
     assert session.spec.model is not None
@@ -93,7 +94,7 @@ def _argument_findings(
 
 
 def _severity_of(
-    contradiction: Contradiction, session: ModelSession, graphs: Sequence[ModelRunner]
+    contradiction: Contradiction, session: ModelSession, graphs: Sequence[TestInputs]
 ) -> Severity | None:
     """A failure if the saved value gives other outputs. None if it can't be what the model was made with."""
     _, *path = contradiction.key.split(".")
@@ -115,11 +116,13 @@ def _with_argument(arguments: Any, path: list[str], value: Any) -> Any:
     return written | {path[0]: _with_argument(written.get(path[0]), path[1:], value)}
 
 
-def _changes_outputs(graphs: Sequence[ModelRunner], other: ModelInstance) -> bool:
+def _changes_outputs(graphs: Sequence[TestInputs], other: ModelInstance) -> bool:
+    """A window or a table may matter only at a long size."""
     for graph in graphs:
-        example = graph.example()
-        if outputs_differ(graph.with_instance(other).run(example.inputs), graph.reference(example), 1e-5):
-            return True
+        run = graph.model.with_instance(other).run
+        for case in (*graph.usual, *graph.other_sizes.long):
+            if outputs_differ(run(case.inputs), graph.model.reference(case), 1e-5):
+                return True
     return False
 
 
@@ -172,8 +175,16 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def _default_arguments(target: Any) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(target).parameters.values()
-    except (TypeError, ValueError):
-        return {}
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
+    """The defaults of a function or class, and of the base classes that it hands `**kwargs` on to."""
+    defaults: dict[str, Any] = {}
+    for callee in target.__mro__ if inspect.isclass(target) else [target]:
+        try:
+            parameters = inspect.signature(callee).parameters.values()
+        except (TypeError, ValueError):
+            break
+        defaults = {
+            each.name: each.default for each in parameters if each.default is not each.empty
+        } | defaults
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters):
+            break
+    return defaults

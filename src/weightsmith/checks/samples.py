@@ -36,6 +36,8 @@ class Sampling:
     split: Split | None = None
     # Whether every other batch has several samples, even if the example has one.
     together: bool = False
+    # Whether a stream of the default length goes on for as long as its state keeps growing.
+    until_settled: bool = False
     # Replaces the data of some inputs.
     instead: Mapping[str, Data] = dataclasses.field(default_factory=dict)
 

@@ -1,14 +1,14 @@
 """Sites, where a model's code turns a tensor or a size into a Python value: which matter, and their names."""
 
-import ast
 import linecache
 import os
 from collections.abc import Iterable, Mapping
-from functools import cache
 
 from weightsmith.checks.compare import outputs_differ
 from weightsmith.errors import listing
-from weightsmith.models.analysis.control_flow import Force, Site, observe, observe_forced
+from weightsmith.models.analysis.control_flow import Force, Observation, Site, observe, observe_forced
+from weightsmith.models.analysis.source_code import only_guards
+from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 from weightsmith.tracking.hooks.origins import is_user_code
 
@@ -18,33 +18,26 @@ _MOST_FORCED = 3
 _ROUNDING = 1e-4
 
 
-def only_guards(site: Site) -> bool:
-    """Whether the code shows that the site asserts something, or tests it only to raise."""
-    around = [
-        node
-        for node in _statements(site.file)
-        if node.lineno <= site.line <= (node.end_lineno or node.lineno)
+def sites_of(observation: Observation, kind: str) -> list[Site]:
+    """The sites of values or of sizes, without those whose code shows that they only guard."""
+    return [
+        site for site in observation.outcomes if site.kind == kind and not only_guards(site.file, site.line)
     ]
-    if not around:
-        return False
-    statement = max(around, key=lambda node: (node.lineno, -node.col_offset))
-    if isinstance(statement, ast.If):
-        leaves_early = any(isinstance(node, ast.Return) for each in statement.body for node in ast.walk(each))
-        return isinstance(statement.body[-1], ast.Raise) and not leaves_early
-    return isinstance(statement, ast.Assert | ast.Raise)
 
 
-def matters(model: ModelRunner, site: Site, forces: Iterable[Force]) -> bool:
-    """Whether the example's outputs are computed in another way if the site gets another value.
+def matters(model: ModelRunner, case: Case, site: Site, forces: Iterable[Force]) -> bool:
+    """Whether the case's outputs are computed in another way if the site gets another value.
 
     They are not where the other way only raises, prints or makes a copy.
     """
-    traced = observe(model, model.example(), traced=True)
+    traced = observe(model, case, traced=True)
     if site in traced.counts_pieces:
         return True
     if isinstance(traced.outcomes[site][0], bool):
         forces = [bool]
-    return any(_changes_outputs(model, {site: force}) for force in forces)
+    else:
+        forces = [*forces, *map(_always, traced.special_numbers.get(site, ()))]
+    return any(_changes_outputs(model, case, {site: force}) for force in forces)
 
 
 def describe_sites(sites: Iterable[Site]) -> str:
@@ -53,9 +46,9 @@ def describe_sites(sites: Iterable[Site]) -> str:
     return listing(dict.fromkeys(map(_describe_site, ordered)), 3)
 
 
-def _changes_outputs(model: ModelRunner, forced: Mapping[Site, Force]) -> bool:
-    before = observe(model, model.example(), traced=True)
-    after = observe_forced(model, model.example(), before.is_traced, forced)
+def _changes_outputs(model: ModelRunner, case: Case, forced: Mapping[Site, Force]) -> bool:
+    before = observe(model, case, traced=True)
+    after = observe_forced(model, case, before.is_traced, forced)
     # The steps don't tell two layers of the same shape apart.
     is_same = after.steps == before.steps and not outputs_differ(after.outputs, before.outputs, _ROUNDING)
     if not (is_same or after.is_refused):
@@ -67,16 +60,12 @@ def _changes_outputs(model: ModelRunner, forced: Mapping[Site, Force]) -> bool:
         for site, outcomes in after.outcomes.items()
         if site not in before.outcomes and site not in forced and isinstance(outcomes[0], bool)
     ]
-    return any(_changes_outputs(model, {**forced, site: bool}) for site in new_conditions)
+    return any(_changes_outputs(model, case, {**forced, site: bool}) for site in new_conditions)
 
 
-@cache
-def _statements(file: str) -> list[ast.stmt]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+def _always(number: float) -> Force:
+    # It may also get a tensor.
+    return lambda value: value * 0 + number
 
 
 def _describe_site(site: Site) -> str:

@@ -6,14 +6,12 @@ that becomes a Python number is out of sight from there on, so larger ones are f
 """
 
 import math
-import operator
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
-from weightsmith.checks.sites import describe_sites, matters
-from weightsmith.checks.sizes import TooLargeError, free_dims, range_for, size_probe
+from weightsmith.checks.sites import describe_sites, matters, sites_of
+from weightsmith.checks.sizes import TooLargeError, free_dims, is_batch, range_for, size_probe
 from weightsmith.findings import Finding
 from weightsmith.models.analysis.control_flow import Margin, Observation, Site, observe
 from weightsmith.models.inputs import Case
@@ -23,9 +21,9 @@ from weightsmith.models.runner import ModelRunner
 _SMALL_LIMIT = 2
 # Just past a limit, a frozen branch may be off by too little to show.
 _PAST_THE_LIMIT = (1.5, 1.05)
-# A size past one limit can bring the next into sight, as in `length // 512 > 4`.
+# A size past one limit can bring the next into sight, as in `length // 512 > 4` or `h > 300 and w > 300`.
 _ROUNDS = 3
-# The most limits that are probed for one dimension in a round, besides those that a site depends on.
+# The most limits that are probed along one line in a round, besides those that a site depends on.
 _MOST_OTHER_LIMITS = 4
 # How many times larger a size that has become a Python number is made.
 _FORCED_FACTORS = (4, 32, 256, 2048, 16384)
@@ -39,150 +37,146 @@ class SizeLimits:
     findings: list[Finding] = field(default_factory=list)
     # The sites whose values follow a dimension.
     suspects: list[Site] = field(default_factory=list)
+    # For each dimension, the sizes at which one of those sites goes another way.
+    turning_points: dict[str, list[float]] = field(default_factory=dict)
 
 
-def probe_size_limits(model: ModelRunner, sites: list[Site], varied: Collection[str]) -> SizeLimits:
-    """Probes past each limit that these sites depend on, or a finding where that is too large to try."""
-    before = observe(model, model.example(), traced=True)
-    has_limits = any(_is_large(margin) for margin in before.margins.values())
-    numbers = [site for site in sites if not isinstance(before.outcomes[site][0], bool)]
-    limits = SizeLimits()
-    if not (has_limits or set(numbers) - before.counts_pieces):
-        limits.suspects = sites
-        return limits
-    dimensions = [_Dimension(model, name, sites, limits) for name in free_dims(model, varied)]
-    for dimension in dimensions:
-        dimension.probe()
-    _probe_corner(model, sites, dimensions, limits)
-    return limits
+def probe_size_limits(model: ModelRunner, varied: Collection[str]) -> SizeLimits:
+    """Probes past each limit that the code depends on, or a finding where that is too large to try."""
+    example, found = model.example(), SizeLimits()
+    before = observe(model, example, traced=True)
+    sites = sites_of(before, "size")
+    numbers = {
+        site for site in sites if not isinstance(before.outcomes[site][0], bool)
+    } - before.counts_pieces
+    if not sites or not (numbers or any(map(_is_large, before.margins.values()))):
+        found.suspects = sites
+        return found
+
+    names = free_dims(model, varied)
+    sides = [name for name in names if not is_batch(model, name)]
+    lines = [[name] for name in names]
+    if len(sides) > 1:
+        # An area, or the shorter side, grows only if all sides do.
+        lines.append(sides)
+    known: set[Site] = set()
+    starts = [example]
+    for _ in range(_ROUNDS):
+        probes = []
+        for start in starts:
+            places = observe(model, start, traced=True).margins.keys() - known
+            if places or start is example:
+                probes += [case for line in lines for case in _Line(model, start, line, found).probe(places)]
+            known |= places
+        starts = probes
+    return found
 
 
-def _probe_corner(
-    model: ModelRunner, sites: list[Site], dimensions: list["_Dimension"], found: SizeLimits
-) -> None:
-    """A limit on an area may be out of range for each side alone, and not for all at their largest."""
-    before = observe(model, model.example(), traced=True)
-    for place, margin in before.margins.items():
-        growing = [dimension for dimension in dimensions if place in dimension.growth_to_max]
-        growth = math.prod(dimension.growth_to_max[place] for dimension in growing)
-        if len(growing) < 2 or margin.size * growth <= margin.limit:
-            continue
-        dependent = [site for site in sites if place in before.computed_through[site]]
-        found.suspects += dependent
-        corner = {dimension.name: dimension.largest for dimension in growing}
-        try:
-            found.cases += filter(None, [size_probe(model, corner)])
-        except TooLargeError:
-            if lost := [site for site in dependent if matters(model, site, [partial(operator.mul, growth)])]:
-                message = (
-                    f"{describe_sites(lost)} goes another way{Case(corner, {}).label}, which is too large to "
-                    "try. An export keeps the example's way. Lower the max of these dimensions."
-                )
-                found.findings.append(Finding("frozen-size", message))
+class _Line:
+    """The sizes that some dimensions take together, while the others stay as they are in one case."""
 
-
-class _Dimension:
-    """Probes one dimension, with the others at the example's size."""
-
-    def __init__(self, model: ModelRunner, name: str, sites: list[Site], found: SizeLimits) -> None:
+    def __init__(self, model: ModelRunner, start: Case, names: list[str], found: SizeLimits) -> None:
         self._model = model
-        self.name = name
-        self._sites = sites
+        self._start = start
+        self._names = names
         self._found = found
-        self._allowed = range_for(model, name)
-        self._size = model.example().dims[name]
-        self._before = observe(model, model.example(), traced=True)
-        self.largest = self._allowed.nearest(self._allowed.max or self._size)
-        # For each limit that lies past the dimension's max: how many times larger its size is there.
-        self.growth_to_max: dict[Site, float] = {}
-        self._tried: dict[int, Case | None] = {self._size: model.example()}
+        self._ranges = {name: range_for(model, name) for name in names}
+        self._size = max(start.dims[name] for name in names)
+        self._most = max(allowed.max or math.inf for allowed in self._ranges.values())
+        self._tried: dict[tuple[int, ...], Case | None] = {tuple(start.dims[name] for name in names): start}
+        # The probes past a limit that a site depends on.
+        self._turned: list[Case] = []
 
-    def probe(self) -> None:
-        other = self._second_case()
-        if other is None:
-            return
-        after = observe(self._model, other, traced=True)
-        for site in self._sites:
-            if after.outcomes.get(site) != self._before.outcomes[site]:
+    def probe(self, places: Collection[Site]) -> list[Case]:
+        """Probe the margins at these places. Returns the cases at which the code has gone another way."""
+        first = self._first_case([self._size])
+        sizes = (self._size * 2 or 2, self._size // 2, *self._ranges[self._names[0]].sizes)
+        second = self._first_case(sizes, unlike=first)
+        if first is None or second is None:
+            return []
+        self._start = first
+        before, after = (observe(self._model, case, traced=True) for case in (first, second))
+        for site in sites_of(before, "size"):
+            if after.outcomes.get(site) != before.outcomes[site]:
                 self._found.suspects.append(site)
-                self._probe_number(site)
+                self._probe_number(site, before)
 
-        seen: set[Site] = set()
+        pending = [place for place, margin in before.margins.items() if place in places and _is_large(margin)]
         for _ in range(_ROUNDS):
-            crossings = self._crossings(after, other.dims[self.name], without=seen)
-            seen |= crossings.keys()
-            cases = self._probe_crossings(crossings)
-            largest = max(cases, key=lambda case: case.dims[self.name], default=other)
-            has_more = any(
-                _is_ahead(each) for place, each in self._before.margins.items() if place not in seen
-            )
-            if not has_more or largest.dims[self.name] <= other.dims[self.name]:
-                return
-            other = largest
-            after = observe(self._model, other, traced=True)
+            crossings = self._crossings(pending, before, second)
+            pending = [
+                place for place in pending if place not in crossings and _is_ahead(before.margins[place])
+            ]
+            largest = max(self._probe_crossings(crossings, before), key=self._size_of, default=second)
+            if not pending or self._size_of(largest) <= self._size_of(second):
+                break
+            second = largest
+        return self._turned
 
-    def _second_case(self) -> Case | None:
-        for size in (self._size * 2 or 2, self._size // 2, *self._allowed.sizes):
+    def _first_case(self, sizes: Iterable[int], unlike: Case | None = None) -> Case | None:
+        for size in sizes:
             with suppress(TooLargeError):
-                if self._allowed.nearest(size) != self._size and (case := self._case(size)):
+                if (case := self._case(size)) and case is not unlike:
                     return case
         return None
 
-    def _crossings(self, after: Observation, size: int, without: set[Site]) -> dict[Site, float]:
-        """For each margin that follows the dimension: the size at which it is used up."""
+    def _crossings(self, places: list[Site], before: Observation, other: Case) -> dict[Site, float]:
+        """For each margin that follows these dimensions: the size in their range at which it is used up."""
+        after = observe(self._model, other, traced=True)
         crossings = {}
-        for place, margin in self._before.margins.items():
-            if place in without or place not in after.margins or not _is_large(margin):
-                continue
-            crossing = _crossing(self._size, margin, size, after.margins[place])
-            if crossing is None or crossing <= 0:
-                continue
-            if crossing < (self._allowed.max or math.inf):
-                crossings[place] = crossing
-            elif _is_ahead(margin) and margin.size:
-                share = (self.largest - self._size) / (crossing - self._size or 1)
-                self.growth_to_max[place] = 1 + share * (margin.limit / margin.size - 1)
+        for place in places:
+            if place in after.margins:
+                crossing = _crossing(
+                    self._size, before.margins[place], self._size_of(other), after.margins[place]
+                )
+                if crossing is not None and 0 < crossing < self._most:
+                    crossings[place] = crossing
         return crossings
 
-    def _probe_crossings(self, crossings: dict[Site, float]) -> list[Case]:
+    def _probe_crossings(self, crossings: dict[Site, float], before: Observation) -> list[Case]:
         cases = []
         others: set[int] = set()
         for place, crossing in crossings.items():
-            sites = [site for site in self._sites if place in self._before.computed_through[site]]
+            sites = [site for site in sites_of(before, "size") if place in before.computed_through[site]]
             if not sites:
                 others.add(round(crossing))
                 if len(others) > _MOST_OTHER_LIMITS:
                     continue
             self._found.suspects += sites
             try:
-                cases += self._cases_around(crossing)
+                around = self._cases_around(crossing)
             except TooLargeError:
                 self._report([site for site in sites if self._matters(site, crossing)], crossing)
+                continue
+            cases += around
+            if sites and not before.margins[place].is_divisor:
+                self._turned += around
+                for name in self._names:
+                    self._found.turning_points.setdefault(name, []).append(crossing)
         return cases
 
     def _cases_around(self, crossing: float) -> list[Case]:
         """A case on the other side of this size, and one on it, for a test of equality."""
-        if crossing < self._size:
-            return self._compared(
-                [self._case(round(crossing)), self._case(int(crossing / _PAST_THE_LIMIT[0]))]
-            )
         case = None
-        for factor in _PAST_THE_LIMIT:
-            try:
-                case = case or self._case(int(crossing * factor) + 1, step=self._size)
-                case = case or self._case(int(crossing * factor) + 1)
-            except TooLargeError:
-                if factor == _PAST_THE_LIMIT[-1]:
-                    raise
+        if crossing < self._size:
+            case = self._case(int(crossing / _PAST_THE_LIMIT[0]))
+        else:
+            for factor in _PAST_THE_LIMIT:
+                size = int(crossing * factor) + 1
+                try:
+                    # A multiple of the first size keeps strides dividing it.
+                    case = case or self._case(size + -size % max(self._size, 1)) or self._case(size)
+                except TooLargeError:
+                    if factor == _PAST_THE_LIMIT[-1]:
+                        raise
         return self._compared([case, self._case(round(crossing))])
 
-    def _probe_number(self, site: Site) -> None:
+    def _probe_number(self, site: Site, before: Observation) -> None:
         """For a size that has become a Python number: probe where a larger one first changes something."""
-        if isinstance(self._before.outcomes[site][0], bool) or site in self._before.counts_pieces:
+        if isinstance(before.outcomes[site][0], bool) or site in before.counts_pieces:
             return
-        size = max(self._size, 1)
         for factor in _FORCED_FACTORS:
-            larger = self._allowed.nearest(size * factor)
+            larger = int(min(max(self._size, 1) * factor, self._most))
             if self._matters(site, larger):
                 try:
                     # The model may refuse this size, and go the other way at one that it takes.
@@ -190,42 +184,51 @@ class _Dimension:
                 except TooLargeError:
                     self._report([site], None)
                 return
-            if larger < size * factor:
+            if larger == self._most:
                 return
 
     def _matters(self, site: Site, size: float) -> bool:
         """Whether the code goes another way if the site gets what it would at this size."""
-        ratio = size / max(self._size, 1)
-        return matters(self._model, site, [lambda number: number * ratio + (number == 0)])
+        ratio = (size / max(self._size, 1)) ** len(self._names)
+        return matters(self._model, self._start, site, [lambda number: number * ratio + (number == 0)])
 
-    def _case(self, size: int, step: int = 1) -> Case | None:
-        """A probe at this size, rounded up to a multiple of `step`. Raises TooLargeError."""
-        step = max(step, self._allowed.multiple_of)
-        size = self._allowed.nearest(-(-size // step) * step)
-        if size not in self._tried:
-            self._tried[size] = size_probe(self._model, {self.name: size})
-        return self._tried[size]
+    def _case(self, size: int) -> Case | None:
+        """A probe with each dimension as near this size as its range allows. Raises TooLargeError."""
+        sizes = {name: each.nearest(size + each.multiple_of - 1) for name, each in self._ranges.items()}
+        key = tuple(sizes.values())
+        if key not in self._tried:
+            self._tried[key] = size_probe(self._model, self._start.dims | sizes)
+        return self._tried[key]
+
+    def _size_of(self, case: Case) -> int:
+        return max(case.dims[name] for name in self._names)
 
     def _compared(self, cases: Iterable[Case | None]) -> list[Case]:
         """Have these cases compared, apart from those that the source model refuses."""
         probes = [case for case in cases if case and case.probe]
-        known = [case.dims for case in self._found.cases]
-        self._found.cases += [case for case in probes if case.dims not in known]
+        for case in probes:
+            if all(case.dims != known.dims for known in self._found.cases):
+                self._found.cases.append(case)
         return probes
 
     def _report(self, sites: list[Site], crossing: float | None) -> None:
         if not sites:
             return
-        where, limit = f"for a larger '{self.name}'", "SIZE"
+        example, names = self._model.example().dims, " and ".join(self._names)
+        where, limit = f"for a larger {names}", "SIZE"
         if crossing is not None:
-            limit = str(max(math.ceil(crossing) - 1, self._size))
-            where = f"from about {self.name}={crossing:.0f} on"
+            where, limit = f"from a {names} of about {crossing:.0f} on", str(last_size_before(crossing))
+        dims = ", ".join(f"{name}: {{size: {example[name]}, max: {limit}}}" for name in self._names)
         message = (
             f"{describe_sites(sites)} goes another way {where}, which is too large to try. An export keeps "
-            f"the example's way. Say which sizes it is for: dims: {{{self.name}: {{size: {self._size}, "
-            f"max: {limit}}}}}"
+            f"the example's way. Say which sizes it is for: dims: {{{dims}}}"
         )
         self._found.findings.append(Finding("frozen-size", message))
+
+
+def last_size_before(crossing: float) -> int:
+    """The largest size that is sure to be short of a limit, whether the code tests it with `>` or `>=`."""
+    return math.ceil(round(crossing, 3)) - 1
 
 
 def _is_large(margin: Margin) -> bool:
@@ -242,13 +245,17 @@ def _is_ahead(margin: Margin) -> bool:
 
 
 def _crossing(size: int, margin: Margin, other_size: int, other: Margin) -> float | None:
-    """The dimension's size at which the margin is used up, if it shrinks in a straight line."""
+    """The size at which the margin is used up. It is taken to shrink in a straight line, or with a power."""
+    limit, other_limit = margin.limit, other.limit
+    here, there = margin.size, other.size
     if margin.is_divisor:
-        divisor = abs(margin.limit)
-        next_multiple = (abs(margin.size) // divisor + 1) * divisor
-        here, there = next_multiple - abs(margin.size), next_multiple - abs(other.size)
-    else:
-        here, there = margin.limit - margin.size, other.limit - other.size
-    if here == there or not math.isfinite(here - there):
+        here, there = abs(here), abs(there)
+        limit = other_limit = (here // abs(margin.limit) + 1) * abs(margin.limit)
+    if limit == other_limit and min(size, other_size, here, there, limit) > 0:
+        power = round(math.log(there / here) / math.log(other_size / size))
+        if power > 1:
+            return float(size * (limit / here) ** (1 / power))
+    gap, other_gap = limit - here, other_limit - there
+    if gap == other_gap or not math.isfinite(gap - other_gap):
         return None
-    return size + (other_size - size) * here / (here - there)
+    return size + (other_size - size) * gap / (gap - other_gap)

@@ -33,7 +33,7 @@ _LITTLE_WORK = 10**9
 _LONG = 8192
 _LONG_BATCH = 64
 # One more or less than a multiple of this stays odd through five halvings.
-_STRIDE = 32
+STRIDE = 32
 
 
 class TooLargeError(Exception):
@@ -148,6 +148,10 @@ def other_sizes(model: ModelRunner, varied: Varied, only_long: bool = False) -> 
             size = max(size, case.dims[name])
         if allowed.max is not None and size < allowed.nearest(allowed.max):
             found.short_of_max[name] = size
+    ranges = {name: range_for(model, name) for name in names}
+    corner = {name: each.nearest(each.max) for name, each in ranges.items() if each.max is not None}
+    if len(corner) > 1:
+        found.long += filter(None, [_probe_if_small(model, corner)])
     return found
 
 
@@ -235,7 +239,7 @@ def _odd_size(model: ModelRunner, name: str, power_of_two: int, sign: int) -> in
     """An odd multiple of the dimension's step, just above or below the example's size."""
     allowed, size = range_for(model, name), model.example().dims[name]
     step = allowed.multiple_of * power_of_two
-    stride = step * (_STRIDE if size >= step * _STRIDE else 2)
+    stride = step * (STRIDE if size >= step * STRIDE else 2)
     return allowed.nearest(max(round(size / stride), 1) * stride + sign * step)
 
 
@@ -257,7 +261,7 @@ def _smallest_cases(model: ModelRunner, name: str) -> list[Case]:
         return [_required_case(model, name, size, "min")]
     while size < example:
         if case := size_probe(model, {name: size}):
-            if _is_batch(model, name):
+            if is_batch(model, name):
                 return [case]
             larger = size_probe(model, {name: 4 * size}) if 4 * size < example else None
             return [dataclasses.replace(case, tiny_dim=name), *filter(None, [larger])]
@@ -265,7 +269,8 @@ def _smallest_cases(model: ModelRunner, name: str) -> list[Case]:
     return []
 
 
-def _is_batch(model: ModelRunner, name: str) -> bool:
+def is_batch(model: ModelRunner, name: str) -> bool:
+    """Whether the dimension is the first axis of an input."""
     return any(spec.axes[:1] == (name,) for spec in model.tensors.values())
 
 
@@ -273,19 +278,19 @@ def _longest_case(model: ModelRunner, name: str) -> Case | None:
     """The example with this dimension at its `max`, or else as long as can be afforded."""
     allowed, example = range_for(model, name), max(model.example().dims[name], 1)
     if allowed.max is None:
-        limit = _LONG_BATCH if _is_batch(model, name) else max(_LONG, 4 * example)
+        limit = _LONG_BATCH if is_batch(model, name) else max(_LONG, 4 * example)
         most_work = _LITTLE_WORK
     else:
         with suppress(TooLargeError):
             return _required_case(model, name, allowed.nearest(allowed.max), "max")
         limit, most_work = allowed.max, _MUCH_WORK
     # Multiples of the example's size keep strides dividing it.
-    size = example * 2 ** max((limit // example).bit_length() - 1, 0)
-    while size >= 4 * example:
+    factor = limit // example
+    while factor >= 4:
         with suppress(TooLargeError):
-            if case := size_probe(model, {name: allowed.nearest(size)}, most_work):
+            if case := size_probe(model, {name: allowed.nearest(factor * example)}, most_work):
                 return case
-        size //= 2
+        factor //= 2
     return None
 
 

@@ -128,7 +128,7 @@ def _report_doubts(artifact: Artifact) -> None:
 
     materials, spec = artifact.materials, artifact.job.spec
     checkpoint = None if spec.source == "model" else materials.source().checkpoint
-    graphs = [graph.materials.model() for graph in artifact.graphs] if spec.runnable else []
+    graphs = [graph.materials.test_inputs(None) for graph in artifact.graphs] if spec.runnable else []
     is_graph = artifact.format.layout().is_graph
     for finding in doubts_about_reference(materials.session(), graphs, checkpoint, is_graph):
         materials.report(finding)

@@ -52,7 +52,7 @@ def test_a_slim_checkpoint_has_the_saved_arguments_and_no_training_state(tmp_pat
 def test_written_arguments_win_and_are_saved(tmp_path):
     save(tmp_path, lit.Plain(5, 0.5))
     built = staged(tmp_path, "Plain", slope=0.25)
-    assert list(built.warnings()) == ["hyperparameters"]
+    assert list(built.failures()) == ["hyperparameters"]
     assert lit.Plain.load_from_checkpoint(built.path).net[1].negative_slope == 0.25
 
 

@@ -36,6 +36,7 @@ from weightsmith.formats.onnx.runtime import Runtime, loading_bytes
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
 from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable, exporting
 from weightsmith.formats.runtime.runner import running
+from weightsmith.models.analysis.control_flow import observe
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 
@@ -175,12 +176,14 @@ class _ExportAttempts:
             if has_random_ops:
                 modes.enter_context(decomposing_random_ops())
             exported = run_exporter(exporter, request, path.parent / "raw")
-        declare_outputs(exported.model.graph, signature, model, inputs.sizes, inputs.other_sizes.odd)
+        declare_outputs(exported.model.graph, signature, model, inputs.sizes, inputs.other_sizes.all)
         check_opset_and_signature(exported.model, settings.opset, signature)
         scrub(exported.model, settings.metadata)
         files.save(exported.model, path)
         names = state_dict_names(files.load(path), graph.module.model.state_dict())
-        return _Candidate(exporter, path, exported.may_freeze, names)
+        # The exporter doesn't report a Python value that torch's own code makes, as for `0 in tokens`.
+        may_freeze = exported.may_freeze or bool(observe(model, model.example(), traced=False).outcomes)
+        return _Candidate(exporter, path, may_freeze, names)
 
     def _judge(self, candidate: _Candidate) -> _WorstCase:
         """Run the export against the model. Raises CheckError if it is invalid or can't be loaded."""

@@ -74,18 +74,22 @@ def name_ports(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str]) -
 
 
 def declare_outputs(
-    graph: ir.Graph, signature: GraphSignature, model: ModelRunner, cases: Sequence[Case], odd: Sequence[Case]
+    graph: ir.Graph,
+    signature: GraphSignature,
+    model: ModelRunner,
+    cases: Sequence[Case],
+    probes: Sequence[Case],
 ) -> None:
     """Give the outputs their shapes, from the model's results on cases of several sizes.
 
     Exporters leave made-up names on axes that are fixed, or that follow a dimension of the inputs. An axis
-    may follow one at even sizes only, which the `odd` cases show.
+    may follow one only at even sizes or up to a limit, which the `probes` show.
     """
 
     def ranks(case: Case) -> list[int]:
         return [output.ndim for output in model.reference(case).values()]
 
-    cases = [*cases, *(case for case in odd if ranks(case) == ranks(cases[0]))]
+    cases = [*cases, *(case for case in probes if ranks(case) == ranks(cases[0]))]
     axis_namer = _AxisNamer(graph, signature.inputs, cases)
     results = [list(model.reference(case).values()) for case in cases]
     for index, (value, port) in enumerate(zip(graph.outputs, signature.outputs, strict=True)):

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import cache
+from types import FrameType
 from typing import Any, Literal
 
 import torch
 
 from weightsmith.models import value_flow
+from weightsmith.models.analysis.source_code import special_numbers
 from weightsmith.models.graph import FlatModule, flat_module
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.runner import ModelRunner
@@ -72,6 +74,8 @@ class Site:
     instruction: int
     module: str
     kind: Literal["value", "size"]
+    # For a test of equality, the number. One instruction tests several in `shape == (256, 192)`.
+    equal_to: float | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ class Observation:
     margins: dict[Site, Margin] = field(default_factory=dict)
     # For each site, the places among `margins` that its value was computed through.
     computed_through: dict[Site, frozenset[Site]] = field(default_factory=dict)
+    # For each site of a value: the numbers that its code may treat apart.
+    special_numbers: dict[Site, list[float]] = field(default_factory=dict)
     # The sites whose value is a number of pieces, which no call can be forced to get.
     counts_pieces: set[Site] = field(default_factory=set)
     # False where the model can't be traced, and so no size was seen.
@@ -268,6 +274,8 @@ class ControlFlowObserver(CallWatcher):
         site = _site_of_call(origin)
         if site is None:
             return origin
+        if name in ("eq", "ne") and not isinstance(arguments[-1], torch.Tensor):
+            site = replace(site, equal_to=numbers[-1])
         self.observation.margins.setdefault(site, Margin(numbers[0], numbers[-1], name in _DIVISIONS))
         return replace(origin, margins=origin.margins | {site})
 
@@ -276,7 +284,10 @@ class ControlFlowObserver(CallWatcher):
         site = _site_of_call(origin)
         if site is None:
             return result
-        if site in self._forced and site not in self.observation.outcomes:
+        is_first = site not in self.observation.outcomes
+        if is_first and site.kind == "value" and not isinstance(result, bool):
+            self.observation.special_numbers[site] = special_numbers(_calling_frame())
+        if is_first and site in self._forced:
             result = _forced_value(call, result, self._forced[site])
             self.went_on = False
         self._record(site, origin, result if isinstance(result, bool | int | float) else str(result)[:200])
@@ -291,14 +302,19 @@ def _site_of_call(origin: _Origin) -> Site | None:
     """The code that made the call, unless that is in torch or in Weightsmith, or the inputs don't matter."""
     if not origin.follows_inputs:
         return None
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__") in _DISPATCHING_MODULES:
-        frame = frame.f_back
+    frame = _calling_frame()
     module = frame.f_globals.get("__name__", "")
     if module.partition(".")[0] in ("torch", "weightsmith"):
         return None
     kind: Literal["value", "size"] = "value" if origin.values else "size"
     return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, module, kind)
+
+
+def _calling_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in _DISPATCHING_MODULES:
+        frame = frame.f_back
+    return frame
 
 
 def _forced_value(call: TorchCall, result: Any, force: Force) -> Any:
@@ -310,6 +326,9 @@ def _forced_value(call: TorchCall, result: Any, force: Force) -> Any:
     tensor, *others = call.args
     if not isinstance(tensor, torch.Tensor):
         return call.function([force(each) for each in tensor], *others, **call.kwargs)
+    if not tensor.numel():
+        # It has found nothing, as `nonzero` may.
+        tensor = tensor.new_zeros([max(size, 1) for size in tensor.shape])
     changed = ~tensor if tensor.dtype == torch.bool else force(tensor).to(tensor.dtype)
     return call.function(changed, *others, **call.kwargs)
 

@@ -93,7 +93,7 @@ def _calibrate_and_quantize(
     from weightsmith.formats.onnx.quantization.static import quantize_static
 
     options = settings.options
-    sampling = Sampling(MANY_SAMPLES, instead=options.calibration)
+    sampling = Sampling(MANY_SAMPLES, until_settled=True, instead=options.calibration)
     input_names = [name_of(value) for value in model.graph.inputs]
 
     def feeds() -> Iterator[Feed]:
