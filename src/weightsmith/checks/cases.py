@@ -7,7 +7,6 @@ from contextlib import suppress
 import torch
 
 from weightsmith.checks.compare import check_comparable
-from weightsmith.checks.samples import Sampling
 from weightsmith.checks.sizes import Varied
 from weightsmith.checks.steps import generates, next_step
 from weightsmith.models.inputs import Case, Tensors
@@ -85,15 +84,17 @@ class Cases:
         for case in cases:
             self._add_with_steps(case, _FEW_STEPS)
 
-    def add_samples(self, cases: Iterable[Case], sampling: Sampling) -> None:
-        """Add batches of samples. A model with state gets them as one stream, or generates from each."""
-        steps = sampling.steps
+    def add_samples(self, cases: Iterable[Case], steps: int | None, until_settled: bool) -> None:
+        """Add batches of samples. A model with state gets them as one stream, or generates from each.
+
+        The other arguments are those of `Sampling`.
+        """
         if generates(self.model):
             for index, case in enumerate(cases):
                 default = _FEW_STEPS if index else _GENERATED_STEPS
                 self._add_with_steps(case, steps or default, is_unlimited=steps is not None)
         elif self.model.spec.feeds:
-            if sampling.until_settled and steps is None:
+            if until_settled and steps is None:
                 cases = self._repeated_until_settled(cases)
             self._add_stream(cases, is_unlimited=steps is not None)
         else:

@@ -92,7 +92,7 @@ class TestInputs:
         key = repr(sampling)
         if key not in self._samples:
             cases = Cases(self.model, self.varied)
-            cases.add_samples(self._batches(sampling), sampling)
+            cases.add_samples(self._batches(sampling), sampling.steps, sampling.until_settled)
             self._samples[key] = cases
         return self._samples[key]
 
