@@ -156,3 +156,37 @@ def test_an_artifact_does_not_inherit_a_warning_about_tensors_that_it_drops(proj
         "clean": [],
     }
     assert project.doit().outcomes == {}
+
+
+def test_a_variant_shows_what_its_export_has_lost_and_a_tolerance_only_checks_again(project):
+    variant = {"format": "onnx", "from": "onnx", "quantize": "dynamic"}
+    recipe = {
+        "source": "model",
+        "model": {"_target_": "net.Net"},
+        "inputs": {"x": {"shape": ["batch", 16]}},
+        "outputs": ["y"],
+        "artifacts": {
+            "onnx": {"format": "onnx", "check": {"accept": ["frozen-branch"]}},
+            "int8": variant | {"check": {"accept": ["frozen-branch"]}, "outputs": {"y": {"tolerance": 0.1}}},
+            "quick": variant | {"check": {"run": False}},
+        },
+    }
+    project.write(
+        "net.py",
+        """
+        import torch
+
+        class Net(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(16, 8)
+
+            def forward(self, x):
+                return super().forward(x.nan_to_num() if x.isnan().any() else x)
+        """,
+    )
+    project.recipe("net", recipe)
+    assert re.search(r"net:quick .* accepted failure frozen-branch, not run", project.doit().output)
+
+    recipe["artifacts"]["int8"]["outputs"]["y"]["tolerance"] = 0.2
+    project.recipe("net", recipe)
+    assert project.doit().outcomes == {"net:int8": "checked"}

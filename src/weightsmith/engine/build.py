@@ -279,7 +279,7 @@ class BuildAttempt:
         folder = self._context.recipe_folder(self._job)
         files = tuple(folder / file.path for file in entry.files)
         # Where the model has no inputs, the checks only see that the weights fit it.
-        is_run = self._plan.compares and "fits_model" not in entry.checks
+        is_run = self._plan.compares and entry.checks.keys().isdisjoint({"fits_model", "not_run"})
         return ShownResult(
             Result(self._job.task, outcome, reason, files, folder / self._plan.manifest_file),
             rechecked=rechecked,

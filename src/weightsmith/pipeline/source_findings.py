@@ -25,6 +25,8 @@ _ABOUT_THE_WEIGHTS = {
     "untied-head",
     "unused-rename",
 }
+# These are about an export. What is made from it has the same graph, and a lossy file's check may not show it.
+_ABOUT_THE_GRAPH = {"frozen-branch", "frozen-size", "fused-attention", "stateful-model"}
 # These doubt that a model can load the weights. Where the recipe has one, loading it strictly answers that.
 _ANSWERED_BY_LOADING = {"averaged-model", "stray-tensors"}
 
@@ -58,11 +60,12 @@ def inherited_failures(artifact: Artifact, own: Iterable[Finding] = ()) -> list[
 
 
 def _inherited(findings: Iterable[Finding], severity: Severity, artifact: Artifact) -> list[Finding]:
-    """Those of the parent's findings that are about the weights, unless this artifact drops the tensors.
+    """Those of the parent's findings that hold for this artifact too. It may have dropped the tensors.
 
     An artifact may well be released without its parent. `severity` is what they count as in the parent.
     """
-    messages = {finding.code: finding.message for finding in findings if finding.code in _ABOUT_THE_WEIGHTS}
+    codes = _ABOUT_THE_WEIGHTS | _ABOUT_THE_GRAPH
+    messages = {finding.code: finding.message for finding in findings if finding.code in codes}
     materials = artifact.materials
     selects_weights = artifact.format.uses().weights and (materials.options.keep or materials.options.drop)
     if messages and selects_weights:
