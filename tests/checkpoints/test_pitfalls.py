@@ -12,6 +12,7 @@ from tests.checkpoint_files import messages, state_dict
 from weightsmith.cli.main import main
 from weightsmith.engine.convert import convert
 from weightsmith.engine.project.project import Project
+from weightsmith.errors import WeightsmithError
 from weightsmith.inspection.inspect import inspect
 from weightsmith.transforms.source import load_source
 
@@ -59,10 +60,17 @@ def test_all_three_say_it(tmp_path, data, said, remedy):
     first_recipes(tmp_path)
     assert said in (tmp_path / "recipes/in.yaml").read_text()
     assert said in " ".join(inspect(tmp_path / "in.pt")["weights"][0]["notes"])
-    assert said in " ".join(messages(convert("in.pt", tmp_path / "out.pt")))
+    assert said in " ".join(messages(convert("in.pt", tmp_path / "out.pt", ["check.accept=[empty-tensors]"])))
     assert not remedy or not messages(
         convert("in.pt", tmp_path / "out.pt", [f"source.strip_prefix={remedy}"])
     )
+
+
+def test_empty_weights_are_not_written_unasked(tmp_path):
+    torch.save(under("a.") | under("b.") | {"embed.weight": torch.ones(0)}, "in.pt")
+    with pytest.raises(WeightsmithError, match=r"check\.accept=\[empty-tensors\]"):
+        convert("in.pt", tmp_path / "out.pt")
+    assert not (tmp_path / "out.pt").exists()
 
 
 def test_an_ordinary_checkpoint_has_no_note(tmp_path):

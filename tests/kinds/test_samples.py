@@ -31,7 +31,7 @@ def test_accuracy_on_pairs_of_texts_is_the_librarys_own(tmp_path):
     samples = {"text": "a.jsonl", "column": ["a", "b"]}
     built = staged(tmp_path, None, samples=samples, labels="label", artifacts=artifacts, name="int8")
     results = built.check()
-    assert "warnings" not in results
+    assert [warning["code"] for warning in results["warnings"]] == ["weak-gate"]
     assert results["outputs"]["samples"] == 9
     assert results["accuracy"]["source"] == pytest.approx(right / 9, abs=1e-3)
     assert (built.path / "tokenizer.json").read_bytes() == (tmp_path / "hf/tokenizer.json").read_bytes()

@@ -60,14 +60,16 @@ def test_an_accepted_failure_shows_in_a_release_of_whatever_is_made_from_it(holl
 
 def test_an_inherited_failure_goes_once_its_cause_does_though_the_bytes_stay(project):
     artifacts = {
-        "full": {"format": "torch", "check": {"accept": ["stray-tensors"]}},
-        "safe": {"format": "safetensors", "from": "full"},
+        "full": {"format": "torch", "check": {"accept": ["hyperparameters"]}},
+        "safe": {"format": "safetensors", "from": "full", "check": {"run": False}},
         "web": {"format": "bundle", "files": {"a.pt": "full"}},
     }
-    project.recipe("net", {"source": {"path": "net.pt"}, "artifacts": artifacts})
-    settings = {f"option_{number}": number for number in range(40)}
-    for others, expected in ((settings, ["stray-tensors"]), ({}, [])):
-        torch.save({"state_dict": {"scale": torch.ones(2, 2)}} | others, project / "net.pt")
+    model = {"_target_": "torch.nn.LayerNorm", "normalized_shape": 4}
+    keys = {"model": model, "inputs": {"x": {"shape": [2, 4]}}}
+    project.recipe("net", {"source": {"path": "net.pt"}, "artifacts": artifacts} | keys)
+    state = torch.nn.LayerNorm(4).state_dict()
+    for eps, expected in ((0.5, ["hyperparameters"]), (1e-5, [])):
+        torch.save({"state_dict": state, "hyper_parameters": {"eps": eps}}, project / "net.pt")
         built(project, tasks=["net"])
         assert [failures(project, name) for name in artifacts] == [expected] * 3
 

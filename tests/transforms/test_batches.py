@@ -47,7 +47,12 @@ def source(request, tmp_path):
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
 def test_files_and_manifests_are_those_of_streaming_each_tensor(source, name, dtype, tmp_path, monkeypatch):
     def written(folder):
-        convert(str(source), folder / name, [f"dtype={dtype}", "on_overflow=clamp"], manifest=True)
+        convert(
+            str(source),
+            folder / name,
+            [f"dtype={dtype}", "on_overflow=clamp", "check.accept=[empty-tensors]"],
+            manifest=True,
+        )
         return {path.name: path.read_bytes() for path in folder.iterdir()}
 
     batched = written(tmp_path / "batched")

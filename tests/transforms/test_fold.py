@@ -197,11 +197,12 @@ def test_quantized_models_load_into_their_float_models(fold):
     ("fold", "keys", "codes"),
     [([], {}, ["unfolded-scales"]), (["scales"], {}, []), ([], {"keep_dtype": ["fc.weight"]}, [])],
 )
-def test_casting_scaled_weights_without_folding_is_a_warning(tmp_path, fold, keys, codes):
+def test_casting_scaled_weights_without_folding_fails(tmp_path, fold, keys, codes):
     torch.save({"fc.weight": torch.ones(2, 2).to(FP8), "fc.weight_scale": torch.ones(())}, tmp_path / "in.pt")
     half = {"format": "torch", "dtype": "float16"} | keys
     staged = Staged(tmp_path, {"source": {"path": "in.pt", "fold": fold}, "artifacts": {"half": half}})
-    assert [warning["code"] for warning in staged.check().get("warnings", [])] == codes
+    assert list(staged.failures()) == codes
+    half["check.accept"] = ["unfolded-scales"]
     settings = [f"source.fold={fold}", *(f"{key}={value}" for key, value in half.items())]
     findings = convert(str(tmp_path / "in.pt"), tmp_path / "out.pt", settings).findings
     assert [finding.code for finding in findings] == codes

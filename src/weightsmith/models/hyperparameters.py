@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ _ARGUMENTS = ("hyper_parameters", "hparams", "init_args", "model_args", "model_k
 _SETTINGS = ("args", "config", "cfg", "conf", "opt", "opts", "hps", "model_config", "model_cfg", "metadata")
 # Entries inside those, which may hold the model's settings.
 _MODEL_PARTS = ("model", "net", "network", "arch", "params", *_ARGUMENTS, *_SETTINGS)
+_DEEPEST_SETTING = 6
 
 # Words in the name of an argument that matters only to training, to initialisation or to the machine.
 _IGNORED_ARGUMENTS = re.compile(
@@ -72,6 +74,27 @@ def contradictions(
         unwritten = {name: value for name, value in defaults.items() if name not in written}
         found += _compare(unwritten, "model", sections, is_default=True)
     return found
+
+
+def saved_settings(checkpoint: Checkpoint) -> dict[str, str]:
+    """All that `contradictions` may compare an argument with, as text by its place. It imports no model."""
+    entries = top_entries(checkpoint)
+    named = {name: entries[name] for name in (*_ARGUMENTS, *_SETTINGS) if name in entries}
+    return dict(_settings_in(named, "", _DEEPEST_SETTING))
+
+
+def _settings_in(entries: Mapping[str, Any], prefix: str, levels: int) -> Iterator[tuple[str, str]]:
+    for name, node in entries.items():
+        if not levels or _IGNORED_ARGUMENTS.search(str(name).lower()):
+            continue
+        if inner := _as_mapping(node):
+            yield from _settings_in(inner, f"{prefix}{name}/", levels - 1)
+            continue
+        with suppress(WeightsmithError):
+            value = plain_entry(node)
+            # Only what can be compared agrees with itself.
+            if _agree(value, value):
+                yield f"{prefix}{name}", repr(value)
 
 
 def _find_sections(

@@ -25,10 +25,10 @@ _ABOUT_THE_WEIGHTS = {
     "untied-head",
     "unused-rename",
 }
-# These are about an export. What is made from it has the same graph, and a lossy file's check may not show it.
+# These are about an export. What is made from it has the same graph, and its check may not show it.
 _ABOUT_THE_GRAPH = {"frozen-branch", "frozen-size", "fused-attention", "stateful-model"}
 # These doubt that a model can load the weights. Where the recipe has one, loading it strictly answers that.
-_ANSWERED_BY_LOADING = {"averaged-model", "stray-tensors"}
+_ANSWERED_BY_LOADING = {"averaged-model", "empty-tensors", "stray-tensors"}
 
 
 def source_findings(artifact: Artifact) -> list[Finding]:
