@@ -30,6 +30,10 @@ class Slow(nn.Module):
     def counts(self, x, memory):
         return self.write(x) * (memory[:, :1] / 1000).sin(), memory + 1
 
+    def fades(self, x, memory):
+        """`read` matters only while the count is small."""
+        return self.read(x.repeat(1, 4)) * (memory[:, :1] < 300) + x[:, :4], memory + 1
+
     def only_state(self, x, memory):
         return self(x, memory)[1]
 
@@ -80,6 +84,13 @@ def test_a_slow_drift_fails_unless_the_streams_are_short(tmp_path):
 def test_a_count_is_followed_past_where_float16_stops(tmp_path):
     with pytest.raises(CheckError, match="4096 steps"):
         stream(tmp_path, {"format": "torchscript", "dtype": "float16"}, call="counts").check()
+
+
+@pytest.mark.slow
+def test_the_long_end_of_a_stream_does_not_hide_its_start(tmp_path):
+    artifact = stream(tmp_path, PRUNED | {"check": {"tolerance": 0.1}}, call="fades")
+    with pytest.raises(CheckError, match="300 samples and 300 steps"):
+        edit_weights(artifact, lambda state: state["read.bias"].add_(0.15)).check()
 
 
 def test_calibration_sees_the_state_of_a_long_stream(tmp_path):

@@ -179,7 +179,7 @@ class Cases:
         yield from cases
         while (length := len(self) - start) < _LONGEST_STREAM and self._is_growing(start, length):
             for index in range(start, start + min(length, _LONGEST_STREAM - length)):
-                yield dataclasses.replace(self[index][0], step=0)
+                yield dataclasses.replace(self[index][0], step=0, is_repeat=True)
 
     def _is_growing(self, start: int, length: int) -> bool:
         """Whether the state in the last quarter of an unbroken stream is larger than in the second."""

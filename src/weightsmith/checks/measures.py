@@ -1,5 +1,6 @@
 """Running an artifact on the cases, and keeping sums of its errors. verdicts.py judges these numbers."""
 
+import copy
 import math
 import statistics
 from collections.abc import Collection
@@ -146,6 +147,8 @@ class Measurements:
     real: bool = False
     # For a language model's logits: the mean KL divergence from the source model's probabilities, in nats.
     kl_divergence: float | None = None
+    # Where a stream repeats its samples: the measurements up to there. A long end could hide a bad start.
+    first_pass: "Measurements | None" = None
     # The name of what ran the artifact, for a format that has a choice.
     runtime: str = ""
 
@@ -239,6 +242,10 @@ def measure(
     rows: set[int] = set()
     outputs: Tensors = {}
     for index, (case, expected) in enumerate(cases):
+        if case.is_repeat and measured.first_pass is None:
+            # The labels may be an open file, and don't change.
+            measured.first_pass = copy.deepcopy(measured, {id(wanted.labels): wanted.labels})
+            measured.first_pass.samples = len(rows) or measured.samples
         inputs = dict(case.inputs)
         if chain:
             inputs |= {name: chain.store[key][output] for name, (key, output) in case.received.items()}

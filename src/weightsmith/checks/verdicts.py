@@ -85,6 +85,8 @@ def judge(measured: Measurements, thresholds: Thresholds) -> dict[str, Any]:
     if unbounded and not check.bounds_outputs:
         raise UnboundedError(_ask_for_check(measured, unbounded))
     _hold_to_tolerances(measured, thresholds)
+    if measured.first_pass:
+        judge(measured.first_pass, thresholds)
 
     figures: dict[str, Any] = {
         "outputs": {

@@ -29,6 +29,8 @@ class Case:
     rows: tuple[int, ...] = ()
     # Above 0, its state comes from the outputs of the case before it.
     step: int = 0
+    # Whether its samples have been in the stream before, which goes on until its state has settled.
+    is_repeat: bool = False
     # For an input that was made to take the code another way: what is unusual about it.
     probe: str = ""
     # For a probe: the code of the finding if the artifact is wrong there.
