@@ -117,9 +117,13 @@ def first_of_each_code(findings: Iterable[Finding]) -> list[Finding]:
     return list(by_code.values())
 
 
+def unaccepted_failures(findings: Iterable[Finding], accept: Collection[str]) -> list[Finding]:
+    return [each for each in findings if each.severity is Severity.FAILURE and each.code not in accept]
+
+
 def refusal(findings: Iterable[Finding], accept: Collection[str]) -> str | None:
     """Why these findings keep an artifact from being published. None if they don't."""
-    failures = [each for each in findings if each.severity is Severity.FAILURE and each.code not in accept]
+    failures = unaccepted_failures(findings, accept)
     if not failures:
         return None
     lines = [

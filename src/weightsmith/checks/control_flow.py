@@ -7,12 +7,11 @@ code is forced the other way. If it then computes something else, the export has
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import torch
 
 from weightsmith.checks.samples import MANY_SAMPLES, Sampling, sample_cases
-from weightsmith.checks.sites import describe_sites, matters, sites_of
+from weightsmith.checks.sites import Probes, describe_sites, matters, sites_of
 from weightsmith.checks.size_limits import probe_size_limits
 from weightsmith.checks.sizes import free_dims, has_reference, range_for
 from weightsmith.findings import Finding
@@ -42,27 +41,6 @@ _OTHER_NUMBERS: tuple[Force, ...] = (
     lambda number: -abs(number) * 1000 - 1000,
     lambda number: abs(number) * 1000 + 1000,
 )
-
-
-@dataclass
-class Probes:
-    """The probes of one graph, and what is known about the sites where its code may be frozen."""
-
-    # The cases to compare besides the usual ones.
-    cases: list[Case] = field(default_factory=list)
-    # What an export loses without any probe showing it.
-    findings: list[Finding] = field(default_factory=list)
-    # The sites to name if an export answers wrongly.
-    suspects: list[Site] = field(default_factory=list)
-    # For each dimension, the sizes at which the code goes another way.
-    turning_points: dict[str, list[float]] = field(default_factory=dict)
-
-    def blame(self, kind: str | None = None) -> str:
-        """A sentence for an export that answers wrongly, or nothing if no site of this kind is suspect."""
-        sites = [site for site in self.suspects if kind in (None, site.kind)]
-        if not sites:
-            return ""
-        return f"Tracing freezes what {describe_sites(sites)} turns into a Python value."
 
 
 def find_probes(model: ModelRunner, others: Sequence[Case], varied: Collection[str]) -> Probes:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from weightsmith.checks.measures import Chain
 from weightsmith.checks.plan import CheckPlan, Split
 from weightsmith.checks.samples import FEW_SAMPLES, MANY_SAMPLES, SHORTEST_STREAM, Sampling
+from weightsmith.checks.verdicts import Thresholds
 from weightsmith.models.tensor_store import TensorStore
 from weightsmith.schema.artifact import Check
 from weightsmith.schema.model import ModelSpec
@@ -97,7 +98,7 @@ def _sampling(spec: ModelSpec, plan: CheckPlan, split: Split | None) -> Sampling
     # Only real samples judge a lossy graph, so they must show whether it mixes the samples of a batch.
     together = plan.is_lossy and plan.is_graph and not spec.links
     is_default = check.samples is None
-    is_exact = not plan.is_lossy and plan.precisions <= {"float32"}
+    is_exact = Thresholds(check, plan.is_lossy, plan.precisions).is_exact
     return Sampling(
         check.samples or most, is_default, check.steps, split, together, is_default and not is_exact
     )

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 
 from weightsmith.checks.cases import Cases
-from weightsmith.checks.control_flow import Probes, find_probes
+from weightsmith.checks.control_flow import find_probes
 from weightsmith.checks.samples import Sampling, sample_cases
+from weightsmith.checks.sites import Probes
 from weightsmith.checks.sizes import OtherSizes, Varied, has_reference, other_sizes, size_cases
 from weightsmith.checks.steps import dims_of, generates, require_fit, takes
 from weightsmith.errors import WeightsmithError, listing

@@ -3,9 +3,11 @@
 import linecache
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from weightsmith.checks.compare import outputs_differ
 from weightsmith.errors import listing
+from weightsmith.findings import Finding
 from weightsmith.models.analysis.control_flow import Force, Observation, Site, observe, observe_forced
 from weightsmith.models.analysis.source_code import only_guards
 from weightsmith.models.inputs import Case
@@ -16,6 +18,27 @@ from weightsmith.tracking.hooks.origins import is_user_code
 _MOST_FORCED = 3
 # A copy in another layout may change the order of a sum.
 _ROUNDING = 1e-4
+
+
+@dataclass
+class Probes:
+    """The probes of one graph, and what is known about the sites where its code may be frozen."""
+
+    # The cases to compare besides the usual ones.
+    cases: list[Case] = field(default_factory=list)
+    # What an export loses without any probe showing it.
+    findings: list[Finding] = field(default_factory=list)
+    # The sites to name if an export answers wrongly.
+    suspects: list[Site] = field(default_factory=list)
+    # For each dimension, the sizes at which the code goes another way.
+    turning_points: dict[str, list[float]] = field(default_factory=dict)
+
+    def blame(self, kind: str | None = None) -> str:
+        """A sentence for an export that answers wrongly, or nothing if no site of this kind is suspect."""
+        sites = [site for site in self.suspects if kind in (None, site.kind)]
+        if not sites:
+            return ""
+        return f"Tracing freezes what {describe_sites(sites)} turns into a Python value."
 
 
 def sites_of(observation: Observation, kind: str) -> list[Site]:

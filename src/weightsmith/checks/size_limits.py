@@ -8,9 +8,8 @@ that becomes a Python number is out of sight from there on, so larger ones are f
 import math
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
-from weightsmith.checks.sites import describe_sites, matters, sites_of
+from weightsmith.checks.sites import Probes, describe_sites, matters, sites_of
 from weightsmith.checks.sizes import TooLargeError, free_dims, is_batch, range_for, size_probe
 from weightsmith.findings import Finding
 from weightsmith.models.analysis.control_flow import Margin, Observation, Site, observe
@@ -29,21 +28,9 @@ _MOST_OTHER_LIMITS = 4
 _FORCED_FACTORS = (4, 32, 256, 2048, 16384)
 
 
-@dataclass
-class SizeLimits:
-    """What was found for the dimensions of one graph."""
-
-    cases: list[Case] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    # The sites whose values follow a dimension.
-    suspects: list[Site] = field(default_factory=list)
-    # For each dimension, the sizes at which one of those sites goes another way.
-    turning_points: dict[str, list[float]] = field(default_factory=dict)
-
-
-def probe_size_limits(model: ModelRunner, varied: Collection[str]) -> SizeLimits:
+def probe_size_limits(model: ModelRunner, varied: Collection[str]) -> Probes:
     """Probes past each limit that the code depends on, or a finding where that is too large to try."""
-    example, found = model.example(), SizeLimits()
+    example, found = model.example(), Probes()
     before = observe(model, example, traced=True)
     sites = sites_of(before, "size")
     numbers = {
@@ -75,7 +62,7 @@ def probe_size_limits(model: ModelRunner, varied: Collection[str]) -> SizeLimits
 class _Line:
     """The sizes that some dimensions take together, while the others stay as they are in one case."""
 
-    def __init__(self, model: ModelRunner, start: Case, names: list[str], found: SizeLimits) -> None:
+    def __init__(self, model: ModelRunner, start: Case, names: list[str], found: Probes) -> None:
         self._model = model
         self._start = start
         self._names = names

@@ -22,7 +22,14 @@ from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, nearest
-from weightsmith.findings import Finding, Severity, accepted_failures_in, notes_in, warnings_in
+from weightsmith.findings import (
+    Finding,
+    Severity,
+    accepted_failures_in,
+    notes_in,
+    unaccepted_failures,
+    warnings_in,
+)
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import JobContext
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of
@@ -140,7 +147,7 @@ def _failure_message(error: CheckError, job: Job) -> str:
     """Why the checks have failed. For findings that can be accepted, it gives the argument that does so."""
     accepted = format_of(job).options.check.accept
     findings = error.findings if isinstance(error, CheckFailedError) else ()
-    failures = [each for each in findings if each.severity is Severity.FAILURE and each.code not in accepted]
+    failures = unaccepted_failures(findings, accepted)
     if not failures:
         return str(error)
     codes = dict.fromkeys([*accepted, *(failure.code for failure in failures)])

@@ -89,7 +89,8 @@ def declare_outputs(
     def ranks(case: Case) -> list[int]:
         return [output.ndim for output in model.reference(case).values()]
 
-    cases = [*cases, *(case for case in probes if ranks(case) == ranks(cases[0]))]
+    usual_ranks = ranks(cases[0])
+    cases = [*cases, *(case for case in probes if ranks(case) == usual_ranks)]
     axis_namer = _AxisNamer(graph, signature.inputs, cases)
     results = [list(model.reference(case).values()) for case in cases]
     for index, (value, port) in enumerate(zip(graph.outputs, signature.outputs, strict=True)):
