@@ -45,7 +45,7 @@ SEVERITIES = {
     "rvc-loader": Severity.WARNING,
     "stray-tensors": Severity.WARNING,
     "swapped-ema": Severity.NOTE,
-    "untied-head": Severity.WARNING,
+    "untied-head": Severity.FAILURE,
     "unused-rename": Severity.WARNING,
     # About the model.
     "hyperparameters": Severity.FAILURE,

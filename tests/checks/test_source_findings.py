@@ -39,17 +39,3 @@ def test_header_metadata_is_not_missed_by_the_loader_that_checks_the_file(tmp_pa
     safetensors.torch.save_file(tensors, file, {"format": "pt", "author": "someone"})
     recipe = {"source": {"path": "base"}, "kind": "transformers", "artifacts": {"it": {"format": format_}}}
     assert list(Staged(tmp_path, recipe).warnings()) == codes
-
-
-@pytest.mark.parametrize(("config", "is_warned"), [({}, True), ({"tie_word_embeddings": False}, False)])
-def test_an_adapters_head_is_fine_once_the_configuration_unties_it(tmp_path, config, is_warned):
-    import peft
-
-    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
-    peft.get_peft_model(llama(tmp_path / "base"), settings).save_pretrained(tmp_path / "adapter")
-    recipe = {
-        "source": {"path": "base", "lora": "adapter"},
-        "kind": {"name": "transformers", "config": config},
-        "artifacts": {"it": {"format": "safetensors"}},
-    }
-    assert ("untied-head" in Staged(tmp_path, recipe).warnings()) == is_warned

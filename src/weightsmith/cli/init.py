@@ -10,9 +10,10 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads, checkpoint_digests
 from weightsmith.engine.sources.layouts import AdapterLayout
 from weightsmith.recipes.catalog import recipe_files
-from weightsmith.scaffold.kinds import adapter_recipe, kind_recipe
+from weightsmith.scaffold.adapter import adapter_recipe
+from weightsmith.scaffold.kinds import kind_recipe
 from weightsmith.scaffold.project_files import make_project
-from weightsmith.scaffold.recipe import fit_adapter_recipe, fit_recipe, recipe_name
+from weightsmith.scaffold.recipe import fit_recipe, recipe_name
 from weightsmith.schema.source import is_url
 from weightsmith.storage.ownership import Owned
 from weightsmith.storage.paths import portable_path
@@ -64,7 +65,7 @@ def _new_recipe(root: Path, checkpoint: str) -> _NewRecipe:
     existing = recipe_files(root)
     name = recipe_name(path, ())
     if is_adapter_folder(local):
-        text = adapter_recipe(name, path, local, root) or fit_adapter_recipe(name, path, local, root)
+        text = adapter_recipe(name, path, local, root)
     else:
         text = kind_recipe(name, path, local, pin, root) or fit_recipe(name, path, local, pin)
     if name in existing and (root / existing[name]).read_bytes() == text.encode():

@@ -20,6 +20,7 @@ from weightsmith.engine.publish.manifest import describe_files, manifest_bytes, 
 from weightsmith.engine.results import CheckFailedError
 from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, nearest
 from weightsmith.findings import (
@@ -34,6 +35,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import JobContext
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of
 from weightsmith.formats.weights_format import WeightsFormat
+from weightsmith.models.source_model import RecipeModel
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import validate_recipe
@@ -112,7 +114,11 @@ def _convert_in(
     staged.mkdir(parents=True)
     assert isinstance(job.spec.source, Source)
     # With no project to keep a download in, it goes when the temporary folder does.
-    source = OpenSource(job.spec.source, Path(), Downloads(area), activity)
+    downloads = Downloads(area)
+    source = OpenSource(job.spec.source, Path(), downloads, activity)
+    model = RecipeModel(
+        job.spec, lambda: find_kind_files(job.spec, source, Path(), downloads, activity).files
+    )
     source.check_pin(activity)
     main = manifest_file.parent / job.file
     destination = Destination(main, manifest_file, source.files, force)
@@ -120,7 +126,7 @@ def _convert_in(
 
     def open_source() -> LoadedSource:
         # Only a manifest needs the tensors' digests.
-        return source.loaded if writes_manifest else source.loaded_without_digests
+        return source.load(model, with_digests=writes_manifest)
 
     def progress(stage: str) -> None:
         if stage == "writing" and artifact.format.uses().weights:

@@ -25,6 +25,7 @@ from weightsmith.formats.materials import JobContext, Member, Parent
 from weightsmith.memory import job_memory
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
+from weightsmith.models.source_model import RecipeModel
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.schema.model import MODEL_KEYS
 from weightsmith.schema.source import Source, parts_of
@@ -32,6 +33,7 @@ from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand
 from weightsmith.storage.stamps import Stamp, stamp
 from weightsmith.tracking.facts import Facts
+from weightsmith.transforms.source import LoadedSource
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class JobInputs:
         self._sources = sources
         self._activity = activity
         self._source: OpenSource | None = None
+        self._loaded: LoadedSource | None = None
         self._kind_files: KindFiles | None = None
         self._kind: ModelKind[Any] | None = None
 
@@ -125,6 +128,12 @@ class JobInputs:
             assert isinstance(spec, Source)
             self._source = self._sources.open(spec, self._activity)
         return self._source
+
+    def loaded(self) -> LoadedSource:
+        """The source's weights."""
+        if self._loaded is None:
+            self._loaded = self.source().load(RecipeModel(self.plan.job.spec, self.kind_files))
+        return self._loaded
 
     def kind_files(self) -> dict[str, Path]:
         """The files that the kind reads, by their names in the model's folder."""
@@ -137,7 +146,7 @@ class JobInputs:
     def kind(self) -> ModelKind[Any]:
         """The recipe's kind, with its files."""
         if self._kind is None:
-            source = KindSource(self.folders.root, self.kind_files(), lambda: self.source().loaded)
+            source = KindSource(self.folders.root, self.kind_files(), self.loaded)
             self._kind = kinds.kind_of(self.plan.job.spec, source)
         return self._kind
 
@@ -151,7 +160,7 @@ class JobInputs:
         spec = self.plan.job.spec
         if spec.source != "model":
             self.source()
-        if spec.kind:
+        if spec.has_model_files:
             self.kind_files()
         return self.stamps()
 
@@ -159,7 +168,7 @@ class JobInputs:
         """Download again what has changed on its server."""
         plan = self.plan
         self.source()
-        if plan.job.spec.kind and (plan.uses_kind or plan.compares):
+        if plan.reads_model_files:
             self.kind_files()
 
     def stamps(self) -> InputStamps:
@@ -169,6 +178,7 @@ class JobInputs:
             stamps.files |= self._source.stamps
             stamps.globs |= self._source.globs
         if self._kind_files:
+            stamps.files |= self._kind_files.stamps
             stamps.globs |= self._kind_files.globs
         return stamps
 
@@ -197,7 +207,7 @@ class JobInputs:
         """Where the job finds its inputs if it runs in this process."""
         return JobContext(
             root=self.folders.root,
-            open_source=lambda: self.source().loaded,
+            open_source=self.loaded,
             locate_source=lambda: self.source().main,
             open_kind=self.kind,
             parent=self.needed.parent,
@@ -266,7 +276,7 @@ class JobInputs:
         ]
         if self._source:
             loaded["source"] = self._source.stamps
-        if spec.kind:
+        if spec.has_model_files:
             # A worker's kind remembers one recipe and its files, so a change to either needs a new worker.
             files = self._kind_files.files if self._kind_files else {}
             loaded["kind"] = [msgspec.to_builtins(spec), {name: stamp(file) for name, file in files.items()}]
@@ -278,5 +288,5 @@ class JobInputs:
             return 0
         elements = 0
         if self._source:
-            elements = sum(tensor.size for tensor in self._source.loaded.weights.names_by_tensor())
+            elements = sum(tensor.size for tensor in self.loaded().weights.names_by_tensor())
         return job_memory(elements)

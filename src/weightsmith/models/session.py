@@ -32,6 +32,7 @@ from weightsmith.models.tensor_store import TensorStore
 from weightsmith.models.torch_internals import change_count
 from weightsmith.models.torch_interop import from_state_dict, to_torch
 from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
 
 # A reference with more bytes than this is freed while another model is in memory.
@@ -203,7 +204,7 @@ class ModelSession:
             if any(type(each).train is not torch.nn.Module.train for each in module.modules()):
                 self._weights_before_eval = _copy_weights(module)
             return module
-        if opened := self._load_by_kind(self._source):
+        if opened := self._open_by_library() or self._load_by_kind(self._source):
             refuse_incompatible_keys(opened.missing, opened.unexpected, self.spec.load)
             return opened.module
         module, _ = self._construct()
@@ -223,13 +224,25 @@ class ModelSession:
             )
         return opened
 
+    def _open_by_library(self) -> Opened | None:
+        """The source model from the checkpoint's own files, if the recipe takes them as they are."""
+        source = self.spec.source
+        if not self.spec.kind or not isinstance(source, Source) or source.mask or source.lora:
+            return None
+        if set(source.fold) - {"scales"} or not self.kind.source.open().is_plain:
+            return None
+        return self._by_kind(self.kind.open_source)
+
     def _load_by_kind(self, weights: Weights) -> Opened | None:
         """The model with these weights, if the kind's library loads them itself."""
+        return self._by_kind(lambda: self.kind.load(weights))
+
+    def _by_kind(self, load: Callable[[], Opened | None]) -> Opened | None:
         if not self.kind.makes_model:
             return None
         with seeded(self.spec.seed):
             before = generator_states()
-            opened = self.kind.load(weights)
+            opened = load()
             self.may_draw = opened is None or generator_states() != before
         return opened
 

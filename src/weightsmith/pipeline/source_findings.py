@@ -22,7 +22,6 @@ _ABOUT_THE_WEIGHTS = {
     "raw-and-ema",
     "stray-tensors",
     "unfolded-scales",
-    "untied-head",
     "unused-rename",
 }
 # These are about an export. What is made from it has the same graph, and its check may not show it.
@@ -81,8 +80,9 @@ def _applies(finding: Finding, artifact: Artifact) -> bool:
     spec = artifact.job.spec
     if finding.code in _ANSWERED_BY_LOADING:
         return not (spec.has_model and artifact.format.can_run() and artifact.format.options.check.run)
-    if finding.code == "untied-head" and spec.kind:
-        return artifact.materials.kind().may_tie_embeddings()
+    if finding.code == "untied-head":
+        # Only a bare weights file is loaded with a configuration that it doesn't bring.
+        return artifact.format.holds_weights and not artifact.format.uses().kind
     return True
 
 

@@ -34,7 +34,7 @@ def source_files(project: Project, plans: Sequence[Plan]) -> list[tuple[str, Pat
     source = OpenSource(source_spec, root, Downloads(root), Activity(), project.outputs)
     names = _public_names(source, root)
     files = [(names.get(file, ELSEWHERE + file.name), file) for file in dict.fromkeys(source.files)]
-    if spec.kind and any(plan.uses_kind or plan.compares for plan in plans):
+    if any(plan.reads_model_files for plan in plans):
         kind_files = find_kind_files(spec, source, root, Downloads(root), Activity())
         files += [(public(kind_files.origins[name], root), file) for name, file in kind_files.files.items()]
     return files

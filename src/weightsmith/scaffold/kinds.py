@@ -2,12 +2,9 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
-from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
@@ -15,13 +12,11 @@ from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import ModelKind, Recognized
 from weightsmith.models.kinds.registry import kind_names, kind_of
-from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
-from weightsmith.scaffold.recipe import base_of_adapter, overflows_float16, quoted
+from weightsmith.scaffold.recipe import overflows_float16, quoted
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.paths import portable_path
-from weightsmith.storage.urls import public_url
 from weightsmith.transforms.source import load_source
 
 
@@ -44,26 +39,8 @@ def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Pat
         if sha256:
             source["sha256"] = sha256
         source |= recognized.source
-        return _recipe_text(name, kind_name, source, _without_overflow(recognized, source, local), root)
+        return kind_recipe_text(name, kind_name, source, _without_overflow(recognized, source, local), root)
     return None
-
-
-def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str | None:
-    """The text of a recipe for an adapter that names its task, which means a model from transformers."""
-    base, _ = base_of_adapter(local, public_url(path), root)
-    config_file, weights_file = adapter_files(local)
-    task = ADAPTER_TASKS.get(str(read_adapter_config(config_file).get("task_type")))
-    if not (base and task and (is_url(base) or (root / base / "config.json").is_file())):
-        return None
-    options: dict[str, Any] = {}
-    # For generation, let the model's class decide the task. Whisper's adapters say only SEQ_2_SEQ_LM.
-    if not TASKS[task].generates:
-        options["task"] = task
-    _, tensors = find_weights(open_checkpoint(weights_file), "")
-    heads = [tensor for key, tensor in tensors.items() if re.search(r"\b(classifier|score)\.", key)]
-    if heads and task.endswith("classification"):
-        options["config"] = {"num_labels": min(head.shape[0] for head in heads)}
-    return _recipe_text(name, "transformers", {"path": base, "lora": path}, Recognized(options), root)
 
 
 def _local_folder(kind: ModelKind[Any], location: str | None, local: Path, root: Path) -> Path | None:
@@ -79,7 +56,7 @@ def _local_folder(kind: ModelKind[Any], location: str | None, local: Path, root:
     return fetch_matching(url, patterns, Downloads(root), Activity())
 
 
-def _recipe_text(name: str, kind: str, source: dict[str, Any], recognized: Recognized, root: Path) -> str:
+def kind_recipe_text(name: str, kind: str, source: dict[str, Any], recognized: Recognized, root: Path) -> str:
     # The trip through JSON turns each Path among the options into text.
     options = json.loads(json.dumps(recognized.options, default=lambda path: portable_path(path, root)))
     kind_value = {"name": kind} | options if options else kind

@@ -1,4 +1,4 @@
-"""The first recipe for a checkpoint or a LoRA adapter, fitted to it so that it builds without changes."""
+"""The first recipe for a checkpoint, fitted to it so that it builds without changes."""
 
 import contextlib
 import json
@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import candidates
 from weightsmith.checkpoints.open import open_checkpoint
@@ -21,7 +20,6 @@ from weightsmith.recipes.plain_data import literal
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
 from weightsmith.schema.scalars import plain_scalar
 from weightsmith.schema.source import Mask, Source, is_url
-from weightsmith.storage.paths import portable_path
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.digests import tensor_digests
@@ -29,7 +27,6 @@ from weightsmith.tensors.elements import values
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import escape_controls
-from weightsmith.transforms.lora.adapter import LoraAdapter
 from weightsmith.transforms.source import LoadedSource, load_source
 
 # The smallest magnitude that rounds to infinity in float16.
@@ -74,7 +71,7 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
     folds = possible_folds(all_weights[0])
     presets = _presets(all_weights, folds)
 
-    lines = _opening_lines(name, presets)
+    lines = opening_lines(name, presets)
     if len(weight_sets) > 1:
         lines += _foreach_lines(weight_sets)
     lines += _finding_lines(weight_sets)
@@ -97,40 +94,7 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
             "  half:",
             "    on_overflow: keep   # some values are too large for float16",
         ]
-    return _recipe_text(lines)
-
-
-def fit_adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
-    """The text of a recipe that merges an adapter into the base model that it names."""
-    base, base_name = base_of_adapter(local, public_url(path), root)
-    if base:
-        base_value = quoted(base)
-    else:
-        base_value = "???   # the base model's path or URL"
-        if base_name:
-            base_value += f"; the adapter calls it {quoted(base_name)}"
-    lines = _opening_lines(name, ["safetensors"])
-    lines += ["source:", f"  path: {base_value}", f"  lora: {quoted(path)}"]
-    return _recipe_text(lines)
-
-
-def base_of_adapter(folder: Path, shown: str, root: Path) -> tuple[str | None, str]:
-    """The base model's path or URL if it can be told, and its name as the adapter gives it.
-
-    `folder` is the adapter's local copy, and `shown` its path or URL as messages show it.
-    """
-    # Opening the adapter refuses one that no build could merge.
-    LoraAdapter(folder, shown)
-    config_file, _ = adapter_files(folder)
-    config = read_adapter_config(config_file)
-    name = str(config.get("base_model_name_or_path") or "")
-    # A downloaded file must not be able to name a path on this machine.
-    if name and name.isprintable() and not is_url(shown):
-        for start in (root, folder.parent):
-            with contextlib.suppress(OSError):
-                if (start / name).exists():
-                    return portable_path(start / name, root), name
-    return _hub_url(name, config.get("revision")), name
+    return plain_recipe_text(lines)
 
 
 def quoted(text: str) -> str:
@@ -192,11 +156,11 @@ def _presets(all_weights: list[Weights], folds: Collection[str]) -> list[str]:
     return presets
 
 
-def _opening_lines(name: str, presets: list[str]) -> list[str]:
+def opening_lines(name: str, presets: list[str]) -> list[str]:
     return [f"# doit {name}", "defaults:", f"  - artifacts: [{', '.join(presets)}]", "  - _self_", ""]
 
 
-def _recipe_text(lines: list[str]) -> str:
+def plain_recipe_text(lines: list[str]) -> str:
     return RECIPE_MODELINE + "\n".join(lines) + "\n" + _MODEL_HINT
 
 
@@ -268,26 +232,3 @@ def _shared_prefix(weights: Weights) -> str | None:
     if len(top_modules) == 1 and all(name.count(".") > 1 for name in weights):
         return f"{top_modules.pop()}."
     return None
-
-
-def _hub_url(name: str, revision: object) -> str | None:
-    """The URL of a model on the Hugging Face Hub, if `name` can be the name of one."""
-    repository = name
-    if re.fullmatch(r"\w[\w.-]*", name):
-        repository = _with_owner(name)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
-        return None
-    if revision:
-        return f"hf://{repository}@{revision}"
-    return f"hf://{repository}"
-
-
-def _with_owner(name: str) -> str:
-    """Ask the Hub for a model's full name. Its oldest models, such as gpt2, go by one without their owner."""
-    from huggingface_hub import model_info
-
-    try:
-        return model_info(name, timeout=10).id
-    except Exception:
-        # If the Hub doesn't answer, for any reason, the recipe leaves this for the user to fill in.
-        return name

@@ -176,6 +176,11 @@ class ModelSpec(Options, frozen=True):
         return self.kind or ""
 
     @property
+    def has_model_files(self) -> bool:
+        """Whether files beside the checkpoint, such as config.json, belong to the recipe."""
+        return self.kind is not None or (isinstance(self.source, Source) and self.source.needs_config)
+
+    @property
     def has_model(self) -> bool:
         """Whether the recipe can make a module, with `model` or through its kind."""
         return self.model is not None or self.kind is not None

@@ -60,6 +60,9 @@ class Adapter(Options, frozen=True):
 
     path: Annotated[FilePath, doc("A PEFT adapter's folder or URL.", min_length=1)]
     scale: Annotated[float, doc("Multiplies what the adapter adds.")] = 1.0
+    transposed: Annotated[
+        tuple[str, ...] | None, doc("Without a model: globs of the square weights that are [in, out].")
+    ] = None
 
 
 Fold = Literal["weight_norm", "spectral_norm", "scales"]
@@ -91,6 +94,9 @@ class Source(Options, frozen=True):
     member: Annotated[str | None, doc("The checkpoint inside a tar or zip archive.")] = None
     lora: Annotated[tuple[FilePath | Adapter, ...], doc("PEFT adapters to merge, in order.")] = ()
     fold: Annotated[tuple[Fold, ...], doc("What to turn into plain weights.")] = ()
+    scale_block: Annotated[
+        tuple[int, ...], doc("How many elements along each axis share a scale; -1 is the whole axis.")
+    ] = ()
 
     def __post_init__(self) -> None:
         _check_pin(self.sha256)
@@ -100,6 +106,11 @@ class Source(Options, frozen=True):
             raise ValueError("it needs path, or average with a list of checkpoints")
         if self.average and self.sha256:
             raise ValueError("with average, pin each checkpoint on its own: {path: FILE, sha256: DIGEST}")
+
+    @property
+    def needs_config(self) -> bool:
+        """Whether the weights depend on the config.json beside the checkpoint."""
+        return bool(self.lora) or "scales" in self.fold
 
     def checkpoints(self) -> list[Averaged]:
         """The checkpoints to average. A source with `path` has just one."""

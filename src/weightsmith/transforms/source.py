@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -33,6 +34,10 @@ from weightsmith.transforms.masks import (
     soft_mask_findings,
 )
 from weightsmith.transforms.rename import rename, renaming_for, unused_rename_findings
+from weightsmith.transforms.source_model import SourceModel
+
+if TYPE_CHECKING:
+    from weightsmith.transforms.lora.merge import Merge
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,12 @@ class LoadedSource:
     search_findings: Callable[[], list[Finding]] = list
     # The names of the tensors that a mask has pruned.
     masked: frozenset[str] = frozenset()
+    # What merging the adapters has done, if there are any.
+    merge: "Merge | None" = None
+    # Adapters are merged in float32. If the base has 16 bits, these are the weights rounded to them again.
+    rounded: Weights | None = None
+    # Whether the checkpoint's tensors have kept their names, and are all that the file holds.
+    is_plain: bool = False
 
     @cached_property
     def other_entries(self) -> list[str]:
@@ -98,29 +109,30 @@ class _OpenedCheckpoint:
     weights: Weights
     # Whether `fold: [scales]` had anything to dequantize.
     had_scales: bool
+    is_named_as_stored: bool
 
 
-def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
+def load_source(
+    source: Source, locate: Callable[[str], Path], model: SourceModel | None = None
+) -> LoadedSource:
     """Open the parts lazily, and combine them. `locate` gives the local file for a part's path or URL."""
+    model = model or SourceModel()
     checkpoints = source.checkpoints()
-    opened = [_open(locate(item.path), source) for item in checkpoints]
+    opened = [_open(locate(item.path), source, model) for item in checkpoints]
     last = opened[-1]
     weights = _average(source, opened)
     step_findings = _average_findings(source)
+    merge = rounded = None
     if source.lora:
-        weights, adapter_findings = _merge_adapters(weights, source, locate)
-        step_findings += adapter_findings
-    for kind in dict.fromkeys(source.fold):
-        if kind == "scales":
-            # `_open` has folded them.
-            changed = last.had_scales
-        else:
-            folded = _fold_norm(weights, kind)
-            changed = folded is not weights
-            weights = folded
-        if not changed:
-            message = f"source.fold: no tensor has {kind}, so that changes nothing."
-            step_findings.append(Finding("nothing-to-fold", message))
+        from weightsmith.transforms.lora.merge import merge_adapters
+
+        merge = merge_adapters(weights, source, locate, model)
+        weights = merge.weights
+        step_findings += merge.findings
+        if merge.rounded is not None:
+            rounded = _apply_mask(_fold_norms(merge.rounded, source, last)[0], source, last, locate)
+    weights, fold_findings = _fold_norms(weights, source, last)
+    step_findings += fold_findings
     weights = _apply_mask(weights, source, last, locate)
     masked = frozenset(name for name, tensor in weights.items() if isinstance(tensor, MaskedTensor))
 
@@ -133,10 +145,13 @@ def load_source(source: Source, locate: Callable[[str], Path]) -> LoadedSource:
         ]
 
     path = locate(checkpoints[-1].path)
-    return LoadedSource(path, last.checkpoint, last.place, weights, search_findings, masked)
+    is_plain = len(opened) == 1 and not last.place and last.is_named_as_stored
+    return LoadedSource(
+        path, last.checkpoint, last.place, weights, search_findings, masked, merge, rounded, is_plain
+    )
 
 
-def _open(path: Path, source: Source) -> _OpenedCheckpoint:
+def _open(path: Path, source: Source, model: SourceModel) -> _OpenedCheckpoint:
     checkpoint = open_checkpoint(path, source.member)
     # Masks inside the checkpoint must not be taken for its weights.
     mask_places = []
@@ -157,7 +172,7 @@ def _open(path: Path, source: Source) -> _OpenedCheckpoint:
             "checkpoint to the next. Set source.fold: [scales] to average the values that it stands for."
         )
     had_scales = weights is not renamed or "torch._utils._rebuild_qtensor" in checkpoint.classes
-    return _OpenedCheckpoint(checkpoint, place, stored, weights, had_scales)
+    return _OpenedCheckpoint(checkpoint, place, stored, weights, had_scales, dict(renamed) == dict(stored))
 
 
 def _average(source: Source, opened: list[_OpenedCheckpoint]) -> Weights:
@@ -181,16 +196,21 @@ def _average_findings(source: Source) -> list[Finding]:
     return [Finding("averaged-checkpoints", f"The weights are the average of {count}.")]
 
 
-def _merge_adapters(
-    base: Weights, source: Source, locate: Callable[[str], Path]
-) -> tuple[Weights, list[Finding]]:
-    from weightsmith.transforms.lora.adapter import LoraAdapter
-    from weightsmith.transforms.lora.merge import merge_adapter, untied_head_findings
-
-    weights = base
-    for item in source.adapters():
-        weights = merge_adapter(weights, LoraAdapter(locate(item.path), public_url(item.path), item.scale))
-    return weights, untied_head_findings(base, weights)
+def _fold_norms(weights: Weights, source: Source, opened: _OpenedCheckpoint) -> tuple[Weights, list[Finding]]:
+    """The weights after `source.fold`, and a finding for each fold that changes nothing."""
+    findings = []
+    for kind in dict.fromkeys(source.fold):
+        if kind == "scales":
+            # `_open` has folded them.
+            changed = opened.had_scales
+        else:
+            folded = _fold_norm(weights, kind)
+            changed = folded is not weights
+            weights = folded
+        if not changed:
+            message = f"source.fold: no tensor has {kind}, so that changes nothing."
+            findings.append(Finding("nothing-to-fold", message))
+    return weights, findings
 
 
 def _fold_norm(weights: Weights, kind: Fold) -> Weights:

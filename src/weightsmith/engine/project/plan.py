@@ -51,6 +51,15 @@ class Plan(msgspec.Struct, frozen=True):
         return self.job.spec.source != "model" and (self.uses_model or self.compares)
 
     @property
+    def reads_model_files(self) -> bool:
+        """Whether it reads files beside the checkpoint, such as config.json: for its kind or its weights."""
+        spec = self.job.spec
+        if spec.kind and (self.uses_kind or self.compares):
+            return True
+        reads_weights = self.streams_source or self.loads_source
+        return reads_weights and isinstance(spec.source, Source) and spec.source.needs_config
+
+    @property
     def local_inputs(self) -> list[str]:
         """The paths and globs that the recipe names."""
         spec = self.job.spec

@@ -10,6 +10,7 @@ from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.models.read_ahead import reading_ahead
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
+from weightsmith.models.source_model import RecipeModel
 from weightsmith.schema.source import Source
 from weightsmith.transforms.source import LoadedSource, load_source
 
@@ -51,17 +52,13 @@ class Loader:
         if self._source is None:
             spec = request.plan.job.spec.source
             assert isinstance(spec, Source)
-            self._source = load_source(spec, lambda path: Path(request.locations[path]))
+            model = RecipeModel(request.plan.job.spec, lambda: _kind_files(request))
+            self._source = load_source(spec, lambda path: Path(request.locations[path]), model)
         return self._source
 
     def _open_kind(self, request: JobRequest) -> ModelKind[Any]:
         if self._kind is None:
-            files = {
-                name.removeprefix(KIND_FILE): Path(path)
-                for name, path in request.locations.items()
-                if name.startswith(KIND_FILE)
-            }
-            source = KindSource(Path(request.root), files, lambda: self._open_source(request))
+            source = KindSource(Path(request.root), _kind_files(request), lambda: self._open_source(request))
             self._kind = kinds.kind_of(request.plan.job.spec, source)
         return self._kind
 
@@ -84,3 +81,11 @@ class Loader:
             with reading_ahead(weights) as read_ahead:
                 return ModelSession(spec, read_ahead, kind)
         return ModelSession(spec, weights, kind)
+
+
+def _kind_files(request: JobRequest) -> dict[str, Path]:
+    return {
+        name.removeprefix(KIND_FILE): Path(path)
+        for name, path in request.locations.items()
+        if name.startswith(KIND_FILE)
+    }

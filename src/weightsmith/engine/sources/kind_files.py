@@ -17,6 +17,7 @@ from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand, files_under, portable_path
+from weightsmith.storage.stamps import Stamp, stable_stamp
 from weightsmith.storage.urls import HTTP_SCHEMES, scheme_of
 
 
@@ -30,6 +31,7 @@ class KindFiles:
     origins: dict[str, str] = field(default_factory=dict)
     # What each local glob matched, so that a file which appears is seen.
     globs: dict[str, list[str]] = field(default_factory=dict)
+    stamps: dict[str, Stamp] = field(default_factory=dict)
 
 
 def find_kind_files(
@@ -59,6 +61,7 @@ def find_kind_files(
             raise missing_file("kind.files", folder, root)
         for name in sorted(files.keys() - found.files.keys()):
             found.files[name] = files[name]
+            found.stamps[portable_path(files[name], root)] = stable_stamp(files[name])
             found.origins[name] = f"{folder.rstrip('/')}/{name}".removeprefix("./")
     return found
 

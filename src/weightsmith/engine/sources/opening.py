@@ -6,8 +6,8 @@ import glob
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +28,7 @@ from weightsmith.tensors.batches import read_small
 from weightsmith.tensors.digests import DigestingTensor
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
+from weightsmith.transforms.source_model import SourceModel
 
 # How many sources stay open. The one that was used longest ago is dropped first.
 _MAX_OPEN = 8
@@ -45,6 +46,8 @@ class OpenSource:
         self.bytes_read = 0
         self._root = root
         self._outputs = outputs
+        self._loaded: dict[tuple[str, bool], LoadedSource] = {}
+        self._lock = threading.Lock()
         # The files that each glob covers. Listed first, so that one that appears meanwhile is a change.
         self.globs = {pattern: expand(pattern, root, outputs) for pattern in _globs_in(spec, root)}
         # The source with the matches of each glob in its place.
@@ -83,19 +86,22 @@ class OpenSource:
             if part.sha256 and not is_url(part.path):
                 check_local_pin(part.path, part.sha256, self._root, activity)
 
-    @cached_property
-    def loaded(self) -> LoadedSource:
+    def load(self, model: SourceModel, with_digests: bool = True) -> LoadedSource:
         """The weights. Each tensor remembers its digest from the first time that anyone streams it."""
-        return self._load(lambda tensor: DigestingTensor(_CountedTensor(tensor, self)))
 
-    @cached_property
-    def loaded_without_digests(self) -> LoadedSource:
-        """The weights, for a reader that has no use for their digests."""
-        return self._load(lambda tensor: _CountedTensor(tensor, self))
+        @cache
+        def wrap(tensor: Tensor) -> Tensor:
+            counted = _CountedTensor(tensor, self)
+            return DigestingTensor(counted) if with_digests else counted
 
-    def _load(self, wrap: Callable[[Tensor], Tensor]) -> LoadedSource:
-        loaded = load_source(self.spec, self.locations.__getitem__)
-        return dataclasses.replace(loaded, weights=loaded.weights.wrap(wrap))
+        key = model.key(), with_digests
+        with self._lock:
+            if key not in self._loaded:
+                loaded = load_source(self.spec, self.locations.__getitem__, model)
+                rounded = loaded.rounded and loaded.rounded.wrap(wrap)
+                weights = loaded.weights.wrap(wrap)
+                self._loaded[key] = dataclasses.replace(loaded, weights=weights, rounded=rounded)
+            return self._loaded[key]
 
     def _locate(self, part: SourcePart, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):

@@ -20,6 +20,7 @@ import msgspec
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import GraphSpec, ModelSpec
+from weightsmith.schema.source import Source
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.store import copy_file
 
@@ -156,6 +157,8 @@ class ModelKind(Generic[KindOptionsT]):
 
     def file_patterns(self) -> tuple[str, ...]:
         """Globs of the files beside the weights that it reads. They are fetched, followed and released."""
+        if self.spec.kind is None and isinstance(self.spec.source, Source) and self.spec.source.needs_config:
+            return ("config.json",)
         return ()
 
     def facts(self) -> dict[str, Any]:
@@ -180,6 +183,14 @@ class ModelKind(Generic[KindOptionsT]):
             raise WeightsmithError("this needs the model: add `model: {_target_: ...}` to the recipe")
         module: nn.Module = instantiate(self.spec.model, "model")
         return module
+
+    def open_source(self) -> Opened | None:
+        """The model as its library makes it of the checkpoint's own files, without running their code.
+
+        It is the reference, so that our reading of them is checked too. It is asked for only if the recipe
+        neither renames, averages nor masks the weights. None if the library can't open these files.
+        """
+        return None
 
     def load(self, weights: Weights) -> Opened | None:
         """A new model with these weights, for a library that renames or merges tensors as it loads."""
@@ -214,10 +225,6 @@ class ModelKind(Generic[KindOptionsT]):
     def write_side_files(self, folder: Path) -> None:
         """Put what a consumer needs beside a runtime's files."""
         copy_files(self.source.files, folder)
-
-    def may_tie_embeddings(self) -> bool:
-        """False if its configuration says that the output head has weights of its own."""
-        return True
 
     def native_weights(self, weights: Weights) -> Weights:
         """The tensors that `write_native` gets, and that `read_native` has to give back."""

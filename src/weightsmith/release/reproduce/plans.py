@@ -275,7 +275,8 @@ def _pin_downloads(data: dict[str, Any], model: Model, root: Path) -> None:
         if not is_checkpoint or not is_url(path) or part.get("sha256"):
             continue
         # The release doesn't record which files are an index's shards and which the kind read.
-        if data.get("kind") and path.endswith(".index.json"):
+        has_other_files = data.get("kind") or data["source"].get("lora") or data["source"].get("fold")
+        if has_other_files and path.endswith(".index.json"):
             continue
         part["sha256"] = _recorded_pin(public(path, root), part_paths, digests)
 

@@ -2,12 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from weightsmith.findings import Finding
+from weightsmith.schema.source import Source
+from weightsmith.storage.urls import public_url
 from weightsmith.tensors.digests import tensor_digest
 from weightsmith.tensors.dtypes import DType
 from weightsmith.tensors.tensor import CHUNK, Array, Tensor
@@ -24,6 +28,24 @@ from weightsmith.transforms.arithmetic import (
 from weightsmith.transforms.cast_kernels import round_to, to_working
 from weightsmith.transforms.lora.adapter import AdaptedLayer, LoraAdapter
 from weightsmith.transforms.lora.targets import Targets, is_head
+from weightsmith.transforms.source_model import SourceModel
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A base with its adapters merged in."""
+
+    weights: Weights
+    rounded: Weights | None
+    findings: list[Finding]
+
+
+def merge_adapters(base: Weights, source: Source, locate: Callable[[str], Path], model: SourceModel) -> Merge:
+    """Merge each of the source's adapters into the result of those before it."""
+    weights = base
+    for item in source.adapters():
+        weights = merge_adapter(weights, LoraAdapter(locate(item.path), public_url(item.path), item.scale))
+    return Merge(weights, None, untied_head_findings(base, weights))
 
 
 def merge_adapter(base: Weights, adapter: LoraAdapter) -> Weights:

@@ -136,9 +136,6 @@ class TransformersKind(ModelKind[TransformersOptions]):
         names = getattr(module.config, "id2label", None) or {}
         return {str(name): int(index) for index, name in names.items()}
 
-    def may_tie_embeddings(self) -> bool:
-        return self.config().get("tie_word_embeddings") is not False
-
     def write_side_files(self, folder: Path) -> None:
         super().write_side_files(folder)
         (folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))

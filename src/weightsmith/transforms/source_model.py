@@ -1,0 +1,80 @@
+"""What a source's files leave open, and only its model can tell."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+Shape = tuple[int, ...]
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """A block of one of the model's parameters, and where the checkpoint stores it.
+
+    Usually it is the whole parameter under another name. A library may also fuse tensors as it loads them,
+    such as the experts of a layer, or split one.
+    """
+
+    # The tensor's name in the checkpoint.
+    stored: str
+    # The block's first element in that tensor, and in the parameter.
+    stored_start: Shape
+    start: Shape
+    # The block's size along each of the parameter's axes.
+    size: Shape
+    # For each axis of the stored tensor, the parameter's axis that it runs along. -1 stands for none.
+    axes: Shape
+
+    @classmethod
+    def whole(cls, stored: str, shape: Shape) -> "Piece":
+        """A parameter that is stored as it is."""
+        zeros = (0,) * len(shape)
+        return cls(stored, zeros, zeros, shape, tuple(range(len(shape))))
+
+
+class ModelLayout(msgspec.Struct, frozen=True):
+    """A model without its values. Parameters have their names in memory, which adapters use."""
+
+    shapes: dict[str, Shape]
+    # Where each parameter is stored, or would be if the checkpoint lacks it.
+    pieces: dict[str, list[Piece]]
+    # The weights that are [in, out], as those of GPT-2's Conv1D are.
+    transposed: list[str] = []
+    # Each group of names that share one tensor.
+    ties: list[list[str]] = []
+    # The name of the model's body, which a model with a head puts before the names of a bare one.
+    prefix: str = ""
+    # Stored tensors that the fine-tuned model has no use for, such as the head of another task.
+    unused: list[str] = []
+    # Values for config.json and its like that the fine-tune has changed, by file.
+    changes: dict[str, dict[str, Any]] = {}
+    # The values for config.json that untie the parameters. None if the model can't be told to.
+    untying: dict[str, Any] | None = None
+
+
+class AdapterOutline(msgspec.Struct, frozen=True):
+    """What an adapter says about the model that it was trained on."""
+
+    task_type: str
+    class_name: str
+    # The shapes of the whole tensors that it brings.
+    saved: dict[str, Shape]
+
+
+class SourceModel:
+    """Answers for a source's model. This class itself stands for a source that has none."""
+
+    # Whether the recipe's kind has a configuration that adapters change, so that `layout` is always asked.
+    is_configured = False
+
+    def key(self) -> str:
+        """Equal for models that give the same answers."""
+        return ""
+
+    def config(self) -> dict[str, Any]:
+        """The config.json that comes with the checkpoint. Empty if there is none."""
+        return {}
+
+    def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
+        """The model that the adapters were trained on, given the shapes of the base's tensors."""
+        return None
