@@ -49,8 +49,11 @@ SEVERITIES = {
     "unused-rename": Severity.WARNING,
     # About the model.
     "hyperparameters": Severity.FAILURE,
+    "merge-unchecked": Severity.FAILURE,
     "new-weights": Severity.FAILURE,
+    "own-reference": Severity.NOTE,
     "random-values": Severity.FAILURE,
+    "source-differs": Severity.FAILURE,
     # From writing.
     "left-in-float": Severity.NOTE,
     "onnxruntime-only": Severity.NOTE,

@@ -22,6 +22,7 @@ from weightsmith.engine.run.execute import JobOutput, execute
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
+from weightsmith.engine.sources.source_model import RecipeModel
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, nearest
 from weightsmith.findings import (
     Finding,
@@ -35,7 +36,6 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import JobContext
 from weightsmith.formats.registry import BUILT_IN, format_class, format_of
 from weightsmith.formats.weights_format import WeightsFormat
-from weightsmith.models.source_model import RecipeModel
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.recipes.overrides import apply_override, parse_override
 from weightsmith.recipes.recipe import validate_recipe
@@ -116,9 +116,11 @@ def _convert_in(
     # With no project to keep a download in, it goes when the temporary folder does.
     downloads = Downloads(area)
     source = OpenSource(job.spec.source, Path(), downloads, activity)
-    model = RecipeModel(
-        job.spec, lambda: find_kind_files(job.spec, source, Path(), downloads, activity).files
-    )
+
+    def model_files() -> dict[str, Path]:
+        return find_kind_files(job.spec, source, Path(), downloads, activity).files
+
+    model = RecipeModel(job.spec, Path(), source.locations, model_files, import_roots=())
     source.check_pin(activity)
     main = manifest_file.parent / job.file
     destination = Destination(main, manifest_file, source.files, force)

@@ -21,11 +21,11 @@ from weightsmith.engine.records import Record
 from weightsmith.engine.run.execute import KIND_FILE, JobRequest, ParentFile
 from weightsmith.engine.sources.kind_files import KindFiles, find_kind_files
 from weightsmith.engine.sources.opening import OpenSource, Sources
+from weightsmith.engine.sources.source_model import RecipeModel
 from weightsmith.formats.materials import JobContext, Member, Parent
 from weightsmith.memory import job_memory
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
-from weightsmith.models.source_model import RecipeModel
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.schema.model import MODEL_KEYS
 from weightsmith.schema.source import Source, parts_of
@@ -132,7 +132,10 @@ class JobInputs:
     def loaded(self) -> LoadedSource:
         """The source's weights."""
         if self._loaded is None:
-            self._loaded = self.source().load(RecipeModel(self.plan.job.spec, self.kind_files))
+            source, folders = self.source(), self.folders
+            spec = self.plan.with_source(source.spec).job.spec
+            model = RecipeModel(spec, folders.root, source.locations, self.kind_files, folders.import_roots)
+            self._loaded = source.load(model)
         return self._loaded
 
     def kind_files(self) -> dict[str, Path]:

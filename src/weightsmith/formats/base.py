@@ -21,11 +21,13 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.viewer import Viewer
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.job import Job
+from weightsmith.schema.source import Source
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
     from weightsmith.formats.search_space import SearchSpace
     from weightsmith.models.inputs import Tensors
+    from weightsmith.models.kinds.base import ModelKind
     from weightsmith.models.runner import Runner
     from weightsmith.tensors.weights import Weights
 
@@ -107,6 +109,11 @@ class Format(ABC, Generic[OptionsT]):
 
     # Planning: these run in doit's own process, before any work.
 
+    @classmethod
+    def suggested(cls, kind: ModelKind[Any]) -> dict[str, Any] | None:
+        """The options with which `weightsmith init` proposes it for a fine-tuned model, if it does."""
+        return None
+
     def validate(self) -> None:
         """Raise WeightsmithError for options that can't be built. The caller adds the file and artifact."""
 
@@ -135,6 +142,12 @@ class Format(ABC, Generic[OptionsT]):
     def dynamic_dims(self) -> list[str] | None:
         """The named dimensions that the file takes at any size. None leaves the sizes to the model."""
         return None
+
+    def target_dtype(self) -> str | None:
+        """The dtype that floating tensors get. None if they keep the source's."""
+        if self.uses().model or self.uses().inputs:
+            return self.options.dtype or "float32"
+        return self.options.dtype
 
     def is_lossy(self) -> bool:
         """Whether outputs move by more than rounding, so that no default tolerance is safe."""
@@ -191,7 +204,7 @@ class Format(ABC, Generic[OptionsT]):
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         """How the written files are compared with the model. The default follows from the other members."""
-        is_graph, precisions = self.layout().is_graph, self.job.precisions
+        is_graph, precisions = self.layout().is_graph, self.job.precisions | self._merge_precisions(materials)
         dynamic = self.dynamic_dims()
         return CheckPlan(
             check=self.options.check,
@@ -203,6 +216,16 @@ class Format(ABC, Generic[OptionsT]):
             half_dtype=self.job.half_dtype if self.holds_weights else None,
             drops_tensors=bool(self.options.keep or self.options.drop),
         )
+
+    def _merge_precisions(self, materials: Materials) -> frozenset[str]:
+        """The base's 16-bit type, if what an adapter changes is rounded to it here or in a parent."""
+        if self.parent:
+            return self.parent._merge_precisions(materials)
+        source = self.job.spec.source
+        if not (isinstance(source, Source) and source.lora) or self.target_dtype():
+            return frozenset()
+        merge = materials.source().merge
+        return frozenset([merge.rounded_to] if merge and merge.rounded_to else [])
 
     def read(self, path: Path) -> Weights:
         """The weights in the artifact, under their own names, where `holds_weights` is set."""

@@ -98,6 +98,8 @@ class Materials:
     _read_parent: Callable[[Path], Weights] | None = None
     # Given a graph's name, the dimensions that its file takes at any size.
     _dynamic_dims: Callable[[str], Collection[str] | None] = lambda graph: None
+    # The dtype that the format gives floating tensors. None if they keep the source's.
+    _dtype: str | None = "float32"
     # Which of the recipe's `graphs` is meant by `model()`.
     graph: str = ""
     _shared: _Shared = field(default_factory=_Shared)
@@ -160,7 +162,7 @@ class Materials:
             return self._read_parent(self.parent.path)
         if self.job.spec.source == "model":
             return self.session().weights()
-        return self.source().weights
+        return self.source().weights_for(self._dtype)
 
     def selected(self) -> Weights:
         """The weights after keep and drop."""
@@ -187,7 +189,9 @@ class Materials:
     @property
     def has_source_weights(self) -> bool:
         """Whether `weights()` are the source's, unchanged."""
-        return not (self.parent or self.options.keep or self.options.drop or self.options.prune)
+        if self.parent or self.options.keep or self.options.drop or self.options.prune:
+            return False
+        return self.job.spec.source == "model" or self.origin() is self.source().weights
 
     def session(self) -> ModelSession:
         """What makes the recipe's models. The first call loads the source model."""

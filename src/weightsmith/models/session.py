@@ -9,14 +9,14 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from weightsmith.errors import CheckError, listing
 from weightsmith.memory import job_memory, release_memory
 from weightsmith.models.construction import construct
-from weightsmith.models.kinds.base import ModelKind, Opened
+from weightsmith.models.kinds.base import CannotOpenError, ModelKind, Opened
 from weightsmith.models.loading import (
     load_leniently,
     load_strictly,
@@ -34,6 +34,9 @@ from weightsmith.models.torch_interop import from_state_dict, to_torch
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 from weightsmith.tensors.weights import Weights
+
+if TYPE_CHECKING:
+    from weightsmith.transforms.lora.merge import Merge
 
 # A reference with more bytes than this is freed while another model is in memory.
 _KEPT_BESIDE_ANOTHER = 100_000_000
@@ -126,6 +129,8 @@ class ModelSession:
         self.new_weights = ""
         # False if making the reference is known to have drawn no random number.
         self.may_draw = True
+        # Why the kind's library couldn't make the reference from the checkpoint's own files, if it tried.
+        self.why_not_opened = ""
         # The reference's outputs, by a digest of the call and its inputs.
         self.reference_outputs = TensorStore()
         # What else has been worked out about the reference, by a digest of the question.
@@ -162,6 +167,19 @@ class ModelSession:
         other.kind = copy.copy(self.kind)
         other.spec = other.kind.spec = spec
         return ModelInstance(other._load_reference)
+
+    def base_model(self, merge: "Merge") -> torch.nn.Module:
+        """A new model with the weights from before the adapters. Those that they resize are left as made."""
+        self.make_room()
+        with seeded(self.spec.seed):
+            opened = self.kind.open_base(merge) if self.kind.makes_model else None
+        if opened:
+            return opened.module
+        module, _ = self._construct()
+        shapes = {name: each.shape for name, each in merge.weights.items()}
+        fitting = {name: each for name, each in merge.base.items() if each.shape == shapes.get(name)}
+        load_leniently(module, merge.base.with_tensors(fitting))
+        return module
 
     def signature(self) -> Signature:
         """How the kind says that the model is called. Raises NoSignatureError if it can't tell."""
@@ -227,11 +245,15 @@ class ModelSession:
     def _open_by_library(self) -> Opened | None:
         """The source model from the checkpoint's own files, if the recipe takes them as they are."""
         source = self.spec.source
-        if not self.spec.kind or not isinstance(source, Source) or source.mask or source.lora:
+        if not self.spec.kind or not isinstance(source, Source) or source.mask or source.lora or source.fold:
             return None
-        if set(source.fold) - {"scales"} or not self.kind.source.open().is_plain:
+        if not self.kind.source.open().is_plain:
             return None
-        return self._by_kind(self.kind.open_source)
+        try:
+            return self._by_kind(self.kind.open_source)
+        except CannotOpenError as error:
+            self.why_not_opened = str(error)
+            return None
 
     def _load_by_kind(self, weights: Weights) -> Opened | None:
         """The model with these weights, if the kind's library loads them itself."""

@@ -35,7 +35,14 @@ class Artifact:
         self.format = format_of(job)
         self.job = self.format.job
         read_parent = self.format.parent.read if self.format.parent else None
-        self.materials = Materials(self.job, self.format.options, context, read_parent, self._dynamic_dims)
+        self.materials = Materials(
+            self.job,
+            self.format.options,
+            context,
+            read_parent,
+            self._dynamic_dims,
+            self.format.target_dtype(),
+        )
         self.is_folder = is_folder(self.format)
 
     @cached_property

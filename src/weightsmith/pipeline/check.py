@@ -56,8 +56,10 @@ def check_artifact(artifact: Artifact, written: Written, split: Split | None = N
         if not artifact.format.options.check.run:
             figures |= _read_back_only(artifact, written)
         elif _is_compared(artifact):
+            _check_source(artifact)
             comparisons = _compare_graphs(artifact, written, split)
         elif artifact.job.spec.has_model and artifact.format.can_run():
+            _check_source(artifact)
             figures |= _check_fit(artifact)
         failures = [each.failure for each in comparisons.values() if each.failure is not None]
     except CheckError as error:
@@ -108,6 +110,16 @@ def _is_compared(artifact: Artifact) -> bool:
     """Whether the artifact and the source model can both be run."""
     spec, format_ = artifact.job.spec, artifact.format
     return spec.has_model and format_.can_run() and (spec.runnable or format_.compares_by_itself)
+
+
+def _check_source(artifact: Artifact) -> None:
+    """The model that artifacts are compared with must be the one that its own libraries make."""
+    from weightsmith.checks.source import library_findings
+
+    materials, spec = artifact.materials, artifact.job.spec
+    if spec.source != "model":
+        for finding in library_findings(materials.session(), materials.source(), spec, materials.root):
+            materials.report(finding)
 
 
 def _check_fit(artifact: Artifact) -> Details:

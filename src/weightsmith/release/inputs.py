@@ -37,7 +37,7 @@ def source_files(project: Project, plans: Sequence[Plan]) -> list[tuple[str, Pat
     if any(plan.reads_model_files for plan in plans):
         kind_files = find_kind_files(spec, source, root, Downloads(root), Activity())
         files += [(public(kind_files.origins[name], root), file) for name, file in kind_files.files.items()]
-    return files
+    return list(dict.fromkeys(files))
 
 
 def _public_names(source: OpenSource, root: Path) -> dict[Path, str]:

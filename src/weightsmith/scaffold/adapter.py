@@ -1,44 +1,83 @@
 """The first recipe for a LoRA adapter, with the base model that it names."""
 
 import contextlib
+import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
-from weightsmith.checkpoints.find import find_weights
-from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.models.kinds.base import Recognized
-from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
+from weightsmith.checkpoints.adapters import read_adapter_config
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.downloads import Downloads
+from weightsmith.engine.sources.kind_files import fetch_matching, folder_of
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.registry import BUILT_IN, format_class
+from weightsmith.models.kinds.base import KindSource, Recognized
+from weightsmith.models.kinds.transformers import files
+from weightsmith.models.kinds.transformers.kind import TransformersKind
 from weightsmith.scaffold.kinds import kind_recipe_text
 from weightsmith.scaffold.recipe import opening_lines, plain_recipe_text, quoted
-from weightsmith.schema.source import is_url
-from weightsmith.storage.paths import portable_path
-from weightsmith.storage.urls import public_url
+from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Adapter, Source, is_url
+from weightsmith.storage.paths import files_under, portable_path
 from weightsmith.transforms.lora.adapter import LoraAdapter
+from weightsmith.transforms.source import load_source
 
 
 def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
-    """The text of a recipe for an adapter that names its task, which means a model from transformers."""
-    base, _ = base_of_adapter(local, public_url(path), root)
-    config_file, weights_file = adapter_files(local)
-    task = ADAPTER_TASKS.get(str(read_adapter_config(config_file).get("task_type")))
-    if not (base and task and (is_url(base) or (root / base / "config.json").is_file())):
-        return fit_adapter_recipe(name, path, local, root)
-    options: dict[str, Any] = {}
-    # For generation, let the model's class decide the task. Whisper's adapters say only SEQ_2_SEQ_LM.
-    if not TASKS[task].generates:
-        options["task"] = task
-    _, tensors = find_weights(open_checkpoint(weights_file), "")
-    heads = [tensor for key, tensor in tensors.items() if re.search(r"\b(classifier|score)\.", key)]
-    if heads and task.endswith("classification"):
-        options["config"] = {"num_labels": min(head.shape[0] for head in heads)}
-    return kind_recipe_text(name, "transformers", {"path": base, "lora": path}, Recognized(options), root)
-
-
-def fit_adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
     """The text of a recipe that merges an adapter into the base model that it names."""
-    base, base_name = base_of_adapter(local, public_url(path), root)
+    # Opening the adapter refuses one that no build could merge.
+    adapter = LoraAdapter(local, Adapter(path))
+    base = _base_of(adapter, root)
+    if not (base and (is_url(base) or (root / base / files.CONFIG).is_file())):
+        return _plain_recipe(name, path, base, adapter.config.base_model_name_or_path)
+
+    options: dict[str, Any] = {}
+    if adapter.config.task_type == "FEATURE_EXTRACTION":
+        options["task"] = "feature-extraction"
+    folders = [base, folder_of(path, local)]
+    # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
+    is_step = not is_url(path) and local.name.startswith("checkpoint-")
+    if is_step and not _has_tokenizer(local) and _has_tokenizer(local.parent):
+        options["files"] = [local.parent]
+        folders.append(os.fspath(local.parent))
+    recognized = Recognized(options)
+    if adapter.config.task_type in ("CAUSAL_LM", ""):
+        artifacts = recognized.artifacts | _suggested_artifacts(base, list(filter(None, folders)), root)
+        recognized = dataclasses.replace(recognized, artifacts=artifacts)
+    return kind_recipe_text(name, "transformers", {"path": base, "lora": path}, recognized, root)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return files.has_any(os.listdir(folder), files.TOKENIZER_FILES)
+
+
+def _suggested_artifacts(base: str, folders: list[str], root: Path) -> dict[str, dict[str, Any]]:
+    """Further artifacts that suit the model, going by the files in these folders. No weights are fetched."""
+    source = Source(base)
+    kind = TransformersKind(ModelSpec(source, {"name": "transformers"}))
+    try:
+        of_base, *of_adapter = (_files_in(folder, kind.file_patterns(), root) for folder in folders)
+    except WeightsmithError:
+        # The base may be private, or the network down. A build will say so.
+        return {}
+    found = kind.with_adapter_files(of_base, {}, of_adapter)
+    kind.source = KindSource(root, found, lambda: load_source(source, root.joinpath))
+    suggestions = {name: format_class(name).suggested(kind) for name in BUILT_IN}
+    return {name: {"format": name} | keys for name, keys in suggestions.items() if keys is not None}
+
+
+def _files_in(folder: str, patterns: tuple[str, ...], root: Path) -> dict[str, Path]:
+    if is_url(folder):
+        local = fetch_matching(folder, patterns, Downloads(root, "download"), Activity())
+        return {name: local / name for name in files_under(local)}
+    return {
+        file.name: file for pattern in patterns for file in (root / folder).glob(pattern) if file.is_file()
+    }
+
+
+def _plain_recipe(name: str, path: str, base: str | None, base_name: str) -> str:
     if base:
         base_value = quoted(base)
     else:
@@ -50,23 +89,16 @@ def fit_adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
     return plain_recipe_text(lines)
 
 
-def base_of_adapter(folder: Path, shown: str, root: Path) -> tuple[str | None, str]:
-    """The base model's path or URL if it can be told, and its name as the adapter gives it.
-
-    `folder` is the adapter's local copy, and `shown` its path or URL as messages show it.
-    """
-    # Opening the adapter refuses one that no build could merge.
-    LoraAdapter(folder, shown)
-    config_file, _ = adapter_files(folder)
-    config = read_adapter_config(config_file)
-    name = str(config.get("base_model_name_or_path") or "")
+def _base_of(adapter: LoraAdapter, root: Path) -> str | None:
+    """The base model's path or URL, if it can be told."""
+    name = adapter.config.base_model_name_or_path
     # A downloaded file must not be able to name a path on this machine.
-    if name and name.isprintable() and not is_url(shown):
-        for start in (root, folder.parent):
+    if name and name.isprintable() and not is_url(adapter.spec.path):
+        for start in (root, adapter.config_file.parent.parent):
             with contextlib.suppress(OSError):
                 if (start / name).exists():
-                    return portable_path(start / name, root), name
-    return _hub_url(name, config.get("revision")), name
+                    return portable_path(start / name, root)
+    return _hub_url(name, read_adapter_config(adapter.config_file).get("revision"))
 
 
 def _hub_url(name: str, revision: object) -> str | None:

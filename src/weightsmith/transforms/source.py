@@ -74,6 +74,12 @@ class LoadedSource:
             return {}
         return dict(sorted(self.checkpoint.metadata.items()))
 
+    def weights_for(self, dtype: str | None) -> Weights:
+        """The weights for a file of this dtype, so that they are rounded once. None keeps the base's."""
+        if self.merge and self.rounded is not None and dtype in (None, self.merge.rounded_to):
+            return self.rounded
+        return self.weights
+
     def findings(self, shipped: Weights | None = None) -> list[Finding]:
         """What may not be as the user expects. `shipped` are the weights after keep and drop."""
         if shipped is None:
@@ -126,7 +132,7 @@ def load_source(
     if source.lora:
         from weightsmith.transforms.lora.merge import merge_adapters
 
-        merge = merge_adapters(weights, source, locate, model)
+        merge = merge_adapters(weights, last.checkpoint, source, locate, model)
         weights = merge.weights
         step_findings += merge.findings
         if merge.rounded is not None:

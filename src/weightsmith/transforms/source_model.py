@@ -22,7 +22,7 @@ class Piece(msgspec.Struct, frozen=True):
     start: Shape
     # The block's size along each of the parameter's axes.
     size: Shape
-    # For each axis of the stored tensor, the parameter's axis that it runs along. -1 stands for none.
+    # For each axis of the stored tensor, the parameter's axis that it runs along.
     axes: Shape
 
     @classmethod
@@ -31,25 +31,31 @@ class Piece(msgspec.Struct, frozen=True):
         zeros = (0,) * len(shape)
         return cls(stored, zeros, zeros, shape, tuple(range(len(shape))))
 
+    def is_whole(self, stored_shape: Shape) -> bool:
+        """Whether it starts the parameter, and is all of a stored tensor of this shape, as it is."""
+        return self == self.whole(self.stored, stored_shape)
+
 
 class ModelLayout(msgspec.Struct, frozen=True):
     """A model without its values. Parameters have their names in memory, which adapters use."""
 
     shapes: dict[str, Shape]
-    # Where each parameter is stored, or would be if the checkpoint lacks it.
+    # Where each parameter is stored, or would be if the checkpoint lacks it. Empty if that can't be followed.
     pieces: dict[str, list[Piece]]
-    # The weights that are [in, out], as those of GPT-2's Conv1D are.
-    transposed: list[str] = []
+    # The weights that are [in, out], as those of GPT-2's Conv1D are. None if no model was asked.
+    transposed: list[str] | None
     # Each group of names that share one tensor.
     ties: list[list[str]] = []
     # The name of the model's body, which a model with a head puts before the names of a bare one.
     prefix: str = ""
     # Stored tensors that the fine-tuned model has no use for, such as the head of another task.
     unused: list[str] = []
+    # Buffers that the library extends with zeros when the vocabulary grows.
+    padded: list[str] = []
     # Values for config.json and its like that the fine-tune has changed, by file.
     changes: dict[str, dict[str, Any]] = {}
-    # The values for config.json that untie the parameters. None if the model can't be told to.
-    untying: dict[str, Any] | None = None
+    # Further values, which untie all the parameters. None if the model can't be told to.
+    untying: dict[str, dict[str, Any]] | None = None
 
 
 class AdapterOutline(msgspec.Struct, frozen=True):
@@ -59,6 +65,8 @@ class AdapterOutline(msgspec.Struct, frozen=True):
     class_name: str
     # The shapes of the whole tensors that it brings.
     saved: dict[str, Shape]
+    # The rows that an embedding needs for its trained tokens.
+    token_rows: int
 
 
 class SourceModel:

@@ -17,6 +17,7 @@ from weightsmith.formats.registry import BUILT_IN, format_of, installed_formats,
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.schema.job import Job, OtherPython
+from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.libraries import canonical, library_version
 from weightsmith.tracking.facts import Facts
@@ -50,6 +51,8 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
     if compares:
         check_files = [file for file in _check_files(format_) if file not in build_files]
         check_tools = _model_versions(job) | _kind_plugin_facts(job)
+        if isinstance(spec.source, Source) and spec.source.lora:
+            check_tools |= _versions(["peft"])
 
     runs_model = uses_model or uses.inputs or compares
     runs_plugin_kind = uses_kind and spec.kind_name not in kinds.BUILT_IN

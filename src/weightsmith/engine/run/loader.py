@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.engine.run.execute import KIND_FILE, JobRequest
+from weightsmith.engine.sources.source_model import RecipeModel
 from weightsmith.formats.materials import JobContext, Parent
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.models.read_ahead import reading_ahead
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
-from weightsmith.models.source_model import RecipeModel
 from weightsmith.schema.source import Source
 from weightsmith.transforms.source import LoadedSource, load_source
 
@@ -52,7 +52,13 @@ class Loader:
         if self._source is None:
             spec = request.plan.job.spec.source
             assert isinstance(spec, Source)
-            model = RecipeModel(request.plan.job.spec, lambda: _kind_files(request))
+            model = RecipeModel(
+                request.plan.job.spec,
+                Path(request.root),
+                request.locations,
+                lambda: _kind_files(request),
+                None,
+            )
             self._source = load_source(spec, lambda path: Path(request.locations[path]), model)
         return self._source
 

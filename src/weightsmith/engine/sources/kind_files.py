@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
@@ -34,23 +35,29 @@ class KindFiles:
     stamps: dict[str, Stamp] = field(default_factory=dict)
 
 
+class _File(NamedTuple):
+    local: Path
+    origin: str
+
+
 def find_kind_files(
     spec: ModelSpec, source: OpenSource, root: Path, downloads: Downloads, activity: Activity
 ) -> KindFiles:
-    """Find the kind's files beside the checkpoint, and then those that the folders in `kind.files` add."""
+    """Find the kind's files beside the checkpoint, and then those that the folders in `kind.files` add.
+
+    The kind says what those beside an adapter replace.
+    """
     kind = kind_of(spec)
     patterns = kind.file_patterns()
     found = KindFiles()
     if not patterns:
         return found
-    checkpoint_folder = folder_of(source.spec.parts()[0].path, source.main)
-    for folder in (checkpoint_folder, *kind.options.files):
+
+    def files_in(folder: str | None, checkpoint: Path | None = None) -> dict[str, _File]:
         if not folder:
-            continue
+            return {}
         if is_url(folder):
-            url = folder
-            if folder == checkpoint_folder:
-                url = at_commit_of(folder, source.main, downloads)
+            url = at_commit_of(folder, checkpoint, downloads) if checkpoint else folder
             local = fetch_matching(url, patterns, downloads, activity)
             files = {name: local / name for name in files_under(local)}
         elif (root / folder).is_dir():
@@ -59,10 +66,26 @@ def find_kind_files(
             raise WeightsmithError(f"kind.files: {folder} is a file. Name its folder.")
         else:
             raise missing_file("kind.files", folder, root)
-        for name in sorted(files.keys() - found.files.keys()):
-            found.files[name] = files[name]
-            found.stamps[portable_path(files[name], root)] = stable_stamp(files[name])
-            found.origins[name] = f"{folder.rstrip('/')}/{name}".removeprefix("./")
+        return {
+            name: _File(files[name], f"{folder.rstrip('/')}/{name}".removeprefix("./"))
+            for name in sorted(files)
+        }
+
+    def files_beside(path: str) -> dict[str, _File]:
+        return files_in(folder_of(path, source.locations[path]), source.locations[path])
+
+    base = files_beside(source.spec.parts()[0].path)
+    added: dict[str, _File] = {}
+    for folder in kind.options.files:
+        added = files_in(folder) | added
+    chosen = added | base
+    if kind.is_changed_by_adapters and source.spec.lora:
+        adapters = [files_beside(adapter.path) for adapter in source.spec.adapters()]
+        chosen = kind.with_adapter_files(base, added, adapters)
+    for name, (file, origin) in sorted(chosen.items()):
+        found.files[name] = file
+        found.origins[name] = origin
+        found.stamps[portable_path(file, root)] = stable_stamp(file)
     return found
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from weightsmith.formats.gguf.architecture import Architecture
     from weightsmith.formats.gguf.writer import GgufTensors
     from weightsmith.formats.materials import Materials
+    from weightsmith.models.kinds.base import ModelKind
 
 # From the smallest file to the largest.
 Quantize = Literal[
@@ -64,6 +65,27 @@ class GgufFormat(Format[GgufOptions]):
 
     # `write` keeps it for `check`.
     _conversion: GgufConversion | None = None
+
+    @classmethod
+    def suggested(cls, kind: ModelKind[Any]) -> dict[str, Any] | None:
+        """For a chat model whose architecture and tokenizer llama.cpp has."""
+        from weightsmith.models.kinds.transformers.kind import TransformersKind
+
+        if library_version("gguf") is None or not isinstance(kind, TransformersKind):
+            return None
+        from weightsmith.formats.gguf.architecture import architecture_of
+        from weightsmith.formats.gguf.tokenizer import read_tokenizer, tokenizer_metadata
+
+        try:
+            config, tokenizer = kind.config(), read_tokenizer(kind)
+            # The adapter may bring rows for tokens that it added.
+            added = (token["id"] + 1 for token in tokenizer.spec["added_tokens"])
+            metadata = tokenizer_metadata(
+                tokenizer, config, max(architecture_of(config).vocabulary, *added, 0)
+            )
+        except WeightsmithError:
+            return None
+        return {"dtype": "float16"} if "tokenizer.chat_template" in metadata else None
 
     def validate(self) -> None:
         options = self.options

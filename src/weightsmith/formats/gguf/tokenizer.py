@@ -13,6 +13,7 @@ from gguf import Keys, TokenType
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.kinds.transformers import files
+from weightsmith.models.kinds.transformers.kind import TransformersKind
 
 # The regular expressions with which known pre-tokenizers split text, as tokenizer.json spells them.
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -63,6 +64,8 @@ class SourceTokenizer:
     settings: dict[str, Any]
     # All of the kind's files, by name.
     files: Mapping[str, Path]
+    # generation_config.json.
+    generation: dict[str, Any]
 
     def special_token(self, role: str) -> Any:
         """The text of the token that the settings give for a role such as `bos`, or None."""
@@ -74,6 +77,7 @@ class SourceTokenizer:
 
 def read_tokenizer(kind: ModelKind[Any]) -> SourceTokenizer:
     """The tokenizer among the kind's files. Raises WeightsmithError if there is none."""
+    assert isinstance(kind, TransformersKind)
     paths = kind.source.files
     spec = _json(paths, "tokenizer.json")
     if not spec and files.has_any(paths, files.TOKENIZER_FILES):
@@ -95,7 +99,7 @@ def read_tokenizer(kind: ModelKind[Any]) -> SourceTokenizer:
     added = {int(id_): flags | token for id_, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
     spec["added_tokens"] = [token | {"id": id_} for id_, token in sorted(added.items())]
-    return SourceTokenizer(spec, settings, paths)
+    return SourceTokenizer(spec, settings, paths, kind.generation_config())
 
 
 def tokenizer_metadata(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
@@ -268,8 +272,7 @@ def _special_tokens(
             metadata[key] = configured[0]
 
     # Generation stops at each of these, and llama.cpp has keys for two besides the end of the text.
-    generation_config = _json(source.files, "generation_config.json")
-    stops = [*_configured_ids(generation_config, "eos", rows), *_configured_ids(config, "eos", rows)]
+    stops = [*_configured_ids(source.generation, "eos", rows), *_configured_ids(config, "eos", rows)]
     other_stops = [id_ for id_ in dict.fromkeys(reversed(stops)) if id_ != metadata.get(_KEYS.EOS_ID)]
     metadata.update(zip((_KEYS.EOT_ID, _KEYS.EOM_ID), other_stops, strict=False))
 

@@ -124,7 +124,7 @@ def _source_names(source: Weights, model: Architecture, threads: int | None) -> 
     if model.is_tied and HEAD in names:
         # A checkpoint may hold a tied pair under the head's name only.
         names.setdefault(EMBEDDINGS, names[HEAD])
-        # Without a head, llama.cpp uses the embeddings. An adapter may have made the two differ.
+        # Without a head, llama.cpp uses the embeddings.
         if _are_equal(source[names[EMBEDDINGS]], source[names[HEAD]], threads):
             del names[HEAD]
     if EMBEDDINGS not in names or not (model.is_tied or HEAD in names):

@@ -30,16 +30,23 @@ if TYPE_CHECKING:
     from weightsmith.checkpoints.checkpoint import Checkpoint
     from weightsmith.models.inputs import Tensors
     from weightsmith.tensors.weights import Weights
+    from weightsmith.transforms.lora.merge import Merge
     from weightsmith.transforms.source import LoadedSource
+    from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape
 
 
 KindOptionsT = TypeVar("KindOptionsT", bound=KindOptions, covariant=True)
+T = TypeVar("T")
 # The shape of each input, by its name.
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class NoSignatureError(WeightsmithError):
     """The kind can't tell how the model is called. The message says what to write by hand."""
+
+
+class CannotOpenError(WeightsmithError):
+    """The kind's library can't open the checkpoint's own files. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +141,8 @@ class ModelKind(Generic[KindOptionsT]):
     native_needs_library: ClassVar[bool] = False
     # Whether its loader makes a float16 model of float16 weights, so that it also computes in that type.
     loads_stored_dtype: ClassVar[bool] = False
+    # Whether an adapter changes its files, such as a configuration, so that `layout` is asked for every one.
+    is_changed_by_adapters: ClassVar[bool] = False
 
     # Set for a job. Planning has only the spec and the options.
     source: KindSource
@@ -160,6 +169,12 @@ class ModelKind(Generic[KindOptionsT]):
         if self.spec.kind is None and isinstance(self.spec.source, Source) and self.spec.source.needs_config:
             return ("config.json",)
         return ()
+
+    def with_adapter_files(
+        self, base: dict[str, T], added: dict[str, T], adapters: Sequence[dict[str, T]]
+    ) -> dict[str, T]:
+        """Its files by name, given the base's, those from `kind.files`, and those beside each adapter."""
+        return added | base
 
     def facts(self) -> dict[str, Any]:
         """What else in the checkpoint decides the model, as JSON data. A rebuild's reason shows the key."""
@@ -188,9 +203,29 @@ class ModelKind(Generic[KindOptionsT]):
         """The model as its library makes it of the checkpoint's own files, without running their code.
 
         It is the reference, so that our reading of them is checked too. It is asked for only if the recipe
-        neither renames, averages nor masks the weights. None if the library can't open these files.
+        takes the weights as they are. None if the library has no reader for such files. If it has one and
+        that fails, raise CannotOpenError.
         """
         return None
+
+    def open_dequantized(self) -> Opened | None:
+        """As `open_source`, for quantized weights. `source.fold: [scales]` must give the same values."""
+        return None
+
+    def open_base(self, merge: Merge) -> Opened | None:
+        """The model that the adapters were trained on. What they replace may have any values."""
+        return self.load(merge.base)
+
+    def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
+        """The names, shapes and ties of that model, given the shapes of the base's tensors."""
+        if self.makes_model and type(self).load is not ModelKind.load:
+            # It can't be made without its weights.
+            return None
+        from weightsmith.models.layout import layout_of
+        from weightsmith.models.seeding import seeded
+
+        with seeded(self.spec.seed):
+            return layout_of(self.build() if self.makes_model else ModelKind.build(self), stored)
 
     def load(self, weights: Weights) -> Opened | None:
         """A new model with these weights, for a library that renames or merges tensors as it loads."""

@@ -1,4 +1,5 @@
-"""`source.lora`: merging PEFT adapters into the weights, as peft's merge_and_unload does.
+"""`source.lora`: merging PEFT adapters into the weights, so that they answer as the adapted model does.
 
-`adapter` reads an adapter, `targets` finds the base's tensors that it changes, and `merge` computes them.
+`adapter` reads an adapter, and `targets` finds the parameters that it changes. `merge` decides what becomes
+of each stored tensor, and `updates` computes that.
 """

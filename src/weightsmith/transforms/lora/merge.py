@@ -1,211 +1,312 @@
-"""Adding a LoRA adapter to the weights, in peft's order and precision, so that the bits are peft's too."""
+"""Merging adapters into a base's stored tensors. Names and shapes are checked now, and values are lazy."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
+from weightsmith.checkpoints.checkpoint import Checkpoint
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import Finding
 from weightsmith.schema.source import Source
-from weightsmith.storage.urls import public_url
 from weightsmith.tensors.digests import tensor_digest
 from weightsmith.tensors.dtypes import DType
-from weightsmith.tensors.tensor import CHUNK, Array, Tensor
+from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.transforms.arithmetic import (
-    BlockFunction,
-    blockwise,
-    for_block,
-    read_values,
-    with_dtype,
-    with_norms,
-    working_dtype,
-)
-from weightsmith.transforms.cast_kernels import round_to, to_working
-from weightsmith.transforms.lora.adapter import AdaptedLayer, LoraAdapter
-from weightsmith.transforms.lora.targets import Targets, is_head
-from weightsmith.transforms.source_model import SourceModel
+from weightsmith.transforms.arithmetic import with_dtype, working_dtype
+from weightsmith.transforms.lora.adapter import USE_PEFT, LoraAdapter, TrainedTokens
+from weightsmith.transforms.lora.targets import Addition, Targets, is_of_attention, model_layout
+from weightsmith.transforms.lora.updates import can_add, with_addition, with_block, with_rows, with_zeros
+from weightsmith.transforms.source_model import ModelLayout, Piece, SourceModel
 
 
 @dataclass(frozen=True)
 class Merge:
     """A base with its adapters merged in."""
 
+    base: Weights
+    layout: ModelLayout
+    targets: list[Targets]
+    # What the adapters have changed is in float32 at least, since 16 bits would lose part of the change.
     weights: Weights
+    # The same in the base's 16-bit type, as peft's merge gives them, and that type. None for a wider base.
     rounded: Weights | None
-    findings: list[Finding]
+    rounded_to: str | None
+    # The stored names of the tied tensors that now differ.
+    untied: list[str]
+
+    def changes(self, file: str) -> dict[str, Any]:
+        """The values that the merged model needs in one of its files, such as config.json."""
+        changes = self.layout.changes.get(file, {})
+        if self.untied:
+            return changes | (self.layout.untying or {}).get(file, {})
+        return changes
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What a weights file's user must know, since it doesn't bring its configuration."""
+        if not self.untied:
+            return []
+        message = (
+            f"The base ties {listing(self.untied)}, and with the adapter they differ. A loader that is given "
+            "the base's config.json may keep only one. Use `format: native` with `kind: transformers`, which "
+            "writes the right one, or set tie_word_embeddings to false there yourself."
+        )
+        return [Finding("untied-head", message)]
 
 
-def merge_adapters(base: Weights, source: Source, locate: Callable[[str], Path], model: SourceModel) -> Merge:
+def merge_adapters(
+    base: Weights, checkpoint: Checkpoint, source: Source, locate: Callable[[str], Path], model: SourceModel
+) -> Merge:
     """Merge each of the source's adapters into the result of those before it."""
-    weights = base
-    for item in source.adapters():
-        weights = merge_adapter(weights, LoraAdapter(locate(item.path), public_url(item.path), item.scale))
-    return Merge(weights, None, untied_head_findings(base, weights))
-
-
-def merge_adapter(base: Weights, adapter: LoraAdapter) -> Weights:
-    """The base with the adapter merged in. Names and shapes are checked at once, and values are lazy."""
     # Tensors already stream on several threads, and BLAS's own would only spin between the small products.
     threadpool_limits(1, user_api="blas")
-    weights = _with_saved_tensors(base, adapter)
-    targets = Targets(weights, adapter)
-    names_by_tensor = weights.names_by_tensor()
-    tensors = dict(weights)
-    for module, layer in adapter.layers.items():
-        name = targets.weight_of(module)
-        weight = _require_unquantized(weights, name, adapter)
-        if tied_names := [other for other in names_by_tensor[weight] if other != name]:
-            raise targets.tie_refusal(name, repr(tied_names[0]))
-        if name in targets.tied_embeddings:
-            raise targets.tie_refusal(name, "its output layer")
-        transposed = targets.is_transposed(name, layer)
-        for part in (layer.magnitude, layer.bias):
-            if part is not None and part.size != layer.up.shape[0]:
-                raise adapter.refusal(f"its magnitude or bias for {module!r} is {part!r}, which doesn't fit")
-        tensors[name] = _merged_weight(weights, name, layer, transposed)
-        if layer.bias is not None:
-            bias_name = name.removesuffix("weight") + "bias"
-            if bias_name not in weights or weights[bias_name].shape != layer.bias.shape:
-                raise targets.missing_error(bias_name)
-            bias = _require_unquantized(weights, bias_name, adapter)
-            tensors[bias_name] = _merged_bias(bias, layer.bias, layer.scaling)
-    return weights.with_tensors(tensors)
+    adapters = [LoraAdapter(locate(spec.path), spec) for spec in source.adapters()]
+    layout = model_layout(base, adapters, checkpoint, model)
+    targets = [Targets(adapter, layout, base) for adapter in adapters]
+    ties = _ties(base, layout, {name for each in targets for name in each.parameters})
 
-
-def untied_head_findings(base: Weights, merged: Weights) -> list[Finding]:
-    """A finding for each output layer that adapters brought, where the base ties it to the embeddings."""
-    return [
-        Finding(
-            "untied-head",
-            f"The adapter brings a {name!r} of its own, which the base doesn't store. "
-            "If the model's configuration has tie_word_embeddings, set that to false.",
+    exact = _Merger(base, layout, ties, widens=True)
+    exact.apply(targets)
+    if layout.changes and (names := exact.left_behind()):
+        raise adapters[-1].refusal(
+            f"it was trained with more tokens or labels than the base has, and lacks the new rows of "
+            f"{listing(names, 3)}. Add their modules to modules_to_save, or use a base that was resized."
         )
-        for name in merged
-        if name not in base and is_head(name)
-    ]
+    untied = exact.broken_tie()
+    if untied and layout.untying is None:
+        raise _tie_refusal(adapters[-1], untied, layout)
+    weights = exact.result(bool(untied))
+    if not exact.widened:
+        return Merge(base, layout, targets, weights, None, None, untied)
+    rounded = _Merger(base, layout, ties, widens=False)
+    rounded.apply(targets)
+    return Merge(base, layout, targets, weights, rounded.result(bool(untied)), exact.widened.name, untied)
 
 
-def _with_saved_tensors(base: Weights, adapter: LoraAdapter) -> Weights:
-    """The base with the whole tensors that the adapter replaces or adds, such as a classifier."""
-    targets = Targets(base, adapter)
-    names_by_tensor = base.names_by_tensor()
-    dtype_counts = Counter(tensor.dtype for tensor in base.values() if _is_unquantized_float(tensor))
-    saved = {targets.base_name(key): tensor for key, tensor in adapter.saved.items()}
-    tensors = dict(base)
-    for key, tensor in adapter.saved.items():
-        name = targets.base_name(key)
-        is_module = adapter.is_saved_module(key)
-        if name in base:
-            old = base[name]
-            if not _can_replace(old, tensor):
-                raise adapter.refusal(f"its {name!r} is {tensor!r}, and the base's is {old!r}")
-            if is_module and name in targets.tied_embeddings and not any(map(is_head, saved)):
-                raise targets.tie_refusal(name, "its output layer")
-            if _is_unquantized_float(old):
-                tensor = with_dtype(tensor, old.dtype)
-            if is_module:
-                # A saved module is a copy, and so no longer tied.
-                tensors[name] = tensor
-            else:
-                # Other tensors are loaded in place, which changes them under all their names.
-                tensors |= dict.fromkeys(names_by_tensor[old], tensor)
-        elif is_module:
-            if dtype_counts and tensor.dtype.is_floating:
-                usual_dtype, _ = dtype_counts.most_common(1)[0]
-                tensor = with_dtype(tensor, usual_dtype)
-            tensors[name] = tensor
-        elif not any(_is_same(tensor, saved[other]) for other in saved if other in base):
-            # Otherwise it is the second name of a tied tensor, which the base's file leaves out too.
-            raise targets.missing_error(name)
-    return base.with_tensors(tensors)
+def _tie_refusal(adapter: LoraAdapter, names: list[str], layout: ModelLayout) -> WeightsmithError:
+    remedy = "Train it with ensure_weight_tying, or use a model and a base in which the two are untied."
+    if layout.transposed is None:
+        remedy = "With `kind: transformers`, the merged model's config.json unties them."
+    return adapter.refusal(
+        f"it makes {names[0]!r} differ from {names[1]!r}, which the base ties to it. A model that ties them "
+        f"can't answer as it did with the adapter. {remedy}"
+    )
 
 
-def _can_replace(old: Tensor, new: Tensor) -> bool:
-    """Whether they differ at most in precision and in the first axis: the number of tokens or classes."""
-    same_axes = len(old.shape) == len(new.shape) and old.shape[1:] == new.shape[1:]
-    return same_axes and old.dtype.kind == new.dtype.kind
+def _stored_name(layout: ModelLayout, name: str) -> str:
+    """The name under which a parameter is stored whole, or would be."""
+    pieces = layout.pieces.get(name)
+    return pieces[0].stored if pieces else name
+
+
+def _ties(base: Weights, layout: ModelLayout, changed: set[str]) -> list[list[str]]:
+    """The groups of parameters that share their values, each with one that is stored in first place.
+
+    A checkpoint may hold two different tensors for a tie, and the library then leaves them apart. That takes
+    a read to tell, so it is only looked for among what an adapter changes.
+    """
+    groups = []
+    for names in layout.ties:
+        stored = [name for name in names if _stored_name(layout, name) in base]
+        if not stored:
+            continue
+        group = [*stored, *(name for name in names if name not in stored)]
+        if changed.intersection(names):
+            first, *others = (base[_stored_name(layout, name)] for name in stored)
+            apart = [
+                name for name, other in zip(stored[1:], others, strict=True) if not _is_same(first, other)
+            ]
+            group = [name for name in group if name not in apart]
+        groups.append(group)
+    return groups
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and tensor_digest(first) == tensor_digest(second)
+    return first is second or (first.shape == second.shape and tensor_digest(first) == tensor_digest(second))
 
 
 def _is_unquantized_float(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating and tensor.dtype.itemsize > 1
 
 
-def _require_unquantized(weights: Weights, name: str, adapter: LoraAdapter) -> Tensor:
-    if not _is_unquantized_float(weights[name]):
-        raise adapter.refusal(
-            f"the base's {name!r} is quantized to {weights[name].dtype}. Use the base from before "
-            "quantizing, or set source.fold: [scales]."
-        )
-    return weights[name]
+class _Merger:
+    """The stored tensors while adapters are applied. With `widens`, none that changes is kept in 16 bits."""
 
+    def __init__(self, base: Weights, layout: ModelLayout, ties: list[list[str]], widens: bool) -> None:
+        # The 16-bit type of a tensor that was widened, if any was.
+        self.widened: DType | None = None
+        self._base = base
+        self._layout = layout
+        self._ties = ties
+        self._widens = widens
+        self._tensors = dict(base)
+        for name, stored in zip(layout.padded, self._stored_names(layout.padded), strict=True):
+            if stored in base:
+                self._tensors[stored] = with_zeros(base[stored], layout.shapes[name])
+        # For now each tied name has a tensor of its own, also if the base's file leaves it out.
+        for first, *others in map(self._stored_names, ties):
+            for name in others:
+                self._tensors.setdefault(name, base[first])
 
-def _merged_weight(weights: Weights, name: str, layer: AdaptedLayer, transposed: bool) -> Tensor:
-    weight = weights[name]
-    if layer.magnitude is not None:
-        # DoRA scales each output of the unrounded sum to its own norm.
-        total = _WeightPlusProduct(weight, layer, transposed, working_dtype(weight.dtype), rounds_first=False)
-        output_axis = 1 if transposed else 0
-        return with_norms(total, layer.magnitude, output_axis, weight.dtype)
-    # For embeddings and MultiheadAttention, peft rounds the product before it adds it.
-    module = name.removesuffix("out_proj.weight").removesuffix("in_proj_weight")
-    rounds_first = layer.is_embedding or f"{module}in_proj_weight" in weights
-    return _WeightPlusProduct(weight, layer, transposed, weight.dtype, rounds_first)
+    def apply(self, all_targets: Sequence[Targets]) -> None:
+        for targets in all_targets:
+            self._load_saved(targets)
+            for name, tokens in targets.tokens.items():
+                # peft gives an embedding's tokens to the layers tied to it, unless they have their own.
+                followers = [other for other in self._tied_to(name) if other not in targets.tokens]
+                for each in (name, *followers):
+                    self._replace_rows(each, tokens, targets)
+            for addition in targets.additions:
+                self._add(addition, targets)
 
+    def left_behind(self) -> list[str]:
+        """The base's tensors that the fine-tuned model has in another shape, and that no adapter brings."""
+        return [
+            pieces[0].stored
+            for name, pieces in self._layout.pieces.items()
+            if self._is_whole(pieces) and self._tensors[pieces[0].stored].shape != self._layout.shapes[name]
+        ]
 
-def _merged_bias(bias: Tensor, lora_bias: Tensor, scaling: float) -> Tensor:
-    def prepare() -> BlockFunction:
-        shift = read_values(lora_bias)
-        return lambda box, block: block + for_block(shift, box) * scaling
+    def broken_tie(self) -> list[str]:
+        """The stored names of two tensors that the base ties, and that now differ."""
+        for first, *others in map(self._stored_names, self._ties):
+            if all(
+                self._tensors[name] is self._base.get(name, self._base[first]) for name in (first, *others)
+            ):
+                continue
+            for name in others:
+                if not _is_same(self._tensors[first], self._tensors[name]):
+                    return [first, name]
+        return []
 
-    return blockwise(bias, bias.dtype, prepare)
+    def result(self, is_untied: bool) -> Weights:
+        """The merged weights. Tied names are stored as the base has them, unless the model is now untied."""
+        tensors = {name: each for name, each in self._tensors.items() if name not in self._layout.unused}
+        if is_untied:
+            return self._base.with_tensors(tensors)
+        for first, *others in map(self._stored_names, self._ties):
+            for name in others:
+                if name not in self._base:
+                    del tensors[name]
+                elif self._base[name] is self._base[first]:
+                    tensors[name] = tensors[first]
+        return self._base.with_tensors(tensors)
 
+    def _stored_names(self, names: Iterable[str]) -> list[str]:
+        return [_stored_name(self._layout, name) for name in names]
 
-class _WeightPlusProduct(Tensor):
-    """The weight plus the layer's `scaling × up @ down`, of which only one chunk's rows exist at a time."""
+    def _tied_to(self, name: str) -> list[str]:
+        return [other for group in self._ties if name in group for other in group if other != name]
 
-    __slots__ = ("_layer", "_rounds_first", "_transposed", "_weight")
+    def _pieces(self, name: str, targets: Targets) -> list[Piece]:
+        """Where a parameter that has a tensor is stored."""
+        pieces = self._layout.pieces.get(name)
+        if pieces == []:
+            raise targets.adapter.refusal(
+                f"it changes {name!r}, whose elements the library rearranges as it loads them. {USE_PEFT}"
+            )
+        stored = _stored_name(self._layout, name)
+        if stored not in self._tensors:
+            raise targets.missing_error(name)
+        # A whole tensor may have been resized since the layout was made.
+        if pieces is None or stored not in self._base or self._is_whole(pieces):
+            return [Piece.whole(stored, self._tensors[stored].shape)]
+        return pieces
 
-    def __init__(
-        self, weight: Tensor, layer: AdaptedLayer, transposed: bool, dtype: DType, rounds_first: bool
-    ) -> None:
-        super().__init__(dtype, weight.shape)
-        self._weight = weight
-        self._layer = layer
-        self._transposed = transposed
-        self._rounds_first = rounds_first
+    def _is_whole(self, pieces: list[Piece]) -> bool:
+        stored = self._base.get(pieces[0].stored) if len(pieces) == 1 else None
+        return stored is not None and pieces[0].is_whole(stored.shape)
 
-    def chunks(self) -> Iterator[Array]:
-        left = self._as_matrix(self._layer.up)
-        right = self._as_matrix(self._layer.down)
-        if self._transposed:
-            left, right = np.ascontiguousarray(right.T), np.ascontiguousarray(left.T)
-        width = right.shape[1]
-        for number, chunk in enumerate(self._weight.chunks()):
-            # The chunk starts `skipped` elements into `row`, and reaches into `count` rows.
-            row, skipped = divmod(number * CHUNK, width)
-            count = math.ceil((skipped + chunk.size) / width)
-            # BLAS multiplies a single row with another routine, which rounds differently. So take two.
-            if count == 1 and row:
-                row -= 1
-                skipped += width
-                count = 2
-            with np.errstate(all="ignore"):
-                total = (left[row : row + count] @ right).reshape(-1)[skipped : skipped + chunk.size]
-                total *= self._layer.scaling
-                if self._rounds_first:
-                    total = to_working(round_to(total, self.dtype), self.dtype).copy()
-                total += to_working(chunk, self._weight.dtype)
-            yield round_to(total, self.dtype)
+    def _dtype_after(self, stored: str, targets: Targets) -> DType:
+        """The type of a stored tensor that is about to be changed."""
+        tensor = self._tensors[stored]
+        if not _is_unquantized_float(tensor):
+            raise targets.adapter.refusal(
+                f"the base's {stored!r} is quantized to {tensor.dtype}. Use the base from before "
+                "quantizing, or set source.fold: [scales]."
+            )
+        return self._kept_in(tensor.dtype)
 
-    def _as_matrix(self, factor: Tensor) -> Array:
-        matrix = read_values(factor).reshape(factor.shape[0], -1)
-        return matrix.astype(working_dtype(self.dtype).storage, copy=False)
+    def _kept_in(self, dtype: DType) -> DType:
+        if self._widens and dtype.itemsize == 2:
+            self.widened = dtype
+            return working_dtype(dtype)
+        return dtype
+
+    def _load_saved(self, targets: Targets) -> None:
+        """Put in the whole tensors that the adapter replaces or adds, such as a classifier."""
+        known = [name for name in targets.saved if name in self._layout.shapes or name in self._tensors]
+        for name, tensor in targets.saved.items():
+            if name in known or name in targets.copies:
+                self._replace(name, tensor, targets)
+            elif not any(_is_same(tensor, targets.saved[other]) for other in known):
+                # Otherwise it is the second name of a tied tensor, which the base's file leaves out too.
+                raise targets.missing_error(name)
+            # A module that peft hasn't copied is loaded in place, which changes it under all its names.
+            if name not in targets.copies:
+                for other in self._tied_to(name):
+                    if other not in targets.saved:
+                        stored, other_stored = self._stored_names([name, other])
+                        self._tensors[other_stored] = self._tensors[stored]
+
+    def _replace(self, name: str, tensor: Tensor, targets: Targets) -> None:
+        stored = _stored_name(self._layout, name)
+        if stored not in self._tensors:
+            dtypes = Counter(each.dtype for each in self._base.values() if _is_unquantized_float(each))
+            self._tensors[stored] = self._converted(tensor, max(dtypes, key=dtypes.__getitem__, default=None))
+            return
+        old = self._tensors[stored]
+        pieces = self._pieces(name, targets)
+        if len(pieces) > 1 or not pieces[0].is_whole(old.shape):
+            for piece in pieces:
+                dtype = self._dtype_after(piece.stored, targets)
+                self._tensors[piece.stored] = with_block(self._tensors[piece.stored], tensor, piece, dtype)
+            return
+        # They may differ in precision, and in the first axis: the number of tokens or classes.
+        same_axes = len(old.shape) == len(tensor.shape) and old.shape[1:] == tensor.shape[1:]
+        if not same_axes or old.dtype.kind != tensor.dtype.kind:
+            raise targets.adapter.refusal(f"its {name!r} is {tensor!r}, and the base's is {old!r}")
+        self._tensors[stored] = self._converted(tensor, old.dtype if _is_unquantized_float(old) else None)
+
+    def _converted(self, tensor: Tensor, dtype: DType | None) -> Tensor:
+        """One of the adapter's whole tensors, in the floating type that it takes among the base's."""
+        if dtype is None or tensor.dtype is dtype or not tensor.dtype.is_floating:
+            return tensor
+        return with_dtype(tensor, self._kept_in(dtype))
+
+    def _replace_rows(self, name: str, tokens: TrainedTokens, targets: Targets) -> None:
+        stored = self._pieces(name, targets)[0].stored
+        old = self._tensors[stored]
+        rows = max(old.shape[0], max(tokens.indices) + 1)
+        if old.shape[1:] != tokens.rows.shape[1:] or min(tokens.indices) < 0:
+            raise targets.adapter.refusal(
+                f"its rows for {name!r} are {tokens.rows!r}, and the base's is {old!r}"
+            )
+        if rows - old.shape[0] != len({index for index in tokens.indices if index >= old.shape[0]}):
+            raise targets.adapter.refusal(
+                f"it lacks some of the new rows of {name!r}. Save it with save_embedding_layers=True."
+            )
+        self._tensors[stored] = with_rows(old, tokens, self._dtype_after(stored, targets), rows)
+
+    def _add(self, addition: Addition, targets: Targets) -> None:
+        name, layer = addition.parameter, addition.layer
+        # For embeddings and MultiheadAttention, peft rounds the product before it adds it.
+        rounds_first = layer.is_embedding or is_of_attention(name, self._layout.shapes)
+        for piece in self._pieces(name, targets):
+            old = self._tensors[piece.stored]
+            dtype = self._dtype_after(piece.stored, targets)
+            if not can_add(addition, piece, old):
+                raise targets.adapter.refusal(
+                    f"{name!r} is stored as a part of {piece.stored!r}, which we can't follow. {USE_PEFT}"
+                )
+            self._tensors[piece.stored] = with_addition(old, addition, piece, dtype, rounds_first)
+        if layer.bias is None:
+            return
+        for piece in self._pieces(name.removesuffix("weight") + "bias", targets):
+            dtype = self._dtype_after(piece.stored, targets)
+            old = self._tensors[piece.stored]
+            self._tensors[piece.stored] = with_block(old, layer.bias, piece, dtype, added=layer.scaling)

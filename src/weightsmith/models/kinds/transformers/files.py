@@ -7,23 +7,34 @@ from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from weightsmith.errors import WeightsmithError
 
 if TYPE_CHECKING:
     from weightsmith.tensors.weights import Weights
 
+T = TypeVar("T")
+
 CONFIG = "config.json"
+# Among the kind's files, an adapter's config.json and tokenizer_config.json have these names. They are in no
+# artifact under them. The second shows that the tokenizer is the adapter's.
+ADAPTERS_CONFIG = "adapter/config.json"
+ADAPTERS_TOKENIZER = "adapter/tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json", TOKENIZER_CONFIG, "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm",
     "*.tiktoken", "tekken.json", "bpe.codes",
 )  # fmt: skip
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# What a tokenizer's `save_pretrained` may write besides.
+TOKENIZER_EXTRAS = (
+    "special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template.*",
+    "additional_chat_templates",
+)  # fmt: skip
 OTHER_FILES = (
-    "generation_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json",
-    "chat_template.*", "additional_chat_templates",
+    GENERATION_CONFIG, *TOKENIZER_EXTRAS,
     # sentence-transformers keeps its pooling and dense layers in numbered folders.
     "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_[A-Z]*/*",
 )  # fmt: skip
@@ -32,6 +43,29 @@ OTHER_FILES = (
 def has_any(names: Iterable[str], patterns: Iterable[str]) -> bool:
     """Whether any of the names matches any of the globs."""
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    """Whether one of the globs matches this file, or the folder that it is in."""
+    return has_any([name.partition("/")[0]], patterns)
+
+
+def with_adapter_files(base: dict[str, T], adapter: dict[str, T]) -> dict[str, T]:
+    """The base's files and those beside an adapter. Its tokenizer replaces all the files of the base's."""
+    vocabularies = set(TOKENIZER_FILES) - {TOKENIZER_CONFIG}
+    replaced: tuple[str, ...] = ()
+    if has_any(adapter, vocabularies):
+        replaced = (*TOKENIZER_FILES, *TOKENIZER_EXTRAS)
+    if has_any(adapter, PROCESSOR_FILES):
+        replaced += PROCESSOR_FILES
+    kept = {name: file for name, file in base.items() if not is_among(name, replaced)}
+    found = kept | adapter
+    if CONFIG in base and CONFIG in adapter:
+        # The base's says how its weights are stored, so both are needed.
+        found |= {CONFIG: base[CONFIG], ADAPTERS_CONFIG: adapter[CONFIG]}
+    if TOKENIZER_CONFIG in adapter:
+        found[ADAPTERS_TOKENIZER] = adapter[TOKENIZER_CONFIG]
+    return found
 
 
 def read_config(file: Path, name: str = CONFIG) -> dict[str, Any]:

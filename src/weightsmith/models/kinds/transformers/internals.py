@@ -7,6 +7,7 @@ each.
 from typing import Any
 
 import transformers
+from transformers import conversion_mapping, core_model_loading, trainer_utils
 from transformers.models.auto import modeling_auto
 
 from weightsmith.errors import WeightsmithError
@@ -33,6 +34,38 @@ def set_experts_implementation(model: Any, implementation: str) -> None:
     # Setting a name that the library no longer reads would raise nothing.
     _attribute(model.config, "_experts_implementation")
     model.config._experts_implementation = implementation
+
+
+def align_special_tokens(model: Any, tokenizer: Any) -> None:
+    """Give the model's configurations the tokenizer's special tokens, as Trainer does before it trains."""
+    _attribute(trainer_utils, "align_special_tokens")(model, tokenizer)
+
+
+class ConversionRules:
+    """The rules by which the library turns a checkpoint's tensors into one model's."""
+
+    def __init__(self, model: Any) -> None:
+        rules = _attribute(conversion_mapping, "get_model_conversion_mapping")(model)
+        converter = _attribute(core_model_loading, "WeightConverter")
+        self._renamings = [rule for rule in rules if not isinstance(rule, converter)]
+        self._converters = [rule for rule in rules if isinstance(rule, converter)]
+        self._prefix = model.base_model_prefix
+        self._rename = _attribute(core_model_loading, "rename_source_key")
+        # The key that sorts a checkpoint's names as the library does. That is the order of stacked experts.
+        self.order = _attribute(core_model_loading, "dot_natural_key")
+
+    def target_of(self, name: str, state: dict[str, Any]) -> tuple[str, Any, str | None]:
+        """A stored tensor's name in `state`. If a converter takes it, also that and its matching pattern."""
+        target, pattern = self._rename(name, self._renamings, self._converters, self._prefix, state)
+        if target not in state and name in state:
+            return name, None, None
+        converters = (each for each in reversed(self._converters) if pattern in each.source_patterns)
+        return target, next(converters, None), pattern
+
+    def saved_name(self, name: str) -> str:
+        """A parameter's name in a checkpoint like the one whose names `target_of` has been given."""
+        used = [rule.reverse_transform() for rule in reversed(self._renamings) if rule.was_used()]
+        return str(self._rename(name, used, [])[0])
 
 
 def _attribute(owner: Any, name: str) -> Any:

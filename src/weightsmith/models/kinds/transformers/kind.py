@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.errors import CheckError, WeightsmithError, suggestion
-from weightsmith.models.kinds.base import ModelKind, NoSignatureError, Opened, Recognized
+from weightsmith.models.kinds.base import (
+    CannotOpenError,
+    ModelKind,
+    NoSignatureError,
+    Opened,
+    Recognized,
+    T,
+    copy_files,
+)
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
 from weightsmith.schema.base import doc
@@ -26,6 +36,8 @@ if TYPE_CHECKING:
     from weightsmith.models.kinds.transformers.loading import PretrainedLoader
     from weightsmith.models.kinds.transformers.preprocessing import EncodedBatches
     from weightsmith.tensors.weights import Weights
+    from weightsmith.transforms.lora.merge import Merge
+    from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape
 
 
 class TransformersOptions(KindOptions, frozen=True, kw_only=True):
@@ -53,6 +65,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
     has_side_files = True
     native_suffix = ""
     loads_stored_dtype = True
+    is_changed_by_adapters = True
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
@@ -81,29 +94,62 @@ class TransformersKind(ModelKind[TransformersOptions]):
             return (*patterns, "*.py")
         return patterns
 
+    def with_adapter_files(
+        self, base: dict[str, T], added: dict[str, T], adapters: Sequence[dict[str, T]]
+    ) -> dict[str, T]:
+        # The base has a tokenizer, so one that the recipe adds can only be the fine-tune's.
+        patterns = (*files.TOKENIZER_FILES, *files.TOKENIZER_EXTRAS, *files.PROCESSOR_FILES)
+        named = {name: file for name, file in added.items() if files.is_among(name, patterns)}
+        return functools.reduce(files.with_adapter_files, (named, *adapters), added | base)
+
     def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {}
         if self._is_dequantized:
-            return {"source.fold": True}
-        return {}
+            facts["source.fold"] = True
+        if self._merge:
+            changed = (files.CONFIG, files.GENERATION_CONFIG)
+            facts["what the adapter sets"] = [self._merge.changes(name) for name in changed]
+        return facts
 
     def config(self) -> dict[str, Any]:
         """The model's config.json, as it holds for the weights that the recipe's source gives."""
-        if files.CONFIG not in self.source.files:
-            raise WeightsmithError(
-                f"kind transformers needs a {files.CONFIG}, and the checkpoint has none beside it. "
-                "Name a folder or URL that has it: `kind: {name: transformers, files: FOLDER}`."
-            )
-        config = files.read_config(self.source.files[files.CONFIG])
-        overrides = self.options.config
-        outdated = {"transformers_weights"}
-        if self._is_dequantized:
-            outdated.add("quantization_config")
-        label_count = overrides.get("num_labels")
-        if label_count and label_count != len(config.get("id2label") or ()):
-            outdated |= {"id2label", "label2id"}
-        elif "id2label" in overrides:
-            outdated |= {"num_labels", "label2id"}
-        return {key: value for key, value in config.items() if key not in outdated} | overrides
+        changes = self._merge.changes(files.CONFIG) if self._merge else {}
+        return _with_values(self._base_config(), changes)
+
+    def generation_config(self) -> dict[str, Any]:
+        """The model's generation_config.json, with the special tokens of an adapter's tokenizer."""
+        file = self.source.files.get(files.GENERATION_CONFIG)
+        stored = files.read_config(file, files.GENERATION_CONFIG) if file else {}
+        return stored | (self._merge.changes(files.GENERATION_CONFIG) if self._merge else {})
+
+    def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
+        if not self.makes_model:
+            return super().layout(stored, adapters)
+        from weightsmith.models.kinds.transformers.fine_tunes import fine_tuned_layout
+
+        loader = self._new_loader(self._base_config())
+        tokenizer = loader.tokenizer if files.ADAPTERS_TOKENIZER in self.source.files else None
+        with loader.library_errors("fitting the model to the adapter"):
+            return fine_tuned_layout(loader, stored, adapters, tokenizer)
+
+    def open_source(self) -> Opened | None:
+        return self._open_own_files(self._loader.load)
+
+    def open_dequantized(self) -> Opened | None:
+        quantization = files.read_config(self.source.files[files.CONFIG]).get("quantization_config")
+        # For other methods the library keeps the weights quantized, or fetches kernels.
+        if not quantization or quantization.get("quant_method") not in ("fp8", "compressed-tensors"):
+            return None
+        return self._open_own_files(
+            lambda checkpoint: self._loader.load_dequantized(checkpoint, quantization)
+        )
+
+    def open_base(self, merge: Merge) -> Opened:
+        if self.source.open().is_plain and not self._is_dequantized:
+            with contextlib.suppress(CannotOpenError):
+                if opened := self._open_own_files(lambda checkpoint: self._loader.load(checkpoint, merge)):
+                    return opened
+        return self._loader.load(merge.base, merge)
 
     def load(self, weights: Weights) -> Opened:
         return self._loader.load(weights)
@@ -137,8 +183,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return {str(name): int(index) for index, name in names.items()}
 
     def write_side_files(self, folder: Path) -> None:
-        super().write_side_files(folder)
-        (folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))
+        self._write_files(folder, self.config())
         # Outside Python, only this form of a tokenizer is read.
         if "tokenizer.json" not in self.source.files:
             text = self._loader.tokenizer_json()
@@ -153,6 +198,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
 
     def native_weights(self, weights: Weights) -> Weights:
         """The weights without the tensors that are tied to the embeddings: the loader ties them again."""
+        weights = self._with_body_prefix(weights)
         if self.config().get("tie_word_embeddings") is False:
             return weights
         tied = set()
@@ -168,8 +214,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
         if dtype := files.main_dtype(weights):
             config = files.with_dtype(config, dtype)
         # The files as they are, without the changes that `write_side_files` makes for other runtimes.
-        super().write_side_files(path)
-        (path / files.CONFIG).write_bytes(files.config_bytes(config))
+        self._write_files(path, config)
         write_safetensors(path / "model.safetensors", weights, {"format": "pt"}, threads)
 
     def read_native(self, path: Path) -> Weights:
@@ -188,9 +233,10 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return self._open_folder(path, attention=None)
 
     def _open_folder(self, path: Path, attention: str | None) -> Opened:
-        for name, file in self.source.files.items():
-            if name == files.CONFIG:
-                continue
+        generation = files.GENERATION_CONFIG
+        if self._changes_generation and files.read_config(path / generation) != self.generation_config():
+            raise CheckError(f"its {generation} is not the fine-tune's")
+        for name, file in self._copied_files().items():
             copy = path / name
             if not copy.is_file() or not filecmp.cmp(file, copy, shallow=False):
                 raise CheckError(f"its {name} is not the source's")
@@ -200,12 +246,86 @@ class TransformersKind(ModelKind[TransformersOptions]):
     def _is_dequantized(self) -> bool:
         return isinstance(self.spec.source, Source) and "scales" in self.spec.source.fold
 
+    @property
+    def _merge(self) -> Merge | None:
+        if isinstance(self.spec.source, Source) and self.spec.source.lora:
+            return self.source.open().merge
+        return None
+
+    @property
+    def _changes_generation(self) -> bool:
+        return bool(self._merge and self._merge.changes(files.GENERATION_CONFIG))
+
+    def _with_body_prefix(self, weights: Weights) -> Weights:
+        """Where an adapter gives a bare model a head, the names that a model with one is saved under.
+
+        transformers 4 takes a file without the prefix for a bare model, and leaves its head random.
+        """
+        if not (self._merge and self._merge.layout.prefix):
+            return weights
+        prefix, base = f"{self._merge.layout.prefix}.", self._merge.base
+        has_new_head = any(name not in base and not name.startswith(prefix) for name in weights)
+        pieces = self._merge.layout.pieces.items()
+        stored = [(name, each[0].stored) for name, each in pieces if each and each[0].stored in base]
+        is_bare = all(name.startswith(prefix) and not old.startswith(prefix) for name, old in stored)
+        if not (has_new_head and is_bare):
+            return weights
+        return weights.with_tensors({prefix * (name in base) + name: each for name, each in weights.items()})
+
+    def _base_config(self) -> dict[str, Any]:
+        """config.json with the recipe's values, before what an adapter's tensors and tokens change."""
+        if files.CONFIG not in self.source.files:
+            raise WeightsmithError(
+                f"kind transformers needs a {files.CONFIG}, and the checkpoint has none beside it. "
+                "Name a folder or URL that has it: `kind: {name: transformers, files: FOLDER}`."
+            )
+        config = files.read_config(self.source.files[files.CONFIG])
+        if file := self.source.files.get(files.ADAPTERS_CONFIG):
+            trained = files.read_config(file)
+            if trained.get("model_type") == config.get("model_type"):
+                # It may have been trained on quantized weights, but it is merged into the base's.
+                of_storage = ("quantization_config", "dtype", "torch_dtype")
+                kept = {key: value for key, value in config.items() if key in of_storage}
+                config = {key: value for key, value in trained.items() if key not in of_storage} | kept
+        config.pop("transformers_weights", None)
+        if self._is_dequantized:
+            config.pop("quantization_config", None)
+        return _with_values(config, self.options.config)
+
+    def _copied_files(self) -> dict[str, Path]:
+        """The files that an artifact gets as they are."""
+        others = {files.CONFIG, files.ADAPTERS_CONFIG, files.ADAPTERS_TOKENIZER}
+        if self._changes_generation:
+            others.add(files.GENERATION_CONFIG)
+        return {name: file for name, file in self.source.files.items() if name not in others}
+
+    def _write_files(self, folder: Path, config: dict[str, Any]) -> None:
+        copy_files(self._copied_files(), folder)
+        (folder / files.CONFIG).write_bytes(files.config_bytes(config))
+        if self._changes_generation:
+            (folder / files.GENERATION_CONFIG).write_bytes(files.config_bytes(self.generation_config()))
+
+    def _open_own_files(self, load: Callable[[list[Path]], Opened]) -> Opened | None:
+        """Have the library read the checkpoint's files. It reads a torch file with `weights_only`."""
+        from weightsmith.checkpoints.open import checkpoint_files
+
+        source = self.source.open()
+        if source.checkpoint.container not in ("safetensors", "shards", "torch"):
+            return None
+        try:
+            return load(checkpoint_files(source.path))
+        except WeightsmithError as error:
+            raise CannotOpenError(str(error)) from error
+
     @cached_property
     def _loader(self) -> PretrainedLoader:
+        return self._new_loader(self.config())
+
+    def _new_loader(self, config: dict[str, Any]) -> PretrainedLoader:
         self.require_libraries()
         from weightsmith.models.kinds.transformers.loading import PretrainedLoader
 
-        (self.folder / files.CONFIG).write_bytes(files.config_bytes(self.config()))
+        (self.folder / files.CONFIG).write_bytes(files.config_bytes(config))
         task = self.options.task
         if task in ALIASES:
             task = ALIASES[task]
@@ -230,6 +350,17 @@ class TransformersKind(ModelKind[TransformersOptions]):
             f"{type(module).__name__} takes {name}, which is no text, image or sound. "
             "Write `inputs` and `outputs` in the recipe."
         )
+
+
+def _with_values(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The configuration with other values, and without what they outdate about the labels."""
+    outdated: tuple[str, ...] = ()
+    label_count = values.get("num_labels")
+    if label_count and label_count != len(config.get("id2label") or ()):
+        outdated = ("id2label", "label2id")
+    elif "id2label" in values:
+        outdated = ("num_labels", "label2id")
+    return {key: value for key, value in config.items() if key not in outdated} | values
 
 
 def _has_processor(folder: Path) -> bool:

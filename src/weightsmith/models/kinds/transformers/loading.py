@@ -1,21 +1,27 @@
 """Having the library make the model from its configuration, and telling which tensors didn't fit."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 
+from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.models.kinds.base import NoSignatureError, Opened
 from weightsmith.models.kinds.transformers import files, internals
-from weightsmith.models.kinds.transformers.tasks import TASKS
+from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.models.torch_interop import to_state_dict
 from weightsmith.tensors.weights import Weights
+from weightsmith.transforms.source_model import AdapterOutline
+
+if TYPE_CHECKING:
+    from weightsmith.transforms.lora.merge import Merge
 
 # Parts of pretraining that published checkpoints may or may not contain. No task's outputs read them.
 _LEFTOVERS = ("cls.seq_relationship.", "num_batches_tracked", "masked_spec_embed")
@@ -36,20 +42,79 @@ class PretrainedLoader:
         self._file_names = os.listdir(folder)
         library.utils.logging.disable_progress_bar()
 
-    def load(self, weights: Weights) -> Opened:
-        """A float32 model with these weights."""
-        config = self._config(self._folder)
+    def config(self) -> Any:
+        """The library's object for config.json."""
+        return self._config(self._folder)
+
+    def model_class(self, config: Any) -> Any:
+        """The class that the model was saved from, unless the recipe asks for another task."""
+        return self._model_class(config, self._folder)
+
+    def class_of_fine_tune(self, base_class: Any, config: Any, adapters: Sequence[AdapterOutline]) -> Any:
+        """The base's class, or the one whose head the adapters were trained with."""
+        if self._task:
+            return base_class
+        base_task = self._task_of_class(base_class.__name__, config)
+        for adapter in reversed(adapters):
+            named_task = self._task_of_class(adapter.class_name, config) if adapter.class_name else None
+            task = named_task or ADAPTER_TASKS.get(adapter.task_type)
+            if task in (None, base_task, "feature-extraction"):
+                continue
+            # Another head is among the adapter's tensors. A language model's may be tied to a bare base.
+            if not (base_task == "feature-extraction" if TASKS[task].generates else adapter.saved):
+                continue
+            with suppress(WeightsmithError):
+                return self._class_for_task(task, config, self._folder)
+        return base_class
+
+    def generation_config(self) -> Any:
+        """The library's object for generation_config.json, or None if there is no such file."""
+        if files.GENERATION_CONFIG not in self._file_names:
+            return None
+        return library.GenerationConfig.from_pretrained(self._folder)
+
+    def load(self, weights: Weights | Sequence[Path], merge: "Merge | None" = None) -> Opened:
+        """A float32 model with these weights, or with those that the library reads from a checkpoint's files.
+
+        With `merge` it is the adapters' base: it is tied as before them, and needn't fit what they replace.
+        """
+        config = self.config()
         if getattr(config, "quantization_config", None):
             raise WeightsmithError(
                 "the model's weights are quantized. Add `source.fold: [scales]` to get their plain values."
             )
-        model_class = self._model_class(config, self._folder)
-        with self._library_errors(f"making {model_class.__name__}"):
-            state = to_state_dict(weights)
-            # The plain attention is the one that every exporter can follow.
-            return self._from_pretrained(
-                model_class, None, "eager", config=config, state_dict=state, dtype=torch.float32
-            )
+        if merge and merge.untied:
+            set_tied(config, True)
+        return self._load(weights, config, must_fit=merge is None)
+
+    def load_dequantized(self, checkpoint: Sequence[Path], quantization: dict[str, Any]) -> Opened:
+        """A model whose weights the library has dequantized. `quantization` is that of config.json."""
+        config = self.config()
+        # fp8 and compressed-tensors each have their own key for this.
+        config.quantization_config = quantization | {"dequantize": True, "run_compressed": False}
+        return self._load(checkpoint, config, must_fit=True)
+
+    def _load(self, weights: Weights | Sequence[Path], config: Any, must_fit: bool) -> Opened:
+        model_class = self.model_class(config)
+        arguments = {"config": config, "dtype": torch.float32, "must_fit": must_fit}
+        # The plain attention is the one that every exporter can follow.
+        with self.library_errors(f"making {model_class.__name__}"):
+            if isinstance(weights, Weights):
+                state = to_state_dict(weights)
+                return self._from_pretrained(model_class, None, "eager", state_dict=state, **arguments)
+            with tempfile.TemporaryDirectory() as folder:
+                self._link(weights, Path(folder))
+                return self._from_pretrained(model_class, Path(folder), "eager", **arguments)
+
+    def _link(self, checkpoint: Sequence[Path], folder: Path) -> None:
+        """Make a model's folder of links. `checkpoint` is one file, or an index and its shards."""
+        first, *shards = checkpoint
+        is_safetensors = open_checkpoint(checkpoint[-1]).container == "safetensors"
+        name = "model.safetensors" if is_safetensors else "pytorch_model.bin"
+        links = {file.name: file for file in (*self._folder.iterdir(), *shards)}
+        links[f"{name}.index.json" if shards else name] = first
+        for link, file in links.items():
+            (folder / link).symlink_to(file.absolute())
 
     def reopen(self, path: Path, dtype: str | None, attention: str | None) -> Opened:
         """Open a native artifact as its user would, and check that it has `dtype`."""
@@ -113,7 +178,7 @@ class PretrainedLoader:
         # Without its files, the library would make up a tokenizer that knows no word.
         if not files.has_any(self._file_names, files.TOKENIZER_FILES):
             return None
-        with self._library_errors("reading the tokenizer"):
+        with self.library_errors("reading the tokenizer"):
             return library.AutoTokenizer.from_pretrained(
                 self._folder, trust_remote_code=self._trust_remote_code
             )
@@ -121,7 +186,7 @@ class PretrainedLoader:
     def _processor(self, auto_class: Any) -> Any:
         if not files.has_any(self._file_names, files.PROCESSOR_FILES):
             return None
-        with self._library_errors("reading the processor"):
+        with self.library_errors("reading the processor"):
             return auto_class.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
 
     def _config(self, folder: Path) -> Any:
@@ -139,11 +204,10 @@ class PretrainedLoader:
                     "Read them, and if you trust them write "
                     "`kind: {name: transformers, trust_remote_code: true}`."
                 )
-        with self._library_errors(f"reading {files.CONFIG}"):
+        with self.library_errors(f"reading {files.CONFIG}"):
             return library.AutoConfig.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
 
     def _model_class(self, config: Any, folder: Path) -> Any:
-        """The class that the model was saved from, unless the recipe asks for another task."""
         saved_name = config.architectures[0] if config.architectures else None
         if saved_name and self._task in (None, self._task_of_class(saved_name, config)):
             return self._class_by_name(saved_name, config, folder)
@@ -153,7 +217,7 @@ class PretrainedLoader:
         for reference in self._remote_classes(config).values():
             if str(reference).endswith(f".{name}"):
                 return self._import_remote_class(reference, folder)
-        with self._library_errors(f"importing {name}"):
+        with self.library_errors(f"importing {name}"):
             model_class = getattr(library, name, None)
         if not (isinstance(model_class, type) and issubclass(model_class, library.PreTrainedModel)):
             raise WeightsmithError(
@@ -191,11 +255,16 @@ class PretrainedLoader:
     def _import_remote_class(self, reference: str, folder: Path) -> Any:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        with self._library_errors(f"importing {reference}"):
+        with self.library_errors(f"importing {reference}"):
             return get_class_from_dynamic_module(reference, folder)
 
     def _from_pretrained(
-        self, model_class: Any, path: Path | None, attention: str | None, **arguments: Any
+        self,
+        model_class: Any,
+        path: Path | None,
+        attention: str | None,
+        must_fit: bool = True,
+        **arguments: Any,
     ) -> Opened:
         module, report = model_class.from_pretrained(
             path,
@@ -204,7 +273,8 @@ class PretrainedLoader:
             ignore_mismatched_sizes=True,
             **arguments,
         )
-        _refuse_shape_mismatches(report["mismatched_keys"])
+        if must_fit:
+            _refuse_shape_mismatches(report["mismatched_keys"])
         module.config.return_dict = True
         module.config.use_cache = False
         if internals.has_switchable_experts(module):
@@ -212,7 +282,7 @@ class PretrainedLoader:
         unexpected = sorted(report["unexpected_keys"])
         if self._is_for_another_task(model_class):
             # The head of the task that it was trained for is left out on purpose.
-            unexpected = _in_base_model(module, unexpected)
+            unexpected = in_base_model(module, unexpected)
         unexpected = [name for name in unexpected if not _is_part_of(name, (*_LEFTOVERS, _POOLER))]
         missing = _poison_missing_leftovers(module, sorted(report["missing_keys"]))
         return Opened(module, missing, unexpected)
@@ -225,7 +295,7 @@ class PretrainedLoader:
         return bool(saved_names) and model_class.__name__ not in saved_names
 
     @contextmanager
-    def _library_errors(self, doing: str) -> Iterator[None]:
+    def library_errors(self, doing: str) -> Iterator[None]:
         """Turn the library's exceptions into a message, without the path of the temporary folder."""
         try:
             yield
@@ -236,6 +306,13 @@ class PretrainedLoader:
             raise WeightsmithError(
                 f"transformers failed {doing}: {type(error).__name__}: {text[:600]}"
             ) from error
+
+
+def set_tied(config: Any, is_tied: bool) -> None:
+    """Say in a configuration, and in that of its language model, whether the embeddings are tied."""
+    for each in (config, config.get_text_config()):
+        if hasattr(each, "tie_word_embeddings"):
+            each.tie_word_embeddings = is_tied
 
 
 def _classes_by_model_type(table: str) -> dict[str, tuple[str, ...]]:
@@ -257,7 +334,7 @@ def _refuse_shape_mismatches(mismatched: Iterable[tuple[str, torch.Size, torch.S
         )
 
 
-def _in_base_model(module: Any, names: list[str]) -> list[str]:
+def in_base_model(module: Any, names: list[str]) -> list[str]:
     """The names that belong to the model's body, and not to a head."""
     prefix = f"{module.base_model_prefix}."
     parts = {name for name, _ in module.base_model.named_children()}

@@ -1,0 +1,128 @@
+"""Asking a recipe's model, or its library, what the source's files leave open."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from weightsmith.errors import WeightsmithError
+from weightsmith.models.kinds.base import KindSource
+from weightsmith.models.kinds.registry import kind_of
+from weightsmith.models.kinds.transformers.files import CONFIG, read_config
+from weightsmith.models.saved_arguments import spec_with_saved_arguments
+from weightsmith.schema.model import ModelSpec
+from weightsmith.schema.source import Source
+from weightsmith.storage.digests import digest_json
+from weightsmith.storage.libraries import library_version
+from weightsmith.storage.stamps import stamp
+from weightsmith.toolchains.toolchain import Toolchain
+from weightsmith.transforms.source import LoadedSource, load_source
+from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape, SourceModel
+
+
+class _Question(msgspec.Struct, frozen=True):
+    """All that it takes to make the model's layout, in any process. Paths are absolute."""
+
+    spec: ModelSpec
+    root: str
+    locations: dict[str, str]
+    files: dict[str, str]
+    stored: dict[str, Shape]
+    adapters: list[AdapterOutline]
+
+
+class RecipeModel(SourceModel):
+    """A recipe's model.
+
+    `locations` has the source's parts, and `files` gives those that the kind reads. `import_roots` are for a
+    process that must not run the user's code, and starts another for it. A worker gives None.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        root: Path,
+        locations: Mapping[str, Path | str],
+        files: Callable[[], Mapping[str, Path]],
+        import_roots: Sequence[str] | None,
+    ) -> None:
+        self._spec = spec
+        self._root = root
+        self._locations = locations
+        self._files = cache(files)
+        self._import_roots = import_roots
+        self.is_configured = kind_of(spec).is_changed_by_adapters
+
+    def key(self) -> str:
+        if not (isinstance(self._spec.source, Source) and self._spec.source.needs_config):
+            return ""
+        stamps = {name: stamp(file) for name, file in self._files().items()}
+        return digest_json([msgspec.to_builtins([self._spec.kind, self._spec.model]), stamps])
+
+    def config(self) -> dict[str, Any]:
+        if CONFIG not in self._files():
+            return {}
+        return read_config(self._files()[CONFIG])
+
+    def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
+        spec = self._spec
+        if not spec.has_model:
+            # A config.json of transformers says which model it is, also if the recipe doesn't.
+            config = self.config()
+            if "model_type" not in config or "auto_map" in config or not library_version("transformers"):
+                return None
+            spec = replace(spec, kind={"name": "transformers"})
+        question = _Question(
+            spec,
+            os.path.abspath(self._root),
+            {path: os.path.abspath(local) for path, local in self._locations.items()},
+            {name: os.path.abspath(file) for name, file in self._files().items()},
+            dict(stored),
+            list(adapters),
+        )
+        is_imported = spec.model is None and "transformers" in sys.modules
+        if self._import_roots is None or is_imported:
+            return _layout(question)
+        answer = Toolchain(title="the process that makes the model").call(
+            _answer, question=msgspec.msgpack.encode(question), import_roots=list(self._import_roots)
+        )
+        if isinstance(answer, str):
+            raise WeightsmithError(answer)
+        return msgspec.msgpack.decode(answer, type=ModelLayout | None)
+
+
+def _answer(question: bytes, import_roots: list[str]) -> bytes | str:
+    """In a new process: the layout, or an error's message. A worker makes the model again, and logs that."""
+    asked = msgspec.msgpack.decode(question, type=_Question)
+    os.chdir(asked.root)
+    sys.path[:0] = map(os.path.abspath, import_roots)
+    logging.disable()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            return msgspec.msgpack.encode(_layout(asked))
+    except WeightsmithError as error:
+        return str(error)
+
+
+def _layout(question: _Question) -> ModelLayout | None:
+    @cache
+    def open_base() -> LoadedSource:
+        source = question.spec.source
+        assert isinstance(source, Source)
+        base = replace(source, lora=(), mask=None)
+        model = RecipeModel(question.spec, Path(question.root), question.locations, lambda: files, None)
+        return load_source(base, lambda path: Path(question.locations[path]), model)
+
+    files = {name: Path(file) for name, file in question.files.items()}
+    spec = spec_with_saved_arguments(question.spec, open_base)
+    kind = kind_of(spec, KindSource(Path(question.root), files, open_base))
+    kind.require_libraries()
+    return kind.layout(question.stored, question.adapters)
