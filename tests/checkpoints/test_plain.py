@@ -44,7 +44,7 @@ def plain(value, protocol=2):
     ("value", "expected"),
     [
         (argparse.Namespace(lr=0.1, sizes=(1, 2)), {"lr": 0.1, "sizes": (1, 2)}),
-        (OmegaConf.create({"a": [1, {"b": None}], "c": "${a}"}), {"a": [1, {"b": None}], "c": "${a}"}),
+        (OmegaConf.create({"a": [1, {"b": None}], "c": "${a.0}"}), {"a": [1, {"b": None}], "c": 1}),
         (
             [np.float64(0.5), np.float16(2), np.int32(3), np.bool_(True), np.str_("é")],
             [0.5, 2.0, 3, True, "é"],

@@ -94,7 +94,9 @@ def test_omegaconfs_references_are_followed_but_no_resolver_is_run(saved):
         "x": {"model": expected},
         "n": 4,
     }
-    with pytest.raises(WeightsmithError, match=r"model\.home: it holds \$\{oc\.env:HOME\}"):
+    with pytest.raises(
+        WeightsmithError, match=r"model\.home: .*'home' is \$\{oc\.env:HOME\}.* beside `_kwargs_"
+    ):
         passed(checkpoint, _kwargs_=at("cfg"))
     assert passed(checkpoint, _kwargs_=at("cfg"), home="h")["home"] == "h"
 

@@ -95,3 +95,17 @@ def test_partial_and_recursive_work_as_in_hydra(write):
 def test_a_nested_failure_names_its_key(write):
     with pytest.raises(WeightsmithError, match=r"^model\.backbone: can't import zoo\.nets\.nothing"):
         instantiate({"_target_": "zoo.nets.record", "backbone": {"_target_": "zoo.nets.nothing"}}, "model")
+
+
+def test_a_partial_is_called_once_it_has_its_first_arguments(write):
+    assert instantiate({"_target_": "zoo.nets.record", "_partial_": True}, "optimizer", [1]) == (([1],), {})
+
+
+def test_code_that_wants_omegaconfs_containers_is_told_how_to_get_them(write):
+    write("zoo/hydra.py", "def Net(config):\n    return config.width")
+    spec = {"_target_": "zoo.hydra.Net", "config": {"width": 3}}
+    with pytest.raises(UserCodeError, match="write `_convert_: none`"):
+        instantiate(spec, "model")
+    assert instantiate(spec | {"_convert_": "none"}, "model") == 3
+    with pytest.raises(WeightsmithError, match=r"model\._convert_: 'al' is not allowed. Did you mean 'all'"):
+        instantiate(spec | {"_convert_": "al"}, "model")

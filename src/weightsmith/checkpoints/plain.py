@@ -1,34 +1,109 @@
 """Entries of a checkpoint as data that `torch.load(weights_only=True)` accepts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.limits import Malformed
 from weightsmith.checkpoints.pickles.numpy_objects import ARRAY_MAKERS, SCALAR_MAKERS, decode
+from weightsmith.checkpoints.references import MISSING, ConfigNode, Unresolved
 from weightsmith.checkpoints.search.state_dicts import Flattener
 from weightsmith.checkpoints.tree import Global, Inert, Unreadable, is_module
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.tensor import Tensor
 
+# OmegaConf's nodes that convert what their reference leads to. Structured configs have them.
+_TYPED_NODES = ("StringNode", "IntegerNode", "FloatNode", "BooleanNode")
 
-def to_plain(value: Any) -> Any:
+
+def refuse_references(error: Unresolved) -> str:
+    """Raise the error, unless the value is `???`. That is how a config says "not given" as plain data too."""
+    if error.node.value != MISSING:
+        raise error
+    return MISSING
+
+
+def to_plain(value: Any, if_unresolved: Callable[[Unresolved], Any] = refuse_references) -> Any:
     """Convert to None, bool, int, float, str, bytes, list, tuple, dict and lazy tensors, and nothing else.
 
     An object becomes the dict of its attributes. A reference back to something that holds it becomes None.
+    OmegaConf's references are followed. Where one can't be, `if_unresolved` raises or gives a stand-in.
     """
     try:
-        return _Converter().convert(value)
+        return _Converter(if_unresolved).convert(value)
     except Malformed as flaw:
         raise WeightsmithError(f"an entry can't be copied: {flaw}") from None
+
+
+def is_omegaconf(value: Any) -> bool:
+    """Whether this is one of OmegaConf's pickled containers or values."""
+    if not isinstance(value, Inert) or not value.kind.startswith("omegaconf."):
+        return False
+    return "_content" in value.attributes or "_val" in value.attributes
+
+
+class PickledNode(ConfigNode):
+    """A node of a config in a checkpoint: one of OmegaConf's, or plain data that was dumped from one."""
+
+    def __init__(self, saved: Any, parent: ConfigNode | None = None, name: Any = "") -> None:
+        self._saved = saved
+        # The node for a union of types wraps another.
+        for _ in range(2):
+            if is_omegaconf(saved):
+                saved = saved.attributes.get("_content", saved.attributes.get("_val"))
+        super().__init__(saved, parent, name)
+
+    @classmethod
+    def in_its_config(cls, saved: Inert) -> "PickledNode":
+        """An OmegaConf node below its parents, which are pickled with it and hold the rest of the config."""
+        lineage: list[Any] = [saved]
+        while is_omegaconf(parent := lineage[-1].attributes.get("_parent")):
+            if parent in lineage or len(lineage) > limits.NESTING:
+                break
+            lineage.append(parent)
+        node = cls(lineage.pop())
+        for each in reversed(lineage):
+            metadata = each.attributes.get("_metadata")
+            name = metadata.attributes.get("key") if isinstance(metadata, Inert) else None
+            node = cls(each, node, name if isinstance(name, str | int) else "?")
+        return node
+
+    def make_child(self, item: Any, name: Any) -> ConfigNode:
+        if is_omegaconf(item) and not is_omegaconf(self._saved):
+            return self.in_its_config(item)
+        return super().make_child(item, name)
+
+    def root_for(self, name: str) -> ConfigNode:
+        if not is_omegaconf(self._saved):
+            # A dump doesn't say where it starts: it may be one entry among the hyperparameters.
+            for node in reversed(self.lineage()):
+                if name in node.children:
+                    return node
+        return super().root_for(name)
+
+    def scalar(self) -> Any:
+        return to_plain(self.value)
+
+    def converted(self, target: ConfigNode) -> ConfigNode:
+        import omegaconf
+
+        kind = self._saved.kind.rpartition(".")[2] if is_omegaconf(self._saved) else ""
+        if kind not in _TYPED_NODES:
+            return target
+        try:
+            return self.result(getattr(omegaconf, kind)().validate_and_convert(target.scalar()))
+        except (omegaconf.ValidationError, OverflowError):
+            raise Unresolved(self, f"which leads to a value that its {kind} can't hold") from None
 
 
 class _Converter:
     """One conversion, held to the limits on size and depth."""
 
-    def __init__(self) -> None:
+    def __init__(self, if_unresolved: Callable[[Unresolved], Any]) -> None:
+        self._if_unresolved = if_unresolved
         # The ids of the containers that hold the value being converted.
         self._ancestors: set[int] = set()
         self._values = 0
@@ -36,6 +111,10 @@ class _Converter:
         self._flattener = Flattener()
 
     def convert(self, value: Any) -> Any:
+        if is_omegaconf(value):
+            value = PickledNode.in_its_config(value)
+        if isinstance(value, ConfigNode):
+            return self._config(value)
         if isinstance(value, str | bytes):
             self._count(1, len(value))
             return value
@@ -48,13 +127,40 @@ class _Converter:
             raise Malformed(f"a tensor in it {value.reason}")
         if id(value) in self._ancestors:
             return None
+        with self._inside(value):
+            return self._container(value)
+
+    @contextmanager
+    def _inside(self, container: Any) -> Iterator[None]:
         if len(self._ancestors) > limits.NESTING:
             raise limits.PastLimit(limits.NESTING, "levels of nesting")
-        self._ancestors.add(id(value))
+        self._ancestors.add(id(container))
         try:
-            return self._container(value)
+            yield
         finally:
-            self._ancestors.remove(id(value))
+            self._ancestors.remove(id(container))
+
+    def _config(self, node: ConfigNode) -> Any:
+        try:
+            target = node.target()
+        except Unresolved as error:
+            return self._if_unresolved(error)
+        if id(target.value) in self._ancestors and target is not node:
+            return self._if_unresolved(Unresolved(node, "which leads back to itself"))
+        if id(target.value) in self._ancestors:
+            return None
+        if not target.children:
+            # Anything that a node wraps counts as a level, since a pickle can make a node wrap itself.
+            with self._inside(target):
+                return self.convert(target.value)
+        self._count(1, 0)
+        with self._inside(target.value):
+            entries = self._container(target.children)
+        if isinstance(target.value, dict):
+            return entries
+        if isinstance(target.value, tuple):
+            return tuple(entries.values())
+        return list(entries.values())
 
     def _count(self, values: int, size: int) -> None:
         self._values += values
@@ -89,8 +195,6 @@ class _Converter:
             return self.convert(value.state[0])
         if kind == "builtins.set":
             return self._sorted(value.elements or ())
-        if kind.startswith("omegaconf.") and ("_content" in attributes or "_val" in attributes):
-            return self.convert(attributes.get("_content", attributes.get("_val")))
         if is_module(value):
             return self.convert(self._flattener.entries(value, ""))
         for content in (value.items, value.elements):

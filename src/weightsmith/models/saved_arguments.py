@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.entries import entry, inside, is_mapping, plain_entry
+from weightsmith.checkpoints.references import Unresolved
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.base import RESERVED_ARGUMENTS
 from weightsmith.schema.model import ModelSpec
@@ -107,5 +108,10 @@ def _errors_at(key: str) -> Iterator[None]:
     """Put the recipe's key before the message of an error in the block."""
     try:
         yield
+    except Unresolved as error:
+        raise WeightsmithError(
+            f"{key}: in the checkpoint, {error}. Write that value in the recipe: "
+            "a key beside `_kwargs_: {_checkpoint_: PLACE}` replaces the saved one, at any depth."
+        ) from None
     except WeightsmithError as error:
         raise WeightsmithError(f"{key}: {error}") from None

@@ -6,16 +6,21 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from weightsmith.errors import WeightsmithError, nearest
+from weightsmith.checkpoints.references import escaped, literal
+from weightsmith.errors import WeightsmithError, nearest, suggestion
 from weightsmith.models.saved_arguments import SavedValue
 from weightsmith.schema.base import RESERVED_ARGUMENTS
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tracking.hooks.origins import is_user_code
 from weightsmith.tracking.tracker import tracker
+
+# Hydra's values for `_convert_`. Without structured configs, all but the first mean dicts and lists.
+_CONVERSIONS = ("none", "partial", "object", "all")
 
 
 class UserCodeError(WeightsmithError):
@@ -23,8 +28,8 @@ class UserCodeError(WeightsmithError):
 
 
 @contextmanager
-def user_code(doing: str) -> Iterator[None]:
-    """Turn an exception into a message that shows the user's frames and no others."""
+def user_code(doing: str, hint: Callable[[Exception], str] = lambda error: "") -> Iterator[None]:
+    """Turn an exception into a message that shows the user's frames and no others. `hint` adds to it."""
     try:
         yield
     except WeightsmithError:
@@ -33,7 +38,7 @@ def user_code(doing: str) -> Iterator[None]:
         raise UserCodeError(f"{doing} called sys.exit({error.code!r}){user_frames(error)}") from error
     except Exception as error:
         cause = "".join(traceback.format_exception_only(error)).strip()
-        raise UserCodeError(f"{doing} failed: {cause}{user_frames(error)}") from error
+        raise UserCodeError(f"{doing} failed: {cause}{hint(error)}{user_frames(error)}") from error
 
 
 def user_frames(error: BaseException) -> str:
@@ -58,20 +63,11 @@ def locate(path: str, key: str) -> Any:
 
 
 def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any:
-    """Call `_target_` with the other keys as plain data, making nested targets first, as Hydra does."""
-    target = locate(spec["_target_"], key)
-    is_recursive = spec.get("_recursive_", True)
-    positional = [*first_arguments, *_argument(spec.get("_args_", []), key, is_recursive)]
-    named = {
-        name: _argument(value, f"{key}.{name}", is_recursive)
-        for name, value in spec.items()
-        if name not in RESERVED_ARGUMENTS
-    }
-    tracker.note_arguments([*positional, *named.values()])
-    if spec.get("_partial_"):
-        return functools.partial(target, *positional, **named)
-    with user_code(f"{key}: calling {spec['_target_']}"):
-        return target(*positional, **named)
+    """Call `_target_` with the other keys, making nested targets first, as Hydra does.
+
+    Unlike Hydra, it passes dicts and lists unless `_convert_: none` asks for OmegaConf's containers.
+    """
+    return _call(spec, key, _Mode(), first_arguments)
 
 
 def tensor_to_torch(value: Any) -> Any:
@@ -125,14 +121,87 @@ def _import_if_present(name: str) -> Any:
         return None
 
 
-def _argument(value: Any, key: str, is_recursive: bool) -> Any:
-    """A recipe's value as the target gets it. With `is_recursive`, the targets in it are called."""
+@dataclass(frozen=True)
+class _Mode:
+    """`_recursive_` and `_convert_`, which a mapping hands down to all that is in it."""
+
+    is_recursive: bool = True
+    passes_configs: bool = False
+
+    def inside(self, mapping: Mapping[str, Any], key: str) -> "_Mode":
+        """The mode for what the mapping holds."""
+        is_recursive = bool(mapping.get("_recursive_", self.is_recursive))
+        if mapping.get("_convert_") is None:
+            return _Mode(is_recursive, self.passes_configs)
+        conversion = str(mapping["_convert_"]).lower()
+        if conversion not in _CONVERSIONS:
+            raise WeightsmithError(
+                f"{key}._convert_: '{conversion}' is not allowed.{suggestion(conversion, _CONVERSIONS)}"
+            )
+        return _Mode(is_recursive, conversion == "none")
+
+
+def _call(spec: Mapping[str, Any], key: str, mode: _Mode, first_arguments: Sequence[Any] = ()) -> Any:
+    target = locate(spec["_target_"], key)
+    mode = mode.inside(spec, key)
+
+    def argument(value: Any, key: str) -> Any:
+        return _argument(value, key, mode, calls_targets=mode.is_recursive)
+
+    positional = [*first_arguments, *(argument(value, key) for value in spec.get("_args_", ()))]
+    named = {
+        name: argument(value, f"{key}.{name}")
+        for name, value in spec.items()
+        if name not in RESERVED_ARGUMENTS
+    }
+    tracker.note_arguments([*positional, *named.values()])
+    # The first arguments are those that a partial waits for, such as an optimizer's parameters.
+    if spec.get("_partial_") and not first_arguments:
+        return functools.partial(target, *positional, **named)
+    with user_code(f"{key}: calling {spec['_target_']}", _config_hint):
+        return target(*positional, **named)
+
+
+def _argument(value: Any, key: str, mode: _Mode, calls_targets: bool) -> Any:
+    """A recipe's value as the target gets it."""
     if isinstance(value, SavedValue):
-        return value.converted(tensor_to_torch)
+        value = value.converted(tensor_to_torch)
+        if mode.passes_configs and isinstance(value, dict | list):
+            return _as_config(escaped(value))
+        return value
     if isinstance(value, dict):
-        if is_recursive and "_target_" in value:
-            return instantiate(value, key)
-        return {name: _argument(item, f"{key}.{name}", is_recursive) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_argument(item, key, is_recursive) for item in value]
+        if calls_targets and "_target_" in value:
+            return _call(value, key, mode)
+        if calls_targets:
+            mode = mode.inside(value, key)
+        value = {name: _argument(item, f"{key}.{name}", mode, calls_targets) for name, item in value.items()}
+    elif isinstance(value, list | tuple):
+        value = [_argument(item, key, mode, calls_targets) for item in value]
+    else:
+        return value
+    if not mode.passes_configs:
+        return value
+    tracker.note_arguments([value])
+    # Only its own texts are escaped: the containers in it have been through here.
+    if isinstance(value, dict):
+        return _as_config({name: _escaped_text(item) for name, item in value.items()})
+    return _as_config([_escaped_text(item) for item in value])
+
+
+def _escaped_text(value: Any) -> Any:
+    if isinstance(value, str):
+        return literal(value)
     return value
+
+
+def _as_config(data: dict[Any, Any] | list[Any]) -> Any:
+    from omegaconf import OmegaConf
+
+    return OmegaConf.create(data, flags={"allow_objects": True})
+
+
+def _config_hint(error: Exception) -> str:
+    """The remedy if code that was written for Hydra has read `config.width` from a dict."""
+    if isinstance(error, AttributeError) and type(error.obj) is dict:
+        return ". If it expects OmegaConf's containers, as Hydra passes, write `_convert_: none` beside it."
+    return ""

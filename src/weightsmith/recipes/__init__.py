@@ -4,6 +4,7 @@
 - `compose` drives the rest. It merges the files (`config_files`, `hydra_defaults`), applies the overrides
   (`overrides`, `inner_overrides`), resolves `${...}` (`interpolation`, `resolvers`, `data_files`) and expands
   `foreach` (`families`).
+- `saved_configs` finishes what a recipe takes from a training run's config.
 - `recipe` validates the result and makes a job for each artifact.
 - `reads` records what a composition looked at, and `env_texts` which text came from environment variables.
 

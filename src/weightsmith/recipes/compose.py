@@ -18,6 +18,7 @@ from weightsmith.recipes.overrides import Override, apply_override
 from weightsmith.recipes.plain_data import merged, nested, strings_in
 from weightsmith.recipes.reads import ConfigEnvironment, Reads
 from weightsmith.recipes.recipe import Recipe, as_lists, validate_recipe
+from weightsmith.recipes.saved_configs import as_hydra_calls_it, without_unresolved
 from weightsmith.schema.conform import SchemaError, conform
 from weightsmith.schema.job import EnvText
 from weightsmith.schema.scalars import as_text, infer_types
@@ -51,6 +52,8 @@ def compose_settings(
     defaults = as_lists(msgspec.to_builtins(Settings()))
     with composition.locating_errors():
         data = composition.resolve(merged(defaults, composition.data), {})
+        # Variables may hold a whole saved config, since only what the recipes take from them is used.
+        without_unresolved(merged(data, {"project": {"vars": None}}))
         _record_root_if_needed(data, files)
         return conform(data, Settings, environment.root), data, files.env_texts
 
@@ -196,7 +199,9 @@ class _RecipeComposition(_Composition):
         with self.locating_errors(suffix):
             data = {key: value for key, value in self.data.items() if key != "foreach"}
             family_texts = list(self.files.env_texts)
-            data = self.resolve(data, {**environment.settings, **context})
+            data = without_unresolved(self.resolve(data, {**environment.settings, **context}))
+            if "model" in data:
+                data["model"] = as_hydra_calls_it(self.data.get("model"), data["model"])
             # Take this recipe's texts out again, so that the next member doesn't inherit them.
             env_texts = self.files.env_texts[len(family_texts) :]
             self.files.env_texts = family_texts

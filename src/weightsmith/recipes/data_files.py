@@ -1,4 +1,4 @@
-"""`${file:PATH,a.b}`: reading one value from a JSON, YAML or TOML file."""
+"""`${file:PATH,a.b}`: reading one value from a JSON, YAML or TOML file, with its references resolved."""
 
 import datetime
 import json
@@ -6,12 +6,13 @@ import os
 import re
 import tomllib
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path, PurePosixPath
+from functools import cached_property, lru_cache
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import yaml
 
+from weightsmith.checkpoints.references import ConfigNode, Unresolved, is_dumped_config
 from weightsmith.errors import WeightsmithError, nearest, suggestion
 from weightsmith.recipes.config_files import (
     UNTYPED_TAG,
@@ -21,8 +22,9 @@ from weightsmith.recipes.config_files import (
     tab_hint,
     yaml_text,
 )
+from weightsmith.recipes.saved_configs import marked
 from weightsmith.schema.base import child_key
-from weightsmith.schema.scalars import as_text, plain_scalar
+from weightsmith.schema.scalars import as_text, infer_types, plain_scalar
 from weightsmith.schema.source import is_url
 from weightsmith.tracking.facts import MOST_DATA_BYTES
 
@@ -37,6 +39,9 @@ class _Tagged:
 
     tag: str
 
+    def __str__(self) -> str:
+        return f"a {self.tag}"
+
 
 class _DataLoader(UntypedLoader):
     """Reads other programs' YAML files, which may hold tuples and tagged objects."""
@@ -48,13 +53,50 @@ def _construct_tuple(loader: _DataLoader, node: Any) -> list[Any]:
     return loader.construct_sequence(node)
 
 
+def _construct_path(loader: _DataLoader, _: str, node: Any) -> Any:
+    """OmegaConf saves a path as a call with its parts."""
+    parts = [as_text(str(part)) for part in loader.construct_sequence(node)]
+    if "Windows" in node.tag:
+        return str(PureWindowsPath(*parts))
+    return str(PurePosixPath(*parts))
+
+
 _DataLoader.add_constructor(UNTYPED_TAG, lambda _, node: plain_scalar(node.value))
 _DataLoader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_tuple)
+_DataLoader.add_multi_constructor("tag:yaml.org,2002:python/object/apply:pathlib.", _construct_path)
 _DataLoader.add_multi_constructor("", lambda _, tag, node: _Tagged(tag))
 
 
+class _YamlNode(ConfigNode):
+    """A value in a YAML file. That is how OmegaConf saves a config, so `${...}` is always a reference."""
+
+    def make_child(self, item: Any, name: Any) -> ConfigNode:
+        return super().make_child(item, _plain_key(name))
+
+    def scalar(self) -> Any:
+        if isinstance(self.value, _Tagged):
+            raise Unresolved(self, "which is not plain data")
+        return infer_types(self.value)
+
+
+class _DataNode(_YamlNode):
+    """A value in a JSON or TOML file, where `${...}` is text unless the file is a dump of a Hydra config."""
+
+    def has_references(self) -> bool:
+        root = self.lineage()[-1]
+        assert isinstance(root, _DataNode)
+        return root.is_dump
+
+    @cached_property
+    def is_dump(self) -> bool:
+        return is_dumped_config(self.value)
+
+
 def file_value(files: ConfigFiles, path: str, key: str = "") -> Any:
-    """The plain data at `key` in the file. The read is recorded in `files`, even if the file is missing."""
+    """The plain data at `key` in the file. The read is recorded in `files`, even if the file is missing.
+
+    Inside a mapping or a list, what can't be resolved is only marked, since the recipe may still replace it.
+    """
     path = path.replace("\\", "/")
     if is_url(path):
         raise WeightsmithError("${file:...} reads a file on this machine, not a URL. Download it first.")
@@ -70,11 +112,27 @@ def file_value(files: ConfigFiles, path: str, key: str = "") -> Any:
         raise WeightsmithError(
             f"{path} is larger than {MOST_DATA_BYTES:,} bytes, the limit for ${{file:...}}"
         )
+    node_type = _YamlNode if _language_of(path) == "YAML" else _DataNode
     try:
-        value = _value_at(_parse(content, path), key, path)
-        return _PlainCopier(path).copy(value, key)
+        node = _node_at(node_type(_parse(content, path)), key, path)
+        return _inherited_conversion(node, _PlainCopier(path).copy(node.target(), key))
+    except Unresolved as error:
+        raise WeightsmithError(f"in {path}, {error}. Write the value in the recipe instead.") from None
     except RecursionError:
         raise WeightsmithError(f"{path} is nested too deeply, or a value in it holds itself") from None
+
+
+def _language_of(path: str) -> str:
+    return _LANGUAGES[PurePosixPath(path).suffix.lower()]
+
+
+def _inherited_conversion(node: ConfigNode, value: Any) -> Any:
+    """The node's value. If that is a target, it keeps the `_convert_` that Hydra would hand down to it."""
+    if isinstance(value, dict) and "_target_" in value and "_convert_" not in value:
+        for ancestor in node.lineage():
+            if mode := ancestor.children.get("_convert_"):
+                return value | {"_convert_": mode.target().scalar()}
+    return value
 
 
 def _missing_file_error(root: Path, path: str) -> WeightsmithError:
@@ -90,7 +148,7 @@ def _missing_file_error(root: Path, path: str) -> WeightsmithError:
 
 @lru_cache(maxsize=16)
 def _parse(content: bytes, path: str) -> Any:
-    language = _LANGUAGES[PurePosixPath(path).suffix.lower()]
+    language = _language_of(path)
     try:
         if language == "JSON":
             return json.loads(content)
@@ -123,28 +181,31 @@ class _NotFoundError(WeightsmithError):
         self.depth = depth
 
 
-def _value_at(data: Any, key: str, path: str) -> Any:
-    """The value at a key such as `a.b[0]` or `a.b.0`. The empty key gives all the data."""
+def _node_at(root: ConfigNode, key: str, path: str) -> ConfigNode:
+    """The node at a key such as `a.b[0]` or `a.b.0`. The empty key gives all the data."""
     if not key:
-        return data
+        return root
     parts = re.sub(r"\[(-?\d+)\]", r".\1", key).removeprefix(".").split(".")
-    return _search(data, parts, 0, path)
+    return _search(root, parts, 0, path)
 
 
-def _search(node: Any, parts: list[str], depth: int, path: str) -> Any:
-    """The value at `parts[depth:]` in `node`, which the parts before `depth` have led to."""
+def _search(node: ConfigNode, parts: list[str], depth: int, path: str) -> ConfigNode:
+    """The node at `parts[depth:]` in `node`, which the parts before `depth` have led to."""
     if depth == len(parts):
         return node
+    node = node.target()
     part = parts[depth]
     where = f"'{'.'.join(parts[:depth])}' in {path}" if depth else path
-    if isinstance(node, list):
-        if re.fullmatch(r"-?\d+", part) and -len(node) <= int(part) < len(node):
-            return _search(node[int(part)], parts, depth + 1, path)
-        raise _NotFoundError(f"{where} is a list of {len(node)}, and '{part}' is no index of it", depth)
-    if not isinstance(node, dict):
-        raise _NotFoundError(f"{where} is {_describe_scalar(node)}, so it has no key '{part}'", depth)
+    if isinstance(node.value, list):
+        length = len(node.value)
+        if re.fullmatch(r"-?\d+", part) and -length <= int(part) < length:
+            index = int(part) % length
+            return _search(node.make_child(node.value[index], index), parts, depth + 1, path)
+        raise _NotFoundError(f"{where} is a list of {length}, and '{part}' is no index of it", depth)
+    if not isinstance(node.value, dict):
+        raise _NotFoundError(f"{where} is {_describe_scalar(node.value)}, so it has no key '{part}'", depth)
 
-    items = {as_text(str(name)): item for name, item in node.items()}
+    items = {str(child.name): child for child in node.children.values()}
     failures = []
     # A key in the file may hold dots of its own, so try the longest first.
     for end in range(len(parts), depth, -1):
@@ -164,7 +225,7 @@ def _describe_scalar(value: Any) -> str:
     if value is None:
         return "empty"
     if isinstance(value, _Tagged):
-        return f"a {value.tag}"
+        return str(value)
     return repr(as_text(str(value))[:60])
 
 
@@ -178,17 +239,26 @@ class _PlainCopier:
         self._path = path
         self._count = 0
 
-    def copy(self, value: Any, key: str) -> Any:
+    def copy(self, node: ConfigNode, key: str, holders: tuple[ConfigNode, ...] = ()) -> Any:
+        """The node's value. `holders` are the nodes whose copies it goes into."""
         self._count += 1
         if self._count > MOST_VALUES:
             raise WeightsmithError(
                 f"more than {MOST_VALUES:,} values of {self._path} are used. Name a part of it."
             )
+        try:
+            target = node.target()
+            if target in holders:
+                raise Unresolved(node, "which leads back to itself")
+        except Unresolved as error:
+            return marked(error, self._path)
+        value = target.value
+        holders = (*holders, target)
+        children = target.children.values()
         if isinstance(value, dict):
-            items = ((_plain_key(name), item) for name, item in value.items())
-            return {name: self.copy(item, child_key(key, name)) for name, item in items}
+            return {child.name: self.copy(child, child_key(key, child.name), holders) for child in children}
         if isinstance(value, list | tuple):
-            return [self.copy(item, f"{key}[{index}]") for index, item in enumerate(value)]
+            return [self.copy(child, f"{key}[{child.name}]", holders) for child in children]
         if isinstance(value, datetime.date | datetime.time):
             return value.isoformat()
         if problem := _scalar_problem(value):

@@ -10,6 +10,7 @@ from typing import Any
 from weightsmith.errors import suggestion
 from weightsmith.recipes.catalog import plain_name
 from weightsmith.recipes.config_files import ConfigFiles
+from weightsmith.recipes.saved_configs import without_unresolved
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.scalars import as_text
 from weightsmith.storage.secrets import Secrets
@@ -71,7 +72,7 @@ def _glob_matches(key: str, spec: dict[Any, Any], files: ConfigFiles) -> list[tu
     for name in spec:
         if name != "glob":
             raise SchemaError(f"{key}.{name}", f"unknown key.{suggestion(str(name), ['glob'])}")
-    pattern = as_text(str(spec.get("glob"))).replace("\\", "/")
+    pattern = as_text(str(without_unresolved(spec, key).get("glob"))).replace("\\", "/")
     pattern = re.sub(r"^(\./)+", "", pattern).rstrip("/")
     paths = json.loads(files.environment.observe(f"glob:{pattern}", files.reads) or "[]")
     if not paths:
@@ -85,7 +86,7 @@ def _label(value: Any, key: str) -> str:
     if isinstance(value, dict | list):
         raise SchemaError(key, "each value must be a word or a number, or a mapping with a `name`")
     if isinstance(value, str):
-        return as_text(value)
+        return as_text(without_unresolved(value, key))
     return json.dumps(value)
 
 

@@ -7,9 +7,9 @@ recipe's data, and the override then changes one key of the expansion.
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from weightsmith.recipes.interpolation import reads_file
+from weightsmith.checkpoints.references import escaped
 from weightsmith.recipes.overrides import Override
-from weightsmith.recipes.plain_data import escaped, split_first_key
+from weightsmith.recipes.plain_data import reads_file, split_first_key
 
 
 def expand_path(data: Any, override: Override, keys: Sequence[str], resolved: Any = None) -> bool:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from weightsmith.checkpoints.references import escaped
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.env_texts import find_env_texts
-from weightsmith.recipes.plain_data import escaped, strings_in
+from weightsmith.recipes.plain_data import reads_file, strings_in
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.job import EnvText
 from weightsmith.schema.scalars import as_text
@@ -38,7 +39,7 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
     custom_templates = _record_resolver_calls(templates.values(), files, uses_our_file_resolver)
     if uses_our_file_resolver:
         data = _with_quoted_file_arguments(data)
-    with_context = interpolate({**escaped(context), **data}, templates, files)
+    with_context = interpolate({**escaped(dict(context)), **data}, templates, files)
     resolved = {key: with_context[key] for key in data}
 
     variables = [key.removeprefix("env:") for key in files.reads.seen if key.startswith("env:")]
@@ -48,11 +49,6 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
         inherited += files.env_texts
     files.env_texts += find_env_texts(resolved, templates, variables, inherited, custom_templates)
     return resolved
-
-
-def reads_file(value: Any) -> bool:
-    """Whether `value` is text with a `${file:...}` in it."""
-    return isinstance(value, str) and re.search(r"\$\{\s*file\s*:", value) is not None
 
 
 def _templates_in(data: dict[Any, Any]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Helpers for the plain data of a recipe: nested mappings, lists and scalars."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from weightsmith.schema.base import child_key
@@ -46,17 +46,6 @@ def split_first_key(names: Iterable[Any], path: Sequence[str]) -> tuple[Any, lis
     return path[0], list(path[1:])
 
 
-def literal(text: str) -> str:
-    """Escape `text` so that interpolation leaves it as it is. Backslashes are special only before `${`."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
-
-
-def escaped(value: Any) -> Any:
-    """A copy of resolved data with every string escaped, so that it is not interpolated a second time."""
-    if isinstance(value, Mapping):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    if isinstance(value, str):
-        return literal(value)
-    return value
+def reads_file(value: Any) -> bool:
+    """Whether `value` is text with a `${file:...}` in it."""
+    return isinstance(value, str) and re.search(r"\$\{\s*file\s*:", value) is not None

@@ -13,10 +13,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 from omegaconf.resolvers.oc import env
 
+from weightsmith.checkpoints.references import escaped
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.data_files import file_value
-from weightsmith.recipes.plain_data import escaped
+from weightsmith.recipes.saved_configs import unresolved_in
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.scalars import as_text
 
@@ -69,6 +70,8 @@ def _resolve_variable(name: str, *default: Any) -> str | None:
 def _resolve_file(*arguments: Any) -> Any:
     if len(arguments) not in (1, 2) or not arguments[0]:
         raise _FileResolverError("write ${file:PATH} or ${file:PATH,a.b}, with quotes around a comma")
+    if problem := unresolved_in(" ".join(map(str, arguments))):
+        raise _FileResolverError(problem)
     try:
         value = file_value(_current_files.get(), *(as_text(str(argument)) for argument in arguments))
     except WeightsmithError as error:

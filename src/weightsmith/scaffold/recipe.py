@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import candidates
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.references import literal
 from weightsmith.checkpoints.search.pitfalls import averaged_model_prefix, mask_place, possible_folds
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import RESERVED, plain_name
-from weightsmith.recipes.plain_data import literal
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
 from weightsmith.schema.scalars import plain_scalar
 from weightsmith.schema.source import Mask, Source, is_url
