@@ -1,3 +1,5 @@
+import tarfile
+
 import pytest
 import torch
 import yaml
@@ -24,6 +26,21 @@ def test_init_then_doit(folder):
     shown = yaml.safe_load(folder.weightsmith("config", "epoch_3_模型", "epoch_3_模型.seed=4").output)
     assert (shown["seed"], shown["artifacts"]["half"]["dtype"]) == (4, "float16")
     assert "wrote" not in folder.weightsmith("init", "my runs/epoch=3 模型.ckpt").output
+
+
+def test_a_member_of_an_archive_can_be_chosen(folder):
+    torch.save(state_dict(), folder / "first.pt")
+    torch.save({"model": {"w": torch.ones(2), "_extra_state": {"gain": 7}}}, folder / "second.pt")
+    with tarfile.open(folder / "run.tar", "w") as archive:
+        for name in ("first.pt", "second.pt"):
+            archive.add(folder / name, f"out dir/{name}")
+    assert "--member" in folder.weightsmith("init", "run.tar", ok=False).output
+    assert "no 'third.pt'" in folder.weightsmith("init", "run.tar", "--member", "third.pt", ok=False).output
+    assert "needs its archive" in folder.weightsmith("init", "--member", "first.pt", ok=False).output
+    folder.weightsmith("init", "run.tar", "--member", "out dir/second.pt")
+    # safetensors could not hold the extra state.
+    assert set(folder.doit().outcomes) == {"run_model:stripped", "run_model:half"}
+    assert torch.load(folder / "artifacts/run_model/half.pt")["_extra_state"] == {"gain": 7}
 
 
 def test_the_recipe_fits_two_sets_of_weights_and_large_values(folder):

@@ -9,6 +9,7 @@ from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads, checkpoint_digests
 from weightsmith.engine.sources.layouts import AdapterLayout
+from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import recipe_files
 from weightsmith.scaffold.adapter import adapter_recipe
 from weightsmith.scaffold.kinds import kind_recipe
@@ -30,13 +31,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT", nargs="?", help="a file, a folder of shards or a URL"
     )
+    parser.add_argument("--member", metavar="NAME", help="the checkpoint inside a tar or zip archive")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Write the project's files and the recipe. A file that exists is left as it is."""
+    if arguments.member and not arguments.checkpoint:
+        raise WeightsmithError("--member needs its archive: weightsmith init ARCHIVE --member NAME")
     root = Path.cwd()
     # Read the checkpoint first, so that a bad one leaves the folder as it was.
-    recipe = _new_recipe(root, arguments.checkpoint) if arguments.checkpoint else None
+    recipe = _new_recipe(root, arguments.checkpoint, arguments.member) if arguments.checkpoint else None
     for name in make_project(root):
         print(f"wrote {name}")
     if recipe and not (root / recipe.file).exists():
@@ -49,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _new_recipe(root: Path, checkpoint: str) -> _NewRecipe:
+def _new_recipe(root: Path, checkpoint: str, member: str | None) -> _NewRecipe:
     """A recipe for a checkpoint's path or URL. It gets a free name, unless the same recipe exists already."""
     # `path` is what the recipe says, and `local` is where the checkpoint can be read.
     pin = None
@@ -64,10 +68,10 @@ def _new_recipe(root: Path, checkpoint: str) -> _NewRecipe:
 
     existing = recipe_files(root)
     name = recipe_name(path, ())
-    if is_adapter_folder(local):
+    if is_adapter_folder(local) and not member:
         text = adapter_recipe(name, path, local, root)
     else:
-        text = kind_recipe(name, path, local, pin, root) or fit_recipe(name, path, local, pin)
+        text = kind_recipe(name, path, local, pin, root, member) or fit_recipe(name, path, local, pin, member)
     if name in existing and (root / existing[name]).read_bytes() == text.encode():
         return _NewRecipe(existing[name], text)
     free_name = recipe_name(path, existing)

@@ -1,6 +1,7 @@
 """For `init`: asks each kind whether it recognizes a source, and writes the recipe for it."""
 
 import dataclasses
+import glob
 import json
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from weightsmith.storage.paths import portable_path
 from weightsmith.transforms.source import load_source
 
 
-def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Path) -> str | None:
+def kind_recipe(
+    name: str, path: str, local: Path, sha256: str | None, root: Path, member: str | None = None
+) -> str | None:
     """The text of a recipe, if a kind recognizes the checkpoint. `local` is the local copy of `path`."""
-    checkpoint = open_checkpoint(local)
+    checkpoint = open_checkpoint(local, member)
     location = folder_of(path, local)
     for kind_name in kind_names():
         try:
@@ -38,8 +41,14 @@ def kind_recipe(name: str, path: str, local: Path, sha256: str | None, root: Pat
         source: dict[str, Any] = {"path": path}
         if sha256:
             source["sha256"] = sha256
+        if member:
+            source["member"] = member
         source |= recognized.source
-        return kind_recipe_text(name, kind_name, source, _without_overflow(recognized, source, local), root)
+        if is_url(path):
+            recognized = _without_local_folders(recognized)
+        fitted = Source(path, weights=source.get("weights"), member=member)
+        recognized = _fit_artifacts(recognized, kind, fitted, local)
+        return kind_recipe_text(name, kind_name, source, recognized, root)
     return None
 
 
@@ -71,16 +80,37 @@ def kind_recipe_text(name: str, kind: str, source: dict[str, Any], recognized: R
     return RECIPE_MODELINE + "\n".join(lines) + "\n"
 
 
-def _without_overflow(recognized: Recognized, source: dict[str, Any], local: Path) -> Recognized:
-    """Change the artifact `half` to bfloat16 if the weights are too large for float16."""
-    half = recognized.artifacts.get("half", {})
-    if half.get("dtype") != "float16":
+def _without_local_folders(recognized: Recognized) -> Recognized:
+    """Leave the paths out of `kind.files`. A downloaded file must not be able to name one on this machine."""
+    options = dict(recognized.options)
+    if urls := [folder for folder in options.pop("files", ()) if not isinstance(folder, Path)]:
+        options["files"] = urls
+    return dataclasses.replace(recognized, options=options)
+
+
+def _fit_artifacts(recognized: Recognized, kind: ModelKind[Any], source: Source, local: Path) -> Recognized:
+    """Change what a kind proposes where these weights would fail it."""
+    half = recognized.artifacts.get("half")
+    if not half:
         return recognized
-    weights = load_source(Source(source["path"], weights=source.get("weights")), lambda _: local).weights
-    if not overflows_float16(weights):
-        return recognized
-    artifacts = recognized.artifacts | {"half": half | {"dtype": "bfloat16"}}
-    return dataclasses.replace(recognized, artifacts=artifacts)
+    weights = load_source(source, lambda _: local).weights
+    if half.get("dtype") == "float16" and overflows_float16(weights):
+        half = half | {"dtype": "bfloat16"}
+    artifacts = recognized.artifacts | {"half": half}
+    lines = list(recognized.lines)
+    # A library's folder has its weights in safetensors, which holds only tensors.
+    if weights.extras and kind.native_suffix == "":
+        # torch saves a module's own state under this name. The library's model takes no other plain entry.
+        unused = [glob.escape(name) for name in weights.extras if not name.endswith("_extra_state")]
+        if unused:
+            lines.append(
+                f"load: {_inline_yaml({'allow_unexpected': unused})}   # entries that are no tensors"
+            )
+        if len(unused) == len(weights.extras):
+            artifacts["half"] = half | {"drop": unused}
+        else:
+            artifacts["half"] = half | {"format": "torch"}
+    return dataclasses.replace(recognized, artifacts=artifacts, lines=tuple(lines))
 
 
 def _inline_yaml(value: Any) -> str:

@@ -64,9 +64,9 @@ def recipe_name(path: str, taken: Collection[str]) -> str:
     return name
 
 
-def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
+def fit_recipe(name: str, path: str, local: Path, sha256: str | None, member: str | None = None) -> str:
     """The text of a recipe. `path` is how it names the checkpoint, and `local` is its local copy."""
-    weight_sets = _weight_sets(path, local)
+    weight_sets = _weight_sets(Source(path, member=member), local)
     all_weights = [weight_set.loaded.weights for weight_set in weight_sets]
     folds = possible_folds(all_weights[0])
     presets = _presets(all_weights, folds)
@@ -78,6 +78,8 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None) -> str:
     lines += ["source:", f"  path: {quoted(path)}"]
     if sha256:
         lines.append(f"  sha256: {quoted(sha256)}")
+    if member:
+        lines.append(f"  member: {quoted(member)}")
     lines += _weights_lines(weight_sets)
     lines += _strip_prefix_lines(weight_sets)
     if weight_sets[0].source.fold:
@@ -118,12 +120,12 @@ def _tensor_overflows(tensor: Tensor) -> bool:
     return any(np.isfinite(chunk[chunk >= np.float32(_FLOAT16_OVERFLOW)]).any() for chunk in magnitudes)
 
 
-def _weight_sets(path: str, local: Path) -> list[_WeightSet]:
-    checkpoint = open_checkpoint(local)
+def _weight_sets(source: Source, local: Path) -> list[_WeightSet]:
+    checkpoint = open_checkpoint(local, source.member)
     places = [group.place or "/" for group in candidates(checkpoint) if group.role in ("weights", "ema")]
     if len(places) > 1:
-        return [_fit_source(Source(path, weights=place), checkpoint, local) for place in places]
-    return [_fit_source(Source(path), checkpoint, local)]
+        return [_fit_source(replace(source, weights=place), checkpoint, local) for place in places]
+    return [_fit_source(source, checkpoint, local)]
 
 
 def _fit_source(source: Source, checkpoint: Checkpoint, local: Path) -> _WeightSet:
