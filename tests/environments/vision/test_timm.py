@@ -6,11 +6,14 @@ import onnxruntime
 import pytest
 import timm
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.environments.vision.images import save_images
+from tests.project import Project
 from tests.staging import Staged
+from weightsmith.checkpoints.find import find_weights
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.scaffold.kinds import kind_recipe
 
@@ -80,3 +83,50 @@ def test_loading_is_strict_and_the_config_can_be_corrected(tmp_path):
     assert timm.create_model(f"local-dir:{built.path}", pretrained=True).num_classes == 2
     with pytest.raises(WeightsmithError, match="no architecture 'resnot'"):
         staged(tmp_path, {"format": "onnx"}, {"name": "timm", "config": {"architecture": "resnot"}})
+
+
+def test_the_reference_is_timms_own_reading_of_the_file(tmp_path, monkeypatch):
+    save(tmp_path)
+    assert staged(tmp_path, {"format": "safetensors"}).materials.kind().open_source()
+
+    def with_misread_weights(*arguments, **options):
+        place, weights = find_weights(*arguments, **options)
+        return place, weights.with_tensors(dict(weights) | {"bn1.bias": weights["bn1.weight"]})
+
+    monkeypatch.setattr("weightsmith.transforms.source.find_weights", with_misread_weights)
+    with pytest.raises(CheckError, match="output"):
+        staged(tmp_path, {"format": "native"}).check()
+
+
+def test_timms_reading_does_not_tie_an_artifact_to_the_files_place(tmp_path):
+    save(tmp_path)
+    project = Project(tmp_path)
+    project.recipe("r", "source: {path: model}\nkind: timm\nartifacts: {copy: {format: native}}")
+    project.doit()
+    (tmp_path / "model/model.safetensors").rename(tmp_path / "model/moved.safetensors")
+    assert "built" not in project.doit("r.source.path=model/moved.safetensors").outcomes.values()
+
+
+def test_a_head_that_timm_would_leave_random_is_loaded(tmp_path):
+    model = save(tmp_path)
+    config = {"architecture": "test_resnet", "model_args": {"num_classes": 4}}
+    (tmp_path / "model/config.json").write_text(
+        json.dumps(config | {"pretrained_cfg": DATA | {"classifier": "fc"}})
+    )
+    reference = staged(tmp_path, {"format": "safetensors"}).materials.model().module
+    assert torch.equal(reference.fc.weight, model.fc.weight)
+
+
+def test_an_architecture_that_changes_when_it_is_pretrained_is_the_same_for_every_artifact(tmp_path):
+    save(tmp_path, "fbnetc_100")
+    kind = staged(tmp_path, {"format": "safetensors"}).materials.kind()
+    assert kind.build().bn1.eps == kind.open_source().module.bn1.eps
+
+
+def test_init_leaves_out_plain_entries_that_the_folder_cannot_hold(tmp_path):
+    model = save(tmp_path)
+    torch.save({"model": model.state_dict() | {"sizes[0]": [1, 2]}}, tmp_path / "model/net.pt")
+    recipe = yaml.safe_load(kind_recipe("r", "model/net.pt", tmp_path / "model/net.pt", None, tmp_path))
+    built = Staged(tmp_path, recipe | {"artifacts": {"half": recipe["artifacts"]["half"]}})
+    assert not built.failures()
+    assert not built.materials.weights().extras

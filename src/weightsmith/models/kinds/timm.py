@@ -1,17 +1,31 @@
-"""`kind: timm`: a model that timm builds from the config.json beside its weights."""
+"""`kind: timm`: a model that timm builds from its config.json, or from the arguments that train.py saved."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from weightsmith.checkpoints.entries import top_entries
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
+from weightsmith.models.kinds.timm_training import (
+    PRETRAINED_BN_EPS,
+    registered_config,
+    trained_config,
+    training_arguments,
+)
 from weightsmith.models.kinds.transformers.files import CONFIG, config_bytes, read_config
 from weightsmith.schema.base import doc
 from weightsmith.schema.kind import FROM_KIND, KindOptions
 from weightsmith.schema.model import GraphSpec, Input, ModelSpec, Output
+from weightsmith.schema.source import Source
+from weightsmith.storage.libraries import library_version
+from weightsmith.tracking.hooks.origins import busy
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,9 +52,13 @@ class TimmKind(ModelKind[TimmOptions]):
     options_type = TimmOptions
     libraries = ("timm", "torchvision")
     native_suffix = ""
+    # A training checkpoint's config.json starts from timm's own for that architecture.
+    native_needs_library = True
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
+        if arguments := training_arguments(checkpoint):
+            return _recognize_training(checkpoint, arguments)
         if folder is None or not (folder / CONFIG).is_file():
             return None
         config = read_config(folder / CONFIG)
@@ -52,17 +70,20 @@ class TimmKind(ModelKind[TimmOptions]):
     def file_patterns(self) -> tuple[str, ...]:
         return (CONFIG,)
 
+    def facts(self) -> dict[str, Any]:
+        if arguments := self._training_arguments:
+            return {"the training arguments": arguments}
+        return {}
+
     def config(self) -> dict[str, Any]:
         """The model's config.json, with the values of `kind.config`."""
-        if CONFIG not in self.source.files:
-            raise WeightsmithError(
-                f"kind timm needs a {CONFIG}, and the checkpoint has none beside it. Name the model that it "
-                "was trained from: `kind: {name: timm, files: hf://timm/NAME, config: {num_classes: N}}`."
-            )
-        config = read_config(self.source.files[CONFIG])
+        config = dict(self._source_config)
         overrides = self.options.config
         if "num_classes" in overrides and overrides["num_classes"] != config.get("num_classes"):
             config = {key: value for key, value in config.items() if key not in _LABELS}
+            # Newer files have the number twice.
+            if "num_classes" in (config.get("model_args") or {}):
+                config["model_args"] = config["model_args"] | {"num_classes": overrides["num_classes"]}
         for key, value in overrides.items():
             if key in ("pretrained_cfg", "model_args") and isinstance(value, dict):
                 config[key] = (config.get(key) or {}) | value
@@ -81,12 +102,44 @@ class TimmKind(ModelKind[TimmOptions]):
                 f"timm {timm.__version__} has no architecture '{config['architecture']}'. "
                 "Upgrade timm, or write `model: {_target_: ...}` in the recipe."
             )
-        (self.folder / CONFIG).write_bytes(config_bytes(config))
+        arguments = {}
+        eps = PRETRAINED_BN_EPS.get(config["architecture"])
+        if eps and "bn_eps" not in (config.get("model_args") or {}):
+            arguments["bn_eps"] = eps[1]
         try:
-            module: nn.Module = timm.create_model(f"local-dir:{self.folder}", pretrained=False)
+            module: nn.Module = timm.create_model(self._model_name(), pretrained=False, **arguments)
         except (TypeError, ValueError, KeyError, AssertionError) as error:
             raise WeightsmithError(f"timm can't build the model from its {CONFIG}: {error!r}") from error
         return module
+
+    def open_source(self) -> Opened | None:
+        """What timm makes of the file as pretrained weights, which it may rename or reshape as it loads."""
+        import timm
+
+        checkpoint = self.source.open().checkpoint
+        # Older versions would run a pickle's code.
+        weights_only = inspect.signature(timm.models.load_state_dict).parameters.get("weights_only")
+        containers = ["safetensors"]
+        if weights_only and weights_only.default is True:
+            containers.append("torch")
+        is_folded = isinstance(self.spec.source, Source) and self.spec.source.fold
+        if checkpoint.container not in containers or checkpoint.member or is_folded:
+            return None
+        name = self._model_name()
+        overlay = {"source": None, "file": str(checkpoint.files[0]), "custom_load": False}
+        try:
+            # The source's tensors are facts already. Tracking this read would add the file's path to them.
+            with busy, _recording_loads() as results:
+                module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
+        except MemoryError:
+            raise
+        except Exception:
+            # Strict loading of the weights as we read them either works, or says what doesn't fit.
+            return None
+        # timm would leave a head of another size random, and say so only in its log.
+        if not results or any(result.missing_keys or result.unexpected_keys for result in results):
+            return None
+        return Opened(module)
 
     def signature(self, module: nn.Module) -> GraphSpec:
         shape = ("batch", *self._data_config(module)["input_size"])
@@ -137,6 +190,36 @@ class TimmKind(ModelKind[TimmOptions]):
             raise CheckError(f"its {CONFIG} is not the source's")
         return Opened(timm.create_model(f"local-dir:{path}", pretrained=True))
 
+    @cached_property
+    def _training_arguments(self) -> dict[str, Any] | None:
+        return training_arguments(self.source.open().checkpoint)
+
+    @cached_property
+    def _source_config(self) -> dict[str, Any]:
+        """The config.json among the kind's files, or timm's own, with what a training run has changed."""
+        config = read_config(self.source.files[CONFIG]) if CONFIG in self.source.files else None
+        arguments = self._training_arguments
+        if arguments:
+            self.require_libraries()
+            if not (config and "architecture" in config):
+                config = registered_config(arguments["model"])
+            if config:
+                return _with_training(config, arguments, self.source.open().weights)
+        if config is None:
+            cause = "the checkpoint has none beside it"
+            if arguments:
+                cause = f"this version of timm has none for the checkpoint's {arguments['model']!r}"
+            raise WeightsmithError(
+                f"kind timm needs a {CONFIG}, and {cause}. Name the model that it was trained from: "
+                "`kind: {name: timm, files: hf://timm/NAME, config: {num_classes: N}}`."
+            )
+        return config
+
+    def _model_name(self) -> str:
+        """What `create_model` knows the model by: a folder with its config.json."""
+        (self.folder / CONFIG).write_bytes(config_bytes(self.config()))
+        return f"local-dir:{self.folder}"
+
     def _data_config(self, module: nn.Module) -> dict[str, Any]:
         """How timm preprocesses an image for this model: its size, crop, mean and so on."""
         from timm.data import resolve_data_config
@@ -147,3 +230,52 @@ class TimmKind(ModelKind[TimmOptions]):
         if self.makes_model and getattr(module, "pretrained_cfg", None):
             pretrained_cfg = module.pretrained_cfg
         return dict(resolve_data_config(pretrained_cfg=pretrained_cfg))
+
+
+def _recognize_training(checkpoint: Checkpoint, arguments: dict[str, Any]) -> Recognized | None:
+    """The recipe for a checkpoint of train.py, unless timm can't make its model, as for a fork's own."""
+    origin, _, name = arguments["model"].partition(":")
+    options: dict[str, Any] = {}
+    if arguments.get("split_bn"):
+        return None
+    if origin in ("hf-hub", "hf_hub"):
+        options["files"] = [f"hf://{name}"]
+    elif origin == "local-dir" and os.path.isfile(os.path.join(name, CONFIG)):
+        options["files"] = [Path(name)]
+    elif library_version("timm") and not registered_config(arguments["model"]):
+        return None
+    if not top_entries(checkpoint).get("state_dict_ema"):
+        return Recognized(options, {"weights": "state_dict"})
+    line = "# timm loads the averaged weights too. For the raw ones, set source.weights to state_dict."
+    return Recognized(options, {"weights": "state_dict_ema"}, lines=(line,))
+
+
+def _with_training(config: dict[str, Any], arguments: dict[str, Any], weights: Weights) -> dict[str, Any]:
+    try:
+        return trained_config(config, arguments, weights)
+    except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+        raise WeightsmithError(
+            f"timm can't use the checkpoint's `args`: {error!r}. Convert the weights to a file of their own, "
+            f"and name the folder of their {CONFIG} in kind.files."
+        ) from error
+
+
+@contextmanager
+def _recording_loads() -> Iterator[list[Any]]:
+    """Collect what `load_state_dict` finds missing or unexpected in the models that are made in the block."""
+    from torch.nn.modules.module import register_module_module_registration_hook
+
+    results: list[Any] = []
+    watched = set()
+    with ExitStack() as hooks:
+
+        def watch(parent: Any, *_: Any) -> None:
+            if parent not in watched:
+                watched.add(parent)
+                hooks.enter_context(parent.register_load_state_dict_post_hook(record))
+
+        def record(_: nn.Module, result: Any) -> None:
+            results.append(result)
+
+        hooks.enter_context(register_module_module_registration_hook(watch))
+        yield results
