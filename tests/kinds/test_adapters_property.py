@@ -33,23 +33,33 @@ ARCHITECTURES = [
     ("GPTNeoXForCausalLM", TEXT, []),
     ("BertForPreTraining", {}, ["BertForSequenceClassification", "BertForQuestionAnswering"]),
     ("BertForMaskedLM", {}, []),
-    ("NomicBertForMaskedLM", TEXT, []),
+    ("NomicBertModel", TEXT, ["NomicBertForSequenceClassification"]),
     ("BartForConditionalGeneration", {}, []),
     ("T5ForConditionalGeneration", {}, []),
     ("ViTForImageClassification", {}, ["ViTForImageClassification"]),
     ("Dinov2Model", VISION | {"use_swiglu_ffn": True}, ["Dinov2ForImageClassification"]),
     ("LlavaForConditionalGeneration", LLAVA, []),
     ("MixtralForCausalLM", EXPERTS, []),
-    ("Qwen3MoeForCausalLM", DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, []),
+    (
+        "Qwen3MoeForCausalLM",
+        DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        [],
+    ),
     ("GptOssForCausalLM", EXPERTS | {"intermediate_size": SIZES["hidden_size"]}, []),
 ]
-HEADS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
+HEADS = {
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "QuestionAnswering": "QUESTION_ANS",
+}
 
 
 def with_old_names(file):
     """As bert-base-uncased calls its norms."""
     tensors = {
-        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): each.clone()
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        ): each.clone()
         for name, each in load_file(file).items()
     }
     save_file(tensors, file, {"format": "pt"})
@@ -71,7 +81,11 @@ def draw_settings(draw, model, grown):
     settings["modules_to_save"] = [] if task else heads
     norms = [name for name, each in modules.items() if "Norm" in type(each).__name__]
     settings["modules_to_save"] += draw.sample(norms, draw.choice([0, 0, 2]))
-    stacks = {name.rpartition(".")[2] for name, each in model.named_parameters() if "experts" in name and each.dim() == 3}
+    stacks = {
+        name.rpartition(".")[2]
+        for name, each in model.named_parameters()
+        if "experts" in name and each.dim() == 3
+    }
     if stacks:
         settings["target_parameters"] = draw.sample(sorted(stacks), draw.randint(1, len(stacks)))
     else:
