@@ -107,6 +107,10 @@ class ZipMember(Blob):
         if not is_possible_size:
             raise Malformed(f"its member {self._name!r} has an impossible size")
 
+    @property
+    def checksum(self) -> int | None:
+        return self._crc or None
+
     def head(self, length: int) -> bytes:
         """The first bytes, without reading on for the CRC's sake."""
         return b"".join(piece.data for piece in itertools.islice(self._stream_all(length), 1))
@@ -251,7 +255,7 @@ class _DeflatedMember(ZipMember):
 def _read_directory(file: SourceFile, start: int, size: int) -> Iterator[_Row]:
     """The members of the archive that takes up this part of the file."""
     try:
-        count, data, origin = _find_directory(file, start, start + size)
+        count, data = _find_directory(file, start, start + size)
         at = 0
         while at < len(data):
             signature, flags, method, crc, packed, unpacked, name_size, extra_size, comment_size, header = (
@@ -265,7 +269,7 @@ def _read_directory(file: SourceFile, start: int, size: int) -> Iterator[_Row]:
                 extra = data[extra_start : extra_start + extra_size]
                 unpacked, packed, header = _zip64_values(extra, unpacked, packed, header)
             encoding = "utf-8" if flags & _UTF8_FLAG or raw_name.isascii() else "cp437"
-            yield raw_name.decode(encoding), flags, method, crc, packed, unpacked, origin + header
+            yield raw_name.decode(encoding), flags, method, crc, packed, unpacked, start + header
             at = extra_start + extra_size + comment_size
             count -= 1
     except (ValueError, IndexError, struct.error):
@@ -278,12 +282,14 @@ def _read_directory(file: SourceFile, start: int, size: int) -> Iterator[_Row]:
         raise Malformed("its zip directory is corrupt")
 
 
-def _find_directory(file: SourceFile, start: int, end: int) -> tuple[int, bytes, int]:
-    """The declared number of members, the directory's bytes, and the place that its offsets count from."""
+def _find_directory(file: SourceFile, start: int, end: int) -> tuple[int, bytes]:
+    """The declared number of members, and the directory's bytes."""
     tail_start = max(end - _END64.size - _LOCATOR64.size - _END.size - _LONGEST_COMMENT, start)
     tail = file.read_bytes(tail_start, end - tail_start)
     at = tail.rindex(b"PK\5\6", 0, len(tail) - _END.size + 4)
-    _, count, length, offset, _ = _END.unpack_from(tail, at)
+    _, count, length, offset, comment_length = _END.unpack_from(tail, at)
+    if at + _END.size + comment_length > len(tail):
+        raise ValueError
     record = at - _LOCATOR64.size - _END64.size
     if record >= 0 and tail.startswith(b"PK\6\7", at - _LOCATOR64.size):
         signature, count, length, offset = _END64.unpack_from(tail, record)
@@ -291,7 +297,9 @@ def _find_directory(file: SourceFile, start: int, end: int) -> tuple[int, bytes,
             raise ValueError
         at = record
     first = tail_start + at - length
-    if first < start:
+    # In a truncated file, the last directory may be that of a stored member which is an archive itself.
+    # Its offsets count from that member's start.
+    if first != start + offset:
         raise ValueError
     if length > limits.DESCRIPTION_BYTES:
         raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of zip directory")
@@ -303,7 +311,7 @@ def _find_directory(file: SourceFile, start: int, end: int) -> tuple[int, bytes,
     if count == 0xFFFF:
         # The field is full, so the real number may be larger.
         count = signatures
-    return count, data, first - offset
+    return count, data
 
 
 def _zip64_values(extra: bytes, *values: int) -> list[int]:
