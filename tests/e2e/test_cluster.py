@@ -6,6 +6,8 @@ import pytest
 
 import weightsmith
 from tests.checkpoint_files import LAYERS_CODE, MODEL_CODE, MODEL_KEYS, save_checkpoint
+from tests.checkpoints.oracle import assert_same, network, weights_of
+from tests.checkpoints.ranks import fsdp_state, save_ranks
 from tests.e2e.test_arguments import answer, write_project
 from tests.kinds.tiny import save, tokenizer
 from tests.servers.dask_cluster import DaskCluster
@@ -73,6 +75,15 @@ def test_a_kinds_files_and_samples_go_along(project, cluster):
     assert "2 real samples" in project.doit(*cluster.using("a", "b")).output
     assert project.artifacts()["net/own/tokenizer.json"] == (project / "words/tokenizer.json").read_bytes()
     assert not project.doit().outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_other_ranks_files_go_along(project, cluster):
+    first, _ = save_ranks(project / "actor", 2, fsdp_state)
+    artifacts = {"w": {"format": "torch", "file": "w.pt"}}
+    project.recipe("net", {"source": {"path": f"actor/{first.name}"}, "artifacts": artifacts})
+    project.doit(*cluster.using("a", "b"))
+    assert_same(weights_of(project / "artifacts/net/w.pt"), network().state_dict())
 
 
 def test_bytes_manifests_and_facts_equal_a_local_builds(project, cluster, tmp_path):

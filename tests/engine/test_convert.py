@@ -196,9 +196,10 @@ def test_the_shards_of_an_earlier_result_go_and_other_files_stay():
 
 
 def test_an_old_shard_that_is_the_source_stays():
-    run("last.ckpt", "model.safetensors", "shard_size=10")
-    run("model-00002-of-00002.safetensors", "model.safetensors", "shard_size=10")
-    assert list(safetensors.torch.load_file("model-00002-of-00002.safetensors")) == ["aux.bias"]
+    run("last.ckpt", "model.safetensors", "shard_size=1GB")
+    before = Path("model-00001-of-00001.safetensors").read_bytes()
+    run("model-00001-of-00001.safetensors", "model.safetensors", "shard_size=10")
+    assert Path("model-00001-of-00001.safetensors").read_bytes() == before
 
 
 def test_a_single_file_and_shards_of_one_name_replace_each_other():

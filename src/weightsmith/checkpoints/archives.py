@@ -11,13 +11,17 @@ from weightsmith.checkpoints.blobs import SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import candidates
 from weightsmith.checkpoints.folders import (
-    INDEX_SUFFIX,
+    is_index,
     is_training_state,
     leaves_folder,
     listed_shards,
     metadata_names,
+    refuse_named_parts,
+    without_alternatives,
 )
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
+from weightsmith.checkpoints.parts.neighbours import Neighbours
+from weightsmith.checkpoints.parts.whole import rank_sets, whole_of
 from weightsmith.checkpoints.readers.distributed import read_distributed
 from weightsmith.checkpoints.readers.shards import read_shards
 from weightsmith.checkpoints.search.candidates import holds_weights
@@ -62,7 +66,24 @@ class ArchiveMembers:
         """Open the named file or folder, or else the only one that holds weights."""
         names = self._checkpoints_under(posixpath.normpath(name or "."))
         name, checkpoint = self._open_only(names)
+        if name in self._members and not is_index(name):
+            folder, file = posixpath.split(name)
+            checkpoint = whole_of(checkpoint, file, self._neighbours(folder))
         return dataclasses.replace(checkpoint, path=self._path / name, files=(self._path,), member=name)
+
+    def _neighbours(self, folder: str) -> Neighbours:
+        def list_names(where: str) -> list[str]:
+            prefix = f"{posixpath.normpath(posixpath.join(folder, where))}/".removeprefix("./")
+            inside = (name.removeprefix(prefix) for name in self._members if name.startswith(prefix))
+            return list(dict.fromkeys(name.partition("/")[0] for name in inside))
+
+        def file(name: str) -> SourceFile:
+            member = self._members.get(posixpath.join(folder, name))
+            if member is None:
+                raise WeightsmithError(f"{self._path / folder / name} is a folder, where a file should be")
+            return member.file
+
+        return Neighbours(self._path / folder, list_names, file, lambda name: self._open_file(file(name)))
 
     def _checkpoints_under(self, wanted: str) -> list[str]:
         """The checkpoints at or below a name. Raises if there is none."""
@@ -82,9 +103,9 @@ class ArchiveMembers:
         raise WeightsmithError(f"{self._path} is an archive without a checkpoint: {contents}.")
 
     def _checkpoints_among(self, names: list[str]) -> list[str]:
-        """The folders of .distcp files, the indexes of shards, and the checkpoints in single files."""
+        """The folders of .distcp files, indexes of shards, single files, and each save's first rank."""
         folders = {posixpath.dirname(name) for name in names if name.endswith(".distcp")}
-        indexes = [name for name in names if name.endswith(INDEX_SUFFIX)][: limits.SEARCHED_MEMBERS + 1]
+        indexes = [name for name in names if is_index(name)][: limits.SEARCHED_MEMBERS + 1]
         shards = {_beside(index, shard) for index in indexes for shard in self._weight_map(index).values()}
         files = [
             name
@@ -94,7 +115,14 @@ class ArchiveMembers:
             and not is_training_state(posixpath.basename(name))
             and kind_of(self._members[name].head()) in _CHECKPOINT_KINDS
         ]
-        return sorted([*(folder or "." for folder in folders), *indexes, *files])
+        by_folder: dict[str, list[str]] = {}
+        for folder, name in map(posixpath.split, [*indexes, *files]):
+            by_folder.setdefault(folder, []).append(name)
+        found = [folder or "." for folder in folders]
+        for folder, inside in by_folder.items():
+            sets = rank_sets(without_alternatives(inside), self._neighbours(folder))
+            found += [posixpath.join(folder, first) for first in sets]
+        return sorted(found)
 
     def _open_only(self, names: list[str]) -> tuple[str, Checkpoint]:
         """Open the only one of these checkpoints, or the only one that has weights."""
@@ -112,13 +140,15 @@ class ArchiveMembers:
         if first is None:
             raise self._cannot_choose("no weights in any of", names)
         if len(with_weights) > 1:
+            steps = {step for name in with_weights for step in name.split("/")}
+            refuse_named_parts(self._path, sorted(steps))
             raise self._cannot_choose("several checkpoints", with_weights)
         return with_weights[0], first
 
     def _cannot_choose(self, what: str, names: list[str]) -> WeightsmithError:
         return WeightsmithError(
             f"{self._path} holds {what}: {listing(map(repr, names), 12)}. "
-            "Choose one with source.member, or for inspect with --member."
+            "Choose one with source.member, or on the command line with --member."
         )
 
     def _open_if_it_has_weights(self, name: str) -> Checkpoint | None:
@@ -135,7 +165,7 @@ class ArchiveMembers:
         try:
             if name not in self._members:
                 return self._open_distributed(name)
-            if name.endswith(INDEX_SUFFIX):
+            if is_index(name):
                 return read_shards(self._path / name, self._weight_map(name), partial(self._open_shard, name))
             return self._open_file(self._members[name].file)
         except Malformed as flaw:

@@ -110,6 +110,11 @@ class Blob(ABC):
         self.file = file
         self.size = size
 
+    @property
+    def checksum(self) -> int | None:
+        """The checksum that the file records for these bytes, if there is one."""
+        return None
+
     @abstractmethod
     def reader(self) -> AbstractContextManager[ReadAt]:
         """Random access to the bytes. Their checksum, if there is one, has been checked by then."""

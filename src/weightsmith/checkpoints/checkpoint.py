@@ -22,3 +22,5 @@ class Checkpoint:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # The checkpoint's name inside its tar or zip archive.
     member: str | None = None
+    # If the file is only a part of a model: of what, and the remedy. It follows the path in a message.
+    part: str | None = None

@@ -47,6 +47,8 @@ def find_weights(
     The places in `ignore` are passed over. Messages tell the user to set `option`. torch.ao's tensors
     are refused, unless `dequantize` asks for their values.
     """
+    if checkpoint.part:
+        raise WeightsmithError(f"{checkpoint.path} {checkpoint.part}")
     skipped = list(map(_normalize, ignore))
     with _refusing_flaws(checkpoint):
         guessed = place is None

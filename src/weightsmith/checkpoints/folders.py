@@ -6,31 +6,30 @@ It also finds the files that an earlier save of the same weights, with or withou
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json
+from weightsmith.checkpoints.part_names import MEGATRON_FOLDERS, NAMED_FILES, OFFSET_FILE, is_numbered_shard
 from weightsmith.errors import WeightsmithError, listing
 
 INDEX_SUFFIX = ".index.json"
 CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
+_INDEX = re.compile(r".+\.index(\.[^./]+)?\.json")
 # The names of transformers and diffusers, the preferred first. In one folder they hold the same weights.
-_CUSTOMARY_NAMES = [
-    name + index
-    for name in (
-        "model.safetensors",
-        "diffusion_pytorch_model.safetensors",
-        "pytorch_model.bin",
-        "diffusion_pytorch_model.bin",
-    )
-    for index in ("", INDEX_SUFFIX)
-]
-# What transformers' Trainer saves beside the weights.
+_CUSTOMARY_NAMES = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
+# What transformers' Trainer, accelerate and verl save beside the weights.
 _TRAINING_STATE = re.compile(
     r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"|(optim|optimizer|extra_state)[-_](.*[-_])?rank[-_]?\d+\.(pt|pth|bin)"
 )
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)")
 
@@ -67,32 +66,67 @@ def metadata_names(folder: Path, names: list[str]) -> list[str]:
 
 
 def is_training_state(name: str) -> bool:
-    """Whether transformers' Trainer saves something other than weights under this file name."""
+    """Whether a known trainer saves something other than weights under this file name."""
     return _TRAINING_STATE.fullmatch(name) is not None
 
 
-def entry_file(folder: Path) -> Path:
-    """The folder's one checkpoint, or the index of its shards."""
+def is_index(name: str) -> bool:
+    """Whether this is the name of an index of shards, also of a variant's: *.index.fp16.json."""
+    return _INDEX.fullmatch(name) is not None
+
+
+def entry_names(folder: Path, group: Callable[[list[str]], dict[str, list[str]]]) -> list[str]:
+    """The folder's one checkpoint: a file, an index of shards, or the files of several ranks.
+
+    `group` puts the files of one save's ranks together, under the name of the first.
+    """
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    if customary := _customary_file(folder, names):
-        return customary
+    files = [name for name in names if not (folder / name).is_dir()]
+    files = without_alternatives(files)
+    if plain := [name for name in files if _unsharded_name(name) in _CUSTOMARY_NAMES]:
+        if len(plain) > 1:
+            raise WeightsmithError(
+                f"{folder} holds both {plain[0]} and {plain[1]}, and one may be left from an "
+                "earlier save. Give the path of the one to use."
+            )
+        return plain
     if "zero_to_fp32.py" in names or any("zero_pp_rank_" in name for name in names):
         raise WeightsmithError(
             f"{folder} is a DeepSpeed ZeRO checkpoint, whose weights are split over its ranks' files. "
             "Run DeepSpeed's zero_to_fp32.py on it, and use the file that it writes."
         )
-    checkpoints = _checkpoint_names(folder, names)
+    checkpoints = _checkpoint_names(folder, files)
+    if checkpoints and set(checkpoints) <= set(ADAPTER_WEIGHTS):
+        return [min(checkpoints, key=ADAPTER_WEIGHTS.index)]
+    refuse_named_parts(folder, checkpoints or names)
     if not checkpoints:
         raise _no_checkpoint(folder, names)
-    if set(checkpoints) <= set(ADAPTER_WEIGHTS):
-        return folder / min(checkpoints, key=ADAPTER_WEIGHTS.index)
-    if any("-of-0" in name and not name.endswith(".json") for name in checkpoints):
-        raise WeightsmithError(f"{folder} holds shards without their *.index.json. Download that file too.")
-    if len(checkpoints) > 1:
+    sets = group(checkpoints)
+    lone = [name for name, members in sets.items() if len(members) == 1 and not OFFSET_FILE.fullmatch(name)]
+    if shards := [name for name in lone if is_numbered_shard(name) and not is_index(name)]:
         raise WeightsmithError(
-            f"{folder} holds several checkpoints: {listing(checkpoints)}. Give the path of one."
+            f"{folder} holds shards without their *.index.json: {listing(shards, 2)}. Download that file too."
         )
-    return folder / checkpoints[0]
+    if len(sets) > 1:
+        raise WeightsmithError(
+            f"{folder} holds several checkpoints: {listing(sets, 12)}. Give the path of one."
+        )
+    [members] = sets.values()
+    return members
+
+
+def without_alternatives(names: Iterable[str]) -> list[str]:
+    """A folder's files, less those that transformers and diffusers would pass over for another among them.
+
+    They take safetensors before .bin, and a variant such as model.fp16.safetensors only if asked to.
+    """
+    customary = {name: _customary(name) for name in names}
+    best: dict[str, int] = {}
+    for variant, position in filter(None, customary.values()):
+        best[variant] = min(position, best.get(variant, position))
+    if "" in best:
+        best = {"": best[""]}
+    return [name for name, found in customary.items() if found is None or found in best.items()]
 
 
 def inner_checkpoints_hint(folder: Path) -> str:
@@ -197,27 +231,40 @@ def _unsharded_name(name: str) -> str:
     return re.sub(r"(\.[^.]+)\.index(\.[^.]+)?\.json$", r"\2\1", name)
 
 
-def _customary_file(folder: Path, names: list[str]) -> Path | None:
-    for name in _CUSTOMARY_NAMES:
-        if name in names and not (folder / name).is_dir():
-            if name + INDEX_SUFFIX in names:
-                raise WeightsmithError(
-                    f"{folder} holds both {name} and {name}.index.json, and one may be left from an "
-                    "earlier save. Give the path of the one to use."
-                )
-            return folder / name
-    return None
+def _customary(name: str) -> tuple[str, int] | None:
+    """The variant, or "", and the place in the order of preference, for a customary file or its index."""
+    match = re.fullmatch(r"([^.]+)(?:\.([^.]+))?(\.[^.]+)", _unsharded_name(name))
+    if match is None or _SHARD_NUMBER.search(name) or match[1] + match[3] not in _CUSTOMARY_NAMES:
+        return None
+    return match[2] or "", _CUSTOMARY_NAMES.index(match[1] + match[3])
 
 
-def _checkpoint_names(folder: Path, names: list[str]) -> list[str]:
-    """The indexes of shards among the names, or else the files that are named like checkpoints."""
-    files = [name for name in names if not (folder / name).is_dir()]
-    checkpoints = [name for name in files if name.endswith(INDEX_SUFFIX)]
-    if not checkpoints:
-        checkpoints = [name for name in files if name.endswith(CHECKPOINT_SUFFIXES)]
+def _checkpoint_names(folder: Path, files: list[str]) -> list[str]:
+    """The files that are indexes or are named like checkpoints, without those that an index may list."""
+    checkpoints = [name for name in files if name.endswith(CHECKPOINT_SUFFIXES)]
+    if indexes := list(filter(is_index, files)):
+        # An index may call its shards anything, but not what another variant's file or shards are called.
+        variants = {found[0] for found in map(_customary, indexes) if found}
+        others = []
+        for name in checkpoints:
+            unsharded = _SHARD_NUMBER.sub("", name)
+            found = _customary(unsharded)
+            if found and (name == unsharded or (variants and found[0] not in variants)):
+                others.append(name)
+        checkpoints = indexes + others
     if len(checkpoints) > 1 or inner_checkpoints_hint(folder):
         checkpoints = [name for name in checkpoints if not is_training_state(name)]
     return checkpoints
+
+
+def refuse_named_parts(folder: Path, names: list[str]) -> None:
+    """Raise if these files or folders are the parts of a model that only another tool can join."""
+    for named in (*NAMED_FILES, MEGATRON_FOLDERS):
+        parts = list(filter(named.pattern.fullmatch, names))
+        if parts and named.is_part(parts[0], parts):
+            raise WeightsmithError(
+                f"{folder} holds the parts of {named.what}: {listing(parts, 3)}. {named.remedy}"
+            )
 
 
 def _no_checkpoint(folder: Path, names: list[str]) -> WeightsmithError:

@@ -1,5 +1,6 @@
 """Opens any checkpoint, by its content. The rarer readers are imported when they are needed."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,11 +9,14 @@ from typing import TYPE_CHECKING
 
 from weightsmith.checkpoints.blobs import InnerFile, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.folders import distributed_files, entry_file, is_distributed_folder, shard_names
+from weightsmith.checkpoints.folders import distributed_files, entry_names, is_distributed_folder, shard_names
 from weightsmith.checkpoints.limits import Malformed, refusal
+from weightsmith.checkpoints.parts.neighbours import Neighbours
+from weightsmith.checkpoints.parts.whole import joined_names, rank_sets, whole_of
 from weightsmith.checkpoints.sniff import HEAD_BYTES, kind_of, not_a_checkpoint, sniff
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import without_collecting
+from weightsmith.tracking.hooks.origins import busy
 
 if TYPE_CHECKING:
     from weightsmith.checkpoints.archives import ArchiveMembers
@@ -25,10 +29,10 @@ _Chooser = Callable[["ArchiveMembers"], Checkpoint]
 def open_checkpoint(path: Path, member: str | None = None) -> Checkpoint:
     """Open a file, an index of shards, or a folder. Nothing that it names is imported, and no tensor is read.
 
-    `member` chooses the checkpoint in a tar or zip archive.
+    `member` chooses the checkpoint in a tar or zip archive. One rank's file brings the other ranks' if it
+    says how to join them. Any other part of a model opens with `part` set, and `find_weights` refuses it.
     """
-    with _reading(path):
-        checkpoint = _open_path(path, member)
+    checkpoint = open_file_or_member(path, member)
     if member is not None and checkpoint.member is None:
         raise WeightsmithError(
             f"source.member: {path} is a checkpoint itself, not an archive with one inside"
@@ -36,21 +40,73 @@ def open_checkpoint(path: Path, member: str | None = None) -> Checkpoint:
     return checkpoint
 
 
+def open_file_or_member(path: Path, member: str | None) -> Checkpoint:
+    """As `open_checkpoint`, but `member` is ignored unless the path is an archive."""
+    with _reading(path):
+        return _open_path(path, member)
+
+
 def checkpoint_files(path: Path) -> list[Path]:
-    """Every file that opening `path` would read. No pickle is read to find out."""
+    """Every file that opening `path` would read. Only a file that may be one rank's is opened to find out."""
     with _reading(path):
         if not path.is_dir():
-            if sniff(path) != "json":
-                return [path]
-            shards = dict.fromkeys(shard_names(path).values())
-            return [path, *(path.parent / name for name in shards)]
+            if sniff(path) == "json":
+                return [path, *needed_beside(path)]
+            return [path, *filter(Path.exists, needed_beside(path))]
         if is_distributed_folder(path):
             return distributed_files(path)
         if _is_bins(path):
             from weightsmith.checkpoints.bins import bins_files
 
             return bins_files(path)
-        return checkpoint_files(entry_file(path))
+        first, *others = entry_files(path)
+        return list(dict.fromkeys([*checkpoint_files(first), *others]))
+
+
+def entry_files(folder: Path) -> list[Path]:
+    """The folder's one checkpoint: a file, an index of shards, or the files of several ranks."""
+    return [folder / name for name in entry_names(folder, partial(rank_sets, neighbours=_on_disk(folder)))]
+
+
+def needed_beside(file: Path) -> list[Path]:
+    """The shards that an index lists, or the other ranks' files of one rank's. They may be missing."""
+    with _reading(file):
+        if sniff(file) == "json":
+            return [file.parent / name for name in dict.fromkeys(shard_names(file).values())]
+        names = joined_names(file.name, _on_disk(file.parent))
+        return [file.parent / name for name in names if name != file.name]
+
+
+def _on_disk(folder: Path) -> Neighbours:
+    def list_names(where: str) -> list[str]:
+        try:
+            # A user's code that loads a checkpoint must not come to depend on all the names beside it.
+            with busy:
+                return os.listdir(folder / where)
+        except PermissionError:
+            # A file can be readable in a folder that can't be listed.
+            return []
+
+    def open_file(name: str) -> Checkpoint:
+        return _open_file(_unpacked(folder / name))
+
+    return Neighbours(folder, list_names, lambda name: _regular_file(folder / name), open_file)
+
+
+def _regular_file(path: Path) -> SourceFile:
+    if not path.is_file():
+        raise WeightsmithError(f"{path} is not a regular file, or is a link to one that is missing")
+    return SourceFile(path)
+
+
+def _unpacked(path: Path) -> SourceFile:
+    """The file, or its content if it is compressed."""
+    with _reading(path):
+        if sniff(path) != "compressed":
+            return SourceFile(path)
+        from weightsmith.checkpoints.readers.tar_archive import decompressed
+
+        return decompressed(SourceFile(path))
 
 
 def _is_bins(folder: Path) -> bool:
@@ -86,7 +142,7 @@ def _open_folder(folder: Path) -> Checkpoint:
         from weightsmith.checkpoints.bins import open_bins
 
         return open_bins(folder)
-    return open_checkpoint(entry_file(folder))
+    return open_checkpoint(entry_files(folder)[0])
 
 
 def _open_path(path: Path, member: str | None) -> Checkpoint:
@@ -94,17 +150,14 @@ def _open_path(path: Path, member: str | None) -> Checkpoint:
         return _open_folder(path)
     if path.name.endswith((".distcp", ".metadata")) and is_distributed_folder(path.parent):
         raise WeightsmithError(f"{path} is one part of a distributed checkpoint. Give its folder.")
-    kind = sniff(path)
-    if kind == "json":
+    if sniff(path) == "json":
         from weightsmith.checkpoints.readers.shards import read_shards
 
         return read_shards(path, shard_names(path), lambda name: _open_shard(path.parent / name))
-    file = SourceFile(path)
-    if kind == "compressed":
-        from weightsmith.checkpoints.readers.tar_archive import decompressed
-
-        file = decompressed(file)
-    return _open_file(file, lambda members: members.open(member))
+    checkpoint = _open_file(_unpacked(path), lambda members: members.open(member))
+    if checkpoint.member is not None:
+        return checkpoint
+    return whole_of(checkpoint, path.name, _on_disk(path.parent))
 
 
 def _open_shard(path: Path) -> Checkpoint | None:

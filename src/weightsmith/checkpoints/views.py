@@ -86,6 +86,14 @@ class StoredTensor(Tensor):
                 batch.append(tensor.blob.read_bytes(tensor._start, length))
         return batch
 
+    def has_checksum_of(self, other: "StoredTensor") -> bool:
+        """Whether both are the same view of bytes with the same checksum. If not, they may still be equal."""
+        return self.blob.checksum is not None and self._fingerprint() == other._fingerprint()
+
+    def _fingerprint(self) -> tuple[Any, ...]:
+        view = (self.dtype, self.shape, self._start, self._strides, self._big_endian)
+        return self.blob.checksum, self.blob.size, view
+
     def read_into(self, target: Array, corner: Sequence[int]) -> None:
         """Fill `target` with the part of its own shape that begins at these indices."""
         strides = self._strides or c_strides(self.shape)

@@ -7,6 +7,7 @@ from typing import Any
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, entry_at, find_weights, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.parts.whole import as_it_is
 from weightsmith.checkpoints.search.candidates import WeightsCandidate
 from weightsmith.checkpoints.search.pitfalls import (
     checkpoint_findings,
@@ -72,9 +73,10 @@ def inspect(
 
 def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -> dict[str, Any]:
     """The report on an opened checkpoint. It describes the weights at `place`, or else every candidate."""
+    checkpoint, part = as_it_is(checkpoint)
     choices = candidates(checkpoint)
     sizes = _bytes_by_role(checkpoint, choices)
-    if place is not None or len(choices) < 2:
+    if place is not None or len(choices) == 1 or not (choices or part):
         described = [_describe_chosen(checkpoint, place, choices, stats)]
     else:
         described = [_describe_candidate(checkpoint, candidate, stats) for candidate in choices]
@@ -86,6 +88,8 @@ def inspect_checkpoint(checkpoint: Checkpoint, stats: bool, place: str | None) -
     }
     if checkpoint.member:
         report["member"] = checkpoint.member
+    if part:
+        report["part"] = part
     return report | {
         "size": sum(file.stat().st_size for file in checkpoint.files),
         "files": [str(file) for file in checkpoint.files],
@@ -107,7 +111,7 @@ def render_inspection(report: dict[str, Any], everything: bool = False) -> str:
     most_entries = None if everything else _FIRST_ENTRIES
     most_tensors = None if everything else _FIRST_TENSORS
     sections = [
-        [_heading(report)],
+        [_heading(report), *_part_lines(report)],
         _size_lines(report),
         _entry_lines(report["entries"], most_entries),
         *(_weights_lines(weights, most_tensors) for weights in report["weights"]),
@@ -271,6 +275,12 @@ def _heading(report: dict[str, Any]) -> str:
     if report["container"] == "sparse" and dense_size:
         heading += f", {report['size'] / dense_size:.1%} of the dense {format_size(dense_size)}"
     return heading
+
+
+def _part_lines(report: dict[str, Any]) -> list[str]:
+    if "part" not in report:
+        return []
+    return [f"Only a part of a model: {report['part']}"]
 
 
 def _size_lines(report: dict[str, Any]) -> list[str]:

@@ -17,6 +17,7 @@ import numpy as np
 from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import Blob
 from weightsmith.checkpoints.limits import Malformed, PastLimit
+from weightsmith.checkpoints.pickles.torch_distributed import SAVE_WHOLE, distributed_tensor
 from weightsmith.checkpoints.pickles.unpickle import Unpickler
 from weightsmith.checkpoints.tree import Global, Inert, Quantized, Unreadable
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
@@ -47,16 +48,14 @@ _STORAGE_DTYPES = {
 
 # Reasons for an `Unreadable`.
 QUANTIZED = "is packed by torch.ao, and can't be unpacked. Use the checkpoint from before quantizing."
-_SHARD = (
-    "is one rank's shard of a distributed tensor. Save the full state dict "
-    "(get_model_state_dict with full_state_dict=True), or use torch.distributed.checkpoint."
-)
 _UNREADABLE = {
     "torch._utils._rebuild_meta_tensor_no_storage": (
         "was saved from the meta device, and has no values. Load the weights before saving."
     ),
     "torch._utils._rebuild_nested_tensor": "is a nested tensor. Save it padded, or as separate tensors.",
-    "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _SHARD,
+    "torch.distributed._shard.sharded_tensor.api.ShardedTensor": (
+        f"is one rank's shard of a distributed tensor. {SAVE_WHOLE}"
+    ),
 }
 
 
@@ -251,6 +250,8 @@ class TorchUnpickler(Unpickler):
         """A tensor with attributes, or of a subclass."""
         if "_rebuild_from_type" in function.name:
             raise ValueError
+        if kind.name.startswith("torch.distributed.") and kind.name.endswith((".DTensor", ".ShardedTensor")):
+            return distributed_tensor(kind.name, arguments, state)
         tensor = self._call(function, arguments)
         if isinstance(tensor, Tensor | Unreadable):
             return tensor
@@ -320,8 +321,6 @@ def _uninitialized(*_: Any) -> Unreadable:
 
 
 def _wrapper_subclass(kind: Any, *_: Any) -> Unreadable:
-    if kind.name.endswith(".DTensor"):
-        return Unreadable(_SHARD)
     return Unreadable(f"is a {kind.name}, whose values only its own code knows. Save it as a plain tensor.")
 
 

@@ -6,14 +6,13 @@ collectives each have a metadata file of their own, `__RANK.metadata`.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from weightsmith.checkpoints import limits
+from weightsmith.checkpoints.assembled import AssembledTensor, Block, fill
 from weightsmith.checkpoints.blobs import SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.limits import Malformed, PastLimit, refusal
@@ -21,10 +20,10 @@ from weightsmith.checkpoints.pickles.torch_objects import TorchUnpickler
 from weightsmith.checkpoints.readers.torch import read_torch_zip, torch_folder
 from weightsmith.checkpoints.readers.zip_archive import Archive
 from weightsmith.checkpoints.tree import Unreadable
-from weightsmith.checkpoints.views import StoredTensor, boxes, checked_shape
+from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.errors import WeightsmithError
 from weightsmith.tensors.dtypes import DTYPES, DType
-from weightsmith.tensors.tensor import CHUNK, Array, Tensor, rechunk
+from weightsmith.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,15 +51,6 @@ class _SavedItem:
             raise refusal(self.file.path, flaw) from None
 
 
-@dataclass(frozen=True, slots=True)
-class _Chunk:
-    """A box of a tensor that one rank saved. `corner` has its first index on each axis."""
-
-    corner: tuple[int, ...]
-    shape: tuple[int, ...]
-    item: _SavedItem
-
-
 class _Level(dict[Any, Any]):
     """A dict or a list that torch flattened. Only lists have integers in a path."""
 
@@ -79,7 +69,7 @@ def read_distributed(
         classes.update(unpickler.classes)
     try:
         metadata = _merge_ranks([rank.attributes for rank in pickled])
-        tree = _build_tree(metadata, {file.path.name: file for file in rank_files}, classes)
+        tree = _build_tree(folder, metadata, {file.path.name: file for file in rank_files}, classes)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise Malformed("its .metadata is not what torch.distributed.checkpoint writes") from None
     paths = tuple(file.path for file in (*metadata_files, *rank_files))
@@ -102,7 +92,9 @@ def _merge_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _build_tree(metadata: dict[str, Any], files: dict[str, SourceFile], classes: set[str]) -> Any:
+def _build_tree(
+    folder: Path, metadata: dict[str, Any], files: dict[str, SourceFile], classes: set[str]
+) -> Any:
     """Undo torch's flattening of the state dict. The classes that its values name are added to `classes`."""
     entries = metadata["state_dict_metadata"]
     if len(entries) > limits.TENSORS:
@@ -120,7 +112,7 @@ def _build_tree(metadata: dict[str, Any], files: dict[str, SourceFile], classes:
             classes.update(saved.classes)
             value = saved.tree
         else:
-            value = _tensor(_checked_text(name), entry.attributes, items)
+            value = _tensor(folder, _checked_text(name), entry.attributes, items)
         _insert(tree, paths.get(name, (name,)), value)
     return _with_lists(tree)
 
@@ -165,11 +157,14 @@ def _saved_item(storage: dict[str, Any], files: dict[str, SourceFile]) -> _Saved
     return _SavedItem(files[name], start, size)
 
 
-def _tensor(name: str, entry: dict[str, Any], items: dict[Any, _SavedItem]) -> Tensor | Unreadable:
+def _tensor(
+    folder: Path, name: str, entry: dict[str, Any], items: dict[Any, _SavedItem]
+) -> Tensor | Unreadable:
     dtype_name = _torch_dtype(entry["properties"]).name.removeprefix("torch.")
     if dtype_name not in DTYPES:
         return Unreadable(f"has the dtype {dtype_name}, which is not supported. Save it viewed as uint8.")
     shape = checked_shape(entry["size"])
+    dtype = DTYPES[dtype_name]
     chunks = {}
     for chunk in entry["chunks"]:
         corner = checked_shape(chunk.attributes["offsets"])
@@ -178,13 +173,14 @@ def _tensor(name: str, entry: dict[str, Any], items: dict[Any, _SavedItem]) -> T
             continue
         if any(start + size > whole for start, size, whole in zip(corner, sizes, shape, strict=True)):
             raise Malformed(f"a chunk of {name!r} lies outside the tensor")
-        chunks[corner] = _Chunk(corner, sizes, items[name, corner])
-    if sum(math.prod(chunk.shape) for chunk in chunks.values()) != math.prod(shape):
+        chunks[corner] = Block(corner, sizes, partial(_open_chunk, items[name, corner], name, dtype, sizes))
+    blocks = list(chunks.values())
+    if not fill(blocks, shape):
         return Unreadable("is not covered by its chunks: some rank didn't save its part. Save it again.")
-    stored_bytes = sum(chunk.item.size for chunk in chunks.values())
+    stored_bytes = sum(items[name, corner].size for corner in chunks)
     if math.prod(shape) > max(limits.UNSTORED_ELEMENTS, stored_bytes):
         raise PastLimit(limits.UNSTORED_ELEMENTS, "elements for an expanded tensor")
-    return _AssembledTensor(DTYPES[dtype_name], shape, name, list(chunks.values()))
+    return AssembledTensor(dtype, shape, blocks, folder, name)
 
 
 def _torch_dtype(properties: Any) -> Any:
@@ -194,59 +190,8 @@ def _torch_dtype(properties: Any) -> Any:
     return properties.attributes["dtype"]
 
 
-class _AssembledTensor(Tensor):
-    """A tensor that is read from the chunks that the ranks saved."""
-
-    __slots__ = ("_chunks", "_name")
-
-    def __init__(self, dtype: DType, shape: tuple[int, ...], name: str, chunks: list[_Chunk]) -> None:
-        super().__init__(dtype, shape)
-        self._name = name
-        self._chunks = sorted(chunks, key=lambda chunk: chunk.corner)
-
-    def chunks(self) -> Iterator[Array]:
-        if all(chunk.shape[1:] == self.shape[1:] for chunk in self._chunks):
-            return rechunk(self._stack_chunks())
-        return rechunk(self._tile_chunks())
-
-    def _stack_chunks(self) -> Iterator[Array]:
-        """Chunks of whole rows, as FSDP makes them, simply follow one another."""
-        row = 0
-        for chunk in self._chunks:
-            if chunk.shape:
-                if chunk.corner[0] != row:
-                    raise self._bad_chunk(chunk, "overlaps another")
-                row += chunk.shape[0]
-            yield from self._open_chunk(chunk).chunks()
-
-    def _tile_chunks(self) -> Iterator[Array]:
-        """For any other chunks, fill one box of the tensor at a time from those that overlap it."""
-        starts = np.array([chunk.corner for chunk in self._chunks])
-        stops = starts + np.array([chunk.shape for chunk in self._chunks])
-        opened: dict[int, StoredTensor] = {}
-        for box in boxes(self.shape, range(len(self.shape)), 4 * CHUNK):
-            low, high = np.array([(along.start, along.stop) for along in box]).T
-            block = np.empty(high - low, self.dtype.storage)
-            filled = np.zeros(high - low, bool)
-            overlap_starts = np.maximum(starts, low)
-            overlap_stops = np.minimum(stops, high)
-            for index in np.flatnonzero((overlap_starts < overlap_stops).all(axis=1)).tolist():
-                if index not in opened:
-                    opened[index] = self._open_chunk(self._chunks[index])
-                in_block = tuple(map(slice, overlap_starts[index] - low, overlap_stops[index] - low))
-                corner_in_chunk = (overlap_starts[index] - starts[index]).tolist()
-                opened[index].read_into(block[in_block], corner_in_chunk)
-                filled[in_block] = True
-            # The chunks' sizes add up to the tensor's, so a gap here means an overlap somewhere.
-            if not filled.all():
-                raise self._bad_chunk(self._chunks[0], "overlaps another")
-            yield block.reshape(-1)
-
-    def _open_chunk(self, chunk: _Chunk) -> StoredTensor:
-        tensor = chunk.item.open().tree
-        if not isinstance(tensor, StoredTensor) or (tensor.dtype, tensor.shape) != (self.dtype, chunk.shape):
-            raise self._bad_chunk(chunk, "is not what .metadata says")
-        return tensor
-
-    def _bad_chunk(self, chunk: _Chunk, how: str) -> WeightsmithError:
-        return refusal(chunk.item.file.path.parent, f"a chunk of {self._name!r} {how}")
+def _open_chunk(item: _SavedItem, name: str, dtype: DType, shape: tuple[int, ...]) -> StoredTensor:
+    tensor = item.open().tree
+    if not isinstance(tensor, StoredTensor) or (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise refusal(item.file.path.parent, f"a chunk of {name!r} is not what .metadata says")
+    return tensor

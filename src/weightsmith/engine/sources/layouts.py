@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightsmith.checkpoints.adapters import ADAPTER_CONFIG, adapter_names, not_an_adapter
-from weightsmith.checkpoints.folders import entry_file, is_distributed_folder
-from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
+from weightsmith.checkpoints.folders import is_distributed_folder, is_index
+from weightsmith.checkpoints.open import checkpoint_files, entry_files, needed_beside, open_checkpoint
 from weightsmith.checkpoints.tree import tensors_in
 from weightsmith.errors import DamagedError, WeightsmithError
 from weightsmith.tensors.tensor import Tensor
 
 
 class CheckpointLayout:
-    """A checkpoint: one file, an index with its shards, or the files of a distributed checkpoint."""
+    """A checkpoint: one file, an index with its shards, or the files of several ranks."""
 
     name = ""
 
@@ -26,11 +26,11 @@ class CheckpointLayout:
                 (folder / top).mkdir(exist_ok=True)
             else:
                 (folder / top).touch()
-        files = checkpoint_files(folder) if is_distributed_folder(folder) else [entry_file(folder)]
+        files = checkpoint_files(folder) if is_distributed_folder(folder) else entry_files(folder)
         return [file.relative_to(folder).as_posix() for file in files]
 
     def companions(self, file: Path) -> list[str]:
-        return _shards_of(file)
+        return _other_files_of(file)
 
     def verify(self, path: Path) -> None:
         _read_every_tensor(path)
@@ -70,19 +70,19 @@ class ChosenFiles:
         return self.pick(names)
 
     def companions(self, file: Path) -> list[str]:
-        if file.name.endswith(".index.json"):
-            return _shards_of(file)
+        if is_index(file.name):
+            return _other_files_of(file)
         return []
 
     def verify(self, path: Path) -> None:
         _read_every_tensor(path)
 
 
-def _shards_of(file: Path) -> list[str]:
-    """The shards that a file lists, if it is an index."""
+def _other_files_of(file: Path) -> list[str]:
+    """The shards that an index lists, or the other ranks' files of one rank's."""
     if is_distributed_folder(file.parent):
         return []
-    return [shard.relative_to(file.parent).as_posix() for shard in checkpoint_files(file)[1:]]
+    return [other.relative_to(file.parent).as_posix() for other in needed_beside(file)]
 
 
 def _read_every_tensor(path: Path) -> None:
