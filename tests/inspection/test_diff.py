@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.checkpoints.oracle import network, saved
+from tests.checkpoints.test_containers import pack
 from weightsmith.cli.main import main
 from weightsmith.tensors.tensor import CHUNK
 
@@ -121,3 +122,29 @@ def test_diff_and_inspect_take_urls(diff, tmp_path, capsys):
     assert main(["inspect", url, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["path"], report["files"], report["bytes"]["weights"]) == (url, ["far.pt"], 8)
+
+
+def test_members_of_archives(tmp_path, diff):
+    old, new = {"weight": torch.ones(2)}, {"weight": torch.zeros(2)}
+    files = {
+        "old.pt": saved(tmp_path / "old.pt", old).read_bytes(),
+        "new.pt": saved(tmp_path / "new.pt", new).read_bytes(),
+    }
+    tar, zipped = (str(pack(tmp_path / kind, kind, files)) for kind in ("tar", "zip"))
+    code, text = diff(tar, zipped)
+    assert (code, "--member" in text) == (2, True)
+    code, text = diff(tar, zipped, "--member", "old.pt")
+    assert (code, text.count("its member old.pt")) == (0, 2)
+    code, report = diff(tar, tar, "--member", "old.pt", "--member-b", "new.pt", "--json")
+    assert (code, report["members"]) == (1, ["old.pt", "new.pt"])
+    assert diff(new, tar, "--member", "new.pt")[0] == 0
+    assert diff(tar, new, "--member-a", "old.pt")[0] == 1
+    assert "Did you mean 'new.pt'" in diff(tar, new, "--member", "new.pth")[1]
+    assert "a checkpoint itself" in diff(new, tar, "--member-a", "new.pt")[1]
+    assert "neither" in diff(new, new, "--member", "new.pt")[1]
+
+
+def test_a_part_of_a_model_is_compared_and_named(tmp_path, diff):
+    state = {"weight": torch.ones(2)}
+    code, text = diff(state, str(saved(tmp_path / "model-00001-of-00002.bin", state)))
+    assert (code, "B is one shard of several" in text) == (0, True)

@@ -15,6 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="PLACE", help="where the weights are in both files")
     parser.add_argument("--weights-a", metavar="PLACE", help="where they are in A")
     parser.add_argument("--weights-b", metavar="PLACE", help="where they are in B")
+    parser.add_argument("--member", metavar="NAME", help="the checkpoint inside each tar or zip archive")
+    parser.add_argument("--member-a", metavar="NAME", help="the checkpoint inside A")
+    parser.add_argument("--member-b", metavar="NAME", help="the checkpoint inside B")
     parser.add_argument("--no-unwrap", action="store_true", help="keep prefixes such as module. on the names")
     parser.add_argument("--all", action="store_true", help="list every difference")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
@@ -34,7 +37,15 @@ def run(arguments: argparse.Namespace) -> int:
         located(arguments.b, activity) as (path_b, name_b),
     ):
         activity.set("comparing")
-        report = diff(path_a, path_b, arguments.tolerance, (place_a, place_b), not arguments.no_unwrap)
+        report = diff(
+            path_a,
+            path_b,
+            arguments.tolerance,
+            (place_a, place_b),
+            not arguments.no_unwrap,
+            (arguments.member_a, arguments.member_b),
+            arguments.member,
+        )
     # A download is reported by its URL, and not by its temporary path.
     if name_a != str(path_a):
         report["a"] = name_a

@@ -1,12 +1,13 @@
 """How two checkpoints or artifacts differ."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, find_weights
-from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.open import open_checkpoint, open_file_or_member
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
 from weightsmith.inspection.artifacts import GRAPHS_KIND, diff_graphs, format_among, render_graphs_diff
@@ -24,20 +25,26 @@ def diff(
     tolerance: float | None = None,
     places: tuple[str | None, str | None] = (None, None),
     unwrap: bool = True,
+    members: tuple[str | None, str | None] = (None, None),
+    member: str | None = None,
 ) -> dict[str, Any]:
     """A report whose `equal` is the verdict, and whose `kind` says what was compared.
 
     `places` choose the weights in each checkpoint. `unwrap` removes wrappers' prefixes, such as `module.`.
+    `members` choose the checkpoint in each archive. Without one, `member` does if that side is an archive.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise WeightsmithError(f"--tolerance must be a number that is 0 or more, not {tolerance}")
     has_places = places != (None, None)
-    if not has_places and (format_name := format_among(BUILT_IN, a, b)):
+    has_members = member is not None or members != (None, None)
+    if not (has_places or has_members) and (format_name := format_among(BUILT_IN, a, b)):
         return _diff_artifacts(format_name, a, b, tolerance)
     try:
-        checkpoint_a = _open(a, other=b)
-        checkpoint_b = _open(b, other=a)
+        checkpoint_a = _open(a, b, members[0], member)
+        checkpoint_b = _open(b, a, members[1], member)
     except WeightsmithError:
+        if has_members:
+            raise
         if format_name := format_among(format_names(), a, b):
             if has_places:
                 raise WeightsmithError(
@@ -47,13 +54,17 @@ def diff(
         if not has_places and (graphs := diff_graphs(a, b, tolerance)):
             return {"schema_version": SCHEMA_VERSION, **graphs}
         raise
+    if member is not None and checkpoint_a.member is None and checkpoint_b.member is None:
+        raise WeightsmithError(f"--member chooses a checkpoint in an archive, and neither {a} nor {b} is one")
     place_a, weights_a = _weights(checkpoint_a, places[0], "--weights-a", unwrap)
     place_b, weights_b = _weights(checkpoint_b, places[1], "--weights-b", unwrap)
     return {
         "schema_version": SCHEMA_VERSION,
         "a": str(a),
         "b": str(b),
+        "members": [checkpoint_a.member, checkpoint_b.member],
         "places": [place_a, place_b],
+        "parts": [checkpoint_a.part, checkpoint_b.part],
         **compare_weights(weights_a, weights_b, tolerance),
         "kind": "weights",
     }
@@ -65,10 +76,10 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
         return render_graphs_diff(report, everything)
     if "format" in report:
         return viewer_of(report["format"]).render_diff(report, everything)
-    place_a, place_b = report["places"]
+    sides = zip("AB", (report["a"], report["b"]), report["members"], report["places"], strict=True)
     lines = [
-        _heading("A", report["a"], place_a),
-        _heading("B", report["b"], place_b),
+        *(_heading(*side) for side in sides),
+        *(f"{side} {part}" for side, part in zip("AB", report["parts"], strict=True) if part),
         *comparison_lines(report, everything),
         _verdict(report),
     ]
@@ -80,10 +91,12 @@ def _diff_artifacts(format_name: str, a: Path, b: Path, tolerance: float | None)
     return {"schema_version": SCHEMA_VERSION, "kind": format_name, **report, "format": format_name}
 
 
-def _open(path: Path, other: Path) -> Checkpoint:
+def _open(path: Path, other: Path, own_member: str | None, member: str | None) -> Checkpoint:
     """Open a checkpoint. For an artifact of another kind, the error says that the two can't be compared."""
     try:
-        return open_checkpoint(path)
+        if own_member is None:
+            return open_file_or_member(path, member)
+        return open_checkpoint(path, own_member)
     except WeightsmithError:
         format_name = format_among(format_names(), path)
         if not format_name:
@@ -95,7 +108,8 @@ def _open(path: Path, other: Path) -> Checkpoint:
 
 
 def _weights(checkpoint: Checkpoint, place: str | None, option: str, unwrap: bool) -> tuple[str, Weights]:
-    """The place to show, and the weights to compare."""
+    """The place to show, and the weights to compare. A part of a model is compared as it is."""
+    checkpoint = dataclasses.replace(checkpoint, part=None)
     if place is None:
         place = _place_with_inner_ema(checkpoint)
     place, weights = find_weights(checkpoint, place, option=f"--weights or {option}")
@@ -113,10 +127,13 @@ def _place_with_inner_ema(checkpoint: Checkpoint) -> str | None:
     return parent
 
 
-def _heading(side: str, path: str, place: str) -> str:
-    if place == TOP:
-        return f"{side}: {path}"
-    return f"{side}: {path}, at '{place}'"
+def _heading(side: str, path: str, member: str | None, place: str) -> str:
+    heading = f"{side}: {path}"
+    if member is not None:
+        heading += f", its member {member}"
+    if place != TOP:
+        heading += f", at '{place}'"
+    return heading
 
 
 def _verdict(report: dict[str, Any]) -> str:
