@@ -2,9 +2,10 @@
 
 import pytest
 import transformers
+from transformers import conversion_mapping, core_model_loading, trainer_utils
 from transformers.models.auto import modeling_auto
 
-from tests.kinds.tiny import IDS, TEXT, save, staged
+from tests.kinds.tiny import IDS, TEXT, save, staged, tokenizer
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.transformers import internals
 from weightsmith.models.kinds.transformers.tasks import TASKS
@@ -35,6 +36,11 @@ def test_only_a_mixture_has_experts_to_switch(tmp_path):
         (modeling_auto, "MODEL_FOR_CTC_MAPPING_NAMES"),
         (transformers.PreTrainedModel, "_can_set_experts_implementation"),
         (transformers.PreTrainedConfig, "_experts_implementation"),
+        (conversion_mapping, "get_model_conversion_mapping"),
+        (core_model_loading, "WeightConverter"),
+        (core_model_loading, "rename_source_key"),
+        (core_model_loading, "dot_natural_key"),
+        (trainer_utils, "align_special_tokens"),
     ],
 )
 def test_a_missing_name_is_an_error(tmp_path, monkeypatch, owner, name):
@@ -44,6 +50,8 @@ def test_a_missing_name_is_an_error(tmp_path, monkeypatch, owner, name):
         internals.architecture_table("MODEL_FOR_CTC")
         internals.has_switchable_experts(model)
         internals.set_experts_implementation(model, "eager")
+        internals.ConversionRules(model)
+        internals.align_special_tokens(model, tokenizer())
 
 
 def test_a_recurrent_decoder_is_told_by_the_cache_that_it_leaves_empty(tmp_path):

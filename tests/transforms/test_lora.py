@@ -6,9 +6,10 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
+from transformers.pytorch_utils import Conv1D
 
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
@@ -24,6 +25,7 @@ GPT2 = GPT2Config(
     bos_token_id=0,
     eos_token_id=0,
 )
+TOKENS = "token_adapter.trainable_tokens_delta"
 LAYERS = ["embed", "wide", "square", "conv1", "conv2", "point", "conv3"]
 
 
@@ -70,7 +72,7 @@ def by_peft(base, *folders, scale=1.0):
     return dict(model.state_dict())
 
 
-def by_us(tmp_path, base, lora="adapter"):
+def by_us(tmp_path, base, lora="[{path: adapter, transposed: []}]"):
     if isinstance(base, nn.Module):
         torch.save(base.state_dict(), "base.pt")
     convert(base if isinstance(base, str) else "base.pt", tmp_path / "out.pt", [f"source.lora={lora}"])
@@ -119,7 +121,7 @@ def test_several_adapters_merge_in_turn_each_with_its_scale(tmp_path):
     base = net()
     train(base, "first", target_modules=LAYERS)
     train(base, "second", target_modules=["wide"], use_dora=True)
-    found = by_us(tmp_path, base, "[{path: first, scale: 0.5}, {path: second, scale: 0.5}]")
+    found = by_us(tmp_path, base, "[{path: first, scale: 0.5, transposed: []}, {path: second, scale: 0.5}]")
     torch.testing.assert_close(found, by_peft(base, "first", "second", scale=0.5))
 
 
@@ -127,8 +129,44 @@ def test_several_adapters_merge_in_turn_each_with_its_scale(tmp_path):
 @pytest.mark.parametrize("dora", [False, True])
 def test_conv1d_layers_are_transposed_whatever_the_saved_flag_says(tmp_path, targets, dora):
     base = GPT2ForSequenceClassification(GPT2)
+    base.save_pretrained("base")
     train(base, target_modules=targets, use_dora=dora)
-    torch.testing.assert_close(by_us(tmp_path, base), by_peft(base))
+    torch.testing.assert_close(by_us(tmp_path, "base", "adapter"), by_peft(base))
+
+
+@pytest.mark.parametrize("square", [nn.Linear, Conv1D])
+def test_without_a_model_a_square_weight_is_not_guessed(tmp_path, square):
+    base = nn.ModuleDict({"square": square(8, 8), "out": nn.Linear(8, 3)})
+    train(base, target_modules=["square", "out"])
+    with pytest.raises(WeightsmithError, match=r"square\.weight.*`model`.*transposed: \[\]"):
+        by_us(tmp_path, base, "adapter")
+    listed = "['squ*']" if square is Conv1D else "[]"
+    torch.testing.assert_close(
+        by_us(tmp_path, base, f"[{{path: adapter, transposed: {listed}}}]"), by_peft(base)
+    )
+
+
+@pytest.mark.parametrize(
+    ("layers", "targets"),
+    [
+        (lambda: {"a": nn.Linear(8, 8, bias=False), "b": Conv1D(3, 8)}, ["a", "b"]),
+        (lambda: {"a": Conv1D(8, 8), "b": nn.Linear(8, 3)}, ["a"]),
+        (lambda: {"a": nn.MultiheadAttention(8, 2), "b": nn.Linear(8, 3)}, ["a", "b"]),
+    ],
+    ids=["no bias", "the only layer", "attention"],
+)
+def test_what_the_files_settle_needs_no_model(tmp_path, layers, targets):
+    base = nn.ModuleDict(layers())
+    train(base, target_modules=targets)
+    torch.testing.assert_close(by_us(tmp_path, base, "adapter"), by_peft(base))
+
+
+def test_a_wider_file_has_what_the_bases_precision_would_lose(tmp_path):
+    base = net(torch.bfloat16)
+    train(base, target_modules=["wide"])
+    torch.save(base.state_dict(), "base.pt")
+    convert("base.pt", tmp_path / "out.pt", ["source.lora=adapter", "dtype=float32"])
+    torch.testing.assert_close(dict(torch.load("out.pt")), by_peft(base.float()), rtol=1e-6, atol=2e-7)
 
 
 def test_a_bare_base_gains_the_head_that_the_adapter_saved(tmp_path):
@@ -136,7 +174,7 @@ def test_a_bare_base_gains_the_head_that_the_adapter_saved(tmp_path):
     base = GPT2ForSequenceClassification.from_pretrained("bare")
     train(base, task_type="SEQ_CLS", target_modules=["c_attn"])
     wanted = {name.removeprefix("transformer."): tensor for name, tensor in by_peft(base).items()}
-    torch.testing.assert_close(by_us(tmp_path, "bare"), wanted)
+    torch.testing.assert_close(by_us(tmp_path, "bare", "adapter"), wanted)
 
 
 def test_a_grown_vocabulary_replaces_the_tied_embedding(tmp_path):
@@ -151,13 +189,26 @@ def test_a_grown_vocabulary_replaces_the_tied_embedding(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"target_modules": ["wte"]}, {"target_modules": ["lm_head"]}])
-@pytest.mark.parametrize("stores_tie", [False, True])
-def test_an_adapter_on_a_tied_embedding_is_refused(tmp_path, settings, stores_tie):
+def test_an_adapter_on_a_tied_embedding_needs_a_configuration_that_unties_it(tmp_path, settings):
     base = GPT2LMHeadModel(GPT2)
     base.save_pretrained("base")
     train(base, **settings)
-    with pytest.raises(WeightsmithError, match="which the base ties to"):
-        by_us(tmp_path, base if stores_tie else "base")
+    with pytest.raises(WeightsmithError, match=r"which the base ties to it.*kind: transformers"):
+        by_us(tmp_path, base)
+    with pytest.raises(WeightsmithError, match=r"untied-head: .*tie_word_embeddings"):
+        by_us(tmp_path, "base")
+    (tmp_path / "base/config.json").unlink()
+    with pytest.raises(WeightsmithError, match="kind: transformers"):
+        by_us(tmp_path, "base")
+
+
+def test_a_tie_that_only_the_header_records_is_seen(tmp_path):
+    base = nn.ModuleDict({"embed": nn.Embedding(9, 4), "head": nn.Linear(4, 9, bias=False)})
+    base.head.weight = base.embed.weight
+    save_model(base, "base.safetensors")
+    train(base, target_modules=["embed"])
+    with pytest.raises(WeightsmithError, match="which the base ties to it"):
+        by_us(tmp_path, "base.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -166,8 +217,7 @@ def test_an_adapter_on_a_tied_embedding_is_refused(tmp_path, settings, stores_ti
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"init_lora_weights": "olora"}, "olora"),
         ({"peft_type": "IA3"}, "IA3"),
-        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
-        ({"target_parameters": ["w"]}, "target_parameters"),
+        ({"target_parameters": ["w"]}, "which parameter each tensor is for"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"use_next_years_variant": True}, "use_next_years_variant"),
@@ -192,7 +242,7 @@ def test_what_we_cannot_merge_exactly_is_refused_by_name(tmp_path, change, messa
         ("base", "body.square.weight", None, "'body.square.weight', and the base has no such tensor"),
         ("base", "body.square.weight", torch.ones(12, 13), r"the base's is \[12, 13\]"),
         ("base", "body.square.weight", torch.ones(12, 12).to(torch.int8), "is quantized"),
-        ("base", "body.head.bias", torch.ones(12), "both Conv1D and Linear"),
+        ("adapter", f"body.embed.{TOKENS}", torch.ones(2, 12), "against its trainable_token_indices"),
         ("adapter", "base_model.model.stray.bias", torch.ones(2), "'stray.bias', and the base has no"),
         ("adapter", "base_model.model.body.square.lora_B.weight", None, "lacks 'body.square.lora_B'"),
         ("adapter", "base_model.model.body.square.lora_E", torch.ones(2), "lora_E"),

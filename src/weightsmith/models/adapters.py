@@ -10,6 +10,8 @@ import torch
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.models.loading import without_wrappers
 from weightsmith.models.torch_interop import to_torch
+from weightsmith.tracking.hooks.origins import busy
+from weightsmith.transforms.lora.adapter import LoraAdapter
 from weightsmith.transforms.lora.merge import Merge
 from weightsmith.transforms.lora.targets import Targets
 
@@ -51,18 +53,11 @@ def _fill_resized(base: torch.nn.Module, merge: Merge) -> None:
 
 def _with_adapter(base: torch.nn.Module, targets: Targets, merge: Merge) -> Any:
     adapter = targets.adapter
-    config: Any = peft.LoraConfig.from_pretrained(str(adapter.config_file.parent))
-    # A task's class only adds to the call. Its head is among the saved tensors either way.
-    config.task_type = None
-    config.inference_mode = True
-    if open_checkpoint(adapter.weights_file).container == "safetensors":
-        state = safetensors.torch.load_file(adapter.weights_file)
-    else:
-        state = torch.load(adapter.weights_file, map_location="cpu", weights_only=True)
-    state = {_PREFIX + key.removeprefix(_PREFIX): tensor for key, tensor in state.items()}
+    config, state = _read(adapter)
     modules = {without_wrappers(name): name for name, _ in base.named_modules()}
     names = {old: modules.get(new) for old, new in targets.modules.items()}
-    if any(new not in (old, None) for old, new in names.items()):
+    names_layers = config.target_modules or config.target_parameters
+    if not names_layers or any(new not in (old, None) for old, new in names.items()):
         state = _under_model_names(config, state, targets, names)
     _untie_what_differs(base, targets, merge.layout.ties)
 
@@ -72,6 +67,20 @@ def _with_adapter(base: torch.nn.Module, targets: Targets, merge: Merge) -> Any:
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.set_scale("default", adapter.spec.scale)
     return adapted.eval()
+
+
+def _read(adapter: LoraAdapter) -> tuple[Any, dict[str, torch.Tensor]]:
+    """peft's configuration and state dict, from the adapter's own files."""
+    # The merged tensors are facts already. Tracking these reads would add the files' paths to them.
+    with busy:
+        config: Any = peft.LoraConfig.from_pretrained(str(adapter.config_file.parent))
+        if open_checkpoint(adapter.weights_file).container == "safetensors":
+            state = safetensors.torch.load_file(adapter.weights_file)
+        else:
+            state = torch.load(adapter.weights_file, map_location="cpu", weights_only=True)
+    # A task's class only adds to the call. Its head is among the saved tensors either way.
+    config.task_type = None
+    return config, {_PREFIX + key.removeprefix(_PREFIX): tensor for key, tensor in state.items()}
 
 
 def _under_model_names(

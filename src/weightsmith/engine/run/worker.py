@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from weightsmith.engine.run.execute import JobRequest, execute
+from weightsmith.engine.run.execute import KIND_FILE, JobRequest, execute
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Done, Failed, Progress, report_failure
 from weightsmith.engine.run.process import OUR_VARIABLES, SendReply, serve
@@ -106,11 +106,13 @@ class _Worker:
 
 
 def _covered_files(request: JobRequest, recipe_folder: str) -> set[str]:
-    """The job's own output, which is no input, and the source and the parent, which other facts cover."""
+    """The job's own output, which is no input, and the inputs that other facts cover, such as the parent."""
     job = request.plan.job
     files: set[str] = set()
     if request.plan.uses_source_file:
         files.update(request.locations.values())
+    if request.plan.uses_kind:
+        files.update(file for name, file in request.locations.items() if name.startswith(KIND_FILE))
     artifacts = [(job, os.path.join(recipe_folder, os.path.normpath(job.file)))]
     if job.parent and request.parent:
         artifacts.append((job.parent, request.parent.path))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.checkpoints.entries import top_entries
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
+from weightsmith.models.kinds.base import CannotOpenError, ModelKind, Opened, Recognized
 from weightsmith.models.kinds.timm_training import (
     PRETRAINED_BN_EPS,
     registered_config,
@@ -23,7 +23,6 @@ from weightsmith.models.kinds.transformers.files import CONFIG, config_bytes, re
 from weightsmith.schema.base import doc
 from weightsmith.schema.kind import FROM_KIND, KindOptions
 from weightsmith.schema.model import GraphSpec, Input, ModelSpec, Output
-from weightsmith.schema.source import Source
 from weightsmith.storage.libraries import library_version
 from weightsmith.tracking.hooks.origins import busy
 
@@ -122,8 +121,7 @@ class TimmKind(ModelKind[TimmOptions]):
         containers = ["safetensors"]
         if weights_only and weights_only.default is True:
             containers.append("torch")
-        is_folded = isinstance(self.spec.source, Source) and self.spec.source.fold
-        if checkpoint.container not in containers or checkpoint.member or is_folded:
+        if checkpoint.container not in containers or checkpoint.member:
             return None
         name = self._model_name()
         overlay = {"source": None, "file": str(checkpoint.files[0]), "custom_load": False}
@@ -133,12 +131,12 @@ class TimmKind(ModelKind[TimmOptions]):
                 module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
         except MemoryError:
             raise
-        except Exception:
+        except Exception as error:
             # Strict loading of the weights as we read them either works, or says what doesn't fit.
-            return None
+            raise CannotOpenError(f"timm failed opening it: {type(error).__name__}") from error
         # timm would leave a head of another size random, and say so only in its log.
         if not results or any(result.missing_keys or result.unexpected_keys for result in results):
-            return None
+            raise CannotOpenError("timm doesn't load all of it as pretrained weights")
         return Opened(module)
 
     def signature(self, module: nn.Module) -> GraphSpec:

@@ -27,6 +27,7 @@ from weightsmith.schema.base import doc
 from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import GraphSpec, ModelSpec
 from weightsmith.schema.source import Source
+from weightsmith.tracking.hooks.origins import busy
 
 if TYPE_CHECKING:
     from torch import nn
@@ -305,17 +306,16 @@ class TransformersKind(ModelKind[TransformersOptions]):
         if self._changes_generation:
             (folder / files.GENERATION_CONFIG).write_bytes(files.config_bytes(self.generation_config()))
 
-    def _open_own_files(self, load: Callable[[list[Path]], Opened]) -> Opened | None:
+    def _open_own_files(self, load: Callable[[Sequence[Path]], Opened]) -> Opened | None:
         """Have the library read the checkpoint's files. It reads a torch file with `weights_only`."""
-        from weightsmith.checkpoints.open import checkpoint_files
-
-        source = self.source.open()
-        if source.checkpoint.container not in ("safetensors", "shards", "torch"):
+        checkpoint = self.source.open().checkpoint
+        if checkpoint.container not in ("safetensors", "shards", "torch") or checkpoint.member:
             return None
-        try:
-            return load(checkpoint_files(source.path))
-        except WeightsmithError as error:
-            raise CannotOpenError(str(error)) from error
+        # Outside `busy`, so that importing the model's code is tracked.
+        self._loader.model_class(self._loader.config())
+        # The source's tensors are facts already. Tracking this read would add the files' paths to them.
+        with busy:
+            return load(checkpoint.files)
 
     @cached_property
     def _loader(self) -> PretrainedLoader:

@@ -13,7 +13,7 @@ import transformers
 
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.models.kinds.base import NoSignatureError, Opened
+from weightsmith.models.kinds.base import CannotOpenError, NoSignatureError, Opened
 from weightsmith.models.kinds.transformers import files, internals
 from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.models.torch_interop import to_state_dict
@@ -98,13 +98,19 @@ class PretrainedLoader:
         model_class = self.model_class(config)
         arguments = {"config": config, "dtype": torch.float32, "must_fit": must_fit}
         # The plain attention is the one that every exporter can follow.
-        with self.library_errors(f"making {model_class.__name__}"):
-            if isinstance(weights, Weights):
+        if isinstance(weights, Weights):
+            with self.library_errors(f"making {model_class.__name__}"):
                 state = to_state_dict(weights)
                 return self._from_pretrained(model_class, None, "eager", state_dict=state, **arguments)
-            with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
                 self._link(weights, Path(folder))
                 return self._from_pretrained(model_class, Path(folder), "eager", **arguments)
+            except MemoryError:
+                raise
+            except Exception as error:
+                # Its text may hold paths, and this goes into the manifest.
+                raise CannotOpenError(f"transformers failed opening it: {type(error).__name__}") from error
 
     def _link(self, checkpoint: Sequence[Path], folder: Path) -> None:
         """Make a model's folder of links. `checkpoint` is one file, or an index and its shards."""

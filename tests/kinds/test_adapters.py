@@ -1,0 +1,218 @@
+"""An adapter is a whole fine-tune: what it changed reaches each artifact's files."""
+
+import json
+import shutil
+
+import gguf
+import onnxruntime
+import peft
+import pytest
+import torch
+import transformers
+import yaml
+from safetensors.torch import load_file, save_file
+
+from tests.formats.gguf import models as chat
+from tests.kinds.tiny import TEXT, save, tokenizer
+from tests.staging import Staged
+from weightsmith.cli.main import main
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.gguf import llama_cpp
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+IDS = torch.tensor([[5, 9, 30, 7, 2]])
+TUNED_TEMPLATE = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
+
+
+def train(model, folder, **settings):
+    """Save an adapter whose weights have moved, and return the model that has it on."""
+    torch.manual_seed(1)
+    trained = peft.get_peft_model(model, peft.LoraConfig(**{"r": 2} | settings)).eval()
+    for parameter in trained.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    trained.save_pretrained(folder)
+    return trained
+
+
+def merged(root, artifact=None, base="hf", kind="transformers", **source):
+    recipe = {"source": {"path": base, "lora": "adapter"} | source, "kind": kind}
+    return Staged(root, recipe | {"artifacts": {"out": artifact or {"format": "native"}}})
+
+
+def read(file):
+    return json.loads(file.read_bytes())
+
+
+def chat_fine_tune(root, **settings):
+    """A tied chat model that learns a new end token, as Trainer saves it. Returns it with its tokenizer."""
+    chat.save(root, tie_word_embeddings=True)
+    (root / "hf/special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    model = transformers.AutoModelForCausalLM.from_pretrained(root / "hf")
+    tuned = transformers.AutoTokenizer.from_pretrained(root / "hf")
+    tuned.add_tokens([f"<tool{number}>" for number in range(chat.ROWS - len(tuned) + 1)])
+    tuned.add_special_tokens({"eos_token": "<|end|>"})
+    tuned.chat_template = TUNED_TEMPLATE
+    model.resize_token_embeddings(len(tuned), mean_resizing=False)
+    settings = {"task_type": "CAUSAL_LM", "modules_to_save": ["embed_tokens", "lm_head"]} | settings
+    trained = train(model, root / "adapter", **settings)
+    tuned.save_pretrained(root / "adapter")
+    return trained, tuned
+
+
+@pytest.mark.parametrize("format_", ["native", "onnx"])
+def test_a_folder_has_the_fine_tunes_tokenizer_and_configuration(tmp_path, format_):
+    trained, tuned = chat_fine_tune(tmp_path)
+    built = merged(tmp_path, {"format": format_}, kind={"name": "transformers", "cache": False})
+    assert not built.warnings()
+    shipped = transformers.AutoTokenizer.from_pretrained(built.path)
+    assert (shipped.chat_template, shipped.eos_token) == (TUNED_TEMPLATE, "<|end|>")
+    assert shipped.get_vocab() == tuned.get_vocab()
+    config = read(built.path / "config.json")
+    assert (config["vocab_size"], config["eos_token_id"]) == (chat.ROWS + 2, chat.ROWS + 1)
+    assert config["tie_word_embeddings"] is False
+    assert read(built.path / "generation_config.json")["eos_token_id"] == [chat.ROWS + 1, 2]
+    assert not {"adapter", "special_tokens_map.json"} & {file.name for file in built.path.iterdir()}
+
+    inputs = tuned("hello<tool0><|end|>", return_tensors="pt")
+    if format_ == "native":
+        logits = transformers.AutoModelForCausalLM.from_pretrained(built.path)(**inputs).logits
+    else:
+        feeds = {name: each.numpy() for name, each in inputs.items()}
+        session = onnxruntime.InferenceSession(built.path / "model.onnx")
+        feeds["position_ids"] = torch.arange(inputs.input_ids.shape[1])[None].numpy()
+        logits = torch.tensor(
+            session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})[0]
+        )
+    torch.testing.assert_close(logits, trained(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_init_gives_a_chat_fine_tune_a_gguf_file_with_its_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "program_files", lambda *names: {})
+    trained, _ = chat_fine_tune(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", "adapter"]) == 0
+    recipe = yaml.safe_load((tmp_path / "recipes/adapter.yaml").read_text())
+    built = Staged(tmp_path, recipe, "gguf")
+    built.check()
+    file = gguf.GGUFReader(built.path)
+    fields = {key.removeprefix("tokenizer."): each.contents() for key, each in file.fields.items()}
+    assert fields["chat_template"] == TUNED_TEMPLATE
+    assert fields["ggml.tokens"][fields["ggml.eos_token_id"]] == "<|end|>"
+    assert fields["ggml.eot_token_id"] == 2
+    (head,) = (each for each in file.tensors if each.name == "output.weight")
+    assert torch.equal(torch.tensor(head.data), trained.get_output_embeddings().weight.half())
+
+
+def test_a_tokenizer_that_was_saved_one_level_up_is_the_fine_tunes(tmp_path, monkeypatch):
+    chat_fine_tune(tmp_path)
+    (tmp_path / "adapter/checkpoint-9").mkdir()
+    for file in (tmp_path / "adapter").glob("adapter_*"):
+        file.rename(tmp_path / "adapter/checkpoint-9" / file.name)
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", "adapter/checkpoint-9"]) == 0
+    built = Staged(tmp_path, yaml.safe_load((tmp_path / "recipes/checkpoint-9.yaml").read_text()), "half")
+    assert transformers.AutoTokenizer.from_pretrained(built.path).eos_token == "<|end|>"
+
+
+def test_tokens_without_embeddings_are_refused(tmp_path):
+    chat_fine_tune(tmp_path)
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(file).items() if ".lora_" in name}, file)
+    with pytest.raises(WeightsmithError, match=r"has 1026 tokens.*save_embedding_layers"):
+        merged(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"modules_to_save": ["embed_tokens"]}, {"target_modules": ["embed_tokens"]}]
+)
+def test_a_tie_that_training_kept_stays(tmp_path, settings):
+    model = save(tmp_path / "hf", "LlamaForCausalLM")
+    trained = train(model, tmp_path / "adapter", ensure_weight_tying=True, **settings)
+    built = merged(tmp_path)
+    built.check()
+    assert "lm_head.weight" not in load_file(built.path / "model.safetensors")
+    torch.testing.assert_close(type(model).from_pretrained(built.path)(IDS).logits, trained(IDS).logits)
+
+
+def test_a_new_head_on_a_bare_base_has_its_labels_and_the_usual_names(tmp_path):
+    save(tmp_path / "hf", "GPT2Model")
+    labels = {0: "bad", 1: "fair", 2: "good"}
+    model = transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path / "hf", id2label=labels)
+    train(model, tmp_path / "adapter", task_type="SEQ_CLS")
+    model.config.save_pretrained(tmp_path / "adapter")
+    built = merged(tmp_path)
+    built.check()
+    assert transformers.AutoConfig.from_pretrained(built.path).id2label == labels
+    names = type(model)(model.config).state_dict().keys()
+    assert load_file(built.path / "model.safetensors").keys() == names
+
+
+@pytest.mark.parametrize("class_name", ["ViTForImageClassification", "MixtralForCausalLM"])
+def test_an_adapter_with_the_names_of_transformers_4(tmp_path, class_name):
+    is_vit = "ViT" in class_name
+    save(tmp_path / "hf", class_name, **({} if is_vit else TEXT | {"num_key_value_heads": 1}))
+    stored = load_file(tmp_path / "hf/model.safetensors")
+    targets = ["query"] if is_vit else ["w1", "w2", "w3"]
+    pairs, wanted = {}, dict(stored)
+    for name, weight in stored.items():
+        if name.endswith(tuple(f".{target}.weight" for target in targets)):
+            down, up = torch.randn(2, weight.shape[1]) / 9, torch.randn(weight.shape[0], 2) / 9
+            module = "base_model.model." + name.removesuffix(".weight")
+            pairs |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+            wanted[name] = weight + 4 * up @ down
+    assert pairs
+    peft.LoraConfig(r=2, target_modules=targets).save_pretrained(tmp_path / "adapter")
+    save_file(pairs, tmp_path / "adapter/adapter_model.safetensors")
+    built = merged(tmp_path)
+    built.check()
+    torch.testing.assert_close(load_file(built.path / "model.safetensors"), wanted)
+
+
+def test_an_adapter_of_the_bare_model_goes_into_one_with_a_head(tmp_path):
+    model = save(tmp_path / "hf", "BertForMaskedLM")
+    train(model.bert, tmp_path / "adapter", target_modules=["query"], modules_to_save=["embeddings"])
+    built = merged(tmp_path)
+    built.check()
+    torch.testing.assert_close(type(model).from_pretrained(built.path)(IDS).logits, model(IDS).logits)
+
+
+def test_several_adapters_and_a_mask_are_checked_too(tmp_path):
+    model = save(tmp_path / "hf", "LlamaForCausalLM", tokenizer())
+    train(model, tmp_path / "first", target_modules=["q_proj"], use_dora=True)
+    train(
+        type(model).from_pretrained(tmp_path / "hf"),
+        tmp_path / "second",
+        target_modules=["q_proj", "lm_head"],
+    )
+    torch.save({"model.layers.0.self_attn.q_proj.weight": torch.eye(16)}, tmp_path / "mask.pt")
+    lora = [{"path": "first"}, {"path": "second", "scale": 0.5}]
+    assert not merged(tmp_path, lora=lora, mask={"path": "mask.pt"}).warnings()
+
+
+def test_a_16_bit_base_is_rounded_once_and_held_to_that_precision(tmp_path):
+    save(tmp_path / "hf", "LlamaForCausalLM", tokenizer()).bfloat16().save_pretrained(tmp_path / "hf")
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "hf", dtype=torch.float32)
+    trained = train(model, tmp_path / "adapter", target_modules="all-linear")
+    kept = merged(tmp_path)
+    assert 1e-4 < kept.check()["outputs"]["error"] < 2e-2
+    assert {each.dtype for each in load_file(kept.path / "model.safetensors").values()} == {torch.bfloat16}
+    shutil.rmtree(kept.folder)
+    half = load_file(merged(tmp_path, {"format": "native", "dtype": "float16"}).path / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert torch.equal(half[name], trained.merge_and_unload().state_dict()[name].half())
+
+
+def test_the_files_beside_an_adapter_are_followed(project):
+    chat_fine_tune(project.root)
+    artifacts = {"half": {"format": "native", "dtype": "float16", "check": {"samples": 2}}}
+    project.recipe(
+        "chat", {"source": {"path": "hf", "lora": "adapter"}, "kind": "transformers", "artifacts": artifacts}
+    )
+    assert project.doit().outcomes == {"chat:half": "built"}
+    shutil.move(project / "adapter", project / "moved")
+    moved = project.doit("chat.source.lora=moved")
+    assert moved.outcomes == {}, moved.output
+    project.write("moved/chat_template.jinja", "other")
+    assert "chat_template.jinja changed" in project.doit("chat.source.lora=moved").output
+    assert (project / "artifacts/chat/half/chat_template.jinja").read_text() == "other"
