@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,22 @@ def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, 
     """The state dict in any checkpoint or weights artifact, read without running the file's code.
 
     `path` may be a URL, whose download is deleted afterwards. `weights` chooses among several state dicts in
-    one file, as `source.weights` does. Wrappers' prefixes are removed.
+    one file, as `source.weights` does. Wrappers' prefixes are removed, and a tied name that only the header
+    records is restored. What would fail a build, such as masks that are not applied, is a UserWarning.
     """
     from weightsmith.engine.sources.opening import local_checkpoint
+    from weightsmith.findings import unaccepted_failures
     from weightsmith.models.torch_interop import to_state_dict
     from weightsmith.transforms.source import load_source
+    from weightsmith.transforms.ties import with_names
 
     given = os.fspath(path)
     with local_checkpoint(given) as local:
         try:
-            return to_state_dict(load_source(Source(str(local), weights=weights), Path).weights)
+            source = load_source(Source(str(local), weights=weights), Path)
+            for failure in unaccepted_failures(source.findings(), accept=()):
+                warnings.warn(f"{failure} That key is for a recipe, or `weightsmith convert`.", stacklevel=2)
+            return to_state_dict(with_names(source.weights, source.stated_ties))
         except WeightsmithError as error:
             if not is_url(given):
                 raise

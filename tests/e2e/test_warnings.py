@@ -43,14 +43,14 @@ def test_a_warning_persists_can_be_accepted_and_fails_a_strict_build(project):
 
 def test_a_warning_about_the_source_goes_everywhere_that_one_from_a_check_does(project):
     weights = state_dict()
-    masks = {name: tensor > 0 for name, tensor in weights.items() if name.endswith("weight")}
-    torch.save({"state_dict": weights, "masks": masks}, project / "last.ckpt")
+    average = {"shadow_params": list(state_dict(body=1).values())}
+    torch.save({"state_dict": weights, "ema": average}, project / "last.ckpt")
     project.recipe("net", {"source": {"path": "last.ckpt"}, "artifacts": {"plain": {"format": "torch"}}})
-    line = re.compile(r"^warning +net:plain +masks-not-applied: .*source\.mask\.key", re.MULTILINE)
+    line = re.compile(r"^warning +net:plain +ema-not-used: .*shadow_params", re.MULTILINE)
 
     built = project.doit()
     assert line.search(built.output) and "1 built, 1 warning in" in built.output
-    assert [warning["code"] for warning in project.manifest("net:plain")["warnings"]] == ["masks-not-applied"]
+    assert [warning["code"] for warning in project.manifest("net:plain")["warnings"]] == ["ema-not-used"]
     assert "1 up to date, 1 warning in" in project.doit().output
     assert line.search(project.weightsmith("status").output)
     project.doit("clean", "net")
@@ -58,13 +58,13 @@ def test_a_warning_about_the_source_goes_everywhere_that_one_from_a_check_does(p
     assert restored.outcomes == {"net:plain": "restored"} and line.search(restored.output)
 
     project.doit("release", "release.version=1")
-    assert "`plain`, warning `masks-not-applied`" in (project / "releases/1/README.md").read_text()
+    assert "`plain`, warning `ema-not-used`" in (project / "releases/1/README.md").read_text()
     page = (project / "releases/1/report.html").read_text()
-    assert "<code>masks-not-applied</code>" in page and '<dd class="warned">1</dd>' in page
+    assert "<code>ema-not-used</code>" in page and '<dd class="warned">1</dd>' in page
 
     strict = project.doit("project.strict=true", ok=False)
-    assert strict.outcomes == {"net:plain": "failed"} and "accept: [masks-not-applied]" in strict.output
-    accepted = project.doit("project.strict=true", "net.artifacts.plain.check.accept=[masks-not-applied]")
+    assert strict.outcomes == {"net:plain": "failed"} and "accept: [ema-not-used]" in strict.output
+    accepted = project.doit("project.strict=true", "net.artifacts.plain.check.accept=[ema-not-used]")
     assert "warning" not in accepted.output and project.manifest("net:plain")["warnings"] == []
 
     # The weights stay the same, so only the warning can tell the two checkpoints apart.
@@ -104,8 +104,8 @@ def test_every_code_is_listed_and_explained():
 
 def test_an_artifact_that_is_released_without_its_parent_keeps_the_warnings_about_its_weights(project):
     weights = state_dict()
-    masks = {name: tensor > 0 for name, tensor in weights.items() if name.endswith("weight")}
-    torch.save({"state_dict": weights, "masks": masks}, project / "last.ckpt")
+    average = {"shadow_params": list(state_dict(body=1).values())}
+    torch.save({"state_dict": weights, "ema": average}, project / "last.ckpt")
     artifacts = {
         "plain": {"format": "torch"},
         "half": {"format": "torch", "from": "plain", "dtype": "float16"},
@@ -113,8 +113,8 @@ def test_an_artifact_that_is_released_without_its_parent_keeps_the_warnings_abou
     project.recipe("net", {"source": {"path": "last.ckpt"}, "artifacts": artifacts})
 
     project.doit("release", "release.version=1", "release.include=net:half")
-    assert "`half`, warning `masks-not-applied`" in (project / "releases/1/README.md").read_text()
-    project.doit("project.strict=true", "net.artifacts.plain.check.accept=[masks-not-applied]")
+    assert "`half`, warning `ema-not-used`" in (project / "releases/1/README.md").read_text()
+    project.doit("project.strict=true", "net.artifacts.plain.check.accept=[ema-not-used]")
     assert project.manifest("net:half")["warnings"] == []
 
 

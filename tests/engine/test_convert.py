@@ -284,8 +284,8 @@ SOFT = {"fc.weight": ONES, "fc.mask_weight": -ONES, "fc.init_weight": ONES * 2}
 @pytest.mark.parametrize(
     ("tree", "note", "remedy"),
     [
-        ({"model": STATE, "mask": {"fc-weight": ONES}}, "masks at 'mask'", ["source.mask.key=mask"]),
-        ({**STATE, "masks": {"fc.weight": ONES}}, "masks at 'masks'", ["source.mask.key=masks"]),
+        ({"model": STATE, "mask": {"fc-weight": 0 * ONES}}, "masks at 'mask'", ["source.mask.key=mask"]),
+        ({**STATE, "masks": {"fc.weight": 0 * ONES}}, "masks at 'masks'", ["source.mask.key=masks"]),
         (SOFT, "soft masks", ["source.mask={soft:mask_weight,initial_value:0}"]),
         (
             {"model": STATE, "ema": {"decay": 0.9, "shadow_params": [ONES]}},
@@ -296,11 +296,12 @@ SOFT = {"fc.weight": ONES, "fc.mask_weight": -ONES, "fc.init_weight": ONES * 2}
 )
 def test_what_was_passed_over_is_said(tree, note, remedy, capsys):
     torch.save(tree, "in.pt")
-    (said,) = messages(run("in.pt", "a.pt"))
+    (said,) = messages(run("in.pt", "a.pt", "check.accept=[masks-not-applied]"))
     assert note in said
     assert messages(run("in.pt", "a.pt", *remedy)) == []
     main(["inspect", "in.pt", "--json"])
-    assert json.loads(capsys.readouterr().out)["weights"][0]["notes"] == [said]
+    (inspected,) = json.loads(capsys.readouterr().out)["weights"][0]["notes"]
+    assert note in inspected
 
 
 def test_a_rule_that_renames_nothing_is_said():
@@ -312,7 +313,9 @@ def test_a_rule_that_renames_nothing_is_said():
 
 def test_a_checkpoints_names_cannot_drive_the_terminal(capsys):
     torch.save({**STATE, "a\x1b[2J\n._extra_state": 1}, "in.pt")
-    assert main(["convert", "in.pt", "a.safetensors"]) == 0
+    assert main(["convert", "in.pt", "a.safetensors"]) == 2
+    assert "can't hold a\\x1b[2J\\n._extra_state" in capsys.readouterr().err
+    assert main(["convert", "in.pt", "a.safetensors", "check.accept=[state-left-out]"]) == 0
     assert "can't hold a\\x1b[2J\\n._extra_state" in capsys.readouterr().out
 
 

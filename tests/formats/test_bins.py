@@ -106,7 +106,7 @@ def test_ties_and_empty_tensors_have_files_and_other_entries_are_listed(tmp_path
     bins = staged(
         tmp_path, {"a.weight": tied, "b.weight": tied, "none": torch.ones(0), "a._extra_state": "x"}
     )
-    bins.check(alone=True)
+    assert list(bins.failures()) == ["state-left-out"]
     assert [(bins.path / file).stat().st_size for file in ("a.bin", "b.bin", "none.bin")] == [12, 12, 0]
     assert bins.details["left_out"] == ["a._extra_state"]
 

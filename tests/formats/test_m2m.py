@@ -153,7 +153,7 @@ def test_pruning_a_model_needs_a_check(tmp_path):
 
 def test_entries_that_are_not_tensors_are_named(tmp_path):
     staged = stage(tmp_path, darknet_state() | {"m._extra_state": 3})
-    staged.check()
+    assert list(staged.failures()) == ["state-left-out"]
     assert staged.format.summary(staged.details).endswith("can't hold m._extra_state")
 
 

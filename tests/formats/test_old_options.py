@@ -1,5 +1,6 @@
 import pytest
 
+import weightsmith
 from weightsmith.formats.old_options import upgrade_options
 
 
@@ -25,3 +26,13 @@ def test_quantization_is_upgraded_by_the_version_that_recorded_it(version, recor
 def test_another_formats_keys_of_the_same_names_are_left_alone():
     recorded = {"format": "plugin", "quantize": "dynamic", "quantizer": "onnxruntime"}
     assert upgrade_options(recorded, "0.1.0") == (recorded, None)
+
+
+def test_a_release_that_left_the_header_out_or_would_now_fail_is_rebuilt_as_it_was():
+    recorded = {"format": "safetensors", "metadata": {"a": "b"}, "check": {"accept": ["outlier"]}}
+    options = upgrade_options(recorded, "0.4.0").options
+    assert options["drop_metadata"] == ["*"]
+    assert {"outlier", "masks-not-applied", "state-left-out"} <= set(options["check"]["accept"])
+    assert "drop_metadata" not in upgrade_options(recorded | {"metadata": "keep"}, "0.4.0").options
+    present = recorded | {"drop_metadata": []}
+    assert upgrade_options(present, weightsmith.__version__).options == present

@@ -3,12 +3,8 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 
-from tests.checkpoint_files import messages
 from tests.staging import Staged
-from weightsmith.engine.convert import convert
 from weightsmith.errors import CheckError, WeightsmithError
 
 
@@ -45,7 +41,7 @@ def test_the_official_reader_loads_every_name_of_a_tie(tmp_path, source):
 def test_entries_that_are_not_tensors_are_left_out_and_said_to_be(tmp_path):
     torch.save({"fc.weight": torch.ones(2), "fc._extra_state": {"a": 1}}, tmp_path / "last.pt")
     staged = stage(tmp_path)
-    staged.check()
+    assert list(staged.failures()) == ["state-left-out"]
     assert staged.details["omitted"] == ["fc._extra_state"]
     assert staged.format.summary(staged.details) == "can't hold fc._extra_state"
 
@@ -108,12 +104,3 @@ def test_the_check_catches_a_wrong_file(tmp_path, source, file, old, new, messag
 def test_options_that_cannot_be_honoured_are_refused(tmp_path, source, options, message):
     with pytest.raises(WeightsmithError, match=message):
         stage(tmp_path, **options)
-
-
-def test_the_sources_metadata_is_kept_on_request_and_else_named(tmp_path):
-    source, output = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
-    save_file({"w": torch.ones(2)}, source, {"format": "pt", "rank": "4"})
-    [note] = messages(convert(str(source), output, ["dtype=float16"]))
-    assert "left out: rank." in note
-    assert not messages(convert(str(source), output, ["metadata=keep"]))
-    assert safe_open(output, "pt").metadata() == {"format": "pt", "rank": "4"}

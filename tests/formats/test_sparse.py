@@ -78,7 +78,7 @@ def test_torch_to_sparse_to_torch_gives_the_bytes_of_torch_to_torch(tmp_path):
 
 def test_entries_that_json_cannot_hold_are_named(tmp_path):
     staged = stage(tmp_path, {"w": torch.eye(4), "a._extra_state": {1: (2, 3)}, "b._extra_state": "text"})
-    staged.check()
+    assert "can't hold a._extra_state, so" in staged.failures()["state-left-out"]
     assert staged.format.summary(staged.details) == "75% zeros, can't hold a._extra_state"
     assert to_state_dict(staged.format.read(staged.path))["b._extra_state"] == "text"
 

@@ -98,28 +98,59 @@ def test_what_the_checkpoint_leaves_open_is_refused(fold):
         fold(stacked.state_dict(), "weight_norm")
 
 
+def test_a_parametrized_vector_is_folded_once_the_recipe_says_that_it_is_spectral_norm(fold):
+    model = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.LayerNorm(6))
+    parametrizations.spectral_norm(model[0])
+    parametrizations.spectral_norm(model[1])
+    parametrize.register_parametrization(model[2], "weight", nn.Softplus())
+    state = model.eval().state_dict()
+    with pytest.raises(
+        WeightsmithError, match=r"parametrization of 1.weight, 2.weight.*source.spectral_dim="
+    ):
+        fold(state, "spectral_norm")
+    rules = "[{tensors: '*', dim: 0}, {tensors: 2.weight, dim: null}]"
+    found = fold(state, "spectral_norm", f"source.spectral_dim={rules}")
+    remove_parametrizations(model[0])
+    remove_parametrizations(model[1])
+    torch.testing.assert_close(dict(found), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2, 3])
+def test_spectral_norms_dim_is_found_or_asked_for(fold, dim):
+    layer = parametrizations.spectral_norm(nn.Conv2d(5, 5, 5), dim=dim).eval()
+    torch.testing.assert_close(fold(layer.state_dict(), "spectral_norm")["weight"], layer.weight)
+    # The hooks start from random vectors.
+    layer = nn.utils.spectral_norm(nn.Conv2d(5, 5, 5), dim=dim).eval()
+    state = layer.state_dict()
+    with pytest.raises(WeightsmithError, match=r"source\.spectral_dim="):
+        fold(state, "spectral_norm")
+    found = fold(state, "spectral_norm", f"source.spectral_dim=[{{tensors: weight, dim: {dim}}}]")
+    torch.testing.assert_close(
+        found["weight"], nn.utils.remove_spectral_norm(layer).weight, rtol=1e-3, atol=0
+    )
+    with pytest.raises(WeightsmithError, match="doesn't fit dim 4"):
+        fold(state, "spectral_norm", "source.spectral_dim=[{tensors: weight, dim: 4}]")
+
+
 @pytest.mark.parametrize(
-    ("scale_name", "scale_shape", "block"),
+    ("kind", "shapes", "named"),
     [
-        ("weight_scale", (), (700, 448)),
-        ("scale_weight", (1,), (700, 448)),
-        ("weight_scale", (700,), (1, 448)),
-        ("weight_scale", (700, 14), (1, 32)),
-        ("weight_scale_inv", (6, 4), (128, 128)),
+        ("weight_norm", {"weight_g": (4,), "weight_v": (4, 3)}, "weight_g"),
+        ("weight_norm", {"weight_g": (4, 1)}, "weight_g"),
+        ("spectral_norm", {"weight_bar": (4, 3), "weight_u": (4,), "weight_v": (3,)}, "weight_u"),
+        ("spectral_norm", {"weight_orig": (4, 3), "weight": (4, 3), "weight_u": (4,)}, "weight_orig"),
     ],
 )
-def test_scaled_float8(fold, scale_name, scale_shape, block):
-    weight, scale = torch.randn(700, 448).to(FP8), torch.rand(scale_shape)
-    state = {
-        "fc.weight": weight,
-        f"fc.{scale_name}": scale,
-        "fc.input_scale": torch.ones(()),
-        "b": torch.ones(2),
-    }
-    grid = scale.reshape(*scale_shape, 1, 1).flatten(1) if scale_shape else scale.reshape(1, 1)
-    factors = grid.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:700, :448]
-    wanted = {"fc.weight": weight.float() * factors, "b": torch.ones(2)}
-    torch.testing.assert_close(dict(fold(state, "scales")), wanted, rtol=0, atol=0)
+def test_parts_that_cannot_be_folded_are_named(fold, kind, shapes, named):
+    with pytest.raises(WeightsmithError, match=f"can't fold fc.{named}"):
+        fold({f"fc.{name}": torch.ones(shape) for name, shape in shapes.items()}, kind)
+
+
+def test_a_second_parametrization_without_tensors_is_not_lost(fold):
+    layer = parametrizations.spectral_norm(nn.Linear(3, 4))
+    parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    with pytest.raises(WeightsmithError, match=r"weight\.1' stands beside"):
+        fold(layer.state_dict(), "spectral_norm")
 
 
 def test_int8_with_a_zero_point_and_what_scales_cannot_undo(fold):

@@ -6,6 +6,8 @@ destination, checked, and then moved into place.
 
 import glob
 import os
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +54,8 @@ from weightsmith.transforms.source import LoadedSource
 # The names of the made-up recipe and of its artifact.
 _RECIPE = "convert"
 _ARTIFACT = "output"
+# A recipe's line in a message: a key of the source or of an artifact, and its value.
+_RECIPE_LINE = re.compile(r"`(source\.[\w.]+|drop|format): ([^`]+)`")
 _USE_A_RECIPE = "convert runs no model. For that, make a project with a recipe: weightsmith init CHECKPOINT"
 
 
@@ -76,7 +80,9 @@ class Conversion:
             Severity.NOTE: notes_in(self.checks),
         }
         return [
-            replace(each, counts_as=severity) for severity, found in by_severity.items() for each in found
+            Finding(each.code, _as_arguments(each.message), severity)
+            for severity, found in by_severity.items()
+            for each in found
         ]
 
 
@@ -101,7 +107,11 @@ def convert(
         with temporary_path(destination.parent) as area:
             return _convert_in(area, job, manifest_file, manifest, activity or Activity(), force)
     except CheckError as error:
-        raise CheckError(f"{destination} was not written: {_failure_message(error, job)}") from None
+        message = _as_arguments(_failure_message(error, job))
+        raise CheckError(f"{destination} was not written: {message}") from None
+    except WeightsmithError as error:
+        error.args = (_as_arguments(str(error)),)
+        raise
     except OSError as error:
         raise WeightsmithError(f"{destination} was not written: {error.strerror or error}") from None
 
@@ -161,6 +171,11 @@ def _failure_message(error: CheckError, job: Job) -> str:
     codes = dict.fromkeys([*accepted, *(failure.code for failure in failures)])
     advice = f"To write it anyway, add to the command: 'check.accept=[{','.join(codes)}]'"
     return CheckFailedError.PREFIX + "\n  ".join([*map(str, failures), advice])
+
+
+def _as_arguments(message: str) -> str:
+    """A message with the lines that it gives for a recipe as arguments of the command."""
+    return _RECIPE_LINE.sub(lambda line: shlex.quote(f"{line[1]}={line[2]}"), message)
 
 
 def _manifest_of(artifact: Artifact, staged: Path, output: JobOutput) -> bytes:

@@ -25,6 +25,10 @@ class BinsFormat(WeightsFormat[ArtifactOptions]):
         # The files have no header, so their dtype must not depend on how the checkpoint was saved.
         return self.options.dtype or "float32"
 
+    def needs_tied_names(self, materials: Materials) -> bool:
+        # Its consumer opens the files that it wants, and has no strict load.
+        return False
+
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.bins import write_bins
 

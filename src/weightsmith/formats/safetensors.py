@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.formats.base import Details, Layout
+from weightsmith.formats.base import Details, Format, Layout
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import UNORDERED, Size, doc
@@ -28,8 +28,9 @@ class SafetensorsOptions(ArtifactOptions, frozen=True, kw_only=True):
 
     metadata: Annotated[
         Annotated[dict[str, str], UNORDERED] | Literal["keep"],
-        doc("Text to store in the header, or `keep` for the source's."),
+        doc("Text to add to the source's header metadata, or `keep` for that, uncorrected."),
     ] = {}  # noqa: RUF012
+    drop_metadata: Annotated[tuple[str, ...], doc("Globs of the source's header entries to leave out.")] = ()
     shard_size: Annotated[Size | None, doc("Write shards of at most this size, and an index.")] = None
 
 
@@ -40,6 +41,7 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
     suffix = ".safetensors"
     is_renamable = True
     other_suffixes = (suffix + INDEX_SUFFIX,)
+    keeps_header = True
 
     def validate(self) -> None:
         super().validate()
@@ -51,9 +53,7 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
             raise WeightsmithError("metadata: keep needs a checkpoint, and the recipe has `source: model`")
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
-        if self.options.metadata != "keep":
-            return {}
-        return {"the source's metadata": digest_json(self._metadata(materials))}
+        return {"the source's metadata": digest_json(self._inherited_metadata(materials))}
 
     def layout(self) -> Layout:
         if not self.options.shard_size:
@@ -68,8 +68,9 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         if weights.extras:
             details["omitted"] = list(weights.extras)
         shards = self._shards(weights, path)
+        metadata = self._metadata(materials, weights)
         for name, tensors in shards.items():
-            write_safetensors(path.with_name(name), tensors, self._metadata(materials), materials.threads)
+            write_safetensors(path.with_name(name), tensors, metadata, materials.threads)
         if self.options.shard_size:
             path.write_bytes(json.dumps(_index(shards), indent=2).encode() + b"\n")
             details["shards"] = len(shards)
@@ -88,12 +89,18 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         shards = self._shards(self.expected(materials), path)
         if self.options.shard_size and json.loads(path.read_bytes()) != _index(shards):
             raise CheckError("read back, its index does not describe the shards")
-        expected = self._metadata(materials)
+        expected = self._metadata(materials, self.expected(materials))
         for name in shards:
             stored = dict(open_checkpoint(path.with_name(name)).metadata)
             if stored != expected:
                 raise CheckError(f"read back, the metadata of {name} is {stored} and not {expected}")
         return results
+
+    def needs_tied_names(self, materials: Materials) -> bool:
+        if not super().needs_tied_names(materials):
+            return False
+        # A safetensors file with one name of a tie is what `save_model` writes, and `load_model` wants.
+        return not any(file.suffix == self.suffix for file in materials.source().checkpoint.files)
 
     def summary(self, details: Details) -> str:
         notes = []
@@ -104,12 +111,45 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         notes.append(super().summary(details))
         return ", ".join(filter(None, notes))
 
-    def _metadata(self, materials: Materials) -> dict[str, str]:
+    def _metadata(self, materials: Materials, weights: Weights) -> dict[str, str]:
+        """The header of a file that holds these weights."""
+        entries = self._inherited_metadata(materials)
+        if self.options.metadata == "keep":
+            return entries
+        if self.job.spec.source != "model":
+            for name, stored_as in materials.source().stated_ties.items():
+                if stored_as not in weights and entries.get(name) == stored_as:
+                    del entries[name]
+        return entries | self.options.metadata
+
+    def _inherited_metadata(self, materials: Materials) -> dict[str, str]:
+        """The entries that come from the source, by way of each artifact in the chain of `from`."""
+        from weightsmith.transforms.header import with_stated_dtype
+
         # Loaders such as transformers look for this key.
         required = {"format": "pt"}
         if self.options.metadata == "keep":
-            return required | materials.source().metadata
-        return required | self.options.metadata
+            return required | self._without_dropped(materials.source().metadata)
+        entries: dict[str, str] = {}
+        if self.job.spec.source != "model":
+            entries |= materials.source().lasting_metadata
+        chain: list[Format[Any]] = [self]
+        while chain[0].parent:
+            chain.insert(0, chain[0].parent)
+        for format_ in chain:
+            if isinstance(format_, WeightsFormat):
+                entries = with_stated_dtype(entries, format_.target_dtype())
+            if isinstance(format_, SafetensorsFormat):
+                entries = format_._without_dropped(entries)
+                if format_ is not self and format_.options.metadata != "keep":
+                    entries |= format_.options.metadata
+        return required | entries
+
+    def _without_dropped(self, entries: dict[str, str]) -> dict[str, str]:
+        from weightsmith.transforms.select import matching
+
+        dropped = matching(entries, self.options.drop_metadata)
+        return {key: value for key, value in entries.items() if key not in dropped}
 
     def _shards(self, weights: Weights, path: Path) -> dict[str, dict[str, Tensor]]:
         """Each file's tensors, filled in order. A tensor larger than `shard_size` has a shard to itself."""

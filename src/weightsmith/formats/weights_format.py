@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.formats.base import Details, Format, OptionsT
+from weightsmith.models.kinds.base import ModelKind
+from weightsmith.models.kinds.registry import kind_of
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.source import Source
 
@@ -25,6 +27,8 @@ class WeightsFormat(Format[OptionsT]):
     honours = frozenset(CAST_KEYS)
     # Whether `read` also gives back the order, the ties, `_metadata` and the entries that aren't tensors.
     keeps_state_dict: ClassVar[bool] = False
+    # Whether the file has the metadata of the source's safetensors header.
+    keeps_header: ClassVar[bool] = False
     # Whether only a recipe with a `kind` can have it, so that `weightsmith convert` doesn't offer it.
     needs_kind: ClassVar[bool] = False
 
@@ -53,6 +57,15 @@ class WeightsFormat(Format[OptionsT]):
         """The weights to cast and write."""
         return materials.weights()
 
+    def needs_tied_names(self, materials: Materials) -> bool:
+        """Whether the file's loader wants a tied tensor of the source under each of its names."""
+        spec = self.job.spec
+        if spec.source == "model":
+            return False
+        kind = kind_of(spec)
+        # A library that makes the model and loads it, as `from_pretrained` does, ties it by itself.
+        return kind.needs_model or type(kind).load is ModelKind.load
+
     def expected(self, materials: Materials) -> Weights:
         """The weights that the artifact should hold. Streaming them records checksums for `check`."""
         return self._cast_once(materials)[0]
@@ -79,7 +92,15 @@ class WeightsFormat(Format[OptionsT]):
         compare_tensors(stored, expected, materials.threads)
         if self.keeps_state_dict:
             compare_state_dicts(stored, expected)
+        self.check_strict_load(materials, stored)
         return {"read_back": {"tensors": len(expected)}}
+
+    def check_strict_load(self, materials: Materials, stored: Weights) -> None:
+        """Raise CheckError if a loader would miss something in the file, which holds `stored`."""
+        from weightsmith.formats.strict_load import check_strict_load
+
+        has_model = self.job.spec.has_model and self.can_run() and self.options.check.run
+        check_strict_load(materials, stored, has_model, has_model and self.needs_tied_names(materials))
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         keeps_everything = self.keeps_state_dict or not materials.weights().extras
@@ -104,16 +125,21 @@ class WeightsFormat(Format[OptionsT]):
         from msgspec.structs import replace
 
         from weightsmith.checks.read_back import with_checksums
+        from weightsmith.formats.strict_load import missing_ties
         from weightsmith.transforms.cast import cast
-        from weightsmith.transforms.fold import cast_without_scales
+        from weightsmith.transforms.scales import without_scales
+        from weightsmith.transforms.ties import with_names
 
         if self._cast is not None:
             return self._cast
         options = replace(self.options, dtype=self.target_dtype())
-        weights, report = cast(self.weights_to_write(materials), options, materials.threads)
+        weights = self.weights_to_write(materials)
+        # Only a file that depends on the model anyway can have what the model says.
+        if self.uses().model and self.needs_tied_names(materials):
+            weights = with_names(weights, missing_ties(materials, weights))
+        weights, report = cast(weights, options, materials.threads)
         self._cast = with_checksums(weights), report
-        if options.dtype:
-            problem = cast_without_scales(materials.origin(), weights)
-            if problem:
-                materials.warn("unfolded-scales", problem)
+        may_lose_scales = options.dtype or options.keep or options.drop
+        if may_lose_scales and (problem := without_scales(materials.origin(), weights)):
+            materials.warn("unfolded-scales", problem)
         return self._cast

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
+from weightsmith.checkpoints.search.state_dicts import is_module_state
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.custom_loading import has_own_loader, load_watched
 from weightsmith.models.load_hints import WRONG_ENTRY, load_hints
@@ -52,7 +53,8 @@ def load_leniently(module: torch.nn.Module, weights: Weights) -> tuple[list[str]
     """Load what fits, and return the missing and the unexpected names. A tie needs only one of its names.
 
     Missing names are the model's: keys of its state dict, with `_orig_mod` and the like. Unexpected names
-    are the checkpoint's: keys of `weights` or of its extras.
+    are the checkpoint's: keys of `weights` or of its extras. A plain entry that belongs to no module, such
+    as `epoch`, is never unexpected: the checkpoint's own loader takes it out first.
     """
     renamed, original_names = _with_model_names(module, weights)
     if has_own_loader(module) and any(new != old for new, old in original_names.items()):
@@ -62,6 +64,25 @@ def load_leniently(module: torch.nn.Module, weights: Weights) -> tuple[list[str]
             return missing, unexpected
     missing, unexpected = _load(module, renamed)
     return missing, [original_names.get(name, name) for name in unexpected]
+
+
+def missing_tied_names(module: torch.nn.Module, weights: Weights) -> dict[str, str]:
+    """The model's names that the weights have only under another name of a tie, each with that name."""
+    state = module.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    if len(set(map(id, tensors.values()))) == len(tensors):
+        return {}
+    renamed, original_names = _with_model_names(module, weights)
+    loaded = {id(tensor): name for name, tensor in reversed(tensors.items()) if name in renamed}
+    missing = {}
+    for name, tensor in tensors.items():
+        if name in renamed or id(tensor) not in loaded:
+            continue
+        in_model = loaded[id(tensor)]
+        stored_as = original_names[in_model]
+        # The new name has wrappers only if the stored one has kept them.
+        missing[name if stored_as == in_model else without_wrappers(name)] = stored_as
+    return missing
 
 
 def refuse_incompatible_keys(missing: list[str], unexpected: list[str], allowed: Load) -> None:
@@ -152,7 +173,8 @@ def _load(module: torch.nn.Module, weights: Weights) -> tuple[list[str], list[st
     try:
         with user_code("loading the weights"):
             if has_own_loader(module):
-                return load_watched(module, to_state_dict(weights))
+                missing, unexpected = load_watched(module, to_state_dict(weights))
+                return missing, without_plain_entries(unexpected, weights)
             result = module.load_state_dict(to_state_dict(weights), strict=False)
     except UserCodeError as error:
         # Shapes are compared only after torch has refused one, since a module's hooks may resize it to fit.
@@ -168,7 +190,12 @@ def _load(module: torch.nn.Module, weights: Weights) -> tuple[list[str], list[st
     # A tied tensor is not missing if it was loaded under another of its names.
     loaded = {id(state[name]) for name in weights if name in state}
     missing = [name for name in dict.fromkeys(result.missing_keys) if id(state.get(name)) not in loaded]
-    return missing, list(result.unexpected_keys)
+    return missing, without_plain_entries(result.unexpected_keys, weights)
+
+
+def without_plain_entries(names: list[str], weights: Weights) -> list[str]:
+    """The names, less those of the weights' plain entries that belong to no module."""
+    return [name for name in names if name not in weights.extras or is_module_state(name)]
 
 
 def _refuse_broken_ties(module: torch.nn.Module, weights: Weights) -> None:

@@ -4,23 +4,34 @@ checkpoints/search/pitfalls.py finds most of those about a checkpoint.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
+from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.search.pitfalls import state_dict_findings
+from weightsmith.errors import listing
 from weightsmith.findings import Finding, Severity
+from weightsmith.formats.base import Format
+from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.pipeline.artifact import Artifact
+from weightsmith.transforms.scales import without_scales
+from weightsmith.transforms.select import matching
+from weightsmith.transforms.ties import still_missing, tie_findings
 
 # These are about the weights or their model, so they hold for everything that is made from those.
 _ABOUT_THE_WEIGHTS = {
     "averaged-model",
     "ema-not-used",
     "empty-tensors",
+    "entries-left-out",
     "hyperparameters",
     "masks-not-applied",
     "new-weights",
     "nothing-to-fold",
     "random-values",
     "raw-and-ema",
+    "state-left-out",
     "stray-tensors",
+    "tied-name-missing",
     "unfolded-scales",
     "unused-rename",
 }
@@ -34,10 +45,17 @@ def source_findings(artifact: Artifact) -> list[Finding]:
     """The findings about the source for one artifact."""
     job, materials = artifact.job, artifact.materials
     if materials.parent:
-        return _inherited(materials.parent.warnings, Severity.WARNING, artifact)
+        return _inherited(materials.parent.warnings, Severity.WARNING, artifact) + _header_findings(artifact)
     if not artifact.format.uses().weights or job.spec.source == "model":
         return []
-    findings = materials.source().findings(materials.selected())
+    shipped = materials.selected()
+    findings = []
+    if artifact.format.layout().is_graph and (ignored := matching(shipped, job.spec.load.allow_unexpected)):
+        # A graph has only what the model has loaded.
+        shipped = shipped.with_tensors({name: shipped[name] for name in shipped if name not in ignored})
+        if problem := without_scales(materials.origin(), shipped):
+            findings.append(Finding("unfolded-scales", problem))
+    findings += materials.source().findings(shipped, _is_loaded(artifact))
     return [finding for finding in findings if _applies(finding, artifact)] + _loader_findings(artifact)
 
 
@@ -76,10 +94,16 @@ def _inherited(findings: Iterable[Finding], severity: Severity, artifact: Artifa
     return [Finding(code, message, severity) for code, message in messages.items()]
 
 
+def _is_loaded(artifact: Artifact) -> bool:
+    """Whether making or checking the artifact loads the weights strictly into a model."""
+    format_ = artifact.format
+    is_needed = format_.options.check.run or format_.layout().is_graph
+    return artifact.job.spec.has_model and format_.can_run() and is_needed
+
+
 def _applies(finding: Finding, artifact: Artifact) -> bool:
-    spec = artifact.job.spec
     if finding.code in _ANSWERED_BY_LOADING:
-        return not (spec.has_model and artifact.format.can_run() and artifact.format.options.check.run)
+        return not _is_loaded(artifact)
     if finding.code == "untied-head":
         # Only a bare weights file is loaded with a configuration that it doesn't bring.
         return artifact.format.holds_weights and not artifact.format.uses().kind
@@ -93,8 +117,40 @@ def _loader_findings(artifact: Artifact) -> list[Finding]:
     if not format_.holds_weights or format_.uses().kind:
         return []
     source = materials.source()
-    findings = source.metadata_findings(job.options.get("metadata") or ())
+    findings = _header_findings(artifact)
     # A kind that makes its own pickled modules also makes one for these weights.
     if not (job.spec.kind and materials.kind().native_needs_library):
         findings += source.loader_findings(format_.copied_entries())
     return findings
+
+
+def _header_findings(artifact: Artifact) -> list[Finding]:
+    """Findings for the first weights file in a chain that has no place for the source's header metadata."""
+    format_, materials = artifact.format, artifact.materials
+    if not format_.holds_weights or format_.uses().kind or _keeps_header(format_):
+        return []
+    if artifact.job.spec.source == "model" or (format_.parent and not _keeps_header(format_.parent)):
+        return []
+    source = materials.source()
+    entries = source.lasting_metadata
+    if materials.parent:
+        in_parent = open_checkpoint(materials.parent.path).metadata
+        entries = {key: value for key, value in entries.items() if key in in_parent}
+    findings = []
+    # Where a model is loaded, the checks ask it for its ties.
+    relies_on_header = source.stated_ties and not _is_loaded(artifact)
+    if relies_on_header and isinstance(format_, WeightsFormat) and format_.needs_tied_names(materials):
+        missing = still_missing(source.stated_ties, materials.selected(), materials.options)
+        findings += tie_findings(artifact.job.spec.source, missing)
+    # Every header says which framework wrote it.
+    if lost := [key for key in entries if key != "format" and key not in source.stated_ties]:
+        message = (
+            f"The source's header metadata is left out: {listing(lost)}. "
+            "If a loader needs it, set `format: safetensors`."
+        )
+        findings.append(Finding("metadata-left-out", message))
+    return findings
+
+
+def _keeps_header(format_: Format[Any]) -> bool:
+    return isinstance(format_, WeightsFormat) and format_.keeps_header

@@ -65,6 +65,15 @@ class Adapter(Options, frozen=True):
     ] = None
 
 
+class SpectralDim(Options, frozen=True):
+    """One rule of `source.spectral_dim`."""
+
+    tensors: Annotated[str, doc("A glob of the names after folding.", min_length=1)]
+    dim: Annotated[int | None, doc("The `dim` of their spectral norm; null for a vector that has none.")] = (
+        None
+    )
+
+
 Fold = Literal["weight_norm", "spectral_norm", "scales"]
 
 
@@ -97,9 +106,23 @@ class Source(Options, frozen=True):
     scale_block: Annotated[
         tuple[int, ...], doc("How many elements along each axis share a scale; -1 is the whole axis.")
     ] = ()
+    spectral_dim: Annotated[
+        tuple[SpectralDim, ...], doc("Spectral norm's `dim`, where the tensors don't show it.")
+    ] = ()
+    ties: Annotated[
+        tuple[tuple[str, ...], ...], doc("Lists of names for one tensor, of which the checkpoint stores one.")
+    ] = ()
 
     def __post_init__(self) -> None:
         _check_pin(self.sha256)
+        if any(length < 1 and length != -1 for length in self.scale_block):
+            raise ValueError("each length in scale_block is positive, or -1 for a whole axis")
+        if self.scale_block and "scales" not in self.fold:
+            raise ValueError("scale_block needs fold: [scales]")
+        if self.spectral_dim and "spectral_norm" not in self.fold:
+            raise ValueError("spectral_dim needs fold: [spectral_norm]")
+        if any(len(set(names)) < 2 for names in self.ties):
+            raise ValueError("each tie is a list of two or more names, such as [[embed.weight, head.weight]]")
         if self.path is not None and self.average:
             raise ValueError("give path or average, not both")
         if not self.path and not self.average:

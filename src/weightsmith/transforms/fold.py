@@ -1,22 +1,19 @@
-"""`source.fold`: making plain weights of those that a checkpoint stores in several parts.
+"""`source.fold`: making plain weights of those that weight norm and spectral norm store in several parts.
 
-Weight norm and spectral norm are folded as torch's removal of them does in eval mode. Folding scales turns
-quantized and scaled float8 weights into the float32 values that they stand for.
+They are folded as torch's removal of them does in eval mode. A part that can't be folded is refused, since
+the result would fit neither the plain model nor the wrapped one.
 """
 
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from weightsmith.checkpoints.search.quantized import packed_weights, scaled_weights
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.tensors.dtypes import FLOAT32
+from weightsmith.schema.source import SpectralDim
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.text import counted
 from weightsmith.transforms.arithmetic import (
     BlockFunction,
     blocks,
@@ -26,6 +23,7 @@ from weightsmith.transforms.arithmetic import (
     with_norms,
     working_dtype,
 )
+from weightsmith.transforms.select import matching
 
 # The names of a parameter's parts, up to their suffix: in torch.nn.utils.parametrizations, and with hooks.
 _PARAMETRIZED = r"(?P<module>(?:.*\.)?)parametrizations\.(?P<leaf>[^.]+)\."
@@ -33,15 +31,19 @@ _HOOKED = r"(?P<module>(?:.*\.)?)(?P<leaf>[^.]+)"
 # For each of the two: the pattern, the large tensor's suffix, and then the small tensors' suffixes.
 _WEIGHT_NORM = ((_HOOKED, "_v", "_g"), (_PARAMETRIZED, "original1", "original0"))
 _SPECTRAL_NORM = ((_HOOKED, "_orig", "_u", "_v"), (_PARAMETRIZED, "original", "0._u", "0._v"))
+# The parametrization keeps no u and v for a vector, which it only divides by its length.
+_SPECTRAL_VECTOR = ((_PARAMETRIZED, "original"),)
+# The names that only a part of each kind has.
+_PARTS = {
+    "weight_norm": re.compile(r"(?:^|\.)(?:(?:weight|bias)\w*_g|parametrizations\.\w+\.original0)$"),
+    "spectral_norm": re.compile(r"(?:^|\.)(?:weight\w*_(?:u|orig)|parametrizations\.\w+\.\d+\._[uv])$"),
+}
 # Power iteration leaves u nearly parallel to W v, but only if W has its axes in the right order.
 _CONVERGED_COSINE = 0.7
-# Tensors beside a quantized layer's weight that only its quantized kernel uses.
-_KERNEL_INPUTS = (
-    "input_scale", "input_scale_ub", "input_zero_point", "output_scale", "scale_input", "activation_scale",
-    "weight_format", "comfy_quant",
-)  # fmt: skip
-# The side of a block that has one scale, in DeepSeek's scheme and in those that follow it.
-_USUAL_BLOCK = 128
+# The cosine for the right order must be this many times closer to 1 than that for any other.
+_CLEAR_LEAD = 3
+# torch's default `eps`: the least length that a vector is divided by.
+_LEAST_LENGTH = 1e-12
 
 
 class _SplitParameter(NamedTuple):
@@ -67,56 +69,34 @@ def fold_weight_norm(weights: Weights) -> Weights:
     return _replace_parts(weights, folded, "weight_norm")
 
 
-def fold_spectral_norm(weights: Weights) -> Weights:
-    """Replace each weight `W` and its `u` and `v` with `W / uᵀWv`. Without any, returns `weights` itself."""
-    folded = []
-    for parameter in _split_parameters(weights, _SPECTRAL_NORM):
-        weight, u, v = (weights[name] for name in parameter.parts)
-        folded.append((parameter, _divided_by_sigma(parameter.name, weight, u, v)))
-    return _replace_parts(weights, folded, "spectral_norm")
+def fold_spectral_norm(weights: Weights, written: Sequence[SpectralDim] = ()) -> Weights:
+    """Replace each weight `W` and its `u` and `v` with `W / uᵀWv`. Without any, returns `weights` itself.
 
-
-def fold_scales(weights: Weights) -> Weights:
-    """Dequantize each weight that has a scale, and drop the scales. Without any, returns `weights` itself."""
-    if packed := packed_weights(weights):
-        raise WeightsmithError(
-            f"source.fold: {packed[0]!r} shows that the weights are packed or reordered, as GPTQ, AWQ and "
-            "4-bit schemes do, and `scales` can't undo that. Use the checkpoint from before quantizing."
-        )
-    scaled = scaled_weights(weights)
-    if not scaled:
-        return weights
-    dequantized: dict[str, Tensor] = {}
-    # Tensors that were tied stay tied after folding.
-    by_parts: dict[tuple[Tensor | None, ...], Tensor] = {}
-    dropped = {name for name in weights if name.rpartition(".")[2] == "scaled_fp8"}
-    for name, scale_name in scaled.items():
-        module = _module_prefix(name)
-        zero_name = f"{name}_zero_point"
-        if scale_name == f"{module}scale" and f"{module}zero_point" in weights:
-            zero_name = f"{module}zero_point"
-        parts = weights[name], weights[scale_name], weights.get(zero_name)
-        # bitsandbytes keeps each row's largest magnitude, which 127 stands for.
-        divisor = 127 if scale_name.endswith("SCB") else 1
-        dequantized[name] = by_parts.setdefault(parts, _dequantized(name, *parts, divisor))
-        dropped |= {scale_name, zero_name, *(module + leaf for leaf in _KERNEL_INPUTS)}
-    tensors = {name: dequantized.get(name, weights[name]) for name in weights if name not in dropped}
-    _refuse_unknown_scales(tensors)
-    return weights.with_tensors(tensors)
-
-
-def cast_without_scales(before: Weights, after: Weights) -> str | None:
-    """The cause and the remedy, if a cast has left weights that look plain but still need their scales."""
-    names = [
-        name for name in scaled_weights(before) if name in after and after[name].dtype != before[name].dtype
+    `written` is `source.spectral_dim`.
+    """
+    matrices = list(_split_parameters(weights, _SPECTRAL_NORM))
+    vectors = [
+        each for each in _split_parameters(weights, _SPECTRAL_VECTOR) if _is_lone_vector(each, weights)
     ]
-    if not names:
-        return None
-    return (
-        f"{counted(len(names), 'scaled float8 tensor')} went to {after[names[0]].dtype} without the scales "
-        f"({listing(names, 2)}), and so the values are not the model's weights. Set source.fold: [scales], "
-        "or name them in keep_dtype."
-    )
+    names = [parameter.name for parameter in (*matrices, *vectors)]
+    dims: dict[str, int | None] = {}
+    for rule in written:
+        dims |= dict.fromkeys(matching(names, [rule.tensors], "source.spectral_dim"), rule.dim)
+
+    folded = []
+    for parameter in matrices:
+        weight, u, v = (weights[name] for name in parameter.parts)
+        folded.append((parameter, _divided_by_sigma(parameter.name, weight, u, v, dims.get(parameter.name))))
+    if unsettled := [vector.name for vector in vectors if vector.name not in dims]:
+        raise WeightsmithError(
+            f"source.fold: the checkpoint doesn't say whether the parametrization of {listing(unsettled, 3)} "
+            "is spectral norm, which leaves no trace on a vector. If it is, set "
+            f"{_dim_line(unsettled, 0)}. For another parametrization, write null for dim."
+        )
+    for vector in vectors:
+        if dims[vector.name] is not None:
+            folded.append((vector, _normalized(weights[vector.parts[0]])))
+    return _replace_parts(weights, folded, "spectral_norm")
 
 
 def _split_parameters(weights: Weights, spellings: tuple[tuple[str, ...], ...]) -> Iterator[_SplitParameter]:
@@ -133,49 +113,76 @@ def _split_parameters(weights: Weights, spellings: tuple[tuple[str, ...], ...]) 
                 yield _SplitParameter(match["module"] + match["leaf"], parts)
 
 
-def _divided_by_sigma(name: str, weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
+def _is_lone_vector(parameter: _SplitParameter, weights: Weights) -> bool:
+    """Whether it is a vector whose parametrization has no tensors of its own."""
+    original = parameter.parts[0]
+    if len(weights[original].shape) != 1:
+        return False
+    container = original.removesuffix("original")
+    return not any(name.startswith(container) and name != original for name in weights)
+
+
+def _dim_line(names: Sequence[str], dim: int) -> str:
+    rules = ", ".join(f'{{tensors: "{name}", dim: {dim}}}' for name in names[:3])
+    return f"`source.spectral_dim: [{rules}]`"
+
+
+def _normalized(vector: Tensor) -> Tensor:
+    """The vector divided by its length."""
+
+    def prepare() -> BlockFunction:
+        length = np.sqrt(sum(np.square(block, dtype=np.float64).sum() for _, block in blocks(vector)))
+        divisor = working_dtype(vector.dtype).storage.type(max(length, _LEAST_LENGTH))
+        return lambda _, block: block / divisor
+
+    return blockwise(vector, vector.dtype, prepare)
+
+
+def _divided_by_sigma(name: str, weight: Tensor, u: Tensor, v: Tensor, dim: int | None) -> Tensor:
     """The weight divided by its spectral norm, as estimated by the vectors `u` and `v`."""
     axes = [axis for axis, size in enumerate(weight.shape) if size == u.size]
     if not axes or u.size * v.size != weight.size or not len(u.shape) == len(v.shape) == 1:
         raise WeightsmithError(
             f"source.fold: the vectors u ({u!r}) and v ({v!r}) don't fit {name!r}, {weight!r}"
         )
+    if dim is not None:
+        axes = [axis for axis in axes if dim in (axis, axis - len(weight.shape))]
+    if not axes:
+        raise WeightsmithError(
+            f"source.spectral_dim: {name!r} is {weight!r}, and its u doesn't fit dim {dim}"
+        )
 
     def prepare() -> BlockFunction:
-        sigma = working_dtype(weight.dtype).storage.type(_sigma(name, weight, u, v, axes[:2]))
+        sigma = working_dtype(weight.dtype).storage.type(_sigma(name, weight, u, v, axes))
         return lambda _, block: block / sigma
 
     return blockwise(weight, weight.dtype, prepare)
 
 
 def _sigma(name: str, weight: Tensor, u: Tensor, v: Tensor, axes: list[int]) -> float:
-    """`uᵀWv`, where the rows of W run along torch's `dim`, which is one of the one or two `axes`.
+    """`uᵀWv`, where the rows of W run along torch's `dim`, which is one of `axes`.
 
-    `dim` isn't saved: it is 1 for a transposed convolution, and else 0 unless it was given. If both fit,
+    `dim` isn't saved: it is 1 for a transposed convolution, and else 0 unless it was given. If several fit,
     the right one is that for which W v is nearly parallel to u.
     """
     left = read_values(u).astype(np.float64)
     right = read_values(v).astype(np.float64)
-    sigmas = []
-    cosines = []
+    estimates = []
     for axis in axes:
         product = _matrix_times_vector(weight, right, axis)
         sigma = float((left * product).sum())
-        length = float(np.sqrt(np.square(product).sum())) or 1.0
-        sigmas.append(sigma)
-        cosines.append(sigma / length)
-    if axes != [0, 1]:
-        return sigmas[0]
-    best = int(np.argmax(cosines))
-    # A Linear is never transposed, so only clear evidence says that `dim` was given.
-    if len(weight.shape) == 2 and not cosines[0] < _CONVERGED_COSINE <= cosines[best]:
-        return sigmas[0]
-    if cosines[best] < _CONVERGED_COSINE and u.size > 1:
-        raise WeightsmithError(
-            f"source.fold: {name!r} has as many inputs as outputs, and its u and v don't show whether "
-            "it is a transposed convolution. Run the model once in training mode before you save it."
-        )
-    return sigmas[best]
+        lengths = float(np.sqrt(np.square(product).sum() * np.square(left).sum())) or 1.0
+        estimates.append((sigma / lengths, sigma))
+    (cosine, sigma), *others = sorted(estimates, reverse=True)
+    for other_cosine, other_sigma in others:
+        is_clear = cosine >= _CONVERGED_COSINE and _CLEAR_LEAD * (1 - cosine) < 1 - other_cosine
+        if not is_clear and not np.isclose(sigma, other_sigma, rtol=1e-6, atol=0, equal_nan=True):
+            raise WeightsmithError(
+                f"source.fold: {name!r} is {weight!r}, and its u and v don't show which axis was spectral "
+                "norm's `dim`. That depends on whether it is a transposed convolution, where torch's default "
+                f"is 1. Otherwise it is 0: set {_dim_line([name], axes[0])}. A glob covers several tensors."
+            )
+    return sigma
 
 
 def _matrix_times_vector(weight: Tensor, vector: Array, axis: int) -> Array:
@@ -192,9 +199,14 @@ def _matrix_times_vector(weight: Tensor, vector: Array, axis: int) -> Array:
 
 def _replace_parts(weights: Weights, folded: list[tuple[_SplitParameter, Tensor]], kind: str) -> Weights:
     """Put each folded tensor in the place of its large part, and drop the other parts."""
+    all_parts = {part for parameter, _ in folded for part in parameter.parts}
+    if left := [name for name in weights if name not in all_parts and _PARTS[kind].search(name)]:
+        raise WeightsmithError(
+            f"source.fold: {kind} can't fold {listing(left, 3)}: the tensors beside it are not those of "
+            f"torch's {kind} alone. Remove the wrappers in the model's own code, and save the model again."
+        )
     if not folded:
         return weights
-    all_parts = {part for parameter, _ in folded for part in parameter.parts}
     unfolded = [name for name in weights if "parametrizations." in name and name not in all_parts]
     # Tensors that were tied stay tied after folding.
     by_parts: dict[tuple[Tensor, ...], Tensor] = {}
@@ -218,13 +230,16 @@ def _replace_parts(weights: Weights, folded: list[tuple[_SplitParameter, Tensor]
 
 
 def _rival_of(parameter: _SplitParameter, weights: Weights, unfolded: list[str]) -> str | None:
-    """Another tensor with a say in the parameter: one of its name, or one of a second parametrization."""
+    """Something else with a say in the parameter: a tensor of its name, or a second parametrization."""
     if parameter.name in weights:
         return parameter.name
     if container := re.match(_PARAMETRIZED, parameter.parts[0]):
         for name in unfolded:
             if name.startswith(container[0]):
                 return name
+        # One without tensors shows only among the modules' versions.
+        if f"{container[0]}1" in weights.metadata:
+            return f"{container[0]}1"
     return None
 
 
@@ -240,67 +255,3 @@ def _metadata_after_folding(
             versions = {key: value for key, value in versions.items() if key != kind}
         kept[module] = versions
     return kept
-
-
-def _module_prefix(name: str) -> str:
-    """`a.b.` for `a.b.weight`, and nothing for `weight`."""
-    return name[: name.rfind(".") + 1]
-
-
-def _refuse_unknown_scales(tensors: Mapping[str, Tensor]) -> None:
-    """Refuse a weight that is still quantized and seems to have a scale.
-
-    A model with some weights dequantized and others not would load, and answer wrongly.
-    """
-    for name in tensors:
-        if "scale" not in name.rpartition(".")[2].lower():
-            continue
-        weight = f"{_module_prefix(name)}weight"
-        if weight in tensors and tensors[weight].dtype.storage.itemsize == 1:
-            raise WeightsmithError(
-                f"source.fold: {weight!r} is {tensors[weight].dtype}, and {name!r} is not a name for a scale "
-                "that `scales` knows. If it is one, call it weight_scale with source.rename."
-            )
-
-
-def _dequantized(name: str, weight: Tensor, scale: Tensor, zero: Tensor | None, divisor: int) -> Tensor:
-    """`(weight - zero) × scale / divisor` in float32. A scale may serve the tensor, a row or a block."""
-    if not scale.dtype.is_floating:
-        raise WeightsmithError(
-            f"source.fold: the scale of {name!r} is {scale.dtype}. Scales that are stored as exponents, "
-            "as in MXFP8, can't be folded."
-        )
-    rank = len(weight.shape)
-    # One scale for all, or one for each row, is often saved without the other axes.
-    saved_axes = () if scale.size == 1 else scale.shape
-    shape = saved_axes + (1,) * (rank - len(saved_axes))
-    steps = [_block_length(size, count) for size, count in zip(weight.shape, shape, strict=False)]
-    fits = len(shape) == rank and all(steps)
-    if not fits or (zero is not None and zero.size != scale.size):
-        raise WeightsmithError(
-            f"source.fold: {name!r} is {weight!r}, and its scale of {scale!r} doesn't fit it"
-        )
-
-    def prepare() -> BlockFunction:
-        factors = read_values(scale).astype(np.float32).reshape(shape) / divisor
-        if zero is None:
-            zeros = np.zeros(shape, np.float32)
-        else:
-            zeros = read_values(zero).astype(np.float32).reshape(shape)
-        return lambda box, block: (block - for_block(zeros, box, steps)) * for_block(factors, box, steps)
-
-    return blockwise(weight, FLOAT32, prepare)
-
-
-def _block_length(size: int, count: int) -> int:
-    """How many elements along an axis share each of `count` scales; 0 if none fits. The last may be short."""
-    if not size or not count:
-        return 0
-    if math.ceil(size / _USUAL_BLOCK) == count:
-        return _USUAL_BLOCK
-    if size % count == 0:
-        return size // count
-    power_of_two = 1 << (math.ceil(size / count) - 1).bit_length()
-    if math.ceil(size / power_of_two) == count:
-        return power_of_two
-    return 0

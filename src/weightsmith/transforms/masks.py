@@ -175,26 +175,43 @@ def apply_soft_masks(weights: Weights, soft: str, initial_value: float) -> Weigh
     return weights.with_tensors(tensors)
 
 
-def soft_mask_findings(weights: Weights) -> list[Finding]:
-    """A finding if the layers still have continuous sparsification's three tensors."""
+def _soft_masks(weights: Weights) -> dict[str, str]:
+    """Maps each weight that has continuous sparsification's other two tensors to its mask's name."""
     layers = (name.removesuffix(_REWIND_COPY) for name in weights if name.endswith(_REWIND_COPY))
-    if not any(f"{layer}mask_weight" in weights and f"{layer}weight" in weights for layer in layers):
+    return {
+        f"{layer}weight": f"{layer}mask_weight"
+        for layer in layers
+        if f"{layer}mask_weight" in weights and f"{layer}weight" in weights
+    }
+
+
+def soft_mask_findings(
+    weights: Weights, shipped: Weights | None = None, is_loaded: bool = False
+) -> list[Finding]:
+    """A finding if a weight is shipped that its soft mask would change.
+
+    `is_loaded` says that a model loads the shipped tensors. If it takes their masks, it applies them too.
+    """
+    if shipped is None:
+        shipped = weights
+    pairs = _soft_masks(weights).items()
+    if not any(name in shipped and not (is_loaded and mask in shipped) for name, mask in pairs):
         return []
     message = (
-        "The layers have soft masks, and they are not applied. To apply them, set source.mask.soft to "
-        "mask_weight, and source.mask.initial_value as in training."
+        "The layers have soft masks, and they are not applied. To apply them, set "
+        "`source.mask: {soft: mask_weight, initial_value: VALUE}` with the initial value of training."
     )
     return [Finding("masks-not-applied", message)]
 
 
 def mask_targets(
-    masks: Collection[str], namings: Sequence[Mapping[str, str | None]]
+    masks: Collection[str], namings: Sequence[Mapping[str, str | None]], require_any: bool = True
 ) -> dict[str, str | None]:
     """The final name of the tensor that each hard mask is for, or None if that tensor was left out.
 
     Masks may use the names from any stage of renaming. Each of `namings` maps one stage's names to the final
     ones. The first that fits all the masks is taken, since a mixture could put a mask on the wrong layer
-    when a renaming shifts numbers.
+    when a renaming shifts numbers. With `require_any`, it is an error if all their tensors were left out.
     """
     attempts = []
     for naming in namings:
@@ -204,6 +221,8 @@ def mask_targets(
         attempts.append(targets)
     best = max(attempts, key=len)
     unmatched = [mask for mask in masks if mask not in best]
+    if not unmatched and not require_any:
+        return best
     if not unmatched:
         raise WeightsmithError("source.mask: every mask is for a tensor that source.strip_prefix leaves out")
     hint = f"The tensors are {listing(namings[0])}."

@@ -1,11 +1,12 @@
 """From the `source` key to the model's weights.
 
-Each checkpoint is opened, renamed and dequantized. Then come the average, the adapters, the other folds and
-the mask, in that order.
+Each checkpoint is opened, renamed, dequantized and tied. Then come the average, the adapters, the other
+folds and the mask, in that order.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,16 +16,19 @@ from msgspec.structs import replace
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import TOP, candidates, entry_at, find_weights, top_level_keys
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.plain import to_plain
 from weightsmith.checkpoints.search.pitfalls import checkpoint_findings, loader_findings, state_dict_findings
 from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
+from weightsmith.checkpoints.search.state_dicts import plain_entries
 from weightsmith.checkpoints.tree import children
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import counted
+from weightsmith.transforms.header import lasting_entries, stated_ties, with_stated_dtype
 from weightsmith.transforms.masks import (
     MaskedTensor,
     apply_hard_masks,
@@ -35,6 +39,8 @@ from weightsmith.transforms.masks import (
 )
 from weightsmith.transforms.rename import rename, renaming_for, unused_rename_findings
 from weightsmith.transforms.source_model import SourceModel
+from weightsmith.transforms.ties import apply_ties
+from weightsmith.transforms.unapplied_masks import UnappliedMasks
 
 if TYPE_CHECKING:
     from weightsmith.transforms.lora.merge import Merge
@@ -60,19 +66,24 @@ class LoadedSource:
     rounded: Weights | None = None
     # Whether the checkpoint's tensors have kept their names, and are all that the file holds.
     is_plain: bool = False
+    # The header's metadata without the entries that the source's steps have made false.
+    lasting_metadata: Mapping[str, str] = field(default_factory=dict)
+    # The tied names that only the header has, each with the name of its tensor.
+    stated_ties: Mapping[str, str] = field(default_factory=dict)
+    unapplied_masks: UnappliedMasks | None = None
 
     @cached_property
     def other_entries(self) -> list[str]:
         """The keys that stand beside the weights in the checkpoint."""
-        return [key for key in top_level_keys(self.checkpoint) if key != self.place]
+        among_weights = () if self.place else self.weights.extras
+        return [
+            key for key in top_level_keys(self.checkpoint) if key != self.place and key not in among_weights
+        ]
 
     @property
     def metadata(self) -> dict[str, str]:
         """The metadata in the checkpoint's safetensors header, sorted by key."""
-        if self.checkpoint.container == "sparse":
-            # Its metadata describes only the container's own layout.
-            return {}
-        return dict(sorted(self.checkpoint.metadata.items()))
+        return _header_of(self.checkpoint)
 
     def weights_for(self, dtype: str | None) -> Weights:
         """The weights for a file of this dtype, so that they are rounded once. None keeps the base's."""
@@ -80,27 +91,21 @@ class LoadedSource:
             return self.rounded
         return self.weights
 
-    def findings(self, shipped: Weights | None = None) -> list[Finding]:
-        """What may not be as the user expects. `shipped` are the weights after keep and drop."""
+    def findings(self, shipped: Weights | None = None, is_loaded: bool = False) -> list[Finding]:
+        """What may not be as the user expects. `shipped` are the weights after keep and drop.
+
+        `is_loaded` says that the recipe's model loads them.
+        """
         if shipped is None:
             shipped = self.weights
-        return [*self.search_findings(), *state_dict_findings(shipped), *soft_mask_findings(shipped)]
+        findings = [*self.search_findings(), *state_dict_findings(shipped)]
+        if self.unapplied_masks:
+            findings += self.unapplied_masks.findings(shipped)
+        return findings + soft_mask_findings(self.weights, shipped, is_loaded)
 
     def loader_findings(self, entries: Collection[str] = ()) -> list[Finding]:
         """What the source's own loader would miss in a weights file that keeps only these other entries."""
         return loader_findings(self.checkpoint, entry_at(self.checkpoint, self.place), entries)
-
-    def metadata_findings(self, kept: str | Collection[str]) -> list[Finding]:
-        """A finding if a weights file loses header metadata. `kept` is the artifact's `metadata` key."""
-        # Every header says which framework wrote it.
-        lost = [key for key in self.metadata if key != "format" and kept != "keep" and key not in kept]
-        if not lost:
-            return []
-        message = (
-            f"The source's header metadata is left out: {listing(lost)}. "
-            "If a loader needs it, use format safetensors with `metadata: keep`."
-        )
-        return [Finding("metadata-left-out", message)]
 
 
 @dataclass(frozen=True)
@@ -146,14 +151,31 @@ def load_source(
     def search_findings() -> list[Finding]:
         return [
             *step_findings,
-            *checkpoint_findings(last.checkpoint, last.place, last.stored, masked=source.mask is not None),
+            *checkpoint_findings(last.checkpoint, last.place, last.stored, masked=True),
             *unused_rename_findings([*last.stored, *last.stored.extras], source),
         ]
 
     path = locate(checkpoints[-1].path)
     is_plain = len(opened) == 1 and not last.place and last.is_named_as_stored
+    metadata, ties = _lasting_header(last, source, weights)
+    unapplied = None
+    if source.mask is None:
+        unapplied = UnappliedMasks(
+            last.checkpoint, last.stored, weights, lambda: _namings(last.stored, source, weights)
+        )
     return LoadedSource(
-        path, last.checkpoint, last.place, weights, search_findings, masked, merge, rounded, is_plain
+        path,
+        last.checkpoint,
+        last.place,
+        weights,
+        search_findings,
+        masked,
+        merge,
+        rounded,
+        is_plain,
+        lasting_metadata=metadata,
+        stated_ties=ties,
+        unapplied_masks=unapplied,
     )
 
 
@@ -165,20 +187,60 @@ def _open(path: Path, source: Source, model: SourceModel) -> _OpenedCheckpoint:
         mask_places.append(source.mask.key)
     dequantize = "scales" in source.fold
     place, stored = find_weights(checkpoint, source.weights, mask_places, dequantize=dequantize)
+    if source.weights is None and not place:
+        stored = _with_plain_entries(stored, checkpoint)
     renamed = merge_prune_pairs(rename(stored, renaming_for(stored, source)))
     weights = renamed
     if dequantize:
-        from weightsmith.transforms.fold import fold_scales
+        from weightsmith.transforms.scales import fold_scales
 
         # Before the rest of `fold`, because only plain values can be averaged or take an adapter.
-        weights = fold_scales(renamed)
+        weights = fold_scales(renamed, source.scale_block, model.config())
     elif source.average and (scaled := scaled_weights(weights)):
         raise WeightsmithError(
             f"source.average: {next(iter(scaled))!r} in {path} is quantized, and its scale differs from one "
-            "checkpoint to the next. Set source.fold: [scales] to average the values that it stands for."
+            "checkpoint to the next. Set `source.fold: [scales]` to average the values that it stands for."
         )
     had_scales = weights is not renamed or "torch._utils._rebuild_qtensor" in checkpoint.classes
+    weights = apply_ties(weights, source.ties)
     return _OpenedCheckpoint(checkpoint, place, stored, weights, had_scales, dict(renamed) == dict(stored))
+
+
+def _with_plain_entries(stored: Weights, checkpoint: Checkpoint) -> Weights:
+    """Add the values that stand among the tensors at a file's top level, since its loader may read them."""
+    extras = dict(stored.extras)
+    for key, value in plain_entries(checkpoint.tree).items():
+        # One that can't be copied stays among the checkpoint's other entries, which the manifest lists.
+        with suppress(WeightsmithError):
+            extras[key] = to_plain(value)
+    return Weights(stored, stored.metadata, extras)
+
+
+def _header_of(checkpoint: Checkpoint) -> dict[str, str]:
+    if checkpoint.container == "sparse":
+        # Its metadata describes only the container's own layout.
+        return {}
+    return dict(sorted(checkpoint.metadata.items()))
+
+
+def _lasting_header(
+    opened: _OpenedCheckpoint, source: Source, weights: Weights
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The header's entries that hold for the weights, and the ties among them, under the new names."""
+    header = _header_of(opened.checkpoint)
+    stored_ties = stated_ties(header, opened.stored)
+    ties = {}
+    if stored_ties:
+        renaming = renaming_for(opened.stored, source)
+        for tie in stored_ties.items():
+            name, stored_as = map(renaming, tie)
+            if name and stored_as and name not in weights and stored_as in weights:
+                ties[name] = stored_as
+    others = {key: value for key, value in header.items() if key not in stored_ties}
+    entries = lasting_entries(others, is_dequantized=opened.had_scales)
+    if opened.had_scales:
+        entries = with_stated_dtype(entries, "float32")
+    return entries | ties, ties
 
 
 def _average(source: Source, opened: list[_OpenedCheckpoint]) -> Weights:
@@ -210,7 +272,7 @@ def _fold_norms(weights: Weights, source: Source, opened: _OpenedCheckpoint) -> 
             # `_open` has folded them.
             changed = opened.had_scales
         else:
-            folded = _fold_norm(weights, kind)
+            folded = _fold_norm(weights, kind, source)
             changed = folded is not weights
             weights = folded
         if not changed:
@@ -219,12 +281,12 @@ def _fold_norms(weights: Weights, source: Source, opened: _OpenedCheckpoint) -> 
     return weights, findings
 
 
-def _fold_norm(weights: Weights, kind: Fold) -> Weights:
+def _fold_norm(weights: Weights, kind: Fold, source: Source) -> Weights:
     from weightsmith.transforms.fold import fold_spectral_norm, fold_weight_norm
 
     if kind == "weight_norm":
         return fold_weight_norm(weights)
-    return fold_spectral_norm(weights)
+    return fold_spectral_norm(weights, source.spectral_dim)
 
 
 def _apply_mask(

@@ -53,3 +53,13 @@ class Hooked(lightning.LightningModule):
 
     def forward(self, x):
         return self.activation(self.net(x)) * self.scale
+
+
+class Tied(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+
+    def forward(self, x):
+        return self.second(self.first(x))

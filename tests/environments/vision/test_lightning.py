@@ -109,6 +109,15 @@ def test_loading_is_strict(tmp_path):
         staged(tmp_path, "Plain").check()
 
 
+@pytest.mark.parametrize("name", ["first.weight", "second.weight"])
+def test_a_tie_that_is_stored_under_one_name_gets_all_its_names(tmp_path, name):
+    module = save(tmp_path, lit.Tied())
+    edit(tmp_path / "last.ckpt", lambda saved: saved["state_dict"].pop(name))
+    built = staged(tmp_path, "Tied")
+    assert built.check() == built.check(alone=True)
+    assert torch.equal(lit.Tied.load_from_checkpoint(built.path)(X), module(X))
+
+
 def test_a_changed_hyperparameter_changes_the_facts(tmp_path):
     facts = []
     for slope in (0.5, 0.5, 0.25):

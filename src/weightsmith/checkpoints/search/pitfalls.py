@@ -23,6 +23,12 @@ _NORM_NAMES = {
     "weight_norm": re.compile(r"(^|\.)(weight_g|parametrizations\.\w+\.original0)$"),
     "spectral_norm": re.compile(r"(^|\.)(weight_u|parametrizations\.\w+\.0\._u)$"),
 }
+# What models call their parameters. Empty tensors of other names are common: they mark a device, or wait
+# for an observer's values.
+_PARAMETER = re.compile(
+    r"weight|bias|emb|token|proj|kernel|gamma|beta|lambda|scale|table|quer(?:y|ies)|latents|expert|lora_"
+    r"|^original\d*$|^A_log$|^[wWb]\d*(?:_|$)"
+)
 _LORA_NAME = re.compile(r"\.lora_(embedding_)?A\b")
 # More tensors or bytes than this are not strays in a configuration file.
 _MOST_STRAY_TENSORS = 16
@@ -43,7 +49,7 @@ class SwappedEma(NamedTuple):
 def checkpoint_findings(checkpoint: Checkpoint, place: str, weights: Weights, masked: bool) -> list[Finding]:
     """Findings that suggest that the weights at `place` are not the ones that the user wants.
 
-    `masked` says that a mask was applied, and so that the user has chosen among the masks.
+    `masked` says that the caller deals with the masks. A build does, since it can read their values.
     """
     findings = swapped_ema_findings(checkpoint)
     if not masked:
@@ -138,17 +144,34 @@ def averaged_model_prefix(weights: Mapping[str, Tensor]) -> str | None:
     return None
 
 
-def mask_place(checkpoint: Checkpoint, place: str, weights: Weights) -> str | None:
-    """Where the checkpoint has masks for the weights at `place`. They may be nested by layer below that."""
-    for group in _groups_shaped_like(checkpoint, place, weights):
-        if group.role != "mask" or not _has_names(group):
+def mask_groups(checkpoint: Checkpoint, weights: Weights) -> dict[str, dict[str, Tensor]]:
+    """What may be masks for the `weights`, by place: tensors of their shapes, with `mask` on their path.
+
+    Masks that are nested by layer count as one group, with dotted names.
+    """
+    if not any(isinstance(entry, BRANCHES) for entry in children(checkpoint.tree).values()):
+        return {}
+    own = set(weights.values())
+    groups: dict[str, dict[str, Tensor]] = {}
+    for group in _groups_shaped_like(checkpoint, None, weights):
+        masks = {name: mask for name, mask in group.tensors.items() if isinstance(mask, Tensor)}
+        if not own.isdisjoint(masks.values()):
             continue
         keys = group.place.split("/")
-        mask_levels = [level for level, key in enumerate(keys) if role_of(key, None) == "mask"]
-        is_one_layer = group.tensors.keys() <= {"weight", "bias"}
-        if mask_levels and is_one_layer:
-            return "/".join(keys[: mask_levels[-1] + 1])
-        return group.place
+        levels = [level for level, key in enumerate(keys) if "mask" in key.lower()]
+        if levels and masks.keys() <= {"weight", "bias"}:
+            place, layer = "/".join(keys[: levels[-1] + 1]), keys[levels[-1] + 1 :]
+            groups.setdefault(place, {}).update({".".join([*layer, name]): masks[name] for name in masks})
+        elif levels or all("mask" in name.lower() for name in masks):
+            groups.setdefault(group.place, {}).update(masks)
+    return groups
+
+
+def mask_place(checkpoint: Checkpoint, place: str, weights: Weights) -> str | None:
+    """Where the checkpoint has named masks for the weights at `place`."""
+    for found, masks in mask_groups(checkpoint, weights).items():
+        if found != place and is_mask_place(found) and not all(name.isdecimal() for name in masks):
+            return found
     return None
 
 
@@ -189,7 +212,7 @@ def _unapplied_mask_findings(checkpoint: Checkpoint, place: str, weights: Weight
         return []
     message = (
         f"The checkpoint has masks at {masks!r}, and they are not applied. "
-        f"To apply them, set source.mask.key to {masks!r}."
+        f"To apply them, set `source.mask.key: {masks}`."
     )
     return [Finding("masks-not-applied", message)]
 
@@ -207,10 +230,12 @@ def _unused_ema_findings(checkpoint: Checkpoint, place: str, weights: Weights) -
     return []
 
 
-def _groups_shaped_like(checkpoint: Checkpoint, place: str, weights: Weights) -> list[WeightsCandidate]:
-    """The groups of tensors outside `place` whose shapes all occur among the weights."""
+def _groups_shaped_like(
+    checkpoint: Checkpoint, place: str | None, weights: Weights
+) -> list[WeightsCandidate]:
+    """The groups of tensors, outside `place` if it is given, whose shapes all occur among the weights."""
     try:
-        groups = tensor_groups(checkpoint.tree, [place])
+        groups = tensor_groups(checkpoint.tree, [place] if place else [])
     except Malformed:
         # The search failed, but the recipe names the weights itself, so that is no error.
         return []
@@ -227,6 +252,11 @@ def _has_only_shapes(group: WeightsCandidate, shapes: set[tuple[int, ...]]) -> b
 def _has_names(group: WeightsCandidate) -> bool:
     """False for a list, whose tensors are known only by their positions."""
     return not all(name.isdecimal() for name in group.tensors)
+
+
+def is_mask_place(place: str) -> bool:
+    """Whether a key on the path is a customary one for masks, and doesn't only have the word in it."""
+    return any(role_of(key, None) == "mask" for key in place.split("/"))
 
 
 def _is_ema_place(place: str) -> bool:
@@ -266,14 +296,17 @@ def _has_plain_values(tree: Any, at_least: int) -> bool:
 
 def _empty_tensor_findings(weights: Mapping[str, Tensor]) -> list[Finding]:
     empty = [
-        name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith(("weight", "bias"))
+        name
+        for name, tensor in weights.items()
+        if tensor.shape == (0,) and tensor.dtype.is_floating and _PARAMETER.search(name.rpartition(".")[2])
     ]
     if not empty:
         return []
     message = (
         f"The weights have {counted(len(empty), 'empty tensor')}: {listing(empty, 3)}. "
         "DeepSpeed ZeRO-3 leaves such placeholders for what it didn't gather. "
-        "Drop them if the model doesn't need them, or save it again."
+        "Run its zero_to_fp32.py on the checkpoint's folder, and use the file that it writes. "
+        f"If the model doesn't need them, set `drop: [{', '.join(empty[:20])}]`."
     )
     return [Finding("empty-tensors", message)]
 

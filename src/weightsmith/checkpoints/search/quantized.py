@@ -26,7 +26,13 @@ def scaled_weights(weights: Mapping[str, Tensor]) -> dict[str, str]:
 
 def packed_weights(weights: Mapping[str, Tensor]) -> list[str]:
     """The names of the tensors that show a quantization scheme with more to it than a scale."""
-    return [name for name in weights if f".{name}".endswith(_PACKED)]
+    # MXFP4 stores a weight as `NAME_blocks` and `NAME_scales`.
+    return [
+        name
+        for name in weights
+        if f".{name}".endswith(_PACKED)
+        or (name.endswith("_blocks") and f"{name.removesuffix('blocks')}scales" in weights)
+    ]
 
 
 def dequantized(entries: dict[str, Any]) -> dict[str, Any]:

@@ -16,9 +16,26 @@ def is_extra(key: str) -> bool:
     return key.endswith("_extra_state") or "_packed_params" in key or "_all_weight_values." in key
 
 
+def is_module_state(key: str) -> bool:
+    """Whether an entry that is not a tensor is a module's, so that a strict load wants it."""
+    return is_extra(key) or "." in key
+
+
 def belongs_to_weights(key: str, value: Any) -> bool:
-    """Whether an entry is part of a state dict, and not the training loop's, such as `epoch`."""
-    return is_tensor(value) or is_extra(key) or "." in key
+    """Whether an entry is a module's. Others, such as `epoch`, were added to its state dict by hand."""
+    return is_tensor(value) or is_module_state(key)
+
+
+def plain_entries(node: Any) -> dict[str, Any]:
+    """The entries without tensors that stand directly among the tensors of a dict. No optimizer's is one."""
+    entries = children(node)
+    if not isinstance(node, dict) or not any(map(is_tensor, entries.values())):
+        return {}
+    return {
+        key: value
+        for key, value in entries.items()
+        if not is_tensor(value) and role_of(key, value) != "optimizer" and not holds_tensors(value)
+    }
 
 
 class Flattener:

@@ -18,7 +18,6 @@ from typing import Any, Literal, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.sparse.layout import (
     FORMAT,
     VERSION,
@@ -193,12 +192,7 @@ def assemble(
 def storable(weights: Weights) -> Weights:
     """The weights without those parts of their `_metadata` and extras that the file can't hold exactly."""
     metadata = {key: value for key, value in weights.metadata.items() if _is_json({key: value})}
-    # At a file's top level, readers take any other name for the training loop's, such as `epoch`.
-    extras = {
-        key: value
-        for key, value in weights.extras.items()
-        if (is_extra(key) or "." in key) and _is_json({key: value})
-    }
+    extras = {key: value for key, value in weights.extras.items() if _is_json({key: value})}
     return Weights(weights, metadata, extras)
 
 

@@ -95,6 +95,7 @@ class M2MFormat(WeightsFormat[M2MOptions]):
         check_convolutions(stored, {name: expected[name] for name in names}, materials.threads)
         kernels = {name: without_negative_zeros(expected[name]) for name in names}
         compare_tensors(restored, expected.with_tensors({**expected, **kernels}), materials.threads)
+        self.check_strict_load(materials, stored)
         return {"read_back": {"tensors": len(stored)}, "convolutions": {"run": len(names)}}
 
     @contextmanager

@@ -50,6 +50,8 @@ class LightningKind(ModelKind[KindOptions]):
 
     needs_model = True
     native_suffix = ".ckpt"
+    # `load_from_checkpoint` wants every name of a tie, and only the module knows them. DeepSpeed stores one.
+    native_needs_library = True
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
