@@ -1,5 +1,7 @@
 """A weights file has what its loader needs, or the build says what it lacks."""
 
+from argparse import Namespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -53,9 +55,10 @@ def stage(root, state, format_, model=None, source=None, recipe=None, **keys):
 @pytest.mark.parametrize("format_", ["torch", "sparse"])
 def test_plain_entries_among_the_weights_are_kept(tmp_path, format_, model):
     state = Plain().state_dict() | {"mask_values": [0, 255], "optimizer": {"state": {}, "param_groups": []}}
+    state["args"] = Namespace(data="/home/me")
     staged = stage(tmp_path, state, format_, model)
     assert (list(staged.notes()), staged.warnings()) == (["entries-kept"], {})
-    assert dropped_by(staged.artifact)["entries"] == ["optimizer"]
+    assert dropped_by(staged.artifact)["entries"] == ["optimizer", "args"]
     for file in (staged.path, tmp_path / "in.pt"):
         loaded = weightsmith.load(file)
         assert loaded.pop("mask_values") == [0, 255]

@@ -9,6 +9,8 @@ from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.tree import Inert, children, holds_tensors, is_module, is_tensor, joined
 
 _EMA_PREFIX = "model_ema."
+# The pickled objects that stand for a value. No loader could use a copy of another one without its class.
+_VALUE_CLASSES = ("numpy.", "pathlib.", "builtins.set", "torch.Size", "torch.device")
 
 
 def is_extra(key: str) -> bool:
@@ -27,15 +29,21 @@ def belongs_to_weights(key: str, value: Any) -> bool:
 
 
 def plain_entries(node: Any) -> dict[str, Any]:
-    """The entries without tensors that stand directly among the tensors of a dict. No optimizer's is one."""
+    """The plain data that stands directly among the tensors of a dict, apart from an optimizer's."""
     entries = children(node)
     if not isinstance(node, dict) or not any(map(is_tensor, entries.values())):
         return {}
     return {
         key: value
         for key, value in entries.items()
-        if not is_tensor(value) and role_of(key, value) != "optimizer" and not holds_tensors(value)
+        if _is_data(value) and role_of(key, value) != "optimizer" and not holds_tensors(value)
     }
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, Inert):
+        return value.kind.startswith(_VALUE_CLASSES)
+    return not is_tensor(value)
 
 
 class Flattener:
