@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from tests.staging import Staged
@@ -286,3 +287,20 @@ def test_from_reads_the_weights_out_of_the_parents_envelope(tmp_path, net):
 def test_options_that_cannot_be_honoured_are_refused(tmp_path, net, shared, options, message):
     with pytest.raises(WeightsmithError, match=message):
         stage(tmp_path, shared, **options)
+
+
+def test_a_copied_config_is_resolved_and_set_replaces_what_cannot_be(tmp_path):
+    config = OmegaConf.create({"n": 4, "model": {"n": "${n}", "out": "${hydra:x}"}, "todo": "???"})
+    torch.save({"model": {"w": torch.ones(2)}, "cfg": config}, tmp_path / "run.pt")
+
+    def copied(**keys):
+        artifact = {"format": "torch", "envelope": {"weights": "model", **keys}}
+        built = Staged(tmp_path, {"source": {"path": "run.pt"}, "artifacts": {"made": artifact}})
+        built.check()
+        return torch.load(built.path)["cfg"]
+
+    with pytest.raises(WeightsmithError, match=r"'model\.out' is \$\{hydra:x\}.* envelope\.set"):
+        copied(copy=["cfg"])
+    assert copied(copy=["cfg/model/n"]) == {"model": {"n": 4}}
+    found = copied(copy=["cfg"], set={"cfg/model/out": "x"})
+    assert found == {"n": 4, "model": {"n": 4, "out": "x"}, "todo": "???"}

@@ -101,6 +101,22 @@ def test_omegaconfs_references_are_followed_but_no_resolver_is_run(saved):
     assert passed(checkpoint, _kwargs_=at("cfg"), home="h")["home"] == "h"
 
 
+@pytest.mark.parametrize("holder", [OmegaConf.create, dict])
+def test_a_runs_config_is_resolved_for_arguments_and_for_comparing_them(saved, holder):
+    model = {"act": "${acts.${pick}}", "prompt": "\\${pick}", "head": "${heads[${pick}]}", "todo": "???"}
+    run = {"pick": "b", "acts": {"b": "gelu"}, "heads": {"b": {"n": 2, "out": "${hydra:x}"}}, "model": model}
+    checkpoint = saved(cfg=holder(run))
+    head = {"_kwargs_": at("cfg/model/head"), "out": "o"}
+    expected = {"act": "gelu", "prompt": "${pick}", "head": {"n": 2, "out": "o"}, "todo": 1}
+    assert passed(checkpoint, _kwargs_=at("cfg/model"), head=head, todo=1) == expected
+    with pytest.raises(WeightsmithError, match=r"model\.todo: .*\?\?\?"):
+        passed(checkpoint, _kwargs_=at("cfg/model"), head=head)
+    with pytest.raises(WeightsmithError, match=r"model\.head: .*'heads\.b\.out' is \$\{hydra:x\}"):
+        passed(checkpoint, _kwargs_=at("cfg/model"), todo=1)
+    assert contradictions(expected, checkpoint) == []
+    assert [each.saved for each in contradictions({"act": "relu"}, checkpoint)] == ["gelu"]
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.entries import inside, is_mapping, plain_entry, top_entries
+from weightsmith.checkpoints.entries import inside, is_mapping, plain_entry, top_entries, with_references
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.saved_arguments import as_json
 
@@ -66,7 +66,7 @@ def contradictions(
 
     `model` is what `with_saved_arguments` gave, and `defaults` are those of the target's signature.
     """
-    sections = dict(_find_sections(top_entries(checkpoint), "", (*_ARGUMENTS, *_SETTINGS), levels=3))
+    sections = dict(_find_sections(_setting_entries(checkpoint), "", (*_ARGUMENTS, *_SETTINGS), levels=3))
     written = as_json(model)
     found = list(_compare(written, "model", sections, is_default=False))
     # A positional argument may stand for any of the defaults.
@@ -78,9 +78,12 @@ def contradictions(
 
 def saved_settings(checkpoint: Checkpoint) -> dict[str, str]:
     """All that `contradictions` may compare an argument with, as text by its place. It imports no model."""
+    return dict(_settings_in(_setting_entries(checkpoint), "", _DEEPEST_SETTING))
+
+
+def _setting_entries(checkpoint: Checkpoint) -> dict[str, Any]:
     entries = top_entries(checkpoint)
-    named = {name: entries[name] for name in (*_ARGUMENTS, *_SETTINGS) if name in entries}
-    return dict(_settings_in(named, "", _DEEPEST_SETTING))
+    return {name: with_references(entries[name]) for name in (*_ARGUMENTS, *_SETTINGS) if name in entries}
 
 
 def _settings_in(entries: Mapping[str, Any], prefix: str, levels: int) -> Iterator[tuple[str, str]]:
@@ -209,7 +212,7 @@ def _scalars_agree(value: Any, saved: Any) -> bool | None:
             return None
         return False
     if isinstance(value, str) and isinstance(saved, str):
-        # Paths differ between machines, and `???` is OmegaConf's missing value.
+        # Paths differ between machines, and a Namespace may have kept OmegaConf's missing value.
         if re.search(r"[/\\]|\?\?\?", value + saved):
             return None
         return _normalized(value) == _normalized(saved)

@@ -61,6 +61,8 @@ def test_written_arguments_win_and_are_saved(tmp_path):
     [
         ("Configured", Namespace(width=5)),
         ("Configured", OmegaConf.create({"base": 5, "width": "${base}"})),
+        ("Configured", OmegaConf.create({"n": 5, "out": "${hydra:x}", "m": {"width": "${n}"}}).m),
+        ("Whole", OmegaConf.create({"base": 5, "width": "${base}", "paths": ["${hydra:x}", "???"]})),
         ("Whole", {"width": 5}),
         ("Whole", OmegaConf.create({"width": 5})),
     ],
@@ -72,6 +74,17 @@ def test_a_config_keeps_its_type(tmp_path, name, config):
     assert torch.equal(type(module).load_from_checkpoint(built.path, weights_only=False)(X), module(X))
     first = built.path.read_bytes()
     assert staged(tmp_path, name).path.read_bytes() == first
+
+
+def test_a_resolver_that_the_model_reads_is_not_run_and_can_be_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("WIDTH", "5")
+    module = save(tmp_path, lit.Configured(OmegaConf.create({"width": "${oc.decode:${oc.env:WIDTH}}"})))
+    with pytest.raises(WeightsmithError, match=r"(?s)write_its_value_in_the_recipe.*width"):
+        staged(tmp_path, "Configured").check()
+    config = {"_kwargs_": {"_checkpoint_": "hyper_parameters/cfg"}, "width": 5}
+    built = staged(tmp_path, "Configured", cfg=config, _convert_="none")
+    assert not built.warnings()
+    assert torch.equal(lit.Configured.load_from_checkpoint(built.path, weights_only=False)(X), module(X))
 
 
 def test_objects_are_written_in_the_recipe_and_hooks_run(tmp_path):

@@ -43,6 +43,8 @@ class Envelope(Options, frozen=True):
             if "" in place.split("/"):
                 raise ValueError(f"{key} has the key '{place}', in which a level has no name")
             for earlier_place, earlier_key in places[:index]:
+                if (earlier_key, key) == ("copy", "set") and place.startswith(f"{earlier_place}/"):
+                    continue
                 if f"{place}/".startswith(f"{earlier_place}/") or earlier_place.startswith(f"{place}/"):
                     shared = min(place, earlier_place, key=len)
                     raise ValueError(f"{earlier_key} and {key} would both write '{shared}'. Remove one.")
@@ -123,19 +125,38 @@ class TorchFormat(WeightsFormat[TorchOptions]):
 
 
 def _copied_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
-    """The checkpoint's entries that `copy` names, as plain data, by place."""
-    from weightsmith.checkpoints.find import entry_at
+    """The checkpoint's entries that `copy` names, as plain data, by place. `set` replaces values in them."""
+    from weightsmith.checkpoints.entries import entry, inside, is_mapping
     from weightsmith.checkpoints.plain import to_plain
+    from weightsmith.checkpoints.references import Unresolved
+
+    def copied(node: Any, place: str) -> Any:
+        if place in envelope.set:
+            return envelope.set[place]
+        below = [each.removeprefix(f"{place}/") for each in envelope.set if each.startswith(f"{place}/")]
+        if not below:
+            return to_plain(node)
+        if not (node is None or is_mapping(node)):
+            raise WeightsmithError(f"'{place}' is no mapping, so envelope.set can't write into it")
+        entries = dict.fromkeys(each.partition("/")[0] for each in below) | dict(inside(node))
+        return {name: copied(item, f"{place}/{name}") for name, item in entries.items()}
 
     try:
-        return {place: to_plain(entry_at(materials.source().checkpoint, place)) for place in envelope.copy}
+        return {place: copied(entry(materials.source().checkpoint, place), place) for place in envelope.copy}
+    except Unresolved as error:
+        raise WeightsmithError(
+            f"envelope.copy: {error}. Copy only the places that are needed, "
+            "or give this one a value in envelope.set, with / between its levels."
+        ) from None
     except WeightsmithError as error:
         raise WeightsmithError(f"envelope.copy: {error}") from None
 
 
 def _other_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
     """Everything in the envelope but the weights, by place, in the order of the file."""
-    entries = _copied_entries(envelope, materials) | envelope.set
+    entries = _copied_entries(envelope, materials)
+    copied = tuple(f"{place}/" for place in envelope.copy)
+    entries |= {place: value for place, value in envelope.set.items() if not place.startswith(copied)}
     if envelope.optimizer:
         from weightsmith.formats.torch.optimizer import fresh_optimizer_state
         from weightsmith.tracking.tracker import tracker

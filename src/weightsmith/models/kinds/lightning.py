@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.checkpoints.entries import inside, plain_entry, top_entries
+from weightsmith.checkpoints.plain import is_omegaconf, to_plain
+from weightsmith.checkpoints.references import MISSING, ConfigNode, Unresolved, escaped
 from weightsmith.checkpoints.tree import Global, Inert, children
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
@@ -39,6 +41,8 @@ _TRAINING = (
     *("datamodule_hyper_parameters", "datamodule_hparams_name", "datamodule_hparams_type"),
     *("current_model_state", "averaging_state", "MixedPrecision", "MixedPrecisionPlugin"),
 )
+# Stands for a value in a config that can't be resolved. OmegaConf raises, with its key, if it is ever read.
+_NOT_RESOLVED = "${not_resolved_so_write_its_value_in_the_recipe}"
 
 
 class _CodeError(WeightsmithError):
@@ -93,6 +97,10 @@ class LightningKind(ModelKind[KindOptions]):
                 arguments[name] = saved_value(self._restore(node))
             except _CodeError as error:
                 objects.append(f"{name} ({error})")
+            except Unresolved as error:
+                raise WeightsmithError(
+                    f"model.{name}: in the checkpoint, {error}. Write its value under `model`."
+                ) from None
         if objects:
             raise WeightsmithError(
                 f"the checkpoint saves objects among its hyperparameters, and its code is never run: "
@@ -143,12 +151,10 @@ class LightningKind(ModelKind[KindOptions]):
         return find_weights(open_checkpoint(path), "state_dict")[1]
 
     def reopen(self, path: Path) -> Opened:
-        from weightsmith.models.targets import instantiate
-
         load = self._module_class().load_from_checkpoint
         # The file can't hold objects, so its consumer passes them too.
         objects = {name: value for name, value in self._written_keywords().items() if _has_target(value)}
-        keywords = instantiate({"_target_": "builtins.dict"} | objects, "model")
+        keywords = self._as_passed(objects)
         if "weights_only" in inspect.signature(load).parameters:
             keywords["weights_only"] = _is_plain(self._slim_entries())
         if self.spec.load.allow_missing or self.spec.load.allow_unexpected:
@@ -200,6 +206,14 @@ class LightningKind(ModelKind[KindOptions]):
             )
         return {name: value for name, value in written.items() if name not in NOT_ARGUMENTS}
 
+    def _as_passed(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Some of the recipe's arguments, as the constructor gets them."""
+        from weightsmith.models.targets import instantiate
+
+        written = self._written_arguments()
+        modes = {name: written[name] for name in ("_recursive_", "_convert_") if name in written}
+        return dict(instantiate({"_target_": "builtins.dict"} | modes | keywords, "model"))
+
     def _module_class(self) -> Any:
         from weightsmith.models.targets import locate
 
@@ -232,6 +246,8 @@ class LightningKind(ModelKind[KindOptions]):
         else:
             saved = self._restore_data(self._saved_arguments())
         objects = [name for name, value in written.items() if _has_target(value)]
+        if self._written_arguments().get("_convert_") == "none":
+            written |= self._as_passed({name: written[name] for name in written if name not in objects})
         slim[_HYPERPARAMETERS] = {
             name: _unwrapped(value) for name, value in (saved | written).items() if name not in objects
         }
@@ -242,13 +258,13 @@ class LightningKind(ModelKind[KindOptions]):
         """The nodes' values, apart from those that only the checkpoint's code could make."""
         values = {}
         for name, node in nodes.items():
-            with suppress(_CodeError):
+            with suppress(_CodeError, Unresolved):
                 values[name] = self._restore(node)
         return values
 
     def _restore(self, node: Any) -> Any:
         # This raises if the node is beyond the limits on size and depth.
-        plain_entry(node)
+        to_plain(node, str)
         # Lightning's command line saves this key, and an object as a dict with a `class_path`.
         has_class_paths = "_instantiator" in inside(self._entries().get(_HYPERPARAMETERS))
         return _restore_node(node, has_class_paths)
@@ -265,6 +281,8 @@ def _restore_node(node: Any, has_class_paths: bool, ancestors: tuple[int, ...] =
     def restore(child: Any) -> Any:
         return _restore_node(child, has_class_paths, (*ancestors, id(node)))
 
+    if is_omegaconf(node) or isinstance(node, ConfigNode):
+        return _restore_config(node)
     if isinstance(node, Global):
         raise _CodeError(node.name)
     if isinstance(node, list | tuple):
@@ -278,15 +296,29 @@ def _restore_node(node: Any, has_class_paths: bool, ancestors: tuple[int, ...] =
     return node
 
 
+def _restore_config(node: Any) -> Any:
+    """One of OmegaConf's containers, or a value in one, with its references resolved where they can be."""
+    from omegaconf import OmegaConf
+
+    def with_stand_ins(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_stand_ins(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(with_stand_ins, value))
+        if not isinstance(value, Unresolved):
+            return escaped(value)
+        return MISSING if value.node.value == MISSING else _NOT_RESOLVED
+
+    plain = to_plain(node, lambda error: error)
+    if isinstance(plain, Unresolved):
+        raise plain
+    if isinstance(plain, dict | list):
+        return OmegaConf.create(with_stand_ins(plain))
+    return plain
+
+
 def _restore_object(node: Inert, restore: Callable[[Any], Any]) -> Any:
     """A pickled object of one of the types that hold settings. `restore` makes what is inside it."""
-    if node.kind.startswith("omegaconf."):
-        from omegaconf import OmegaConf
-
-        plain = plain_entry(node)
-        if isinstance(plain, dict | list):
-            return OmegaConf.create(plain)
-        return plain
     if node.kind == "argparse.Namespace":
         return Namespace(**restore(node.attributes))
     if node.kind.endswith(".AttributeDict"):
@@ -303,7 +335,7 @@ def _restore_object(node: Inert, restore: Callable[[Any], Any]) -> Any:
 
 def _fact(node: Any) -> Any:
     """A node's class, if it is an object, and its contents, as JSON data."""
-    return [getattr(node, "kind", ""), as_json(SavedValue(plain_entry(node)))]
+    return [getattr(node, "kind", ""), as_json(SavedValue(to_plain(node, str)))]
 
 
 def _contained(value: Any) -> list[Any]:
