@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from weightsmith import __version__
-
 # These versions published files that now fail. Reproducing one asks only whether it has the same bytes.
 _LENIENT_VERSIONS = ("0.1.", "0.2.", "0.3.", "0.4.", "0.5.")
 _LATER_FAILURES = (
     "empty-tensors",
     "masks-not-applied",
+    "merge-unchecked",
     "state-left-out",
     "tied-name-missing",
     "unfolded-scales",
+    "untied-head",
 )
 
 
@@ -31,7 +31,7 @@ def upgrade_options(recorded: Mapping[str, Any], version: str) -> UpgradedOption
     if is_before_drop_metadata and options.get("metadata") != "keep":
         # The source's header metadata used to be left out.
         options["drop_metadata"] = ["*"]
-    is_lenient = version != __version__ and version.startswith(_LENIENT_VERSIONS)
+    is_lenient = version.startswith(_LENIENT_VERSIONS)
     if is_lenient and isinstance(check := options.get("check"), dict):
         options["check"] = check | {
             "accept": list(dict.fromkeys([*check.get("accept", ()), *_LATER_FAILURES]))

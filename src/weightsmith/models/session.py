@@ -22,6 +22,7 @@ from weightsmith.models.loading import (
     load_strictly,
     refuse_incompatible_keys,
     without_allowed,
+    without_plain_entries,
     without_wrappers,
 )
 from weightsmith.models.merge_signature import Signature
@@ -223,7 +224,8 @@ class ModelSession:
                 self._weights_before_eval = _copy_weights(module)
             return module
         if opened := self._open_by_library() or self._load_by_kind(self._source):
-            refuse_incompatible_keys(opened.missing, opened.unexpected, self.spec.load)
+            unexpected = without_plain_entries(opened.unexpected, self._source)
+            refuse_incompatible_keys(opened.missing, unexpected, self.spec.load)
             return opened.module
         module, _ = self._construct()
         load_strictly(module, self._source, self.spec.load)

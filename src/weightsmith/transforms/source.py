@@ -156,7 +156,7 @@ def load_source(
         ]
 
     path = locate(checkpoints[-1].path)
-    is_plain = len(opened) == 1 and not last.place and last.is_named_as_stored
+    is_plain = len(opened) == 1 and not last.place and last.is_named_as_stored and not source.ties
     metadata, ties = _lasting_header(last, source, weights)
     unapplied = None
     if source.mask is None:

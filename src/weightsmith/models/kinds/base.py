@@ -218,8 +218,8 @@ class ModelKind(Generic[KindOptionsT]):
 
     def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
         """The names, shapes and ties of that model, given the shapes of the base's tensors."""
-        if self.makes_model and type(self).load is not ModelKind.load:
-            # It can't be made without its weights.
+        if self.spec.model is None and type(self).build is ModelKind.build:
+            # It has only `load`, which needs the weights.
             return None
         from weightsmith.models.layout import layout_of
         from weightsmith.models.seeding import seeded

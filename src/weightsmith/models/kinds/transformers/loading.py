@@ -92,7 +92,10 @@ class PretrainedLoader:
         config = self.config()
         # fp8 and compressed-tensors each have their own key for this.
         config.quantization_config = quantization | {"dequantize": True, "run_compressed": False}
-        return self._load(checkpoint, config, must_fit=True)
+        opened = self._load(checkpoint, config, must_fit=True)
+        if opened.missing or opened.unexpected:
+            raise CannotOpenError("transformers has no use for some of its tensors, or lacks some")
+        return opened
 
     def _load(self, weights: Weights | Sequence[Path], config: Any, must_fit: bool) -> Opened:
         model_class = self.model_class(config)
