@@ -37,8 +37,9 @@ def test_extra_state_that_a_format_cannot_hold_does_not_linger(tmp_path):
     trained = models.Scaled()
     trained.scale = 0.25
     assert staged(tmp_path, "Scaled", **saved(tmp_path, trained)).check()["outputs"]["error"] == 0
+    accepted = {"format": "safetensors", "check": {"accept": ["state-left-out"]}}
     with pytest.raises(CheckError, match="relative L2 error of 3"):
-        staged(tmp_path, "Scaled", {"format": "safetensors"}, **SAVED).check()
+        staged(tmp_path, "Scaled", accepted, **SAVED).check()
 
 
 @pytest.mark.parametrize("name", ["order", "gate", "frequency"])

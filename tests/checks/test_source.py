@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import pytest
 import torch
@@ -130,21 +131,30 @@ def test_a_file_that_the_library_cannot_open_is_noted(tmp_path):
     assert "transformers failed opening it" in staged(tmp_path, {"format": "native"}).notes()["own-reference"]
 
 
-def test_scales_that_are_folded_otherwise_than_by_the_library_fail_the_build(tmp_path, monkeypatch):
+def fp8_recipe(tmp_path, side):
+    """For a Llama whose projections have a scale for each square block."""
     save(tmp_path / "hf", "LlamaForCausalLM", tokenizer())
     tensors = {name: each.clone() for name, each in load_file(tmp_path / "hf/model.safetensors").items()}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        scales = torch.rand(tensors[name].shape[0] // 8, tensors[name].shape[1] // 8) + 0.5
+        scales = torch.rand([math.ceil(size / side) for size in tensors[name].shape]) + 0.5
         tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
     save_file(tensors, tmp_path / "hf/model.safetensors", {"format": "pt"})
-    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
+    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [side, side]}
     config = tmp_path / "hf/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": quantization}))
-    recipe = {
+    return {
         "source": {"path": "hf", "fold": ["scales"]},
         "kind": "transformers",
         "artifacts": {"out": {"format": "native"}},
     }
+
+
+def test_short_blocks_are_not_held_to_a_library_that_spreads_them_evenly(tmp_path):
+    assert "blocks" in Staged(tmp_path, fp8_recipe(tmp_path, 12)).notes()["own-reference"]
+
+
+def test_scales_that_are_folded_otherwise_than_by_the_library_fail_the_build(tmp_path, monkeypatch):
+    recipe = fp8_recipe(tmp_path, 8)
     assert not Staged(tmp_path, recipe).notes()
     right = source.find_weights
 

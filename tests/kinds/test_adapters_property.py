@@ -33,7 +33,7 @@ ARCHITECTURES = [
     ("GPTNeoXForCausalLM", TEXT, []),
     ("BertForPreTraining", {}, ["BertForSequenceClassification", "BertForQuestionAnswering"]),
     ("BertForMaskedLM", {}, []),
-    ("NomicBertModel", TEXT, ["NomicBertForSequenceClassification"]),
+    ("NomicBertModel", TEXT, []),
     ("BartForConditionalGeneration", {}, []),
     ("T5ForConditionalGeneration", {}, []),
     ("ViTForImageClassification", {}, ["ViTForImageClassification"]),

@@ -137,10 +137,21 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return self._open_own_files(self._loader.load)
 
     def open_dequantized(self) -> Opened | None:
+        from weightsmith.checkpoints.find import find_weights
+
         quantization = files.read_config(self.source.files[files.CONFIG]).get("quantization_config")
         # For other methods the library keeps the weights quantized, or fetches kernels.
         if not quantization or quantization.get("quant_method") not in ("fp8", "compressed-tensors"):
             return None
+        block = quantization.get("weight_block_size") or ()
+        for tensor in find_weights(self.source.open().checkpoint, None, dequantize=True)[1].values():
+            lengths = zip(tensor.shape[-2:], block, strict=False)
+            if tensor.dtype.itemsize == 1 and any(
+                size > length and size % length for size, length in lengths
+            ):
+                raise CannotOpenError(
+                    "transformers takes all blocks for equally long, and its last are short"
+                )
         return self._open_own_files(
             lambda checkpoint: self._loader.load_dequantized(checkpoint, quantization)
         )
