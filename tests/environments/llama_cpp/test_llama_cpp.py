@@ -8,7 +8,7 @@ import gguf
 import pytest
 import torch
 
-from tests.formats.gguf.models import BYTE_LEVEL, SENTENCEPIECE, edit, save, staged
+from tests.formats.gguf.models import BYTE_LEVEL, ROWS, SENTENCEPIECE, edit, save, staged
 from weightsmith.errors import CheckError
 from weightsmith.formats.gguf import architecture, tokenizer
 from weightsmith.formats.gguf import writer as tensors
@@ -42,6 +42,13 @@ def test_llama_cpp_gives_the_sources_ids_and_logits(tmp_path, family, style, con
     assert results["outputs"]["error"] < 1e-4
     assert results["token_ids"]["equal"] > 100
     assert "warnings" not in results
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3, 40])
+@pytest.mark.parametrize("added", [1, 2, 3])
+def test_a_vocabulary_of_any_size_is_run(tmp_path, added, samples):
+    save(tmp_path, vocab_size=ROWS + added)
+    assert staged(tmp_path, check={"samples": samples}).check()["outputs"]["error"] < 1e-3
 
 
 def test_a_file_without_the_permutation_fails(tmp_path, monkeypatch):

@@ -79,6 +79,14 @@ class SourceEncoder:
                 prompt = text
         yield prompt
 
+    def in_steps_of(self, text: str, step: int) -> str:
+        """The text without its last few tokens, so that their number is a multiple of `step`."""
+        # A very short one is repeated first.
+        while len(self.ids(text)) < 2 * step:
+            text = f"{text}\n{text}"
+        ends = range(len(text), 0, -1)
+        return next((text[:end] for end in ends if len(self.ids(text[:end])) % step == 0), text)
+
     def _shortened(self, text: str, length: int) -> str:
         """The start of the text, in at most `length` tokens."""
         while len(text) > 1:
