@@ -11,9 +11,9 @@ from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 
 
-def files_beside(root, url, refresh=False):
+def files_beside(root, url, refresh=False, lora=()):
     spec, downloads = (
-        ModelSpec(Source(url), {"name": "transformers"}),
+        ModelSpec(Source(url, lora=lora), {"name": "transformers"}),
         Downloads(root, "refresh" if refresh else "reuse"),
     )
     source = OpenSource(spec.source, root, downloads, Activity())
@@ -34,3 +34,16 @@ def test_they_are_of_the_commit_that_the_weights_came_from(hub, get, tmp_path, t
 
 def test_a_checkpoint_with_nothing_beside_it(hub, tmp_path):
     assert files_beside(tmp_path, "hf://org/net") == {}
+
+
+def test_an_adapters_tokenizer_replaces_the_bases(hub, tmp_path):
+    base = {
+        "model.safetensors": weights(),
+        "config.json": b"{}",
+        "vocab.txt": b"a",
+        "chat_template.jinja": b"a",
+    }
+    adapter = {"adapter_model.safetensors": weights(), "adapter_config.json": b"{}", "tokenizer.json": b"b"}
+    hub.push("main", base | {f"tuned/{name}": data for name, data in adapter.items()})
+    found = files_beside(tmp_path, "hf://org/net", lora=("hf://org/net/tuned",))
+    assert found == {"config.json": b"{}", "tokenizer.json": b"b"}

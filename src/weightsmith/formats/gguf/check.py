@@ -131,7 +131,8 @@ def _run_in_llama_cpp(
     materials: Materials, path: Path, encoder: SourceEncoder, prompts: list[str]
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
     """For each prompt, the ids that llama.cpp makes of it and the file's logits."""
-    if materials.session().reference().module.config.vocab_size % 4:
+    config: Any = materials.session().reference().module.config
+    if config.vocab_size % 4:
         # llama-results aborts unless the logits' size is a multiple of 16 bytes.
         prompts = [encoder.in_steps_of(prompt, 4) for prompt in prompts]
     for prompt in prompts:
