@@ -134,6 +134,15 @@ def test_data_parallel_replicas(tmp_path):
     assert_same(weights_of(tmp_path / "rank_1.pt"), states[1])
 
 
+@pytest.mark.parametrize("is_split", [True, False])
+def test_ranks_with_a_folder_each(tmp_path, is_split):
+    for rank in range(2):
+        (tmp_path / f"rank_{rank}").mkdir()
+        torch.save({"weight": torch.full((2, 4), float(rank * is_split))}, tmp_path / f"rank_{rank}/model.pt")
+    part = open_checkpoint(tmp_path / "rank_0/model.pt").part
+    assert "rank_1 has other weights" in part if is_split else part is None
+
+
 def test_llamas_first_rank_by_itself(tmp_path):
     name = "layers.0.attention.wq.weight"
     assert "one of the 2 ranks" in refusal(saved(tmp_path / "consolidated.00.pth", {name: torch.ones(4, 8)}))

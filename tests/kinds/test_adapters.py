@@ -31,7 +31,7 @@ def train(model, folder, **settings):
     for parameter in trained.parameters():
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
-    trained.save_pretrained(folder)
+    trained.save_pretrained(folder, save_embedding_layers=model.main_input_name == "input_ids" and "auto")
     return trained
 
 
@@ -172,9 +172,111 @@ def test_an_adapter_with_the_names_of_transformers_4(tmp_path, class_name):
 def test_an_adapter_of_the_bare_model_goes_into_one_with_a_head(tmp_path):
     model = save(tmp_path / "hf", "BertForMaskedLM")
     train(model.bert, tmp_path / "adapter", target_modules=["query"], modules_to_save=["embeddings"])
-    built = merged(tmp_path)
+    built = merged(tmp_path, kind={"name": "transformers", "task": "fill-mask"})
     built.check()
     torch.testing.assert_close(type(model).from_pretrained(built.path)(IDS).logits, model(IDS).logits)
+
+
+SEGFORMER = {
+    "num_encoder_blocks": 1,
+    "depths": [1],
+    "sr_ratios": [1],
+    "hidden_sizes": [8],
+    "patch_sizes": [3],
+    "strides": [2],
+    "num_attention_heads": [1],
+    "mlp_ratios": [1],
+    "decoder_hidden_size": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("base", "saved", "trained_as", "changes", "head"),
+    [
+        ("LlamaForCausalLM", {}, "LlamaModel", {}, []),
+        ("BertForPreTraining", {}, "BertForMultipleChoice", {}, ["classifier"]),
+        (
+            "SegformerForImageClassification",
+            SEGFORMER,
+            "SegformerForSemanticSegmentation",
+            {"num_labels": 4},
+            ["decode_head"],
+        ),
+        ("Wav2Vec2ForCTC", {}, "Wav2Vec2ForCTC", {"vocab_size": 12}, ["lm_head"]),
+        (
+            "BertForSequenceClassification",
+            {"problem_type": "single_label_classification"},
+            "BertForSequenceClassification",
+            {"num_labels": 1, "problem_type": "regression"},
+            ["classifier"],
+        ),
+    ],
+    ids=["bare", "choice", "segmentation", "ctc", "regression"],
+)
+def test_the_class_that_the_adapter_names_is_built(tmp_path, base, saved, trained_as, changes, head):
+    save(tmp_path / "hf", base, **saved)
+    model_class = getattr(transformers, trained_as)
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "hf")
+    config.update(changes)
+    model = model_class.from_pretrained(tmp_path / "hf", config=config, ignore_mismatched_sizes=True)
+    layer = next(name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    trained = train(model, tmp_path / "adapter", target_modules=[layer], modules_to_save=head)
+    built = merged(tmp_path, {"format": "native", "check": {"samples": 2}})
+    built.check()
+    assert read(built.path / "config.json")["architectures"] == [trained_as]
+    wanted = trained.merge_and_unload().state_dict()
+    torch.testing.assert_close(model_class.from_pretrained(built.path).state_dict(), wanted)
+
+
+def add_adapter(model, folder, head):
+    """transformers' own way, which records neither the task nor the class."""
+    layer = next(name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=[layer], modules_to_save=[head]))
+    model.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("base", ["BertForMaskedLM", "BertForSequenceClassification"])
+def test_a_head_that_fits_several_tasks_is_not_guessed(tmp_path, base):
+    save(tmp_path / "hf", base)
+    model = transformers.BertForTokenClassification.from_pretrained(
+        tmp_path / "hf", num_labels=5, ignore_mismatched_sizes=True
+    )
+    add_adapter(model, tmp_path / "adapter", "classifier")
+    with pytest.raises(WeightsmithError, match=r"text-classification.* token-classification.*task: TASK"):
+        merged(tmp_path)
+    built = merged(tmp_path, kind={"name": "transformers", "task": "token-classification"})
+    built.check()
+    torch.testing.assert_close(type(model).from_pretrained(built.path)(IDS).logits, model(IDS).logits)
+    # Asked for by name, a model without the head leaves it out.
+    shutil.rmtree(built.folder)
+    merged(tmp_path, kind={"name": "transformers", "task": "feature-extraction"}).check()
+
+
+def test_a_head_that_fits_one_task_names_it_and_one_that_fits_none_is_refused(tmp_path):
+    save(tmp_path / "hf", "ViTModel")
+    add_adapter(
+        transformers.ViTForImageClassification.from_pretrained(tmp_path / "hf"),
+        tmp_path / "adapter",
+        "classifier",
+    )
+    assert read(merged(tmp_path).path / "config.json")["architectures"] == ["ViTForImageClassification"]
+    add_adapter(
+        transformers.ViTForMaskedImageModeling.from_pretrained(tmp_path / "hf"),
+        tmp_path / "adapter",
+        "decoder",
+    )
+    with pytest.raises(WeightsmithError, match=r"decoder\.0\.\w+.*ViTModel has no place.*architectures"):
+        merged(tmp_path)
+
+
+def test_a_named_adapter_has_the_tokenizer_of_its_trainers_checkpoint(tmp_path):
+    chat_fine_tune(tmp_path)
+    (tmp_path / "adapter/chat").mkdir()
+    (tmp_path / "adapter/trainer_state.json").write_text("{}")
+    for file in (tmp_path / "adapter").glob("adapter_*"):
+        file.rename(tmp_path / "adapter/chat" / file.name)
+    built = merged(tmp_path, lora="adapter/chat")
+    assert transformers.AutoTokenizer.from_pretrained(built.path).eos_token == "<|end|>"
 
 
 def test_several_adapters_and_a_mask_are_checked_too(tmp_path):

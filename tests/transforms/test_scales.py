@@ -183,3 +183,13 @@ def test_a_graph_is_not_made_of_weights_whose_scales_the_model_ignores(tmp_path)
         "artifacts": {"it": {"format": "torchscript"}},
     }
     assert list(Staged(tmp_path, recipe).failures()) == ["unfolded-scales"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_folded_linear_of_torch_ao_loads_strictly(tmp_path):
+    plain = torch.nn.Sequential(torch.nn.Linear(8, 3))
+    quantized = torch.ao.quantization.quantize_dynamic(plain, {torch.nn.Linear})
+    torch.save(quantized.state_dict(), tmp_path / "in.pt")
+    convert(str(tmp_path / "in.pt"), tmp_path / "out.pt", ["source.fold=[scales]"])
+    plain.load_state_dict(torch.load(tmp_path / "out.pt"))
+    assert torch.equal(plain[0].weight, quantized[0].weight().dequantize())

@@ -78,7 +78,7 @@ class ArchiveMembers:
             return list(dict.fromkeys(name.partition("/")[0] for name in inside))
 
         def file(name: str) -> SourceFile:
-            member = self._members.get(posixpath.join(folder, name))
+            member = self._members.get(posixpath.normpath(posixpath.join(folder, name)))
             if member is None:
                 raise WeightsmithError(f"{self._path / folder / name} is a folder, where a file should be")
             return member.file

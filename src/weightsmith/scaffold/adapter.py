@@ -34,16 +34,17 @@ def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
         return _plain_recipe(name, path, base, adapter.config.base_model_name_or_path)
 
     options: dict[str, Any] = {}
-    if adapter.config.task_type == "FEATURE_EXTRACTION":
-        options["task"] = "feature-extraction"
     folders = [base, folder_of(path, local)]
-    # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
-    is_step = not is_url(path) and local.name.startswith("checkpoint-")
-    if is_step and not _has_tokenizer(local) and _has_tokenizer(local.parent):
+    # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up. An adapter
+    # with a name of its own is one level down, and peft leaves a README.md above it.
+    is_inner = not is_url(path) and (
+        local.name.startswith("checkpoint-") or (local.parent / "README.md").is_file()
+    )
+    if is_inner and not _has_tokenizer(local) and _has_tokenizer(local.parent):
         options["files"] = [local.parent]
         folders.append(os.fspath(local.parent))
     recognized = Recognized(options)
-    if adapter.config.task_type in ("CAUSAL_LM", ""):
+    if adapter.config.task_type == "CAUSAL_LM" or adapter.outline.class_name.endswith("ForCausalLM"):
         artifacts = recognized.artifacts | _suggested_artifacts(base, list(filter(None, folders)), root)
         recognized = dataclasses.replace(recognized, artifacts=artifacts)
     return kind_recipe_text(name, "transformers", {"path": base, "lora": path}, recognized, root)

@@ -60,6 +60,7 @@ def why_partial(checkpoint: Checkpoint, name: str, neighbours: Neighbours) -> st
         or _shard(top, name, neighbours)
         or _offset_file(checkpoint, name)
         or _rank_that_differs(checkpoint, name, neighbours)
+        or _rank_folder_that_differs(checkpoint, name, folder, neighbours)
     )
 
 
@@ -185,6 +186,28 @@ def _rank_that_differs(checkpoint: Checkpoint, name: str, neighbours: Neighbours
     for other in dict.fromkeys([names[0], names[-1]]):
         if other != name and not _has_same_weights(checkpoint, neighbours.open(other)):
             return f"is one rank's file. {other} has other weights, and neither says how they fit. {remedy}"
+    return None
+
+
+def _rank_folder_that_differs(
+    checkpoint: Checkpoint, name: str, folder: str, neighbours: Neighbours
+) -> str | None:
+    """As `_rank_that_differs`, where each rank has a folder of its own."""
+    if not names_a_rank(folder):
+        return None
+    folders = other_ranks(folder, neighbours.list_names(".."))
+    for other in dict.fromkeys([folders[0], folders[-1]]):
+        try:
+            theirs = neighbours.open(f"../{other}/{name}") if other != folder else None
+        except WeightsmithError:
+            # Only the first rank may have saved such a file.
+            continue
+        if theirs and not _has_same_weights(checkpoint, theirs):
+            return (
+                f"is one rank's file. The one in {other} has other weights, and neither says how they fit. "
+                "Join the ranks with the tool of the code that saved them. If this file is a whole model, "
+                "give its folder a name without a rank."
+            )
     return None
 
 

@@ -29,14 +29,17 @@ def belongs_to_weights(key: str, value: Any) -> bool:
 
 
 def plain_entries(node: Any) -> dict[str, Any]:
-    """The plain data that stands directly among the tensors of a dict, apart from an optimizer's."""
+    """The plain data directly among the tensors of a dict, apart from a module's or an optimizer's."""
     entries = children(node)
     if not isinstance(node, dict) or not any(map(is_tensor, entries.values())):
         return {}
     return {
         key: value
         for key, value in entries.items()
-        if _is_data(value) and role_of(key, value) != "optimizer" and not holds_tensors(value)
+        if _is_data(value)
+        and not is_module_state(key)
+        and role_of(key, value) != "optimizer"
+        and not holds_tensors(value)
     }
 
 

@@ -1,6 +1,7 @@
 """The files that a kind reads beside the weights, such as a configuration and a tokenizer."""
 
 import glob
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -80,7 +81,15 @@ def find_kind_files(
         added = files_in(folder) | added
     chosen = added | base
     if kind.is_changed_by_adapters and source.spec.lora:
-        adapters = [files_beside(adapter.path) for adapter in source.spec.adapters()]
+        adapters = []
+        for adapter in source.spec.adapters():
+            # Trainer saves an adapter that has a name of its own in a folder below the tokenizer.
+            above = posixpath.dirname(
+                (folder_of(adapter.path, source.locations[adapter.path]) or "").rstrip("/")
+            )
+            if not is_url(adapter.path) and (root / above / "trainer_state.json").is_file():
+                adapters.append(files_in(above or "."))
+            adapters.append(files_beside(adapter.path))
         chosen = kind.with_adapter_files(base, added, adapters)
     for name, (file, origin) in sorted(chosen.items()):
         found.files[name] = file

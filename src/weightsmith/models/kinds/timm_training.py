@@ -57,7 +57,11 @@ def training_arguments(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 def registered_config(name: str) -> dict[str, Any] | None:
     """The config.json of a model that timm knows by name, such as resnet18.a1_in1k. None for any other."""
-    import timm.models
+    try:
+        import timm.models
+    except Exception as error:
+        # torchvision raises RuntimeError if it was built for another torch.
+        raise WeightsmithError(f"timm can't be imported: {type(error).__name__}: {error}") from error
 
     name = timm.models.get_deprecated_models().get(name) or name
     architecture = name.partition(".")[0]

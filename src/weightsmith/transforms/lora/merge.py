@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
@@ -66,6 +67,9 @@ def merge_adapters(
     threadpool_limits(1, user_api="blas")
     adapters = [LoraAdapter(locate(spec.path), spec) for spec in source.adapters()]
     layout = model_layout(base, adapters, checkpoint, model)
+    if not model.is_configured:
+        # No configuration comes along to say that the class is another, so the base's head stays.
+        layout = replace(layout, unused=[])
     targets = [Targets(adapter, layout, base) for adapter in adapters]
     ties = _ties(base, layout, {name for each in targets for name in each.parameters})
 
@@ -241,6 +245,8 @@ class _Merger:
         """Put in the whole tensors that the adapter replaces or adds, such as a classifier."""
         known = [name for name in targets.saved if name in self._layout.shapes or name in self._tensors]
         for name, tensor in targets.saved.items():
+            if name in self._layout.unused and name not in known:
+                continue
             if name in known or name in targets.copies:
                 self._replace(name, tensor, targets)
             elif not any(_is_same(tensor, targets.saved[other]) for other in known):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.kinds.transformers import files, internals
 from weightsmith.models.kinds.transformers.conversions import stored_pieces
 from weightsmith.models.kinds.transformers.loading import PretrainedLoader, in_base_model, set_tied
@@ -26,13 +26,18 @@ def fine_tuned_layout(
     config = loader.config()
     original = _settings(config)
     base_class = loader.model_class(config)
-    model_class = loader.class_of_fine_tune(base_class, config, adapters)
-    if config.architectures != [model_class.__name__] and (
-        config.architectures or model_class is not base_class
-    ):
-        config.architectures = [model_class.__name__]
     saved = {name: shape for adapter in adapters for name, shape in adapter.saved.items()}
-    model = _with_labels(_without_values(model_class, config), saved)
+    model_class = loader.class_of_fine_tune(base_class, config, adapters)
+    if model_class is None:
+        model_class = _class_for_tensors(base_class, loader.classes_by_task(config), config, saved, stored)
+    if config.architectures or model_class is not base_class:
+        config.architectures = [model_class.__name__]
+    model = _with_outputs(_without_values(model_class, config), saved)
+    if (strays := _without_place(model, saved, stored)) and not loader.has_task:
+        raise WeightsmithError(
+            f"source.lora: the adapter has {listing(strays, 3)}, which {model_class.__name__} has no place "
+            "for. Say what it was trained as: with kind.task, or `kind.config: {architectures: [CLASS]}`."
+        )
     buffers = {name: each.shape for name, each in model.named_buffers()}
     _fit_vocabulary(model, saved, max(adapter.token_rows for adapter in adapters))
 
@@ -47,12 +52,15 @@ def fine_tuned_layout(
 
     layout = layout_of(model, stored)
     pieces, unused = stored_pieces(model, stored)
-    is_other_class = model_class.__name__ not in (original.get("architectures") or ())
+    # The heads of other tasks: the base's, and the adapter's if the recipe asks for a model without it.
+    heads = strays
+    if model_class.__name__ not in (original.get("architectures") or ()):
+        heads += sorted(set(unused) - set(in_base_model(model, unused)))
     return replace(
         layout,
         pieces=pieces,
         prefix=model.base_model_prefix,
-        unused=sorted(set(unused) - set(in_base_model(model, unused))) if is_other_class else [],
+        unused=heads,
         padded=[name for name, each in model.named_buffers() if each.shape != buffers[name]],
         changes={file: values for file, values in changes.items() if values},
         untying=_untying(model) if layout.ties else None,
@@ -80,21 +88,60 @@ def _misfits(model: Any, saved: Mapping[str, Shape]) -> dict[str, Shape]:
     return {name: new for name, (new, old) in shapes.items() if new and new != old}
 
 
-def _with_labels(model: Any, saved: Mapping[str, Shape]) -> Any:
-    """The model with as many labels as the adapter's head has. A detector has one more output than labels."""
+def _without_place(model: Any, saved: Mapping[str, Shape], stored: Mapping[str, Shape]) -> list[str]:
+    """The adapter's tensors that are neither the model's nor, under an older name, the base's."""
+    prefix = f"{model.base_model_prefix}."
+    known = {name.removeprefix(prefix) for name in (*model.state_dict(), *stored)}
+    return [name for name in saved if name.removeprefix(prefix) not in known]
+
+
+def _class_for_tensors(
+    base_class: Any,
+    classes: dict[str, Any],
+    config: Any,
+    saved: Mapping[str, Shape],
+    stored: Mapping[str, Shape],
+) -> Any:
+    """For adapters that name no task: the base's class if their tensors fit it, or else the one they fit."""
+    base = _without_values(base_class, config)
+    _fit_vocabulary(base, saved, 0)
+    if not (_without_place(base, saved, stored) or _misfits(base, saved)):
+        return base_class
+    fitting = {}
+    for task, model_class in classes.items():
+        model = _with_outputs(_without_values(model_class, config), saved)
+        _fit_vocabulary(model, saved, 0)
+        if not (_without_place(model, saved, {}) or _misfits(model, saved)):
+            fitting[task] = model_class
+    if len(set(fitting.values())) > 1:
+        raise WeightsmithError(
+            f"source.lora: the adapter doesn't say what it was trained for, and its head fits "
+            f"{listing(fitting)}. Choose one: `kind: {{name: transformers, task: TASK}}`."
+        )
+    return next(iter(fitting.values()), base_class)
+
+
+def _with_outputs(model: Any, saved: Mapping[str, Shape]) -> Any:
+    """The model with as many outputs as the adapter's head has. A detector has one more than its labels."""
     misfits = _misfits(model, saved)
-    outputs = [shape[0] for name, shape in misfits.items() if _is_per_label(model, name)]
-    for count in (outputs[0], outputs[0] - 1) if outputs else ():
-        config = copy.deepcopy(model.config)
-        config.num_labels = count
-        other = _without_values(type(model), config)
-        if len(_misfits(other, saved)) < len(misfits):
-            return other
+    # Without token embeddings, the vocabulary is that of the outputs, as in speech recognition.
+    keys = ["num_labels"] if _token_embeddings(model) is not None else ["num_labels", "vocab_size"]
+    for name, shape in misfits.items():
+        for key in keys:
+            spare = model.state_dict()[name].shape[0] - (getattr(model.config, key, None) or 0)
+            if spare not in (0, 1):
+                continue
+            config = copy.deepcopy(model.config)
+            setattr(config, key, shape[0] - spare)
+            if (
+                config.num_labels == 1
+                and getattr(config, "problem_type", "") == "single_label_classification"
+            ):
+                config.problem_type = None
+            other = _without_values(type(model), config)
+            if len(_misfits(other, saved)) < len(misfits):
+                return other
     return model
-
-
-def _is_per_label(model: Any, name: str) -> bool:
-    return model.state_dict()[name].shape[0] - model.config.num_labels in (0, 1)
 
 
 def _fit_vocabulary(model: Any, saved: Mapping[str, Shape], token_rows: int) -> None:

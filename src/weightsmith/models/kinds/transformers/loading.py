@@ -50,22 +50,40 @@ class PretrainedLoader:
         """The class that the model was saved from, unless the recipe asks for another task."""
         return self._model_class(config, self._folder)
 
+    @property
+    def has_task(self) -> bool:
+        """Whether the recipe says what the model is for."""
+        return self._task is not None
+
     def class_of_fine_tune(self, base_class: Any, config: Any, adapters: Sequence[AdapterOutline]) -> Any:
-        """The base's class, or the one whose head the adapters were trained with."""
+        """The class that the recipe or an adapter names, by itself or by its task. None if none does."""
         if self._task:
             return base_class
         base_task = self._task_of_class(base_class.__name__, config)
         for adapter in reversed(adapters):
-            named_task = self._task_of_class(adapter.class_name, config) if adapter.class_name else None
-            task = named_task or ADAPTER_TASKS.get(adapter.task_type)
-            if task in (None, base_task, "feature-extraction"):
+            if adapter.class_name:
+                with suppress(WeightsmithError):
+                    named = self._class_by_name(adapter.class_name, config, self._folder)
+                    if isinstance(config, named.config_class):
+                        return named
+            task = ADAPTER_TASKS.get(adapter.task_type)
+            if task is None:
                 continue
-            # Another head is among the adapter's tensors. A language model's may be tied to a bare base.
-            if not (base_task == "feature-extraction" if TASKS[task].generates else adapter.saved):
-                continue
+            # peft has one word for all that generates, and another head is among the adapter's tensors.
+            if TASKS[task].generates:
+                is_other = base_task == "feature-extraction"
+            else:
+                is_other = task != base_task and (task == "feature-extraction" or bool(adapter.saved))
+            return self.classes_by_task(config).get(task, base_class) if is_other else base_class
+        return None
+
+    def classes_by_task(self, config: Any) -> dict[str, Any]:
+        """The library's class for each task that it has this architecture for."""
+        classes = {}
+        for task in TASKS:
             with suppress(WeightsmithError):
-                return self._class_for_task(task, config, self._folder)
-        return base_class
+                classes[task] = self._class_for_task(task, config, self._folder)
+        return classes
 
     def generation_config(self) -> Any:
         """The library's object for generation_config.json, or None if there is no such file."""
