@@ -31,7 +31,9 @@ def train(model, folder, **settings):
     for parameter in trained.parameters():
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
-    trained.save_pretrained(folder, save_embedding_layers=model.main_input_name == "input_ids" and "auto")
+    # peft takes a new vocab_size for new embeddings, which a model for speech doesn't have.
+    is_speech = isinstance(model, transformers.Wav2Vec2ForCTC)
+    trained.save_pretrained(folder, save_embedding_layers=False if is_speech else "auto")
     return trained
 
 
