@@ -61,9 +61,11 @@ def _findings(session: ModelSession, source: LoadedSource, spec: ModelSpec, root
 
 
 def _scale_findings(session: ModelSession) -> Iterator[Finding]:
+    if not session.kind.makes_model:
+        return
     ours = _summaries(session.reference().module)
     session.make_room()
-    opened = session.kind.open_dequantized() if session.kind.makes_model else None
+    opened = session.kind.open_dequantized()
     if opened and (names := _differing(ours, _summaries(opened.module), _HALF_TOLERANCE)):
         message = (
             f"source.fold gives other values than {session.spec.kind_name} does for {listing(names, 3)}. "

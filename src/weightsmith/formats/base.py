@@ -139,6 +139,11 @@ class Format(ABC, Generic[OptionsT]):
         """Whether its outputs can be compared with the model's."""
         return self.holds_weights or type(self).runner is not Format.runner
 
+    def is_held_to_model(self) -> bool:
+        """Whether its check loads the recipe's model. A graph is read back against that even if not run."""
+        is_needed = self.options.check.run or self.layout().is_graph
+        return self.job.spec.has_model and self.can_run() and is_needed
+
     def dynamic_dims(self) -> list[str] | None:
         """The named dimensions that the file takes at any size. None leaves the sizes to the model."""
         return None

@@ -99,7 +99,7 @@ class WeightsFormat(Format[OptionsT]):
         """Raise CheckError if a loader would miss something in the file, which holds `stored`."""
         from weightsmith.formats.strict_load import check_strict_load
 
-        has_model = self.job.spec.has_model and self.can_run() and self.options.check.run
+        has_model = self.is_held_to_model()
         check_strict_load(materials, stored, has_model, has_model and self.needs_tied_names(materials))
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:

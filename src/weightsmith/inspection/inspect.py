@@ -234,7 +234,7 @@ def _describe(
         measured = dict(zip(names, map_tensors(tensor_statistics, names), strict=True))
     findings = [
         *loader_findings(checkpoint, entry_at(checkpoint, place)),
-        *checkpoint_findings(checkpoint, place, weights, masked=False),
+        *checkpoint_findings(checkpoint, place, weights, with_masks=True),
         *soft_mask_findings(weights),
         *state_dict_findings(weights),
         *option_findings(weights),

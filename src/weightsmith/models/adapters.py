@@ -44,9 +44,8 @@ def merged_by_peft(adapted: Any) -> torch.nn.Module:
 def _fill_resized(base: torch.nn.Module, merge: Merge) -> None:
     """Give a tensor that the fine-tune has resized the values that it had before."""
     for name, tensor in base.state_dict().items():
-        pieces = merge.layout.pieces.get(without_wrappers(name), [])
-        old = merge.base.get(pieces[0].stored) if len(pieces) == 1 else None
-        if old is not None and pieces[0].is_whole(old.shape) and old.shape != tensor.shape:
+        stored = merge.layout.whole_in(merge.base, without_wrappers(name))
+        if stored and (old := merge.base[stored]).shape != tensor.shape:
             shared = tuple(slice(min(sizes)) for sizes in zip(old.shape, tensor.shape, strict=True))
             tensor[shared] = to_torch(old)[shared].to(tensor.dtype)
 

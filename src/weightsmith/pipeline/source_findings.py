@@ -55,7 +55,7 @@ def source_findings(artifact: Artifact) -> list[Finding]:
         shipped = shipped.with_tensors({name: shipped[name] for name in shipped if name not in ignored})
         if problem := without_scales(materials.origin(), shipped):
             findings.append(Finding("unfolded-scales", problem))
-    findings += materials.source().findings(shipped, _is_loaded(artifact))
+    findings += materials.source().findings(shipped, artifact.format.is_held_to_model())
     return [finding for finding in findings if _applies(finding, artifact)] + _loader_findings(artifact)
 
 
@@ -94,16 +94,9 @@ def _inherited(findings: Iterable[Finding], severity: Severity, artifact: Artifa
     return [Finding(code, message, severity) for code, message in messages.items()]
 
 
-def _is_loaded(artifact: Artifact) -> bool:
-    """Whether making or checking the artifact loads the weights strictly into a model."""
-    format_ = artifact.format
-    is_needed = format_.options.check.run or format_.layout().is_graph
-    return artifact.job.spec.has_model and format_.can_run() and is_needed
-
-
 def _applies(finding: Finding, artifact: Artifact) -> bool:
     if finding.code in _ANSWERED_BY_LOADING:
-        return not _is_loaded(artifact)
+        return not artifact.format.is_held_to_model()
     if finding.code == "untied-head":
         # Only a bare weights file is loaded with a configuration that it doesn't bring.
         return artifact.format.holds_weights and not artifact.format.uses().kind
@@ -138,7 +131,7 @@ def _header_findings(artifact: Artifact) -> list[Finding]:
         entries = {key: value for key, value in entries.items() if key in in_parent}
     findings = []
     # Where a model is loaded, the checks ask it for its ties.
-    relies_on_header = source.stated_ties and not _is_loaded(artifact)
+    relies_on_header = source.stated_ties and not artifact.format.is_held_to_model()
     if relies_on_header and isinstance(format_, WeightsFormat) and format_.needs_tied_names(materials):
         missing = still_missing(source.stated_ties, materials.selected(), materials.options)
         findings += tie_findings(artifact.job.spec.source, missing)

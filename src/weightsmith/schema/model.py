@@ -176,9 +176,14 @@ class ModelSpec(Options, frozen=True):
         return self.kind or ""
 
     @property
+    def source_needs_config(self) -> bool:
+        """Whether the weights depend on the config.json beside the checkpoint."""
+        return isinstance(self.source, Source) and (bool(self.source.lora) or "scales" in self.source.fold)
+
+    @property
     def has_model_files(self) -> bool:
         """Whether files beside the checkpoint, such as config.json, belong to the recipe."""
-        return self.kind is not None or (isinstance(self.source, Source) and self.source.needs_config)
+        return self.kind is not None or self.source_needs_config
 
     @property
     def has_model(self) -> bool:

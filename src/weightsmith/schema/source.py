@@ -130,11 +130,6 @@ class Source(Options, frozen=True):
         if self.average and self.sha256:
             raise ValueError("with average, pin each checkpoint on its own: {path: FILE, sha256: DIGEST}")
 
-    @property
-    def needs_config(self) -> bool:
-        """Whether the weights depend on the config.json beside the checkpoint."""
-        return bool(self.lora) or "scales" in self.fold
-
     def checkpoints(self) -> list[Averaged]:
         """The checkpoints to average. A source with `path` has just one."""
         if self.path:

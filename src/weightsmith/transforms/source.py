@@ -151,7 +151,7 @@ def load_source(
     def search_findings() -> list[Finding]:
         return [
             *step_findings,
-            *checkpoint_findings(last.checkpoint, last.place, last.stored, masked=True),
+            *checkpoint_findings(last.checkpoint, last.place, last.stored, with_masks=False),
             *unused_rename_findings([*last.stored, *last.stored.extras], source),
         ]
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from weightsmith.tensors.tensor import Tensor
+
 Shape = tuple[int, ...]
 
 
@@ -56,6 +58,13 @@ class ModelLayout(msgspec.Struct, frozen=True):
     changes: dict[str, dict[str, Any]] = {}
     # Further values, which untie all the parameters. None if the model can't be told to.
     untying: dict[str, dict[str, Any]] | None = None
+
+    def whole_in(self, base: Mapping[str, Tensor], parameter: str) -> str | None:
+        """The name of the base's tensor that is this parameter as it is, though perhaps with fewer rows."""
+        match self.pieces.get(parameter):
+            case [piece] if piece.stored in base and piece.is_whole(base[piece.stored].shape):
+                return piece.stored
+        return None
 
 
 class AdapterOutline(msgspec.Struct, frozen=True):

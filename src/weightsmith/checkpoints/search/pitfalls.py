@@ -46,13 +46,15 @@ class SwappedEma(NamedTuple):
     raw_place: str
 
 
-def checkpoint_findings(checkpoint: Checkpoint, place: str, weights: Weights, masked: bool) -> list[Finding]:
+def checkpoint_findings(
+    checkpoint: Checkpoint, place: str, weights: Weights, with_masks: bool
+) -> list[Finding]:
     """Findings that suggest that the weights at `place` are not the ones that the user wants.
 
-    `masked` says that the caller deals with the masks. A build does, since it can read their values.
+    `with_masks` reports masks by their names alone. A build reads their values instead.
     """
     findings = swapped_ema_findings(checkpoint)
-    if not masked:
+    if with_masks:
         findings += _unapplied_mask_findings(checkpoint, place, weights)
     findings += _unused_ema_findings(checkpoint, place, weights)
     findings += _stray_tensor_findings(checkpoint, weights)

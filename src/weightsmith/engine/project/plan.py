@@ -57,7 +57,7 @@ class Plan(msgspec.Struct, frozen=True):
         if spec.kind and (self.uses_kind or self.compares):
             return True
         reads_weights = self.streams_source or self.loads_source
-        return reads_weights and isinstance(spec.source, Source) and spec.source.needs_config
+        return reads_weights and spec.source_needs_config
 
     @property
     def local_inputs(self) -> list[str]:

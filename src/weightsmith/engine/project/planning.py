@@ -41,9 +41,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
     uses = format_.uses()
     uses_model = uses.model or (uses.weights and job.parent is None and spec.source == "model")
     uses_kind = bool(spec.kind) and (uses.kind or uses_model or uses.inputs)
-    # A graph is read back against the model's inputs and outputs, also if it isn't run.
-    needs_model = format_.options.check.run or format_.layout().is_graph
-    compares = spec.has_model and format_.can_run() and needs_model
+    compares = format_.is_held_to_model()
 
     build_files = _build_files(format_, uses_model, compares)
     check_files = []

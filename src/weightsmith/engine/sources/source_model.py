@@ -62,7 +62,7 @@ class RecipeModel(SourceModel):
         self.is_configured = kind_of(spec).is_changed_by_adapters
 
     def key(self) -> str:
-        if not (isinstance(self._spec.source, Source) and self._spec.source.needs_config):
+        if not self._spec.source_needs_config:
             return ""
         stamps = {name: stamp(file) for name, file in self._files().items()}
         return digest_json([msgspec.to_builtins([self._spec.kind, self._spec.model]), stamps])

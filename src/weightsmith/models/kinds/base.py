@@ -20,7 +20,6 @@ import msgspec
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import GraphSpec, ModelSpec
-from weightsmith.schema.source import Source
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.store import copy_file
 
@@ -166,7 +165,7 @@ class ModelKind(Generic[KindOptionsT]):
 
     def file_patterns(self) -> tuple[str, ...]:
         """Globs of the files beside the weights that it reads. They are fetched, followed and released."""
-        if self.spec.kind is None and isinstance(self.spec.source, Source) and self.spec.source.needs_config:
+        if self.spec.kind is None and self.spec.source_needs_config:
             return ("config.json",)
         return ()
 

@@ -170,9 +170,10 @@ class _Merger:
     def left_behind(self) -> list[str]:
         """The base's tensors that the fine-tuned model has in another shape, and that no adapter brings."""
         return [
-            pieces[0].stored
-            for name, pieces in self._layout.pieces.items()
-            if self._is_whole(pieces) and self._tensors[pieces[0].stored].shape != self._layout.shapes[name]
+            stored
+            for name in self._layout.pieces
+            if (stored := self._layout.whole_in(self._base, name))
+            and self._tensors[stored].shape != self._layout.shapes[name]
         ]
 
     def broken_tie(self) -> list[str]:
@@ -217,13 +218,9 @@ class _Merger:
         if stored not in self._tensors:
             raise targets.missing_error(name)
         # A whole tensor may have been resized since the layout was made.
-        if pieces is None or stored not in self._base or self._is_whole(pieces):
+        if pieces is None or stored not in self._base or self._layout.whole_in(self._base, name):
             return [Piece.whole(stored, self._tensors[stored].shape)]
         return pieces
-
-    def _is_whole(self, pieces: list[Piece]) -> bool:
-        stored = self._base.get(pieces[0].stored) if len(pieces) == 1 else None
-        return stored is not None and pieces[0].is_whole(stored.shape)
 
     def _dtype_after(self, stored: str, targets: Targets) -> DType:
         """The type of a stored tensor that is about to be changed."""

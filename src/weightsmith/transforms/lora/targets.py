@@ -109,9 +109,8 @@ class Targets:
         self._base = base
         # An adapter from an older version of the library has the names that the checkpoint has.
         self._by_stored_name = {name: name for name in base}
-        for name, pieces in layout.pieces.items():
-            stored = pieces[0].stored if len(pieces) == 1 else ""
-            if stored in base and pieces[0].is_whole(base[stored].shape):
+        for name in layout.pieces:
+            if stored := layout.whole_in(base, name):
                 self._by_stored_name[stored] = name
         self._prefix = layout.prefix or self._only_fitting_prefix()
         # The model's name for each of the adapter's modules.
