@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.checkpoint_files import save_checkpoint
+from tests.engine.downloads.helpers import sharded
 from tests.release.releasing import add_net, built, contents, manifest_of, release, reseal
 from weightsmith.engine.project.project import Project
 from weightsmith.errors import WeightsmithError
@@ -107,6 +108,27 @@ def test_an_unpinned_download_is_held_to_the_recorded_digest(project, tmp_path):
         finally:
             server.shutdown()
     assert verdicts == {"half": "failed"} and source["sha256"] in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize("index", ["model.safetensors.index.json", "model.safetensors.index.fp16.json"])
+def test_a_downloaded_index_is_reproduced_with_its_shards(project, tmp_path, index):
+    served = tmp_path / "served"
+    served.mkdir()
+    for name, data in sharded().items():
+        (served / (index if name.endswith(".json") else name)).write_bytes(data)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            project.write(
+                "recipes/net.yaml",
+                json.dumps(
+                    {"source": {"path": f"http://127.0.0.1:{server.server_port}/{index}"}, "artifacts": HALF}
+                ),
+            )
+            assert rebuilt(project, release(project)) == ({"half": "identical"}, "")
+        finally:
+            server.shutdown()
 
 
 def test_a_command_released_alone_sees_neither_the_mask_nor_what_was_built(project):

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from weightsmith.checkpoints.folders import is_index
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.project.planning import plan_job
 from weightsmith.engine.project.project import Project
@@ -276,7 +277,7 @@ def _pin_downloads(data: dict[str, Any], model: Model, root: Path) -> None:
             continue
         # The release doesn't record which files are an index's shards and which the kind read.
         has_other_files = data.get("kind") or data["source"].get("lora") or data["source"].get("fold")
-        if has_other_files and path.endswith(".index.json"):
+        if has_other_files and is_index(path):
             continue
         part["sha256"] = _recorded_pin(public(path, root), part_paths, digests)
 
@@ -287,7 +288,7 @@ def _recorded_pin(url: str, part_paths: Sequence[str], digests: Mapping[str, str
     `part_paths` are the paths of all the source's parts. An index's shards are taken to be the files in its
     folder that belong to no other part.
     """
-    if not url.endswith(".index.json") or url not in digests:
+    if not is_index(url) or url not in digests:
         return digests.get(url)
     folder = f"{url.rpartition('/')[0]}/"
     others = [path.rstrip("/") for path in part_paths if path != url]
