@@ -117,6 +117,20 @@ def test_a_tokenizer_that_was_saved_one_level_up_is_the_fine_tunes(tmp_path, mon
     assert transformers.AutoTokenizer.from_pretrained(built.path).eos_token == "<|end|>"
 
 
+@pytest.mark.parametrize("is_pefts", [True, False])
+def test_only_pefts_readme_shows_that_the_tokenizer_above_is_the_adapters(tmp_path, monkeypatch, is_pefts):
+    chat_fine_tune(tmp_path)
+    (tmp_path / "adapter/chat").mkdir()
+    for file in (tmp_path / "adapter").glob("adapter_*"):
+        file.rename(tmp_path / "adapter/chat" / file.name)
+    if not is_pefts:
+        (tmp_path / "adapter/README.md").write_text("# Another model")
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", "adapter/chat"]) == 0
+    kind = yaml.safe_load((tmp_path / "recipes/chat.yaml").read_text())["kind"]
+    assert kind == ({"name": "transformers", "files": ["adapter"]} if is_pefts else "transformers")
+
+
 def test_tokens_without_embeddings_are_refused(tmp_path):
     chat_fine_tune(tmp_path)
     file = tmp_path / "adapter/adapter_model.safetensors"

@@ -35,12 +35,13 @@ def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
 
     options: dict[str, Any] = {}
     folders = [base, folder_of(path, local)]
-    # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up. An adapter
-    # with a name of its own is one level down, and peft leaves a README.md above it.
-    is_inner = not is_url(path) and (
-        local.name.startswith("checkpoint-") or (local.parent / "README.md").is_file()
-    )
-    if is_inner and not _has_tokenizer(local) and _has_tokenizer(local.parent):
+    # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
+    if (
+        not is_url(path)
+        and _is_inside_its_run(local)
+        and not _has_tokenizer(local)
+        and _has_tokenizer(local.parent)
+    ):
         options["files"] = [local.parent]
         folders.append(os.fspath(local.parent))
     recognized = Recognized(options)
@@ -48,6 +49,14 @@ def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
         artifacts = recognized.artifacts | _suggested_artifacts(base, list(filter(None, folders)), root)
         recognized = dataclasses.replace(recognized, artifacts=artifacts)
     return kind_recipe_text(name, "transformers", {"path": base, "lora": path}, recognized, root)
+
+
+def _is_inside_its_run(folder: Path) -> bool:
+    """Whether it is a checkpoint of Trainer, or a named adapter, above which peft leaves its model card."""
+    card = folder.parent / "README.md"
+    return folder.name.startswith("checkpoint-") or (
+        card.is_file() and b"library_name: peft" in card.read_bytes()
+    )
 
 
 def _has_tokenizer(folder: Path) -> bool:
