@@ -94,6 +94,18 @@ def names_a_rank(name: str) -> bool:
     return _RANK.search(name) is not None
 
 
+def names_world_size(name: str) -> bool:
+    """Whether the name says how many ranks there are."""
+    return _WORLD_SIZE.search(name) is not None
+
+
+def names_a_first_rank(name: str) -> bool:
+    """Whether a set of ranks could start with this name. Ranks count from 0, and shards from 0 or 1."""
+    return names_a_rank(name) and all(
+        int(number) <= (word == "shard") for word, number in _RANK.findall(name)
+    )
+
+
 def world_size_in(name: str) -> int:
     """The number of ranks, if the name gives it as verl's do, or else 1."""
     match = _WORLD_SIZE.search(name)
@@ -105,7 +117,7 @@ def world_size_in(name: str) -> int:
 def other_ranks(name: str, neighbours: Iterable[str]) -> list[str]:
     """The names that differ from this one only in the rank, itself included, in the order of their ranks.
 
-    Ranks count from 0, and shards from 0 or 1. So lora_rank8 and lora_rank16 are no set.
+    Without a first rank they are no set, as lora_rank8 and lora_rank16 are not.
     """
     if not names_a_rank(name):
         return [name]
@@ -114,7 +126,7 @@ def other_ranks(name: str, neighbours: Iterable[str]) -> list[str]:
     form = _RANK.sub(r"\1/", name)
     names = {name, *(other for other in neighbours if _RANK.sub(r"\1/", other) == form)}
     ordered = sorted(names, key=lambda other: ([int(number) for _, number in _RANK.findall(other)], other))
-    if any(int(number) > (word == "shard") for word, number in _RANK.findall(ordered[0])):
+    if not names_a_first_rank(ordered[0]):
         return [name]
     return ordered
 

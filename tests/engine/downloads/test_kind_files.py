@@ -7,13 +7,14 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
+from weightsmith.errors import WeightsmithError
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 
 
-def files_beside(root, url, refresh=False, lora=()):
+def files_beside(root, url, refresh=False, lora=(), **options):
     spec, downloads = (
-        ModelSpec(Source(url, lora=lora), {"name": "transformers"}),
+        ModelSpec(Source(url, lora=lora), {"name": "transformers"} | options),
         Downloads(root, "refresh" if refresh else "reuse"),
     )
     source = OpenSource(spec.source, root, downloads, Activity())
@@ -47,3 +48,14 @@ def test_an_adapters_tokenizer_replaces_the_bases(hub, tmp_path):
     hub.push("main", base | {f"tuned/{name}": data for name, data in adapter.items()})
     found = files_beside(tmp_path, "hf://org/net", lora=("hf://org/net/tuned",))
     assert found == {"config.json": b"{}", "tokenizer.json": b"b"}
+
+
+def test_an_adapter_on_a_web_server_is_not_given_the_bases_tokenizer(hub, web, tmp_path):
+    hub.push("main", {"model.safetensors": weights(), "config.json": b"{}", "tokenizer.json": b"a"})
+    web.files |= {"adapter_model.safetensors": weights(), "adapter_config.json": b"{}"}
+    lora = (f"{web.url}/adapter_model.safetensors",)
+    with pytest.raises(WeightsmithError, match=r"fine-tune's tokenizer can't be found.*files: FOLDER"):
+        files_beside(tmp_path, "hf://org/net", lora=lora)
+    (tmp_path / "tuned").mkdir()
+    (tmp_path / "tuned/tokenizer.json").write_bytes(b"b")
+    assert files_beside(tmp_path, "hf://org/net", lora=lora, files=["tuned"])["tokenizer.json"] == b"b"

@@ -1,12 +1,18 @@
 """A URL brings all the files of a checkpoint's ranks, and a variant's shards."""
 
+import io
+
 import pytest
+import torch
 
 from tests.checkpoints.oracle import assert_same, network, refusal, weights_of
 from tests.checkpoints.ranks import fsdp_state, save_offset_files, save_ranks
 from tests.engine.downloads.helpers import contents, sha256, sharded
-from weightsmith.engine.sources.downloads import checkpoint_digests
+from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.downloads import Downloads, checkpoint_digests
+from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import WeightsmithError
+from weightsmith.schema.source import Source
 from weightsmith.storage.pins import pin_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -41,6 +47,38 @@ def test_one_file_of_offsets_is_refused(tmp_path, get, hub):
     files = by_name(save_offset_files(tmp_path / "run", 2, fsdp_state))
     hub.push("main", files)
     assert "Give the path of the folder" in refusal(get(f"hf://org/net/{min(files)}"))
+
+
+def served(root, web, name, **entries):
+    torch.save({"module": network().state_dict()} | entries, file := io.BytesIO())
+    web.files[name] = file.getvalue()
+    return OpenSource(Source(f"{web.url}/{name}"), root, Downloads(root), Activity())
+
+
+@pytest.mark.parametrize(
+    "name", ["rank0.pt", "model_tp_00.pt", "rank_0/model.pt", "mp_rank_00_model_states.pt"]
+)
+def test_a_first_ranks_url_is_not_taken_for_the_whole(tmp_path, web, name):
+    with pytest.raises(WeightsmithError, match=r"first of several ranks.*Download the folder"):
+        served(tmp_path, web, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "entries"),
+    [
+        ("mp_rank_00_model_states.pt", {"mp_world_size": 1}),
+        ("world_size_1_rank_0.pt", {}),
+        ("lora_rank8.pt", {}),
+    ],
+)
+def test_a_url_of_the_only_rank_or_of_none_is_read(tmp_path, web, name, entries):
+    assert_same(weights_of(served(tmp_path, web, name, **entries).main), network().state_dict())
+
+
+def test_a_first_ranks_url_is_read_where_it_brings_the_others(tmp_path, web):
+    web.files |= by_name(save_ranks(tmp_path / "run", 2, fsdp_state, "rank{rank}.pt"))
+    source = OpenSource(Source(f"{web.url}/rank0.pt"), tmp_path, Downloads(tmp_path), Activity())
+    assert_same(weights_of(source.main), network().state_dict())
 
 
 def test_a_variants_index(get, hub):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from tests.formats.gguf.models import BYTE_LEVEL, ROWS, TEMPLATE, edit, save, staged
 from weightsmith.errors import CheckError, WeightsmithError
@@ -195,6 +196,20 @@ def test_tokens_and_templates(tmp_path):
     (tmp_path / "hf/chat_template.jinja").unlink()
     edit(tmp_path, "tokenizer_config.json", chat_template=[{"name": "default", "template": "older"}])
     assert field(staged(tmp_path), "tokenizer.chat_template") == "older"
+
+
+def test_no_stop_token_is_left_out(tmp_path):
+    save(tmp_path)
+    tuned = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    tuned.add_tokens(["<|im_end|>"], special_tokens=True)
+    tuned.save_pretrained(tmp_path / "hf")
+    think, known = tuned.convert_tokens_to_ids(["<think>", "<|im_end|>"])
+    edit(tmp_path, "generation_config.json", eos_token_id=[2, 0, think, known])
+    made = staged(tmp_path)
+    assert {field(made, f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")} == {2, 0, think}
+    edit(tmp_path, "generation_config.json", eos_token_id=[2, 0, think, 1])
+    with pytest.raises(WeightsmithError, match=r"stops at .*<unk>.*<s>.*<think>.*eos_token_id"):
+        staged(tmp_path)
 
 
 def test_older_tokenizer_files_are_converted(tmp_path):

@@ -22,6 +22,7 @@ from weightsmith.checkpoints.part_names import (
     OFFSET_FILE,
     is_numbered_shard,
     names_a_rank,
+    names_world_size,
     other_ranks,
     world_size_in,
 )
@@ -62,6 +63,18 @@ def why_partial(checkpoint: Checkpoint, name: str, neighbours: Neighbours) -> st
         or _rank_that_differs(checkpoint, name, neighbours)
         or _rank_folder_that_differs(checkpoint, name, folder, neighbours)
     )
+
+
+def accounts_for_its_ranks(checkpoint: Checkpoint) -> bool:
+    """Whether it is known to be joined, a part or the only rank, without a look at the files beside it."""
+    if (
+        checkpoint.container in ("ranks", "distributed")
+        or checkpoint.part
+        or names_world_size(checkpoint.path.name)
+    ):
+        return True
+    top = children(checkpoint.tree)
+    return bool(_megatron_settings(top)) or "mp_world_size" in top or "shard_metadata" in top
 
 
 def _is_several(size: Any) -> bool:

@@ -20,7 +20,7 @@ from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.paths import expand, files_under, portable_path
 from weightsmith.storage.stamps import Stamp, stable_stamp
-from weightsmith.storage.urls import HTTP_SCHEMES, scheme_of
+from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
 
 
 @dataclass
@@ -83,10 +83,15 @@ def find_kind_files(
     if kind.is_changed_by_adapters and source.spec.lora:
         adapters = []
         for adapter in source.spec.adapters():
+            own_folder = folder_of(adapter.path, source.locations[adapter.path])
+            if own_folder is None and not kind.options.files:
+                raise WeightsmithError(
+                    f"source.lora: a web server doesn't list the files beside {public_url(adapter.path)}, so "
+                    "the fine-tune's tokenizer can't be found. Name a folder that has it, or the base's if "
+                    "it is unchanged: `kind: {name: transformers, files: FOLDER}`."
+                )
             # Trainer saves an adapter that has a name of its own in a folder below the tokenizer.
-            above = posixpath.dirname(
-                (folder_of(adapter.path, source.locations[adapter.path]) or "").rstrip("/")
-            )
+            above = posixpath.dirname((own_folder or "").rstrip("/"))
             if not is_url(adapter.path) and (root / above / "trainer_state.json").is_file():
                 adapters.append(files_in(above or "."))
             adapters.append(files_beside(adapter.path))

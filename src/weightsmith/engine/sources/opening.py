@@ -15,7 +15,9 @@ from msgspec.structs import replace
 
 from weightsmith.checkpoints.adapters import adapter_files
 from weightsmith.checkpoints.folders import natural_order
-from weightsmith.checkpoints.open import checkpoint_files
+from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
+from weightsmith.checkpoints.part_names import names_a_first_rank
+from weightsmith.checkpoints.parts.unjoined import accounts_for_its_ranks
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads, check_local_pin
 from weightsmith.engine.sources.layouts import AdapterLayout
@@ -106,7 +108,10 @@ class OpenSource:
     def _locate(self, part: SourcePart, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):
             layout = AdapterLayout() if part.role == "adapter" else None
-            return downloads.locate(part.path, part.sha256, activity, layout)
+            local = downloads.locate(part.path, part.sha256, activity, layout)
+            if part.role == "checkpoint":
+                _refuse_lone_rank(part, local, self.spec.member)
+            return local
         if not (self._root / part.path).exists():
             raise missing_file(part.key, part.path, self._root)
         return self._root / part.path
@@ -202,6 +207,24 @@ def _missing_file_hint(path: str, root: Path) -> str:
         if match := nearest(full.name, neighbours):
             return f"Did you mean '{Path(path).with_name(match).as_posix()}'?"
     return "Paths are relative to the folder of dodo.py."
+
+
+def _refuse_lone_rank(part: SourcePart, local: Path, member: str | None) -> None:
+    """A download lacks the neighbours that show whether a first rank is a whole model."""
+    *_, above, name = part.path.partition("?")[0].rstrip("/").split("/")
+    if not (names_a_first_rank(name) or (local.is_file() and names_a_first_rank(above))):
+        return
+    try:
+        checkpoint = open_checkpoint(local, member)
+    except WeightsmithError:
+        # Loading it says what is wrong, and a command may still be able to use it.
+        return
+    if not accounts_for_its_ranks(checkpoint):
+        raise WeightsmithError(
+            f"{part.key}: {public_url(part.path)} is named like the first of several ranks, and a URL "
+            "doesn't show whether the others hold other weights. Download the folder with all the ranks, and "
+            "give the file's path in that."
+        )
 
 
 def _globs_in(source: Source, root: Path) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from gguf import Keys, TokenType
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.kind import TransformersKind
@@ -49,6 +49,9 @@ _PREPEND = {"type": "Prepend", "prepend": _SPACE}
 
 _KEYS = Keys.Tokenizer
 _ROLES = {"bos": _KEYS.BOS_ID, "eos": _KEYS.EOS_ID, "unk": _KEYS.UNK_ID, "pad": _KEYS.PAD_ID}
+# llama.cpp stops at the end of the text, at the tokens under these keys, and at those that it knows by name.
+_STOP_KEYS = (_KEYS.EOT_ID, _KEYS.EOM_ID)
+_KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # The score of a token that no merge makes.
 _NEVER_MERGED = -1e9
@@ -271,10 +274,9 @@ def _special_tokens(
         elif configured:
             metadata[key] = configured[0]
 
-    # Generation stops at each of these, and llama.cpp has keys for two besides the end of the text.
     stops = [*_configured_ids(source.generation, "eos", rows), *_configured_ids(config, "eos", rows)]
     other_stops = [id_ for id_ in dict.fromkeys(reversed(stops)) if id_ != metadata.get(_KEYS.EOS_ID)]
-    metadata.update(zip((_KEYS.EOT_ID, _KEYS.EOM_ID), other_stops, strict=False))
+    metadata |= _stop_tokens(other_stops, ids)
 
     before, after = _template_ids(source.spec)
     for role, flag, added in (("bos", _KEYS.ADD_BOS, before), ("eos", _KEYS.ADD_EOS, after)):
@@ -288,6 +290,23 @@ def _special_tokens(
         else:
             metadata[flag] = bool(source.settings.get(f"add_{role}_token")) and _ROLES[role] in metadata
     return metadata
+
+
+def _stop_tokens(stops: list[int], ids: dict[str, int]) -> dict[str, int]:
+    """The keys that make llama.cpp stop at these tokens too. Raises WeightsmithError if they are too many."""
+    if len(stops) > len(_STOP_KEYS):
+        known = {ids.get(token) for token in _KNOWN_STOPS}
+        unknown = [id_ for id_ in stops if id_ not in known]
+        if len(unknown) > len(_STOP_KEYS):
+            names = {id_: token for token, id_ in ids.items()}
+            shown = listing([f"{names.get(id_, 'id')} ({id_})" for id_ in sorted(unknown)])
+            raise WeightsmithError(
+                f"besides its end token, the model stops at {shown}. A GGUF file has room for two of them, "
+                "and llama.cpp would write on past the others. Take those that the model doesn't use out of "
+                "eos_token_id in generation_config.json and config.json."
+            )
+        stops = sorted(stops, key=known.__contains__)
+    return dict(zip(_STOP_KEYS, stops, strict=False))
 
 
 def _configured_ids(config: Mapping[str, Any], role: str, rows: int) -> list[int]:
