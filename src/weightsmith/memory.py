@@ -6,6 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+# What Python, torch and a model's library take.
+LIBRARY_BYTES = 500_000_000
+# What a job with a streamed model takes, from a small vocabulary to a large one.
+_LEAST_STREAMED = 600_000_000
+_MOST_STREAMED = 2_000_000_000
 # A container's limit, under version 2 and version 1 of Linux's control groups.
 _CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # From malloc.h.
@@ -84,8 +89,26 @@ def available_memory() -> int:
 
 
 def job_memory(parameters: int) -> int:
-    """The bytes that a job with a model takes at its peak: three times the float32 weights, and libraries."""
-    return 3 * 4 * parameters + 500_000_000
+    """The most bytes that a job with a whole model takes: three times the float32 weights, and libraries."""
+    return 3 * 4 * parameters + LIBRARY_BYTES
+
+
+def expected_memory(parameters: int, can_stream: bool, budget: int) -> int:
+    """The bytes that a job with a model takes when it has a budget of so many."""
+    if is_streamed(parameters, can_stream, budget):
+        return min(budget, _MOST_STREAMED)
+    return job_memory(parameters)
+
+
+def is_streamed(parameters: int, can_stream: bool, budget: int) -> bool:
+    """Whether a job's model is left on disk, since it doesn't fit the budget."""
+    return can_stream and job_memory(parameters) > budget
+
+
+def least_memory(parameters: int, can_stream: bool) -> int:
+    """With fewer bytes a job can't succeed. An export holds the model, and its runtime holds a copy."""
+    whole = 2 * 4 * parameters + LIBRARY_BYTES
+    return min(whole, _LEAST_STREAMED) if can_stream else whole
 
 
 def _call_glibc(name: str, *arguments: int) -> None:

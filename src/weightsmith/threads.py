@@ -6,7 +6,8 @@ Threads are enough for work on tensors, since reading, hashing and casting all r
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,13 +17,23 @@ R = TypeVar("R")
 MOST_THREADS = 4
 # With smaller items, threads lose more time waiting for the GIL than they gain.
 _MIN_AVERAGE_BYTES = 32 << 10
+# A container's CPU time and the period that it is for, under version 2 and version 1 of control groups.
+_CGROUP_QUOTA_FILES = (
+    ("/sys/fs/cgroup/cpu.max",),
+    ("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
+)
 
 
 def usable_cores() -> int:
-    """How many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many cores this process may run on, or its container's share of them if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _CGROUP_QUOTA_FILES:
+        # Without a limit, the files are missing, or the quota is "max" or -1.
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path(file).read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, -(-quota // period))
+    return cores
 
 
 def threads_for(sizes: Collection[int], threads: int | None) -> int | None:

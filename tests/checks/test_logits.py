@@ -18,7 +18,7 @@ def test_the_figures_are_those_of_all_prompts_together():
     measured = measure.measurements(samples=2, runtime="test")
 
     divergence = functional.kl_div(actual.log_softmax(1), expected.softmax(1), reduction="batchmean")
-    assert measured.kl_divergence == pytest.approx(float(divergence))
+    assert measured.divergence.mean() == pytest.approx(float(divergence))
     assert measured.error() == pytest.approx(float((actual - expected).norm() / expected.norm()))
     assert measured.agreement() == int((actual.argmax(1) == expected.argmax(1)).sum()) / 45 < 1
 

@@ -19,6 +19,7 @@ from weightsmith.bench.clock import Call, Times, in_turns, warm_up, watching_mem
 from weightsmith.bench.messages import BenchRequest, Note
 from weightsmith.bench.timings import Timing
 from weightsmith.checks.verdicts import figure
+from weightsmith.engine.run.execute import JobRequest
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Progress
 from weightsmith.engine.run.process import SendReply
@@ -53,6 +54,7 @@ def bench(request: BenchRequest, send_reply: SendReply) -> None:
     sources: dict[bytes, _Subject] = {}
     # Each artifact, and the source model's run that it is compared with, by task.
     pairs: dict[str, tuple[_Subject, _Subject]] = {}
+    devices: dict[str, str] = {}
     with ExitStack() as stack:
         for built in request.artifacts:
             job = _with_threads(built.plan.job, threads)
@@ -67,12 +69,19 @@ def bench(request: BenchRequest, send_reply: SendReply) -> None:
                 send_reply(Note(f"{job.task} is not timed: its recipe has no inputs"))
                 continue
 
+            if context.open_session().machine.is_streamed:
+                send_reply(Note(f"{job.task} is not timed: its model doesn't fit in memory"))
+                continue
+
             artifact = Artifact(job, context)
+            devices[job.task] = artifact.format.timed_on(built.device)
             written = Written(Path(built.staging), built.details or {})
             subject = _load(partial(artifact_call, artifact, written), artifact.materials, stack)
-            signature = msgspec.json.encode(job.spec.by_graph(), order="sorted")
+            signature = msgspec.json.encode([job.spec.by_graph(), devices[job.task]], order="sorted")
             if signature not in sources:
-                materials = Artifact(job, source_loader.context(built)).materials
+                materials = Artifact(
+                    job, source_loader.context(source_request(built, devices[job.task]))
+                ).materials
                 sources[signature] = _load(partial(_open_source_call, materials), materials, stack)
             pairs[job.task] = subject, sources[signature]
 
@@ -80,7 +89,12 @@ def bench(request: BenchRequest, send_reply: SendReply) -> None:
             send_reply(Progress("timing"))
             _time_all([*sources.values(), *(subject for subject, _ in pairs.values())], threads)
     for task, (subject, source) in pairs.items():
-        send_reply(_timing(task, subject, source, threads))
+        send_reply(_timing(task, subject, source, threads, devices[task]))
+
+
+def source_request(built: JobRequest, device: str) -> JobRequest:
+    """For a source model that is only timed, beside an artifact on this device."""
+    return replace(built, device=device, plan=replace(built.plan, traces_model=device == "cpu"))
 
 
 def models_of(materials: Materials) -> list[ModelRunner]:
@@ -115,7 +129,9 @@ def artifact_call(artifact: Artifact, written: Written) -> Iterator[Call]:
 
 def _module_call(model: ModelRunner) -> Call:
     """A timed call of a torch module, without the seeding and copying that the checks put around one."""
-    call = _timed(lambda inputs: model.call(*inputs.values()), model.example().inputs)
+    placement = model.instance.placement
+    inputs = placement.to_device(model.example().inputs)
+    call = _timed(lambda inputs: model.call(*inputs.values()), inputs, placement.wait)
 
     def call_and_restore() -> float:
         with model.instance.restoring(), user_code("running the model"):
@@ -124,13 +140,17 @@ def _module_call(model: ModelRunner) -> Call:
     return call_and_restore
 
 
-def _timed(run: Callable[[Tensors], Any], inputs: Tensors) -> Call:
+def _timed(run: Callable[[Tensors], Any], inputs: Tensors, wait: Callable[[], None] = lambda: None) -> Call:
+    """`wait` returns once the device has finished."""
+
     def call() -> float:
         # Some models and runtimes write to their inputs.
         copies = {name: value.clone(memory_format=torch.contiguous_format) for name, value in inputs.items()}
         with torch.no_grad():
+            wait()
             start = time.perf_counter()
             run(copies)
+            wait()
             return time.perf_counter() - start
 
     return call
@@ -170,7 +190,7 @@ def _time_all(subjects: list[_Subject], threads: int) -> None:
         subject.times = times
 
 
-def _timing(task: str, artifact: _Subject, source: _Subject, threads: int) -> Timing:
+def _timing(task: str, artifact: _Subject, source: _Subject, threads: int, device: str) -> Timing:
     return Timing(
         task=task,
         median_ms=figure(artifact.times.median_ms),
@@ -185,4 +205,5 @@ def _timing(task: str, artifact: _Subject, source: _Subject, threads: int) -> Ti
         source_p95_ms=figure(source.times.percentile_ms(95)),
         source_peak_mb=figure(source.peak_mb),
         source_noise=round(source.times.spread, 4),
+        device=device,
     )

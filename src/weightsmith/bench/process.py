@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from weightsmith.bench.messages import Candidate, Finished, Note, Reply, Request
 from weightsmith.bench.timings import Timing
 from weightsmith.engine import cleanup
@@ -50,7 +52,8 @@ def built_request(project: Project, plan: Plan, activity: Activity, log_name: st
     assert record is not None
     log = project.state.make_folder(project.logs_dir / job.recipe) / f".{log_name}.log"
     inputs = context.inputs_of(plan, activity)
-    return inputs.request(inputs.open_all(), context.recipe_folder(job), log, record.entry.details)
+    request = inputs.request(inputs.open_all(), context.recipe_folder(job), log, record.entry.details)
+    return replace(request, max_memory=project.settings.project.max_memory)
 
 
 def run_in_worker(

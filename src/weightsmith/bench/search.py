@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from weightsmith.bench.candidates import changes, rank, within_size
 from weightsmith.bench.clock import in_turns, warm_up
-from weightsmith.bench.measure import artifact_call, source_call
+from weightsmith.bench.measure import artifact_call, source_call, source_request
 from weightsmith.bench.messages import NO_SAMPLES, Candidate, Note, TuneRequest
 from weightsmith.checks.graphs import main_graph
 from weightsmith.checks.measures import Measurements
@@ -192,14 +192,16 @@ class Searcher:
         return strict_json(checks), ""
 
     def _time(self, artifact: Artifact, written: Written) -> float | None:
-        """The artifact's median latency in milliseconds, or None if its runtime can't be timed."""
-        if artifact.format.compares_by_itself:
+        """The artifact's median latency in milliseconds, or None if it can't be timed."""
+        if artifact.format.compares_by_itself or artifact.materials.session().machine.is_streamed:
             return None
         artifact.materials.progress("timing")
         with artifact_call(artifact, written) as timed_artifact:
             calls = [timed_artifact]
             if self.goal == "latency":
-                source = Artifact(artifact.job, self._timing_loader.context(self._request.plain))
+                plain = self._request.plain
+                request = source_request(plain, artifact.format.timed_on(plain.device))
+                source = Artifact(artifact.job, self._timing_loader.context(request))
                 calls.append(source_call(source.materials))
             for call in calls:
                 warm_up(call)

@@ -28,6 +28,8 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     source_p95_ms: float
     source_peak_mb: float
     source_noise: float
+    # Where it and the source model ran.
+    device: str = "cpu"
 
 
 class _SavedTiming(msgspec.Struct):

@@ -86,6 +86,13 @@ class StoredTensor(Tensor):
                 batch.append(tensor.blob.read_bytes(tensor._start, length))
         return batch
 
+    def elements(self, start: int, stop: int) -> Array | None:
+        if self._strides or self._big_endian:
+            return None
+        itemsize = self.dtype.itemsize
+        with self.blob.reader() as read:
+            return read(self._start + start * itemsize, (stop - start) * itemsize).view(self.dtype.storage)
+
     def has_checksum_of(self, other: "StoredTensor") -> bool:
         """Whether both are the same view of bytes with the same checksum. If not, they may still be equal."""
         return self.blob.checksum is not None and self._fingerprint() == other._fingerprint()

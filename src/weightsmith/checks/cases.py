@@ -1,18 +1,21 @@
 """The cases of a check, with the outputs that are expected for them."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from typing import TypeVar
 
 import torch
 
 from weightsmith.checks.compare import check_comparable
 from weightsmith.checks.sizes import Varied
 from weightsmith.checks.steps import generates, next_step
+from weightsmith.models.half import HalfRunner
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError
 from weightsmith.models.tensor_store import TensorStore
+from weightsmith.progress import Advance, counting
 
 # A model whose outputs feed its inputs is run for this many steps from a case that is no part of a stream.
 _FEW_STEPS = 4
@@ -27,6 +30,39 @@ _MOST_STREAMED = 300_000_000
 # A stream whose state is still growing by this factor is run again, until it has this many steps.
 _STILL_GROWING = 1.2
 _LONGEST_STREAM = 4096
+# The most cases that go through a streamed model together, and the bytes of inputs at which a group ends.
+_MOST_TOGETHER = 128
+_MOST_INPUT_BYTES = 150_000_000
+# For showing progress: about how long a later step takes, against a first one.
+_STEP_WORK = 0.25
+
+T = TypeVar("T")
+
+
+def work_of(step: int) -> float:
+    """What a case at this step counts for, in the progress of a check."""
+    return _STEP_WORK if step else 1.0
+
+
+def weighted(advance: Advance, step: int) -> Advance:
+    """For counting the calls of one step."""
+    return lambda calls: advance(calls * work_of(step))
+
+
+def groups_for(
+    run: ModelRunner | HalfRunner, items: Iterable[T], inputs_of: Callable[[T], Tensors]
+) -> Iterator[list[T]]:
+    """The items in groups whose inputs a model can take in one pass. Unless it is streamed, one at a time."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += sum(tensor.nbytes for tensor in inputs_of(item).values())
+        if not run.runs_together or len(group) == _MOST_TOGETHER or size > _MOST_INPUT_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +89,19 @@ class Cases:
         self._continued = 0
         # Of the first steps of the cases that were continued.
         self._state_bytes = 0
+        self._most_state = _MOST_STATE
         self.add(cases)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> tuple[Case, Tensors]:
+        return self.case(index), self._expected[self.key(index)]
+
+    def case(self, index: int) -> Case:
+        """A case with its inputs, and without reading its outputs."""
         entry = self._entries[index]
-        return dataclasses.replace(entry.case, inputs=entry.store[entry.key]), self._expected[entry.key]
+        return dataclasses.replace(entry.case, inputs=entry.store[entry.key])
 
     def __iter__(self) -> Iterator[tuple[Case, Tensors]]:
         return (self[index] for index in range(len(self)))
@@ -81,8 +122,7 @@ class Cases:
 
     def add(self, cases: Iterable[Case]) -> None:
         """Run the model on these cases. Where outputs feed inputs, a few following steps are added too."""
-        for case in cases:
-            self._add_with_steps(case, _FEW_STEPS)
+        self._add_each(cases, first_steps=_FEW_STEPS, later_steps=_FEW_STEPS)
 
     def add_samples(self, cases: Iterable[Case], steps: int | None, until_settled: bool) -> None:
         """Add batches of samples. A model with state gets them as one stream, or generates from each.
@@ -90,9 +130,16 @@ class Cases:
         The other arguments are those of `Sampling`.
         """
         if generates(self.model):
-            for index, case in enumerate(cases):
-                default = _FEW_STEPS if index else _GENERATED_STEPS
-                self._add_with_steps(case, steps or default, is_unlimited=steps is not None)
+            if steps is not None:
+                self._add_each(cases, steps, steps, is_unlimited=True)
+            elif self.model.runs_together:
+                # Each step is a pass through the weights, so the prompts share the first one's further steps.
+                cases = list(cases)
+                shared = _FEW_STEPS - (_FEW_STEPS - _GENERATED_STEPS) // min(len(cases), _MOST_CONTINUED)
+                self._most_state = _MOST_STREAMED
+                self._add_each(cases, shared, shared)
+            else:
+                self._add_each(cases, _GENERATED_STEPS, _FEW_STEPS)
         elif self.model.spec.feeds:
             if until_settled and steps is None:
                 cases = self._repeated_until_settled(cases)
@@ -114,12 +161,58 @@ class Cases:
             each for each in self._entries if fits(each.case) or not (each.case.probe or each.case.step)
         ]
 
+    def _add_each(
+        self, cases: Iterable[Case], first_steps: int, later_steps: int, is_unlimited: bool = False
+    ) -> None:
+        """Add the first case with up to `first_steps`, and the others with up to `later_steps`."""
+        steps = first_steps
+        for group in groups_for(self.model, cases, lambda case: case.inputs):
+            if len(group) > 1:
+                self._record_together(group, later_steps)
+            for case in group:
+                self._add_with_steps(case, steps, is_unlimited)
+                steps = later_steps
+
+    def _record_together(self, cases: list[Case], steps: int) -> None:
+        """Record the outputs of these cases in one pass, and those of each further step in another."""
+        if not generates(self.model):
+            steps = 1
+        with counting(len(cases) + (steps - 1) * min(len(cases), _MOST_CONTINUED) * _STEP_WORK) as advance:
+            for step in range(steps):
+                if step == 1:
+                    cases = self._those_continued(cases)
+                if step:
+                    cases = list(filter(None, map(self._next_generated, cases)))
+                new = {self.model.key(case): case for case in cases}
+                keys = [key for key in new if key not in self._expected]
+                results = self.model.together([new[key].inputs for key in keys], weighted(advance, step))
+                for index, outputs in results:
+                    self._expected[keys[index]] = outputs
+                cases = [case for key, case in new.items() if key in self._expected]
+
+    def _those_continued(self, cases: list[Case]) -> list[Case]:
+        """Those of the recorded cases that `_add_with_steps` will go on from."""
+        chosen: list[Case] = []
+        state_bytes = self._state_bytes
+        for case in cases:
+            if not case.probe and self._has_room(self._continued + len(chosen), state_bytes):
+                chosen.append(case)
+                state_bytes += self._bytes_of_state(self._expected[self.model.key(case)])
+        return chosen
+
+    def _next_generated(self, case: Case) -> Case | None:
+        return next_step(self.model, self._varied, case, self._expected[self.model.key(case)], case)
+
+    def _has_room(self, continued: int, state_bytes: int) -> bool:
+        return continued < _MOST_CONTINUED and state_bytes < self._most_state
+
     def _record(self, case: Case) -> Tensors:
         if self.model.is_source:
             key = self.model.record(case)
         else:
             key = self.model.key(case)
-            self._expected[key] = self.model.run(case.inputs)
+            if key not in self._expected:
+                self._expected[key] = self.model.run(case.inputs)
         outputs = self._expected[key]
         check_comparable(case, outputs, self.model.is_source)
         if key not in self._inputs:
@@ -129,8 +222,7 @@ class Cases:
 
     def _add_with_steps(self, case: Case, steps: int, is_unlimited: bool = False) -> None:
         outputs = self._record(case)
-        has_room = self._continued < _MOST_CONTINUED and self._state_bytes < _MOST_STATE
-        if case.probe or not (self.model.spec.feeds and has_room):
+        if case.probe or not (self.model.spec.feeds and self._has_room(self._continued, self._state_bytes)):
             return
         self._continued += 1
         self._state_bytes += self._bytes_of_state(outputs)

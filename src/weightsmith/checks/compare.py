@@ -29,6 +29,8 @@ _FEWEST_VALUES = 3
 _FURTHEST = 0.25
 # This many of a segmentation mask's numbers are enough to match it.
 _MOST_COLUMNS = 256
+# Logits are large, so only this many tokens' are widened to float64 at a time.
+TOKENS_AT_A_TIME = 16
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,28 @@ class Cosines:
 
     def mean(self) -> float | None:
         return self._sum / self._rows if self._rows else None
+
+
+class Divergence:
+    """The running mean of KL(source || artifact) in nats, over the tokens that a language model predicts."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._sum = 0.0
+
+    def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        """Add logits that have a row for each token."""
+        for start in range(0, len(expected), TOKENS_AT_A_TIME):
+            rows = slice(start, start + TOKENS_AT_A_TIME)
+            log_actual, log_expected = (each[rows].double().log_softmax(-1) for each in (actual, expected))
+            # A token that the source never gives adds nothing.
+            terms = (log_expected.exp() * (log_expected - log_actual)).nan_to_num(0)
+            self._sum += float(terms.sum())
+        self.tokens += len(expected)
+
+    def mean(self) -> float:
+        # Rounding can take a divergence of nearly zero below it.
+        return max(self._sum / self.tokens, 0.0)
 
 
 @dataclass(frozen=True)

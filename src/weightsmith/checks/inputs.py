@@ -15,6 +15,7 @@ from weightsmith.checks.steps import dims_of, generates, require_fit, takes
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
+from weightsmith.progress import Advance, counting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,9 @@ class TestInputs:
         key = repr(sampling)
         if key not in self._samples:
             cases = Cases(self.model, self.varied)
-            cases.add_samples(self._batches(sampling), sampling.steps, sampling.until_settled)
+            with counting(self._samples_to_count(sampling)) as advance:
+                batches = _counted(self._batches(sampling), advance)
+                cases.add_samples(batches, sampling.steps, sampling.until_settled)
             self._samples[key] = cases
         return self._samples[key]
 
@@ -114,6 +117,16 @@ class TestInputs:
             if isinstance(first, int) or (self.varied is not None and first not in self.varied):
                 sizes[name] = len(self.sizes[0].inputs[name])
         return sizes
+
+    def _samples_to_count(self, sampling: Sampling) -> int:
+        """About how many samples will be run. A streamed model counts its passes instead."""
+        inputs = self.origin.model.inputs
+        if self.model.runs_together or not inputs.data:
+            return 0
+        most = sampling.most
+        if sampling.is_default and inputs.batches and inputs.batches.most:
+            most = min(most, inputs.batches.most)
+        return min(most, max(samples.shape[0] for samples in inputs.data.values()))
 
     def _batches(self, sampling: Sampling) -> Iterator[Case]:
         if self.feeders:
@@ -145,6 +158,12 @@ class TestInputs:
             rows = min((case.rows for case, _ in results.values()), key=len)
             case = model.inputs.case(dims, index, rows)
             yield dataclasses.replace(case, inputs=case.inputs | given, received=received)
+
+
+def _counted(cases: Iterator[Case], advance: Advance) -> Iterator[Case]:
+    for case in cases:
+        yield case
+        advance(len(case.rows))
 
 
 def _shorter_lengths(model: ModelRunner, example: Case) -> list[Case]:

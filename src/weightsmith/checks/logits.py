@@ -3,31 +3,21 @@
 import torch
 
 from weightsmith.checks.classes import Predictions
-from weightsmith.checks.compare import Cosines
+from weightsmith.checks.compare import TOKENS_AT_A_TIME, Cosines, Divergence
 from weightsmith.checks.measures import Measurements, OutputMeasure
 from weightsmith.errors import CheckError, WeightsmithError
 
 _OUTPUT = "logits"
-# Logits are large, so only this many tokens' are widened to float64 at a time.
-_TOKENS_AT_A_TIME = 16
-
-
-def kl_divergence(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """KL(expected || actual) in nats, summed over the tokens. The last axis holds each token's logits."""
-    log_actual = actual.log_softmax(-1)
-    log_expected = expected.log_softmax(-1)
-    return float((log_expected.exp() * (log_expected - log_actual)).sum())
 
 
 class LogitsMeasure:
     """Running sums over the prompts, for a runtime that gives logits and doesn't take the model's inputs."""
 
     def __init__(self) -> None:
-        self.tokens = 0
         self._errors = OutputMeasure(_OUTPUT)
         self._predictions = Predictions(_OUTPUT, axes=[1])
         self._cosines = Cosines(_OUTPUT)
-        self._divergence = 0.0
+        self._divergence = Divergence()
 
     def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
         """Add one prompt: the artifact's logits and the source model's, each with a row for each token."""
@@ -35,10 +25,9 @@ class LogitsMeasure:
             raise WeightsmithError("the source model's logits hold NaN or infinities. Check its weights.")
         if actual.shape != expected.shape or not actual.isfinite().all():
             raise CheckError("its logits hold NaN or infinities, or are not one for each token")
-        for start in range(0, len(expected), _TOKENS_AT_A_TIME):
-            rows = slice(start, start + _TOKENS_AT_A_TIME)
+        for start in range(0, len(expected), TOKENS_AT_A_TIME):
+            rows = slice(start, start + TOKENS_AT_A_TIME)
             self._add_rows(actual[rows].double(), expected[rows].double())
-        self.tokens += len(expected)
 
     def measurements(self, samples: int, runtime: str) -> Measurements:
         """The sums so far, as `judge` takes them. `samples` counts the texts in the prompts."""
@@ -48,8 +37,7 @@ class LogitsMeasure:
             cosines=self._cosines,
             samples=samples,
             real=True,
-            # Rounding can take a divergence of nearly zero below it.
-            kl_divergence=max(self._divergence / self.tokens, 0.0),
+            divergence=self._divergence,
             runtime=runtime,
         )
 
@@ -57,4 +45,4 @@ class LogitsMeasure:
         self._errors.add_values(actual, expected, places=[""], index=0, is_pooled=True)
         self._predictions.add(None, actual, expected)
         self._cosines.add(actual, expected)
-        self._divergence += kl_divergence(actual, expected)
+        self._divergence.add(actual, expected)

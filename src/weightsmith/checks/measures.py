@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from weightsmith.checks.cases import Cases
+from weightsmith.checks.cases import Cases, groups_for, weighted, work_of
 from weightsmith.checks.classes import Predictions
 from weightsmith.checks.compare import (
     Channels,
     Cosines,
     Difference,
+    Divergence,
     MismatchError,
     ShapeError,
     comparable,
@@ -21,10 +22,12 @@ from weightsmith.checks.compare import (
 )
 from weightsmith.errors import CheckError, RunError
 from weightsmith.models.data import Samples
+from weightsmith.models.half import HalfRunner
 from weightsmith.models.inputs import Case, Tensors, batch_size
-from weightsmith.models.runner import Runner
+from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.targets import UserCodeError
 from weightsmith.models.tensor_store import TensorStore
+from weightsmith.progress import Advance, counting
 
 _LABELS = "a share of unequal labels"
 _ROWS = "a share of unmatched rows"
@@ -145,8 +148,8 @@ class Measurements:
     steps: int = 1
     # Whether they are real ones, and not noise.
     real: bool = False
-    # For a language model's logits: the mean KL divergence from the source model's probabilities, in nats.
-    kl_divergence: float | None = None
+    # For a language model's logits.
+    divergence: Divergence = field(default_factory=Divergence)
     # Where a stream repeats its samples: the measurements up to there. A long end could hide a bad start.
     first_pass: "Measurements | None" = None
     # The name of what ran the artifact, for a format that has a choice.
@@ -182,8 +185,8 @@ class Measurements:
     def describe(self) -> str:
         """The figures over all samples, as a list in words."""
         figures = f"relative L2 error {self.error():.3g}"
-        if self.kl_divergence is not None:
-            figures += f", KL divergence {self.kl_divergence:.3g}"
+        if self.divergence.tokens:
+            figures += f", KL divergence {self.divergence.mean():.3g}"
         agreement = self.agreement()
         if agreement is not None:
             figures += f", and top-1 agreement {agreement:.1%}"
@@ -214,6 +217,8 @@ class Wanted:
     classes: bool = False
     labels: Samples | None = None
     cosine: bool = False
+    # The KL divergence, if the model predicts tokens.
+    divergence: bool = False
     # Whether an output of another shape is skipped.
     any_shape: bool = False
     # The outputs that later steps or graphs judge.
@@ -237,24 +242,29 @@ def measure(
 
     Where there are real samples, only they are pooled.
     """
-    wanted = wanted or Wanted()
-    measured, spec = Measurements(passed_on=wanted.passed_on, real=cases.has_samples), cases.model.spec
+    with counting(sum(work_of(case.step) for case in cases.outlines)) as advance:
+        return _measure(run, cases, wanted or Wanted(), chain, advance)
+
+
+def _measure(
+    run: Runner, cases: Cases, wanted: Wanted, chain: Chain | None, advance: Advance
+) -> Measurements:
+    measured = Measurements(passed_on=wanted.passed_on, real=cases.has_samples)
     rows: set[int] = set()
     outputs: Tensors = {}
+    ahead = _run_together(run, cases, chain, advance)
     for index, (case, expected) in enumerate(cases):
         if case.is_repeat and measured.first_pass is None:
             # The labels may be an open file, and don't change.
             measured.first_pass = copy.deepcopy(measured, {id(wanted.labels): wanted.labels})
             measured.first_pass.samples = len(rows) or measured.samples
-        inputs = dict(case.inputs)
-        if chain:
-            inputs |= {name: chain.store[key][output] for name, (key, output) in case.received.items()}
-        if case.step:
-            # The artifact goes on from its own state, as it will for its consumer.
-            inputs |= {fed: outputs[name] for name, fed in spec.feeds.items()}
         one_case = _CaseMeasure(measured, cases, index, case)
         try:
-            outputs = run(inputs)
+            if str(index) in ahead:
+                outputs = ahead[str(index)]
+            else:
+                outputs = run(_inputs_of_artifact(cases, case, outputs, chain))
+                advance(work_of(case.step))
         except (RunError, UserCodeError) as error:
             problem: Difference | None = Difference("", math.inf, index, case.label, str(error))
         else:
@@ -272,6 +282,37 @@ def measure(
         measured.steps = max(measured.steps, case.step + 1)
     measured.samples = len(rows) or measured.samples
     return measured
+
+
+def _inputs_of_artifact(cases: Cases, case: Case, last_outputs: Tensors, chain: Chain | None) -> Tensors:
+    """The artifact goes on from its own state and its own earlier graphs, as it will for its consumer."""
+    inputs = dict(case.inputs)
+    if chain:
+        inputs |= {name: chain.store[key][output] for name, (key, output) in case.received.items()}
+    if case.step:
+        inputs |= {fed: last_outputs[name] for name, fed in cases.model.spec.feeds.items()}
+    return inputs
+
+
+def _run_together(run: Runner, cases: Cases, chain: Chain | None, advance: Advance) -> TensorStore:
+    """A streamed model's outputs by the case's place, from one pass for each step. Any may be missing."""
+    ahead = TensorStore()
+    if not isinstance(run, ModelRunner | HalfRunner):
+        return ahead
+
+    def with_inputs(index: int) -> tuple[int, Tensors]:
+        case = cases.case(index)
+        return index, _inputs_of_artifact(cases, case, ahead[str(index - 1)] if case.step else {}, chain)
+
+    steps = [case.step for case in cases.outlines]
+    places = [index for index, step in enumerate(steps) if not step]
+    while len(places) > 1 and run.runs_together:
+        for group in groups_for(run, map(with_inputs, places), lambda pair: pair[1]):
+            counter = weighted(advance, steps[places[0]])
+            for index, outputs in run.together([inputs for _, inputs in group], counter):
+                ahead[str(group[index][0])] = outputs
+        places = [index + 1 for index in places if str(index) in ahead and any(steps[index + 1 : index + 2])]
+    return ahead
 
 
 class _CaseMeasure:
@@ -310,6 +351,10 @@ class _CaseMeasure:
             # Each step of a stream has samples with labels of their own. A generated token has none.
             labelled = case if self._batches else replace(case, step=0)
             measured.predictions.add(labelled, self._real_rows(actual[name]), self._real_rows(expected[name]))
+        if wanted.divergence and self._batches:
+            logits = [self._batches.token_logits(case.inputs, each) for each in (actual, expected)]
+            if logits[0] is not None and logits[1] is not None and logits[0].shape == logits[1].shape:
+                measured.divergence.add(logits[0], logits[1])
         if measured.cosines:
             name = measured.cosines.output
             measured.cosines.add(self._real_rows(actual[name]), self._real_rows(expected[name]))

@@ -5,6 +5,8 @@ beside the artifact.
 """
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -40,6 +42,7 @@ def compare_outputs(
     plan: CheckPlan,
     role: GraphRole,
     advice: str = "",
+    progress: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:
     """Run the artifact and the source model on the same cases, and hold the difference to `plan.check`.
 
@@ -50,6 +53,7 @@ def compare_outputs(
         # Frozen random numbers would pass the comparison, which has the same seed as the export.
         return Comparison({}, failure=comparer.random_ops.problem)
     evidence = comparer.evidence()
+    progress("comparing outputs")
     try:
         comparison = compare_in_its_precision(comparer, open_artifact, plan)
     except CheckError as error:
@@ -71,8 +75,12 @@ class _Comparer:
         # A model that is loaded in 16 bits may overflow or lose count at a long size.
         at_other_sizes = plan.is_graph or plan.open_in_half is not None
         self.cases = Cases(model, inputs.varied, inputs.all(at_other_sizes, with_probes=plan.may_freeze))
+        # A weights file leaves random numbers to the model, so only a graph can get them wrong.
+        self.random_ops = random_ops_of(model) if plan.is_graph else RandomOps()
         if self._needs_samples():
-            self.cases.extend(inputs.samples(role.sampling))
+            # A file is given the numbers that the model draws on the CPU.
+            with nullcontext() if self.random_ops.operators else model.session.recording_on_device():
+                self.cases.extend(inputs.samples(role.sampling))
         self.cases.keep_up_to(plan.largest_sizes)
 
         labels = open_labels(inputs.origin.model) if check.accuracy_drop is not None else None
@@ -85,12 +93,11 @@ class _Comparer:
             classes=self._counts_classes(),
             labels=labels,
             cosine=check.cosine is not None,
+            divergence=plan.is_lossy,
             # Where only a score judges the artifact, an output may have another shape, as detections do.
             any_shape=self._thresholds.tolerance is None and check.has_score,
             passed_on=role.passed_on(list(self.cases[0][1])),
         )
-        # A weights file leaves random numbers to the model, so only a graph can get them wrong.
-        self.random_ops = random_ops_of(model) if plan.is_graph else RandomOps()
 
     @property
     def rests_on_accuracy(self) -> bool:

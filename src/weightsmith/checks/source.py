@@ -19,6 +19,7 @@ from weightsmith.models.loading import without_wrappers
 from weightsmith.models.merge_signature import with_signature
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.session import ModelInstance, ModelSession
+from weightsmith.models.streaming.tensor import row_blocks
 from weightsmith.models.targets import user_code
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
@@ -65,7 +66,8 @@ def _scale_findings(session: ModelSession) -> Iterator[Finding]:
         return
     ours = _summaries(session.reference().module)
     session.make_room()
-    opened = session.kind.open_dequantized()
+    with session.loading():
+        opened = session.kind.open_dequantized()
     if opened and (names := _differing(ours, _summaries(opened.module), _HALF_TOLERANCE)):
         message = (
             f"source.fold gives other values than {session.spec.kind_name} does for {listing(names, 3)}. "
@@ -94,14 +96,15 @@ def _adapter_findings(session: ModelSession, merge: Merge, spec: ModelSpec, root
         ours = _summaries(merged.module)
         is_half = any(each.element_size() < 4 for each in merged.module.parameters())
     try:
-        with user_code("loading the adapter with peft"), torch.no_grad():
+        with user_code("loading the adapter with peft"), torch.no_grad(), session.loading():
             adapted = with_adapters(session.base_model(merge), merge)
         with session.with_loader(lambda: Opened(adapted.get_base_model())) as unmerged:
             outputs = [
                 graph.with_instance(unmerged).run(each) for graph, each in zip(graphs, inputs, strict=True)
             ]
-        with user_code("merging the adapter with peft"), torch.no_grad():
-            theirs = _summaries(merged_by_peft(adapted))
+        with user_code("merging the adapter with peft"), torch.no_grad(), session.loading():
+            merged_theirs = merged_by_peft(adapted)
+        theirs = _summaries(merged_theirs)
     except WeightsmithError as error:
         yield Finding("merge-unchecked", f"The merge can't be compared with peft's: {error}")
         return
@@ -146,9 +149,14 @@ def _summaries(module: torch.nn.Module) -> dict[str, _Summary]:
     summaries = {}
     for name, tensor in module.state_dict().items():
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel():
-            rows = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1).float().nan_to_num(0, 0, 0)
-            vector = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0))
-            summaries[without_wrappers(name)] = rows @ vector, torch.linalg.vector_norm(rows, dim=1)
+            matrix = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
+            vector = torch.randn(matrix.shape[1], generator=torch.Generator().manual_seed(0))
+            products, lengths = [], []
+            for block in row_blocks(matrix):
+                rows = block.cpu().float().nan_to_num(0, 0, 0)
+                products.append(rows @ vector)
+                lengths.append(torch.linalg.vector_norm(rows, dim=1))
+            summaries[without_wrappers(name)] = torch.cat(products), torch.cat(lengths)
     return summaries
 
 

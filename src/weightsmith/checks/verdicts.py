@@ -104,6 +104,9 @@ def judge(measured: Measurements, thresholds: Thresholds) -> dict[str, Any]:
         }
     if measured.steps > 1:
         figures["outputs"]["steps"] = measured.steps
+    if measured.divergence.tokens:
+        logits = {"tokens": measured.divergence.tokens, "kl_divergence": figure(measured.divergence.mean())}
+        figures["logits"] = ({"runtime": measured.runtime} if measured.runtime else {}) | logits
     if check.cosine is not None:
         figures["cosine"] = _judge_cosine(measured, check.cosine)
     if check.top1 is not None:

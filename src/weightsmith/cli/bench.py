@@ -148,7 +148,8 @@ def _table_lines(recipe: str, timings: list[Timing]) -> list[str]:
     title = f"{recipe}, {counted(timings[0].threads, 'thread')}"
     rows = [[title, "median", "p95", "noise", "speedup", "memory", "size"]]
     for source, compared in by_source.items():
-        rows.append(_row("source model in torch", source, speedup=1, size=""))
+        device = "" if compared[0].device == "cpu" else f", on {compared[0].device}"
+        rows.append(_row(f"source model in torch{device}", source, speedup=1, size=""))
         for timing in compared:
             measured = _Measured(timing.median_ms, timing.p95_ms, timing.noise, timing.peak_mb)
             rows.append(_row(timing.task, measured, timing.speedup, format_size(timing.size)))

@@ -23,7 +23,6 @@ from weightsmith.engine.sources.kind_files import KindFiles, find_kind_files
 from weightsmith.engine.sources.opening import OpenSource, Sources
 from weightsmith.engine.sources.source_model import RecipeModel
 from weightsmith.formats.materials import JobContext, Member, Parent
-from weightsmith.memory import job_memory
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.pipeline.artifact import Artifact
@@ -109,8 +108,10 @@ class JobInputs:
         needed: NeededArtifacts,
         threads: int,
         activity: Activity,
+        device: str = "cpu",
     ) -> None:
         self.plan = plan
+        self.device = device if plan.compares else "cpu"
         self.folders = folders
         self.needed = needed
         self.threads = threads
@@ -256,7 +257,8 @@ class JobInputs:
             # Fixed unless it is given, so that model code that loops over a set gives the same bytes.
             hash_seed=os.environ.get("PYTHONHASHSEED") or "0",
             worker_key=self._worker_key(stamps),
-            memory=self._expected_memory(),
+            parameters=self._parameters(),
+            device=self.device,
         )
 
     def _locations(self) -> dict[str, Path]:
@@ -285,11 +287,7 @@ class JobInputs:
             loaded["kind"] = [msgspec.to_builtins(spec), {name: stamp(file) for name, file in files.items()}]
         return digest_json(loaded)
 
-    def _expected_memory(self) -> int:
-        """The bytes that the job is expected to take, or 0 if it loads no model."""
+    def _parameters(self) -> int | None:
         if not (self.plan.uses_model or self.plan.compares):
-            return 0
-        elements = 0
-        if self._source:
-            elements = sum(tensor.size for tensor in self.loaded().weights.names_by_tensor())
-        return job_memory(elements)
+            return None
+        return self.loaded().weights.parameters if self._source else 0

@@ -250,6 +250,10 @@ class Format(ABC, Generic[OptionsT]):
         """What `weightsmith bench` times: `runner`, without any work that only a check needs."""
         return self.runner(materials, path, details)
 
+    def timed_on(self, device: str) -> str:
+        """Where `timed` runs the file, if project.device is `device`."""
+        return device if self.holds_weights else "cpu"
+
     def search_space(self) -> SearchSpace | None:
         """The options that `weightsmith tune` may try, if there are any."""
         return None

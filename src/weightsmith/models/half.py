@@ -4,6 +4,7 @@ The tensors really have that type, so the model's code and torch do just what th
 products, which most CPUs compute very slowly in 16 bits, are computed in float32 and then rounded.
 """
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError
 from weightsmith.models.torch_internals import map_leaves
 from weightsmith.models.value_flow import CallWatcher, TorchCall, leaves, tensors_in, writes_in_place
+from weightsmith.progress import Advance
 
 _PRODUCTS = (
     "linear", "conv", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "lstm", "gru", "rnn",
@@ -45,6 +47,14 @@ class HalfRunner:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return self._run(inputs, _Rounding(self._dtype))
+
+    @property
+    def runs_together(self) -> bool:
+        return self._model.runs_together
+
+    def together(self, inputs: Sequence[Tensors], advance: Advance) -> Iterator[tuple[int, Tensors]]:
+        """As `ModelRunner.together`."""
+        return self._model.together(inputs, advance, self)
 
     def first_loss(self, inputs: Tensors) -> Loss | None:
         """Where a call on these inputs first overflows or underflows, if it does."""

@@ -1,7 +1,7 @@
 """Making the inputs of one graph at given sizes: from real samples, by the recipe's kind, or at random."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from weightsmith.models.inputs import (
     shape_at,
 )
 from weightsmith.models.kinds.base import Batches
+from weightsmith.models.placement import on_host
 from weightsmith.models.seeding import seeded
 from weightsmith.models.session import ModelSession
 from weightsmith.schema.base import Data
@@ -42,7 +43,7 @@ class InputMaker:
         self._spec = spec
         self._tensors = spec.tensors
         self._root = root
-        self._isolated = isolated
+        self._isolated_call = isolated
 
     @cached_property
     def example(self) -> Case:
@@ -126,6 +127,11 @@ class InputMaker:
                 inputs[name] = random_input(spec, shape, name, self._spec.seed, draw)
         return Case(sizes, inputs, tuple(rows))
 
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        with self._isolated_call(), self._session.placement.for_any_inputs():
+            yield
+
     def _made_by_kind(
         self, sizes: Mapping[str, int], draw: int, rows: Sequence[int], is_filled: bool
     ) -> Tensors:
@@ -144,7 +150,10 @@ class InputMaker:
                     f"the samples don't fit the input '{name}', which is {list(shapes[name])}. "
                     "Leave it to the kind, or give it `data`, `range` or `fill`."
                 )
-        return {name: made[name].to(getattr(torch, spec.dtype)).contiguous() for name, spec in wanted.items()}
+        return {
+            name: on_host(made[name]).to(getattr(torch, spec.dtype)).contiguous()
+            for name, spec in wanted.items()
+        }
 
 
 def _batch_rows(count: int, draw: int, rows: Sequence[int]) -> list[int]:

@@ -1,7 +1,8 @@
 """Running one graph of one model on flat, named tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +15,13 @@ from weightsmith.models.binding import Binding
 from weightsmith.models.input_maker import InputMaker
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.outputs import name_outputs
-from weightsmith.models.seeding import seeded
+from weightsmith.models.placement import on_host
+from weightsmith.models.seeding import generator_states, seeded
 from weightsmith.models.session import ModelInstance, ModelSession
+from weightsmith.models.streaming.passes import in_one_pass, is_in_a_pass
 from weightsmith.models.targets import UserCodeError, user_code
 from weightsmith.models.torch_interop import from_torch
+from weightsmith.progress import Advance
 from weightsmith.schema.model import ModelSpec
 from weightsmith.tensors.digests import data_digest
 
@@ -79,7 +83,36 @@ class ModelRunner:
     def run(self, inputs: Tensors) -> Tensors:
         """The model's outputs, by name. The call is `isolated`, and gets copies of the inputs."""
         outputs = name_outputs(self.result(inputs), self.spec.outputs)
-        return {name: tensor.detach().clone() for name, tensor in outputs.items()}
+        return {name: on_host(tensor.detach()).clone() for name, tensor in outputs.items()}
+
+    @property
+    def runs_together(self) -> bool:
+        """Whether `together` saves anything: the model is streamed, and its calls don't interfere."""
+        return self.instance.placement.is_streamed and self._identity not in self.session.remembered
+
+    def together(
+        self, inputs: Sequence[Tensors], advance: Advance, run: Runner | None = None
+    ) -> Iterator[tuple[int, Tensors]]:
+        """Run many inputs in one pass through the weights, and yield the index and the outputs of each.
+
+        It leaves out those that fail, and the rest once a call stores something on the model or draws a
+        random number. Run those alone. `advance` counts the calls, in fractions. `run` replaces `self.run`.
+        """
+        self.bind()
+        total = sum(parameter.numel() for parameter in self.module.parameters()) or 1
+        gauge = self.instance.placement.memory_gauge()
+        with self.isolated():
+            has_changed, generators = self.instance.watch(), generator_states()
+
+            def interferes() -> bool:
+                if has_changed() or generator_states() != generators:
+                    self.session.remembered[self._identity] = "runs alone"
+                return not self.runs_together
+
+            calls = [partial(run or self.run, each) for each in inputs]
+            results = in_one_pass(calls, gauge.is_exceeded, interferes, lambda size: advance(size / total))
+            with closing(results):
+                yield from results
 
     def result(self, inputs: Tensors) -> Any:
         """As `run`, but what the call returns, before outputs are picked from it."""
@@ -96,7 +129,7 @@ class ModelRunner:
         """The bare call, with nothing around it. `module` stands in for the model, as a copy of it may."""
         if module is None:
             module = self.module
-        positional, keywords = self.bind().arguments(inputs)
+        positional, keywords = self.bind().arguments(self.instance.placement.to_device(inputs))
         return self._callee(module)(*positional, **keywords)
 
     def bind(self) -> Binding:
@@ -111,6 +144,11 @@ class ModelRunner:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Around `call`: it is seeded, records no gradients, and leaves nothing on the model."""
+        if is_in_a_pass():
+            # `together` does the rest, for all its calls.
+            with torch.no_grad():
+                yield
+            return
         # Attention's fused path has no ONNX operator, and calls none of its submodules.
         was_fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
@@ -137,7 +175,10 @@ class ModelRunner:
         """Compute the source model's outputs, and return their key in `session.reference_outputs`."""
         key = self.key(case)
         if key not in self.session.reference_outputs:
-            self.session.reference_outputs[key] = self.source.run(case.inputs)
+            runner = self.source
+            if self.session.recorded is not runner.instance:
+                runner = runner.with_instance(self.session.recorded)
+            self.session.reference_outputs[key] = runner.run(case.inputs)
         return key
 
     def key(self, case: Case) -> str:

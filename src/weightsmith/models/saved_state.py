@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 
+from weightsmith.models.streaming.tensor import StreamedTensor
+from weightsmith.models.torch_internals import change_count
+
 
 class SavedState:
     """A model's buffers and other tensors as they were loaded. A call may write into them."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        attributes = (value for module in model.modules() for value in vars(module).values())
+        attributes = [value for module in model.modules() for value in vars(module).values()]
+        self._streamed = [
+            each for each in (*model.buffers(), *attributes) if isinstance(each, StreamedTensor)
+        ]
         # Each tensor, with a copy of its values.
         self._tensors = [
             (tensor, tensor.detach().clone())
@@ -25,10 +31,13 @@ class SavedState:
         """Return a function that says whether `restoring` would have anything to undo since this call."""
         # The objects themselves are held, not their ids, which new objects could reuse.
         before = self._held_objects()
+        counts = list(map(change_count, self._streamed))
 
         def has_changed() -> bool:
             after = self._held_objects()
             if len(before) != len(after) or not all(map(operator.is_, before, after)):
+                return True
+            if counts != list(map(change_count, self._streamed)):
                 return True
             return not all(same_values(tensor, loaded) for tensor, loaded in self._tensors)
 
@@ -41,9 +50,12 @@ class SavedState:
         Otherwise an export would hold whatever the last call left, for whichever artifact that was.
         """
         snapshots = [_ModuleSnapshot(module) for module in self._model.modules()]
+        undoers = [tensor.saved() for tensor in self._streamed]
         try:
             yield
         finally:
+            for undo in undoers:
+                undo()
             for snapshot in snapshots:
                 snapshot.restore()
             for tensor, loaded in self._tensors:

@@ -22,6 +22,8 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed(seed)
 
 
 @contextmanager
@@ -42,7 +44,11 @@ def seeded(seed: int) -> Iterator[None]:
 def generator_states() -> tuple[object, ...]:
     """Something that changes whenever one of the global generators is drawn from."""
     _, words, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+    of_torch = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        of_torch.append(torch.cuda.get_rng_state())
+    in_bytes = (state.numpy().tobytes() for state in of_torch)
+    return random.getstate(), np.asarray(words).tobytes(), position, *in_bytes
 
 
 def force_extreme_draws(extreme: Extreme) -> None:

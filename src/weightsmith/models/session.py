@@ -7,11 +7,13 @@ whoever runs one holds the instance.
 
 import copy
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from msgspec.structs import replace
 
 from weightsmith.errors import CheckError, listing
 from weightsmith.memory import job_memory, release_memory
@@ -26,6 +28,7 @@ from weightsmith.models.loading import (
     without_wrappers,
 )
 from weightsmith.models.merge_signature import Signature
+from weightsmith.models.placement import Placement, torch_threads
 from weightsmith.models.saved_state import SavedState, same_values
 from weightsmith.models.seeding import generator_states, seeded
 from weightsmith.models.targets import user_code
@@ -46,12 +49,9 @@ _OVERHEAD = 700_000_000
 
 
 class _InMemory:
-    """A module as its consumer has it: loaded first, and then put in eval mode."""
+    """A loaded module, and the state that it had then."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        with user_code("model.eval()"):
-            module.cpu()
-            module.eval()
         self.module = module
         self.state = SavedState(module)
         self._versions = self._current_versions()
@@ -70,7 +70,8 @@ class ModelInstance:
     manager, an instance lets go of the module at the end of the block.
     """
 
-    def __init__(self, load: Callable[[], torch.nn.Module]) -> None:
+    def __init__(self, load: Callable[[], torch.nn.Module], placement: Placement) -> None:
+        self.placement = placement
         self._load = load
         self._pins = 0
         self._in_memory: _InMemory | None = _InMemory(load())
@@ -88,6 +89,10 @@ class ModelInstance:
     def restoring(self) -> AbstractContextManager[None]:
         """Undo, at the end of a block, what calls have stored on the module."""
         return self._loaded().state.restoring()
+
+    def watch(self) -> Callable[[], bool]:
+        """Return a function that says whether calls have stored anything on the module since."""
+        return self._loaded().state.watch()
 
     def is_pristine(self) -> bool:
         """Whether its parameters are still as they were loaded."""
@@ -117,11 +122,22 @@ class ModelInstance:
 class ModelSession:
     """Makes the models of one recipe, and keeps what is known about its reference for all its artifacts."""
 
-    def __init__(self, spec: ModelSpec, source: Weights | None, kind: ModelKind[Any] | None = None) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        source: Weights | None,
+        kind: ModelKind[Any] | None = None,
+        placement: Placement | None = None,
+    ) -> None:
         """Make the reference, with the weights in `source`. Without them it keeps its constructor's."""
         # Sums change in their last bits with the number of threads, so the recipe fixes it.
         torch.set_num_threads(spec.threads)
-        self.spec = spec
+        self.machine = (placement or Placement()).on_this_machine(source.parameters if source else 0)
+        # Where the models that it makes are.
+        self.placement = self.machine.of_reference()
+        # Where a runtime may run a file now.
+        self.device = "cpu"
+        self.spec = spec = replace(spec, seed=self.placement.seed_for(spec.seed))
         self.kind = kind or ModelKind(spec)
         # Unlike the kind's own, this spec has the arguments that come from the checkpoint.
         self.kind.spec = spec
@@ -135,16 +151,70 @@ class ModelSession:
         # The reference's outputs, by a digest of the call and its inputs.
         self.reference_outputs = TensorStore()
         # What else has been worked out about the reference, by a digest of the question.
-        self.remembered: dict[str, Any] = {}
+        self.remembered: ChainMap[str, Any] = ChainMap()
+        # What the checks have added to those two.
+        self._of_checks: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
         self._source = source
         self._signature: Signature | None = None
         self._weights_before_eval: Weights | None = None
         self._parameters_seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self._reference = ModelInstance(self._load_reference)
+        self._reference = self._instance(self._load_reference)
+        # The model whose outputs are recorded as the reference's.
+        self.recorded = self._reference
 
     def reference(self) -> ModelInstance:
         """The model as its owner runs it, with the source's weights."""
         return self._reference
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Around the checks: models and runtimes run on all of the job's cores, and on its device.
+
+        The last bits of a result depend on both. So what is worked out in the block stays hidden from the
+        code that writes artifacts, which may choose and calibrate by the reference's outputs.
+        """
+        threads = max(self.machine.threads, self.spec.threads)
+        if threads == self.spec.threads and self.machine.device == "cpu":
+            yield
+            return
+        layers = list(zip((self.reference_outputs.index, self.remembered), self._of_checks, strict=True))
+        for known, layer in layers:
+            known.maps.insert(0, layer)
+        self.device = self.machine.device
+        try:
+            with torch_threads(threads):
+                yield
+        finally:
+            self.device = "cpu"
+            for known, _ in layers:
+                del known.maps[0]
+
+    @contextmanager
+    def recording_on_device(self) -> Iterator[None]:
+        """In a check: if the reference is on the CPU for tracing, a copy on the device gives its outputs."""
+        if self.device == self.placement.device or self.device == "cpu":
+            yield
+            return
+        with self.on_device() as self.recorded:
+            try:
+                yield
+            finally:
+                self.recorded = self._reference
+
+    def on_device(self) -> ModelInstance:
+        """A new model with the source's weights, on the job's device."""
+        other = copy.copy(self)
+        other.placement = self.machine
+        return other._instance(other._load_reference)
+
+    @property
+    def threads(self) -> int:
+        """How many threads a model or a runtime should take now."""
+        return torch.get_num_threads()
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around code that makes a model or changes its weights, so that a streamed one stays on disk."""
+        return self.placement.loading(self.spec.seed)
 
     def with_weights(self, weights: Weights) -> ModelInstance:
         """A new model with these weights. It shares nothing with the reference."""
@@ -160,14 +230,14 @@ class ModelSession:
             self._poison_missing(opened.module, without_allowed(opened.missing, self.spec.load.allow_missing))
             return opened.module
 
-        return ModelInstance(load_module)
+        return self._instance(load_module)
 
     def remade(self, spec: ModelSpec) -> ModelInstance:
         """A new model with the source's weights, but with this spec's seed and arguments."""
         other = copy.copy(self)
         other.kind = copy.copy(self.kind)
         other.spec = other.kind.spec = spec
-        return ModelInstance(other._load_reference)
+        return other._instance(other._load_reference)
 
     def base_model(self, merge: "Merge") -> torch.nn.Module:
         """A new model with the weights from before the adapters. Those that they resize are left as made."""
@@ -185,7 +255,15 @@ class ModelSession:
     def signature(self) -> Signature:
         """How the kind says that the model is called. Raises NoSignatureError if it can't tell."""
         if self._signature is None:
-            with self._reference.restoring(), seeded(self.spec.seed), torch.no_grad():
+            # Nothing is exported from a streamed model, so its number of threads is free.
+            threads = self.placement.threads if self.placement.is_streamed else self.threads
+            with (
+                self._reference.restoring(),
+                seeded(self.spec.seed),
+                torch.no_grad(),
+                torch_threads(threads),
+                self.placement.for_any_inputs(),
+            ):
                 self._signature = self.kind.signature(self._reference.module)
         return self._signature
 
@@ -202,19 +280,36 @@ class ModelSession:
     @property
     def is_large(self) -> bool:
         """Whether `make_room` frees the reference."""
-        return self._source is not None and self._source.nbytes > _KEPT_BESIDE_ANOTHER
+        if self._source is None or self.placement.is_streamed:
+            return False
+        return self._source.nbytes > _KEPT_BESIDE_ANOTHER
 
     def has_room_for(self, nbytes: int) -> bool:
         """Whether this much fits beside the reference, within what a job is expected to take."""
         if self._source is None:
             return True
-        parameters = sum(tensor.size for tensor in self._source.names_by_tensor())
+        parameters = self._source.parameters
         return 4 * parameters + nbytes + _OVERHEAD <= job_memory(parameters)
 
     def make_room(self) -> None:
         """Free a large reference before something else of its size is loaded."""
         if self.is_large:
             self._reference.unload()
+
+    def _instance(self, load: Callable[[], torch.nn.Module]) -> ModelInstance:
+        """The model as its consumer has it: loaded first, and then put in eval mode."""
+
+        def load_and_place() -> torch.nn.Module:
+            # A model that the checks load again may be exported later.
+            with torch_threads(self.spec.threads), self.loading():
+                module = load()
+                with user_code("model.eval()"):
+                    module.eval()
+            with user_code(f"moving the model to {self.placement.device}"):
+                self.placement.place(module)
+            return module
+
+        return ModelInstance(load_and_place, self.placement)
 
     def _load_reference(self) -> torch.nn.Module:
         if self._source is None:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import weakref
+from collections import ChainMap
 
 import torch
 
@@ -19,20 +20,21 @@ class TensorStore:
         # The file has no name, so it goes with this process however that ends.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._layouts: dict[str, _Layout] = {}
+        # Its owner may add a layer, to keep some entries apart.
+        self.index: ChainMap[str, _Layout] = ChainMap()
 
     def __contains__(self, key: str) -> bool:
-        return key in self._layouts
+        return key in self.index
 
     def __setitem__(self, key: str, tensors: Tensors) -> None:
         start = self._file.seek(0, os.SEEK_END)
         for tensor in tensors.values():
             if tensor.numel():
                 self._file.write(_bytes(tensor.to_dense().resolve_conj().resolve_neg()))
-        self._layouts[key] = start, [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+        self.index[key] = start, [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
 
     def __getitem__(self, key: str) -> Tensors:
-        start, layout = self._layouts[key]
+        start, layout = self.index[key]
         self._file.seek(start)
         tensors = {name: torch.empty(shape, dtype=dtype) for name, dtype, shape in layout}
         for tensor in tensors.values():
@@ -43,7 +45,7 @@ class TensorStore:
     def pop(self, key: str) -> Tensors:
         """Read an entry and forget it. Its bytes stay in the file."""
         tensors = self[key]
-        del self._layouts[key]
+        del self.index[key]
         return tensors
 
 

@@ -6,6 +6,8 @@ and can't switch a check off in silence. tests/models/test_torch_internals.py tr
 
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,6 +37,10 @@ else:
     TorchDispatchMode = private_name("torch.utils._python_dispatch:TorchDispatchMode")
 _get_trace_graph = private_name("torch.jit:_get_trace_graph")
 _tree_map_only = private_name("torch.utils._pytree:tree_map_only")
+_make_wrapper_subclass = private_name("torch:Tensor._make_wrapper_subclass")
+_DisableTorchDispatch = private_name("torch:_C._DisableTorchDispatch")
+_DisableTorchFunction = private_name("torch:_C.DisableTorchFunction")
+_DisableTorchFunctionSubclass = private_name("torch:_C.DisableTorchFunctionSubclass")
 private_name("torch:Tensor._version")
 private_name("torch:Tensor._base")
 private_name("torch:ops.aten.add.Tensor._schema")
@@ -65,6 +71,26 @@ def trace_without_compiling(module: torch.nn.Module, inputs: tuple[torch.Tensor,
 def map_leaves(kind: type, function: Any, value: Any) -> Any:
     """`value` with `function` applied to each `kind` in it, in any container that torch knows."""
     return _tree_map_only(kind, function, value)
+
+
+def wrapper_tensor(subclass: type, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a subclass of Tensor that has the layout of `like`, and no values."""
+    return _make_wrapper_subclass(
+        subclass, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def without_overrides() -> AbstractContextManager[None]:
+    """In the block, torch doesn't call the `__torch_function__` of a subclass of Tensor."""
+    context: AbstractContextManager[None] = _DisableTorchFunctionSubclass()
+    return context
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """In the block, no mode or subclass sees torch's functions or kernels, and autograd records nothing."""
+    with _DisableTorchFunction(), _DisableTorchDispatch(), torch.no_grad():
+        yield
 
 
 def uncompiled(callee: Any) -> Any:

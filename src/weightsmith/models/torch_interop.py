@@ -11,13 +11,16 @@ from typing import Any
 import torch
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.models.streaming.tensor import is_deferring, streamed
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import ArrayTensor, Tensor
 from weightsmith.tensors.weights import Weights
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:
-    """Read a tensor into one of torch's."""
+    """Read a tensor into one of torch's. While a streamed model is made, it is left on disk."""
+    if is_deferring():
+        return streamed(tensor)
     dtype = getattr(torch, tensor.dtype.name)
     if not tensor.size:
         return torch.empty(tensor.shape, dtype=dtype)

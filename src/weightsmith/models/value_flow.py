@@ -76,9 +76,10 @@ class Labels(Generic[T]):
         self._labels[self._key(tensor)] = label
 
     def _key(self, tensor: torch.Tensor) -> object:
-        if self._by_storage:
-            return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
-        return tensor
+        if not self._by_storage:
+            return tensor
+        # A streamed tensor has no storage, and says itself what it shares with its views.
+        return getattr(tensor, "storage_key", None) or StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 def leaves(value: Any) -> Iterator[Any]:

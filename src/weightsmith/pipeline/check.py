@@ -56,11 +56,13 @@ def check_artifact(artifact: Artifact, written: Written, split: Split | None = N
         if not artifact.format.options.check.run:
             figures |= _read_back_only(artifact, written)
         elif _is_compared(artifact):
-            _check_source(artifact)
-            comparisons = _compare_graphs(artifact, written, split)
+            with artifact.materials.session().checking():
+                _check_source(artifact)
+                comparisons = _compare_graphs(artifact, written, split)
         elif artifact.job.spec.has_model and artifact.format.can_run():
-            _check_source(artifact)
-            figures |= _check_fit(artifact)
+            with artifact.materials.session().checking():
+                _check_source(artifact)
+                figures |= _check_fit(artifact)
         failures = [each.failure for each in comparisons.values() if each.failure is not None]
     except CheckError as error:
         failures = [str(error)]
@@ -195,13 +197,14 @@ def _compare_graph(
     advice = ""
     if split is None and format_.search_space():
         advice = f"`weightsmith tune {artifact.job.task} --for size` looks for options that pass."
-    materials.progress("comparing outputs")
+    materials.progress("running the source model")
     comparison = compare_outputs(
         materials.test_inputs(plan.dynamic_dims),
         lambda: format_.runner(materials, path, details),
         plan,
         role_of(graph.name, artifact.job.spec, plan, split, handed_on),
         advice,
+        materials.progress,
     )
     return dataclasses.replace(comparison, figures=figures | comparison.figures)
 

@@ -1,5 +1,6 @@
 """The keys of conf/config.yaml."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from weightsmith.schema.base import FilePath, Options, Size, doc
@@ -29,13 +30,21 @@ class ProjectSettings(Options, frozen=True):
     vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
     strict: Annotated[bool, doc("Whether a warning fails the build.")] = False
     max_memory: Annotated[
-        Size | None, doc("What the model jobs of `doit -n N` may take together. Default: what is free.")
+        Size | None,
+        doc(
+            "What the jobs with a model may take together. A larger model is streamed. Default: what is free."
+        ),
     ] = None
+    device: Annotated[str, doc("Where checks and bench run the model: cpu, cuda or cuda:N.")] = "cpu"
     toolchains: Annotated[
         dict[str, FilePath | None], doc("For a format, another Python that holds its tools.")
     ] = {}  # noqa: RUF012
     cache: Annotated[CacheSettings, doc("The caches.")] = CacheSettings()
     cluster: Annotated[ClusterSettings, doc("Building elsewhere.")] = ClusterSettings()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", self.device):
+            raise ValueError(f"device is '{self.device}', and must be cpu, cuda or cuda:N, such as cuda:1")
 
 
 class SignSettings(Options, frozen=True):

@@ -193,7 +193,8 @@ def _verdict(report: ShownResult) -> list[str]:
     if outputs := checks.get("outputs"):
         verdict += [f"error {outputs['error']:.2g}", *phrases.run_phrases(outputs)]
     if logits := checks.get("logits"):
-        verdict.append(f"KL {logits['kl_divergence']:.2g} in {logits['runtime']}")
+        runtime = f" in {logits['runtime']}" if "runtime" in logits else ""
+        verdict.append(f"KL {logits['kl_divergence']:.2g}{runtime}")
     verdict += phrases.gate_phrases(checks)
     verdict += phrases.range_phrases(checks)
     verdict += phrases.accepted_warning_phrases(checks)

@@ -65,6 +65,10 @@ class Tensor:
             flat[start : start + chunk.size] = chunk
             start += chunk.size
 
+    def elements(self, start: int, stop: int) -> Array | None:
+        """A run of the elements in C order, in a new array. None if it takes reading all before them."""
+        return None
+
     def __repr__(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"
 

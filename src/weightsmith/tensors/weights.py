@@ -43,6 +43,11 @@ class Weights(Mapping[str, Tensor]):
         return len(self._tensors)
 
     @property
+    def parameters(self) -> int:
+        """The number of elements. Tied tensors count once."""
+        return sum(tensor.size for tensor in self.names_by_tensor())
+
+    @property
     def nbytes(self) -> int:
         """The size of the elements, counting a tied tensor once."""
         return sum(tensor.nbytes for tensor in set(self.values()))

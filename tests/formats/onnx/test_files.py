@@ -63,4 +63,4 @@ def test_a_damaged_file_is_refused(tmp_path):
     model.graph.initializer[0].raw_data = bytes(199_996)
     onnx.save(model, path)
     with pytest.raises(CheckError, match="the bytes of 'w0' don't fit its shape"):
-        Runtime(1).check_validity(path)
+        Runtime().check_validity(path)

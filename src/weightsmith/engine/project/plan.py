@@ -34,6 +34,8 @@ class Plan(msgspec.Struct, frozen=True):
     check_tools: dict[str, str | None]
     # Whether writing reads the kind's options and files.
     uses_kind: bool = False
+    # Whether the model is exported, or is compared with an export. It can't be streamed then.
+    traces_model: bool = False
 
     @property
     def task(self) -> str:
@@ -49,6 +51,11 @@ class Plan(msgspec.Struct, frozen=True):
     def loads_source(self) -> bool:
         """Whether writing or checking loads the checkpoint into the model."""
         return self.job.spec.source != "model" and (self.uses_model or self.compares)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether the job can do with a model whose weights stay on disk."""
+        return self.loads_source and not self.traces_model
 
     @property
     def reads_model_files(self) -> bool:

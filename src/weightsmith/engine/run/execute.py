@@ -14,6 +14,7 @@ from weightsmith.engine.results import CheckFailedError
 from weightsmith.errors import CheckError
 from weightsmith.findings import Finding
 from weightsmith.formats.materials import JobContext
+from weightsmith.memory import available_memory, expected_memory
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.pipeline.check import check_artifact
 from weightsmith.pipeline.resolve import resolve
@@ -62,8 +63,23 @@ class JobRequest(msgspec.Struct, frozen=True):
     expected: tuple[str, ...] = ()
     # The folders that stand for download caches on a cluster, by the variable that names each.
     caches: dict[str, str] = {}
-    # The bytes that it is expected to take.
-    memory: int = 0
+    # The size of the model that it loads. None if it loads none, and 0 if the size isn't known.
+    parameters: int | None = None
+    # Where it runs the model.
+    device: str = "cpu"
+    # The bytes that it may take. None leaves it what is free on the machine that runs it.
+    max_memory: int | None = None
+
+    @property
+    def memory(self) -> int:
+        """The bytes that it is expected to take, or 0 if it loads no model."""
+        if self.parameters is None:
+            return 0
+        return expected_memory(self.parameters, self.plan.can_stream, self.budget())
+
+    def budget(self) -> int:
+        """The bytes that it may take on this machine."""
+        return available_memory() if self.max_memory is None else self.max_memory
 
 
 class JobOutput(msgspec.Struct, frozen=True):

@@ -4,17 +4,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from weightsmith.engine.run.execute import KIND_FILE, JobRequest
 from weightsmith.engine.sources.source_model import RecipeModel
+from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import JobContext, Parent
+from weightsmith.memory import is_streamed, job_memory, least_memory, release_memory
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
 from weightsmith.models.read_ahead import reading_ahead
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
 from weightsmith.schema.source import Source
+from weightsmith.text import format_size
 from weightsmith.transforms.source import LoadedSource, load_source
 
 if TYPE_CHECKING:
+    from weightsmith.models.placement import Placement
     from weightsmith.models.session import ModelSession
 
 
@@ -23,6 +29,9 @@ class Loader:
 
     def __init__(self) -> None:
         self._session: ModelSession | None = None
+        self._placement: Placement | None = None
+        # What is free is measured only once, before a model takes some of it.
+        self._budget: int | None = None
         self._source: LoadedSource | None = None
         self._kind: ModelKind[Any] | None = None
 
@@ -69,24 +78,63 @@ class Loader:
         return self._kind
 
     def _open_session(self, request: JobRequest, progress: Callable[[str], None]) -> "ModelSession":
-        if self._session is None:
+        from weightsmith.models.placement import Placement
+
+        if self._budget is None:
+            self._budget = request.budget()
+        is_traced = request.plan.traces_model and request.device != "cpu"
+        must_stream = is_streamed(request.parameters or 0, request.plan.can_stream, self._budget)
+        placement = Placement(request.device, must_stream, self._budget, request.threads, is_traced)
+        if self._session is None or placement != self._placement:
+            refuse_too_large(replace(request, max_memory=self._budget), is_set=request.max_memory is not None)
             progress("loading the model")
-            self._session = self._load_model(request)
+            if self._session is not None:
+                self._session = None
+                release_memory()
+            self._session, self._placement = self._load_model(request, placement), placement
             stage = "writing" if request.details is None else "checking"
             progress(stage)
         return self._session
 
-    def _load_model(self, request: JobRequest) -> "ModelSession":
+    def _load_model(self, request: JobRequest, placement: "Placement") -> "ModelSession":
         from weightsmith.models.session import ModelSession
 
         spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
         weights = None if spec.source == "model" else self._open_source(request).weights
         kind = self._open_kind(request)
         # A kind's library has its own ways to load, and to save memory while it does.
-        if weights and request.threads > 1 and not kind.makes_model:
+        if weights and request.threads > 1 and not (kind.makes_model or placement.is_streamed):
             with reading_ahead(weights) as read_ahead:
-                return ModelSession(spec, read_ahead, kind)
-        return ModelSession(spec, weights, kind)
+                return ModelSession(spec, read_ahead, kind, placement)
+        return ModelSession(spec, weights, kind, placement)
+
+
+def refuse_too_large(request: JobRequest, is_set: bool) -> None:
+    """Raise if the job can't fit its budget. That `is_set` by project.max_memory, or is what is free."""
+    parameters, can_stream, budget = request.parameters or 0, request.plan.can_stream, request.budget()
+    least = least_memory(parameters, can_stream)
+    if least <= budget:
+        return
+    enough = least if can_stream else job_memory(parameters)
+    # Rounded up, so that it can be copied.
+    setting = f"project.max_memory={-(-enough // 10**8) / 10:g}GB"
+    if is_set:
+        limit, remedy = f"project.max_memory is {format_size(budget)}", f"Set {setting}"
+    else:
+        limit = f"{format_size(budget)} is free"
+        remedy = f"Close other programs, use a larger machine, or try it anyway with {setting}"
+    if can_stream:
+        raise WeightsmithError(
+            f"its check needs {format_size(least)} of memory at least, even with the model streamed, and "
+            f"{limit}. {remedy}, or only read the file back with `check: {{run: false}}`."
+        )
+    fitting = ""
+    if request.plan.loads_source and least_memory(parameters, can_stream=True) <= budget:
+        fitting = " Weights files, `native` folders and GGUF would fit, since their checks stream the model."
+    raise WeightsmithError(
+        f"it needs the whole model in memory, which takes {format_size(least)} to {format_size(enough)}, and "
+        f"{limit}. {remedy}.{fitting}"
+    )
 
 
 def _kind_files(request: JobRequest) -> dict[str, Path]:

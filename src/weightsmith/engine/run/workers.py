@@ -5,7 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from weightsmith.engine.run.execute import JobOutput, JobRequest
+from weightsmith.engine.run.loader import refuse_too_large
 from weightsmith.engine.run.messages import Done
 from weightsmith.engine.run.process import WorkerProcess, worker_environment
 from weightsmith.errors import WeightsmithError
@@ -34,9 +37,8 @@ class Workers:
         """
         self._most = most
         self._notes = notes
-        if memory is None and most > 1:
-            memory = available_memory()
-        self._memory = memory or 0
+        self._memory = memory
+        self._is_memory_set = memory is not None
         self._idle: list[_PooledWorker] = []
         self._busy: set[_PooledWorker] = set()
         self._lock = threading.Condition(threading.Lock())
@@ -44,6 +46,9 @@ class Workers:
 
     def run(self, request: JobRequest, progress: Callable[[str], None]) -> JobOutput:
         """Run a job in a worker, which is kept for the model's next job if it is fit for one."""
+        if request.parameters is not None:
+            request = replace(request, max_memory=self._budget())
+            refuse_too_large(request, is_set=self._is_memory_set)
         worker = self._take(request, progress)
         is_reusable = False
         try:
@@ -79,6 +84,13 @@ class Workers:
             for worker in self._busy:
                 worker.process.kill()
 
+    def _budget(self) -> int:
+        """What is free is measured once, before any worker has loaded a model."""
+        with self._lock:
+            if self._memory is None:
+                self._memory = available_memory()
+            return self._memory
+
     def _take(self, request: JobRequest, progress: Callable[[str], None]) -> _PooledWorker:
         """Wait for enough memory, and return an idle worker that has the request's model, or a new one."""
         with self._lock:
@@ -111,11 +123,11 @@ class Workers:
             self._idle.pop(0).process.close()
 
     def _has_memory(self, request: JobRequest, beside: Collection[_PooledWorker]) -> bool:
-        """Whether the job fits beside these workers. One that is too large even by itself is tried alone."""
+        """Whether the job fits beside these workers. One that may need more than the budget runs alone."""
         taken = sum(worker.memory for worker in beside)
         if not taken or not request.memory:
             return True
-        return taken + request.memory <= self._memory
+        return taken + request.memory <= request.budget()
 
     def _start(self, request: JobRequest) -> _PooledWorker:
         environment = with_huge_pages(worker_environment(request, request.plan.job.spec.threads))

@@ -40,7 +40,8 @@ class BuildContext:
     def inputs_of(self, plan: Plan, activity: Activity) -> JobInputs:
         """A job's inputs. Raises if an artifact that it is made from is missing or has been changed."""
         needed = self._needed_artifacts(plan.job)
-        return JobInputs(plan, self._folders, self._sources, needed, self._threads, activity)
+        device = self.project.settings.project.device
+        return JobInputs(plan, self._folders, self._sources, needed, self._threads, activity, device)
 
     def recipe_folder(self, job: Job) -> Path:
         """The folder that the job's files are published in."""

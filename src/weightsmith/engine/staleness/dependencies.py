@@ -166,6 +166,9 @@ def _collect_check_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
     if tolerances := job.spec.tolerances | replace(job.spec, outputs=own_outputs or (), graphs={}).tolerances:
         collector.add_options({"the outputs' tolerance": tolerances})
     collector.facts |= plan.check_tools
+    if plan.compares:
+        # Which GPU it is changes nothing.
+        collector.add_options({"project.device": inputs.device.partition(":")[0]})
     collector.add_options({f"its {key}": job.options[key] for key in artifact.format.check_keys})
     collector.add_recipe(with_model=plan.compares, with_inputs=plan.compares)
     collector.add_files(plan.check_files)

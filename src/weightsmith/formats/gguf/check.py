@@ -18,7 +18,6 @@ from weightsmith.checks.verdicts import (
     OutputsDifferError,
     Thresholds,
     Top1Error,
-    figure,
     judge,
 )
 from weightsmith.errors import CheckError, WeightsmithError, listing
@@ -92,7 +91,7 @@ def compare_logits(
     precisions = plan.precisions | (details["types"].keys() & DEFAULT_TOLERANCES.keys())
     thresholds = Thresholds(plan.check, plan.is_lossy, frozenset(precisions))
     try:
-        figures |= _judge_logits(measured, measure.tokens, thresholds)
+        figures |= _judge_logits(measured, thresholds)
         if plan.check.metric:
             figures["metric"] = _judge_metric(materials, path, plan.check.metric, thresholds)
     except CheckError as error:
@@ -167,10 +166,10 @@ def _logits(module: torch.nn.Module, ids: list[int]) -> torch.Tensor:
     return logits
 
 
-def _judge_logits(measured: Measurements, tokens: int, thresholds: Thresholds) -> Details:
+def _judge_logits(measured: Measurements, thresholds: Thresholds) -> Details:
     """The usual verdict. A failure also names the runtime, and gives all three figures."""
     try:
-        figures = judge(measured, thresholds)
+        return judge(measured, thresholds)
     except BudgetError as error:
         problem = str(error)
         if isinstance(error, OutputsDifferError):
@@ -178,9 +177,6 @@ def _judge_logits(measured: Measurements, tokens: int, thresholds: Thresholds) -
         elif isinstance(error, Top1Error):
             problem = f"its top-1 agreement is under {thresholds.check.top1}"
         raise BudgetError(f"in {measured.runtime}, {problem}: {measured.describe()}.") from None
-    assert measured.kl_divergence is not None
-    logits = {"runtime": measured.runtime, "tokens": tokens, "kl_divergence": figure(measured.kl_divergence)}
-    return {"outputs": figures.pop("outputs"), "logits": logits, **figures}
 
 
 def _judge_metric(

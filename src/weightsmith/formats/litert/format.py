@@ -104,7 +104,9 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         output_names = port_names(self.details["outputs"])
-        return tools.serve(load, path=path, threads=self.job.spec.threads, output_names=output_names)
+        return tools.serve(
+            load, path=path, threads=self.materials.session().threads, output_names=output_names
+        )
 
     def summary(self, details: Details) -> str:
         if self.is_half:

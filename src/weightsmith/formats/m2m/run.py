@@ -38,7 +38,7 @@ class MatrixConvolutions(TorchFunctionMode):
 
     def run(self, inputs: Tensors) -> Tensors:
         """The model's outputs, computed with the matrices."""
-        with self:
+        with self._model.instance.placement.for_any_inputs(), self:
             outputs = self._model.run(inputs)
         # Raised here, and not inside the model, where it would read as a fault of the user's code.
         if self._grouped:

@@ -90,7 +90,7 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
             path=self._param_file(path),
             half=half,
             rounded=rounded,
-            threads=self.job.spec.threads,
+            threads=self.materials.session().threads,
             batch_axes=self.details["batch_axes"],
             outputs=self.details["outputs"],
         )

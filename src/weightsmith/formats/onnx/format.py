@@ -174,7 +174,7 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
     def _runtime(self) -> Runtime:
         from weightsmith.formats.onnx.runtime import Runtime
 
-        return Runtime(self.job.spec.threads)
+        return Runtime()
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return self._runtime.open(path, self.materials.model())
@@ -227,11 +227,16 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
 
     # `weightsmith bench` and `weightsmith tune`.
 
+    def timed_on(self, device: str) -> str:
+        from weightsmith.formats.onnx.runtime import device_of_runtime
+
+        return device_of_runtime(device)
+
     @contextmanager
     def timed(self, materials: Materials, path: Path, details: Details) -> Iterator[Loaded]:
         from weightsmith.formats.onnx.runtime import open_session
 
-        session = open_session(path, self.job.spec.threads)
+        session = open_session(path, self.job.spec.threads, device=materials.session().machine.device)
         names = [port.name for port in session.get_inputs()]
 
         def run(inputs: Tensors) -> Any:

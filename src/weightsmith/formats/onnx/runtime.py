@@ -1,4 +1,4 @@
-"""Running ONNX files with onnxruntime, on the CPU."""
+"""Running ONNX files with onnxruntime."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,6 +31,7 @@ from weightsmith.storage.digests import digest_file
 Feed = dict[str, Any]
 
 _LOG_ERRORS_ONLY = 3
+_CUDA = "CUDAExecutionProvider"
 
 
 class Runtime:
@@ -40,11 +41,11 @@ class Runtime:
     digests isn't validated twice, and its session can be kept.
     """
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self) -> None:
         self._validated_digests: list[str] | None = None
         self._session: Any = None
-        self._session_digests: list[str] | None = None
+        # The kept session's files, threads and device.
+        self._session_key: tuple[list[str], int, str] | None = None
 
     def check_validity(self, path: Path) -> None:
         """Run onnx's checker, with strict inference of types and shapes."""
@@ -67,14 +68,15 @@ class Runtime:
         """A function that runs the file. With `keep_session`, the next block for the same bytes reuses it."""
         if random_ops_of(model).is_drawn:
             # The file must also run as it is, with its own random operators.
-            _run(open_session(path, self._threads), list(model.example().inputs.values()))
+            _run(open_session(path, model.session.threads), list(model.example().inputs.values()))
             yield self._open_copy(path, model, is_rounded=False)
             return
-        if self._session is None or self._session_digests != _digests(path):
+        threads, device = model.session.threads, model.session.device
+        if self._session is None or self._session_key != (_digests(path), threads, device):
             self.close()
-            self._session = open_session(path, self._threads)
+            self._session = open_session(path, threads, device=device)
             if keep_session:
-                self._session_digests = _digests(path)
+                self._session_key = _digests(path), threads, device
         try:
             yield lambda inputs: _run(self._session, list(inputs.values()))
         finally:
@@ -90,7 +92,7 @@ class Runtime:
     def close(self) -> None:
         """Free the session, if one is kept."""
         self._session = None
-        self._session_digests = None
+        self._session_key = None
         trim_heap()
 
     def _open_copy(self, path: Path, model: ModelRunner, is_rounded: bool) -> Loaded:
@@ -106,7 +108,7 @@ class Runtime:
             round_like_float16(edited.graph, dtypes)
             # Messages name the outputs.
             claim_names(edited.graph, dict(zip(edited.graph.outputs, output_names, strict=False)))
-        session = open_edited(edited, path.parent, self._threads, optimize=not is_rounded)
+        session = open_edited(edited, path.parent, model.session.threads, optimize=not is_rounded)
 
         def run(inputs: Tensors) -> list[torch.Tensor]:
             if not is_drawn:
@@ -117,9 +119,14 @@ class Runtime:
         return run
 
 
-def open_session(path: Path | str, threads: int, optimize: bool = True) -> Any:
+def open_session(path: Path | str, threads: int, optimize: bool = True, device: str = "cpu") -> Any:
     """An InferenceSession for a file. Raises CheckError if onnxruntime can't load it."""
-    return _new_session(str(path), onnxruntime.SessionOptions(), threads, optimize)
+    return _new_session(str(path), onnxruntime.SessionOptions(), threads, optimize, device)
+
+
+def device_of_runtime(device: str) -> str:
+    """Where onnxruntime runs a file that is meant for `device`. Only onnxruntime-gpu has a GPU's provider."""
+    return device if _CUDA in onnxruntime.get_available_providers() else "cpu"
 
 
 def open_edited(model: ir.Model, folder: Path, threads: int, optimize: bool = False) -> Any:
@@ -175,7 +182,10 @@ def loading_bytes(path: Path) -> int:
     return total + largest
 
 
-def _new_session(source: str | bytes, options: Any, threads: int, optimize: bool) -> Any:
+def _new_session(source: str | bytes, options: Any, threads: int, optimize: bool, device: str = "cpu") -> Any:
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device_of_runtime(device) != "cpu":
+        providers.insert(0, (_CUDA, {"device_id": torch.device(device).index or 0, "use_tf32": 0}))
     options.intra_op_num_threads = threads
     options.log_severity_level = _LOG_ERRORS_ONLY
     if not optimize:
@@ -184,7 +194,7 @@ def _new_session(source: str | bytes, options: Any, threads: int, optimize: bool
     options.add_session_config_entry("session.load_model_format", "ONNX")
     try:
         with avoid_fragmentation():
-            return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(source, options, providers=providers)
     except Exception as error:
         message = _short_message(error)
         if isinstance(source, str):

@@ -147,7 +147,7 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
         return tools.serve(
             load,
             path=self._xml_file(path),
-            threads=self.job.spec.threads,
+            threads=self.materials.session().threads,
             input_names=port_names(self.details["inputs"]),
             output_names=port_names(self.details["outputs"]),
         )

@@ -5,6 +5,7 @@ Planning imports a kind's module, so keep NumPy, torch and its library inside th
 
 from __future__ import annotations
 
+import math
 import shutil
 import tempfile
 import weakref
@@ -24,6 +25,7 @@ from weightsmith.storage.libraries import library_version
 from weightsmith.storage.store import copy_file
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
     from weightsmith.checkpoints.checkpoint import Checkpoint
@@ -38,6 +40,8 @@ KindOptionsT = TypeVar("KindOptionsT", bound=KindOptions, covariant=True)
 T = TypeVar("T")
 # The shape of each input, by its name.
 Shapes = Mapping[str, tuple[int, ...]]
+# In parameters.
+_MOST_BUILT_WHOLE = 25_000_000
 
 
 class NoSignatureError(WeightsmithError):
@@ -122,6 +126,10 @@ class Batches(ABC):
     def compared(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         """The outputs without the values that mean nothing, such as those for padding."""
         return outputs
+
+    def token_logits(self, inputs: Tensors, outputs: Tensors) -> torch.Tensor | None:
+        """For a language model: the logits of the next token, with a row for each position but padding."""
+        return None
 
 
 class ModelKind(Generic[KindOptionsT]):
@@ -221,9 +229,13 @@ class ModelKind(Generic[KindOptionsT]):
             # It has only `load`, which needs the weights.
             return None
         from weightsmith.models.layout import layout_of
+        from weightsmith.models.placement import Placement
         from weightsmith.models.seeding import seeded
 
-        with seeded(self.spec.seed):
+        # Only its shapes are wanted, so a large model gets no weights.
+        placement = Placement(is_streamed=sum(map(math.prod, stored.values())) > _MOST_BUILT_WHOLE)
+        seed = placement.seed_for(self.spec.seed)
+        with seeded(seed), placement.loading(seed):
             return layout_of(self.build() if self.makes_model else ModelKind.build(self), stored)
 
     def load(self, weights: Weights) -> Opened | None:

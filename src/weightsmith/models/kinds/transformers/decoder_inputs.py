@@ -100,6 +100,14 @@ class DecoderBatches(Batches):
             compared[name] = _without_padding(output, mask, token_axis)
         return compared
 
+    def token_logits(self, inputs: Tensors, outputs: Tensors) -> torch.Tensor | None:
+        logits, mask = outputs.get("logits"), inputs.get("attention_mask")
+        if logits is None or logits.ndim != 3:
+            return None
+        if mask is None:
+            return logits.flatten(0, 1)
+        return logits[mask[:, -logits.shape[1] :].bool()]
+
 
 class Seq2SeqBatches(Batches):
     """For the decoder of a seq2seq model, on the states that the source's encoder gives for the samples."""
