@@ -22,3 +22,14 @@ def endpoint(tmp_path_factory):
     """A real S3 server, which takes many seconds to start."""
     with seaweed(tmp_path_factory.mktemp("seaweed")) as endpoint:
         yield endpoint
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """Jobs in this process stream their models, and tiny tensors count as large ones of several blocks."""
+    monkeypatch.setattr(
+        "weightsmith.engine.run.loader.is_streamed", lambda parameters, can_stream, budget: can_stream
+    )
+    sizes = {"tensor.SMALLEST": 48, "tensor._BLOCK": 200, "passes._BLOCK": 300, "passes._SMALL_BLOCK": 100}
+    for name, size in sizes.items():
+        monkeypatch.setattr(f"weightsmith.models.streaming.{name}", size)

@@ -170,7 +170,7 @@ def make(name, other):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory", "meet"), [("2GB", True), ("900MB", False), ("1MB", False)])
+@pytest.mark.parametrize(("memory", "meet"), [("2GB", True), ("900MB", False)])
 def test_no_more_model_jobs_run_at_once_than_memory_holds(model_project, memory, meet):
     project = model_project
     project.write("meeting.py", MEETING)

@@ -17,6 +17,8 @@ from weightsmith.models.analysis import control_flow
         (torch.jit, "_get_trace_graph"),
         (torch.utils._python_dispatch, "TorchDispatchMode"),
         (torch.utils._pytree, "tree_map_only"),
+        (torch._C, "DisableTorchFunction"),
+        (torch._C, "DisableTorchFunctionSubclass"),
     ],
 )
 def test_a_missing_name_fails_the_import(monkeypatch, owner, name):

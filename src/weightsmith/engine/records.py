@@ -65,11 +65,13 @@ class Records:
         self._root = f"{project.root}{os.sep}"
         self._folder = f"records/{digest_json(project.settings.project.artifacts_dir)[:12]}"
         self._import_roots = " ".join(project.settings.project.code)
+        self._device = project.settings.project.device
 
     def key(self, plan: Plan) -> str:
         """Changes with anything that decides the artifact, other than files and the environment."""
         import_roots = self._import_roots if plan.needs_worker else ""
-        return f"{plan.digest} {import_roots}"
+        device = self._device if plan.compares else ""
+        return f"{plan.digest} {import_roots} {device}"
 
     def is_fresh(self, plan: Plan) -> bool:
         """True proves that nothing on this machine has changed. False only means that content must tell."""

@@ -6,8 +6,7 @@ and can't switch a check off in silence. tests/models/test_torch_internals.py tr
 
 import pkgutil
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,7 +37,6 @@ else:
 _get_trace_graph = private_name("torch.jit:_get_trace_graph")
 _tree_map_only = private_name("torch.utils._pytree:tree_map_only")
 _make_wrapper_subclass = private_name("torch:Tensor._make_wrapper_subclass")
-_DisableTorchDispatch = private_name("torch:_C._DisableTorchDispatch")
 _DisableTorchFunction = private_name("torch:_C.DisableTorchFunction")
 _DisableTorchFunctionSubclass = private_name("torch:_C.DisableTorchFunctionSubclass")
 private_name("torch:Tensor._version")
@@ -86,11 +84,10 @@ def without_overrides() -> AbstractContextManager[None]:
     return context
 
 
-@contextmanager
-def without_modes() -> Iterator[None]:
-    """In the block, no mode or subclass sees torch's functions or kernels, and autograd records nothing."""
-    with _DisableTorchFunction(), _DisableTorchDispatch(), torch.no_grad():
-        yield
+def without_modes() -> AbstractContextManager[None]:
+    """In the block, neither a mode nor a subclass sees torch's functions. Its kernels are still seen."""
+    context: AbstractContextManager[None] = _DisableTorchFunction()
+    return context
 
 
 def uncompiled(callee: Any) -> Any:

@@ -57,7 +57,7 @@ def embedding(weight: Expression, indices: list[torch.Tensor]) -> list[torch.Ten
     wanted = torch.cat([each.reshape(-1) for each in indices]).to(weight.device)
     result = torch.empty(len(wanted), weight.meta.shape[1], dtype=weight.meta.dtype, device=weight.device)
     if weight.is_sliceable:
-        for row in sorted(set(wanted.tolist())):
+        for row in sorted(set(wanted.cpu().tolist())):
             result[wanted == row] = weight.rows(row, row + 1)
     else:
         result = weight.value()[wanted]
@@ -205,5 +205,5 @@ def _serve_next(
 
 
 def _results(uses: list[Use]) -> list[torch.Tensor]:
-    with without_modes():
+    with without_modes(), torch.no_grad():
         return uses[0].operation(uses[0].weight, [use.operand for use in uses])

@@ -63,9 +63,21 @@ class CannotStreamError(WeightsmithError):
 class _ThreadState(threading.local):
     # In a block of `deferring`, the seed whose random numbers needn't be exact.
     arbitrary_seed: int | None = None
+    is_computing = False
 
 
 _state = _ThreadState()
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    """Around our own calls of torch, which give ordinary tensors and which nothing watches."""
+    was_computing, _state.is_computing = _state.is_computing, True
+    try:
+        with without_modes(), torch.no_grad():
+            yield
+    finally:
+        _state.is_computing = was_computing
 
 
 @dataclass(eq=False)
@@ -134,7 +146,7 @@ def streamed(tensor: Tensor) -> torch.Tensor:
     """One of our lazy tensors as one of torch's. A small one is read now."""
     if not tensor.size:
         return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name))
-    with without_modes():
+    with _computing():
         if tensor.size < SMALLEST:
             return Stored(tensor).value()
         return StreamedTensor.of(Stored(tensor))
@@ -144,7 +156,7 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
     """An ordinary tensor with the same values."""
     if not isinstance(tensor, StreamedTensor):
         return tensor
-    with without_modes():
+    with _computing():
         return tensor.expression.writable()
 
 
@@ -192,6 +204,8 @@ def deferring(arbitrary_seed: int) -> Iterator[None]:
 
 class _DeferringKernels(DispatchMode):
     def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _state.is_computing:
+            return kernel(*args, **(kwargs or {}))
         return _dispatch(kernel, args, kwargs or {})
 
 
@@ -209,7 +223,7 @@ class _FillingOrdinaryTensors(CallWatcher):
 
 def _dispatch(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Record the kernel in an expression if that saves memory, and else run it."""
-    with without_modes():
+    with _computing():
         tensors = tensors_in([args, kwargs])
         written = _written_by(kernel, args, kwargs)
         if any(isinstance(tensor, StreamedTensor) for tensor in written):
@@ -296,6 +310,12 @@ def _meta_result(kernel: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor
 def _write(kernel: Any, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> torch.Tensor:
     target = written[0]
     if kernel is aten.detach_.default:
+        return target
+    if kernel is aten.set_.source_Tensor and _layout(args[1]) == _layout(target):
+        # Parametrizations do this to their own weight.
+        assert isinstance(target, StreamedTensor)
+        other = args[1] if isinstance(args[1], StreamedTensor) else StreamedTensor.of(Held(args[1]))
+        target._memory, target._meta = other._memory, other._meta
         return target
     if len(written) > 1 or torch.Tag.inplace_view in kernel.tags or not isinstance(target, StreamedTensor):
         raise CannotStreamError(f"changes a weight with {kernel}")
@@ -402,7 +422,7 @@ def _compare(function: Any, first: torch.Tensor, second: torch.Tensor, *args: An
 
 def _set_data(function: Any, tensor: StreamedTensor, value: torch.Tensor) -> None:
     if not isinstance(value, StreamedTensor):
-        with without_modes():
+        with _computing():
             value = StreamedTensor.of(Held(value.contiguous()))
     function(tensor, value)
     tensor._memory, tensor._meta = value._memory, value._meta

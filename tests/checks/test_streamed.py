@@ -1,0 +1,176 @@
+"""A streamed model's check finds what that of a model in memory finds."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from tests.checks.models import edit_weights, noise, staged, with_data
+from tests.checks.test_source import with_wrong_scale
+from tests.kinds import tiny
+from tests.kinds.test_adapters import merged, train
+from weightsmith.checks.samples import Sampling
+from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.models.streaming import passes
+from weightsmith.models.streaming.tensor import StreamedTensor
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EXPERTS = tiny.TEXT | {"num_key_value_heads": 1, "num_local_experts": 3}
+
+
+class Reaching(nn.Module):
+    """It uses a weight outside the module that owns it, a recurrent layer, and a convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.gru, self.conv = nn.Linear(8, 12), nn.GRU(12, 12), nn.Conv1d(12, 12, 1)
+        self.offset = nn.Parameter(torch.randn(1, 64))
+
+    def forward(self, x):
+        hidden = self.conv(self.gru(self.first(x)[None])[0][0, :, :, None])[:, :, 0]
+        return hidden @ self.first.weight + self.offset[:, :8]
+
+
+class Hooked(nn.Module):
+    """A hook leaves a value on it in the middle of a call, which calls side by side would mix up."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.seen = []
+        self.first.register_forward_hook(lambda module, inputs, output: self.seen.append(output))
+
+    def forward(self, x):
+        return self.second(self.first(x)) + self.seen.pop()
+
+
+class Drawing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.second(self.first(x) + torch.randn_like(x))
+
+
+class OwnLoader(Reaching):
+    def load_state_dict(self, state):
+        for name, parameter in self.named_parameters():
+            parameter.data.copy_(state[name])
+
+
+class Normed(nn.Sequential):
+    def __init__(self):
+        norms = nn.utils.parametrizations
+        super().__init__(norms.weight_norm(nn.Linear(8, 9)), norms.spectral_norm(nn.Linear(9, 9)))
+
+
+def own(root, model):
+    if not (root / "net.pt").exists():
+        torch.manual_seed(0)
+        torch.save(model().state_dict(), root / "net.pt")
+    keys = with_data(root, noise(12, 8)) | {"source": {"path": "net.pt"}}
+    return staged(root, model, {"dtype": "float16"}, **keys)
+
+
+def is_streamed(artifact):
+    module = artifact.materials.session().reference().module
+    return any(isinstance(each, StreamedTensor) for each in module.parameters())
+
+
+@pytest.mark.parametrize("model", [Reaching, Hooked, Drawing, OwnLoader, Normed])
+def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
+    whole = own(tmp_path, model)
+    expected, in_memory = whole.check(), whole.materials.model()
+    assert not is_streamed(whole)
+    request.getfixturevalue("streamed")
+    artifact = own(tmp_path, model)
+    found = artifact.check()
+    assert is_streamed(artifact)
+    assert found["outputs"].pop("error") == pytest.approx(expected["outputs"].pop("error"), rel=0.01)
+    assert found == expected
+    # The reference itself, since a fault in streaming could be on both sides.
+    for case, outputs in artifact.materials.test_inputs(None).samples(Sampling(12)):
+        torch.testing.assert_close(outputs, in_memory.run(case.inputs))
+
+
+@pytest.mark.usefixtures("streamed")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state["conv.weight"].mul_(1.5), "relative L2 error"),
+        (lambda state: state.pop("first.weight"), "NaN"),
+    ],
+)
+def test_a_wrong_file_fails(tmp_path, change, message):
+    with pytest.raises(CheckError, match=message):
+        edit_weights(own(tmp_path, Reaching), change).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("LlamaForCausalLM", {}), ("MixtralForCausalLM", EXPERTS), ("T5ForConditionalGeneration", {})],
+)
+def test_a_kinds_reference_is_the_librarys_model(tmp_path, streamed, name, changes):
+    model = tiny.save(tmp_path / "hf", name, tiny.tokenizer(), **changes)
+    artifact = tiny.staged(tmp_path, {"format": "native", "dtype": "float16", "check": {"samples": 6}})
+    results = artifact.check()
+    assert is_streamed(artifact) and "notes" not in results and 0 < results["outputs"]["error"] < 0.02
+    ids = {"input_ids": torch.tensor([[5, 9, 30, 7, 2]])}
+    ids |= {"decoder_input_ids": ids["input_ids"]} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        found = artifact.materials.session().reference().module(**ids).logits
+        torch.testing.assert_close(found, model(**ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_as_many_tokens_are_compared_in_far_fewer_passes(tmp_path, request, monkeypatch):
+    tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer(), max_position_embeddings=200)
+    options = {"format": "native", "prune": {"sparsity": 0.01}, "check": {"tolerance": 0.5}}
+    whole = tiny.staged(tmp_path, options).check()
+    request.getfixturevalue("streamed")
+    lookups, embedding = [], passes.embedding
+    monkeypatch.setattr(passes, "embedding", lambda *given: lookups.append(1) or embedding(*given))
+    found = tiny.staged(tmp_path, options).check()
+    assert found["logits"]["tokens"] >= whole["logits"]["tokens"]
+    assert found["logits"]["kl_divergence"] == pytest.approx(whole["logits"]["kl_divergence"], rel=0.2)
+    assert (whole["outputs"]["steps"], found["outputs"]["steps"]) == (32, 6)
+    # One by one, each side would take over a hundred.
+    assert len(lookups) < 25
+
+
+@pytest.mark.usefixtures("streamed")
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state["model.layers.0.mlp.up_proj.weight"].neg_(), "relative L2 error"),
+        (lambda state: state.update({"model.layers.0.mlp.up_proj.weight": torch.ones(9, 9)}), "don't fit"),
+    ],
+)
+def test_the_consumers_loader_gets_the_folders_own_weights(tmp_path, damage, message):
+    tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer())
+    artifact = tiny.staged(tmp_path, {"format": "native", "dtype": "float16", "check": {"samples": 4}})
+    state = load_file(artifact.path / "model.safetensors")
+    state = {name: tensor.clone() for name, tensor in state.items()}
+    damage(state)
+    save_file(state, artifact.path / "model.safetensors", {"format": "pt"})
+    artifact.format.check = lambda *_: {}
+    with pytest.raises(WeightsmithError, match=message):
+        artifact.check()
+
+
+@pytest.mark.usefixtures("streamed")
+@pytest.mark.parametrize(
+    ("name", "changes", "settings"),
+    [("LlamaForCausalLM", {}, {"use_dora": True}), ("MixtralForCausalLM", EXPERTS, {})],
+)
+def test_peft_checks_the_merge_of_a_streamed_model(tmp_path, monkeypatch, name, changes, settings):
+    tiny.save(tmp_path / "hf", name, tiny.tokenizer(), **changes)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    train(base, tmp_path / "adapter", target_modules="all-linear", **settings)
+    options = {"format": "native", "check": {"samples": 2}}
+    artifact = merged(tmp_path, options)
+    assert not artifact.failures() and is_streamed(artifact)
+
+    with_wrong_scale(monkeypatch)
+    assert list(merged(tmp_path, options).failures()) == ["source-differs"]
