@@ -168,6 +168,10 @@ class Format(ABC, Generic[OptionsT]):
         """The distributions, besides torch for a model, whose version can change the files."""
         return ("numpy", *self.requires)
 
+    def check_libraries(self) -> tuple[str, ...]:
+        """The distributions, besides the model's, that only a comparison with the model uses."""
+        return ()
+
     def input_files(self) -> list[str]:
         """Paths and globs, relative to the project, of other files that `write` reads."""
         return []

@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from weightsmith.checks.plan import CheckPlan
-from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError
+from weightsmith.errors import NeedsModelError, WeightsmithError, missing_extra
 from weightsmith.formats.base import Details, Layout, Uses
+from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened, reopened_model
+from weightsmith.formats.search_space import SearchSpace
 from weightsmith.formats.weights_format import WeightsFormat
-from weightsmith.models.kinds.base import ModelKind, Opened
+from weightsmith.models.kinds.base import ModelKind, NativeStorage
 from weightsmith.models.kinds.registry import kind_names, kind_of
 from weightsmith.schema.artifact import ArtifactOptions
+from weightsmith.schema.base import Size, doc
+from weightsmith.storage.libraries import library_version
+from weightsmith.text import counted
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
-    from weightsmith.models.runner import ModelRunner, Runner
+    from weightsmith.formats.quantized_folder import QuantizedFolder
+    from weightsmith.models.runner import Runner
     from weightsmith.tensors.weights import Weights
 
+# From the most lossy to the least.
+Quantize = Literal["int4", "fp8", "int8"]
 
-class NativeFormat(WeightsFormat[ArtifactOptions]):
+
+class NativeOptions(ArtifactOptions, frozen=True, kw_only=True):
+    """The keys of `format: native`."""
+
+    shard_size: Annotated[Size | None, doc("For transformers: the largest weights file. Default: 5GB.")] = (
+        None
+    )
+    quantize: Annotated[Quantize | None, doc("For transformers: a scheme of compressed-tensors.")] = None
+
+
+class NativeFormat(WeightsFormat[NativeOptions]):
     """Weights in a library's own layout. The kind writes and reads them."""
 
+    options_type = NativeOptions
     needs_kind = True
     is_renamable = True
+
+    # With `quantize`, `encoded` sets it.
+    _quantized: QuantizedFolder | None = None
 
     @cached_property
     def kind(self) -> ModelKind[Any]:
@@ -39,14 +61,52 @@ class NativeFormat(WeightsFormat[ArtifactOptions]):
         return dataclasses.replace(super().layout(), default_file=default_file)
 
     def validate(self) -> None:
-        super().validate()
+        name = self.job.spec.kind_name
         if self.job.spec.kind is None:
             raise NeedsModelError(f"format native needs the recipe to have `kind`: {', '.join(kind_names())}")
         if self.kind.native_suffix is None:
-            raise WeightsmithError(f"kind {self.job.spec.kind_name} has no native format")
+            raise WeightsmithError(f"kind {name} has no native format")
+        unsupported = tuple(key for key in ("shard_size", "quantize") if key not in self.kind.native_keys)
+        self.refuse_keys(unsupported, f"the loader of kind {name} takes no such files")
+        if self.options.shard_size == 0:
+            raise WeightsmithError("shard_size can't be 0. Give a size such as 5GB, or leave the key out.")
+        if not self.options.quantize:
+            super().validate()
+        elif not self.options.dtype:
+            self.refuse_keys(("on_overflow",), "nothing is cast without dtype")
+
+    def is_lossy(self) -> bool:
+        return self.options.quantize is not None or super().is_lossy()
 
     def uses(self) -> Uses:
         return Uses(model=self.kind.native_needs_library, kind=True)
+
+    def libraries(self) -> tuple[str, ...]:
+        if self.options.quantize:
+            # They say which layers are quantized.
+            return (*super().libraries(), *self.kind.libraries)
+        return super().libraries()
+
+    def check_libraries(self) -> tuple[str, ...]:
+        if self.options.quantize:
+            return self.kind.quantized_libraries
+        return ()
+
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        # This is the last call before the model is loaded.
+        for name in self.check_libraries():
+            if self.options.check.run and not library_version(name):
+                raise missing_extra("checking a quantized folder", name, name)
+        return {}
+
+    def search_space(self) -> SearchSpace | None:
+        if "quantize" not in self.kind.native_keys:
+            return None
+        plain: dict[str, Any] = {"quantize": None, "keep_dtype": []}
+        space = SearchSpace(plain, [{"quantize": name} for name in get_args(Quantize)])
+        # The loader unpacks the weights, so its times say nothing about a server's.
+        space.goals = ("size",)
+        return space
 
     def copied_entries(self) -> Collection[str]:
         return self.kind.copied_entries()
@@ -54,46 +114,53 @@ class NativeFormat(WeightsFormat[ArtifactOptions]):
     def weights_to_write(self, materials: Materials) -> Weights:
         return materials.kind().native_weights(materials.weights())
 
+    def encoded(self, weights: Weights, materials: Materials) -> Weights:
+        if not self.options.quantize:
+            return weights
+        from weightsmith.formats.quantized_folder import quantized_folder
+
+        self._quantized = quantized_folder(weights, self.options.quantize, materials)
+        return self._quantized.weights
+
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         if self.kind.native_needs_library:
             self.kind.require_libraries()
-        materials.kind().write_native(weights, path, materials.threads)
-        return {"kind": self.job.spec.kind_name}
+        details: Details = {"kind": self.job.spec.kind_name}
+        storage = NativeStorage(self.options.shard_size)
+        if self._quantized:
+            storage = NativeStorage(self.options.shard_size, self._quantized.config, self._quantized.scales)
+            details["quantization"] = self._quantized.details
+        return details | materials.kind().store_native(weights, path, materials.threads, storage)
+
+    def summary(self, details: Details) -> str:
+        notes: list[str | None] = [self.options.quantize]
+        if "shards" in details:
+            notes.append(counted(details["shards"], "shard"))
+        return ", ".join(filter(None, [*notes, super().summary(details)]))
 
     def read(self, path: Path) -> Weights:
+        if self.options.quantize:
+            raise WeightsmithError(
+                f"'{self.job.name}' is quantized, so it can't give the model's weights back. "
+                "Leave `from` out, or name an artifact that is not quantized."
+            )
+        return self.read_back(path)
+
+    def read_back(self, path: Path) -> Weights:
         return self.kind.read_native(path)
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         results = super().check(materials, path, details)
+        if self._quantized:
+            self._quantized.check_config(path)
         if not self.options.check.run:
             return results
         if not self.job.spec.runnable:
-            self._reopen(path, materials.kind().reopen)
+            reopened(materials, path, materials.kind().reopen)
         return results | {"reopened": {"kind": self.job.spec.kind_name}}
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
-        plan = super().check_plan(materials, path, details)
-        if not (self.kind.loads_stored_dtype and plan.half_dtype):
-            return plan
-        open_model = partial(self._model, materials, path, materials.kind().reopen_as_stored)
-        return dataclasses.replace(plan, open_in_half=open_model)
+        return as_its_loader_runs_it(super().check_plan(materials, path, details), materials, path)
 
     def runner(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Runner]:
-        return self._model(materials, path, materials.kind().reopen)
-
-    @contextmanager
-    def _model(
-        self, materials: Materials, path: Path, reopen: Callable[[Path], Opened]
-    ) -> Iterator[ModelRunner]:
-        with materials.session().with_loader(lambda: self._reopen(path, reopen)) as instance:
-            yield materials.model().with_instance(instance)
-
-    def _reopen(self, path: Path, reopen: Callable[[Path], Opened]) -> Opened:
-        """Load the artifact with the kind's library, as its consumer would."""
-        try:
-            return reopen(path)
-        except (WeightsmithError, MemoryError):
-            raise
-        except Exception as error:
-            name = self.job.spec.kind_name
-            raise CheckError(f"{name} can't open it: {type(error).__name__}: {str(error)[:600]}") from error
+        return reopened_model(materials, path, materials.kind().reopen)

@@ -16,8 +16,8 @@ from weightsmith.storage.digests import digest_json
 from weightsmith.text import counted
 
 if TYPE_CHECKING:
+    from weightsmith.checkpoints.writers.shards import Shards
     from weightsmith.formats.materials import Materials
-    from weightsmith.tensors.tensor import Tensor
     from weightsmith.tensors.weights import Weights
 
 INDEX_SUFFIX = ".index.json"
@@ -63,17 +63,18 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
 
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
+        from weightsmith.checkpoints.writers.shards import write_shards
 
         details: Details = {}
         if weights.extras:
             details["omitted"] = list(weights.extras)
-        shards = self._shards(weights, path)
         metadata = self._metadata(materials, weights)
-        for name, tensors in shards.items():
-            write_safetensors(path.with_name(name), tensors, metadata, materials.threads)
         if self.options.shard_size:
-            path.write_bytes(json.dumps(_index(shards), indent=2).encode() + b"\n")
+            shards = self._shards(weights, path)
+            write_shards(path, shards, metadata, materials.threads)
             details["shards"] = len(shards)
+        else:
+            write_safetensors(path, weights, metadata, materials.threads)
         return details
 
     def read(self, path: Path) -> Weights:
@@ -84,10 +85,11 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.checkpoints.open import open_checkpoint
+        from weightsmith.checkpoints.writers.shards import shard_index
 
         results = super().check(materials, path, details)
         shards = self._shards(self.expected(materials), path)
-        if self.options.shard_size and json.loads(path.read_bytes()) != _index(shards):
+        if self.options.shard_size and json.loads(path.read_bytes()) != shard_index(shards):
             raise CheckError("read back, its index does not describe the shards")
         expected = self._metadata(materials, self.expected(materials))
         for name in shards:
@@ -151,27 +153,11 @@ class SafetensorsFormat(WeightsFormat[SafetensorsOptions]):
         dropped = matching(entries, self.options.drop_metadata)
         return {key: value for key, value in entries.items() if key not in dropped}
 
-    def _shards(self, weights: Weights, path: Path) -> dict[str, dict[str, Tensor]]:
-        """Each file's tensors, filled in order. A tensor larger than `shard_size` has a shard to itself."""
+    def _shards(self, weights: Weights, path: Path) -> Shards:
+        """Each file's tensors."""
+        from weightsmith.checkpoints.writers.shards import split_into_shards
+
         if not self.options.shard_size:
             return {path.name: dict(weights)}
-        shards: list[dict[str, Tensor]] = []
-        size = 0
-        for name, tensor in weights.items():
-            if not shards or size + tensor.nbytes > self.options.shard_size:
-                shards.append({})
-                size = 0
-            shards[-1][name] = tensor
-            size += tensor.nbytes
         stem = path.name.removesuffix(INDEX_SUFFIX).removesuffix(self.suffix)
-        return {
-            f"{stem}-{number:05}-of-{len(shards):05}{self.suffix}": tensors
-            for number, tensors in enumerate(shards, 1)
-        }
-
-
-def _index(shards: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
-    """The content of the index file, which says which shard holds each tensor."""
-    total_size = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    weight_map = {name: file for file, shard in shards.items() for name in shard}
-    return {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        return split_into_shards(weights, stem, self.options.shard_size)

@@ -34,6 +34,8 @@ class WeightsFormat(Format[OptionsT]):
 
     # The cast weights and their report, which `write` keeps for `check`.
     _cast: tuple[Weights, CastReport] | None = None
+    # The cast weights before `encoded`.
+    _unencoded: Weights
 
     @abstractmethod
     def write_weights(self, weights: Weights, materials: Materials, path: Path) -> Details:
@@ -56,6 +58,14 @@ class WeightsFormat(Format[OptionsT]):
     def weights_to_write(self, materials: Materials) -> Weights:
         """The weights to cast and write."""
         return materials.weights()
+
+    def encoded(self, weights: Weights, materials: Materials) -> Weights:
+        """The tensors that the file holds for these weights, which are already cast."""
+        return weights
+
+    def read_back(self, path: Path) -> Weights:
+        """The tensors in the file, as `encoded` gave them."""
+        return self.read(path)
 
     def needs_tied_names(self, materials: Materials) -> bool:
         """Whether the file's loader wants a tied tensor of the source under each of its names."""
@@ -80,7 +90,7 @@ class WeightsFormat(Format[OptionsT]):
         if "sparsity" not in details and (self.options.prune or is_masked):
             from weightsmith.transforms.prune import measure_sparsity
 
-            details["sparsity"] = measure_sparsity(weights, materials.threads)
+            details["sparsity"] = measure_sparsity(self._unencoded, materials.threads)
         return details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
@@ -88,7 +98,7 @@ class WeightsFormat(Format[OptionsT]):
 
         expected = self.expected(materials)
         with reading_back():
-            stored = self.read(path)
+            stored = self.read_back(path)
         compare_tensors(stored, expected, materials.threads)
         if self.keeps_state_dict:
             compare_state_dicts(stored, expected)
@@ -138,7 +148,8 @@ class WeightsFormat(Format[OptionsT]):
         if self.uses().model and self.needs_tied_names(materials):
             weights = with_names(weights, missing_ties(materials, weights))
         weights, report = cast(weights, options, materials.threads)
-        self._cast = with_checksums(weights), report
+        self._unencoded = weights
+        self._cast = with_checksums(self.encoded(weights, materials)), report
         may_lose_scales = options.dtype or options.keep or options.drop
         if may_lose_scales and (problem := without_scales(materials.origin(), weights)):
             materials.warn("unfolded-scales", problem)

@@ -3,22 +3,31 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.errors import WeightsmithError
-from weightsmith.tensors.batches import Pieces, map_bytes
+from weightsmith.tensors.batches import Pieces, map_bytes, tensor_bytes
 from weightsmith.tensors.tensor import Tensor
 
 # The official reader refuses a longer header.
 LARGEST_HEADER = 100_000_000
 _METADATA = "__metadata__"
+NO_BY_PRODUCTS: Mapping[str, str] = MappingProxyType({})
 
 
 def write_safetensors(
-    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], threads: int | None = None
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    threads: int | None = None,
+    by_products: Mapping[str, str] = NO_BY_PRODUCTS,
 ) -> None:
-    """Write the tensors. The format has no ties, so a tied tensor is read once and written for each name."""
+    """Write the tensors. The format has no ties, so a tied tensor is read once and written for each name.
+
+    For a tensor's name, `by_products` may name another that costs nothing right after it, such as its scales.
+    """
     starts: dict[str, int] = {}
     copies: dict[Tensor, list[int]] = {}
     end = 0
@@ -28,19 +37,27 @@ def write_safetensors(
         copies.setdefault(tensor, []).append(end)
         end += tensor.nbytes
     header = _header(tensors, starts, metadata)
-    distinct = list(copies)
+    following = {
+        tensors[first]: tensors[second]
+        for first, second in by_products.items()
+        if first in tensors and second in tensors
+    }
+    followers = set(following.values())
+    distinct = [tensor for tensor in copies if tensor not in followers]
 
     with PreallocatedFile(path) as file:
 
-        def write_tensor(index: int, pieces: Pieces) -> None:
+        def write_tensor(tensor: Tensor, pieces: Pieces) -> None:
             offset = len(header)
             for piece in pieces:
-                for start in copies[distinct[index]]:
+                for start in copies[tensor]:
                     file.write(start + offset, piece)
                 offset += len(piece)
+            if tensor in following:
+                write_tensor(following[tensor], tensor_bytes(following[tensor]))
 
         file.write(0, header)
-        map_bytes(write_tensor, distinct, threads)
+        map_bytes(lambda index, pieces: write_tensor(distinct[index], pieces), distinct, threads)
 
 
 def _header(tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]) -> bytes:

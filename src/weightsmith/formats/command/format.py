@@ -8,15 +8,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Layout, Uses
 from weightsmith.formats.command.files import CommandFiles, command_files, neutral_name
+from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened, reopened_model
 from weightsmith.formats.runtime.format import Dynamic, GraphFormat, dynamic_dims, refuse_unknown_dims
+from weightsmith.models.kinds.registry import kind_of
 from weightsmith.processes import GuardedProcess, ProcessError, describe_exit, last_lines, with_users_threads
 from weightsmith.schema.artifact import CAST_KEYS, SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import FilePath, Target, doc
@@ -39,7 +41,10 @@ class CommandOptions(ArtifactOptions, frozen=True, kw_only=True):
         doc("Globs of the files that a script reads; [] says that there are none."),
     ] = None
     load: Annotated[
-        Target | str | None, doc("A function that opens the artifact, so that its outputs are checked.")
+        Target | str | None,
+        doc(
+            "A function that opens the artifact, so that its outputs are checked, or `native` for the kind's."
+        ),
     ] = None
     dynamic: Annotated[
         Dynamic | None, doc("With load, the named dimensions that it takes at any size. Default: as `from`.")
@@ -62,6 +67,10 @@ class CommandFormat(Format[CommandOptions]):
         )
         if self.options.load is None:
             self.refuse_keys((*SIGNATURE_KEYS, "dynamic"), "without `load`, a command's file is never run")
+        elif self._is_native:
+            if self.job.spec.kind is None or kind_of(self.job.spec).native_suffix is None:
+                raise NeedsModelError("`load: native` needs the recipe to have a `kind` with a native format")
+            self.refuse_keys(("dynamic",), "the kind's loader gives a model that takes any size")
         elif not (self.job.spec.kind or (self.job.spec.has_model and self.job.spec.runnable)):
             raise NeedsModelError("load needs the recipe to have `model` and `inputs`, to compare with")
         refuse_unknown_dims(self.options.dynamic or False, self.job.spec)
@@ -75,12 +84,18 @@ class CommandFormat(Format[CommandOptions]):
             raise WeightsmithError("a command needs `file`, the name of what it writes")
 
     def layout(self) -> Layout:
-        return dataclasses.replace(super().layout(), is_graph=self.can_run(), significant_name=neutral_name)
+        is_graph = self.can_run() and not self._is_native
+        return dataclasses.replace(super().layout(), is_graph=is_graph, significant_name=neutral_name)
 
     def uses(self) -> Uses:
         return Uses(weights=False, source_file=self.parent is None and self._mentions("{input}"))
 
     def libraries(self) -> tuple[str, ...]:
+        return ()
+
+    def check_libraries(self) -> tuple[str, ...]:
+        if self._is_native:
+            return kind_of(self.job.spec).quantized_libraries
         return ()
 
     def input_files(self) -> list[str]:
@@ -118,20 +133,28 @@ class CommandFormat(Format[CommandOptions]):
             files = [path / name for name in files_under(path)]
         if not sum(file.stat().st_size for file in files if file.is_file()):
             raise CheckError(f"{self.options.run[0]} succeeded, but left {self.job.file} empty")
+        if self._is_native and self.options.check.run and not self.job.spec.runnable:
+            reopened(materials, path, materials.kind().reopen)
         return {"not_empty": {"files": len(files)}}
+
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        plan = super().check_plan(materials, path, details)
+        if self._is_native:
+            return as_its_loader_runs_it(plan, materials, path)
+        return plan
 
     def can_run(self) -> bool:
         return self.options.load is not None
 
-    @contextmanager
-    def runner(self, materials: Materials, path: Path, details: Details) -> Iterator[Runner]:
+    def runner(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Runner]:
+        if self._is_native:
+            return reopened_model(materials, path, materials.kind().reopen)
         from weightsmith.formats.command.loader import loaded
         from weightsmith.formats.runtime.runner import running
 
         target = self.options.load
         assert target is not None
-        with running(materials.model(), lambda: loaded(target, path, materials)) as run:
-            yield run
+        return running(materials.model(), lambda: loaded(target, path, materials))
 
     def dynamic_key(self) -> Dynamic:
         """The value of `dynamic` that is in force: its own, or else its parent's."""
@@ -141,7 +164,9 @@ class CommandFormat(Format[CommandOptions]):
             return self.parent.dynamic_key()
         return True
 
-    def dynamic_dims(self) -> list[str]:
+    def dynamic_dims(self) -> list[str] | None:
+        if self._is_native:
+            return None
         specs = self.job.spec.by_graph().values()
         return [dim for spec in specs for dim in dynamic_dims(self.dynamic_key(), spec)]
 
@@ -149,6 +174,11 @@ class CommandFormat(Format[CommandOptions]):
         if self.can_run():
             return ""
         return "not run, since it has no `load`"
+
+    @property
+    def _is_native(self) -> bool:
+        """Whether the kind's own loader opens the artifact, as it does one of `format: native`."""
+        return self.options.load == "native"
 
     def _stage_input(self, materials: Materials, files: CommandFiles) -> str:
         """Copy the checkpoint or the parent's files, and return the path that {input} stands for."""

@@ -85,6 +85,18 @@ class Recognized:
     lines: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class NativeStorage:
+    """How the keys in `ModelKind.native_keys` want the weights stored."""
+
+    # The largest size of a weights file. None leaves it to the kind.
+    shard_size: int | None = None
+    # For quantized weights, the values that the model's configuration needs.
+    config: Mapping[str, Any] = field(default_factory=dict)
+    # For the name of each quantized tensor, that of its scales. Writing them in that order saves a read.
+    scales: Mapping[str, str] = field(default_factory=dict)
+
+
 class Batches(ABC):
     """A kind's samples for one graph, after its own preprocessing.
 
@@ -136,6 +148,10 @@ class ModelKind(Generic[KindOptionsT]):
     has_side_files: ClassVar[bool] = False
     # The ending of `format: native`: empty for a folder, and None if the kind has no such format.
     native_suffix: ClassVar[str | None] = None
+    # Which of `shard_size` and `quantize` its `store_native` follows. A recipe that sets another is refused.
+    native_keys: ClassVar[frozenset[str]] = frozenset()
+    # The further distributions that its loader needs for a quantized artifact.
+    quantized_libraries: ClassVar[tuple[str, ...]] = ()
     # Whether `write_native` imports the library. Otherwise its version doesn't make that artifact stale.
     native_needs_library: ClassVar[bool] = False
     # Whether its loader makes a float16 model of float16 weights, so that it also computes in that type.
@@ -267,6 +283,17 @@ class ModelKind(Generic[KindOptionsT]):
     def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
         """Write the file or folder for the ecosystem's own loader. The weights are already cast."""
         raise NotImplementedError
+
+    def store_native(
+        self, weights: Weights, path: Path, threads: int | None, storage: NativeStorage
+    ) -> dict[str, Any]:
+        """In place of `write_native`, for a kind with `native_keys`. Returns details for the manifest."""
+        self.write_native(weights, path, threads)
+        return {}
+
+    def dtype_if_quantized(self, path: Path) -> str | None:
+        """The dtype that the loader runs a quantized native artifact in. None if it is not quantized."""
+        return None
 
     def read_native(self, path: Path) -> Weights:
         """The weights in what `write_native` wrote, read without running its code."""

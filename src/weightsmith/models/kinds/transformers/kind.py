@@ -15,6 +15,7 @@ from weightsmith.errors import CheckError, WeightsmithError, suggestion
 from weightsmith.models.kinds.base import (
     CannotOpenError,
     ModelKind,
+    NativeStorage,
     NoSignatureError,
     Opened,
     Recognized,
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from weightsmith.tensors.weights import Weights
     from weightsmith.transforms.lora.merge import Merge
     from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape
+
+_SHARD_SIZE = 5 * 10**9
 
 
 class TransformersOptions(KindOptions, frozen=True, kw_only=True):
@@ -65,6 +68,8 @@ class TransformersKind(ModelKind[TransformersOptions]):
     libraries = ("transformers", "tokenizers")
     has_side_files = True
     native_suffix = ""
+    native_keys = frozenset({"shard_size", "quantize"})
+    quantized_libraries = ("compressed-tensors",)
     loads_stored_dtype = True
     is_changed_by_adapters = True
 
@@ -122,6 +127,19 @@ class TransformersKind(ModelKind[TransformersOptions]):
         file = self.source.files.get(files.GENERATION_CONFIG)
         stored = files.read_config(file, files.GENERATION_CONFIG) if file else {}
         return stored | (self._merge.changes(files.GENERATION_CONFIG) if self._merge else {})
+
+    @property
+    def task(self) -> str | None:
+        """The recipe's task, under its name in TASKS."""
+        task = self.options.task
+        if task in ALIASES:
+            return ALIASES[task]
+        return task
+
+    def configured_folder(self, config: dict[str, Any]) -> Path:
+        """The folder with the kind's files, after this configuration is written to it."""
+        (self.folder / files.CONFIG).write_bytes(files.config_bytes(config))
+        return self.folder
 
     def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
         if not self.makes_model:
@@ -219,25 +237,47 @@ class TransformersKind(ModelKind[TransformersOptions]):
                 tied.update(others)
         return weights.with_tensors({name: tensor for name, tensor in weights.items() if name not in tied})
 
-    def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
+    def store_native(
+        self, weights: Weights, path: Path, threads: int | None, storage: NativeStorage
+    ) -> dict[str, Any]:
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
+        from weightsmith.checkpoints.writers.shards import split_into_shards, write_shards
 
-        config = self.config()
-        if dtype := files.main_dtype(weights):
+        config = self.config() | dict(storage.config)
+        if dtype := storage.config.get("dtype") or files.main_dtype(weights):
             config = files.with_dtype(config, dtype)
         # The files as they are, without the changes that `write_side_files` makes for other runtimes.
         self._write_files(path, config)
-        write_safetensors(path / "model.safetensors", weights, {"format": "pt"}, threads)
+        metadata = {"format": "pt"}
+        shards = split_into_shards(weights, "model", storage.shard_size or _SHARD_SIZE)
+        if len(shards) <= 1:
+            write_safetensors(path / files.WEIGHTS, weights, metadata, threads, storage.scales)
+            return {}
+        write_shards(path / files.WEIGHTS_INDEX, shards, metadata, threads, storage.scales)
+        return {"shards": len(shards)}
 
     def read_native(self, path: Path) -> Weights:
         from weightsmith.checkpoints.find import find_weights
         from weightsmith.checkpoints.open import open_checkpoint
 
-        return find_weights(open_checkpoint(path / "model.safetensors"), "")[1]
+        # The loader takes the single file if there are both.
+        file = path / files.WEIGHTS
+        if not file.exists() and (path / files.WEIGHTS_INDEX).exists():
+            file = path / files.WEIGHTS_INDEX
+        return find_weights(open_checkpoint(file), "")[1]
+
+    def dtype_if_quantized(self, path: Path) -> str | None:
+        config = files.read_config(path / files.CONFIG)
+        if not config.get("quantization_config"):
+            return None
+        return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
     def reopen(self, path: Path) -> Opened:
+        import torch
+
         opened = self._open_folder(path, attention="eager")
-        opened.module.float()
+        # The library's own method refuses a quantized model, even once its weights are unpacked.
+        torch.nn.Module.float(opened.module)
         return opened
 
     def reopen_as_stored(self, path: Path) -> Opened:
@@ -252,6 +292,10 @@ class TransformersKind(ModelKind[TransformersOptions]):
             copy = path / name
             if not copy.is_file() or not filecmp.cmp(file, copy, shallow=False):
                 raise CheckError(f"its {name} is not the source's")
+        if self.dtype_if_quantized(path):
+            from weightsmith.models.kinds.transformers.quantized import open_quantized
+
+            return open_quantized(self._loader, path, attention)
         return self._loader.reopen(path, files.main_dtype(self.read_native(path)), attention)
 
     @property
@@ -336,11 +380,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
         self.require_libraries()
         from weightsmith.models.kinds.transformers.loading import PretrainedLoader
 
-        (self.folder / files.CONFIG).write_bytes(files.config_bytes(config))
-        task = self.options.task
-        if task in ALIASES:
-            task = ALIASES[task]
-        return PretrainedLoader(self.folder, task, self.options.trust_remote_code)
+        return PretrainedLoader(self.configured_folder(config), self.task, self.options.trust_remote_code)
 
     def _encoded(self, module: nn.Module) -> EncodedBatches:
         """The batches for what the model takes: texts, images or sounds."""
