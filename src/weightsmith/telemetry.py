@@ -10,6 +10,8 @@ OPT_OUTS = {
     "ORT_DISABLE_TELEMETRY": "1",
     # Also for transformers, timm and whatever else goes through the Hub's client.
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # datasets, which llm-compressor uses, reports each data set that it loads.
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     # Ultralytics has no variable for analytics alone. This one still lets it download weights.
     "YOLO_OFFLINE": "true",

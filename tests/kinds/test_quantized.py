@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from tests.kinds.test_native import IDS, edit_json, edit_weights
 from tests.kinds.tiny import SIZES, TEXT, save, staged, tokenizer
 from weightsmith.checkpoints.writers.safetensors import write_safetensors
+from weightsmith.engine.project.planning import plan_job
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.transformers.known_layers import KNOWN_CLASSES, known_layers
 from weightsmith.models.kinds.transformers.linear_layers import linear_layers
@@ -299,13 +300,21 @@ def test_only_the_checks_need_compressed_tensors(project):
     assert "pip install 'compressed-tensors'" in run.output
 
 
+def test_doit_asks_the_library_in_another_process(project):
+    save(project / "hf", "Qwen3MoeForCausalLM", **EXPERTS)
+    project.recipe("m", recipe(out=artifact("int4")))
+    project.doit()
+    for file in staged(project.root, artifact("int4")).path.iterdir():
+        assert file.read_bytes() == (project / "artifacts/m/out" / file.name).read_bytes()
+
+
+def test_the_version_of_compressed_tensors_is_a_fact_of_the_checks(tmp_path):
+    save_calm(tmp_path, LLAMA)
+    plan = plan_job(staged(tmp_path, artifact("fp8", CHECK)).job)
+    assert "library:compressed-tensors" in plan.check_tools.keys() - plan.build_tools.keys()
+
+
 def test_tune_finds_the_smallest_scheme_that_passes(project):
-    save_calm(project.root, "Qwen3MoeForCausalLM", **EXPERTS)
-    small = {"format": "native", "shard_size": "100kB", "check": {"tolerance": 0.15, "samples": 4}}
-    project.recipe("m", recipe(small=small, unchecked=artifact("fp8", shard_size="100kB")))
+    save_calm(project.root, LLAMA, **WIDE)
+    project.recipe("m", recipe(small={"format": "native", "check": CHECK | {"samples": 4}}))
     assert "m.artifacts.small.quantize=fp8" in project.weightsmith("tune", "m:small", "--for", "size").output
-    project.doit("m.artifacts.small.quantize=fp8")
-    assert "compressed-tensors" in project.manifest("m:small")["libraries"]
-    # Without a worker, another process is asked for the layers.
-    files = project.artifacts()
-    assert files["m/small/config.json"] == files["m/unchecked/config.json"]
