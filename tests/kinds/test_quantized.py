@@ -199,6 +199,15 @@ def test_the_check_runs_what_from_pretrained_gives(tmp_path, dtype):
     assert (checked - plain(IDS).logits).norm() > 0.02 * checked.norm()
 
 
+def test_the_tolerance_that_it_asks_for_passes(tmp_path):
+    save_calm(tmp_path, "BertModel", **WIDE)
+    with pytest.raises(CheckError, match="no safe default tolerance") as failure:
+        staged(tmp_path, artifact("int8", {"samples": 2}, dtype="bfloat16")).check()
+    tolerance = float(re.search(r"tolerance: ([\d.]+)", str(failure.value))[1])
+    results = staged(tmp_path, artifact("int8", CHECK | {"tolerance": tolerance}, dtype="bfloat16")).check()
+    assert tolerance == pytest.approx(1.25 * results["outputs"]["error"], rel=0.05)
+
+
 def edit_tensors(suffix, change):
     def edit(state):
         return {name: change(each) if name.endswith(suffix) else each for name, each in state.items()}
@@ -315,6 +324,6 @@ def test_the_version_of_compressed_tensors_is_a_fact_of_the_checks(tmp_path):
 
 
 def test_tune_finds_the_smallest_scheme_that_passes(project):
-    save_calm(project.root, LLAMA, **WIDE)
-    project.recipe("m", recipe(small={"format": "native", "check": CHECK | {"samples": 4}}))
+    save_calm(project.root, "BertModel", **WIDE)
+    project.recipe("m", recipe(small={"format": "native", "check": {"tolerance": 0.025, "samples": 4}}))
     assert "m.artifacts.small.quantize=fp8" in project.weightsmith("tune", "m:small", "--for", "size").output

@@ -32,7 +32,7 @@ class Judge(Protocol):
 def compare_in_its_precision(judge: Judge, open_artifact: Opener, plan: CheckPlan) -> Comparison:
     """The comparison whose figures stand for the artifact, with the findings of the other runs."""
     if plan.open_in_half and plan.half_dtype:
-        return _as_its_loader_runs_it(judge, plan.open_in_half, plan.half_dtype, open_artifact)
+        return _as_its_loader_runs_it(judge, plan.open_in_half, plan.half_dtype, open_artifact, plan)
     with open_artifact() as run:
         comparison = judge.attempt(run)
         if comparison.failure is not None:
@@ -53,12 +53,14 @@ def _as_its_loader_runs_it(
     open_in_half: Callable[[], AbstractContextManager[ModelRunner]],
     dtype: str,
     open_in_float32: Opener,
+    plan: CheckPlan,
 ) -> Comparison:
     """If it is wrong in 16 bits, a run in float32 shows whether the weights or the computing are at fault."""
     with open_in_half() as model:
         half = HalfRunner(model, dtype)
         in_half = judge.attempt(half, computed_in=dtype)
-        if not _is_wrong(in_half):
+        # The `check` that a lossy artifact is asked for has to allow the error in 16 bits.
+        if not _is_wrong(in_half) or (plan.is_lossy and not plan.check.bounds_outputs):
             return in_half
         loss = _first_loss(judge, half, in_half)
     with open_in_float32() as run:
