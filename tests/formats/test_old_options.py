@@ -36,3 +36,13 @@ def test_a_release_that_left_the_header_out_or_would_now_fail_is_rebuilt_as_it_w
     assert "drop_metadata" not in upgrade_options(recorded | {"metadata": "keep"}, "0.4.0").options
     present = recorded | {"drop_metadata": []}
     assert upgrade_options(present, weightsmith.__version__).options == present
+
+
+def test_a_folder_from_before_shards_is_rebuilt_as_one_file():
+    recorded = {"format": "native"}
+    assert upgrade_options(recorded, "0.6.0", "transformers").options["shard_size"] > 10**13
+    assert upgrade_options(recorded, "0.6.0", "timm").options == recorded
+    assert (
+        upgrade_options(recorded | {"shard_size": None}, "0.6.0", "transformers").options["shard_size"]
+        is None
+    )

@@ -24,13 +24,16 @@ class UpgradedOptions(NamedTuple):
     removed_feature: str | None = None
 
 
-def upgrade_options(recorded: Mapping[str, Any], version: str) -> UpgradedOptions:
-    """Upgrade the options of one artifact in a release that Weightsmith `version` made."""
+def upgrade_options(recorded: Mapping[str, Any], version: str, kind: str = "") -> UpgradedOptions:
+    """Upgrade the options of one artifact in a release that Weightsmith `version` made for this `kind`."""
     options = dict(recorded)
     is_before_drop_metadata = options.get("format") == "safetensors" and "drop_metadata" not in options
     if is_before_drop_metadata and options.get("metadata") != "keep":
         # The source's header metadata used to be left out.
         options["drop_metadata"] = ["*"]
+    if options.get("format") == "native" and kind == "transformers":
+        # Such a folder used to have one file, however large.
+        options.setdefault("shard_size", 10**15)
     is_lenient = version.startswith(_LENIENT_VERSIONS)
     if is_lenient and isinstance(check := options.get("check"), dict):
         options["check"] = check | {

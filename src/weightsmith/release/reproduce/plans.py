@@ -205,7 +205,7 @@ class RebuildPlanner:
         version = self._release.weightsmith
         unsupported = {}
         for name, options in data["artifacts"].items():
-            upgraded = upgrade_options(options, version)
+            upgraded = upgrade_options(options, version, (data.get("kind") or {}).get("name", ""))
             data["artifacts"][name] = upgraded.options
             if upgraded.removed_feature:
                 unsupported[name] = (
