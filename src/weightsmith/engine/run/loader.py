@@ -130,7 +130,7 @@ def refuse_too_large(request: JobRequest, is_set: bool) -> None:
         )
     fitting = ""
     if request.plan.loads_source and least_memory(parameters, can_stream=True) <= budget:
-        fitting = " Weights files, `native` folders and GGUF would fit, since their checks stream the model."
+        fitting = " A file or folder of weights would fit, since its check streams the model."
     raise WeightsmithError(
         f"it needs the whole model in memory, which takes {format_size(least)} to {format_size(enough)}, and "
         f"{limit}. {remedy}.{fitting}"
