@@ -20,6 +20,7 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert import convert
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.torch.format import TorchFormat
+from weightsmith.progress import listening
 
 STATE = {"fc.weight": torch.linspace(-1, 1, 12).view(3, 4), "aux.bias": torch.tensor([1e6, 0.0])}
 
@@ -321,17 +322,11 @@ def test_a_checkpoints_names_cannot_drive_the_terminal(capsys):
 
 @pytest.mark.parametrize("manifest", [False, True])
 def test_progress_follows_the_bytes(monkeypatch, manifest):
-    activity, seen, write = Activity(), [], TorchFormat.write_weights
-
-    def watched(*arguments):
-        seen.append((activity.stage, activity.fraction()))
-        details = write(*arguments)
-        seen.append((activity.stage, activity.fraction()))
-        return details
-
-    monkeypatch.setattr(TorchFormat, "write_weights", watched)
-    run("last.ckpt", "a.pt", "drop=aux.*", manifest=manifest, activity=activity)
-    assert seen == [("writing", 0), ("writing", 1)]
+    monkeypatch.setattr("weightsmith.progress.REPORT_SECONDS", 0)
+    activity, seen = Activity(), []
+    with listening(lambda share: seen.append((activity.stage, share and share.fraction))):
+        run("last.ckpt", "a.pt", "drop=aux.*", manifest=manifest, activity=activity)
+    assert seen[:4] == [("writing", 1), ("writing", None), ("checking", 1), ("checking", None)]
 
 
 def test_a_terminal_gets_a_bar_while_work_is_long(monkeypatch):

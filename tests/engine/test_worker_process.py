@@ -1,17 +1,20 @@
 """The one way to start a worker, hear from it, and learn of its end."""
 
 import os
+import sys
 import time
 
 import pytest
 
 from weightsmith.engine.run.process import JobFailedError, WorkerProcess
 from weightsmith.processes import ProcessError
+from weightsmith.progress import listening
 
 WORKER = """
 import os, signal, time
 from weightsmith.engine.run.messages import Progress, report_failure
 from weightsmith.engine.run.process import serve
+from weightsmith import progress
 
 def handle(request, send_reply):
     print("in the log")
@@ -20,6 +23,10 @@ def handle(request, send_reply):
         return report_failure(FileNotFoundError(2, "No such file", "a.npy"), {"read:a.npy": None})
     if request == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    if request == "count":
+        progress.REPORT_SECONDS = 0
+        with progress.counting(4) as advance:
+            progress.parallel_map(advance, [1, 1, 1], 3)
     if request == "hang":
         time.sleep(600)
     return os.environ["TMPDIR"]
@@ -31,7 +38,7 @@ serve(str, handle)
 @pytest.fixture
 def worker(tmp_path):
     (tmp_path / "toy_worker.py").write_text(WORKER)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     worker = WorkerProcess("toy_worker", environment, str(tmp_path / "log"), tmp_path / "notes")
     yield worker
     worker.close()
@@ -47,6 +54,13 @@ def test_it_serves_several_requests_and_its_temporary_folder_goes_with_it(worker
     assert (tmp_path / "log").read_text().count("in the log") == 2
     worker.close()
     assert not worker.is_alive and not os.path.exists(temporary) and not os.listdir(tmp_path / "notes")
+
+
+def test_what_it_counts_reaches_the_listener(worker):
+    shares = []
+    with listening(shares.append):
+        next(worker.ask("count", str, lambda stage: None))
+    assert [share and share.fraction for share in shares] == [0.25, 0.5, 0.75, None]
 
 
 def test_its_death_is_reported_with_the_stage(worker):

@@ -17,12 +17,12 @@ from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json, ref
 from weightsmith.checkpoints.views import StoredTensor, checked_shape
 from weightsmith.checkpoints.writers.file import PreallocatedFile
 from weightsmith.errors import WeightsmithError
+from weightsmith.progress import counted_map
 from weightsmith.storage.flat_names import check_file_names, dashed, file_stem
 from weightsmith.tensors.batches import tensor_bytes
 from weightsmith.tensors.dtypes import DTYPES
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.threads import parallel_map
 
 INDEX_FILE = "index.json"
 FORMAT = "weightsmith.bins"
@@ -64,7 +64,7 @@ def write_bins(weights: Weights, folder: Path, threads: int | None = None) -> No
                 file.write(offset, data)
                 offset += len(data)
 
-    parallel_map(write, entries, threads)
+    counted_map(write, entries, [tensor.nbytes for tensor in weights.values()], threads)
     (folder / INDEX_FILE).write_bytes(_index_text(entries).encode())
 
 

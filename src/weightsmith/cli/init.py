@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from weightsmith.checkpoints.adapters import is_adapter_folder
 from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS
-from weightsmith.engine.activity import Activity
+from weightsmith.cli.progress import progress
 from weightsmith.engine.sources.downloads import Downloads, checkpoint_digests
 from weightsmith.engine.sources.layouts import AdapterLayout
 from weightsmith.errors import WeightsmithError
@@ -81,7 +81,8 @@ def _new_recipe(root: Path, checkpoint: str, member: str | None) -> _NewRecipe:
 
 def _download(root: Path, url: str) -> Path:
     """Download a checkpoint. If it is an adapter, it is fetched again with all of an adapter's files."""
-    local = Downloads(root, "download").locate(url, None, Activity())
-    if any((local / name).is_file() for name in ADAPTER_WEIGHTS):
-        return Downloads(root, "download").locate(url, None, Activity(), AdapterLayout())
+    with progress("init") as activity:
+        local = Downloads(root, "download").locate(url, None, activity)
+        if any((local / name).is_file() for name in ADAPTER_WEIGHTS):
+            return Downloads(root, "download").locate(url, None, activity, AdapterLayout())
     return local

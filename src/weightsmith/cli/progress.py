@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from weightsmith.engine.activity import Activity
+from weightsmith.progress import listening
 from weightsmith.text import escape_controls
 from weightsmith.threads import in_background
 
@@ -37,5 +38,5 @@ def progress(name: str) -> Iterator[Activity]:
             finished.wait()
             terminal.close()
 
-    with in_background(show):
+    with in_background(show), listening(activity.set_share):
         yield activity

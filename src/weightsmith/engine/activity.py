@@ -1,9 +1,9 @@
 """What a job is doing at the moment, for the terminal to show."""
 
 import time
-from collections.abc import Callable
 
 from weightsmith.findings import Finding
+from weightsmith.progress import Share
 
 
 class Activity:
@@ -13,8 +13,8 @@ class Activity:
         self.task = task
         self.started = time.monotonic()
         self.stage = "starting"
-        # Gives the share of the stage that is done, or None if that is not known.
-        self.fraction: Callable[[], float | None] = lambda: None
+        # The share of the stage that was last reported, if one is counted, and when that was.
+        self._reported: tuple[Share | None, float] = None, self.started
         # Things that went wrong without failing the job, such as an unreachable cache.
         self.warnings: list[Finding] = []
 
@@ -22,16 +22,21 @@ class Activity:
         """Report a finding about the run. It is shown, and stays out of the artifact's manifest."""
         self.warnings.append(Finding(code, message))
 
-    def set(self, stage: str, fraction: float | None = None) -> None:
+    def set(self, stage: str) -> None:
         """Show a stage, such as `exporting`."""
         self.stage = stage
-        self.fraction = lambda: fraction
 
-    def follow(self, stage: str, counter: Callable[[], int], total: int) -> None:
-        """Show a stage that is done when `counter` has grown by `total`."""
-        start = counter()
-        self.stage = stage
-        self.fraction = lambda: min((counter() - start) / max(total, 1), 1.0)
+    def set_share(self, share: Share | None) -> None:
+        """Show how far the stage has come. This is the listener for the job's counters."""
+        self._reported = share, time.monotonic()
+
+    @property
+    def share(self) -> Share | None:
+        """How far the stage has come, if that is known. The time left runs down between reports."""
+        share, reported = self._reported
+        if share is None:
+            return None
+        return Share(share.fraction, max(share.seconds_left - (time.monotonic() - reported), 0))
 
     @property
     def seconds(self) -> float:

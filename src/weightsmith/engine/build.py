@@ -162,8 +162,7 @@ class BuildAttempt:
             self._activity.warnings += self._executor.take_findings()
             return output
 
-        stage = "writing" if details is None else "checking"
-        self._inputs.show_reading(stage)
+        self._activity.set("writing" if details is None else "checking")
         return execute(self._job, self._inputs.context(self._activity.set), staged, details)
 
     def _entry_of(self, output: JobOutput, staged: Path, restored: Entry | None = None) -> Entry:

@@ -140,14 +140,8 @@ def _convert_in(
         # Only a manifest needs the tensors' digests.
         return source.load(model, with_digests=writes_manifest)
 
-    def progress(stage: str) -> None:
-        if stage == "writing" and artifact.format.uses().weights:
-            activity.follow(stage, lambda: source.bytes_read, artifact.materials.selected().nbytes)
-        else:
-            activity.set(stage)
-
     activity.set("reading")
-    context = JobContext(Path.cwd(), open_source, locate_source=lambda: source.main, progress=progress)
+    context = JobContext(Path.cwd(), open_source, locate_source=lambda: source.main, progress=activity.set)
     artifact = Artifact(job, context)
     output = execute(job, context, staged)
     size = sum((staged / name).stat().st_size for name in files_under(staged))

@@ -198,13 +198,9 @@ class JobInputs:
             return paths[0].stat().st_size
         return None
 
-    def show_reading(self, stage: str) -> None:
-        """Show `stage` in the terminal, with the share of the job's tensors that has been read since."""
-        if not self.plan.streams_source:
-            self._activity.set(stage)
-            return
-        source = self.source()
-        self._activity.follow(stage, lambda: source.bytes_read, self.artifact.materials.selected().nbytes)
+    def show(self, stage: str) -> None:
+        """Show a stage of the job in the terminal."""
+        self._activity.set(stage)
 
     def context(self, progress: Callable[[str], None] = lambda stage: None) -> JobContext:
         """Where the job finds its inputs if it runs in this process."""

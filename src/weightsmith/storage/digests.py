@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
+
+from weightsmith.progress import counting
 
 _BLOCK_SIZE = 1 << 20
 
@@ -24,9 +26,7 @@ def digest_json(data: Any) -> str:
 def digest_file(path: Path) -> str:
     """The BLAKE3 of a file's content, in hex."""
     hasher = blake3()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(_BLOCK_SIZE):
-            hasher.update(block)
+    _feed(path, hasher.update)
     return hasher.hexdigest()
 
 
@@ -34,8 +34,9 @@ def sha256_file(path: Path) -> str:
     """The SHA-256 of a file's content, in hex."""
     import hashlib
 
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    hasher = hashlib.sha256()
+    _feed(path, hasher.update)
+    return hasher.hexdigest()
 
 
 def digest_variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
@@ -45,3 +46,10 @@ def digest_variable(name: str, environment: Mapping[str, str] = os.environ) -> s
     if value is None:
         return None
     return digest_json([name, value])
+
+
+def _feed(path: Path, update: Callable[[bytes], object]) -> None:
+    with open(path, "rb", buffering=0) as file, counting(os.fstat(file.fileno()).st_size) as advance:
+        while block := file.read(_BLOCK_SIZE):
+            update(block)
+            advance(len(block))

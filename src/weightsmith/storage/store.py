@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from weightsmith.progress import counting
 from weightsmith.storage.atomic import AnyPath, make_atomically, make_folders, write_atomically
 from weightsmith.storage.ownership import Owned, discard
 from weightsmith.storage.paths import files_under
@@ -19,6 +20,7 @@ _CACHE_NAME = re.compile(
     r"|v1/entries(/[0-9a-f]{32}){3}\.json"
     r"|tmp/([0-9a-f]{12}/)?\.tmp-[0-9a-f]{16}"
 )
+_COPY_STEP = 1 << 26
 
 
 def is_cache_name(name: str) -> bool:
@@ -133,8 +135,10 @@ def _copy_content(source: AnyPath, target: AnyPath) -> None:
     if hasattr(os, "copy_file_range"):
         # Unlike shutil's way, this call lets the file system share the blocks. Not every one supports it.
         with contextlib.suppress(OSError), open(source, "rb", 0) as old, open(target, "wb", 0) as new:
-            while os.copy_file_range(old.fileno(), new.fileno(), 1 << 28):
-                pass
-            if os.fstat(new.fileno()).st_size == os.fstat(old.fileno()).st_size:
+            size = os.fstat(old.fileno()).st_size
+            with counting(size) as advance:
+                while copied := os.copy_file_range(old.fileno(), new.fileno(), _COPY_STEP):
+                    advance(copied)
+            if os.fstat(new.fileno()).st_size == size:
                 return
     shutil.copyfile(source, target)

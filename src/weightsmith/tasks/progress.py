@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any
 
+from weightsmith.progress import listening
 from weightsmith.storage.urls import redact
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 # Work is long after this many seconds: on a terminal it gets a bar, and in a pipe a line now and then.
 _BAR_AFTER = 0.7
 _LINE_EVERY = 15.0
+# From this many seconds on, the time left is given in minutes.
+_MINUTES_FROM = 120
 _COLOURS = {"green": 32, "cyan": 36, "blue": 34, "yellow": 33, "red": 31, "dim": 2}
 
 
@@ -43,10 +46,11 @@ class Board:
 
     @contextmanager
     def showing(self, activity: Activity) -> Iterator[Activity]:
-        """List the activity as running, for the length of the block."""
+        """List the activity as running, with what this thread counts, for the length of the block."""
         self.running[activity.task] = activity
         try:
-            yield activity
+            with listening(activity.set_share):
+                yield activity
         finally:
             del self.running[activity.task]
 
@@ -133,11 +137,16 @@ class Terminal:
 
 
 def _status(activity: Activity) -> str:
-    stage = activity.stage
-    fraction = activity.fraction()
-    if fraction is not None:
-        stage += f" {fraction:.0%}"
-    return f"{stage}  {activity.seconds:.0f} s"
+    """Such as `writing 42%  12 s, about 17 s left`."""
+    share = activity.share
+    if share is None:
+        return f"{activity.stage}  {activity.seconds:.0f} s"
+    status = f"{activity.stage} {share.fraction:.0%}  {activity.seconds:.0f} s"
+    if share.seconds_left >= _MINUTES_FROM:
+        return f"{status}, about {share.seconds_left / 60:.0f} min left"
+    if share.seconds_left >= 1:
+        return f"{status}, about {share.seconds_left:.0f} s left"
+    return status
 
 
 def _bars(activities: list[Activity]) -> Table:
@@ -147,8 +156,8 @@ def _bars(activities: list[Activity]) -> Table:
 
     table = Table.grid(padding=(0, 2))
     for activity in activities:
-        fraction = activity.fraction()
-        bar = ProgressBar(total=1, completed=fraction or 0, width=20, pulse=fraction is None)
+        share = activity.share
+        bar = ProgressBar(total=1, completed=share.fraction if share else 0, width=20, pulse=share is None)
         status = Text(_status(activity), no_wrap=True)
         table.add_row(Text("working ", "dim"), Text(activity.task), bar, status)
     return table

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import TypeVar
 
+from weightsmith.progress import Advance, counted_map, counting, ignore
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.threads import parallel_map, threads_for
 
@@ -20,7 +21,8 @@ def map_tensors(
     work: Callable[[Tensor], R], tensors: Collection[Tensor], threads: int | None = None
 ) -> list[R]:
     """Call `work` for each tensor, on threads if the tensors are large enough for that to pay."""
-    return parallel_map(work, tensors, threads_for([tensor.nbytes for tensor in tensors], threads))
+    sizes = [tensor.nbytes for tensor in tensors]
+    return counted_map(work, list(tensors), sizes, threads_for(sizes, threads))
 
 
 def map_bytes(
@@ -34,15 +36,17 @@ def map_bytes(
 
     def run(batch: range) -> list[R]:
         if sizes[batch.start] > SMALL:
-            return [work(batch.start, tensor_bytes(tensors[batch.start]))]
+            return [work(batch.start, tensor_bytes(tensors[batch.start], advance))]
         results = []
         for index, data in zip(batch, read_small(tensors[batch.start : batch.stop]), strict=True):
             if len(data) != sizes[index]:
                 raise _wrong_size(tensors[index], sizes[index] - len(data))
             results.append(work(index, (data,)))
+        advance(sum(sizes[batch.start : batch.stop]))
         return results
 
-    return list(chain.from_iterable(parallel_map(run, _batches(sizes), threads_for(sizes, threads))))
+    with counting(sum(sizes)) as advance:
+        return list(chain.from_iterable(parallel_map(run, _batches(sizes), threads_for(sizes, threads))))
 
 
 def read_small(tensors: Iterable[Tensor]) -> list[bytes]:
@@ -51,7 +55,7 @@ def read_small(tensors: Iterable[Tensor]) -> list[bytes]:
     return [data for run in runs for data in run[0].read_batch(run)]
 
 
-def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
+def tensor_bytes(tensor: Tensor, advance: Advance = ignore) -> Iterator[memoryview]:
     """Stream a tensor's bytes. Raises unless there are exactly `nbytes`: writers compute offsets from it."""
     left = tensor.nbytes
     for chunk in tensor.chunks():
@@ -59,6 +63,7 @@ def tensor_bytes(tensor: Tensor) -> Iterator[memoryview]:
         if left < 0:
             break
         yield chunk.view("u1").data
+        advance(chunk.nbytes)
     if left:
         raise _wrong_size(tensor, left)
 

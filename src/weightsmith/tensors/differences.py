@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from weightsmith.errors import listing
+from weightsmith.progress import counted_map
 from weightsmith.tensors.digests import data_digest
 from weightsmith.tensors.elements import values
 from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import escape_controls, left_out, table
-from weightsmith.threads import parallel_map
 
 _FIRST_ROWS = 20
 _FIRST_NAMES = 8
@@ -33,7 +33,9 @@ def compare_weights(a: Weights, b: Weights, tolerance: float | None = None) -> d
     common = [name for name in a if name in b]
     # Tied tensors are compared once.
     pairs = list(dict.fromkeys((a[name], b[name]) for name in common))
-    rows = parallel_map(lambda pair: _compare_tensors(*pair, tolerance), pairs)
+    rows = counted_map(
+        lambda pair: _compare_tensors(*pair, tolerance), pairs, [one.nbytes for one, _ in pairs]
+    )
     row_by_pair = dict(zip(pairs, rows, strict=True))
     changed = []
     for name in common:

@@ -6,6 +6,7 @@ from huggingface_hub import constants
 
 from tests.engine.downloads.helpers import weights
 from tests.servers.web import Hub, Web, serving
+from weightsmith import progress
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads
 from weightsmith.storage.remote import downloads as remote
@@ -29,11 +30,14 @@ def waits(monkeypatch):
 
 
 @pytest.fixture
-def get(tmp_path):
+def get(tmp_path, monkeypatch):
     """Each call is one command."""
+    monkeypatch.setattr(progress, "REPORT_SECONDS", 0)
 
     def get(url, pin=None, activity=None, **options):
-        return Downloads(tmp_path, **options).locate(url, pin, activity or Activity())
+        activity = activity or Activity()
+        with progress.listening(activity.set_share):
+            return Downloads(tmp_path, **options).locate(url, pin, activity)
 
     get.kept = lambda: [
         path for path in (tmp_path / DOWNLOADS).rglob("*") if path.is_file() and path.parent.name != "locks"

@@ -35,4 +35,9 @@ class Watching(Activity):
         self.seen = []
 
     def set(self, stage, fraction=None):
+        self.stage = stage
         self.seen.append((stage, fraction))
+
+    def set_share(self, share):
+        if share:
+            self.set(self.stage, share.fraction)

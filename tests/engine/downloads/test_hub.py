@@ -135,6 +135,7 @@ def test_chosen_files_of_one_commit_land_in_one_folder(hub, tmp_path):
 def test_an_interrupted_hub_download_goes_on_in_the_next_command(hub, get, tmp_path, monkeypatch, is_sound):
     class Interrupting(Watching):
         def set(self, stage, fraction=None):
+            super().set(stage, fraction)
             if fraction and fraction > 0.6:
                 raise KeyboardInterrupt
 

@@ -29,6 +29,7 @@ class Meddling(Watching):
         self._acts, self._stage = [act], stage
 
     def set(self, stage, fraction=None):
+        super().set(stage, fraction)
         if stage.startswith(self._stage) and (fraction or 0) > 0.25 and self._acts:
             self._acts.pop()()
 
@@ -151,6 +152,7 @@ def test_shards_of_two_uploads_are_never_mixed(web, get):
 def test_a_file_that_never_stays_still_is_refused(web, get):
     class Training(Watching):
         def set(self, stage, fraction=None):
+            super().set(stage, fraction)
             web.files["net.safetensors"] = weights(len(web.requests))
 
     web.use_etags()

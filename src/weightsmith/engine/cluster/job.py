@@ -33,6 +33,7 @@ from weightsmith.engine.run.messages import failure_cause
 from weightsmith.engine.run.process import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_of
+from weightsmith.progress import Share, listening
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import files_under
@@ -62,13 +63,16 @@ def run_parcel(packed: bytes) -> bytes:
     def progress(stage: str) -> None:
         worker.log_event(PROGRESS_TOPIC, [parcel.id, stage])
 
+    def report_share(share: Share | None) -> None:
+        worker.log_event(PROGRESS_TOPIC, [parcel.id, share and list(share)])
+
     parallel_jobs = worker.state.nthreads
     with _sandboxes.acquire(parcel.sandbox_key, Path(worker.local_directory), parallel_jobs) as sandbox:
         request = map_paths(parcel.request, lambda mirror_path: str(sandbox.top / mirror_path))
         request = replace(request, log=str(sandbox.log), threads=max(usable_cores() // parallel_jobs, 1))
         result: RemoteResult
         try:
-            with _kill_when_cancelled(worker, sandbox):
+            with _kill_when_cancelled(worker, sandbox), listening(report_share):
                 result = _run(parcel, request, sandbox, progress)
         except CorruptInputError as error:
             result = Corrupt(error.mirror_path)

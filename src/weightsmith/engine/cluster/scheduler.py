@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ from weightsmith.engine.cluster.messages import PROGRESS_TOPIC, ClusterReply, Lo
 from weightsmith.engine.cluster.versions import Versions, current_versions, libraries_of, version_mismatch
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.findings import Warn
+from weightsmith.progress import Share, current_listener
 from weightsmith.storage.urls import public_url, without_secrets
 from weightsmith.text import counted
 
@@ -24,6 +25,9 @@ _POLL_SECONDS = 0.5
 # A job fails once this many workers have been lost while running it.
 _MAX_LOSSES = 3
 _SHOWN_REFUSALS = 3
+
+# What a job tells of its progress: a new stage, the fields of a `Share`, or None when a counter has closed.
+_Report = str | Sequence[float] | None
 
 
 class _Submission(NamedTuple):
@@ -50,7 +54,7 @@ class Scheduler:
         self._worker_versions: dict[str, Versions | str] = {}
         self._lock = threading.Lock()
         # By parcel id.
-        self._progress_listeners: dict[str, Callable[[str], None]] = {}
+        self._progress_listeners: dict[str, Callable[[_Report], None]] = {}
         self._empty_since: float | None = None
         self._dask: Any = distributed
         with self._explain_errors("can't be reached"):
@@ -98,12 +102,17 @@ class Scheduler:
         """Submit the parcel to `workers`, and wait until it ends or should go to other workers."""
         parcel = msgspec.structs.replace(parcel, id=f"{parcel.id}-{time.monotonic_ns()}")
         stages: list[str] = []
+        # Reports arrive in a thread of Dask's.
+        listener = current_listener()
 
-        def on_stage(stage: str) -> None:
-            stages.append(stage)
-            progress(stage)
+        def on_report(report: _Report) -> None:
+            if isinstance(report, str):
+                stages.append(report)
+                progress(report)
+            else:
+                listener(Share(*report) if report else None)
 
-        self._progress_listeners[parcel.id] = on_stage
+        self._progress_listeners[parcel.id] = on_report
         progress("queued on the cluster")
         future = self._client.submit(
             run_parcel,
@@ -130,6 +139,7 @@ class Scheduler:
             return _Submission(None, max(_count_starts(stages), 1))
         finally:
             del self._progress_listeners[parcel.id]
+            listener(None)
             future.release()
 
     def _wait_for_workers(
@@ -202,10 +212,10 @@ class Scheduler:
             raise OSError("the connection closed")
         return list(self._client.nthreads(callback_timeout=_ANSWER_SECONDS))
 
-    def _on_progress(self, event: tuple[float, list[str]]) -> None:
-        parcel_id, stage = event[1]
+    def _on_progress(self, event: tuple[float, tuple[str, _Report]]) -> None:
+        parcel_id, report = event[1]
         if listener := self._progress_listeners.get(parcel_id):
-            listener(stage)
+            listener(report)
 
     @contextlib.contextmanager
     def _explain_errors(self, problem: str) -> Iterator[None]:

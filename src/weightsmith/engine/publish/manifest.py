@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import stat
 from collections.abc import Mapping
@@ -12,12 +13,12 @@ import msgspec
 
 import weightsmith
 from weightsmith.engine.entry import Entry, OutputFile
+from weightsmith.progress import counted_map
 from weightsmith.schema.job import Job
 from weightsmith.schema.model import RUN_KEYS
 from weightsmith.storage.digests import digest_file
 from weightsmith.storage.paths import files_under, stays_inside
 from weightsmith.storage.secrets import Secrets
-from weightsmith.threads import parallel_map
 from weightsmith.tracking.facts import Facts, kind_of, name_of
 
 SCHEMA_VERSION = 1
@@ -47,7 +48,8 @@ def describe_files(folder: Path, threads: int | None = None) -> list[OutputFile]
             name, status.st_size, digest_file(folder / name), bool(status.st_mode & stat.S_IXUSR)
         )
 
-    return parallel_map(describe, files_under(folder), threads)
+    names = files_under(folder)
+    return counted_map(describe, names, [os.path.getsize(folder / name) for name in names], threads)
 
 
 def manifest_bytes(job: Job, entry: Entry, tensors: str | None, root: Path) -> bytes:

@@ -9,6 +9,7 @@ import msgspec
 from weightsmith.engine.results import CheckFailedError, failure_log, failure_message
 from weightsmith.engine.run.execute import JobOutput
 from weightsmith.processes import ProcessError
+from weightsmith.progress import Share
 from weightsmith.tracking.facts import Facts
 
 # Each message is preceded by its length, in this many bytes.
@@ -25,6 +26,12 @@ class Progress(msgspec.Struct, tag=True):
     """The worker has reached a new stage, such as `exporting`."""
 
     stage: str
+
+
+class Counted(msgspec.Struct, tag=True):
+    """How far the worker's stage has come. None once nothing is being counted."""
+
+    share: Share | None
 
 
 class Done(msgspec.Struct, tag=True):

@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from weightsmith.engine.run.execute import JobRequest
-from weightsmith.engine.run.messages import Failed, FailureCause, Progress, receive, send
+from weightsmith.engine.run.messages import Counted, Failed, FailureCause, Progress, receive, send
 from weightsmith.engine.run.temporary import make_temporary, remove_temporary
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import available_memory, collect_seldom
 from weightsmith.processes import THREAD_VARIABLES, GuardedProcess, ProcessError, describe_exit, with_threads
+from weightsmith.progress import current_listener, listening
 from weightsmith.text import format_size
 from weightsmith.tracking.facts import Facts
 
@@ -89,6 +90,7 @@ class WorkerProcess:
     ) -> Iterator[Any]:
         """Send a request, and yield the replies of `reply_type`. Stop reading at the request's last one.
 
+        `progress` is told the worker's stages, and this thread's listener what the worker counts.
         Raises JobFailedError if the worker reports a failure, and ProcessError if it dies. `memory` is what
         the request is expected to take, for the message if the system kills the worker.
         """
@@ -96,12 +98,14 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             send(self._requests, request)
         stage = "starting"
-        while (reply := receive(self._replies, reply_type | Progress | Failed)) is not None:
+        while (reply := receive(self._replies, reply_type | Progress | Counted | Failed)) is not None:
             if isinstance(reply, Failed):
                 raise JobFailedError(reply.message, reply.found, reply.cause)
             if isinstance(reply, Progress):
                 stage = reply.stage
                 progress(stage)
+            elif isinstance(reply, Counted):
+                current_listener()(reply.share)
             else:
                 yield reply
         if self._has_timed_out:
@@ -153,6 +157,8 @@ def serve(request_type: Any, handle: Callable[[Any, SendReply], object]) -> NoRe
     collect_seldom()
     requests, replies = _take_pipes()
     waiting: queue.SimpleQueue[object] = queue.SimpleQueue()
+    # Counters report from any thread.
+    sending = threading.Lock()
 
     def listen() -> None:
         while request := receive(requests, request_type):
@@ -161,11 +167,13 @@ def serve(request_type: Any, handle: Callable[[Any, SendReply], object]) -> NoRe
         os._exit(0)
 
     def send_reply(reply: object) -> None:
-        send(replies, reply)
+        with sending:
+            send(replies, reply)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        last_reply = handle(waiting.get(), send_reply)
+        with listening(lambda share: send_reply(Counted(share))):
+            last_reply = handle(waiting.get(), send_reply)
         # The command may read the log, or end this process, as soon as it has the reply.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -9,13 +9,13 @@ from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.layouts import CheckpointLayout
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Warn
+from weightsmith.progress import counted_map
 from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.pins import Pin
 from weightsmith.storage.remote.downloads import Download, DownloadLayout, LocalCopy
 from weightsmith.storage.remote.receipts import valid_receipt
 from weightsmith.storage.urls import public_url
-from weightsmith.threads import parallel_map
 
 DOWNLOADS = f"{STATE_FOLDER}/downloads"
 
@@ -118,7 +118,8 @@ def checkpoint_digests(location: Path) -> dict[str, str]:
     files = checkpoint_files(location)
     folder = location if location.is_dir() else location.parent
     names = [file.relative_to(folder).as_posix() for file in files]
-    return dict(zip(names, parallel_map(sha256_file, files), strict=True))
+    digests = counted_map(sha256_file, files, [file.stat().st_size for file in files])
+    return dict(zip(names, digests, strict=True))
 
 
 def check_local_pin(path: str, sha256: str, root: Path, activity: Activity) -> None:

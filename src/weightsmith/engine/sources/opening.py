@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Self
 
 from msgspec.structs import replace
 
@@ -26,9 +25,7 @@ from weightsmith.schema.source import Averaged, Source, SourcePart, is_url
 from weightsmith.storage.paths import expand, glob_matches, portable_path
 from weightsmith.storage.stamps import Stamp, stable_stamp, stamp
 from weightsmith.storage.urls import public_url
-from weightsmith.tensors.batches import read_small
 from weightsmith.tensors.digests import DigestingTensor
-from weightsmith.tensors.tensor import Array, Tensor
 from weightsmith.transforms.source import LoadedSource, load_source
 from weightsmith.transforms.source_model import SourceModel
 
@@ -45,7 +42,6 @@ class OpenSource:
     def __init__(
         self, spec: Source, root: Path, downloads: Downloads, activity: Activity, outputs: Sequence[str] = ()
     ) -> None:
-        self.bytes_read = 0
         self._root = root
         self._outputs = outputs
         self._loaded: dict[tuple[str, bool], LoadedSource] = {}
@@ -90,19 +86,11 @@ class OpenSource:
 
     def load(self, model: SourceModel, with_digests: bool = True) -> LoadedSource:
         """The weights. Each tensor remembers its digest from the first time that anyone streams it."""
-
-        @cache
-        def wrap(tensor: Tensor) -> Tensor:
-            counted = _CountedTensor(tensor, self)
-            return DigestingTensor(counted) if with_digests else counted
-
         key = model.key(), with_digests
         with self._lock:
             if key not in self._loaded:
                 loaded = load_source(self.spec, self.locations.__getitem__, model)
-                rounded = loaded.rounded and loaded.rounded.wrap(wrap)
-                weights = loaded.weights.wrap(wrap)
-                self._loaded[key] = dataclasses.replace(loaded, weights=weights, rounded=rounded)
+                self._loaded[key] = _with_digests(loaded) if with_digests else loaded
             return self._loaded[key]
 
     def _locate(self, part: SourcePart, downloads: Downloads, activity: Activity) -> Path:
@@ -158,28 +146,6 @@ class Sources:
         return source
 
 
-class _CountedTensor(Tensor):
-    """Adds the bytes that are read from a tensor to its source's `bytes_read`."""
-
-    __slots__ = ("_source", "_tensor")
-
-    def __init__(self, tensor: Tensor, source: OpenSource) -> None:
-        super().__init__(tensor.dtype, tensor.shape)
-        self._tensor = tensor
-        self._source = source
-
-    def chunks(self) -> Iterator[Array]:
-        for chunk in self._tensor.chunks():
-            self._source.bytes_read += chunk.nbytes
-            yield chunk
-
-    @classmethod
-    def read_batch(cls, tensors: Sequence[Self]) -> list[bytes]:
-        batch = read_small([tensor._tensor for tensor in tensors])
-        tensors[0]._source.bytes_read += sum(map(len, batch))
-        return batch
-
-
 @contextlib.contextmanager
 def local_checkpoint(path: str, activity: Activity | None = None) -> Iterator[Path]:
     """For commands without a project: a path as it is, or a URL's download, which lasts for the block."""
@@ -196,6 +162,13 @@ def missing_file(key: str, path: str, root: Path) -> WeightsmithError:
     if key:
         message = f"{key}: {message}"
     return WeightsmithError(message)
+
+
+def _with_digests(loaded: LoadedSource) -> LoadedSource:
+    # A tensor that is among both sets of weights gets one wrapper.
+    wrap = cache(DigestingTensor)
+    rounded = loaded.rounded and loaded.rounded.wrap(wrap)
+    return dataclasses.replace(loaded, weights=loaded.weights.wrap(wrap), rounded=rounded)
 
 
 def _missing_file_hint(path: str, root: Path) -> str:

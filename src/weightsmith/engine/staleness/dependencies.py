@@ -113,7 +113,7 @@ class Dependencies:
 
     def _tensors_fact(self, key: str, weights: Weights) -> Facts:
         if key not in self._hashed:
-            self._inputs.show_reading("hashing")
+            self._inputs.show("hashing")
             digests = tensor_digests(weights, self._inputs.threads)
             short_digests = {name: digest[:_SHORT_DIGEST] for name, digest in digests.items()}
             self._hashed[key] = _HashedWeights(weights_digest(weights, digests), short_digests)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from weightsmith.errors import DamagedError, WeightsmithError
+from weightsmith.progress import following
 from weightsmith.storage.atomic import sync_tree
 from weightsmith.storage.digests import digest_json, sha256_file
 from weightsmith.storage.flat_names import is_device
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
     from weightsmith.storage.remote.origins import Origin
 
 T = TypeVar("T")
-# Told what is being done, and what share of it is done if that is known.
-Progress = Callable[[str, float | None], None]
+# Told what is being done.
+Progress = Callable[[str], None]
 
 # The pauses between tries.
 RETRY_SECONDS = (0.5, 2.0, 6.0)
@@ -116,7 +117,7 @@ class Download:
         """Ask the server once whether its files differ, without fetching any. None if it can't tell."""
         from weightsmith.storage.remote.retries import describe_failure
 
-        self._progress(f"looking up {self._shown}", None)
+        self._progress(f"looking up {self._shown}")
         try:
             return self._open_origin(use_copies=False).differs(receipt)
         except WeightsmithError:
@@ -194,7 +195,7 @@ class Download:
                         "Try again when its upload is over, or name a copy that stays as it is."
                     )
                 if not (self._pin and self._pin.matches(digests)):
-                    self._progress(f"reading {entry or self._shown}", None)
+                    self._progress(f"reading {entry or self._shown}")
                     self._layout.verify(self._new_files / entry)
             except (DamagedError, _ChangedDuringDownloadError):
                 discard(self._scratch)
@@ -208,7 +209,7 @@ class Download:
 
     def _look_up(self, use_copies: bool) -> tuple["Origin", str | list[str]]:
         """Connect, and ask the server for the file's name, or the names of the folder's files."""
-        self._progress(f"looking up {self._shown}", None)
+        self._progress(f"looking up {self._shown}")
         origin = self._with_retries(self._shown, lambda: self._open_origin(use_copies))
         self._origin = origin
         return origin, self._with_retries(self._shown, origin.look_up)
@@ -259,11 +260,11 @@ class Download:
     def _receive_file(self, origin: "Origin", remote_name: str, name: str, shown: str) -> str:
         """Download one file into the scratch folder, and return its SHA-256."""
         target = PartialFile(self._scratch, name)
-        stage = f"downloading {name}"
-        self._progress(stage, None)
 
         def get() -> None:
-            origin.get(remote_name, target, lambda share: self._progress(stage, share))
+            self._progress(f"downloading {name}")
+            with following() as reach:
+                origin.get(remote_name, target, reach)
 
         while True:
             size_before = target.size
@@ -275,7 +276,7 @@ class Download:
                 # limit.
                 if target.size <= size_before:
                     raise
-        self._progress(f"hashing {name}", None)
+        self._progress(f"hashing {name}")
         return sha256_file(target.path)
 
     def _open_origin(self, use_copies: bool) -> "Origin":
@@ -298,7 +299,7 @@ class Download:
 
         def on_retry(error: BaseException, seconds: float) -> None:
             cause = retries.describe_failure(error, self._url)
-            self._progress(f"{cause}; trying again in {seconds:.0f} s", None)
+            self._progress(f"{cause}; trying again in {seconds:.0f} s")
 
         try:
             return retries.with_retries(step, RETRY_SECONDS, LONGEST_WAIT_SECONDS, on_retry)

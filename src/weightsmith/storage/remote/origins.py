@@ -11,8 +11,8 @@ from weightsmith.storage.remote.receipts import PartialFile, Receipt
 from weightsmith.storage.remote.retries import ChangedError
 from weightsmith.storage.urls import public_url
 
-# Told the share of a file that has arrived, if its size is known.
-OnProgress = Callable[[float | None], None]
+# Told the share of a file that has arrived.
+OnProgress = Callable[[float], None]
 
 # Among the tags, this stands for the names in a folder.
 _LISTING = "/"
@@ -140,10 +140,10 @@ class FsspecOrigin:
         return f"{self._path.rpartition('/')[0]}/{name}"
 
 
-def share_done(received: int, size: int | None) -> float | None:
-    """The argument for an `OnProgress`."""
+def share_done(received: int, size: int | None) -> float:
+    """The argument for an `OnProgress`. It stays 0 if the size is not known."""
     if not size:
-        return None
+        return 0
     return min(received / size, 1.0)
 
 

@@ -9,6 +9,7 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.progress import following
 from weightsmith.schema.source import is_url
 from weightsmith.storage.remote.filesystems import open_filesystem
 from weightsmith.storage.remote.retries import describe_failure, is_disk_error, with_retries
@@ -39,6 +40,17 @@ def _shared_folder(location: str, root: Path) -> Path:
 
         location = url2pathname(location.partition("://")[2])
     return root / os.path.expanduser(location)
+
+
+def _transfer(method: Callable[..., None], source: str, target: str) -> None:
+    """Call a file system's `get_file` or `put_file`, and follow its progress."""
+    from fsspec.callbacks import Callback
+
+    from weightsmith.storage.remote.origins import share_done
+
+    with following() as reach:
+        hooks = {"progress": lambda size, value, **_: reach(share_done(value, size))}
+        method(source, target, callback=Callback(hooks=hooks))
 
 
 class RemoteStore:
@@ -87,10 +99,10 @@ class RemoteStore:
 
     def download(self, name: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        self._call(lambda: self._system.get_file(self._path(name), str(target)))
+        self._call(_transfer, self._system.get_file, self._path(name), str(target))
 
     def upload(self, name: str, source: Path) -> None:
-        self._put(name, lambda path: self._system.put_file(str(source), path))
+        self._put(name, lambda path: _transfer(self._system.put_file, str(source), path))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
