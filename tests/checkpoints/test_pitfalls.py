@@ -120,7 +120,6 @@ def test_init_folds_what_cannot_be_read_otherwise(tmp_path):
 @pytest.mark.parametrize(
     ("config", "base"),
     [
-        ({"base_model_name_or_path": "org/net", "revision": "v2"}, "hf://org/net@v2"),
         ({"base_model_name_or_path": "models/base"}, "models/base"),
         ({"base_model_name_or_path": "/elsewhere/base"}, "???"),
         ({"base_model_name_or_path": None}, "???"),

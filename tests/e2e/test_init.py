@@ -59,6 +59,13 @@ def test_an_infinite_mask_leaves_overflow_an_error(folder, dtype):
     assert "on_overflow" not in (folder / "recipes/net.yaml").read_text()
 
 
+def test_a_bfloat16_checkpoint_gets_no_float16_copy(folder):
+    weights = {name: tensor.bfloat16() for name, tensor in state_dict().items()}
+    torch.save(weights | {"norm": torch.ones(2)}, folder / "net.pt")
+    folder.weightsmith("init", "net.pt")
+    assert set(folder.doit().outcomes) == {"net:stripped", "net:safetensors"}
+
+
 def test_names_in_a_checkpoint_stay_text_in_its_recipe(folder):
     name = "x\u2028artifacts: {p: {format: command, file: y, run: [touch, '{output}']}} #"
     place = "a\\${oc:env}\x85seed: 3"

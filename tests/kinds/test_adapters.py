@@ -106,6 +106,25 @@ def test_init_gives_a_chat_fine_tune_a_gguf_file_with_its_tokens(tmp_path, monke
     assert torch.equal(torch.tensor(head.data), trained.get_output_embeddings().weight.half())
 
 
+@pytest.mark.parametrize(("folder", "artifacts"), [("hf", ["stripped"]), ("adapter", ["stripped", "gguf"])])
+def test_init_proposes_what_suits_a_large_bfloat16_model(tmp_path, monkeypatch, folder, artifacts):
+    monkeypatch.setattr(llama_cpp, "program_files", lambda *names: {})
+    monkeypatch.setattr("weightsmith.scaffold.kinds.overflows_float16", pytest.fail)
+    chat_fine_tune(tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", dtype=torch.bfloat16)
+    base.save_pretrained(tmp_path / "hf")
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf/config.yaml").write_text("project: {max_memory: 500MB}")
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", folder]) == 0
+    text = (tmp_path / f"recipes/{folder}.yaml").read_text()
+    assert "# onnx is left out: the export would take about 50" in text and "float16" not in text
+    recipe = yaml.safe_load(text)
+    assert list(recipe["artifacts"]) == artifacts
+    for name in artifacts:
+        Staged(tmp_path, recipe, name).check()
+
+
 def test_a_tokenizer_that_was_saved_one_level_up_is_the_fine_tunes(tmp_path, monkeypatch):
     chat_fine_tune(tmp_path)
     (tmp_path / "adapter/checkpoint-9").mkdir()

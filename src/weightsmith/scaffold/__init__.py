@@ -2,4 +2,5 @@
 
 - `project_files` writes dodo.py and the settings, and `json_schema` the schemas for editors.
 - `kinds` writes the first recipe for a model that a kind recognizes, and `recipe` for any other checkpoint.
+- `fitting` fits a kind's artifacts to the model's type and size.
 """

@@ -16,6 +16,7 @@ from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.models.kinds.base import KindSource, Recognized
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.kind import TransformersKind
+from weightsmith.scaffold.fitting import ModelFacts, facts_of, fit_to_model
 from weightsmith.scaffold.kinds import kind_recipe_text
 from weightsmith.scaffold.recipe import opening_lines, plain_recipe_text, quoted
 from weightsmith.schema.model import ModelSpec
@@ -48,6 +49,7 @@ def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
     if adapter.config.task_type == "CAUSAL_LM" or adapter.outline.class_name.endswith("ForCausalLM"):
         artifacts = recognized.artifacts | _suggested_artifacts(base, list(filter(None, folders)), root)
         recognized = dataclasses.replace(recognized, artifacts=artifacts)
+    recognized = fit_to_model(recognized, _facts_of_base(base, root), root)
     return kind_recipe_text(name, "transformers", {"path": base, "lora": path}, recognized, root)
 
 
@@ -76,6 +78,31 @@ def _suggested_artifacts(base: str, folders: list[str], root: Path) -> dict[str,
     kind.source = KindSource(root, found, lambda: load_source(source, root.joinpath))
     suggestions = {name: format_class(name).suggested(kind) for name in BUILT_IN}
     return {name: {"format": name} | keys for name, keys in suggestions.items() if keys is not None}
+
+
+def _facts_of_base(base: str, root: Path) -> ModelFacts:
+    """The base model's type and size. For one on the Hub, no weights are fetched."""
+    try:
+        if not is_url(base):
+            return facts_of(load_source(Source(base), root.joinpath).weights)
+        config_file = _files_in(base, (files.CONFIG,), root).get(files.CONFIG)
+        config = files.read_config(config_file) if config_file else {}
+    except WeightsmithError:
+        # A build will say what is wrong with the base.
+        return ModelFacts(None, None)
+    return ModelFacts(config.get("dtype") or config.get("torch_dtype"), _parameters_on_hub(base))
+
+
+def _parameters_on_hub(url: str) -> int | None:
+    """The Hub counts the parameters of the models that it has as safetensors."""
+    from huggingface_hub import HfApi
+
+    repository, _, revision = url.removeprefix("hf://").partition("@")
+    try:
+        counts = HfApi().model_info(repository, revision=revision or None, timeout=10).safetensors
+    except Exception:
+        return None
+    return counts.total if counts else None
 
 
 def _files_in(folder: str, patterns: tuple[str, ...], root: Path) -> dict[str, Path]:

@@ -13,11 +13,13 @@ from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import ModelKind, Recognized
 from weightsmith.models.kinds.registry import kind_names, kind_of
+from weightsmith.scaffold.fitting import facts_of, fit_to_model
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
 from weightsmith.scaffold.recipe import overflows_float16, quoted
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.paths import portable_path
+from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.source import load_source
 
 
@@ -47,7 +49,8 @@ def kind_recipe(
         if is_url(path):
             recognized = _without_local_folders(recognized)
         fitted = Source(path, weights=source.get("weights"), member=member)
-        recognized = _fit_artifacts(recognized, kind, fitted, local)
+        weights = load_source(fitted, lambda _: local).weights
+        recognized = fit_to_model(_fit_half(recognized, kind, weights), facts_of(weights), root)
         return kind_recipe_text(name, kind_name, source, recognized, root)
     return None
 
@@ -88,13 +91,17 @@ def _without_local_folders(recognized: Recognized) -> Recognized:
     return dataclasses.replace(recognized, options=options)
 
 
-def _fit_artifacts(recognized: Recognized, kind: ModelKind[Any], source: Source, local: Path) -> Recognized:
+def _fit_half(recognized: Recognized, kind: ModelKind[Any], weights: Weights) -> Recognized:
     """Change what a kind proposes where these weights would fail it."""
     half = recognized.artifacts.get("half")
     if not half:
         return recognized
-    weights = load_source(source, lambda _: local).weights
-    if half.get("dtype") == "float16" and overflows_float16(weights):
+    # A bfloat16 model is not cast, so its values need not be read.
+    if (
+        half.get("dtype") == "float16"
+        and facts_of(weights).dtype != "bfloat16"
+        and overflows_float16(weights)
+    ):
         half = half | {"dtype": "bfloat16"}
     artifacts = recognized.artifacts | {"half": half}
     lines = list(recognized.lines)

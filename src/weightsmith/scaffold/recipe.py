@@ -17,6 +17,7 @@ from weightsmith.checkpoints.references import literal
 from weightsmith.checkpoints.search.pitfalls import averaged_model_prefix, mask_place, possible_folds
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import RESERVED, plain_name
+from weightsmith.scaffold.fitting import facts_of
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
 from weightsmith.schema.scalars import plain_scalar
 from weightsmith.schema.source import Mask, Source, is_url
@@ -150,8 +151,11 @@ def _presets(all_weights: list[Weights], folds: Collection[str]) -> list[str]:
     """The built-in artifacts that suit these weights."""
     dtypes = {tensor.dtype for weights in all_weights for tensor in weights.values()}
     presets = ["stripped"]
+    has_wide_type = any(dtype.is_floating and dtype.itemsize > 2 for dtype in dtypes)
+    # A bfloat16 model may keep a few tensors, such as its norms, in float32.
+    is_bfloat16 = any(facts_of(weights).dtype == "bfloat16" for weights in all_weights)
     # Scaled float8 weights would grow, and mean nothing to a loader without their scales.
-    if "scales" not in folds and any(dtype.is_floating and dtype.itemsize > 2 for dtype in dtypes):
+    if has_wide_type and not is_bfloat16 and "scales" not in folds:
         presets.append("half")
     if all(dtype.safetensors for dtype in dtypes) and not any(weights.extras for weights in all_weights):
         presets.append("safetensors")

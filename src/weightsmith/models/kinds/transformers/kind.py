@@ -77,6 +77,8 @@ class TransformersKind(ModelKind[TransformersOptions]):
             return None
         options = {}
         lines = []
+        if any(str(name).endswith("ForCausalLM") for name in config.get("architectures") or ()):
+            lines.append("  # fp8: {format: native, quantize: fp8}   # 8-bit weights, for a server")
         if not _has_processor(folder):
             # A Trainer that wasn't given the tokenizer leaves it out, and scripts save it one level up.
             if folder.name.startswith("checkpoint-") and _has_processor(folder.parent):
