@@ -52,6 +52,8 @@ class Hub(Web):
         self.is_gated = False
         # How many files a summary, or one page of a listing, names.
         self.page = 1000
+        # Further entries of a summary.
+        self.info = {}
 
     def push(self, branch, files):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -65,7 +67,11 @@ class Hub(Web):
             if commit is None:
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
             siblings = [{"rfilename": name} for name in self.commits[commit]][: self.page]
-            return 200, {}, json.dumps({"id": "org/net", "sha": commit, "siblings": siblings}).encode()
+            return (
+                200,
+                {},
+                json.dumps({"id": "org/net", "sha": commit, "siblings": siblings} | self.info).encode(),
+            )
         if path.startswith("api/models/org/net/tree/"):
             return self._tree(*path.removeprefix("api/models/org/net/tree/").partition("/")[::2])
         if not path.startswith("org/net/resolve/"):

@@ -61,6 +61,8 @@ def _print_info(project: Project, cache: Cache) -> None:
     print(f"folder   {settings.dir}")
     print(f"holds    {counted(usage.entries, 'result')} in {counted(usage.files, 'file')}")
     print(f"size     {format_size(usage.size)} of at most {format_size(settings.max_size)}")
+    if usage.shared_size:
+        print(f"linked   {format_size(usage.shared_size)} more, which are the artifacts' own files")
     if settings.remote:
         line = f"shared   {redact(settings.remote)}"
         if not settings.push:

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.cache import repeats_a_secret
-from weightsmith.engine.entry import Entry
+from weightsmith.engine.cache import copy_and_verify, repeats_a_secret
+from weightsmith.engine.disk_space import require_space
+from weightsmith.engine.entry import Entry, OutputFile, for_each_file
 from weightsmith.engine.inputs import InputStamps
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.guard import OverwriteGuard
@@ -29,11 +30,12 @@ from weightsmith.engine.staleness.assessment import Assessment
 from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.findings import Finding, refuse_warnings, warnings_in
+from weightsmith.progress import current_listener, listening
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import sync_contents
-from weightsmith.storage.digests import digest_file
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import portable_path
+from weightsmith.storage.sharing import share_file
 from weightsmith.storage.store import copy_file, make_executable
 from weightsmith.text import escape_controls
 from weightsmith.threads import parallel_map, threads_for
@@ -41,6 +43,10 @@ from weightsmith.tracking.facts import CHANGED, Facts, kind_of, name_of, path_na
 
 # Given a task and paths that it reads, runs the tasks that make them. Returns whether one is new to it.
 MakeFirst = Callable[[str, Iterable[str]], bool]
+
+_MORE_SPACE = (
+    "Free some with `weightsmith cache prune --max-size 0`, put project.artifacts_dir on another disk"
+)
 
 # How a result came about.
 _Work = Literal["built", "checked", "restored"]
@@ -90,6 +96,9 @@ class BuildAttempt:
         self._tracked = self._assessment.tracked
         self._guard = OverwriteGuard(context.project.root, context.project.artifacts_dir, plan.job, siblings)
 
+        # The staged files that are the published ones under a second name.
+        self._borrowed: list[str] = []
+
         record = self._assessment.record
         self._last_found: Facts = record.entry.found if record else {}
         known_to_update = [name_of(key) for key in self._last_found if key.startswith("updates:")]
@@ -113,6 +122,7 @@ class BuildAttempt:
             with self._context.folder.staging() as staged:
                 is_in_place = is_checked and not self._assessment.damage(entry)
                 if not is_in_place and not self._restore(entry, staged):
+                    self._borrowed.clear()
                     continue
                 if is_checked:
                     return self._publish(entry, staged, "restored")
@@ -129,27 +139,63 @@ class BuildAttempt:
     def _restore(self, entry: Entry, staged: Path) -> bool:
         """Stage the entry's files, from the artifacts folder or the cache. Returns whether all were found."""
         self._activity.set("restoring")
-        for file in entry.files:
-            target = staged / file.path
-            is_intact = False
-            if copy := self._assessment.published_copy(entry, file):
-                copy_file(copy, target)
-                is_intact = digest_file(target) == file.blake3
-            if not is_intact and not self._context.cache.fetch(file, target, self._activity.warn):
-                return False
-            if file.executable:
-                make_executable(target)
+        may_share = self._may_share(entry)
+        # Ask first: once a published file has been linked, its stamp no longer vouches for it.
+        published = {file: self._assessment.published_copy(entry, file) for file in entry.files}
+        is_complete = True
+
+        def restore(file: OutputFile) -> None:
+            nonlocal is_complete
+            is_complete = is_complete and self._restore_file(file, published[file], staged, may_share)
+
+        for_each_file(restore, entry.files)
+        return is_complete
+
+    def _restore_file(self, file: OutputFile, published: Path | None, staged: Path, may_share: bool) -> bool:
+        target = staged / file.path
+        in_place = self._context.recipe_folder(self._job) / file.path
+        if may_share and published == in_place and share_file(in_place, target, even_if_linked=True):
+            # It is verified when the result is published, since until then an edit would reach it.
+            self._borrowed.append(file.path)
+            return True
+        is_intact = published and copy_and_verify(
+            functools.partial(copy_file, published, target), file, target
+        )
+        if not is_intact and not self._context.cache.fetch(file, target, may_share, self._activity.warn):
+            return False
+        if file.executable:
+            make_executable(target)
         return True
+
+    def _may_share(self, entry: Entry) -> bool:
+        """Whether the entry's files may be hard links.
+
+        Not so for a graph with weights beside it, since a loader may refuse a data file that has a second
+        name. A bundle, a command or a plugin may write such files too.
+        """
+        return len(entry.files) == 1 or self._inputs.artifact.format.holds_weights
 
     def _check_again(self, restored: Entry, staged: Path) -> Entry:
         """Run only the checks on a restored result, and return it with their new outcome."""
-        return self._entry_of(self._run_job(staged, restored.details), staged, restored)
+        try:
+            output = self._run_job(staged, restored.details)
+        except Exception:
+            self._confirm_borrowed(restored)
+            raise
+        return self._entry_of(output, staged, restored)
+
+    def _confirm_borrowed(self, entry: Entry) -> None:
+        """Raise InputChangedError if an edit of a published file has reached its link among the staged."""
+        if changed := [name for name in self._borrowed if name in self._assessment.damage(entry)]:
+            raise InputChangedError(changed)
 
     def _run_job(self, staged: Path, details: dict[str, Any] | None) -> JobOutput:
         """Write and check the artifact. With `details`, its files are staged, and only the checks run."""
         project = self._context.project
         stamps = self._dependencies.stamp_inputs()
         self._guard.refuse_overwrites([self._job.file], stamps.files)
+        if details is None:
+            require_space(self._inputs.artifact, self._inputs.source_size(), staged, _MORE_SPACE)
 
         needs_executor = self._plan.needs_worker or project.settings.project.cluster.address
         # A job with members only copies other artifacts' files, which is done where they lie.
@@ -202,6 +248,7 @@ class BuildAttempt:
         self._warn_of_untracked_reads(entry, reason)
         manifest = self._assessment.manifest(entry)
         needs_files = bool(self._assessment.damage(entry))
+        self._confirm_borrowed(entry)
         self._cache_and_sync(entry, staged, needs_files)
         # The result is cached first, so that accepting the warning needs no new build.
         if context.project.settings.project.strict:
@@ -216,6 +263,11 @@ class BuildAttempt:
             old_files = record.entry.files if record else []
             context.records.drop_snapshot(self._plan)
             context.folder.publish(self._job, staged, entry.files, manifest, old_files, self._siblings)
+        # Links are made and removed before the files are stamped.
+        if self._borrowed:
+            discard(staged)
+        if self._may_share(entry):
+            context.cache.share_with(entry, context.recipe_folder(self._job))
         self._save_record(entry, stamps)
 
         outcome, reason = _outcome(work, reason, needs_files, needs_manifest)
@@ -242,10 +294,16 @@ class BuildAttempt:
                 self._activity.warn("untracked-reads", f"{self._job.task}: {text}")
 
     def _cache_and_sync(self, entry: Entry, staged: Path, needs_files: bool) -> None:
-        """Copy the staged files to the cache, and meanwhile flush them to disk if they will be published."""
+        """Put the staged files in the cache, and meanwhile flush them to disk if they will be published."""
+        listener = current_listener()
+
+        def keep() -> None:
+            with listening(listener):
+                self._context.cache.keep(entry, staged, self._may_share(entry), self._activity.warn)
+
         steps: list[Callable[[], None]] = []
         if os.listdir(staged) and not repeats_a_secret(self._job, entry, staged):
-            steps.append(functools.partial(self._context.cache.keep, entry, staged, self._activity.warn))
+            steps.append(keep)
         if needs_files:
             steps.append(functools.partial(sync_contents, staged))
         size = sum(file.size for file in entry.files)

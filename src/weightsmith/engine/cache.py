@@ -5,28 +5,33 @@
 
 The declared facts and the tensors' digests find a folder of entries. Each entry lists what else its job
 turned out to use, as only a run can show. Nothing is trusted: all is verified when it is taken out.
+
+A large file in the local cache shares its blocks with one published artifact: see storage/sharing.py.
 """
 
 import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from weightsmith.engine.entry import Entry, OutputFile
+from weightsmith.engine.entry import Entry, OutputFile, for_each_file
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.findings import Warn
+from weightsmith.progress import counted_map
 from weightsmith.schema.job import Job
 from weightsmith.storage.digests import digest_bytes, digest_file, digest_json
 from weightsmith.storage.ownership import discard, scratch_in, temporary_path
 from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.remote.receipts import clear_partial_downloads
 from weightsmith.storage.secrets import Secrets
+from weightsmith.storage.sharing import LARGE_BYTES, is_shared
 from weightsmith.storage.store import FolderStore, Store, is_cache_name
 from weightsmith.storage.urls import public_url
 from weightsmith.tracking.facts import CONTENT_FACTS, Facts
@@ -41,11 +46,13 @@ _ABANDONED_SHARED_SECONDS = 48 * 3600
 
 @dataclass(frozen=True)
 class Usage:
-    """How many entries and files the local cache holds, and their bytes together."""
+    """How many entries and files the local cache holds, and their bytes."""
 
     entries: int
     files: int
+    # What the cache alone takes, and what it has in common with artifacts.
     size: int
+    shared_size: int
 
 
 class _EntryFile(msgspec.Struct):
@@ -102,38 +109,59 @@ class Cache:
                         matching.append(entry)
             yield from matching
 
-    def has_files(self, entry: Entry, warn: Warn) -> bool:
-        """Whether one of the stores holds all of an entry's files. They are not read."""
+    def has_files(self, entry: Entry, edited: Collection[Path], warn: Warn) -> bool:
+        """Whether one of the stores holds all of an entry's files. They are not read.
+
+        `edited` are published files that have been changed, and with them the cache's links to them.
+        """
         for store in self._stores(warn):
             with self._warn_on_failure(store, warn):
-                if all(store.has(blob_name(file)) for file in entry.files):
+                if not all(store.has(blob_name(file)) for file in entry.files):
+                    continue
+                if store is not self.local or not self._links_to(entry, edited):
                     return True
         return False
 
-    def fetch(self, file: OutputFile, target: Path, warn: Warn) -> bool:
-        """Copy a file out, and return whether it arrived intact."""
+    def fetch(self, file: OutputFile, target: Path, may_share: bool, warn: Warn) -> bool:
+        """Take a file out, and return whether it arrived intact. Without `may_share`, it is a copy."""
         name = blob_name(file)
         target.parent.mkdir(parents=True, exist_ok=True)
         for store in self._stores(warn):
             with self._warn_on_failure(store, warn):
-                store.download(name, target)
-                if digest_file(target) == file.blake3:
+                # A copy into an earlier try's link would write to the other name too.
+                discard(target)
+                if may_share and store is self.local and self.local.share_out(name, target):
+                    is_intact = digest_file(target) == file.blake3
+                else:
+                    is_intact = copy_and_verify(partial(store.download, name, target), file, target)
+                if is_intact:
                     self._mark_intact(store, name)
                     return True
                 self._drop_corrupt(store, name, warn)
         return False
 
-    def keep(self, entry: Entry, folder: Path, warn: Warn) -> None:
-        """Store a checked result, whose files are in `folder`."""
+    def keep(self, entry: Entry, folder: Path, may_share: bool, warn: Warn) -> None:
+        """Store a checked result, whose files are in `folder`. Without `may_share`, they are copied."""
         size = sum(file.size for file in entry.files)
         for store in self._stores(warn):
             if store is self.local:
                 if size <= self._settings.max_size:
                     with self._warn_on_failure(store, warn, writing=True):
-                        self._store_locally(entry, folder)
+                        self._store_locally(entry, folder, may_share)
             elif self._can_push:
                 with self._warn_on_failure(store, warn, writing=True):
                     self._store_shared(store, entry, folder)
+
+    def share_with(self, entry: Entry, folder: Path) -> None:
+        """Give up the local cache's own copies of the large files that are published, intact, in `folder`.
+
+        This changes their stamps. A file that the cache shares with another artifact is left to that one.
+        """
+        for file in entry.files:
+            name = blob_name(file)
+            with contextlib.suppress(OSError):
+                if file.size >= LARGE_BYTES and not is_shared(os.stat(self.local.folder / name)):
+                    self.local.share_in(name, folder / file.path)
 
     def push(self, entry: Entry, folder: Path, warn: Warn) -> bool:
         """Read the shared store's copy of a result, and send what it lacks. Returns whether it lacked any."""
@@ -148,16 +176,20 @@ class Cache:
         """What the local cache holds."""
         blobs = dict(self.local.walk(_BLOBS))
         entries = dict(self.local.walk(_ENTRIES))
-        size = sum(status.st_size for status in (blobs | entries).values())
-        return Usage(len(entries), len(blobs), size)
+        size = sum(map(_own_size, (blobs | entries).values()))
+        shared_size = sum(status.st_size for status in blobs.values() if is_shared(status))
+        return Usage(len(entries), len(blobs), size, shared_size)
 
     def prune(self, limit: int) -> None:
-        """Remove the entries that were used longest ago until the rest fit, and files that none needs."""
+        """Remove the entries that were used longest ago until the rest fit, and files that none needs.
+
+        A link to an artifact stays: removing it would free nothing, and make the next build read that.
+        """
         blobs = dict(self.local.walk(_BLOBS))
         size, needed, released = self._prune_entries(blobs, limit)
         abandoned_before = time.time() - _ABANDONED_SECONDS
         for name, status in (blobs | dict(self.local.walk("tmp"))).items():
-            if name in needed:
+            if name in needed or (name in blobs and is_shared(status)):
                 continue
             is_over_limit = name in blobs and size + status.st_size > limit
             if name in released or status.st_mtime < abandoned_before or is_over_limit:
@@ -191,7 +223,7 @@ class Cache:
                 entry_blobs = {blob_name(file) for file in entry.files}
                 is_complete = entry_blobs <= blobs.keys()
                 new_blobs = [blobs[blob] for blob in entry_blobs - needed if blob in blobs]
-                added_size = status.st_size + sum(blob.st_size for blob in new_blobs)
+                added_size = status.st_size + sum(map(_own_size, new_blobs))
                 if is_complete and size + added_size <= limit:
                     needed |= entry_blobs
                     size += added_size
@@ -229,10 +261,19 @@ class Cache:
                 else:
                     self._corrupt.add(name)
 
-    def _store_locally(self, entry: Entry, folder: Path) -> None:
-        for file in entry.files:
-            if self.local.size(blob_name(file)) != file.size:
-                self.local.upload(blob_name(file), folder / file.path)
+    def _links_to(self, entry: Entry, paths: Collection[Path]) -> bool:
+        blobs = [self.local.folder / blob_name(file) for file in entry.files if file.size >= LARGE_BYTES]
+        return any(path.is_file() and path.samefile(blob) for blob in blobs for path in paths)
+
+    def _store_locally(self, entry: Entry, folder: Path, may_share: bool) -> None:
+        def store(file: OutputFile) -> None:
+            name = blob_name(file)
+            if self.local.size(name) == file.size:
+                return
+            if not (may_share and file.size >= LARGE_BYTES and self.local.share_in(name, folder / file.path)):
+                self.local.upload(name, folder / file.path)
+
+        for_each_file(store, entry.files)
         # The entry goes last, so that whoever finds it finds its files.
         self.local.write(_entry_name(entry), _encode_entry(entry))
 
@@ -242,13 +283,16 @@ class Cache:
         names = [entry_name, *map(blob_name, entry.files)]
         # A restore stops at its first corrupt file, so it can't vouch for the others.
         distrust = self._overwrite or not self._corrupt.isdisjoint(names)
-        has_uploaded = False
-        for file in entry.files:
+
+        def send(file: OutputFile) -> bool:
             name = blob_name(file)
-            if name not in self._intact and (distrust or store.size(name) != file.size):
-                store.upload(name, folder / file.path)
-                self._intact.add(name)
-                has_uploaded = True
+            if name in self._intact or (not distrust and store.size(name) == file.size):
+                return False
+            store.upload(name, folder / file.path)
+            self._intact.add(name)
+            return True
+
+        has_uploaded = any(for_each_file(send, entry.files))
         if entry_name in self._intact and not has_uploaded:
             return False
         # The entry goes last, so that whoever finds it finds its files.
@@ -341,9 +385,23 @@ def clear_debris(project: Project) -> None:
     clear_partial_downloads(project.root / DOWNLOADS)
 
 
+def copy_and_verify(copy: Callable[[], None], file: OutputFile, target: Path) -> bool:
+    """Call `copy`, and return whether it has put the file's content at `target`."""
+    steps: list[Callable[[], str | None]] = [copy, partial(digest_file, target)]
+    _, digest = counted_map(lambda step: step(), steps, [file.size, file.size], threads=1)
+    return digest == file.blake3
+
+
 def blob_name(file: OutputFile) -> str:
     """The name of a file's content in a store."""
     return f"{_BLOBS}/{file.blake3[:2]}/{file.blake3}"
+
+
+def _own_size(status: os.stat_result) -> int:
+    """The bytes that removing a file would free."""
+    if is_shared(status):
+        return 0
+    return status.st_size
 
 
 def _key(*groups: Facts) -> str:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.convert_destination import Destination
+from weightsmith.engine.disk_space import require_space
 from weightsmith.engine.entry import Entry
 from weightsmith.engine.publish.manifest import describe_files, manifest_bytes, read_manifest
 from weightsmith.engine.results import CheckFailedError
@@ -143,6 +144,7 @@ def _convert_in(
     activity.set("reading")
     context = JobContext(Path.cwd(), open_source, locate_source=lambda: source.main, progress=activity.set)
     artifact = Artifact(job, context)
+    require_space(artifact, source.size, staged, "Free some, write to another disk")
     output = execute(job, context, staged)
     size = sum((staged / name).stat().st_size for name in files_under(staged))
     if writes_manifest:

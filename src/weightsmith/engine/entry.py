@@ -1,10 +1,14 @@
 """A checked result, as records and the cache keep it."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
+from weightsmith.progress import counted_map
 from weightsmith.tracking.facts import Facts
+
+R = TypeVar("R")
 
 
 class OutputFile(msgspec.Struct, frozen=True):
@@ -15,6 +19,11 @@ class OutputFile(msgspec.Struct, frozen=True):
     size: int
     blake3: str
     executable: bool = False
+
+
+def for_each_file(work: Callable[[OutputFile], R], files: Sequence[OutputFile]) -> list[R]:
+    """The result of `work` for one file after another, with progress by their sizes."""
+    return counted_map(work, files, [file.size for file in files], threads=1)
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -13,6 +13,7 @@ from weightsmith.progress import counting
 from weightsmith.storage.atomic import AnyPath, make_atomically, make_folders, write_atomically
 from weightsmith.storage.ownership import Owned, discard
 from weightsmith.storage.paths import files_under
+from weightsmith.storage.sharing import make_like_new, share_file
 
 # A cache's folder may have other uses. Our files there are named after digests, or are scratch.
 _CACHE_NAME = re.compile(
@@ -92,6 +93,26 @@ class FolderStore:
 
     def upload(self, name: str, source: Path) -> None:
         make_atomically(self._path(name), lambda temporary: copy_file(source, temporary), self.scratch)
+
+    def share_out(self, name: str, target: Path) -> bool:
+        """As `download`, but without a copy. Returns whether `share_file` could do that."""
+        if not share_file(self._path(name), target):
+            return False
+        make_like_new(target)
+        return True
+
+    def share_in(self, name: str, source: Path) -> bool:
+        """As `upload`, but without a copy. Returns whether `share_file` could do that."""
+
+        def share(temporary: str) -> None:
+            if not share_file(source, temporary):
+                raise OSError("it can't be shared")
+
+        try:
+            make_atomically(self._path(name), share, self.scratch)
+        except OSError:
+            return False
+        return True
 
     def remove(self, name: str) -> None:
         Owned(self.folder, is_cache_name).remove([name])

@@ -1,14 +1,19 @@
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
+import yaml
 from huggingface_hub import constants, hf_hub_download
 
 from tests.engine.downloads.helpers import Watching, contents, sha256, sharded, weights
+from weightsmith.cli.main import main
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import DOWNLOADS, Downloads
 from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage import sharing
 from weightsmith.storage.paths import files_under
 from weightsmith.storage.remote import downloads as remote
 from weightsmith.storage.remote.receipts import clear_partial_downloads
@@ -53,6 +58,39 @@ def test_the_hubs_own_cache_spares_the_network_unless_it_is_wrong(hub, get):
     assert hub.requests == []
     assert get("hf://org/net/model.safetensors", sha256(weights(2))).read_bytes() == weights(2)
     assert get("hf://org/net@main/model.safetensors").read_bytes() == weights(2)
+
+
+def test_a_large_file_in_the_hubs_own_cache_is_not_stored_again(hub, get, monkeypatch):
+    monkeypatch.setattr(sharing, "LARGE_BYTES", 100)
+    theirs = Path(hf_hub_download("org/net", "model.safetensors")).resolve()
+    url = f"hf://org/net@{hub.first}/model.safetensors"
+    assert get(url).samefile(theirs)
+    theirs.write_bytes(weights(2))
+    assert get(url).read_bytes() == weights()
+
+
+def test_a_download_that_was_touched_is_read_once(hub, get, monkeypatch):
+    url = f"hf://org/net@{hub.first}/model.safetensors"
+    get(url).touch()
+    get(url)
+    monkeypatch.setattr("weightsmith.storage.remote.receipts.sha256_file", pytest.fail)
+    assert get(url).read_bytes() == weights()
+
+
+def test_init_fits_an_adapter_to_its_base_without_fetching_the_weights(hub, tmp_path, monkeypatch):
+    hub.push("v2", {"model.safetensors": weights(), "config.json": b'{"torch_dtype": "bfloat16"}'})
+    hub.info = {"safetensors": {"parameters": {"BF16": 10**12}, "total": 10**12}}
+    monkeypatch.chdir(tmp_path)
+    Path("tuned").mkdir()
+    config = {"base_model_name_or_path": "org/net", "revision": "v2", "r": 1}
+    Path("tuned/adapter_config.json").write_text(json.dumps(config))
+    pair = {"body.lora_A.weight": np.ones((1, 4), "f4"), "body.lora_B.weight": np.ones((6, 1), "f4")}
+    safetensors.numpy.save_file(pair, "tuned/adapter_model.safetensors")
+    assert main(["init", "tuned"]) == 0
+    recipe = yaml.safe_load(Path("recipes/tuned.yaml").read_text())
+    assert recipe["source"] == {"path": "hf://org/net@v2", "lora": "tuned"}
+    assert recipe["artifacts"] == {"stripped": {"format": "native"}}
+    assert not any("model.safetensors" in request for request in hub.requests)
 
 
 def test_a_file_that_was_saved_over_in_the_hubs_own_cache_is_not_used(hub, get):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from weightsmith.engine.cache import blob_name
+from weightsmith.engine.cache import blob_name, copy_and_verify
 from weightsmith.engine.cluster.messages import (
     MIRROR,
     Built,
@@ -23,13 +23,12 @@ from weightsmith.engine.cluster.missing_inputs import MissingInputs
 from weightsmith.engine.cluster.packing import Packer
 from weightsmith.engine.cluster.scheduler import Scheduler
 from weightsmith.engine.cluster.versions import describe_mismatch
-from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.entry import OutputFile, for_each_file
 from weightsmith.engine.project.project import Project
 from weightsmith.engine.run.execute import JobOutput, JobRequest
 from weightsmith.engine.run.process import JobFailedError
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
-from weightsmith.storage.digests import digest_file
 from weightsmith.storage.libraries import distributions_of, library_version
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import stays_inside
@@ -265,14 +264,20 @@ def _fetch_result(files: list[OutputFile], store: Store, staging: Path) -> str |
     """Download a job's files. If one does not arrive intact, empty `staging` and return its name."""
     if not all(stays_inside(file.path) and file.blake3.isalnum() for file in files):
         raise WeightsmithError("a worker returned a file outside the artifact's folder")
-    for file in files:
+
+    def fetch(file: OutputFile) -> bool:
         target = staging / file.path
-        with contextlib.suppress(FileNotFoundError):
-            store.download(blob_name(file), target)
-        if not target.is_file() or digest_file(target) != file.blake3:
+        try:
+            is_intact = copy_and_verify(lambda: store.download(blob_name(file), target), file, target)
+        except FileNotFoundError:
+            return False
+        if file.executable:
+            make_executable(target)
+        return is_intact
+
+    for file, is_intact in zip(files, for_each_file(fetch, files), strict=True):
+        if not is_intact:
             for path in list(staging.iterdir()):
                 discard(path)
             return file.path
-        if file.executable:
-            make_executable(target)
     return None

@@ -25,7 +25,7 @@ from weightsmith.engine.cluster.messages import (
     map_paths,
 )
 from weightsmith.engine.cluster.sandbox import CorruptInputError, Sandbox, SandboxPool
-from weightsmith.engine.entry import OutputFile
+from weightsmith.engine.entry import OutputFile, for_each_file
 from weightsmith.engine.publish.manifest import describe_files
 from weightsmith.engine.results import failure_message
 from weightsmith.engine.run.execute import JobRequest
@@ -168,9 +168,12 @@ def _refuse_credentials(request: JobRequest) -> None:
 
 def _upload_result(staging: Path, store: Store, overwrite: bool) -> list[OutputFile]:
     files = describe_files(staging)
-    for file in files:
+
+    def upload(file: OutputFile) -> None:
         if overwrite or store.size(blob_name(file)) != file.size:
             store.upload(blob_name(file), staging / file.path)
+
+    for_each_file(upload, files)
     return files
 
 

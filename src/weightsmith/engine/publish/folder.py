@@ -35,6 +35,9 @@ from weightsmith.storage.ownership import (
 from weightsmith.storage.paths import stays_inside
 from weightsmith.storage.stamps import Stamp, inode, stamp
 
+# What `damage` says of a file that has other content.
+EDITED = "was changed"
+
 # The names in a job's staging area.
 _FILES = "files"
 _MANIFEST = "manifest.json"
@@ -106,7 +109,7 @@ class ArtifactsFolder:
             if not path.is_file():
                 problems[file.path] = "is missing"
             elif not _is_unchanged(path, file, trusted.get(path)):
-                problems[file.path] = "was changed"
+                problems[file.path] = EDITED
             elif file.executable and not os.access(path, os.X_OK):
                 problems[file.path] = "is no longer executable"
         return problems

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.inputs import JobInputs
+from weightsmith.engine.publish.folder import EDITED
 from weightsmith.engine.publish.manifest import manifest_bytes
 from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
@@ -78,6 +79,10 @@ class Assessment:
                 trusted = self._context.records.trusted_stamps(self._job)
             self._damage[key] = folder.damage(self._job, entry.files, trusted)
         return self._damage[key]
+
+    def edited(self, entry: Entry) -> list[Path]:
+        """The published files that have other content than the entry's."""
+        return [self._folder / name for name, problem in self.damage(entry).items() if problem == EDITED]
 
     def published_copy(self, entry: Entry, file: OutputFile) -> Path | None:
         """Where the artifacts folder holds this file's content: under its name, or under its last one."""

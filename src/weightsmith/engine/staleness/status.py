@@ -107,6 +107,6 @@ def _action_by_content(
                 return "none", []
             return "restore", assessment.reasons()
         is_published = all(assessment.published_copy(entry, file) for file in entry.files)
-        if is_published or context.cache.has_files(entry, activity.warn):
+        if is_published or context.cache.has_files(entry, assessment.edited(entry), activity.warn):
             return "restore", assessment.reasons()
     return "build", assessment.reasons()

@@ -37,6 +37,7 @@ from weightsmith.storage.digests import sha256_file
 from weightsmith.storage.ownership import temporary_path
 from weightsmith.storage.remote.origins import OnProgress
 from weightsmith.storage.remote.receipts import PartialFile, Receipt
+from weightsmith.storage.sharing import share_file
 from weightsmith.storage.store import copy_file
 from weightsmith.storage.urls import public_url
 
@@ -105,7 +106,8 @@ class HubOrigin:
         if cached := self._cached_file(path, self.version):
             self.used_copy = True
             target.start(None)
-            copy_file(cached, target.path)
+            if not share_file(cached.resolve(), target.path):
+                copy_file(cached, target.path)
             # That cache names a large file by its digest, and saving over the link changes it in place.
             if _matches_etag(target.path, cached.resolve().name):
                 return

@@ -87,14 +87,18 @@ def valid_receipt(folder: Path) -> Receipt | None:
     """The download's receipt, if all its files are as they arrived. Only those that were touched are read."""
     try:
         receipt = msgspec.json.decode((folder / RECEIPT).read_bytes(), type=Receipt)
+        stamps = {name: stable_stamp(folder / FILES / name) for name in receipt.sha256}
         for name, digest in receipt.sha256.items():
-            file = folder / FILES / name
-            current = stable_stamp(file)
-            is_untouched = current is not None and current == receipt.stamps.get(name)
-            if not is_untouched and sha256_file(file) != digest:
+            is_untouched = stamps[name] is not None and stamps[name] == receipt.stamps.get(name)
+            if not is_untouched and sha256_file(folder / FILES / name) != digest:
                 return None
     except (OSError, ValueError, msgspec.MsgspecError):
         return None
+    if stamps != receipt.stamps:
+        # So that they are read only once, as after the Hub's cache has given up its link to them.
+        receipt.stamps = stamps
+        with contextlib.suppress(OSError):
+            write_atomically(folder / RECEIPT, msgspec.json.encode(receipt))
     return receipt
 
 
