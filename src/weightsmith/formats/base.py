@@ -168,6 +168,10 @@ class Format(ABC, Generic[OptionsT]):
         """The distributions, besides torch for a model, whose version can change the files."""
         return ("numpy", *self.requires)
 
+    def check_libraries(self) -> tuple[str, ...]:
+        """The distributions, besides the model's, that only a comparison with the model uses."""
+        return ()
+
     def input_files(self) -> list[str]:
         """Paths and globs, relative to the project, of other files that `write` reads."""
         return []
@@ -249,6 +253,10 @@ class Format(ABC, Generic[OptionsT]):
     ) -> AbstractContextManager[Callable[[Tensors], Any]]:
         """What `weightsmith bench` times: `runner`, without any work that only a check needs."""
         return self.runner(materials, path, details)
+
+    def timed_on(self, device: str) -> str:
+        """Where `timed` runs the file, if project.device is `device`."""
+        return device if self.holds_weights else "cpu"
 
     def search_space(self) -> SearchSpace | None:
         """The options that `weightsmith tune` may try, if there are any."""

@@ -6,6 +6,7 @@ and can't switch a check off in silence. tests/models/test_torch_internals.py tr
 
 import pkgutil
 import sys
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,6 +36,9 @@ else:
     TorchDispatchMode = private_name("torch.utils._python_dispatch:TorchDispatchMode")
 _get_trace_graph = private_name("torch.jit:_get_trace_graph")
 _tree_map_only = private_name("torch.utils._pytree:tree_map_only")
+_make_wrapper_subclass = private_name("torch:Tensor._make_wrapper_subclass")
+_DisableTorchFunction = private_name("torch:_C.DisableTorchFunction")
+_DisableTorchFunctionSubclass = private_name("torch:_C.DisableTorchFunctionSubclass")
 private_name("torch:Tensor._version")
 private_name("torch:Tensor._base")
 private_name("torch:ops.aten.add.Tensor._schema")
@@ -65,6 +69,25 @@ def trace_without_compiling(module: torch.nn.Module, inputs: tuple[torch.Tensor,
 def map_leaves(kind: type, function: Any, value: Any) -> Any:
     """`value` with `function` applied to each `kind` in it, in any container that torch knows."""
     return _tree_map_only(kind, function, value)
+
+
+def wrapper_tensor(subclass: type, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a subclass of Tensor that has the layout of `like`, and no values."""
+    return _make_wrapper_subclass(
+        subclass, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def without_overrides() -> AbstractContextManager[None]:
+    """In the block, torch doesn't call the `__torch_function__` of a subclass of Tensor."""
+    context: AbstractContextManager[None] = _DisableTorchFunctionSubclass()
+    return context
+
+
+def without_modes() -> AbstractContextManager[None]:
+    """In the block, neither a mode nor a subclass sees torch's functions. Its kernels are still seen."""
+    context: AbstractContextManager[None] = _DisableTorchFunction()
+    return context
 
 
 def uncompiled(callee: Any) -> Any:

@@ -5,6 +5,7 @@ Planning imports a kind's module, so keep NumPy, torch and its library inside th
 
 from __future__ import annotations
 
+import math
 import shutil
 import tempfile
 import weakref
@@ -24,6 +25,7 @@ from weightsmith.storage.libraries import library_version
 from weightsmith.storage.store import copy_file
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
     from weightsmith.checkpoints.checkpoint import Checkpoint
@@ -38,6 +40,8 @@ KindOptionsT = TypeVar("KindOptionsT", bound=KindOptions, covariant=True)
 T = TypeVar("T")
 # The shape of each input, by its name.
 Shapes = Mapping[str, tuple[int, ...]]
+# In parameters.
+_MOST_BUILT_WHOLE = 25_000_000
 
 
 class NoSignatureError(WeightsmithError):
@@ -85,6 +89,18 @@ class Recognized:
     lines: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class NativeStorage:
+    """How the keys in `ModelKind.native_keys` want the weights stored."""
+
+    # The largest size of a weights file. None leaves it to the kind.
+    shard_size: int | None = None
+    # For quantized weights, the values that the model's configuration needs.
+    config: Mapping[str, Any] = field(default_factory=dict)
+    # For the name of each quantized tensor, that of its scales. Writing them in that order saves a read.
+    scales: Mapping[str, str] = field(default_factory=dict)
+
+
 class Batches(ABC):
     """A kind's samples for one graph, after its own preprocessing.
 
@@ -123,6 +139,10 @@ class Batches(ABC):
         """The outputs without the values that mean nothing, such as those for padding."""
         return outputs
 
+    def token_logits(self, inputs: Tensors, outputs: Tensors) -> torch.Tensor | None:
+        """For a language model: the logits of the next token, with a row for each position but padding."""
+        return None
+
 
 class ModelKind(Generic[KindOptionsT]):
     """One recipe's model. This class itself is the default kind, where the recipe says everything."""
@@ -136,6 +156,10 @@ class ModelKind(Generic[KindOptionsT]):
     has_side_files: ClassVar[bool] = False
     # The ending of `format: native`: empty for a folder, and None if the kind has no such format.
     native_suffix: ClassVar[str | None] = None
+    # Which of `shard_size` and `quantize` its `store_native` follows. A recipe that sets another is refused.
+    native_keys: ClassVar[frozenset[str]] = frozenset()
+    # The further distributions that its loader needs for a quantized artifact.
+    quantized_libraries: ClassVar[tuple[str, ...]] = ()
     # Whether `write_native` imports the library. Otherwise its version doesn't make that artifact stale.
     native_needs_library: ClassVar[bool] = False
     # Whether its loader makes a float16 model of float16 weights, so that it also computes in that type.
@@ -221,9 +245,13 @@ class ModelKind(Generic[KindOptionsT]):
             # It has only `load`, which needs the weights.
             return None
         from weightsmith.models.layout import layout_of
+        from weightsmith.models.placement import Placement
         from weightsmith.models.seeding import seeded
 
-        with seeded(self.spec.seed):
+        # Only its shapes are wanted, so a large model gets no weights.
+        placement = Placement(is_streamed=sum(map(math.prod, stored.values())) > _MOST_BUILT_WHOLE)
+        seed = placement.seed_for(self.spec.seed)
+        with seeded(seed), placement.loading(seed):
             return layout_of(self.build() if self.makes_model else ModelKind.build(self), stored)
 
     def load(self, weights: Weights) -> Opened | None:
@@ -267,6 +295,17 @@ class ModelKind(Generic[KindOptionsT]):
     def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
         """Write the file or folder for the ecosystem's own loader. The weights are already cast."""
         raise NotImplementedError
+
+    def store_native(
+        self, weights: Weights, path: Path, threads: int | None, storage: NativeStorage
+    ) -> dict[str, Any]:
+        """In place of `write_native`, for a kind with `native_keys`. Returns details for the manifest."""
+        self.write_native(weights, path, threads)
+        return {}
+
+    def dtype_if_quantized(self, path: Path) -> str | None:
+        """The dtype that the loader runs a quantized native artifact in. None if it is not quantized."""
+        return None
 
     def read_native(self, path: Path) -> Weights:
         """The weights in what `write_native` wrote, read without running its code."""
