@@ -33,7 +33,10 @@ def test_weights(tmp_path, artifact, at_least):
     assert at_least <= share_of_real_size(tmp_path, {"source": {"path": "net.pt"}}, artifact) <= 1
 
 
-@pytest.mark.parametrize("artifact", [{"format": "native"}, {"format": "gguf", "quantize": "q4_0"}])
+@pytest.mark.parametrize(
+    "artifact",
+    [{"format": "native"}, {"format": "native", "quantize": "fp8"}, {"format": "gguf", "quantize": "q4_0"}],
+)
 def test_a_language_model(tmp_path, artifact):
     chat.save(tmp_path)
     recipe = {"source": {"path": "hf"}, "kind": "transformers"}

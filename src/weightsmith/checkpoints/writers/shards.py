@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.writers.safetensors import NO_BY_PRODUCTS, write_safetensors
+from weightsmith.progress import counted_map
 from weightsmith.tensors.tensor import Tensor
 
 # Each file's tensors, by the file's name.
@@ -35,8 +36,12 @@ def write_shards(
     by_products: Mapping[str, str] = NO_BY_PRODUCTS,
 ) -> None:
     """Write the index, and the shards beside it. The other arguments are those of `write_safetensors`."""
-    for name, tensors in shards.items():
-        write_safetensors(index.with_name(name), tensors, metadata, threads, by_products)
+
+    def write_shard(name: str) -> None:
+        write_safetensors(index.with_name(name), shards[name], metadata, threads, by_products)
+
+    sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in shards.values()]
+    counted_map(write_shard, list(shards), sizes, threads=1)
     index.write_bytes(json.dumps(shard_index(shards), indent=2).encode() + b"\n")
 
 
