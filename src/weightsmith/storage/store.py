@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from weightsmith.progress import counting
 from weightsmith.storage.atomic import AnyPath, make_atomically, make_folders, write_atomically
 from weightsmith.storage.ownership import Owned, discard
 from weightsmith.storage.paths import files_under
+from weightsmith.storage.sharing import make_like_new, share_file
 
 # A cache's folder may have other uses. Our files there are named after digests, or are scratch.
 _CACHE_NAME = re.compile(
@@ -19,6 +21,7 @@ _CACHE_NAME = re.compile(
     r"|v1/entries(/[0-9a-f]{32}){3}\.json"
     r"|tmp/([0-9a-f]{12}/)?\.tmp-[0-9a-f]{16}"
 )
+_COPY_STEP = 1 << 26
 
 
 def is_cache_name(name: str) -> bool:
@@ -91,6 +94,26 @@ class FolderStore:
     def upload(self, name: str, source: Path) -> None:
         make_atomically(self._path(name), lambda temporary: copy_file(source, temporary), self.scratch)
 
+    def share_out(self, name: str, target: Path) -> bool:
+        """As `download`, but without a copy. Returns whether `share_file` could do that."""
+        if not share_file(self._path(name), target):
+            return False
+        make_like_new(target)
+        return True
+
+    def share_in(self, name: str, source: Path) -> bool:
+        """As `upload`, but without a copy. Returns whether `share_file` could do that."""
+
+        def share(temporary: str) -> None:
+            if not share_file(source, temporary):
+                raise OSError("it can't be shared")
+
+        try:
+            make_atomically(self._path(name), share, self.scratch)
+        except OSError:
+            return False
+        return True
+
     def remove(self, name: str) -> None:
         Owned(self.folder, is_cache_name).remove([name])
 
@@ -133,8 +156,10 @@ def _copy_content(source: AnyPath, target: AnyPath) -> None:
     if hasattr(os, "copy_file_range"):
         # Unlike shutil's way, this call lets the file system share the blocks. Not every one supports it.
         with contextlib.suppress(OSError), open(source, "rb", 0) as old, open(target, "wb", 0) as new:
-            while os.copy_file_range(old.fileno(), new.fileno(), 1 << 28):
-                pass
-            if os.fstat(new.fileno()).st_size == os.fstat(old.fileno()).st_size:
+            size = os.fstat(old.fileno()).st_size
+            with counting(size) as advance:
+                while copied := os.copy_file_range(old.fileno(), new.fileno(), _COPY_STEP):
+                    advance(copied)
+            if os.fstat(new.fileno()).st_size == size:
                 return
     shutil.copyfile(source, target)
