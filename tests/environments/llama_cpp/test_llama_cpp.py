@@ -10,8 +10,7 @@ import torch
 
 from tests.formats.gguf.models import BYTE_LEVEL, ROWS, SENTENCEPIECE, edit, save, staged
 from weightsmith.errors import CheckError
-from weightsmith.formats.gguf import architecture, tokenizer
-from weightsmith.formats.gguf import writer as tensors
+from weightsmith.formats.gguf import architecture, tensors, tokenizer
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -60,7 +59,13 @@ def test_a_file_without_the_permutation_fails(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("smollm", "gpt-2"), ("smollm", "default"), ("qwen2", "smaug-bpe"), ("tekken", "qwen2")],
+    [
+        ("smollm", "gpt-2"),
+        ("smollm", "default"),
+        ("qwen2", "smaug-bpe"),
+        ("tekken", "qwen2"),
+        ("gpt-4o", "tekken"),
+    ],
 )
 def test_a_file_with_the_wrong_pre_tokenizer_fails(tmp_path, monkeypatch, right, wrong):
     save(tmp_path, style=right)
@@ -71,7 +76,7 @@ def test_a_file_with_the_wrong_pre_tokenizer_fails(tmp_path, monkeypatch, right,
 
 def test_a_file_without_its_rope_scaling_fails(tmp_path, monkeypatch):
     save(tmp_path, "Qwen2", rope_parameters=YARN | {"rope_theta": 1e4})
-    monkeypatch.setattr(architecture, "_scaling", lambda *_: {})
+    monkeypatch.setattr(architecture, "scaling_metadata", lambda *_: {})
     with pytest.raises(CheckError, match="over the tolerance"):
         staged(tmp_path, check=FEW).check()
 

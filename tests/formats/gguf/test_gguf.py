@@ -11,10 +11,19 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.formats.gguf.models import BYTE_LEVEL, ROWS, TEMPLATE, edit, save, staged
+from tests.formats.gguf.models import (
+    BYTE_LEVEL,
+    ROWS,
+    TEMPLATE,
+    edit,
+    longrope,
+    save,
+    save_gemma3_with_vision,
+    save_state_dict,
+    staged,
+)
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.formats.gguf import architecture, llama_cpp, tokenizer
-from weightsmith.formats.gguf import writer as tensors
+from weightsmith.formats.gguf import architecture, llama_cpp, tensors, tokenizer, writer
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -52,6 +61,10 @@ def confidence(model):
         ("Mistral", "metaspace", {"head_dim": 16}),
         ("Qwen2", "qwen2", {}),
         ("Qwen3", "qwen2", {"head_dim": 16}),
+        ("Gemma2", "gemma", {}),
+        ("Gemma3", "gemma", {}),
+        ("Phi3", "phi3", {"rope_parameters": longrope(4), "original_max_position_embeddings": 256}),
+        ("Qwen3Moe", "qwen2", {}),
     ],
 )
 def test_without_llama_cpp_transformers_reads_it_and_the_build_says_so(tmp_path, family, style, config):
@@ -60,6 +73,127 @@ def test_without_llama_cpp_transformers_reads_it_and_the_build_says_so(tmp_path,
     assert results["logits"]["runtime"] == "transformers"
     assert results["outputs"]["error"] < 1e-6
     assert [each["code"] for each in results["warnings"]] == ["no-llama-cpp"]
+
+
+def test_what_transformers_cannot_read_asks_for_llama_cpp(tmp_path):
+    metric = {"metric": {"_target_": "tests.formats.gguf.test_gguf.confidence", "max_drop": 0.5}}
+    save(tmp_path, "Mixtral")
+    with pytest.raises(WeightsmithError, match="checking a mixtral file needs llama-tokenize"):
+        staged(tmp_path).check()
+    with pytest.raises(WeightsmithError, match=r"check\.metric .* can't make a mixtral model"):
+        staged(tmp_path, check=metric).check()
+    save_gemma3_with_vision(tmp_path)
+    assert staged(tmp_path, check=FEW).check()["outputs"]["error"] < 1e-5
+    with pytest.raises(WeightsmithError, match=r"check\.metric .* can't make a gemma3 model"):
+        staged(tmp_path, check=metric).check()
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
+def test_both_layouts_of_experts_give_the_same_stacks(tmp_path, family):
+    # An expert's matrix doesn't line up with the chunks in which tensors stream.
+    model = save(tmp_path, family, num_hidden_layers=1, intermediate_size=1504, moe_intermediate_size=480)
+    assert any(
+        ".experts.3." in name for name in safetensors.torch.load_file(tmp_path / "hf/model.safetensors")
+    )
+    made = staged(tmp_path, quantize="q8_0")
+    found = stored(made)
+    gate, up = model.model.layers[0].mlp.experts.gate_up_proj.detach().chunk(2, dim=1)
+    for name, expected in (("gate", gate), ("up", up)):
+        wanted = gguf.quantize(expected.numpy(), gguf.GGMLQuantizationType.Q8_0)
+        np.testing.assert_array_equal(found[f"blk.0.ffn_{name}_exps.weight"].data, wanted)
+    assert found["blk.0.ffn_gate_inp.weight"].tensor_type.name == "F32"
+    from_each = made.path.read_bytes()
+    save_state_dict(tmp_path, model)
+    assert staged(tmp_path, quantize="q8_0").path.read_bytes() == from_each
+
+
+def test_a_stack_of_experts_is_kept_whole_and_must_be_complete(tmp_path):
+    save(tmp_path, "Mixtral")
+    found = stored(staged(tmp_path, dtype="float16", keep_dtype=["*.0.*.experts.2.w1.*"]))
+    names = ("0.ffn_gate_exps", "0.ffn_up_exps", "1.ffn_gate_exps", "1.ffn_gate_inp")
+    assert [found[f"blk.{name}.weight"].tensor_type.name for name in names] == ["F32", "F16", "F16", "F32"]
+    with pytest.raises(WeightsmithError, match="has 4 experts in a layer"):
+        staged(tmp_path, drop=["*.experts.2.w1.*"])
+
+
+MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def described(config):
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 64)
+    return architecture.architecture_of(sizes | {"num_hidden_layers": 3, "num_attention_heads": 2} | config)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (MOE | {"norm_topk_prob": False}, "always normalizes"),
+        (MOE | {"mlp_only_layers": [1]}, "layer 1 without experts"),
+        (MOE | {"decoder_sparse_step": 2}, "layer 0.* 2 without experts"),
+        (MOE | {"attention_bias": True}, "no bias for o_proj"),
+        ({"model_type": "mixtral", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "phi3", "head_dim": 16}, "head_dim"),
+        ({"model_type": "phi3", "rope_scaling": longrope(3)}, "needs 16 of short_factor"),
+        ({"model_type": "gemma2", "hidden_activation": "gelu"}, "with gelu_pytorch_tanh"),
+        ({"model_type": "gemma2", "attn_logit_softcapping": None}, "always applies both"),
+        ({"model_type": "gemma2", "layer_types": [FULL, SLIDING, FULL]}, "no such pattern"),
+        ({"model_type": "gemma3_text"}, "every layer has a sliding window"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "is causal"),
+        (
+            {
+                "model_type": "gemma3_text",
+                "num_hidden_layers": 6,
+                "rope_parameters": {SLIDING: {"type": "linear"}},
+            },
+            "the default rope",
+        ),
+    ],
+)
+def test_a_configuration_that_llama_cpp_would_run_differently_is_refused(config, cause):
+    with pytest.raises(WeightsmithError, match=cause):
+        described(config)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gemma3_text", "mixtral", "phi3", "qwen3_moe"])
+def test_a_missing_key_means_what_it_does_in_transformers(family):
+    given = {"model_type": family, "norm_topk_prob": True}
+    full = json.loads(transformers.AutoConfig.for_model(**given).to_json_string(use_diff=False))
+    if family == "gemma3":
+        given["text_config"] = {}
+    elif not family.startswith("gemma"):
+        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        given |= {key: full[key] for key in sizes}
+    assert architecture.architecture_of(given) == architecture.architecture_of(full)
+
+
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        ({"model_type": "phi3", "sliding_window": 2047}, 2047),
+        ({"model_type": "phi3", "max_position_embeddings": 131072, "rope_scaling": longrope(16)}, 4096),
+        ({"model_type": "mixtral", "sliding_window": 100}, 100),
+        (MOE | {"use_sliding_window": True}, 4096),
+        (MOE, 32768),
+        ({"model_type": "gemma2"}, 8192),
+    ],
+)
+def test_the_context_ends_where_llama_cpp_would_differ(config, context):
+    assert described(config).context == context
+
+
+def test_an_image_token_needs_no_embedding(tmp_path):
+    words = transformers.AutoTokenizer.from_pretrained
+    save(tmp_path, "Gemma3", "gemma")
+    rows = len(words(tmp_path / "hf"))
+    save(tmp_path, "Gemma3", "gemma", vocab_size=rows)
+    extended = words(tmp_path / "hf")
+    extended.add_tokens(["<image_soft_token>"], special_tokens=True)
+    extended.save_pretrained(tmp_path / "hf")
+    with pytest.raises(WeightsmithError, match=f"only {rows} embeddings"):
+        staged(tmp_path)
+    edit(tmp_path, "tokenizer_config.json", image_token="<image_soft_token>")
+    assert len(field(staged(tmp_path), "tokenizer.ggml.tokens")) == rows
 
 
 def test_a_file_without_the_permutation_fails(tmp_path, monkeypatch):
@@ -98,8 +232,9 @@ def test_a_quantized_file_needs_a_check_and_reports_the_divergence(tmp_path):
     assert [types[f"{name}.weight"] for name in names] == ["Q4_0", "Q8_0", "F32", "F32", "F32"]
 
 
-def test_a_metric_scores_the_files_weights(tmp_path):
-    save(tmp_path)
+@pytest.mark.parametrize("family", ["Llama", "Gemma3", "Qwen3Moe"])
+def test_a_metric_scores_the_files_weights(tmp_path, family):
+    save(tmp_path, family)
     metric = {"_target_": "tests.formats.gguf.test_gguf.confidence", "max_drop": 0.5}
     recipe = {"options": {"cache": False}}
     scores = staged(tmp_path, recipe, quantize="q4_0", check={"metric": metric} | FEW).check()["metric"]
@@ -116,6 +251,18 @@ def test_matrices_keep_the_sources_type_and_vectors_are_float32(tmp_path):
         }
         assert "output.weight" not in found
         assert field(made, "general.file_type") == gguf.LlamaFileType[f"MOSTLY_{name}"]
+
+
+def test_q8_0_has_the_gguf_packages_bytes():
+    random = np.random.default_rng(0)
+    blocks = random.standard_normal((4000, 32)) * 10.0 ** random.integers(-30, 5, (4000, 1))
+    # With 127 in a block its scale is 1, so these are the halves and their nearest neighbours.
+    halves = np.arange(-127, 127, dtype=np.float32) + 0.5
+    near = np.concatenate([halves, np.nextafter(halves, 0), np.nextafter(halves, 2 * halves), [0, -0.0]])
+    edges = np.pad(near[:, None], ((0, 0), (0, 31)), constant_values=127)
+    numbers = np.vstack([blocks, edges, np.zeros((1, 32))]).astype(np.float32)
+    expected = gguf.quantize(numbers, gguf.GGMLQuantizationType.Q8_0)
+    assert writer.quantize_q8_0(numbers.reshape(-1)).tobytes() == expected.tobytes()
 
 
 def test_an_adapter_is_merged(tmp_path):
@@ -141,6 +288,8 @@ def test_the_bytes_follow_from_the_model_alone(tmp_path):
         "merges": ["a a"],
     }
     edit(tmp_path, "tokenizer.json", model=spec["model"])
+    template = "{% for message in messages %}<s>{{ message.content }}</s>{% endfor %}"
+    (tmp_path / "hf/chat_template.jinja").write_text(template)
     shutil.copytree(tmp_path / "hf", tmp_path / "b c/hf", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(dict(reversed(state.items())), tmp_path / "b c/hf/pytorch_model.bin")
     for root in (tmp_path, tmp_path / "b c"):

@@ -1,9 +1,10 @@
 """`format: gguf`: a language model and its tokenizer in one file, for llama.cpp.
 
 - format.py and viewer.py: the format and its viewer. files.py opens a file for both.
-- Converting: architecture.py gives the hyperparameters, tokenizer.py the vocabulary, and writer.py the
-  tensors and the bytes.
+- Converting: architecture.py and rope.py give the hyperparameters, tokenizer.py the vocabulary, tensors.py
+  the tensors, and writer.py the bytes. added_tokens.py knows how llama.cpp finds added tokens in a text.
 - Checking: check.py compares a file with its source, on the texts of prompts.py, by running it with
-  inference.py.
+  inference.py. token_check.py compares the token ids, and rerouting.py sets the tolerance for a mixture
+  of experts.
 - llama_cpp.py finds and calls llama.cpp's programs.
 """

@@ -1,11 +1,13 @@
 """Checks a GGUF file against its source. A wrong one still writes fluent text, so numbers are compared."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from weightsmith.checks.logits import LogitsMeasure
 from weightsmith.checks.measures import Measurements
@@ -24,9 +26,12 @@ from weightsmith.checks.verdicts import (
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.gguf import llama_cpp
+from weightsmith.formats.gguf.architecture import Architecture
 from weightsmith.formats.gguf.files import open_gguf
-from weightsmith.formats.gguf.inference import llama_cpp_ids, llama_cpp_logits, transformers_model
+from weightsmith.formats.gguf.inference import can_transformers_run, llama_cpp_logits, transformers_model
 from weightsmith.formats.gguf.prompts import SourceEncoder, sample_texts
+from weightsmith.formats.gguf.rerouting import TokenErrors, explained_error, rounding_activations
+from weightsmith.formats.gguf.token_check import check_sample_ids, check_token_ids
 from weightsmith.formats.gguf.tokenizer import read_tokenizer
 from weightsmith.formats.materials import Materials
 from weightsmith.models.kinds.base import Opened
@@ -59,17 +64,26 @@ def read_back(
 
 
 def compare_logits(
-    plan: CheckPlan, materials: Materials, path: Path, details: Details, split: Split | None
+    plan: CheckPlan,
+    materials: Materials,
+    path: Path,
+    details: Details,
+    model: Architecture,
+    split: Split | None,
 ) -> Comparison:
     """Compare the file's token ids and logits with the source model's."""
     materials.kind().require_libraries()
-    encoder = SourceEncoder(read_tokenizer(materials.kind()))
+    _require_runtime(model, plan)
+    tokenizer = read_tokenizer(materials.kind(), model.vocabulary)
+    encoder = SourceEncoder(tokenizer)
     texts = sample_texts(materials, split)
     figures: Details = {}
     if llama_cpp.can_check():
         runtime = "llama.cpp"
         run_prompts = _run_in_llama_cpp
-        figures["token_ids"] = _check_token_ids(path, encoder, details["tokenizer"]["pre"])
+        figures["token_ids"] = check_token_ids(
+            materials, path, tokenizer, encoder, details["tokenizer"]["pre"]
+        )
     else:
         runtime = "transformers"
         run_prompts = _run_in_transformers
@@ -82,15 +96,26 @@ def compare_logits(
 
     reference = materials.session().reference()
     materials.progress("comparing logits")
-    prompts = list(encoder.prompts(texts, min(_PROMPT_TOKENS, details["context_length"])))
+    prompts = list(encoder.prompts(texts, min(_PROMPT_TOKENS, model.context)))
     measure = LogitsMeasure()
-    for ids, logits in run_prompts(materials, path, encoder, prompts):
-        measure.add(logits, _logits(reference.module, ids))
+    token_errors = TokenErrors()
+    prompt_ids = []
+    for ids, logits in run_prompts(materials, path, model, encoder, prompts):
+        expected = _logits(reference.module, ids)
+        measure.add(logits, expected)
+        if model.experts:
+            token_errors.add(logits, expected)
+            prompt_ids.append(ids)
     measured = measure.measurements(len(texts), runtime)
 
     # llama.cpp rounds the activations to the weights' type, also where the source had that type already.
     precisions = plan.precisions | (details["types"].keys() & DEFAULT_TOLERANCES.keys())
+    if model.is_gemma and runtime == "llama.cpp":
+        # It looks GELU up in a table of float16 values.
+        precisions |= {"float16"}
     thresholds = Thresholds(plan.check, plan.is_lossy, frozenset(precisions))
+    if model.experts:
+        thresholds = _allowing_for_rerouting(thresholds, token_errors, reference.module, prompt_ids)
     try:
         figures |= _judge_logits(measured, measure.tokens, thresholds)
         if plan.check.metric:
@@ -107,49 +132,38 @@ def _as_stored(value: Any) -> Any:
     return value
 
 
-def _check_token_ids(path: Path, encoder: SourceEncoder, pre_tokenizer: str) -> Details:
-    text = encoder.awkward_text(pre_tokenizer)
-    ids = llama_cpp_ids(path, text)
-    expected = encoder.ids(text, parse_special=True)
-    if ids != expected:
-        difference = _describe_difference(encoder, ids, expected)
-        raise CheckError(f"llama.cpp splits text differently from the source's tokenizer: {difference}")
-    return {"equal": len(ids)}
-
-
-def _describe_difference(encoder: SourceEncoder, actual: list[int], expected: list[int]) -> str:
-    """The first few tokens from where two lists of ids part."""
-    start = 0
-    while start < min(len(actual), len(expected)) and actual[start] == expected[start]:
-        start += 1
-    in_file = encoder.tokens(actual[start : start + 4])
-    in_source = encoder.tokens(expected[start : start + 4])
-    return f"from token {start} on it has {in_file}, and the source {in_source}."
+def _require_runtime(model: Architecture, plan: CheckPlan) -> None:
+    """Raise WeightsmithError if the check needs transformers' reader, and that can't run the file."""
+    if plan.check.metric and (model.has_vision or not can_transformers_run(model)):
+        raise WeightsmithError(
+            "check.metric needs the file as a torch model, and transformers' reader can't make a "
+            f"{model.model_type} model from it. Use check.tolerance or check.top1, which run in llama.cpp."
+        )
+    if not (llama_cpp.can_check() or can_transformers_run(model)):
+        raise WeightsmithError(
+            f"checking a {model.model_type} file needs {llama_cpp.TOKENIZE} and {llama_cpp.RESULTS}, since "
+            f"transformers' reader can't run it. {llama_cpp.INSTALL}"
+        )
 
 
 def _run_in_llama_cpp(
-    materials: Materials, path: Path, encoder: SourceEncoder, prompts: list[str]
+    materials: Materials, path: Path, model: Architecture, encoder: SourceEncoder, prompts: list[str]
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
     """For each prompt, the ids that llama.cpp makes of it and the file's logits."""
-    config: Any = materials.session().reference().module.config
-    if config.vocab_size % 4:
+    if model.vocabulary % 4:
         # llama-results aborts unless the logits' size is a multiple of 16 bytes.
         prompts = [encoder.in_steps_of(prompt, 4) for prompt in prompts]
+    room = 2 * _PROMPT_TOKENS
+    if model.has_longrope:
+        room = min(room, model.context)
     for prompt in prompts:
-        ids, logits = llama_cpp_logits(path, prompt, 2 * _PROMPT_TOKENS, materials.job.spec.threads)
-        expected = encoder.ids(prompt)
-        if ids != expected:
-            difference = _describe_difference(encoder, ids, expected)
-            materials.warn(
-                "other-tokens",
-                f"llama.cpp splits a sample differently from the source's tokenizer: {difference} "
-                "If your texts are like it, give llama.cpp token ids and not text.",
-            )
+        ids, logits = llama_cpp_logits(path, prompt, room, materials.job.spec.threads)
+        check_sample_ids(materials, encoder, prompt, ids)
         yield ids, logits
 
 
 def _run_in_transformers(
-    materials: Materials, path: Path, encoder: SourceEncoder, prompts: list[str]
+    materials: Materials, path: Path, model: Architecture, encoder: SourceEncoder, prompts: list[str]
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
     """For each prompt, the ids that the source's tokenizer makes of it and the file's logits."""
     module = transformers_model(path, materials.session().reference().module.config)
@@ -165,6 +179,23 @@ def _logits(module: torch.nn.Module, ids: list[int]) -> torch.Tensor:
         raise WeightsmithError(f"{type(module).__name__} gives no logits. Set kind.task to text-generation.")
     logits: torch.Tensor = result["logits"][0]
     return logits
+
+
+def _allowing_for_rerouting(
+    thresholds: Thresholds, in_file: TokenErrors, module: torch.nn.Module, prompts: list[list[int]]
+) -> Thresholds:
+    """For a mixture of experts over the default tolerance, that tolerance with what rerouting explains."""
+    tolerance = thresholds.tolerance
+    if tolerance is None or thresholds.check.tolerance is not None or in_file.pooled() <= tolerance:
+        return thresholds
+    narrowest = max({"float32", *thresholds.precisions}, key=DEFAULT_TOLERANCES.__getitem__)
+    in_source = TokenErrors()
+    for ids in prompts:
+        with rounding_activations(module, getattr(torch, narrowest)):
+            rounded = _logits(module, ids)
+        in_source.add(rounded, _logits(module, ids))
+    check = replace(thresholds.check, tolerance=figure(explained_error(in_file, in_source, tolerance)))
+    return dataclasses.replace(thresholds, check=check)
 
 
 def _judge_logits(measured: Measurements, tokens: int, thresholds: Thresholds) -> Details:

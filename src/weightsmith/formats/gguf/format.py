@@ -23,7 +23,7 @@ from weightsmith.storage.libraries import library_version
 
 if TYPE_CHECKING:
     from weightsmith.formats.gguf.architecture import Architecture
-    from weightsmith.formats.gguf.writer import GgufTensors
+    from weightsmith.formats.gguf.tensors import GgufTensors
     from weightsmith.formats.materials import Materials
     from weightsmith.models.kinds.base import ModelKind
 
@@ -50,6 +50,8 @@ class GgufConversion:
     architecture: Architecture
     metadata: dict[str, Any]
     tensors: GgufTensors
+    # The settings of added tokens that llama.cpp doesn't follow, by token.
+    ignored_settings: dict[str, list[str]]
 
 
 class GgufFormat(Format[GgufOptions]):
@@ -73,16 +75,16 @@ class GgufFormat(Format[GgufOptions]):
 
         if library_version("gguf") is None or not isinstance(kind, TransformersKind):
             return None
-        from weightsmith.formats.gguf.architecture import architecture_of
+        from weightsmith.formats.gguf.architecture import architecture_of, text_config
         from weightsmith.formats.gguf.tokenizer import read_tokenizer, tokenizer_metadata
 
         try:
-            config, tokenizer = kind.config(), read_tokenizer(kind)
+            config = kind.config()
+            rows = architecture_of(config).vocabulary
+            tokenizer = read_tokenizer(kind, rows)
             # The adapter may bring rows for tokens that it added.
             added = (token["id"] + 1 for token in tokenizer.spec["added_tokens"])
-            metadata = tokenizer_metadata(
-                tokenizer, config, max(architecture_of(config).vocabulary, *added, 0)
-            )
+            metadata = tokenizer_metadata(tokenizer, text_config(config), max(rows, *added, 0))
         except WeightsmithError:
             return None
         return {"dtype": "float16"} if "tokenizer.chat_template" in metadata else None
@@ -158,18 +160,23 @@ class GgufFormat(Format[GgufOptions]):
             write_gguf(path, metadata, weights, quantized, materials.threads)
             counts = Counter(quantized.get(name, tensor.dtype.name) for name, tensor in weights.items())
             types = dict(sorted(counts.items()))
-        return {
+        details = {
             "architecture": conversion.architecture.name,
             "context_length": conversion.architecture.context,
             "tokenizer": {key: metadata[f"tokenizer.ggml.{key}"] for key in ("model", "pre")},
             "types": types,
             "cast": conversion.tensors.cast.details(),
         }
+        if conversion.architecture.has_vision:
+            details["text_only"] = True
+        return details
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.gguf.check import read_back
+        from weightsmith.formats.gguf.token_check import warn_of_ignored_settings
 
         conversion = self._convert(materials)
+        warn_of_ignored_settings(materials, conversion.ignored_settings)
         weights = conversion.tensors.weights
         return read_back(path, conversion.metadata, weights, self.is_lossy(), materials.threads)
 
@@ -177,12 +184,17 @@ class GgufFormat(Format[GgufOptions]):
         from weightsmith.formats.gguf.check import compare_logits
 
         plan = super().check_plan(materials, path, details)
-        return dataclasses.replace(plan, compare=partial(compare_logits, plan, materials, path, details))
+        model = self._convert(materials).architecture
+        compare = partial(compare_logits, plan, materials, path, details, model)
+        return dataclasses.replace(plan, compare=compare)
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast
 
-        return ", ".join(filter(None, [self.options.quantize, describe_cast(details["cast"])]))
+        parts = [self.options.quantize, describe_cast(details["cast"])]
+        if details.get("text_only"):
+            parts.append("without the vision model")
+        return ", ".join(filter(None, parts))
 
     @property
     def _needs_program(self) -> bool:
@@ -195,25 +207,27 @@ class GgufFormat(Format[GgufOptions]):
 
         if library_version("gguf") is None:
             raise missing_extra("format gguf", "gguf", "gguf")
-        from weightsmith.formats.gguf.architecture import architecture_of
+        from weightsmith.formats.gguf.added_tokens import ignored_settings
+        from weightsmith.formats.gguf.architecture import architecture_of, text_config
+        from weightsmith.formats.gguf.tensors import convert_tensors
         from weightsmith.formats.gguf.tokenizer import read_tokenizer, tokenizer_metadata
-        from weightsmith.formats.gguf.writer import convert_tensors
 
         if self._conversion is None:
             kind = materials.kind()
             assert isinstance(kind, TransformersKind)
             config = kind.config()
             model = architecture_of(config)
-            metadata = model.metadata | tokenizer_metadata(read_tokenizer(kind), config, model.vocabulary)
+            tokenizer = read_tokenizer(kind, model.vocabulary)
+            metadata = model.metadata | tokenizer_metadata(tokenizer, text_config(config), model.vocabulary)
             tensors = convert_tensors(materials.weights(), model, self.options, materials.threads)
-            self._conversion = GgufConversion(model, metadata, tensors)
+            self._conversion = GgufConversion(model, metadata, tensors, ignored_settings(tokenizer.spec))
         return self._conversion
 
     def _file_type(self, tensors: GgufTensors) -> dict[str, int]:
         """The metadata that names the file's main type. llama-quantize replaces it with its own."""
         import gguf
 
-        from weightsmith.formats.gguf.writer import FLOAT_TYPES
+        from weightsmith.formats.gguf.tensors import FLOAT_TYPES
         from weightsmith.models.kinds.transformers.files import main_dtype
 
         name = FLOAT_TYPES[main_dtype(tensors.weights) or "float32"]
@@ -227,14 +241,14 @@ class GgufFormat(Format[GgufOptions]):
 
     def _streamed_types(self, tensors: GgufTensors) -> dict[str, str]:
         """The type of each tensor that is quantized as it is written."""
-        from weightsmith.formats.gguf.writer import EMBEDDINGS, HEAD
+        from weightsmith.formats.gguf.tensors import EMBEDDINGS, HEAD, needs_float32
 
         if not self.options.quantize:
             return {}
         types: dict[str, str] = {
             name: self.options.quantize
             for name, tensor in tensors.weights.items()
-            if len(tensor.shape) > 1 and tensor.shape[-1] % _BLOCK == 0 and name not in tensors.kept
+            if not needs_float32(name, tensor) and tensor.shape[-1] % _BLOCK == 0 and name not in tensors.kept
         }
         # The head's error goes straight into the logits, so it keeps eight bits.
         head = HEAD if HEAD in tensors.weights else EMBEDDINGS
@@ -244,7 +258,7 @@ class GgufFormat(Format[GgufOptions]):
 
     def _quantize(self, plain: Path, path: Path, tensors: GgufTensors, threads: int | None) -> None:
         """Have llama-quantize make `path` from the unquantized file `plain`."""
-        from weightsmith.formats.gguf.writer import EMBEDDINGS, FLOAT_TYPES, HEAD
+        from weightsmith.formats.gguf.tensors import EMBEDDINGS, FLOAT_TYPES, HEAD
 
         arguments = []
         for name in tensors.kept:

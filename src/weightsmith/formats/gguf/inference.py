@@ -11,6 +11,7 @@ import transformers
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.gguf import llama_cpp
+from weightsmith.formats.gguf.architecture import Architecture
 from weightsmith.formats.gguf.files import open_gguf
 
 # A float32 cache and plain attention on the CPU leave only the error that is in the file.
@@ -41,12 +42,23 @@ def llama_cpp_logits(path: Path, text: str, room: int, threads: int) -> tuple[li
         return ids, torch.from_numpy(results["logits"].array().reshape(len(ids), -1))
 
 
+def can_transformers_run(model: Architecture) -> bool:
+    """GGUF stores Mixtral as Llama, for which transformers' reader knows no experts."""
+    return model.model_type != "mixtral"
+
+
 def transformers_model(path: Path, config: Any) -> torch.nn.Module:
     """The file as a float32 torch model.
 
     transformers' reader knows no rope scaling, so it is given the source's configuration.
     """
     library: Any = transformers
+    if config.model_type == "gemma3":
+        # The file has only the language model. The outer model decides about the head.
+        is_tied = config.tie_word_embeddings
+        config = copy.deepcopy(config.text_config)
+        config.tie_word_embeddings = is_tied
+        config.final_logit_softcapping = None
     if config.model_type == "mistral":
         # GGUF stores Mistral as Llama. The two compute the same for texts within the sliding window.
         shared = library.LlamaConfig().to_dict().keys() - {"model_type", "architectures"}

@@ -3,12 +3,14 @@
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from weightsmith.checks.plan import Split
 from weightsmith.checks.samples import FEW_SAMPLES
-from weightsmith.formats.gguf.tokenizer import SourceTokenizer
+from weightsmith.formats.gguf.tokenizer import SourceTokenizer, templates_by_name
 from weightsmith.formats.materials import Materials
 from weightsmith.models.kinds.samples import read_texts
 from weightsmith.models.kinds.transformers.sentences import SENTENCES
@@ -23,30 +25,58 @@ AWKWARD_TEXT = (
     "Привет, мир! Γειά σου. مرحبا ١٢٣ 你好，世界。こんにちは 안녕하세요\n"
     "🙂👍🏽 👩\u200d🔬 end"
 )
-# llama.cpp only approximates Mistral's Tekken tokenizer: unlike Tekken, it splits before a combining mark.
+# llama.cpp only approximates the tokenizers in _APPROXIMATED: unlike them, it splits before a combining mark.
+_APPROXIMATED = ("tekken", "gpt-4o")
 COMBINING_MARKS_TEXT = " नमस्ते दुनिया สวัสดี"
 # How many of the added tokens go into the awkward text.
 _MOST_ADDED = 300
+_CHAT = [
+    {"role": "user", "content": "Which river is the longest?"},
+    {"role": "assistant", "content": "The Nile, by most measures."},
+    {"role": "user", "content": "And in Europe?"},
+]
 
 
 class SourceEncoder:
     """The tokenizers library on tokenizer.json, which is what the model was trained with."""
 
-    def __init__(self, source: SourceTokenizer) -> None:
+    def __init__(self, source: SourceTokenizer, **changes: Any) -> None:
+        """`changes` replace parts of tokenizer.json."""
+        spec = source.spec | changes
         # llama.cpp finds added tokens in the text as it is written.
-        added = [token | {"normalized": False} for token in source.spec["added_tokens"]]
-        spec = source.spec | {"added_tokens": added, "truncation": None, "padding": None}
+        added = [token | {"normalized": False} for token in spec["added_tokens"]]
+        spec |= {"added_tokens": added, "truncation": None, "padding": None}
         self._tokenizer = Tokenizer.from_str(json.dumps(spec))
         self._source = source
-        self._added_text = "".join(token["content"] for token in added[:_MOST_ADDED])
+        special_first = sorted(added, key=lambda token: not token["special"])
+        self._added = [token["content"] for token in special_first[:_MOST_ADDED]]
 
     def awkward_text(self, pre_tokenizer: str) -> str:
         """A text that shows a wrong pre-tokenizer or a missing token."""
         text = AWKWARD_TEXT
-        if pre_tokenizer != "tekken":
+        if pre_tokenizer not in _APPROXIMATED:
             text += COMBINING_MARKS_TEXT
-        # Added tokens come last, since llama.cpp's SentencePiece puts a space before text that follows one.
-        return text + self._added_text
+        return text + "".join(f" {token}\n a{token}b" for token in self._added)
+
+    def chat_text(self) -> str | None:
+        """A short conversation in the model's chat template. None if there is no template that takes it."""
+        import transformers
+
+        template = templates_by_name(self._source).get("default")
+        if not template:
+            return None
+        library: Any = transformers
+        renderer = library.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
+        names = {f"{role}_token": self._source.special_token(role) or "" for role in ("bos", "eos", "pad")}
+        try:
+            return str(
+                renderer.apply_chat_template(
+                    _CHAT, chat_template=template, tokenize=False, add_generation_prompt=True, **names
+                )
+            )
+        except Exception:
+            # A template is a program, and may ask for other roles or fields.
+            return None
 
     def ids(self, text: str, parse_special: bool = False) -> list[int]:
         """The text's token ids. With `parse_special`, special tokens in the text are kept whole."""

@@ -11,6 +11,7 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.formats.gguf.added_tokens import PHI3_NAME, follows_phi3, merged_spaces
 from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.kind import TransformersKind
@@ -29,6 +30,7 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 LLAMA3 = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS, _SPACES])
 QWEN2 = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS, _SPACES])
 TEKKEN = "|".join([*_CASED, r"\p{N}", _SIGNS_AND_SLASH, _SPACES])
+O200K = "|".join([*(f"{word}{_CONTRACTION}?" for word in _CASED), r"\p{N}{1,3}", _SIGNS_AND_SLASH, _SPACES])
 _DIGIT = r"\p{N}"
 
 # llama.cpp's name for each pre-tokenizer. The key has the patterns that split a text in turn, and whether a
@@ -40,12 +42,14 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((LLAMA3,), False): "smaug-bpe",
     ((QWEN2,), False): "qwen2",
     ((TEKKEN,), True): "tekken",
+    ((O200K,), False): "gpt-4o",
 }
 
 # The normalizers of a SentencePiece-style tokenizer.
 _SPACE = "▁"
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}
+SPACE_BEFORE_EACH_PART = {"type": "Sequence", "normalizers": [_PREPEND, _REPLACE]}
 
 _KEYS = Keys.Tokenizer
 _ROLES = {"bos": _KEYS.BOS_ID, "eos": _KEYS.EOS_ID, "unk": _KEYS.UNK_ID, "pad": _KEYS.PAD_ID}
@@ -78,8 +82,8 @@ class SourceTokenizer:
         return token
 
 
-def read_tokenizer(kind: ModelKind[Any]) -> SourceTokenizer:
-    """The tokenizer among the kind's files. Raises WeightsmithError if there is none."""
+def read_tokenizer(kind: ModelKind[Any], rows: int) -> SourceTokenizer:
+    """The tokenizer of a model with `rows` embeddings. Raises WeightsmithError if there is none."""
     assert isinstance(kind, TransformersKind)
     paths = kind.source.files
     spec = _json(paths, "tokenizer.json")
@@ -100,9 +104,15 @@ def read_tokenizer(kind: ModelKind[Any]) -> SourceTokenizer:
 
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     added = {int(id_): flags | token for id_, token in settings.get("added_tokens_decoder", {}).items()}
-    added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
-    spec["added_tokens"] = [token | {"id": id_} for id_, token in sorted(added.items())]
-    return SourceTokenizer(spec, settings, paths, kind.generation_config())
+    added |= {token["id"]: flags | token for token in spec.get("added_tokens") or ()}
+    source = SourceTokenizer(spec, settings, paths, kind.generation_config())
+    # Gemma 3 without vision has the same tokenizer as with it, and no embedding for the image token.
+    spec["added_tokens"] = [
+        token | {"id": id_}
+        for id_, token in sorted(added.items())
+        if id_ < rows or token["content"] != source.special_token("image")
+    ]
+    return source
 
 
 def tokenizer_metadata(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
@@ -121,12 +131,14 @@ def tokenizer_metadata(source: SourceTokenizer, config: Mapping[str, Any], rows:
     if is_sentencepiece:
         metadata[_KEYS.MODEL] = "llama"
         metadata[_KEYS.PRE] = "default"
-        metadata[_KEYS.ADD_PREFIX] = _adds_space(source.spec)
+        metadata[_KEYS.ADD_PREFIX] = adds_space(source.spec)
         metadata[_KEYS.SCORES] = _scores(tokens, merges)
     else:
         metadata[_KEYS.MODEL] = "gpt2"
         metadata[_KEYS.PRE] = byte_level_name(source.spec)
         metadata[_KEYS.MERGES] = merges
+    if follows_phi3(source.spec):
+        metadata[Keys.General.NAME] = PHI3_NAME
     return metadata | _special_tokens(source, config, ids, rows) | _chat_templates(source)
 
 
@@ -160,11 +172,16 @@ def byte_level_name(spec: dict[str, Any]) -> str:
     return name
 
 
-def _adds_space(spec: dict[str, Any]) -> bool:
+def adds_space(spec: dict[str, Any]) -> bool:
     """Whether a SentencePiece-style tokenizer puts a space before the text."""
     normalizers = _steps_of(spec.get("normalizer"))
     steps = _steps_of(spec.get("pre_tokenizer"))
-    if not steps and normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
+    # Gemma's splits at spaces, of which the normalizer has left none.
+    splits_nothing = all(
+        step["type"] == "Split" and step["pattern"] == {"String": " "} and not step["invert"]
+        for step in steps
+    )
+    if splits_nothing and normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
         return _PREPEND in normalizers
     match normalizers, steps:
         case [], [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
@@ -188,6 +205,9 @@ def _pattern(step: dict[str, Any]) -> str | None:
         case {"type": "Digits", "individual_digits": True}:
             return _DIGIT
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            # This drops the text between two matches, and the known patterns leave none.
             return pattern
     return None
 
@@ -239,8 +259,10 @@ def _vocabulary(spec: dict[str, Any], ids: dict[str, int], rows: int) -> tuple[l
         if not token:
             tokens[id_] = f"[PAD{id_}]"
             types[id_] = TokenType.UNUSED
+    spaces = merged_spaces(spec)
     for added in spec["added_tokens"]:
-        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        if added["content"] not in spaces:
+            types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if spec["model"].get("byte_fallback"):
         for token in filter(_BYTE_TOKEN.fullmatch, ids):
             types[ids[token]] = TokenType.BYTE
@@ -275,10 +297,14 @@ def _special_tokens(
             metadata[key] = configured[0]
 
     stops = [*_configured_ids(source.generation, "eos", rows), *_configured_ids(config, "eos", rows)]
+    before, after = _template_ids(source.spec)
+    if after and _KEYS.EOS_ID in metadata:
+        # The token that ends each text takes the end token's key.
+        stops.append(metadata[_KEYS.EOS_ID])
+        metadata[_KEYS.EOS_ID] = after[0]
     other_stops = [id_ for id_ in dict.fromkeys(reversed(stops)) if id_ != metadata.get(_KEYS.EOS_ID)]
     metadata |= _stop_tokens(other_stops, ids)
 
-    before, after = _template_ids(source.spec)
     for role, flag, added in (("bos", _KEYS.ADD_BOS, before), ("eos", _KEYS.ADD_EOS, after)):
         if len(added) > 1:
             raise WeightsmithError(
@@ -332,7 +358,7 @@ def _template_ids(spec: dict[str, Any]) -> tuple[list[int], list[int]]:
 
 
 def _chat_templates(source: SourceTokenizer) -> dict[str, Any]:
-    templates = _templates_by_name(source)
+    templates = templates_by_name(source)
     metadata: dict[str, Any] = {}
     if "default" in templates:
         metadata[_KEYS.CHAT_TEMPLATE] = templates.pop("default")
@@ -343,7 +369,7 @@ def _chat_templates(source: SourceTokenizer) -> dict[str, Any]:
     return metadata
 
 
-def _templates_by_name(source: SourceTokenizer) -> dict[str, str]:
+def templates_by_name(source: SourceTokenizer) -> dict[str, str]:
     """As in transformers, templates in files of their own replace those in the settings."""
     templates = {}
     for file_name, path in source.files.items():
