@@ -156,7 +156,8 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         if not self.options.check.run:
             return results
         if not self.job.spec.runnable:
-            reopened(materials, path, materials.kind().reopen)
+            with materials.session().loading():
+                reopened(materials, path, materials.kind().reopen)
         return results | {"reopened": {"kind": self.job.spec.kind_name}}
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
