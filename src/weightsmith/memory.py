@@ -16,6 +16,7 @@ _CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memor
 # From malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def collect_seldom() -> None:
@@ -57,6 +58,11 @@ def release_memory() -> None:
 def trim_heap() -> None:
     """Return freed memory to the system. glibc would keep it, and a runtime's own allocator can't use it."""
     _call_glibc("malloc_trim", 0)
+
+
+def share_one_heap() -> None:
+    """Have all threads allocate from one heap. Otherwise each has its own, which keeps what is freed."""
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 @contextmanager

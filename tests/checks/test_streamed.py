@@ -134,7 +134,7 @@ def test_as_many_tokens_are_compared_in_far_fewer_passes(tmp_path, request, monk
     found = tiny.staged(tmp_path, options).check()
     assert found["logits"]["tokens"] >= whole["logits"]["tokens"]
     assert found["logits"]["kl_divergence"] == pytest.approx(whole["logits"]["kl_divergence"], rel=0.2)
-    assert (whole["outputs"]["steps"], found["outputs"]["steps"]) == (32, 6)
+    assert (whole["outputs"]["steps"], found["outputs"]["steps"]) == (32, 5)
     # One by one, each side would take over a hundred.
     assert len(lookups) < 25
 

@@ -86,9 +86,11 @@ class StoredTensor(Tensor):
                 batch.append(tensor.blob.read_bytes(tensor._start, length))
         return batch
 
-    def elements(self, start: int, stop: int) -> Array | None:
-        if self._strides or self._big_endian:
-            return None
+    @property
+    def is_seekable(self) -> bool:
+        return not (self._strides or self._big_endian)
+
+    def elements(self, start: int, stop: int) -> Array:
         itemsize = self.dtype.itemsize
         with self.blob.reader() as read:
             return read(self._start + start * itemsize, (stop - start) * itemsize).view(self.dtype.storage)

@@ -1,6 +1,7 @@
 """The cases of a check, with the outputs that are expected for them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TypeVar
@@ -89,7 +90,7 @@ class Cases:
         self._continued = 0
         # Of the first steps of the cases that were continued.
         self._state_bytes = 0
-        self._most_state = _MOST_STATE
+        self._most_continued, self._most_state = _MOST_CONTINUED, _MOST_STATE
         self.add(cases)
 
     def __len__(self) -> int:
@@ -133,11 +134,7 @@ class Cases:
             if steps is not None:
                 self._add_each(cases, steps, steps, is_unlimited=True)
             elif self.model.runs_together:
-                # Each step is a pass through the weights, so the prompts share the first one's further steps.
-                cases = list(cases)
-                shared = _FEW_STEPS - (_FEW_STEPS - _GENERATED_STEPS) // min(len(cases), _MOST_CONTINUED)
-                self._most_state = _MOST_STREAMED
-                self._add_each(cases, shared, shared)
+                self._add_in_few_steps(list(cases))
             else:
                 self._add_each(cases, _GENERATED_STEPS, _FEW_STEPS)
         elif self.model.spec.feeds:
@@ -173,11 +170,20 @@ class Cases:
                 self._add_with_steps(case, steps, is_unlimited)
                 steps = later_steps
 
+    def _add_in_few_steps(self, cases: list[Case]) -> None:
+        """Generate as many tokens as a model in memory does, from more prompts: each step is a pass."""
+        tokens = _GENERATED_STEPS - 1 + (_FEW_STEPS - 1) * (min(len(cases), _MOST_CONTINUED) - 1)
+        self._most_continued, self._most_state = 2 * _MOST_CONTINUED, _MOST_STREAMED
+        steps = 1 + math.ceil(tokens / min(len(cases), self._most_continued))
+        self._add_each(cases, steps, steps)
+
     def _record_together(self, cases: list[Case], steps: int) -> None:
         """Record the outputs of these cases in one pass, and those of each further step in another."""
         if not generates(self.model):
             steps = 1
-        with counting(len(cases) + (steps - 1) * min(len(cases), _MOST_CONTINUED) * _STEP_WORK) as advance:
+        with counting(
+            len(cases) + (steps - 1) * min(len(cases), self._most_continued) * _STEP_WORK
+        ) as advance:
             for step in range(steps):
                 if step == 1:
                     cases = self._those_continued(cases)
@@ -204,7 +210,7 @@ class Cases:
         return next_step(self.model, self._varied, case, self._expected[self.model.key(case)], case)
 
     def _has_room(self, continued: int, state_bytes: int) -> bool:
-        return continued < _MOST_CONTINUED and state_bytes < self._most_state
+        return continued < self._most_continued and state_bytes < self._most_state
 
     def _record(self, case: Case) -> Tensors:
         if self.model.is_source:

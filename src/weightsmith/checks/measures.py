@@ -31,6 +31,8 @@ from weightsmith.progress import Advance, counting
 
 _LABELS = "a share of unequal labels"
 _ROWS = "a share of unmatched rows"
+# For showing progress: about the share of the time that comparing takes, beside running a streamed model.
+_COMPARING = 0.15
 
 
 @dataclass(frozen=True)
@@ -252,7 +254,7 @@ def _measure(
     measured = Measurements(passed_on=wanted.passed_on, real=cases.has_samples)
     rows: set[int] = set()
     outputs: Tensors = {}
-    ahead = _run_together(run, cases, chain, advance)
+    ahead = _run_together(run, cases, chain, lambda work: advance(work * (1 - _COMPARING)))
     for index, (case, expected) in enumerate(cases):
         if case.is_repeat and measured.first_pass is None:
             # The labels may be an open file, and don't change.
@@ -262,6 +264,7 @@ def _measure(
         try:
             if str(index) in ahead:
                 outputs = ahead[str(index)]
+                advance(work_of(case.step) * _COMPARING)
             else:
                 outputs = run(_inputs_of_artifact(cases, case, outputs, chain))
                 advance(work_of(case.step))

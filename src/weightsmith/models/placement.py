@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.memory import LIBRARY_BYTES, trim_heap
+from weightsmith.memory import LIBRARY_BYTES, share_one_heap, trim_heap
 from weightsmith.models.streaming.loaders import streaming
 from weightsmith.models.streaming.tensor import in_memory, number_weights
 from weightsmith.models.torch_internals import map_leaves
@@ -60,7 +60,11 @@ class Placement:
 
     def loading(self, seed: int) -> AbstractContextManager[None]:
         """Around whatever makes a model or changes its weights. `seed` is from `seed_for`."""
-        return streaming(seed) if self.is_streamed else nullcontext()
+        if not self.is_streamed:
+            return nullcontext()
+        # Each call of a pass has a thread.
+        share_one_heap()
+        return streaming(seed)
 
     def place(self, module: torch.nn.Module) -> None:
         """Put a loaded model where it runs."""

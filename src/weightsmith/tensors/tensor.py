@@ -65,9 +65,14 @@ class Tensor:
             flat[start : start + chunk.size] = chunk
             start += chunk.size
 
-    def elements(self, start: int, stop: int) -> Array | None:
-        """A run of the elements in C order, in a new array. None if it takes reading all before them."""
-        return None
+    @property
+    def is_seekable(self) -> bool:
+        """Whether it has `elements`. Otherwise it can only be read from its start."""
+        return False
+
+    def elements(self, start: int, stop: int) -> Array:
+        """A run of the elements in C order, in a new array."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"

@@ -29,6 +29,8 @@ class Expression:
     key: Hashable
     # Whether `elements` computes about as little as it returns.
     is_sliceable = False
+    # Whether runs must be asked for in order, by one thread at a time.
+    is_sequential = False
     # Whether `value` gives a tensor that nobody else has.
     is_fresh = True
     # About how many kernels each element goes through.
@@ -52,16 +54,6 @@ class Expression:
         width = self.meta.numel() // len(self.meta)
         return self.elements(start * width, stop * width).view(stop - start, *self.meta.shape[1:])
 
-    def blocks(self, size: int) -> Iterator[tuple[int, torch.Tensor]]:
-        """Its rows in blocks of about `size` elements, each with its first row's index."""
-        if not self.is_sliceable:
-            yield 0, self.value()
-            return
-        length = len(self.meta)
-        step = max(size * length // self.meta.numel(), 1)
-        for start in range(0, length, step):
-            yield start, self.rows(start, min(start + step, length))
-
     def writable(self) -> torch.Tensor:
         """As `value`, for a caller that changes it."""
         value = self.value()
@@ -80,6 +72,7 @@ class Stored(Expression):
             torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name), device="meta"), CPU
         )
         self._tensor = tensor
+        self.is_sequential = not tensor.is_seekable
         self._chunks: Iterator[Array] = iter(())
         # The last chunk that was read, and the index of its first element.
         self._chunk: Array | None = None
@@ -89,8 +82,8 @@ class Stored(Expression):
         return torch.from_numpy(self._tensor.array()).view(self.meta.dtype)
 
     def elements(self, start: int, stop: int) -> torch.Tensor:
-        if (array := self._tensor.elements(start, stop)) is not None:
-            return torch.from_numpy(array).view(self.meta.dtype)
+        if self._tensor.is_seekable:
+            return torch.from_numpy(self._tensor.elements(start, stop)).view(self.meta.dtype)
         if self._chunk is None or start < self._first:
             self._chunks = self._tensor.chunks()
             self._chunk, self._first = next(self._chunks), 0
@@ -138,6 +131,7 @@ class View(Expression):
         self.is_sliceable = self._reads_a_run and meta.is_contiguous()
         self.key = base.key, meta.shape, meta.stride(), self._offset, meta.dtype
         self.depth = base.depth
+        self.is_sequential = base.is_sequential
 
     def value(self) -> torch.Tensor:
         if not self._reads_a_run:
@@ -163,6 +157,7 @@ class Call:
         self.operands = [each for each in arguments if isinstance(each, Expression)]
         keys = (each.key if isinstance(each, Expression) else repr(each) for each in arguments)
         self.key: Hashable = (kernel, *kwargs, *keys)
+        self.is_sequential = any(operand.is_sequential for operand in self.operands)
         # For a kernel that draws random numbers, the generator's state before it does.
         self._generator_state: torch.Tensor | None = None
 
@@ -170,6 +165,7 @@ class Call:
         """Make each run draw the numbers that one would draw now."""
         self._generator_state = torch.get_rng_state()
         self.key = self
+        self.is_sequential = True
 
     def run(self, compute: Any = lambda operand: operand.value()) -> Any:
         """Call the kernel on what `compute` gives for each operand."""
@@ -192,6 +188,7 @@ class Computed(Expression):
         super().__init__(meta, device)
         self._call = call
         self.key = call.key
+        self.is_sequential = call.is_sequential
         depths = [operand.depth for operand in call.operands]
         self.depth = 1 + (max(depths) if call.kernel in JOINS else sum(depths))
         if call.kernel in (*COPIES, *JOINS, aten.mm.default):
@@ -252,6 +249,7 @@ class Changed(Expression):
         self._target = target
         self._call = call
         self.depth = 1 + sum(operand.depth for operand in call.operands)
+        self.is_sequential = call.is_sequential
         self.is_sliceable = target is base and base.is_sliceable and call.is_by_rows(base.meta)
 
     def value(self) -> torch.Tensor:

@@ -3,11 +3,12 @@
 They still open each file themselves, and refuse a bad one. Only the values come from our readers, later.
 """
 
-import io
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,10 +16,8 @@ import torch
 
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.tree import children
-from weightsmith.models.streaming.tensor import deferring, streamed
+from weightsmith.models.streaming.tensor import deferring, is_deferring, streamed
 from weightsmith.tensors.tensor import Tensor
-
-_torch_load = torch.load
 
 
 @contextmanager
@@ -27,27 +26,30 @@ def streaming(arbitrary_seed: int) -> Iterator[None]:
 
     For `arbitrary_seed`, see `deferring`.
     """
-    with ExitStack() as stack:
-        stack.enter_context(_replaced(torch, "load", _load))
-        if safetensors := sys.modules.get("safetensors"):
-            safe_open = safetensors.safe_open
-            # Libraries import it by name.
-            for name in ("safetensors.torch", "transformers.modeling_utils"):
-                if name in sys.modules:
-                    opener = lambda path, *args, **kwargs: _OpenFile(safe_open(path, "pt"), path)  # noqa: E731
-                    stack.enter_context(_replaced(sys.modules[name], "safe_open", opener))
-        stack.enter_context(deferring(arbitrary_seed))
-        yield
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
+    _wrap_safe_open()
+    torch_load, torch.load = torch.load, partial(_load, torch.load)
     try:
-        yield
+        with deferring(arbitrary_seed):
+            yield
     finally:
-        setattr(owner, name, original)
+        torch.load = torch_load
+
+
+@cache
+def _wrap_safe_open() -> None:
+    """Libraries import it by name, perhaps only later. So it stays wrapped, also outside a block."""
+    if importlib.util.find_spec("safetensors") is None:
+        return
+    original: Any = importlib.import_module("safetensors").safe_open
+
+    def safe_open(filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
+        if is_deferring() and framework in ("pt", "torch", "pytorch"):
+            return _OpenFile(original(filename, framework), filename)
+        return original(filename, framework, *args, **kwargs)
+
+    for name in ("safetensors", "safetensors.torch", "transformers.modeling_utils"):
+        if name in sys.modules:
+            vars(sys.modules[name])["safe_open"] = safe_open
 
 
 class _OpenFile:
@@ -80,23 +82,23 @@ class _Slice:
     def __init__(self, of_library: Any, tensor: torch.Tensor) -> None:
         self.get_dtype = of_library.get_dtype
         self.get_shape = of_library.get_shape
-        self.get_values = tensor.__getitem__
+        self._tensor = tensor
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.get_values(index)
+        return self._tensor[index]
 
 
-def _load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load(torch_load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     """`torch.load`. It loads a file without the tensors' values, and each gets those at its place in ours."""
     path = f if isinstance(f, str | os.PathLike) else getattr(f, "path", getattr(f, "name", None))
-    if isinstance(f, io.BytesIO) or not isinstance(path, str | os.PathLike) or map_location == "meta":
-        return _torch_load(f, map_location, *args, **kwargs)
-    loaded = _torch_load(path, "meta", *args, **kwargs | {"mmap": False})
+    if not (is_deferring() and isinstance(path, str | os.PathLike)) or map_location == "meta":
+        return torch_load(f, map_location, *args, **kwargs)
+    loaded = torch_load(path, "meta", *args, **kwargs | {"mmap": False})
     try:
         return _with_values(loaded, open_checkpoint(Path(path).resolve()).tree, {})
     except LookupError:
         # It holds more than containers and tensors, such as a whole module.
-        return _torch_load(f, map_location, *args, **kwargs)
+        return torch_load(f, map_location, *args, **kwargs)
 
 
 def _with_values(loaded: Any, ours: Any, seen: dict[Tensor, torch.Tensor]) -> Any:

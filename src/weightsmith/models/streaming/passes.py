@@ -7,7 +7,10 @@ the same as they would be alone, so nothing need be known about the model's batc
 
 import threading
 from collections.abc import Callable, Generator, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,9 +26,11 @@ Place = tuple[int, ...]
 Operation = Callable[[Expression, list[Any]], list[torch.Tensor]]
 
 # The elements of a weight that are in memory at a time. For few tokens, so few that they stay in the cache.
-_BLOCK = 1 << 22
-_SMALL_BLOCK = 1 << 18
-_FEW_TOKENS = 64
+_BLOCK = 1 << 21
+_SMALL_BLOCK = 1 << 19
+_MANY_TOKENS = 128
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_ONEDNN_TOKENS = 8
 # The most that the results for several calls take together. A language model's logits are large.
 _MOST_RESULT_BYTES = 256 << 20
 
@@ -36,20 +41,64 @@ def whole(weight: Expression, operands: list[None]) -> list[torch.Tensor]:
 
 
 def linear(weight: Expression, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each input times the transposed weight, which is read in blocks."""
+    """Each input times the transposed weight."""
     outputs, width = weight.meta.shape
     flat = [each.reshape(-1, width) for each in inputs]
     tokens = torch.cat(flat)
-    result = tokens.new_empty(len(tokens), outputs)
-    # On CPUs that aren't Intel's, oneDNN is twice as fast as the MKL that torch would choose.
-    uses_onednn = tokens.is_cpu and tokens.dtype == torch.float32 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-    size = _SMALL_BLOCK if len(tokens) < _FEW_TOKENS else _BLOCK
-    if uses_onednn and len(tokens) >= _FEW_TOKENS:
-        tokens = tokens.to_mkldnn()
-    for start, block in weight.blocks(size):
-        result[:, start : start + len(block)] = torch.nn.functional.linear(tokens, block).to_dense()
+    if weight.is_sliceable:
+        result = _product_in_blocks(tokens, weight)
+    else:
+        result = torch.nn.functional.linear(tokens, weight.value())
     pieces = torch.split(result, [len(each) for each in flat])
     return [piece.view(*each.shape[:-1], outputs) for piece, each in zip(pieces, inputs, strict=True)]
+
+
+def _product_in_blocks(tokens: torch.Tensor, weight: Expression) -> torch.Tensor:
+    """Each core reads, casts and multiplies blocks of its own, which stay in its cache meanwhile."""
+    outputs, width = weight.meta.shape
+    result = tokens.new_empty(len(tokens), outputs)
+    step = max((_SMALL_BLOCK if len(tokens) < _MANY_TOKENS else _BLOCK) // width, 1)
+    # On CPUs that aren't Intel's, oneDNN is twice as fast as the MKL that torch would choose.
+    if tokens.is_cpu and tokens.dtype == torch.float32 and _HAS_ONEDNN and len(tokens) >= _ONEDNN_TOKENS:
+        tokens = tokens.to_mkldnn()
+    starts = iter(range(0, outputs, step))
+    in_order = threading.Lock() if weight.is_sequential else nullcontext()
+
+    def multiply() -> None:
+        with torch.no_grad():
+            while True:
+                with in_order:
+                    if (start := next(starts, None)) is None:
+                        return
+                    block = weight.rows(start, min(start + step, outputs))
+                result[:, start : start + step] = torch.nn.functional.linear(tokens, block).to_dense()
+
+    threads = torch.get_num_threads()
+    if threads == 1 or outputs <= step or not result.is_cpu:
+        multiply()
+        return result
+    futures = [_workers(threads).submit(multiply) for _ in range(threads)]
+    wait(futures)
+    for future in futures:
+        future.result()
+    return result
+
+
+@cache
+def _workers(count: int) -> ThreadPoolExecutor:
+    """Threads in each of which torch computes on one core."""
+    pool = ThreadPoolExecutor(count)
+    all_started = threading.Barrier(count)
+
+    def take_one_core() -> None:
+        # A thread's first question sets its number to the one that any thread has set last.
+        torch.get_num_threads()
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    wait([pool.submit(take_one_core) for _ in range(count)])
+    torch.set_num_threads(count)
+    return pool
 
 
 def embedding(weight: Expression, indices: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -197,7 +246,8 @@ def _serve_next(
     results = _results(list(served.values()))[::-1]
     for call in served:
         call.resume(results.pop())
-        advance(next_use.weight.meta.numel())
+        if next_use.operation is not embedding:
+            advance(next_use.weight.meta.numel())
         if next_use.operation is whole and is_crowded():
             # Each of these calls makes its own result, and how large that is shows only now.
             break
