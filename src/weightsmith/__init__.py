@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from weightsmith.api import build, load
 
 __all__ = ["build", "load"]
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 turn_off_telemetry()
 

@@ -10,6 +10,7 @@ from tests.checks.models import edit_weights, noise, staged, with_data
 from tests.checks.test_source import with_wrong_scale
 from tests.kinds import tiny
 from tests.kinds.test_adapters import merged, train
+from weightsmith.checks import cases
 from weightsmith.checks.samples import Sampling
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.streaming import passes
@@ -128,12 +129,14 @@ def test_as_many_tokens_are_compared_in_far_fewer_passes(tmp_path, request, monk
     tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer(), max_position_embeddings=200)
     options = {"format": "native", "prune": {"sparsity": 0.01}, "check": {"tolerance": 0.5}}
     whole = tiny.staged(tmp_path, options).check()
+    monkeypatch.setattr(cases, "_LARGE_MODEL", 100)
+    as_large = tiny.staged(tmp_path, options).check()
     request.getfixturevalue("streamed")
     lookups, embedding = [], passes.embedding
     monkeypatch.setattr(passes, "embedding", lambda *given: lookups.append(1) or embedding(*given))
     found = tiny.staged(tmp_path, options).check()
-    assert found["logits"]["tokens"] >= whole["logits"]["tokens"]
-    assert found["logits"]["kl_divergence"] == pytest.approx(whole["logits"]["kl_divergence"], rel=0.2)
+    assert found["logits"]["tokens"] == as_large["logits"]["tokens"] >= whole["logits"]["tokens"]
+    assert found["logits"]["kl_divergence"] == pytest.approx(as_large["logits"]["kl_divergence"], rel=0.01)
     assert (whole["outputs"]["steps"], found["outputs"]["steps"]) == (32, 5)
     # One by one, each side would take over a hundred.
     assert len(lookups) < 25
@@ -174,3 +177,18 @@ def test_peft_checks_the_merge_of_a_streamed_model(tmp_path, monkeypatch, name, 
 
     with_wrong_scale(monkeypatch)
     assert list(merged(tmp_path, options).failures()) == ["source-differs"]
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
+def test_a_quantized_folder_gets_the_same_figures(tmp_path, request, monkeypatch, scheme):
+    sizes = {"hidden_size": 128, "intermediate_size": 256}
+    tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer(), **sizes)
+    check = {"tolerance": 2, "samples": 2, "steps": 2}
+    options = {"format": "native", "quantize": scheme, "check": check}
+    whole = tiny.staged(tmp_path, options).check()
+    request.getfixturevalue("streamed")
+    monkeypatch.setattr(passes, "_SMALL_BLOCK", 10_000)
+    artifact = tiny.staged(tmp_path, options)
+    found = artifact.check()
+    assert is_streamed(artifact) and found["logits"] == pytest.approx(whole["logits"], rel=0.05)
+    assert found["outputs"]["error"] == pytest.approx(whole["outputs"]["error"], rel=0.05)

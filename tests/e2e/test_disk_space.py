@@ -129,6 +129,12 @@ def test_a_command_keeps_its_executable_bit_and_a_graph_its_own_files(large):
     # onnx refuses to load external data that has a second name.
     assert (large / "artifacts/net/graph.data").stat().st_nlink == 1
 
+    shutil.rmtree(large / "artifacts")
+    shutil.rmtree(large / ".weightsmith")
+    large.append("dodo.py", "import weightsmith.engine.cache as cache\ncache._MOST_STORED_TWICE = 300\n")
+    large.doit()
+    assert len(list((large / ".weightsmith/cache/v1/blobs").glob("*/*"))) == 1
+
 
 def test_without_links_the_cache_has_a_copy(large):
     large.append(

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+import transformers
 
 NET = """
 import json, os, psutil, torch
@@ -55,6 +56,24 @@ def test_a_model_over_the_budget_is_streamed_and_its_export_refused(project):
     assert "project.max_memory=0.6GB" in run.output and "run: false" in run.output
     overrides = ["net.artifacts.half.dtype=bfloat16", "net.artifacts.half.check.run=false"]
     assert "not run" in project.doit("net:half", "project.max_memory=100MB", *overrides).output
+
+
+@pytest.mark.slow
+def test_the_loader_of_transformers_leaves_a_streamed_models_weights_on_disk(project):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=512, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+        project / "hf"
+    )
+    project.write(
+        "peak.py",
+        "import resource\ndef score(model):\n    assert resource.getrusage(0).ru_maxrss < 800e3\n    return 1\n",
+    )
+    check = {"samples": 2, "steps": 2, "metric": {"_target_": "peak.score", "max_drop": 0}}
+    artifacts = {"half": {"format": "native", "dtype": "float16", "check": check}}
+    project.recipe("net", {"source": {"path": "hf"}, "kind": "transformers", "artifacts": artifacts})
+    # In float32 the weights have 540 MB, and the libraries take over 400.
+    assert project.doit("project.max_memory=1GB").outcomes == {"net:half": "built"}
 
 
 @pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="it needs two cores")

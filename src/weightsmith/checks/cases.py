@@ -22,6 +22,8 @@ from weightsmith.progress import Advance, counting
 _FEW_STEPS = 4
 # A model that generates goes on for this many steps from its first sample.
 _GENERATED_STEPS = 32
+# In parameters. The weights file of a larger model that generates takes fewer steps, from more cases.
+_LARGE_MODEL = 250_000_000
 # Only this many cases are continued. More would repeat what these show about the state.
 _MOST_CONTINUED = 16
 # A speech decoder's state takes tens of megabytes. Past this many bytes, no further case is continued.
@@ -133,7 +135,7 @@ class Cases:
         if generates(self.model):
             if steps is not None:
                 self._add_each(cases, steps, steps, is_unlimited=True)
-            elif self.model.runs_together:
+            elif self._varied is None and self.model.session.parameters > _LARGE_MODEL:
                 self._add_in_few_steps(list(cases))
             else:
                 self._add_each(cases, _GENERATED_STEPS, _FEW_STEPS)
@@ -171,7 +173,10 @@ class Cases:
                 steps = later_steps
 
     def _add_in_few_steps(self, cases: list[Case]) -> None:
-        """Generate as many tokens as a model in memory does, from more prompts: each step is a pass."""
+        """Generate as many tokens from more prompts, since each step is a pass through a streamed model.
+
+        It goes by the model's size, and not by the machine's memory, so that every machine compares the same.
+        """
         tokens = _GENERATED_STEPS - 1 + (_FEW_STEPS - 1) * (min(len(cases), _MOST_CONTINUED) - 1)
         self._most_continued, self._most_state = 2 * _MOST_CONTINUED, _MOST_STREAMED
         steps = 1 + math.ceil(tokens / min(len(cases), self._most_continued))

@@ -139,14 +139,14 @@ class BuildAttempt:
     def _restore(self, entry: Entry, staged: Path) -> bool:
         """Stage the entry's files, from the artifacts folder or the cache. Returns whether all were found."""
         self._activity.set("restoring")
-        may_share = self._may_share(entry)
+        shareable = self._shareable(entry)
         # Ask first: once a published file has been linked, its stamp no longer vouches for it.
         published = {file: self._assessment.published_copy(entry, file) for file in entry.files}
         is_complete = True
 
         def restore(file: OutputFile) -> None:
             nonlocal is_complete
-            is_complete = is_complete and self._restore_file(file, published[file], staged, may_share)
+            is_complete = is_complete and self._restore_file(file, published[file], staged, file in shareable)
 
         for_each_file(restore, entry.files)
         return is_complete
@@ -167,13 +167,16 @@ class BuildAttempt:
             make_executable(target)
         return True
 
-    def _may_share(self, entry: Entry) -> bool:
-        """Whether the entry's files may be hard links.
+    def _shareable(self, entry: Entry) -> list[OutputFile]:
+        """The entry's files that may be hard links.
 
-        Not so for a graph with weights beside it, since a loader may refuse a data file that has a second
-        name. A bundle, a command or a plugin may write such files too.
+        Not so the weights beside a graph, since a loader may refuse a data file that has a second name. A
+        bundle, a command or a plugin may write such files too.
         """
-        return len(entry.files) == 1 or self._inputs.artifact.format.holds_weights
+        format_ = self._inputs.artifact.format
+        if len(entry.files) == 1 or format_.holds_weights:
+            return list(entry.files)
+        return [file for file in entry.files if format_.suffix and file.path.endswith(format_.suffix)]
 
     def _check_again(self, restored: Entry, staged: Path) -> Entry:
         """Run only the checks on a restored result, and return it with their new outcome."""
@@ -266,8 +269,7 @@ class BuildAttempt:
         # Links are made and removed before the files are stamped.
         if self._borrowed:
             discard(staged)
-        if self._may_share(entry):
-            context.cache.share_with(entry, context.recipe_folder(self._job))
+        context.cache.share_with(self._shareable(entry), context.recipe_folder(self._job))
         self._save_record(entry, stamps)
 
         outcome, reason = _outcome(work, reason, needs_files, needs_manifest)
@@ -299,7 +301,7 @@ class BuildAttempt:
 
         def keep() -> None:
             with listening(listener):
-                self._context.cache.keep(entry, staged, self._may_share(entry), self._activity.warn)
+                self._context.cache.keep(entry, staged, self._shareable(entry), self._activity.warn)
 
         steps: list[Callable[[], None]] = []
         if os.listdir(staged) and not repeats_a_secret(self._job, entry, staged):

@@ -42,6 +42,8 @@ _ENTRIES = "v1/entries"
 _ABANDONED_SECONDS = 3600
 # Other machines' clocks may be off by hours.
 _ABANDONED_SHARED_SECONDS = 48 * 3600
+# A result that would take more than this a second time on the artifact's disk is not cached there.
+_MOST_STORED_TWICE = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -140,24 +142,24 @@ class Cache:
                 self._drop_corrupt(store, name, warn)
         return False
 
-    def keep(self, entry: Entry, folder: Path, may_share: bool, warn: Warn) -> None:
-        """Store a checked result, whose files are in `folder`. Without `may_share`, they are copied."""
+    def keep(self, entry: Entry, folder: Path, shareable: Collection[OutputFile], warn: Warn) -> None:
+        """Store a checked result, whose files are in `folder`. Only the `shareable` may become links."""
         size = sum(file.size for file in entry.files)
         for store in self._stores(warn):
             if store is self.local:
                 if size <= self._settings.max_size:
                     with self._warn_on_failure(store, warn, writing=True):
-                        self._store_locally(entry, folder, may_share)
+                        self._store_locally(entry, folder, shareable)
             elif self._can_push:
                 with self._warn_on_failure(store, warn, writing=True):
                     self._store_shared(store, entry, folder)
 
-    def share_with(self, entry: Entry, folder: Path) -> None:
+    def share_with(self, files: Collection[OutputFile], folder: Path) -> None:
         """Give up the local cache's own copies of the large files that are published, intact, in `folder`.
 
         This changes their stamps. A file that the cache shares with another artifact is left to that one.
         """
-        for file in entry.files:
+        for file in files:
             name = blob_name(file)
             with contextlib.suppress(OSError):
                 if file.size >= LARGE_BYTES and not is_shared(os.stat(self.local.folder / name)):
@@ -265,12 +267,20 @@ class Cache:
         blobs = [self.local.folder / blob_name(file) for file in entry.files if file.size >= LARGE_BYTES]
         return any(path.is_file() and path.samefile(blob) for blob in blobs for path in paths)
 
-    def _store_locally(self, entry: Entry, folder: Path, may_share: bool) -> None:
+    def _store_locally(self, entry: Entry, folder: Path, shareable: Collection[OutputFile]) -> None:
+        copied = sum(file.size for file in entry.files if file not in shareable)
+        if copied > _MOST_STORED_TWICE and _device_of(self.local.folder) == _device_of(folder):
+            return
+
         def store(file: OutputFile) -> None:
             name = blob_name(file)
             if self.local.size(name) == file.size:
                 return
-            if not (may_share and file.size >= LARGE_BYTES and self.local.share_in(name, folder / file.path)):
+            if not (
+                file in shareable
+                and file.size >= LARGE_BYTES
+                and self.local.share_in(name, folder / file.path)
+            ):
                 self.local.upload(name, folder / file.path)
 
         for_each_file(store, entry.files)
@@ -395,6 +405,11 @@ def copy_and_verify(copy: Callable[[], None], file: OutputFile, target: Path) ->
 def blob_name(file: OutputFile) -> str:
     """The name of a file's content in a store."""
     return f"{_BLOBS}/{file.blake3[:2]}/{file.blake3}"
+
+
+def _device_of(path: Path) -> int:
+    """The disk that a folder is on, or will be made on."""
+    return next(each for each in (path, *path.absolute().parents) if each.exists()).stat().st_dev
 
 
 def _own_size(status: os.stat_result) -> int:

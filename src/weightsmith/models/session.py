@@ -132,7 +132,9 @@ class ModelSession:
         """Make the reference, with the weights in `source`. Without them it keeps its constructor's."""
         # Sums change in their last bits with the number of threads, so the recipe fixes it.
         torch.set_num_threads(spec.threads)
-        self.machine = (placement or Placement()).on_this_machine(source.parameters if source else 0)
+        # The size of the source's weights, or 0 without any.
+        self.parameters = source.parameters if source else 0
+        self.machine = (placement or Placement()).on_this_machine(self.parameters)
         # Where the models that it makes are.
         self.placement = self.machine.of_reference()
         # Where a runtime may run a file now.
@@ -288,8 +290,7 @@ class ModelSession:
         """Whether this much fits beside the reference, within what a job is expected to take."""
         if self._source is None:
             return True
-        parameters = self._source.parameters
-        return 4 * parameters + nbytes + _OVERHEAD <= job_memory(parameters)
+        return 4 * self.parameters + nbytes + _OVERHEAD <= job_memory(self.parameters)
 
     def make_room(self) -> None:
         """Free a large reference before something else of its size is loaded."""

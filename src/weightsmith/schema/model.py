@@ -161,7 +161,10 @@ class ModelSpec(Options, frozen=True):
     samples: Annotated[SampleFiles | None, doc("Real samples, for the kind's own preprocessing.")] = None
     labels: Annotated[FilePath | None, doc("Each sample's class: a .npy file, `folders` or a column.")] = None
     seed: Annotated[int, doc("Set before the model is made and before each call.", ge=0, lt=2**32)] = 0
-    threads: Annotated[int, doc("Threads that run the model; results depend on the number.", ge=1)] = 1
+    threads: Annotated[
+        int,
+        doc("Threads that export and calibrate; bytes depend on the number. Checks take every core.", ge=1),
+    ] = 1
     deps: Annotated[
         tuple[FilePath, ...] | None,
         doc("Globs of files that the model's code reads and that are not detected."),

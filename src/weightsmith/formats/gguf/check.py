@@ -159,7 +159,7 @@ def _require_runtime(model: Architecture, plan: CheckPlan) -> None:
 
 def _require_room_for_reader(materials: Materials, has_metric: bool) -> None:
     """transformers' reader can't be streamed. It holds the whole model in float32."""
-    needed = least_memory(materials.source().weights.parameters, can_stream=False)
+    needed = least_memory(materials.session().parameters, can_stream=False)
     budget = materials.session().machine.memory
     if needed <= budget:
         return

@@ -5,7 +5,7 @@ any run of their elements alone, so that a weight of any size can be used a bloc
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -265,6 +265,27 @@ class Changed(Expression):
         target = self._base.rows(first, last).clone()
         self._call.run(lambda each: target if each is self._base else _rows_for(each, self.meta, first, last))
         return target.reshape(-1)[skipped : skipped + stop - start]
+
+
+class Mapped(Expression):
+    """What a function makes of the same rows of each operand."""
+
+    def __init__(
+        self, function: Callable[..., torch.Tensor], operands: Sequence[Expression], like: Expression
+    ) -> None:
+        super().__init__(like.meta.contiguous(), like.device)
+        self._function = function
+        self._operands = operands
+        self.is_sliceable = all(operand.is_sliceable for operand in operands)
+        self.is_sequential = any(operand.is_sequential for operand in operands)
+
+    def value(self) -> torch.Tensor:
+        return self._function(*(operand.value() for operand in self._operands)).contiguous()
+
+    def elements(self, start: int, stop: int) -> torch.Tensor:
+        first, last, skipped = _rows_around(self.meta, start, stop)
+        rows = self._function(*(operand.rows(first, last) for operand in self._operands))
+        return rows.reshape(-1)[skipped : skipped + stop - start]
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:

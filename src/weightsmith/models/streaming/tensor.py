@@ -24,6 +24,7 @@ from weightsmith.models.streaming.expressions import (
     Computed,
     Expression,
     Held,
+    Mapped,
     Stored,
     View,
     aten,
@@ -169,6 +170,16 @@ def row_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _in_blocks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return torch.split(tensor.detach(), max(_BLOCK * len(tensor) // tensor.numel(), 1))
+
+
+def compute_by_rows(
+    tensor: torch.Tensor, function: Callable[..., torch.Tensor], *operands: torch.Tensor
+) -> None:
+    """If a tensor is streamed, have a function give each block of its rows, from those of the operands."""
+    if isinstance(tensor, StreamedTensor):
+        with _computing():
+            mapped = Mapped(function, _as_expressions(operands, {})[0], tensor.expression)
+        tensor.data = StreamedTensor.of(mapped)
 
 
 def number_weights(module: torch.nn.Module) -> None:

@@ -26,7 +26,14 @@ Likeness = Literal["identical", "equivalent", "differs", "failed"]
 TOLERANCE = 1e-4
 # How far another CPU can move a measured figure, as a share of the larger value. An error is itself mostly
 # rounding.
-_FIGURE_TOLERANCES = {"error": 0.75, "agreement": 0.05, "similarity": 0.01, "source": 0.05, "artifact": 0.05}
+_FIGURE_TOLERANCES = {
+    "error": 0.75,
+    "agreement": 0.05,
+    "similarity": 0.01,
+    "source": 0.05,
+    "artifact": 0.05,
+    "kl_divergence": 0.75,
+}
 # The keys of a manifest that describe the machine and not the artifact.
 _MACHINE_KEYS = ("libraries.", "details.computed_with.")
 _ONLY_MANIFEST_DIFFERS = "its files are the same, but its manifest is not"

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from weightsmith.errors import CheckError, listing
 from weightsmith.models.kinds.base import Opened
 from weightsmith.models.kinds.transformers.loading import PretrainedLoader
+from weightsmith.models.streaming.tensor import compute_by_rows
 
 
 def open_quantized(loader: PretrainedLoader, path: Path, attention: str | None) -> Opened:
@@ -31,13 +34,36 @@ def open_quantized(loader: PretrainedLoader, path: Path, attention: str | None) 
             "transformers can't generate with a quantized encoder-decoder model: it calls the encoder before "
             "it has unpacked the weights. Use format onnx, or for another server set `check: {run: false}`."
         )
-    from compressed_tensors.compressors import decompress_module
-
     # The hook would also wrap every module for offloading, which hides its weights from the checks.
     model.hf_quantizer.compressor.remove_decompression_hook(model)
     for module in model.modules():
-        decompress_module(module)
+        _unpack(module)
     return opened
+
+
+def _unpack(module: Any) -> None:
+    """Have the library unpack a layer. It would take many times the memory of a streamed weight at once."""
+    from compressed_tensors.compressors import BaseCompressor, decompress_module
+
+    stored = dict(module.named_parameters(recurse=False))
+    decompress_module(module)
+    # A zero point or an order of the columns has no rows to take.
+    if stored.keys() - {"bias"} != {"weight_packed", "weight_scale", "weight_shape"}:
+        return
+    if stored["weight_scale"].shape[:1] != module.weight.shape[:-1]:
+        return
+    scheme, width = module.quantization_scheme, module.weight.shape[-1]
+    compressor = BaseCompressor.get_value_from_registry(scheme.format.value)
+
+    def unpack_rows(packed: torch.Tensor, scale: torch.Tensor) -> Any:
+        state = {
+            "weight_packed": packed,
+            "weight_scale": scale,
+            "weight_shape": torch.tensor([len(packed), width]),
+        }
+        return compressor.decompress(state, scheme)["weight"]
+
+    compute_by_rows(module.weight, unpack_rows, stored["weight_packed"], stored["weight_scale"])
 
 
 def _refuse_misfits(opened: Opened) -> None:
