@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.project import Project
@@ -6,6 +8,8 @@ from weightsmith.telemetry import turn_off_telemetry
 
 # Before any test module imports a library that reports home.
 turn_off_telemetry()
+# As in a worker, since the tests run side by side.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 # scripts/test-toolchains runs these, with the packages that they need.
 collect_ignore = ["environments"]

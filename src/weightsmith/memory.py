@@ -44,11 +44,6 @@ def without_collecting(freeze: bool = False) -> Iterator[None]:
             gc.enable()
 
 
-def with_huge_pages(environment: dict[str, str]) -> dict[str, str]:
-    """An environment in which malloc asks for huge pages, so that large tensors cause far fewer faults."""
-    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | environment
-
-
 def release_memory() -> None:
     """Free what only reference cycles hold, such as a model, and return the memory to the system."""
     gc.collect()

@@ -23,6 +23,13 @@ class Net(torch.nn.Sequential):
             os.write(2, f"seen {json.dumps(seen)}\\n".encode())
         return x
 """
+PEAK = """
+import resource
+
+def score(model):
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 800e3
+    return 1
+"""
 
 
 def with_net(project, width, **artifacts):
@@ -65,10 +72,7 @@ def test_the_loader_of_transformers_leaves_a_streamed_models_weights_on_disk(pro
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
         project / "hf"
     )
-    project.write(
-        "peak.py",
-        "import resource\ndef score(model):\n    assert resource.getrusage(0).ru_maxrss < 800e3\n    return 1\n",
-    )
+    project.write("peak.py", PEAK)
     check = {"samples": 2, "steps": 2, "metric": {"_target_": "peak.score", "max_drop": 0}}
     artifacts = {"half": {"format": "native", "dtype": "float16", "check": check}}
     project.recipe("net", {"source": {"path": "hf"}, "kind": "transformers", "artifacts": artifacts})

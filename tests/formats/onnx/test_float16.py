@@ -279,7 +279,7 @@ def test_the_file_is_also_compared_as_onnxruntime_runs_it(tmp_path, monkeypatch)
     wrong = onnx.load(artifact.path)
     next(node for node in wrong.graph.node if node.op_type == "Relu").op_type = "Abs"
     session = onnxruntime.InferenceSession(wrong.SerializeToString())
-    monkeypatch.setattr("weightsmith.formats.onnx.runtime.open_session", lambda *_: session)
+    monkeypatch.setattr("weightsmith.formats.onnx.runtime.open_session", lambda *_, device: session)
     with pytest.raises(CheckError, match="relative L2 error"):
         artifact.check()
 

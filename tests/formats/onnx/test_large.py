@@ -74,8 +74,10 @@ def test_the_judged_export_does_not_vouch_for_another_file(tmp_path, loads):
 
 def test_with_room_for_both_the_model_stays(tmp_path, loads, monkeypatch):
     monkeypatch.setattr(session, "_OVERHEAD", 0)
-    stage_counted(tmp_path).check()
+    artifact = stage_counted(tmp_path)
     assert loads == [1]
+    # The checks load the file again, since they give it more threads.
+    assert artifact.check()["outputs"]["error"] < 1e-5 and len(loads) == 2
 
 
 @pytest.mark.parametrize(

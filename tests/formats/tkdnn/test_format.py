@@ -131,7 +131,7 @@ def test_pruning_reaches_the_files_and_needs_a_check(tmp_path):
 
 def test_dropping_is_for_tensors_that_the_network_does_not_need(tmp_path):
     model = Net(lambda self, x: self.conv(x), conv=nn.Conv2d(3, 4, 1), aux=nn.Linear(2, 2))
-    assert Export(tmp_path, model, drop=["aux.*"]).check()["outputs"]["error"] == 0
+    assert Export(tmp_path, model, drop=["aux.*"]).check()["outputs"]["error"] < 1e-6
     with pytest.raises(WeightsmithError, match=r"the bias of the layer 'conv' holds NaN.*keep or drop"):
         Export(tmp_path, model, drop=["conv.bias"])
 

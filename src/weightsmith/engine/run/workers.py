@@ -13,7 +13,15 @@ from weightsmith.engine.run.messages import Done
 from weightsmith.engine.run.process import WorkerProcess, worker_environment
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
-from weightsmith.memory import available_memory, with_huge_pages
+from weightsmith.memory import available_memory
+
+# A worker's environment, unless the user has set these.
+_TUNING = {
+    # malloc asks for huge pages, so that large tensors cause far fewer faults.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # OpenMP's idle threads sleep soon. By default they spin, which halves the speed on a busy machine.
+    "GOMP_SPINCOUNT": "2000",
+}
 
 
 @dataclass(eq=False)
@@ -130,6 +138,6 @@ class Workers:
         return taken + request.memory <= request.budget()
 
     def _start(self, request: JobRequest) -> _PooledWorker:
-        environment = with_huge_pages(worker_environment(request, request.plan.job.spec.threads))
+        environment = _TUNING | worker_environment(request, request.plan.job.spec.threads)
         process = WorkerProcess("weightsmith.engine.run.worker", environment, request.log, self._notes)
         return _PooledWorker(process, request.worker_key)

@@ -7,7 +7,7 @@ each.
 from typing import Any
 
 import transformers
-from transformers import conversion_mapping, core_model_loading, trainer_utils
+from transformers import conversion_mapping, core_model_loading
 from transformers.models.auto import modeling_auto
 
 from weightsmith.errors import WeightsmithError
@@ -38,6 +38,9 @@ def set_experts_implementation(model: Any, implementation: str) -> None:
 
 def align_special_tokens(model: Any, tokenizer: Any) -> None:
     """Give the model's configurations the tokenizer's special tokens, as Trainer does before it trains."""
+    # It imports peft, which only a model with an adapter needs.
+    from transformers import trainer_utils
+
     _attribute(trainer_utils, "align_special_tokens")(model, tokenizer)
 
 
