@@ -1,5 +1,6 @@
 """A streamed tensor is held to an ordinary one, and a pass of many calls to the same calls alone."""
 
+import argparse
 import copy
 import random
 
@@ -133,6 +134,14 @@ def test_the_libraries_loaders_give_streamed_tensors(tmp_path, save):
         loaded = load(tmp_path / "file")
     assert isinstance(loaded["large"], StreamedTensor)
     assert all(torch.equal(loaded[name], state[name]) for name in state)
+
+
+def test_a_tensor_inside_an_object_is_loaded_as_it_is(tmp_path):
+    values = torch.randn(30, 20)
+    torch.save({"args": argparse.Namespace(mean=values)}, tmp_path / "file")
+    with streaming(SEED):
+        loaded = torch.load(tmp_path / "file", weights_only=False)
+    assert torch.equal(loaded["args"].mean, values)
 
 
 def test_code_that_wants_a_weights_address_is_refused():

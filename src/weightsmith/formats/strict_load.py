@@ -78,7 +78,7 @@ def _missed_by_model(materials: Materials, stored: Weights, names: list[str]) ->
 
     session = materials.session()
     # A new model, since loading would change the reference.
-    with session.with_weights(materials.weights()) as instance:
+    with session.with_weights(materials.weights()) as instance, session.loading():
         # m2m stores its tensors under names of its own.
         weights = Weights(materials.weights(), stored.metadata, stored.extras)
         missing, _ = load_leniently(instance.module, weights)

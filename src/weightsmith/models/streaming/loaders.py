@@ -12,10 +12,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.tree import children
+from weightsmith.checkpoints.tree import children, holds_tensors
+from weightsmith.errors import WeightsmithError
 from weightsmith.models.streaming.tensor import deferring, is_deferring, streamed
 from weightsmith.tensors.tensor import Tensor
 
@@ -96,8 +98,8 @@ def _load(torch_load: Any, f: Any, map_location: Any = None, *args: Any, **kwarg
     loaded = torch_load(path, "meta", *args, **kwargs | {"mmap": False})
     try:
         return _with_values(loaded, open_checkpoint(Path(path).resolve()).tree, {})
-    except LookupError:
-        # It holds more than containers and tensors, such as a whole module.
+    except (LookupError, WeightsmithError):
+        # Some of its tensors are inside objects, as in a whole module.
         return torch_load(f, map_location, *args, **kwargs)
 
 
@@ -109,9 +111,9 @@ def _with_values(loaded: Any, ours: Any, seen: dict[Tensor, torch.Tensor]) -> An
         if ours not in seen:
             seen[ours] = streamed(ours)
         return seen[ours]
-    if isinstance(loaded, torch.nn.Module):
-        raise LookupError
     if not isinstance(loaded, dict | list | tuple):
+        if not isinstance(loaded, np.ndarray | np.generic) and holds_tensors(ours):
+            raise LookupError
         return loaded
     inside = children(ours)
     keys = list(loaded) if isinstance(loaded, dict) else range(len(loaded))
