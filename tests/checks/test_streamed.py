@@ -67,6 +67,28 @@ class Normed(nn.Sequential):
         super().__init__(norms.weight_norm(nn.Linear(8, 9)), norms.spectral_norm(nn.Linear(9, 9)))
 
 
+class Inferring(Reaching):
+    @torch.inference_mode()
+    def forward(self, x):
+        weight = self.first.weight
+        return self.first(x) @ weight.to(x.dtype).reshape(12, 8) + x @ weight[:8].T.contiguous()
+
+
+class Transformed(Reaching):
+    def __init__(self):
+        super().__init__()
+        self.share_memory()
+
+    def forward(self, x):
+        return torch.func.jvp(self.first, (x,), (x,))[1] + torch.vmap(self.first)(x)
+
+
+class Constrained(Drawing):
+    def forward(self, x):
+        self.first.weight.data = torch.renorm(self.first.weight.data, 2, 0, 10)
+        return self.second(self.first(x))
+
+
 def own(root, model):
     if not (root / "net.pt").exists():
         torch.manual_seed(0)
@@ -80,7 +102,9 @@ def is_streamed(artifact):
     return any(isinstance(each, StreamedTensor) for each in module.parameters())
 
 
-@pytest.mark.parametrize("model", [Reaching, Hooked, Drawing, OwnLoader, Normed])
+@pytest.mark.parametrize(
+    "model", [Reaching, Hooked, Drawing, OwnLoader, Normed, Inferring, Transformed, Constrained]
+)
 def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
     whole = own(tmp_path, model)
     expected, in_memory = whole.check(), whole.materials.model()
@@ -94,6 +118,13 @@ def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
     # The reference itself, since a fault in streaming could be on both sides.
     for case, outputs in artifact.materials.test_inputs(None).samples(Sampling(12)):
         torch.testing.assert_close(outputs, in_memory.run(case.inputs))
+
+
+@pytest.mark.usefixtures("streamed")
+def test_a_model_that_replaces_too_many_of_its_weights_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightsmith.models.streaming.tensor._MOST_REPLACED_BYTES", 100)
+    with pytest.raises(WeightsmithError, match=r"can't be streamed.*replaces its weights"):
+        own(tmp_path, Constrained).check()
 
 
 @pytest.mark.usefixtures("streamed")

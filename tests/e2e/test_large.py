@@ -64,6 +64,17 @@ def test_a_model_over_the_budget_is_streamed_and_its_export_refused(project):
     overrides = ["net.artifacts.half.dtype=bfloat16", "net.artifacts.half.check.run=false"]
     assert "not run" in project.doit("net:half", "project.max_memory=100MB", *overrides).output
 
+    project.append("net.py", "Net.forward = lambda self, x: {torch.nn.Parameter: x}[type(self[0].weight)]")
+    output = project.doit("net:half", "project.max_memory=600MB", ok=False).output
+    assert "its weights were streamed" in output and "project.max_memory=1.8GB" in output
+
+
+def test_reproduce_takes_the_budget(project):
+    with_net(project, 8, half={"format": "torch", "dtype": "float16"})
+    project.doit("release", "release.version=1")
+    run = project.weightsmith("reproduce", "releases/1", "project.max_memory=100MB", ok=False)
+    assert "project.max_memory is 100 MB" in run.output
+
 
 @pytest.mark.slow
 def test_the_loader_of_transformers_leaves_a_streamed_models_weights_on_disk(project):

@@ -17,6 +17,7 @@ from weightsmith.models.analysis import control_flow
         (torch.jit, "_get_trace_graph"),
         (torch.utils._python_dispatch, "TorchDispatchMode"),
         (torch.utils._pytree, "tree_map_only"),
+        (torch._C, "_dispatch_has_kernel_for_dispatch_key"),
         (torch._C, "DisableTorchFunction"),
         (torch._C, "DisableTorchFunctionSubclass"),
     ],

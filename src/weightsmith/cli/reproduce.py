@@ -11,7 +11,7 @@ from pathlib import Path
 from weightsmith.engine.project.project import Project, find_root
 from weightsmith.errors import WeightsmithError
 from weightsmith.release.manifest import Release, json_bytes, release_around
-from weightsmith.release.reproduce.plans import is_about_toolchains
+from weightsmith.release.reproduce.plans import is_about_the_machine
 from weightsmith.release.reproduce.rebuild import RebuiltRecipe, Reproduction, another_hash_seed
 from weightsmith.release.verify.folder import verify_files
 from weightsmith.storage.ownership import STATE_FOLDER
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.folder.resolve()
     keep = arguments.keep.resolve() if arguments.keep else None
     os.chdir(_project_root(arguments.project, folder))
-    project = open_project([text for text in arguments.overrides if is_about_toolchains(text)])
+    project = open_project([text for text in arguments.overrides if is_about_the_machine(text)])
 
     results = []
     with _scratch_folder(keep, project) as scratch:

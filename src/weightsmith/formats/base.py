@@ -53,6 +53,8 @@ class Uses:
     source_file: bool = False
     # The kind's options and files, through `materials.kind()`. The model and the inputs bring them too.
     kind: bool = False
+    # With `model`: only its code and the names of its tensors. It may then be streamed.
+    only_structure: bool = False
 
 
 @dataclass(frozen=True)

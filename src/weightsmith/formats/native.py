@@ -79,7 +79,7 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         return self.options.quantize is not None or super().is_lossy()
 
     def uses(self) -> Uses:
-        return Uses(model=self.kind.native_needs_library, kind=True)
+        return Uses(model=self.kind.native_needs_library, kind=True, only_structure=True)
 
     def libraries(self) -> tuple[str, ...]:
         if self.options.quantize:

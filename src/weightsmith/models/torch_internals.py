@@ -39,6 +39,8 @@ _tree_map_only = private_name("torch.utils._pytree:tree_map_only")
 _make_wrapper_subclass = private_name("torch:Tensor._make_wrapper_subclass")
 _DisableTorchFunction = private_name("torch:_C.DisableTorchFunction")
 _DisableTorchFunctionSubclass = private_name("torch:_C.DisableTorchFunctionSubclass")
+_has_kernel_for = private_name("torch:_C._dispatch_has_kernel_for_dispatch_key")
+private_name("torch:ops.aten.add.Tensor._op_dk")
 private_name("torch:Tensor._version")
 private_name("torch:Tensor._base")
 private_name("torch:ops.aten.add.Tensor._schema")
@@ -88,6 +90,13 @@ def without_modes() -> AbstractContextManager[None]:
     """In the block, neither a mode nor a subclass sees torch's functions. Its kernels are still seen."""
     context: AbstractContextManager[None] = _DisableTorchFunction()
     return context
+
+
+def decomposed(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of a kernel that torch defines by other kernels, or else NotImplemented."""
+    if not _has_kernel_for(kernel.name(), "CompositeImplicitAutograd"):
+        return NotImplemented
+    return kernel._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def uncompiled(callee: Any) -> Any:

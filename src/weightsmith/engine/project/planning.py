@@ -70,7 +70,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
         build_tools=_build_tools(format_, uses_model, uses_kind),
         check_tools=check_tools,
         uses_kind=uses_kind,
-        traces_model=uses.model or uses.inputs or format_.layout().is_graph,
+        traces_model=(uses.model and not uses.only_structure) or uses.inputs or format_.layout().is_graph,
     )
     return replace(plan, digest=digest_bytes(msgspec.msgpack.encode(plan)))
 

@@ -57,6 +57,15 @@ class Loader:
         """Whether no job has changed the loaded model, so that it is fit for another."""
         return self._session is None or self._session.is_pristine()
 
+    def streaming_hint(self, request: JobRequest) -> str:
+        """A sentence for an error in the model's code, if that was run with streamed weights."""
+        if self._placement is None or not self._placement.is_streamed:
+            return ""
+        return (
+            "\n  The model doesn't fit in memory, so its weights were streamed. If its code needs ordinary "
+            f"tensors, set {_setting_for(job_memory(request.parameters or 0))} to hold it whole."
+        )
+
     def _open_source(self, request: JobRequest) -> LoadedSource:
         if self._source is None:
             spec = request.plan.job.spec.source
@@ -87,11 +96,12 @@ class Loader:
         placement = Placement(request.device, must_stream, self._budget, request.threads, is_traced)
         if self._session is None or placement != self._placement:
             refuse_too_large(replace(request, max_memory=self._budget), is_set=request.max_memory is not None)
-            progress("loading the model")
+            progress("opening the model to stream it" if must_stream else "loading the model")
             if self._session is not None:
                 self._session = None
                 release_memory()
-            self._session, self._placement = self._load_model(request, placement), placement
+            self._placement = placement
+            self._session = self._load_model(request, placement)
             stage = "writing" if request.details is None else "checking"
             progress(stage)
         return self._session
@@ -116,8 +126,7 @@ def refuse_too_large(request: JobRequest, is_set: bool) -> None:
     if least <= budget:
         return
     enough = least if can_stream else job_memory(parameters)
-    # Rounded up, so that it can be copied.
-    setting = f"project.max_memory={-(-enough // 10**8) / 10:g}GB"
+    setting = _setting_for(enough)
     if is_set:
         limit, remedy = f"project.max_memory is {format_size(budget)}", f"Set {setting}"
     else:
@@ -135,6 +144,11 @@ def refuse_too_large(request: JobRequest, is_set: bool) -> None:
         f"it needs the whole model in memory, which takes {format_size(least)} to {format_size(enough)}, and "
         f"{limit}. {remedy}.{fitting}"
     )
+
+
+def _setting_for(memory: int) -> str:
+    """The override that gives a job this many bytes, rounded up."""
+    return f"project.max_memory={-(-memory // 10**8) / 10:g}GB"
 
 
 def _kind_files(request: JobRequest) -> dict[str, Path]:

@@ -18,6 +18,7 @@ from weightsmith.engine.sources.downloads import DOWNLOADS
 from weightsmith.formats.registry import BUILT_IN, format_class, installed_formats
 from weightsmith.memory import without_collecting
 from weightsmith.models.kinds import registry as kinds
+from weightsmith.models.targets import UserCodeError
 from weightsmith.processes import THREAD_VARIABLES, with_users_threads
 from weightsmith.schema.job import Job
 from weightsmith.storage.paths import artifact_files
@@ -46,7 +47,10 @@ class _Worker:
             return self._run_job(request, lambda stage: send_reply(Progress(stage)))
         except (Exception, SystemExit) as error:
             found = self._facts(request, tracker.events(with_model=True), has_failed=True)
-            return report_failure(error, found)
+            failed = report_failure(error, found)
+            if isinstance(error, UserCodeError):
+                return replace(failed, message=failed.message + self._loader.streaming_hint(request))
+            return failed
 
     def _start_tracking(self, request: JobRequest) -> None:
         temporary = os.environ["TMPDIR"]

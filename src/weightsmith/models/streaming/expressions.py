@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
+from weightsmith.memory import trim_heap
 from weightsmith.models.torch_internals import map_leaves
 from weightsmith.models.value_flow import leaves
 from weightsmith.tensors.tensor import Array, Tensor
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
+# Freed memory goes back to the system each time that this many elements have been read.
+_TRIM_AFTER = 1 << 25
 # Kernels that give the same elements, in another type or place.
 COPIES = (aten.clone.default, aten._to_copy.default)
 JOINS = (aten.cat.default, aten.stack.default)
@@ -66,6 +69,7 @@ class Stored(Expression):
     """One of our lazy tensors. If it can only be read in order, it goes on where its last run ended."""
 
     is_sliceable = True
+    _read_since_trim = 0
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(
@@ -79,9 +83,11 @@ class Stored(Expression):
         self._first = 0
 
     def value(self) -> torch.Tensor:
+        self._count(self._tensor.size)
         return torch.from_numpy(self._tensor.array()).view(self.meta.dtype)
 
     def elements(self, start: int, stop: int) -> torch.Tensor:
+        self._count(stop - start)
         if self._tensor.is_seekable:
             return torch.from_numpy(self._tensor.elements(start, stop)).view(self.meta.dtype)
         if self._chunk is None or start < self._first:
@@ -102,6 +108,14 @@ class Stored(Expression):
             # This closes its file.
             self._chunks, self._chunk = iter(()), None
         return run
+
+    @classmethod
+    def _count(cls, elements: int) -> None:
+        """glibc often can't use the hole that a freed block leaves, so its heap would grow with the model."""
+        cls._read_since_trim += elements
+        if cls._read_since_trim > _TRIM_AFTER:
+            cls._read_since_trim = 0
+            trim_heap()
 
 
 class Held(Expression):

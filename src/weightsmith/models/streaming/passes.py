@@ -65,7 +65,7 @@ def _product_in_blocks(tokens: torch.Tensor, weight: Expression) -> torch.Tensor
     in_order = threading.Lock() if weight.is_sequential else nullcontext()
 
     def multiply() -> None:
-        with torch.no_grad():
+        with torch.inference_mode(result.is_inference()), torch.no_grad():
             while True:
                 with in_order:
                     if (start := next(starts, None)) is None:

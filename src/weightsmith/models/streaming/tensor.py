@@ -6,12 +6,14 @@ weights without reading one, and a model may use a weight anywhere, not only in 
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.streaming import passes
@@ -32,6 +34,7 @@ from weightsmith.models.streaming.expressions import (
 )
 from weightsmith.models.torch_internals import (
     DispatchMode,
+    decomposed,
     map_leaves,
     schema_of,
     without_modes,
@@ -47,6 +50,7 @@ SMALLEST = 1 << 15
 _DEEPEST = 200
 # The elements of a tensor that `row_blocks` has in memory at a time.
 _BLOCK = 1 << 22
+_MOST_REPLACED_BYTES = 300_000_000
 # These change a tensor's shape in place. Each has a counterpart without the underscore.
 _RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"}
 
@@ -68,6 +72,8 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
+# The values that a running model has given its weights, which have to stay in memory.
+_replaced_weights: weakref.WeakSet[Held] = weakref.WeakSet()
 
 
 @contextmanager
@@ -96,7 +102,9 @@ class StreamedTensor(torch.Tensor):
     place: passes.Place
 
     def __new__(cls, memory: _Memory, meta: torch.Tensor, place: passes.Place = ()) -> "StreamedTensor":
-        tensor: StreamedTensor = wrapper_tensor(cls, meta, memory.expression.device)
+        # torch gives a view its base's version counter, which a tensor from inference mode can't take.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            tensor: StreamedTensor = wrapper_tensor(cls, meta, memory.expression.device)
         tensor._memory, tensor._meta, tensor.place = memory, meta, place
         return tensor
 
@@ -234,6 +242,11 @@ class _FillingOrdinaryTensors(CallWatcher):
 
 def _dispatch(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Record the kernel in an expression if that saves memory, and else run it."""
+    # In inference mode, torch hasn't yet decided whether such a call as `to` or `reshape` gives a view.
+    if kernel.is_view or not is_deferring():
+        with without_modes():
+            if (result := decomposed(kernel, args, kwargs)) is not NotImplemented:
+                return result
     with _computing():
         tensors = tensors_in([args, kwargs])
         written = _written_by(kernel, args, kwargs)
@@ -416,10 +429,17 @@ def _embedding(function: Any, input: torch.Tensor, weight: torch.Tensor, **optio
 
 
 def _is_plain_use(input: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether a weight meets an activation, and neither autograd nor autocast has to see that."""
+    """Whether a weight meets an activation, and no autograd, autocast or transform has to see that."""
     is_watched = torch.is_grad_enabled() or torch.is_autocast_enabled(weight.device.type) or is_deferring()
+    tangent = forward_ad.unpack_dual(input).tangent  # type: ignore[no-untyped-call]
+    is_transformed = tangent is not None or torch.func.debug_unwrap(input) is not input
     is_dense = input.layout == torch.strided and not input.is_nested and input.numel() > 0
-    return isinstance(weight, StreamedTensor) and weight.numel() > 0 and is_dense and not is_watched
+    return (
+        isinstance(weight, StreamedTensor)
+        and weight.numel() > 0
+        and is_dense
+        and not (is_watched or is_transformed)
+    )
 
 
 def _compare(function: Any, first: torch.Tensor, second: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -434,7 +454,12 @@ def _compare(function: Any, first: torch.Tensor, second: torch.Tensor, *args: An
 def _set_data(function: Any, tensor: StreamedTensor, value: torch.Tensor) -> None:
     if not isinstance(value, StreamedTensor):
         with _computing():
-            value = StreamedTensor.of(Held(value.contiguous()))
+            held = Held(value.contiguous())
+            value = StreamedTensor.of(held)
+        if not is_deferring():
+            _replaced_weights.add(held)
+            if sum(each.meta.nbytes for each in _replaced_weights) > _MOST_REPLACED_BYTES:
+                raise CannotStreamError("replaces its weights with computed ones as it runs")
     function(tensor, value)
     tensor._memory, tensor._meta = value._memory, value._meta
 
@@ -464,4 +489,6 @@ _SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((getattr(torch.Tensor, name) for name in _RESHAPING), _reshape_in_place),
     **dict.fromkeys([torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__], _with_values),
     torch.Tensor.data_ptr: _address,
+    # It has no memory to move, and torch would crash.
+    torch.Tensor.share_memory_: lambda function, tensor: tensor,
 }

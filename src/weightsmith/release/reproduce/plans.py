@@ -111,7 +111,7 @@ class RebuildPlanner:
         self._project = project
         self.chained = ChainedSources(release)
         # Toolchains belong to this machine, like programs on PATH, so their overrides apply to `project`.
-        self._overrides = [parse_override(text) for text in overrides if not is_about_toolchains(text)]
+        self._overrides = [parse_override(text) for text in overrides if not is_about_the_machine(text)]
         for override in self._overrides:
             self._check_override(override)
 
@@ -163,8 +163,8 @@ class RebuildPlanner:
         if not is_recipe_key and override.keys != ("project", "code"):
             hint = suggestion(override.keys[0], self._release.models)
             raise WeightsmithError(
-                f"override {override.text}: only project.code, project.toolchains and the keys of the "
-                f"release's recipes can be set here.{hint}"
+                f"override {override.text}: only project.code, project.toolchains, project.max_memory, "
+                f"project.device and the keys of the release's recipes can be set here.{hint}"
             )
 
     def _recorded_recipe(self, name: str, model: Model) -> Any:
@@ -215,9 +215,10 @@ class RebuildPlanner:
         return unsupported
 
 
-def is_about_toolchains(override: str) -> bool:
-    """Whether the override sets `project.toolchains`, or a key of it."""
-    return parse_override(override).keys[:2] == ("project", "toolchains")
+def is_about_the_machine(override: str) -> bool:
+    """Whether the override says how this machine builds, and not what."""
+    keys = parse_override(override).keys[:2]
+    return keys in (("project", "toolchains"), ("project", "max_memory"), ("project", "device"))
 
 
 def _recipe_of(path_in_release: str) -> str:

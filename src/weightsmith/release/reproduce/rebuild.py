@@ -185,7 +185,14 @@ def _refuse_stray_files(release: Release, folder: Path) -> None:
 def _scratch_project(project: Project, scratch: Path, release: Path, import_roots: Sequence[str]) -> Project:
     """The project with its artifacts and records in `scratch`, and with no cache or cluster."""
     no_cache = CacheSettings(dir=str(scratch / "cache"), max_size=0)
-    settings = ProjectSettings(str(scratch / "artifacts"), tuple(import_roots), cache=no_cache)
+    own = project.settings.project
+    settings = ProjectSettings(
+        str(scratch / "artifacts"),
+        tuple(import_roots),
+        max_memory=own.max_memory,
+        device=own.device,
+        cache=no_cache,
+    )
     scratch_project = ScratchProject(project, settings, state_root=scratch)
     # Keep globs such as **/*.json from matching the release or the rebuild, like the project's artifacts.
     scratch_project.outputs += (portable_path(release, project.root), portable_path(scratch, project.root))
