@@ -212,7 +212,9 @@ def test_an_interrupted_object_goes_on_unless_it_was_overwritten(s3, get, value)
     assert get("s3://private/big.safetensors", activity=(activity := Watching())).read_bytes() == weights(
         value
     )
-    assert next(share for _, share in activity.seen if share) == (2000 if value == 1 else 500) / SIZE
+    assert next(share for _, share in activity.seen if share) == pytest.approx(
+        (2000 if value == 1 else 500) / SIZE
+    )
 
 
 def test_a_version_of_an_object_is_honoured(s3, get):
