@@ -52,11 +52,13 @@ def test_a_chat_fine_tune_of_smollm2_replies_as_in_peft(project):
     wanted = reply(*train(project / "run"))
     assert wanted == ANSWER["content"] + "<|done|>"
     project.weightsmith("init", "run/checkpoint-16")
-    project.doit("checkpoint-16:half", "checkpoint-16:gguf", "checkpoint-16.artifacts.half.check.samples=4")
+    project.doit(
+        "checkpoint-16:stripped", "checkpoint-16:gguf", "checkpoint-16.artifacts.stripped.check.samples=4"
+    )
 
-    half = project / "artifacts/checkpoint-16/half"
-    shipped = transformers.AutoModelForCausalLM.from_pretrained(half)
-    assert reply(shipped, transformers.AutoTokenizer.from_pretrained(half)) == wanted
+    folder = project / "artifacts/checkpoint-16/stripped"
+    shipped = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert reply(shipped, transformers.AutoTokenizer.from_pretrained(folder)) == wanted
     options = ["--jinja", "-cnv", "-st", "--temp", 0, "-n", 20, "-c", 256, "--no-display-prompt"]
     file = project / "artifacts/checkpoint-16/gguf.gguf"
     printed = llama_cpp.run("llama-completion", ["-m", file, "-p", QUESTION["content"], *options])
