@@ -13,6 +13,7 @@ from weightsmith.checks.sites import Probes
 from weightsmith.checks.sizes import OtherSizes, Varied, has_reference, other_sizes, size_cases
 from weightsmith.checks.steps import dims_of, generates, require_fit, takes
 from weightsmith.errors import WeightsmithError, listing
+from weightsmith.models.input_maker import InputMaker
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 from weightsmith.progress import Advance, counting
@@ -123,19 +124,13 @@ class TestInputs:
         inputs = self.origin.model.inputs
         if self.model.runs_together or not inputs.data:
             return 0
-        most = sampling.most
-        if sampling.is_default and inputs.batches and inputs.batches.most:
-            most = min(most, inputs.batches.most)
-        return min(most, max(samples.shape[0] for samples in inputs.data.values()))
+        return min(_limited(sampling, inputs).most, max(samples.shape[0] for samples in inputs.data.values()))
 
     def _batches(self, sampling: Sampling) -> Iterator[Case]:
         if self.feeders:
             return self._fed_batches(sampling)
-        batches = self.model.inputs.batches
-        if sampling.is_default and batches and batches.most:
-            sampling = dataclasses.replace(sampling, most=min(sampling.most, batches.most))
         as_stream = bool(self.model.spec.feeds) and not generates(self.model)
-        return sample_cases(self.model, self.varied, sampling, as_stream)
+        return sample_cases(self.model, self.varied, _limited(sampling, self.model.inputs), as_stream)
 
     def _fed_batches(self, sampling: Sampling) -> Iterator[Case]:
         """One batch for each of the earlier graphs', with their outputs among its inputs."""
@@ -158,6 +153,13 @@ class TestInputs:
             rows = min((case.rows for case, _ in results.values()), key=len)
             case = model.inputs.case(dims, index, rows)
             yield dataclasses.replace(case, inputs=case.inputs | given, received=received)
+
+
+def _limited(sampling: Sampling, inputs: InputMaker) -> Sampling:
+    """The default sampling takes no more samples than the kind's batches ask for."""
+    if sampling.is_default and inputs.batches and inputs.batches.most:
+        return dataclasses.replace(sampling, most=min(sampling.most, inputs.batches.most))
+    return sampling
 
 
 def _counted(cases: Iterator[Case], advance: Advance) -> Iterator[Case]:

@@ -1,8 +1,5 @@
 """`quantize` on `format: native`: a transformers folder in the layout of compressed-tensors."""
 
-import contextlib
-import io
-import logging
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +17,7 @@ from weightsmith.models.kinds.transformers.known_layers import LinearLayers, Sha
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import counted
-from weightsmith.toolchains.toolchain import Toolchain
+from weightsmith.toolchains.toolchain import ask_model_process, quiet_answer
 from weightsmith.transforms.quantize import EPSILONS, SCHEMES, Scheme, quantize
 from weightsmith.transforms.scale_layouts import quantization_config
 from weightsmith.transforms.select import matching
@@ -198,20 +195,12 @@ def _layers(kind: TransformersKind, stored: dict[str, Shape]) -> LinearLayers:
     # The model's own code runs only in a worker, or in a process of its own.
     if "transformers" in sys.modules and not kind.options.trust_remote_code:
         return _ask_library(**question)  # type: ignore[arg-type]
-    answer = Toolchain(title="the process that makes the model").call(_answer, **question)
-    if isinstance(answer, str):
-        raise WeightsmithError(answer)
-    return msgspec.convert(answer, LinearLayers)
+    return msgspec.convert(ask_model_process(_answer, **question), LinearLayers)
 
 
 def _answer(**question: Any) -> Any:
     """In a new process: the layers as plain data, or an error's message."""
-    logging.disable()
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return msgspec.to_builtins(_ask_library(**question))
-    except WeightsmithError as error:
-        return str(error)
+    return quiet_answer(lambda: msgspec.to_builtins(_ask_library(**question)))
 
 
 def _ask_library(

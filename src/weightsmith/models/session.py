@@ -197,13 +197,13 @@ class ModelSession:
         if self.device == self.placement.device or self.device == "cpu":
             yield
             return
-        with self.on_device() as self.recorded:
+        with self._on_device() as self.recorded:
             try:
                 yield
             finally:
                 self.recorded = self._reference
 
-    def on_device(self) -> ModelInstance:
+    def _on_device(self) -> ModelInstance:
         """A new model with the source's weights, on the job's device."""
         other = copy.copy(self)
         other.placement = self.machine

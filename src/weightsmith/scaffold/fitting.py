@@ -26,12 +26,11 @@ class ModelFacts(NamedTuple):
 
 def facts_of(weights: Weights) -> ModelFacts:
     """The facts about these weights. No values are read."""
-    tensors = weights.names_by_tensor()
     sizes: Counter[str] = Counter()
-    for tensor in tensors:
+    for tensor in weights.names_by_tensor():
         if tensor.dtype.is_floating:
             sizes[tensor.dtype.name] += tensor.size
-    return ModelFacts(max(sizes, key=sizes.__getitem__, default=None), sum(tensor.size for tensor in tensors))
+    return ModelFacts(max(sizes, key=sizes.__getitem__, default=None), weights.parameters)
 
 
 def fit_to_model(recognized: Recognized, facts: ModelFacts, root: Path) -> Recognized:

@@ -4,6 +4,8 @@ A new process gives the same bytes whatever was exported before, and a crash in 
 """
 
 import contextlib
+import io
+import logging
 import os
 import pickle
 import pkgutil
@@ -133,6 +135,24 @@ class Toolchain:
             left_out += ("PYTHONPATH", "PYTHONHOME")
         kept = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         return OPT_OUTS | kept | {"PYTHONHASHSEED": "0"}
+
+
+def ask_model_process(function: Function, /, **data: Any) -> Any:
+    """Have a new process of this Python make a model. `function` returns what `quiet_answer` gives it."""
+    answer = Toolchain(title="the process that makes the model").call(function, **data)
+    if isinstance(answer, str):
+        raise WeightsmithError(answer)
+    return answer
+
+
+def quiet_answer(work: Callable[[], Any]) -> Any:
+    """In that process: the result of `work`, which is no text, or an error's message. Nothing is printed."""
+    logging.disable()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            return work()
+    except WeightsmithError as error:
+        return str(error)
 
 
 def _file_and_name(function: Function) -> tuple[str, str]:

@@ -1,8 +1,5 @@
 """Asking a recipe's model, or its library, what the source's files leave open."""
 
-import contextlib
-import io
-import logging
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +10,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import KindSource
 from weightsmith.models.kinds.registry import kind_of
 from weightsmith.models.kinds.transformers.files import CONFIG, read_config
@@ -23,7 +19,7 @@ from weightsmith.schema.source import Source
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.stamps import stamp
-from weightsmith.toolchains.toolchain import Toolchain
+from weightsmith.toolchains.toolchain import ask_model_process, quiet_answer
 from weightsmith.transforms.source import LoadedSource, load_source
 from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape, SourceModel
 
@@ -91,25 +87,18 @@ class RecipeModel(SourceModel):
         is_imported = spec.model is None and "transformers" in sys.modules
         if self._import_roots is None or is_imported:
             return _layout(question)
-        answer = Toolchain(title="the process that makes the model").call(
+        answer = ask_model_process(
             _answer, question=msgspec.msgpack.encode(question), import_roots=list(self._import_roots)
         )
-        if isinstance(answer, str):
-            raise WeightsmithError(answer)
         return msgspec.msgpack.decode(answer, type=ModelLayout | None)
 
 
-def _answer(question: bytes, import_roots: list[str]) -> bytes | str:
+def _answer(question: bytes, import_roots: list[str]) -> Any:
     """In a new process: the layout, or an error's message. A worker makes the model again, and logs that."""
     asked = msgspec.msgpack.decode(question, type=_Question)
     os.chdir(asked.root)
     sys.path[:0] = map(os.path.abspath, import_roots)
-    logging.disable()
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return msgspec.msgpack.encode(_layout(asked))
-    except WeightsmithError as error:
-        return str(error)
+    return quiet_answer(lambda: msgspec.msgpack.encode(_layout(asked)))
 
 
 def _layout(question: _Question) -> ModelLayout | None:

@@ -6,7 +6,6 @@ any run of their elements alone, so that a weight of any size can be used a bloc
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -184,9 +183,10 @@ class Call:
     def run(self, compute: Any = lambda operand: operand.value()) -> Any:
         """Call the kernel on what `compute` gives for each operand."""
         args, kwargs = map_leaves(Expression, compute, (self.args, self.kwargs))
-        with nullcontext() if self._generator_state is None else torch.random.fork_rng([]):
-            if self._generator_state is not None:
-                torch.set_rng_state(self._generator_state)
+        if self._generator_state is None:
+            return self.kernel(*args, **kwargs)
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self._generator_state)
             return self.kernel(*args, **kwargs)
 
     def is_by_rows(self, result: torch.Tensor) -> bool:
