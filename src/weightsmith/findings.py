@@ -79,7 +79,7 @@ SEVERITIES = {
     "state-left-out": Severity.FAILURE,
     "stateful-model": Severity.FAILURE,
     "tied-name-missing": Severity.FAILURE,
-    "token-spaces": Severity.WARNING,
+    "token-spaces": Severity.FAILURE,
     "unchecked-output": Severity.WARNING,
     "untried-size": Severity.WARNING,
     "weak-gate": Severity.WARNING,

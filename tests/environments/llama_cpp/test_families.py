@@ -177,7 +177,7 @@ def test_phi3_without_its_name_fails(tmp_path, monkeypatch):
 def test_a_setting_that_llama_cpp_ignores_is_named(tmp_path, setting):
     save(tmp_path, style="prepend")
     set_added_token(tmp_path, "<think>", **{setting: True})
-    assert f"{setting} setting of <think>" in staged(tmp_path, check=FEW).warnings()["token-spaces"]
+    assert f"{setting} setting of <think>" in staged(tmp_path, check=FEW).failures()["token-spaces"]
 
 
 def test_a_chat_that_gets_other_ids_fails(tmp_path):
@@ -192,7 +192,7 @@ def test_the_space_that_llama_cpp_adds_to_a_mixtral_chat_is_reported(tmp_path):
     (tmp_path / "hf/chat_template.jinja").write_text(
         "{{ bos_token }} [INST] {{ messages[0].content }} [/INST]"
     )
-    assert "a space after each special token" in staged(tmp_path, check=FEW).warnings()["token-spaces"]
+    assert "a space after each special token" in staged(tmp_path, check=FEW).failures()["token-spaces"]
 
 
 def test_gemmas_runs_of_spaces_are_printed_as_spaces(tmp_path):

@@ -173,10 +173,10 @@ class GgufFormat(Format[GgufOptions]):
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.gguf.check import read_back
-        from weightsmith.formats.gguf.token_check import warn_of_ignored_settings
+        from weightsmith.formats.gguf.token_check import report_ignored_settings
 
         conversion = self._convert(materials)
-        warn_of_ignored_settings(materials, conversion.ignored_settings)
+        report_ignored_settings(materials, conversion.ignored_settings)
         weights = conversion.tensors.weights
         return read_back(path, conversion.metadata, weights, self.is_lossy(), materials.threads)
 

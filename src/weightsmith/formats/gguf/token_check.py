@@ -14,7 +14,7 @@ from weightsmith.formats.materials import Materials
 _REMEDY = "give llama.cpp token ids and not text."
 
 
-def warn_of_ignored_settings(materials: Materials, ignored: dict[str, list[str]]) -> None:
+def report_ignored_settings(materials: Materials, ignored: dict[str, list[str]]) -> None:
     """Name the added tokens that llama.cpp finds in another way, as `ignored_settings` gives them."""
     if ignored:
         settings = sorted({key for keys in ignored.values() for key in keys})
