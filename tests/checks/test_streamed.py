@@ -89,6 +89,19 @@ class Constrained(Drawing):
         return self.second(self.first(x))
 
 
+class Doubled(nn.Parameter):
+    pass
+
+
+class Marking(Drawing):
+    def __init__(self):
+        super().__init__()
+        self.first.weight = Doubled(self.first.weight.data)
+
+    def forward(self, x):
+        return self.second(self.first(x)) * (2 if isinstance(self.first.weight, Doubled) else 1)
+
+
 def own(root, model):
     if not (root / "net.pt").exists():
         torch.manual_seed(0)
@@ -125,6 +138,29 @@ def test_a_model_that_replaces_too_many_of_its_weights_is_refused(tmp_path, monk
     monkeypatch.setattr("weightsmith.models.streaming.tensor._MOST_REPLACED_BYTES", 100)
     with pytest.raises(WeightsmithError, match=r"can't be streamed.*replaces its weights"):
         own(tmp_path, Constrained).check()
+
+
+@pytest.mark.usefixtures("streamed")
+def test_a_weight_that_would_lose_its_class_is_refused(tmp_path):
+    new = vars(nn.Parameter)["__new__"]
+    with pytest.raises(WeightsmithError, match=r"can't be streamed.*of the class Doubled"):
+        own(tmp_path, Marking).check()
+    assert vars(nn.Parameter)["__new__"] is new
+
+
+@pytest.mark.usefixtures("streamed")
+def test_a_commands_folder_that_is_only_opened_is_streamed_too(tmp_path, monkeypatch):
+    tiny.save(tmp_path / "hf", "BertForMultipleChoice")
+    copy = f"import shutil, sys; shutil.copytree({str(tmp_path / 'hf')!r}, sys.argv[1])"
+    command = {"format": "command", "file": "copy", "run": ["python", "-c", copy, "{output}"]}
+    artifact = tiny.staged(tmp_path, command | {"load": "native"})
+    kind, opened = artifact.materials.kind(), []
+    reopen = kind.reopen
+    monkeypatch.setattr(kind, "reopen", lambda path: opened.append(reopen(path)) or opened[-1])
+    artifact.check()
+    assert opened
+    for each in opened:
+        assert any(isinstance(weight, StreamedTensor) for weight in each.module.parameters())
 
 
 @pytest.mark.usefixtures("streamed")

@@ -36,11 +36,17 @@ def as_its_loader_runs_it(plan: CheckPlan, materials: Materials, path: Path) -> 
 @contextmanager
 def reopened_model(materials: Materials, path: Path, reopen: Reopen) -> Iterator[ModelRunner]:
     """The artifact's model, for the length of the block."""
-    with materials.session().with_loader(lambda: reopened(materials, path, reopen)) as instance:
+    with materials.session().with_loader(lambda: _reopened(materials, path, reopen)) as instance:
         yield materials.model().with_instance(instance)
 
 
-def reopened(materials: Materials, path: Path, reopen: Reopen) -> Opened:
+def require_opens(materials: Materials, path: Path) -> None:
+    """For a model that can't be run: raise CheckError unless the kind's library loads the artifact."""
+    with materials.session().loading():
+        _reopened(materials, path, materials.kind().reopen)
+
+
+def _reopened(materials: Materials, path: Path, reopen: Reopen) -> Opened:
     """Load the artifact with the kind's library, as its consumer would."""
     try:
         return reopen(path)

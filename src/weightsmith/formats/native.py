@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import NeedsModelError, WeightsmithError, missing_extra
 from weightsmith.formats.base import Details, Layout, Uses
-from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened, reopened_model
+from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened_model, require_opens
 from weightsmith.formats.search_space import SearchSpace
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.models.kinds.base import ModelKind, NativeStorage
@@ -156,8 +156,7 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         if not self.options.check.run:
             return results
         if not self.job.spec.runnable:
-            with materials.session().loading():
-                reopened(materials, path, materials.kind().reopen)
+            require_opens(materials, path)
         return results | {"reopened": {"kind": self.job.spec.kind_name}}
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:

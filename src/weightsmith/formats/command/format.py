@@ -16,7 +16,7 @@ from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, listing
 from weightsmith.formats.base import Details, Format, Layout, Uses
 from weightsmith.formats.command.files import CommandFiles, command_files, neutral_name
-from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened, reopened_model
+from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened_model, require_opens
 from weightsmith.formats.runtime.format import Dynamic, GraphFormat, dynamic_dims, refuse_unknown_dims
 from weightsmith.models.kinds.registry import kind_of
 from weightsmith.processes import GuardedProcess, ProcessError, describe_exit, last_lines, with_users_threads
@@ -134,7 +134,7 @@ class CommandFormat(Format[CommandOptions]):
         if not sum(file.stat().st_size for file in files if file.is_file()):
             raise CheckError(f"{self.options.run[0]} succeeded, but left {self.job.file} empty")
         if self._is_native and self.options.check.run and not self.job.spec.runnable:
-            reopened(materials, path, materials.kind().reopen)
+            require_opens(materials, path)
         return {"not_empty": {"files": len(files)}}
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:

@@ -18,7 +18,13 @@ import torch
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.checkpoints.tree import children, holds_tensors
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.streaming.tensor import deferring, is_deferring, streamed
+from weightsmith.models.streaming.tensor import (
+    CannotStreamError,
+    StreamedTensor,
+    deferring,
+    is_deferring,
+    streamed,
+)
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -29,12 +35,30 @@ def streaming(arbitrary_seed: int) -> Iterator[None]:
     For `arbitrary_seed`, see `deferring`.
     """
     _wrap_safe_open()
-    torch_load, torch.load = torch.load, partial(_load, torch.load)
+    with (
+        _replaced(torch, "load", partial(_load, torch.load)),
+        _replaced(torch.nn.Parameter, "__new__", partial(_new_parameter, torch.nn.Parameter.__new__)),
+        deferring(arbitrary_seed),
+    ):
+        yield
+
+
+@contextmanager
+def _replaced(owner: object, name: str, function: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, function)
     try:
-        with deferring(arbitrary_seed):
-            yield
+        yield
     finally:
-        torch.load = torch_load
+        setattr(owner, name, original)
+
+
+def _new_parameter(new: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    """`Parameter.__new__`. For a streamed tensor torch ignores `cls`, on which a model's code may branch."""
+    parameter = new(cls, *args, **kwargs)
+    if isinstance(parameter, StreamedTensor) and cls is not torch.nn.Parameter:
+        raise CannotStreamError(f"makes a large weight of the class {cls.__name__}")
+    return parameter
 
 
 @cache
