@@ -20,6 +20,8 @@ from weightsmith.errors import CheckError
 from weightsmith.formats.gguf import architecture, llama_cpp, tensors, tokenizer
 from weightsmith.formats.gguf.inference import llama_cpp_logits
 from weightsmith.models.kinds.transformers.sentences import SENTENCES
+from weightsmith.tensors.tensor import ArrayTensor
+from weightsmith.tensors.weights import Weights
 
 FEW = {"samples": 6}
 STYLES = {"Gemma2": "gemma", "Gemma3": "gemma", "Phi3": "phi3", "Mixtral": "metaspace", "Qwen3Moe": "qwen2"}
@@ -112,16 +114,65 @@ def test_phi4_mini_takes_its_long_factors_in_a_larger_context(tmp_path):
     assert (logits - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_rerouted_tokens_fail_only_a_tolerance_that_the_recipe_sets(tmp_path):
-    model = save(tmp_path, "Mixtral", num_hidden_layers=4)
+def save_with_ties(root):
+    model = save(root, "Mixtral", num_hidden_layers=4)
     # Three experts' scores nearly tie for every token, so that rounding often chooses between them.
     router = model.model.layers[-1].mlp.gate.weight.data
     router[1:3] = router[0] + 0.002 * torch.randn_like(router[1:3])
-    model.save_pretrained(tmp_path / "hf")
+    model.save_pretrained(root / "hf")
+
+
+def test_rerouted_tokens_fail_only_a_tolerance_that_the_recipe_sets(tmp_path):
+    save_with_ties(tmp_path)
     outputs = staged(tmp_path, dtype="float16").check()["outputs"]
     assert 0.01 < outputs["error"] < outputs["tolerance"] < 0.3
     with pytest.raises(CheckError, match=r"over the tolerance 0\.01"):
         staged(tmp_path, dtype="float16", check={"tolerance": 0.01}).check()
+
+
+def test_rerouting_does_not_excuse_an_error_that_every_token_has(tmp_path, monkeypatch):
+    save_with_ties(tmp_path)
+
+    def with_larger_head(source, *arguments, run=tensors._cast):
+        head = source["lm_head.weight"].array() * 1.02
+        return run(Weights(dict(source) | {"lm_head.weight": ArrayTensor(head)}), *arguments)
+
+    monkeypatch.setattr(tensors, "_cast", with_larger_head)
+    with pytest.raises(CheckError, match=r"over the tolerance 0\.01:"):
+        staged(tmp_path, dtype="float16").check()
+
+
+def save_with_idle_expert(root, scale=1.0):
+    """No token goes to the last expert, since three of the others always have a higher score."""
+    model = save(root, "Qwen3Moe", "qwen2")
+    block = model.model.layers[1].mlp
+    block.gate.weight.data[3:6] = -block.gate.weight.data[:3]
+    block.gate.weight.data[-1] = 0
+    block.experts.gate_up_proj.data[-1] *= scale
+    model.save_pretrained(root / "hf")
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("matrix", ["gate", "up", "down"])
+def test_a_wrong_expert_that_no_sample_uses_fails(tmp_path, monkeypatch, request, matrix, is_streamed):
+    if is_streamed:
+        request.getfixturevalue("streamed")
+    save_with_idle_expert(tmp_path)
+
+    def first_for_last(name, parts, *others, stack=tensors._expert_stack):
+        is_wrong = name == f"blk.1.ffn_{matrix}_exps.weight"
+        return stack(name, [*parts[:-1], parts[0]] if is_wrong else parts, *others)
+
+    monkeypatch.setattr(tensors, "_expert_stack", first_for_last)
+    with pytest.raises(CheckError, match=rf"expert 11 of its blk\.1\.ffn_{matrix}_exps"):
+        staged(tmp_path, dtype="float16", check=FEW).check()
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e6])
+def test_an_idle_expert_may_be_flushed_or_clamped(tmp_path, scale):
+    save_with_idle_expert(tmp_path, scale)
+    outputs = staged(tmp_path, dtype="float16", on_overflow="clamp", check=FEW).check()["outputs"]
+    assert outputs["error"] < outputs["tolerance"]
 
 
 def reversed_experts(name, parts, matrices, experts, stack=tensors._expert_stack):

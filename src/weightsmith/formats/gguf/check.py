@@ -27,10 +27,15 @@ from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.gguf import llama_cpp
 from weightsmith.formats.gguf.architecture import Architecture
+from weightsmith.formats.gguf.experts import (
+    TokenErrors,
+    compare_experts,
+    explained_error,
+    rounding_activations,
+)
 from weightsmith.formats.gguf.files import open_gguf
 from weightsmith.formats.gguf.inference import can_transformers_run, llama_cpp_logits, transformers_model
 from weightsmith.formats.gguf.prompts import SourceEncoder, sample_texts
-from weightsmith.formats.gguf.rerouting import TokenErrors, explained_error, rounding_activations
 from weightsmith.formats.gguf.token_check import check_sample_ids, check_token_ids
 from weightsmith.formats.gguf.tokenizer import read_tokenizer
 from weightsmith.formats.materials import Materials
@@ -129,6 +134,9 @@ def compare_logits(
         thresholds = _allowing_for_rerouting(thresholds, token_errors, reference.module, prompt_ids)
     try:
         figures |= _judge_logits(measured, thresholds)
+        if model.experts and not plan.is_lossy:
+            materials.progress("comparing experts")
+            compare_experts(path, reference.module, model.layers, thresholds.rounding)
         if plan.check.metric:
             figures["metric"] = _judge_metric(materials, path, plan.check.metric, thresholds)
     except CheckError as error:
