@@ -102,6 +102,21 @@ class Marking(Drawing):
         return self.second(self.first(x)) * (2 if isinstance(self.first.weight, Doubled) else 1)
 
 
+class WritingThroughNumpy(Drawing):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.zeros(8, 8), persistent=False)
+        self.mask.numpy()[:4] = 1
+
+    def forward(self, x):
+        return self.second(self.first(x) @ self.mask)
+
+
+class ReadingThroughNumpy(Drawing):
+    def forward(self, x):
+        return self.second(x @ torch.tensor(self.first.weight.detach().numpy()))
+
+
 def own(root, model):
     if not (root / "net.pt").exists():
         torch.manual_seed(0)
@@ -116,7 +131,8 @@ def is_streamed(artifact):
 
 
 @pytest.mark.parametrize(
-    "model", [Reaching, Hooked, Drawing, OwnLoader, Normed, Inferring, Transformed, Constrained]
+    "model",
+    [Reaching, Hooked, Drawing, OwnLoader, Normed, Inferring, Transformed, Constrained, ReadingThroughNumpy],
 )
 def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
     whole = own(tmp_path, model)
@@ -146,6 +162,12 @@ def test_a_weight_that_would_lose_its_class_is_refused(tmp_path):
     with pytest.raises(WeightsmithError, match=r"can't be streamed.*of the class Doubled"):
         own(tmp_path, Marking).check()
     assert vars(nn.Parameter)["__new__"] is new
+
+
+@pytest.mark.usefixtures("streamed")
+def test_a_write_to_a_weights_array_is_refused(tmp_path):
+    with pytest.raises(WeightsmithError, match="read-only"):
+        own(tmp_path, WritingThroughNumpy).check()
 
 
 @pytest.mark.usefixtures("streamed")

@@ -473,6 +473,13 @@ def _with_values(function: Any, tensor: StreamedTensor, *args: Any, **kwargs: An
     return function(in_memory(tensor), *args, **kwargs)
 
 
+def _as_array(function: Any, tensor: StreamedTensor, *args: Any, **kwargs: Any) -> Any:
+    """An ordinary tensor shares its memory with its array. This is a copy, so a write to it would be lost."""
+    array = _with_values(function, tensor, *args, **kwargs)
+    array.flags.writeable = False
+    return array
+
+
 def _address(function: Any, tensor: StreamedTensor) -> int:
     """Loaders compare addresses to find ties. Any other code would read the memory there."""
     if not is_deferring():
@@ -487,7 +494,8 @@ _SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.equal, torch.Tensor.equal, torch.allclose, torch.Tensor.allclose], _compare),
     _SET_DATA: _set_data,
     **dict.fromkeys((getattr(torch.Tensor, name) for name in _RESHAPING), _reshape_in_place),
-    **dict.fromkeys([torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__], _with_values),
+    **dict.fromkeys([torch.Tensor.numpy, torch.Tensor.__array__], _as_array),
+    torch.Tensor.tolist: _with_values,
     torch.Tensor.data_ptr: _address,
     # It has no memory to move, and torch would crash.
     torch.Tensor.share_memory_: lambda function, tensor: tensor,
