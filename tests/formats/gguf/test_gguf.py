@@ -182,18 +182,35 @@ def test_the_context_ends_where_llama_cpp_would_differ(config, context):
     assert described(config).context == context
 
 
-def test_an_image_token_needs_no_embedding(tmp_path):
+def save_with_a_token_too_many(root, special=True):
     words = transformers.AutoTokenizer.from_pretrained
-    save(tmp_path, "Gemma3", "gemma")
-    rows = len(words(tmp_path / "hf"))
-    save(tmp_path, "Gemma3", "gemma", vocab_size=rows)
-    extended = words(tmp_path / "hf")
-    extended.add_tokens(["<image_soft_token>"], special_tokens=True)
-    extended.save_pretrained(tmp_path / "hf")
+    save(root, "Gemma3", "gemma")
+    rows = len(words(root / "hf"))
+    save(root, "Gemma3", "gemma", vocab_size=rows)
+    extended = words(root / "hf")
+    extended.add_tokens(["<extra>"], special_tokens=special)
+    extended.save_pretrained(root / "hf")
+    return rows
+
+
+@pytest.mark.parametrize("settings", [{}, {"image_token": "<extra>"}, {"pad_token": "<extra>"}])
+def test_a_special_token_that_no_text_gets_needs_no_embedding(tmp_path, settings):
+    rows = save_with_a_token_too_many(tmp_path)
+    edit(tmp_path, "tokenizer_config.json", **settings)
+    made = staged(tmp_path, check=FEW)
+    assert len(field(made, "tokenizer.ggml.tokens")) == rows
+    assert made.check()["outputs"]["error"] < 3e-3
+
+
+@pytest.mark.parametrize("use", ["word", "end", "chat"])
+def test_any_other_token_needs_an_embedding(tmp_path, use):
+    rows = save_with_a_token_too_many(tmp_path, special=use != "word")
+    if use == "end":
+        edit(tmp_path, "tokenizer_config.json", eos_token="<extra>")
+    if use == "chat":
+        (tmp_path / "hf/chat_template.jinja").write_text("<extra>{{ messages[0].content }}")
     with pytest.raises(WeightsmithError, match=f"only {rows} embeddings"):
         staged(tmp_path)
-    edit(tmp_path, "tokenizer_config.json", image_token="<image_soft_token>")
-    assert len(field(staged(tmp_path), "tokenizer.ggml.tokens")) == rows
 
 
 def test_a_file_without_the_permutation_fails(tmp_path, monkeypatch):

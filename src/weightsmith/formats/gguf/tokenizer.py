@@ -106,13 +106,26 @@ def read_tokenizer(kind: ModelKind[Any], rows: int) -> SourceTokenizer:
     added = {int(id_): flags | token for id_, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: flags | token for token in spec.get("added_tokens") or ()}
     source = SourceTokenizer(spec, settings, paths, kind.generation_config())
-    # Gemma 3 without vision has the same tokenizer as with it, and no embedding for the image token.
     spec["added_tokens"] = [
         token | {"id": id_}
         for id_, token in sorted(added.items())
-        if id_ < rows or token["content"] != source.special_token("image")
+        if id_ < rows or _is_needed(token | {"id": id_}, source)
     ]
     return source
+
+
+def _is_needed(token: dict[str, Any], source: SourceTokenizer) -> bool:
+    """Whether a text or a chat may get this added token.
+
+    A model needs no embedding for any other, such as the image token of a Gemma 3 without vision.
+    """
+    before, after = _template_ids(source.spec)
+    return (
+        not token["special"]
+        or token["id"] in (*before, *after)
+        or token["content"] in map(source.special_token, ("bos", "eos", "unk"))
+        or any(token["content"] in template for template in templates_by_name(source).values())
+    )
 
 
 def tokenizer_metadata(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
