@@ -271,6 +271,22 @@ def test_what_a_loader_would_get_wrong_is_refused(tmp_path, name, config, keys, 
         staged(tmp_path, keys).check()
 
 
+def test_an_architecture_is_refused_unwritten_if_transformers_loads_no_quantized_folder(tmp_path):
+    model = save(tmp_path / "hf", "Dinov2Model", **SIZES | {"image_size": 16, "patch_size": 8})
+    with pytest.raises(WeightsmithError, match="can't load a quantized Dinov2Model"):
+        staged(tmp_path, artifact("fp8"))
+    compress_with_the_library(model, "fp8", tmp_path / "hf")
+    with pytest.raises(ValueError, match="one to many"):
+        transformers.AutoModel.from_pretrained(tmp_path / "hf")
+
+
+def test_a_layer_that_transformers_splits_whole_stays_unquantized(tmp_path):
+    save_calm(tmp_path, "NomicBertModel", **TEXT)
+    built = staged(tmp_path, artifact("fp8", CHECK))
+    assert built.check()["outputs"]["error"] < 0.15
+    assert any(name.endswith("Wqkv") for name in quantization_of(built.path)["ignore"])
+
+
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_weights_that_are_not_finite_are_refused(tmp_path, value):
     save(tmp_path / "hf", LLAMA)

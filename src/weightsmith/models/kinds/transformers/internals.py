@@ -65,6 +65,13 @@ class ConversionRules:
         converters = (each for each in reversed(self._converters) if pattern in each.source_patterns)
         return target, next(converters, None), pattern
 
+    def splits_a_weight(self) -> bool:
+        """Whether a rule for one layer's `weight` makes several of it. Other rules take a whole layer."""
+        return any(
+            len(rule.target_patterns) > 1 and all(each.endswith(".weight") for each in rule.source_patterns)
+            for rule in self._converters
+        )
+
     def saved_name(self, name: str) -> str:
         """A parameter's name in a checkpoint like the one whose names `target_of` has been given."""
         used = [rule.reverse_transform() for rule in reversed(self._renamings) if rule.was_used()]

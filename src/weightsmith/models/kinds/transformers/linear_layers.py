@@ -25,6 +25,11 @@ def linear_layers(loader: PretrainedLoader, stored: Mapping[str, Shape]) -> Line
     wanted = _wanted_modules(model)
 
     rules = internals.ConversionRules(model)
+    if rules.splits_a_weight():
+        raise WeightsmithError(
+            f"quantize: transformers can't load a quantized {type(model).__name__}, because its loader has a "
+            "rule that splits a weight. Use `dtype`, or format onnx."
+        )
     state = model.state_dict()
     weights = {}
     experts = []
