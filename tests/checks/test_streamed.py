@@ -46,6 +46,33 @@ class Hooked(nn.Module):
         return self.second(self.first(x)) + self.seen.pop()
 
 
+OUTSIDE = {}
+
+
+class HookedToADict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.first.register_forward_hook(lambda module, inputs, output: OUTSIDE.update(hidden=output))
+
+    def forward(self, x):
+        self.second(self.first(x))
+        return self.head(OUTSIDE["hidden"])
+
+
+class HookedForOneCall(HookedToADict):
+    def forward(self, x):
+        seen = []
+        with self.first.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+            return self.second(self.first(x)) + seen[0]
+
+
+class KeepingANumber(HookedToADict):
+    def forward(self, x):
+        OUTSIDE["scale"] = x.abs().max().item()
+        return self.second(x) / OUTSIDE["scale"]
+
+
 class Drawing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -132,7 +159,10 @@ def is_streamed(artifact):
 
 @pytest.mark.parametrize(
     "model",
-    [Reaching, Hooked, Drawing, OwnLoader, Normed, Inferring, Transformed, Constrained, ReadingThroughNumpy],
+    [
+        *(Reaching, Drawing, OwnLoader, Normed, Inferring, Transformed, Constrained, ReadingThroughNumpy),
+        *(Hooked, HookedToADict, HookedForOneCall, KeepingANumber),
+    ],
 )
 def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
     whole = own(tmp_path, model)
@@ -227,8 +257,8 @@ def test_as_many_tokens_are_compared_in_far_fewer_passes(tmp_path, request, monk
     assert found["logits"]["tokens"] == as_large["logits"]["tokens"] >= whole["logits"]["tokens"]
     assert found["logits"]["kl_divergence"] == pytest.approx(as_large["logits"]["kl_divergence"], rel=0.01)
     assert (whole["outputs"]["steps"], found["outputs"]["steps"]) == (32, 5)
-    # One by one, each side would take over a hundred.
-    assert len(lookups) < 25
+    # One by one, each side would take over a hundred. Four are the trial of whether calls can share a pass.
+    assert len(lookups) < 25 + 4
 
 
 @pytest.mark.usefixtures("streamed")

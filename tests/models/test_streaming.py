@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.models.independence import are_independent
 from weightsmith.models.streaming import tensor as streamed_tensors
 from weightsmith.models.streaming.loaders import streaming
 from weightsmith.models.streaming.passes import in_one_pass
@@ -182,3 +183,25 @@ def test_a_call_that_fails_leaves_the_others_their_results():
     model = Experts([on_disk(each) for each in torch.randn(2, 9, 9)])
     calls = [lambda chosen=chosen: model(torch.ones(1, 9), chosen) for chosen in ([0], [0, 5], [])]
     assert sorted(dict(in_one_pass(calls, lambda: False, lambda: False, ignore))) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("is_shared", "scales", "expected"),
+    [
+        (False, [1, 2], True),
+        (True, [1, 2], False),
+        (True, [None, 1, 2, 1, None], False),
+        (True, [1, 1], None),
+    ],
+)
+def test_calls_that_share_a_value_are_found_although_their_labels_are_the_same(is_shared, scales, expected):
+    weight, shared = on_disk(torch.randn(9, 9)), {}
+
+    @torch.no_grad()
+    def label(scale):
+        kept = shared if is_shared else {}
+        kept["x"] = torch.ones(1, 9) * scale
+        functional.linear(kept["x"], weight)
+        return {"label": functional.linear(kept["x"], weight).argmax(1)}
+
+    assert are_independent([lambda scale=scale: label(scale) for scale in scales]) is expected

@@ -6,6 +6,7 @@ Loading: loading.py matches the weights to the model, and load_hints.py says wha
 Running: runner.py runs one graph. Its inputs come from input_maker.py, inputs.py and data.py, binding.py
 passes them, and outputs.py names the results. seeding.py and saved_state.py make each call repeatable.
 Exporting: graph.py gives a runtime the call with flat tensors, which ports.py describes.
-placement.py says where a job's models are. streaming/ runs one whose weights stay on disk.
+placement.py says where a job's models are. streaming/ runs one whose weights stay on disk, and
+independence.py finds out whether its calls may share a pass.
 analysis/ watches a call for branches, random operators and overflow.
 """

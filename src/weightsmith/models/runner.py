@@ -12,6 +12,7 @@ import torch
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.binding import Binding
+from weightsmith.models.independence import ModelCall, are_independent
 from weightsmith.models.input_maker import InputMaker
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.outputs import name_outputs
@@ -95,8 +96,8 @@ class ModelRunner:
     ) -> Iterator[tuple[int, Tensors]]:
         """Run many inputs in one pass through the weights, and yield the index and the outputs of each.
 
-        It leaves out those that fail, and the rest once a call stores something on the model or draws a
-        random number. Run those alone. `advance` counts the calls, in fractions. `run` replaces `self.run`.
+        It leaves out those that fail, and the rest once calls turn out to share state or to draw random
+        numbers. Run those alone. `advance` counts the calls, in fractions. `run` replaces `self.run`.
         """
         self.bind()
         total = sum(parameter.numel() for parameter in self.module.parameters()) or 1
@@ -110,9 +111,31 @@ class ModelRunner:
                 return not self.runs_together
 
             calls = [partial(run or self.run, each) for each in inputs]
+            if len(calls) > 1 and not self._are_independent(calls, inputs):
+                return
             results = in_one_pass(calls, gauge.is_exceeded, interferes, lambda size: advance(size / total))
             with closing(results):
                 yield from results
+
+    def _are_independent(self, calls: Sequence[ModelCall], inputs: Sequence[Tensors]) -> bool:
+        """Try the smallest call with the largest, once for a graph.
+
+        A trial on inputs of one size doesn't count for several sizes, since the shared state may be a shape.
+        """
+        sizes = [sum(tensor.numel() for tensor in each.values()) for each in inputs]
+        remembered = self.session.remembered
+        of_several, of_one = (
+            f"{self._identity} is independent at {which}" for which in ("sizes", "one size")
+        )
+        key = of_several if len(set(sizes)) > 1 else of_one
+        if key in remembered or of_several in remembered:
+            return True
+        answer = are_independent([calls[index] for index in sorted(range(len(calls)), key=sizes.__getitem__)])
+        if answer:
+            remembered[key] = True
+        elif answer is False:
+            remembered[self._identity] = "runs alone"
+        return bool(answer)
 
     def result(self, inputs: Tensors) -> Any:
         """As `run`, but what the call returns, before outputs are picked from it."""

@@ -2,7 +2,8 @@
 
 Each of those calls has a thread, and only one thread runs at a time. A call stops where it needs a weight.
 Once all have stopped, the weight is read, and one matrix product serves them all. The calls themselves are
-the same as they would be alone, so nothing need be known about the model's batches.
+the same as they would be alone, so nothing need be known about the model's batches. That holds only for calls
+that share no state, which models/independence.py tries first.
 """
 
 import threading
@@ -134,7 +135,7 @@ class _Cancelled(BaseException):
     """Ends a call that has stopped at a weight."""
 
 
-class _Call(threading.Thread, Generic[T]):
+class CallThread(threading.Thread, Generic[T]):
     """A call in a thread that runs only while another is waiting in `resume`."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -167,6 +168,10 @@ class _Call(threading.Thread, Generic[T]):
         self._may_run.release()
         self._has_stopped.acquire()
 
+    def cancel(self) -> None:
+        while self.use is not None:
+            self.resume(None)
+
     def wait_for(self, use: Use) -> torch.Tensor:
         self.use = use
         self._has_stopped.release()
@@ -179,13 +184,13 @@ class _Call(threading.Thread, Generic[T]):
 
 def is_in_a_pass() -> bool:
     """Whether this thread's call is one of several that run together."""
-    return isinstance(threading.current_thread(), _Call)
+    return isinstance(threading.current_thread(), CallThread)
 
 
 def serve(use: Use) -> torch.Tensor:
     """The result of one use of a weight. In a pass, that waits for the other calls."""
     thread = threading.current_thread()
-    if isinstance(thread, _Call):
+    if isinstance(thread, CallThread):
         return thread.wait_for(use)
     return _results([use])[0]
 
@@ -201,9 +206,9 @@ def in_one_pass(
     While memory `is_crowded`, the calls finish one at a time. If one `interferes` with the others, through
     state that they share, the pass ends early. `advance` gets the size of each weight that a call uses.
     """
-    calls = [_Call(function) for function in functions]
+    calls = [CallThread(function) for function in functions]
     unstarted = calls[::-1]
-    running: list[_Call[T]] = []
+    running: list[CallThread[T]] = []
     place: Place = ()
     try:
         while unstarted or running:
@@ -222,12 +227,11 @@ def in_one_pass(
                     yield calls.index(call), call.results.pop()
     finally:
         for call in running:
-            while call.use is not None:
-                call.resume(None)
+            call.cancel()
 
 
 def _serve_next(
-    running: list[_Call[T]], last: Place, is_crowded: Callable[[], bool], advance: Advance
+    running: list[CallThread[T]], last: Place, is_crowded: Callable[[], bool], advance: Advance
 ) -> Place:
     """Serve the next weight after the `last` one, in the model's order, and return its place.
 
