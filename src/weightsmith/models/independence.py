@@ -4,16 +4,16 @@ They may not if the model keeps a value outside the call, as a hook does that wr
 can be anywhere, so it is found by its effect: calls that take turns compute something else than alone.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from weightsmith.models.inputs import Tensors
 from weightsmith.models.streaming.passes import CallThread, serve
 from weightsmith.models.torch_interop import from_torch
 from weightsmith.tensors.digests import data_digest
 
-Outputs = Mapping[str, torch.Tensor]
-ModelCall = Callable[[], Outputs]
+ModelCall = Callable[[], Tensors]
 # The digests of all that a call has given the weights, and then of its outputs. Empty if it has failed.
 _Trace = tuple[str, ...]
 
@@ -36,7 +36,7 @@ def are_independent(functions: Sequence[ModelCall]) -> bool | None:
 
 def _traces(functions: Iterable[ModelCall]) -> list[_Trace]:
     """Run the calls in turns. Each gets its own products, since shared ones are rounded in another way."""
-    digests: dict[CallThread[Outputs], list[str]] = {CallThread(each): [] for each in functions}
+    digests: dict[CallThread[Tensors], list[str]] = {CallThread(each): [] for each in functions}
     try:
         for call in digests:
             call.begin()
