@@ -13,6 +13,7 @@ from tests.kinds.test_adapters import merged, train
 from weightsmith.checks import cases
 from weightsmith.checks.samples import Sampling
 from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.streaming import passes
 from weightsmith.models.streaming.tensor import StreamedTensor
 
@@ -71,6 +72,12 @@ class KeepingANumber(HookedToADict):
     def forward(self, x):
         OUTSIDE["scale"] = x.abs().max().item()
         return self.second(x) / OUTSIDE["scale"]
+
+
+class KeepingAMask(HookedToADict):
+    def forward(self, x):
+        OUTSIDE["mask"] = x != 0
+        return self.second(x) * OUTSIDE["mask"]
 
 
 class Drawing(nn.Module):
@@ -164,7 +171,9 @@ def is_streamed(artifact):
         *(Hooked, HookedToADict, HookedForOneCall, KeepingANumber),
     ],
 )
-def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
+@pytest.mark.parametrize("shares_passes", [False, True])
+def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, monkeypatch, model, shares_passes):
+    monkeypatch.setattr(ModelKind, "shares_passes", shares_passes)
     whole = own(tmp_path, model)
     expected, in_memory = whole.check(), whole.materials.model()
     assert not is_streamed(whole)
@@ -177,6 +186,28 @@ def test_a_class_of_the_users_gets_the_same_figures(tmp_path, request, model):
     # The reference itself, since a fault in streaming could be on both sides.
     for case, outputs in artifact.materials.test_inputs(None).samples(Sampling(12)):
         torch.testing.assert_close(outputs, in_memory.run(case.inputs))
+
+
+@pytest.mark.usefixtures("streamed")
+def test_a_value_that_only_some_samples_change_stays_with_its_call(tmp_path):
+    model, samples = KeepingAMask(), noise(12, 8)
+    samples[5, 2:] = 0
+    torch.save(model.state_dict(), tmp_path / "net.pt")
+    keys = with_data(tmp_path, samples) | {"source": {"path": "net.pt"}}
+    keys["inputs"]["x"]["shape"] = [1, 8]
+    artifact = staged(tmp_path, KeepingAMask, {"dtype": "float16"}, **keys)
+    cases = list(artifact.materials.test_inputs(None).samples(Sampling(12)))
+    assert is_streamed(artifact) and len(cases) == 12
+    for case, outputs in cases:
+        torch.testing.assert_close(outputs["output"], model(case.inputs["x"]))
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, True), ({"trust_remote_code": True}, False)])
+@pytest.mark.usefixtures("streamed")
+def test_only_the_librarys_own_code_shares_passes(tmp_path, options, expected):
+    tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer())
+    artifact = tiny.staged(tmp_path, {"format": "native"}, options)
+    assert artifact.materials.model().runs_together is expected
 
 
 @pytest.mark.usefixtures("streamed")
@@ -257,8 +288,8 @@ def test_as_many_tokens_are_compared_in_far_fewer_passes(tmp_path, request, monk
     assert found["logits"]["tokens"] == as_large["logits"]["tokens"] >= whole["logits"]["tokens"]
     assert found["logits"]["kl_divergence"] == pytest.approx(as_large["logits"]["kl_divergence"], rel=0.01)
     assert (whole["outputs"]["steps"], found["outputs"]["steps"]) == (32, 5)
-    # One by one, each side would take over a hundred. Four are the trial of whether calls can share a pass.
-    assert len(lookups) < 25 + 4
+    # One by one, each side would take over a hundred.
+    assert len(lookups) < 25
 
 
 @pytest.mark.usefixtures("streamed")

@@ -89,7 +89,8 @@ class ModelRunner:
     @property
     def runs_together(self) -> bool:
         """Whether `together` saves anything: the model is streamed, and its calls don't interfere."""
-        return self.instance.placement.is_streamed and self._identity not in self.session.remembered
+        may_share = self.session.kind.shares_passes and self._identity not in self.session.remembered
+        return self.instance.placement.is_streamed and may_share
 
     def together(
         self, inputs: Sequence[Tensors], advance: Advance, run: Runner | None = None

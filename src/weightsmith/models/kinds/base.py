@@ -266,6 +266,14 @@ class ModelKind(Generic[KindOptionsT]):
             "the recipe needs `inputs`, such as {image: {shape: [batch, 3, 224, 224]}}, to run this model"
         )
 
+    @property
+    def shares_passes(self) -> bool:
+        """Whether the model's code is written for calls side by side, so that streamed ones may take turns.
+
+        Other code may keep a value outside the call, for some inputs only, and no trial would be sure of it.
+        """
+        return False
+
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
         """For a `call` of the signature that is no method of the model: the function that it stands for."""
         return None

@@ -3,7 +3,7 @@
 Each of those calls has a thread, and only one thread runs at a time. A call stops where it needs a weight.
 Once all have stopped, the weight is read, and one matrix product serves them all. The calls themselves are
 the same as they would be alone, so nothing need be known about the model's batches. That holds only for calls
-that share no state, which models/independence.py tries first.
+that share no state, which the kind must vouch for and models/independence.py tries.
 """
 
 import threading

@@ -200,6 +200,10 @@ class TransformersKind(ModelKind[TransformersOptions]):
                 f"({type(error).__name__}: {str(error)[:200]}). Write `inputs` and `outputs` in the recipe."
             ) from error
 
+    @property
+    def shares_passes(self) -> bool:
+        return self.makes_model and not self.options.trust_remote_code
+
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
         from weightsmith.models.kinds.transformers.generation import callee
 
