@@ -102,22 +102,29 @@ class Recording(torch.nn.Sequential):
     def __init__(self, needs_device):
         super().__init__(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
         self.needs_device = needs_device
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        # No buffer, so it stays behind when the model is moved.
+        self.mean = torch.full((8,), 0.5).cuda()
 
     def forward(self, x):
         assert not (self.needs_device and x.is_cpu)
         Recording.devices.add(x.device.type)
-        return super().forward(x)
+        total = torch.zeros(8, device=self.device)
+        total.add_(x[0] * 0 + torch.ones(8, device="cuda"))
+        return super().forward(x.cuda() - self.mean) + total
 
 
 def main(root):
     from tests.checks import models
     from tests.kinds import tiny
     from tests.staging import Staged
+    from weightsmith.models.cpu_only import cpu_only
     from weightsmith.models.streaming import tensor
 
     backend, request = install(), Staged._request
     tensor.SMALLEST = 48
-    torch.save(Recording(False).state_dict(), root / "net.pt")
+    with cpu_only():
+        torch.save(Recording(False).state_dict(), root / "net.pt")
     tiny.save(root / "hf", "LlamaForCausalLM", tiny.tokenizer())
     keys = models.with_data(root, models.noise(6, 8)) | {"source": {"path": "net.pt"}}
     half = {"dtype": "float16", "check": {"samples": 4, "steps": 2}}

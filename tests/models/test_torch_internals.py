@@ -19,6 +19,10 @@ from weightsmith.models.analysis import control_flow
         (torch.utils._pytree, "tree_map_only"),
         (torch._C, "_dispatch_has_kernel_for_dispatch_key"),
         (torch._C, "DisableTorchFunction"),
+        (torch._C, "_is_tracing"),
+        (torch._C._nn, "_parse_to"),
+        (torch.cuda, "_lazy_init"),
+        (torch.cuda.amp.common, "amp_definitely_not_available"),
         (torch._C, "DisableTorchFunctionSubclass"),
     ],
 )

@@ -25,6 +25,7 @@ from weightsmith.engine.run.messages import Progress
 from weightsmith.engine.run.process import SendReply
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.registry import format_of
+from weightsmith.models.cpu_only import needs_rewriting, on_device
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import user_code
@@ -133,8 +134,13 @@ def _module_call(model: ModelRunner) -> Call:
     inputs = placement.to_device(model.example().inputs)
     call = _timed(lambda inputs: model.call(*inputs.values()), inputs, placement.wait)
 
+    # Rewriting devices slows every operator, so only a model that needs it is timed with it.
+    devices: Callable[[], AbstractContextManager[None]] = nullcontext
+    if needs_rewriting(lambda: model.run(model.example().inputs)):
+        devices = partial(on_device, placement.device)
+
     def call_and_restore() -> float:
-        with model.instance.restoring(), user_code("running the model"):
+        with model.instance.restoring(), devices(), user_code("running the model"):
             return call()
 
     return call_and_restore

@@ -80,7 +80,7 @@ def _doubts_in_float16(judge: Judge, model: ModelRunner) -> list[Finding]:
     """A bare state dict may be meant for a float32 model, so what goes wrong in float16 is a warning."""
     if torch.float32 not in model.parameter_dtypes():
         return []
-    to_float16(model.module)
+    to_float16(model.instance)
     half = HalfRunner(model, "float16")
     comparison = judge.attempt(half, is_final=False, computed_in="float16")
     measured = comparison.measurements

@@ -42,6 +42,8 @@ def doubts_about_reference(
     key = data_digest(["doubts", holds_constructors_values, examples])
     if key not in session.remembered:
         findings = list(_random_findings(session, graphs, holds_constructors_values))
+        if checkpoint is not None and not findings:
+            findings += _prepare_findings(session, graphs)
         if checkpoint is not None and session.spec.model is not None:
             findings += _argument_findings(session, graphs, checkpoint)
         session.remembered[key] = findings
@@ -54,11 +56,11 @@ def _random_findings(
     """For values that the constructor draws at random, and that no checkpoint replaces."""
     if not session.new_weights and (holds_constructors_values or not session.may_draw):
         return
-    unsaved = _unsaved_values(session.reference().module, session)
+    unsaved = _unsaved_values(session.reference().unprepared(), session)
     if not (session.new_weights or any(map(_may_be_drawn, unsaved.values()))):
         return
     with session.remade(replace(session.spec, seed=(session.spec.seed + 1) % 2**32)) as other:
-        others = _unsaved_values(other.module, session)
+        others = _unsaved_values(other.unprepared(), session)
         names = [name for name, value in unsaved.items() if not _are_equal(value, others.get(name))]
         changes_outputs = bool(names or session.new_weights) and _changes_outputs(graphs, other)
     if session.new_weights:
@@ -76,6 +78,20 @@ def _random_findings(
             "seed that training had."
         )
         yield Finding("random-values", message, None if changes_outputs else Severity.WARNING)
+
+
+def _prepare_findings(session: ModelSession, graphs: Sequence[TestInputs]) -> Iterator[Finding]:
+    """For a layer that `prepare` adds. Most are filled with trained values right away."""
+    if not (session.prepare_draws and graphs):
+        return
+    with session.remade(replace(session.spec, seed=(session.spec.seed + 1) % 2**32)) as other:
+        changes_outputs = _changes_outputs(graphs, other)
+    if changes_outputs:
+        message = (
+            "`prepare` draws random numbers that change the model's outputs, as a new layer without trained "
+            "weights does. Load that layer's weights in the step, or make it a part of `model`."
+        )
+        yield Finding("random-values", message)
 
 
 def _argument_findings(

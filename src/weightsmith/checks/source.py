@@ -64,7 +64,7 @@ def _findings(session: ModelSession, source: LoadedSource, spec: ModelSpec, root
 def _scale_findings(session: ModelSession) -> Iterator[Finding]:
     if not session.kind.makes_model:
         return
-    ours = _summaries(session.reference().module)
+    ours = _summaries(session.as_loaded())
     session.make_room()
     with session.loading():
         opened = session.kind.open_dequantized()
@@ -87,18 +87,19 @@ def _adapter_findings(session: ModelSession, merge: Merge, spec: ModelSpec, root
         return
     from weightsmith.models.adapters import merged_by_peft, with_adapters
 
-    graphs = [ModelRunner(session, graph, root) for graph in _graphs(session, spec)]
+    # `prepare` is not written for peft's layers, and the inputs are those of the prepared model.
+    graphs = [] if spec.prepare else [ModelRunner(session, graph, root) for graph in _graphs(session, spec)]
     inputs = [graph.example().inputs for graph in graphs]
     with _merged_model(session, merge, spec.source) as merged:
         our_outputs = [
             graph.with_instance(merged).run(each) for graph, each in zip(graphs, inputs, strict=True)
         ]
-        ours = _summaries(merged.module)
+        ours = _summaries(merged.unprepared())
         is_half = any(each.element_size() < 4 for each in merged.module.parameters())
     try:
         with user_code("loading the adapter with peft"), torch.no_grad(), session.loading():
             adapted = with_adapters(session.base_model(merge), merge)
-        with session.with_loader(lambda: Opened(adapted.get_base_model())) as unmerged:
+        with session.with_loader(lambda: Opened(adapted.get_base_model()), prepared=False) as unmerged:
             outputs = [
                 graph.with_instance(unmerged).run(each) for graph, each in zip(graphs, inputs, strict=True)
             ]

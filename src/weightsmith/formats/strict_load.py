@@ -78,7 +78,7 @@ def _missed_by_model(materials: Materials, stored: Weights, names: list[str]) ->
 
     session = materials.session()
     # A new model, since loading would change the reference.
-    with session.with_weights(materials.weights()) as instance, session.loading():
+    with session.with_weights(materials.weights(), prepared=False) as instance, session.loading():
         # m2m stores its tensors under names of its own.
         weights = Weights(materials.weights(), stored.metadata, stored.extras)
         missing, _ = load_leniently(instance.module, weights)
@@ -99,5 +99,5 @@ def missing_ties(materials: Materials, weights: Weights) -> dict[str, str]:
     from weightsmith.models.loading import missing_tied_names
 
     # Starting from the source leaves alone the names that a recipe drops.
-    missing = missing_tied_names(materials.session().reference().module, materials.source().weights)
+    missing = missing_tied_names(materials.session().as_loaded(), materials.source().weights)
     return still_missing(missing, weights, materials.options)

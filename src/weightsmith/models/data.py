@@ -52,7 +52,9 @@ def open_data(data: Data, name: str, root: Path) -> Samples:
         return _open_array(data, name, root)
     if "_target_" not in data:
         return _open_images(msgspec.convert(data, Images), name, root)
-    with tracker.separately(), user_code(f"the data of '{name}'"):
+    from weightsmith.models.cpu_only import cpu_only
+
+    with tracker.separately(), cpu_only(), user_code(f"the data of '{name}'"):
         array = instantiate(data, f"the data of '{name}'")
         if hasattr(array, "detach"):
             array = array.detach()

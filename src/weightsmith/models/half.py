@@ -14,6 +14,8 @@ import torch
 from weightsmith.models.analysis.module_calls import CallStack, following_modules
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.saved_state import same_values
+from weightsmith.models.session import ModelInstance
 from weightsmith.models.targets import UserCodeError
 from weightsmith.models.torch_internals import map_leaves
 from weightsmith.models.value_flow import CallWatcher, TorchCall, leaves, tensors_in, writes_in_place
@@ -71,14 +73,27 @@ class HalfRunner:
         return widened
 
 
-def to_float16(module: torch.nn.Module) -> None:
-    """Do as `module.half()`, but spare the weights that their file must have kept in float32."""
-    stored = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.dtype == torch.float32:
-            rounded = tensor.data.half()
-            if id(tensor) not in stored or torch.allclose(rounded.float(), tensor, 0, 0, equal_nan=True):
-                tensor.data = rounded
+def to_float16(model: ModelInstance) -> None:
+    """Do as `module.half()`, but spare the weights that their file must have kept in float32.
+
+    What `prepare` has computed is in float32 too, but is not spared.
+    """
+    stored = model.unprepared().state_dict(keep_vars=True).values()
+    kept = [tensor for tensor in stored if isinstance(tensor, torch.Tensor) and _needs_float32(tensor)]
+    kept_ids = set(map(id, kept))
+    own = {id(tensor): tensor for tensor in (*model.module.parameters(), *model.module.buffers())}
+    # A prepared model is another copy, perhaps with other names, so its tensors are found by their values.
+    of_copy = [tensor for tensor in kept if id(tensor) not in own]
+    for tensor in own.values():
+        is_kept = id(tensor) in kept_ids or any(same_values(tensor, each) for each in of_copy)
+        if tensor.dtype == torch.float32 and not is_kept:
+            tensor.data = tensor.data.half()
+
+
+def _needs_float32(tensor: torch.Tensor) -> bool:
+    if tensor.dtype != torch.float32:
+        return False
+    return not torch.allclose(tensor.data.half().float(), tensor, 0, 0, equal_nan=True)
 
 
 class _Rounding(CallWatcher):

@@ -12,6 +12,7 @@ import torch
 
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.binding import Binding
+from weightsmith.models.cpu_only import on_device
 from weightsmith.models.independence import ModelCall, are_independent
 from weightsmith.models.input_maker import InputMaker
 from weightsmith.models.inputs import Case, Tensors
@@ -89,7 +90,9 @@ class ModelRunner:
     @property
     def runs_together(self) -> bool:
         """Whether `together` saves anything: the model is streamed, and its calls don't interfere."""
-        may_share = self.session.kind.shares_passes and self._identity not in self.session.remembered
+        # Whatever the kind says of its own code, `prepare` is the user's.
+        is_trusted = self.session.kind.shares_passes and not self.spec.prepare
+        may_share = is_trusted and self._identity not in self.session.remembered
         return self.instance.placement.is_streamed and may_share
 
     def together(
@@ -168,16 +171,17 @@ class ModelRunner:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Around `call`: it is seeded, records no gradients, and leaves nothing on the model."""
+        device = self.instance.placement.device
         if is_in_a_pass():
             # `together` does the rest, for all its calls.
-            with torch.no_grad():
+            with torch.no_grad(), on_device(device):
                 yield
             return
         # Attention's fused path has no ONNX operator, and calls none of its submodules.
         was_fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with self.instance.restoring(), seeded(self.seed), torch.no_grad():
+            with self.instance.restoring(), seeded(self.seed), torch.no_grad(), on_device(device):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fused)

@@ -49,7 +49,9 @@ def saved_value(value: Any) -> Any:
 
 def spec_with_saved_arguments(spec: ModelSpec, source: Callable[[], LoadedSource]) -> ModelSpec:
     """The spec that the model is made from. It may hold a `SavedValue`, so it stays in this process."""
-    return replace(spec, model=with_saved_arguments(spec.model, lambda: source().checkpoint))
+    model = with_saved_arguments(spec.model, lambda: source().checkpoint)
+    steps = with_saved_arguments(spec.prepare, lambda: source().checkpoint, "prepare")
+    return replace(spec, model=model, prepare=tuple(steps))
 
 
 def with_saved_arguments(model: Any, checkpoint: Callable[[], Checkpoint], key: str = "model") -> Any:

@@ -10,14 +10,16 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from msgspec.structs import replace
 
-from weightsmith.errors import CheckError, listing
+from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.memory import job_memory, release_memory
 from weightsmith.models.construction import construct
+from weightsmith.models.cpu_only import cpu_only, on_device
 from weightsmith.models.kinds.base import CannotOpenError, ModelKind, Opened
 from weightsmith.models.loading import (
     load_leniently,
@@ -29,6 +31,7 @@ from weightsmith.models.loading import (
 )
 from weightsmith.models.merge_signature import Signature
 from weightsmith.models.placement import Placement, torch_threads
+from weightsmith.models.prepare import prepare
 from weightsmith.models.saved_state import SavedState, same_values
 from weightsmith.models.seeding import generator_states, seeded
 from weightsmith.models.targets import user_code
@@ -46,6 +49,8 @@ if TYPE_CHECKING:
 _KEPT_BESIDE_ANOTHER = 100_000_000
 # What a job takes besides weights: the libraries, and the activations of usual inputs.
 _OVERHEAD = 700_000_000
+
+_Load = Callable[[], torch.nn.Module]
 
 
 class _InMemory:
@@ -66,13 +71,15 @@ class _InMemory:
 class ModelInstance:
     """A model with one set of weights. It stays the same model, also when it is freed and loaded again.
 
-    `load` makes the module, and so decides where its weights come from and what it computes in. As a context
-    manager, an instance lets go of the module at the end of the block.
+    `load` makes the module, and so decides where its weights come from and what it computes in. If that
+    includes `prepare`, `load_unprepared` does the rest. As a context manager, an instance lets go of the
+    module at the end of the block.
     """
 
-    def __init__(self, load: Callable[[], torch.nn.Module], placement: Placement) -> None:
+    def __init__(self, load: _Load, placement: Placement, load_unprepared: _Load | None = None) -> None:
         self.placement = placement
         self._load = load
+        self._load_unprepared = load_unprepared
         self._pins = 0
         self._in_memory: _InMemory | None = _InMemory(load())
 
@@ -85,6 +92,12 @@ class ModelInstance:
     @property
     def module(self) -> torch.nn.Module:
         return self._loaded().module
+
+    def unprepared(self) -> torch.nn.Module:
+        """The module without the recipe's `prepare`, which has the tensors that it was loaded with."""
+        if self._load_unprepared is None:
+            return self.module
+        return self._load_unprepared()
 
     def restoring(self) -> AbstractContextManager[None]:
         """Undo, at the end of a block, what calls have stored on the module."""
@@ -143,11 +156,14 @@ class ModelSession:
         self.kind = kind or ModelKind(spec)
         # Unlike the kind's own, this spec has the arguments that come from the checkpoint.
         self.kind.spec = spec
-        self.kind.require_libraries()
+        with cpu_only():
+            self.kind.require_libraries()
         # The weights that the constructor reports as newly initialised, if no checkpoint replaces them.
         self.new_weights = ""
         # False if making the reference is known to have drawn no random number.
         self.may_draw = True
+        # Whether `prepare` has drawn any.
+        self.prepare_draws = False
         # Why the kind's library couldn't make the reference from the checkpoint's own files, if it tried.
         self.why_not_opened = ""
         # The reference's outputs, by a digest of the call and its inputs.
@@ -214,15 +230,21 @@ class ModelSession:
         """How many threads a model or a runtime should take now."""
         return torch.get_num_threads()
 
-    def loading(self) -> AbstractContextManager[None]:
-        """Around code that makes a model or changes its weights, so that a streamed one stays on disk."""
-        return self.placement.loading(self.spec.seed)
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around code that makes a model or changes its weights: on the CPU, or on disk if it is streamed."""
+        with cpu_only(), self.placement.loading(self.spec.seed):
+            yield
 
-    def with_weights(self, weights: Weights) -> ModelInstance:
+    def as_loaded(self) -> torch.nn.Module:
+        """A module that has the source's tensors, under their names. It may be the reference's own."""
+        return self._reference.unprepared()
+
+    def with_weights(self, weights: Weights, prepared: bool = True) -> ModelInstance:
         """A new model with these weights. It shares nothing with the reference."""
-        return self.with_loader(lambda: self._open(weights))
+        return self.with_loader(lambda: self._open(weights), prepared)
 
-    def with_loader(self, load: Callable[[], Opened]) -> ModelInstance:
+    def with_loader(self, load: Callable[[], Opened], prepared: bool = True) -> ModelInstance:
         """A new model from a function that loads it with its weights, such as a library's own loader."""
 
         def load_module() -> torch.nn.Module:
@@ -232,7 +254,7 @@ class ModelSession:
             self._poison_missing(opened.module, without_allowed(opened.missing, self.spec.load.allow_missing))
             return opened.module
 
-        return self._instance(load_module)
+        return self._instance(load_module, prepared)
 
     def remade(self, spec: ModelSpec) -> ModelInstance:
         """A new model with the source's weights, but with this spec's seed and arguments."""
@@ -264,6 +286,7 @@ class ModelSession:
                 seeded(self.spec.seed),
                 torch.no_grad(),
                 torch_threads(threads),
+                on_device(self.placement.device),
                 self.placement.for_any_inputs(),
             ):
                 self._signature = self.kind.signature(self._reference.module)
@@ -297,26 +320,46 @@ class ModelSession:
         if self.is_large:
             self._reference.unload()
 
-    def _instance(self, load: Callable[[], torch.nn.Module]) -> ModelInstance:
-        """The model as its consumer has it: loaded first, and then put in eval mode."""
+    def _instance(self, load: _Load, prepared: bool = True) -> ModelInstance:
+        """The model as its consumer has it: loaded first, then put in eval mode, and then prepared."""
 
-        def load_and_place() -> torch.nn.Module:
+        def load_and_place(prepares: bool) -> torch.nn.Module:
             # A model that the checks load again may be exported later.
             with torch_threads(self.spec.threads), self.loading():
                 module = load()
                 with user_code("model.eval()"):
                     module.eval()
+                if prepares:
+                    module = self._prepare(module)
             with user_code(f"moving the model to {self.placement.device}"):
                 self.placement.place(module)
             return module
 
-        return ModelInstance(load_and_place, self.placement)
+        unprepared = partial(load_and_place, prepares=False)
+        if prepared and self.spec.prepare:
+            return ModelInstance(partial(load_and_place, prepares=True), self.placement, unprepared)
+        return ModelInstance(unprepared, self.placement)
+
+    def _prepare(self, module: torch.nn.Module) -> torch.nn.Module:
+        kind_class = type(module)
+        with seeded(self.spec.seed):
+            before = generator_states()
+            module = prepare(module, self.spec.prepare)
+            self.prepare_draws |= generator_states() != before
+        if self.spec.kind and not self.kind.needs_model and not isinstance(module, kind_class):
+            raise WeightsmithError(
+                f"prepare: it gives a {type(module).__name__}, and kind {self.spec.kind_name} can run only "
+                f"its own {kind_class.__name__}. Change the model in place, or leave out `kind` and write "
+                "`model: {_target_: ...}` and `inputs`."
+            )
+        return module
 
     def _load_reference(self) -> torch.nn.Module:
         if self._source is None:
             module, self.new_weights = self._construct()
             # A model's own `eval()` may merge weights, and a consumer's would then merge them again.
-            if any(type(each).train is not torch.nn.Module.train for each in module.modules()):
+            has_own_eval = any(type(each).train is not torch.nn.Module.train for each in module.modules())
+            if has_own_eval or self.spec.prepare:
                 self._weights_before_eval = _copy_weights(module)
             return module
         if opened := self._open_by_library() or self._load_by_kind(self._source):

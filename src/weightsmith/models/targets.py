@@ -70,6 +70,11 @@ def instantiate(spec: Mapping[str, Any], key: str, *first_arguments: Any) -> Any
     return _call(spec, key, _Mode(), first_arguments)
 
 
+def call_with(function: Callable[..., Any], name: str, arguments: Mapping[str, Any], key: str) -> Any:
+    """As `instantiate`, for a function that is at hand. `name` is for messages."""
+    return _call_function(function, name, arguments, key, _Mode(), ())
+
+
 def tensor_to_torch(value: Any) -> Any:
     """One of our tensors as a new one of torch's, and any other value as it is."""
     if not isinstance(value, Tensor):
@@ -142,7 +147,17 @@ class _Mode:
 
 
 def _call(spec: Mapping[str, Any], key: str, mode: _Mode, first_arguments: Sequence[Any] = ()) -> Any:
-    target = locate(spec["_target_"], key)
+    return _call_function(locate(spec["_target_"], key), spec["_target_"], spec, key, mode, first_arguments)
+
+
+def _call_function(
+    target: Callable[..., Any],
+    target_name: str,
+    spec: Mapping[str, Any],
+    key: str,
+    mode: _Mode,
+    first_arguments: Sequence[Any],
+) -> Any:
     mode = mode.inside(spec, key)
 
     def argument(value: Any, key: str) -> Any:
@@ -158,7 +173,7 @@ def _call(spec: Mapping[str, Any], key: str, mode: _Mode, first_arguments: Seque
     # The first arguments are those that a partial waits for, such as an optimizer's parameters.
     if spec.get("_partial_") and not first_arguments:
         return functools.partial(target, *positional, **named)
-    with user_code(f"{key}: calling {spec['_target_']}", _config_hint):
+    with user_code(f"{key}: calling {target_name}", _config_hint):
         return target(*positional, **named)
 
 

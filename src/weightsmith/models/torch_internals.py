@@ -40,6 +40,16 @@ _make_wrapper_subclass = private_name("torch:Tensor._make_wrapper_subclass")
 _DisableTorchFunction = private_name("torch:_C.DisableTorchFunction")
 _DisableTorchFunctionSubclass = private_name("torch:_C.DisableTorchFunctionSubclass")
 _has_kernel_for = private_name("torch:_C._dispatch_has_kernel_for_dispatch_key")
+# Whether torch.jit is tracing. The public function also asks whether it is scripting, and is slower.
+is_tracing = private_name("torch:_C._is_tracing")
+# What `Module.to` reads its arguments with.
+parse_to = private_name("torch:_C._nn._parse_to")
+# The function of torch.cuda that torch calls before it first uses a GPU.
+GPU_STARTER = "_lazy_init"
+private_name(f"torch.cuda:{GPU_STARTER}")
+# The function of torch.cuda.amp.common that turns autocast off for CUDA.
+AUTOCAST_SWITCH = "amp_definitely_not_available"
+private_name(f"torch.cuda.amp.common:{AUTOCAST_SWITCH}")
 private_name("torch:ops.aten.add.Tensor._op_dk")
 private_name("torch:Tensor._version")
 private_name("torch:Tensor._base")

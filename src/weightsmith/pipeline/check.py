@@ -133,7 +133,7 @@ def _check_fit(artifact: Artifact) -> Details:
         except NoSignatureError as error:
             artifact.materials.warn("not-run", f"its outputs were not compared: {error}")
     _report_doubts(artifact)
-    return {"fits_model": {"tensors": len(session.reference().module.state_dict())}}
+    return {"fits_model": {"tensors": len(session.as_loaded().state_dict())}}
 
 
 def _report_doubts(artifact: Artifact) -> None:

@@ -282,7 +282,7 @@ def _check_checkpoint_references(recipe: Recipe) -> None:
     """Refuse `_checkpoint_` among the model's arguments if the recipe has no checkpoint."""
     if recipe.resolved["source"] != "model":
         return
-    for key, _ in strings_in(recipe.resolved["model"], "model"):
+    for key, _ in strings_in({name: recipe.resolved[name] for name in ("model", "prepare")}):
         if key.endswith("._checkpoint_"):
             raise SchemaError(
                 key,

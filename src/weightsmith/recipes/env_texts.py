@@ -20,7 +20,7 @@ from weightsmith.schema.scalars import as_text
 from weightsmith.storage.secrets import SHORTEST_WORD, is_key, placeholder
 
 # These keys name code and files wherever they stand, and a build's records need their values.
-_NAMING_KEYS = re.compile(r"(^|\.)_target_$|^kind(\.name|\.files\[\d+\])?$")
+_NAMING_KEYS = re.compile(r"(^|\.)_(target|method)_$|^kind(\.name|\.files\[\d+\])?$")
 
 
 def find_env_texts(

@@ -31,7 +31,7 @@ from weightsmith.storage.paths import stays_inside
 # The keys of an input that give its form, and those that give a tensor's values. It has one of each at most.
 _FORM_KEYS = ("shape", "value", "tuple", "list", "dict")
 _VALUE_KEYS = ("range", "data", "fill")
-_KEYS_THAT_NEED_A_MODEL = ("inputs", "call", "outputs", "graphs", "labels", "load")
+_KEYS_THAT_NEED_A_MODEL = ("inputs", "call", "outputs", "graphs", "labels", "load", "prepare")
 
 
 class RecipeKeys(ModelSpec, frozen=True):

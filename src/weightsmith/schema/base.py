@@ -38,5 +38,9 @@ UNORDERED = kind("unordered")
 Target = Annotated[dict[str, Any], kind("target")]
 # The keys of a target that say how it is called, and are not passed to it.
 RESERVED_ARGUMENTS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+# The key of a step of `prepare` that names a method, beside its arguments.
+METHOD = "_method_"
+# A method's name, or a mapping with `_method_` or `_target_` and the arguments.
+Step = Annotated[str | dict[str, Any], kind("step")]
 # Samples: a .npy or .npz path, the keys of `Images`, or a target that returns an array.
 Data = Annotated[str | dict[str, Any], kind("data")]

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import inspect as types
 
 from weightsmith.errors import WeightsmithError, nearest, suggestion
-from weightsmith.schema.base import child_key
+from weightsmith.schema.base import METHOD, child_key
 from weightsmith.schema.model import Images
 from weightsmith.schema.scalars import as_boolean, as_number, as_text, infer_types
 from weightsmith.schema.source import is_url
@@ -110,6 +110,8 @@ class _SchemaConverter:
                 return self._path(self.convert(value, node.type, key))
             case "target":
                 return _target(value, key)
+            case "step":
+                return _step(value, key)
             case "data":
                 return self._data(value, node.type, key)
             case "unordered":
@@ -305,6 +307,33 @@ def _target(value: Any, key: str) -> dict[str, Any]:
     return {"_target_": target} | spec
 
 
+def _step(value: Any, key: str) -> str | dict[str, Any]:
+    """One step of `prepare`."""
+    if not isinstance(value, dict):
+        return _method_name(value, key)
+    if "_target_" in value and METHOD not in value:
+        return _target(value, key)
+    if "_target_" in value or METHOD not in value:
+        raise SchemaError(
+            key,
+            "expected a method's name, {_method_: NAME, ...} for a method with arguments, "
+            "or {_target_: module.function, ...} for a function that takes the model",
+        )
+    arguments: dict[str, Any] = _arguments(infer_types(_with_text_keys(value, key)), key)
+    return arguments | {METHOD: _method_name(value[METHOD], child_key(key, METHOD))}
+
+
+def _method_name(value: Any, key: str) -> str:
+    name = _text(value, key)
+    if not re.fullmatch(r"\w+(\.\w+)*", name):
+        raise SchemaError(
+            key,
+            f"expected a method's name like fuse or decoder.fuse, not '{name}'. "
+            "To pass arguments, write {_method_: NAME, argument: value}.",
+        )
+    return name
+
+
 def _bad_target_error(target: Any, key: str) -> SchemaError:
     return SchemaError(f"{key}._target_", f"expected a dotted name like models.Net, not {_shown(target)}")
 
@@ -336,8 +365,8 @@ def _arguments(value: Any, key: str) -> Any:
 
 
 def _checkpoint_reference(value: dict[str, Any], key: str) -> dict[str, str]:
-    if not key.startswith("model."):
-        raise SchemaError(key, "_checkpoint_ can stand only among the arguments of `model`")
+    if not key.startswith(("model.", "prepare[")):
+        raise SchemaError(key, "_checkpoint_ can stand only among the arguments of `model` and `prepare`")
     if len(value) > 1:
         raise SchemaError(
             key, "_checkpoint_ stands alone. To add keys, write them beside `_kwargs_: {_checkpoint_: ...}`."

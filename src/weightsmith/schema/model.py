@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from weightsmith.schema.base import DTYPE, UNORDERED, Data, FilePath, Options, Target, doc
+from weightsmith.schema.base import DTYPE, UNORDERED, Data, FilePath, Options, Step, Target, doc
 from weightsmith.schema.dims import DimSize, SizeRange, with_operands
 from weightsmith.schema.kind import SampleFiles
 from weightsmith.schema.source import Source
@@ -19,7 +19,7 @@ InputDType = Literal[
 ]
 
 # The keys that make the model, and those that say how it is run and compared.
-MODEL_KEYS = ("model", "load", "seed", "threads")
+MODEL_KEYS = ("model", "load", "prepare", "seed", "threads")
 RUN_KEYS = ("call", "inputs", "dims", "outputs", "graphs", "seed", "threads")
 
 
@@ -154,6 +154,9 @@ class ModelSpec(Options, frozen=True):
     model: Annotated[Target | None, doc("A class or function that returns the module.")] = None
     call: Annotated[str | None, doc("The method or submodule to run.")] = None
     load: Annotated[Load, doc("Exceptions to strict loading.")] = Load()
+    prepare: Annotated[
+        tuple[Step, ...], doc("Steps after loading: a method's name, or a function that takes the model.")
+    ] = ()
     inputs: Annotated[dict[str, Input], doc("The model's inputs, in order.")] = {}  # noqa: RUF012
     dims: Annotated[Dims, doc("The sizes of named dimensions.")] = {}  # noqa: RUF012
     outputs: Annotated[Outputs, doc("The outputs' names, in order.")] = ()

@@ -241,8 +241,9 @@ class _Collector:
         values: dict[str, Any] = {}
         if with_model:
             values |= {key: spec[key] for key in MODEL_KEYS}
-            model = with_saved_arguments(spec["model"], lambda: materials.source().checkpoint)
-            values["model"] = as_json(model)
+            for key in ("model", "prepare"):
+                value = with_saved_arguments(spec[key], lambda: materials.source().checkpoint, key)
+                values[key] = as_json(value)
         if with_inputs:
             values |= {key: spec[key] for key in RUN_KEYS}
         values["project.code"] = self._inputs.folders.import_roots

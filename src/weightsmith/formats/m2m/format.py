@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from weightsmith.errors import CheckError, listing
+from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.schema.artifact import ArtifactOptions
@@ -40,6 +40,14 @@ class M2MFormat(WeightsFormat[M2MOptions]):
     is_renamable = True
     # The file has no shapes, so the model's weights can't be had from it alone.
     holds_weights = False
+
+    def validate(self) -> None:
+        super().validate()
+        if self.job.spec.prepare:
+            raise WeightsmithError(
+                "m2m's matrices are run as they are stored, so `prepare` would never reach them. Build it in "
+                "a recipe without `prepare`, or prepare the model in its constructor, with `source: model`."
+            )
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         # A mask of ones changes no tensor, and still decides where its convolution goes.

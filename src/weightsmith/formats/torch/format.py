@@ -161,7 +161,7 @@ def _other_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
         from weightsmith.formats.torch.optimizer import fresh_optimizer_state
         from weightsmith.tracking.tracker import tracker
 
-        module = materials.model().module
+        module = materials.session().as_loaded()
         with tracker.separately():
             entries[OPTIMIZER_KEY] = fresh_optimizer_state(envelope.optimizer, module)
     return entries

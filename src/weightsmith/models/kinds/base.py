@@ -244,6 +244,7 @@ class ModelKind(Generic[KindOptionsT]):
         if self.spec.model is None and type(self).build is ModelKind.build:
             # It has only `load`, which needs the weights.
             return None
+        from weightsmith.models.cpu_only import cpu_only
         from weightsmith.models.layout import layout_of
         from weightsmith.models.placement import Placement
         from weightsmith.models.seeding import seeded
@@ -251,7 +252,7 @@ class ModelKind(Generic[KindOptionsT]):
         # Only its shapes are wanted, so a large model gets no weights.
         placement = Placement(is_streamed=sum(map(math.prod, stored.values())) > _MOST_BUILT_WHOLE)
         seed = placement.seed_for(self.spec.seed)
-        with seeded(seed), placement.loading(seed):
+        with seeded(seed), cpu_only(), placement.loading(seed):
             return layout_of(self.build() if self.makes_model else ModelKind.build(self), stored)
 
     def load(self, weights: Weights) -> Opened | None:

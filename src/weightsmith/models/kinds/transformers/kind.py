@@ -202,7 +202,7 @@ class TransformersKind(ModelKind[TransformersOptions]):
 
     @property
     def shares_passes(self) -> bool:
-        return self.makes_model and not self.options.trust_remote_code
+        return self.makes_model and not self.options.trust_remote_code and not self.spec.prepare
 
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
         from weightsmith.models.kinds.transformers.generation import callee
