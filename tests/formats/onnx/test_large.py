@@ -135,7 +135,7 @@ def test_a_transposed_table_is_expected_to_be_held_three_times_while_it_loads(tm
 def test_a_square_tensor_is_not_tied_to_its_transposed_view(tmp_path):
     square = nn.Linear(4, 4).weight.detach()
     state = {"a": square, "b": square.T, "c": square.view(torch.int32), "d": square.view(4, 4)}
-    assert state_dict_names(files.load(saved(tmp_path / "it.onnx")), state)["tied"] == [["a", "d"]]
+    assert state_dict_names(files.load(saved(tmp_path / "it.onnx")), state, {})["tied"] == [["a", "d"]]
 
 
 def test_a_table_is_read_once_to_tell_it_from_a_mask(tmp_path):

@@ -30,10 +30,12 @@ from weightsmith.formats.onnx.divergence import locate_divergence
 from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, ExportRequest, run_exporter
 from weightsmith.formats.onnx.layers import state_dict_names
 from weightsmith.formats.onnx.options import OnnxSettings
+from weightsmith.formats.onnx.plain_weights import with_plain_weights
 from weightsmith.formats.onnx.random_decompositions import decomposing_random_ops
 from weightsmith.formats.onnx.read_back import check_opset_and_signature
 from weightsmith.formats.onnx.runtime import Runtime, loading_bytes
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
+from weightsmith.formats.onnx.spectrograms import has_spectrograms
 from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable, exporting
 from weightsmith.formats.runtime.runner import running
 from weightsmith.models.analysis.control_flow import observe
@@ -171,16 +173,21 @@ class _ExportAttempts:
         signature = expected_signature(settings, model)
         has_random_ops = bool(random_ops_of(model).operators)
         first_inputs = tuple(inputs.sizes[0].inputs.values())
-        request = ExportRequest(graph, signature, first_inputs, settings.opset, settings.fold_constants)
-        with exporting(model), ExitStack() as modes:
+        request = ExportRequest(
+            graph, signature, first_inputs, settings.opset, settings.fold_constants, has_spectrograms(model)
+        )
+        with ExitStack() as changes:
+            folded = changes.enter_context(with_plain_weights(model)) if settings.fold_constants else {}
+            state = graph.module.model.state_dict()
+            changes.enter_context(exporting(model))
             if has_random_ops:
-                modes.enter_context(decomposing_random_ops())
+                changes.enter_context(decomposing_random_ops())
             exported = run_exporter(exporter, request, path.parent / "raw")
         declare_outputs(exported.model.graph, signature, model, inputs.sizes, inputs.other_sizes.all)
         check_opset_and_signature(exported.model, settings.opset, signature)
         scrub(exported.model, settings.metadata)
         files.save(exported.model, path)
-        names = state_dict_names(files.load(path), graph.module.model.state_dict())
+        names = state_dict_names(files.load(path), state, folded)
         # The exporter doesn't report a Python value that torch's own code makes, as for `0 in tokens`.
         may_freeze = exported.may_freeze or bool(observe(model, model.example(), traced=False).outcomes)
         return _Candidate(exporter, path, may_freeze, names)

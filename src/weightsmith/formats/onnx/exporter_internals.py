@@ -3,12 +3,17 @@
 tests/formats/onnx/test_exporter_internals.py names each. If one is missing, the export fails and says so.
 """
 
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.distributions import Distribution
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from weightsmith.formats.onnx.files import LARGE_WEIGHT
 from weightsmith.models.torch_internals import private_name
@@ -71,6 +76,41 @@ def unvalidated_distributions() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(was_validating)
+
+
+def weight_hooks(module: torch.nn.Module) -> dict[str, Any]:
+    """The hooks of weight norm, spectral norm and pruning, by the weight that each sets before a call."""
+    hooks: dict[str, Any] = {}
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            hooks[hook.name] = hook
+        elif isinstance(hook, BasePruningMethod):
+            hooks[hook._tensor_name] = hook
+    return hooks
+
+
+@contextmanager
+def replacing_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """In the block, the module has these parameters instead of all its parametrizations and `weight_hooks`.
+
+    torch's own functions for that can't be undone, and some overwrite the original tensors.
+    """
+    own_class, attributes = type(module), dict(vars(module))
+    replaced = list(weight_hooks(module).values())
+    hooks = module._forward_pre_hooks.items()
+    try:
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        module._forward_pre_hooks = OrderedDict((key, hook) for key, hook in hooks if hook not in replaced)
+        module._parameters = dict(module._parameters)
+        # A recurrent layer also keeps its weights in a list.
+        vars(module).update({key: list(value) for key, value in attributes.items() if type(value) is list})
+        for name, weight in weights.items():
+            setattr(module, name, torch.nn.Parameter(weight, requires_grad=False))
+        yield
+    finally:
+        module.__class__ = own_class
+        vars(module).clear()
+        vars(module).update(attributes)
 
 
 def _is_large_float(weight: Any) -> bool:

@@ -17,13 +17,16 @@ from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.cleanup import WRAPPER_ATTRIBUTE, restore_names
 from weightsmith.formats.onnx.exporter_internals import inline_calls, withholding_weights
 from weightsmith.formats.onnx.graph import name_of
+from weightsmith.formats.onnx.plain_weights import fold_computed_weights
 from weightsmith.formats.onnx.signature import GraphSignature, name_ports
+from weightsmith.formats.onnx.spectrograms import decomposing_spectrograms
 from weightsmith.formats.onnx.tied_weights import share_transposed
 from weightsmith.formats.onnx.translations import (
     dynamo_translations,
     pad_dilated_convolutions,
     torchscript_translations,
 )
+from weightsmith.formats.onnx.transposed_products import shield_products
 from weightsmith.models.graph import Graph
 from weightsmith.models.ports import Port
 
@@ -41,6 +44,8 @@ class ExportRequest:
     first_inputs: tuple[torch.Tensor, ...]
     opset: int
     fold_constants: bool
+    # Whether the model calls `torch.stft` or `torch.istft`.
+    has_spectrograms: bool
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,12 @@ class ExportedModel:
 class _Wrapper(torch.nn.Module):
     """Holds the model under a name that can be told from the model's own, and so be removed from the file."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, request: ExportRequest) -> None:
         super().__init__()
-        self.add_module(WRAPPER_ATTRIBUTE, graph.module.model)
+        self.add_module(WRAPPER_ATTRIBUTE, request.graph.module.model)
         self.training = False
-        self._outputs = graph.module.outputs
+        self._outputs = request.graph.module.outputs
+        self._has_spectrograms = request.has_spectrograms
 
     def train(self, mode: bool = True) -> "_Wrapper":
         # Exporters switch modes, and the model is shared with other artifacts.
@@ -67,7 +73,10 @@ class _Wrapper(torch.nn.Module):
 
     # Not *inputs: torch 2.9's dynamo can't write its guards for those.
     def forward(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return self._outputs(*inputs)
+        if not self._has_spectrograms:
+            return self._outputs(*inputs)
+        with decomposing_spectrograms():
+            return self._outputs(*inputs)
 
 
 def run_exporter(exporter: str, request: ExportRequest, scratch: Path) -> ExportedModel:
@@ -82,6 +91,9 @@ def run_exporter(exporter: str, request: ExportRequest, scratch: Path) -> Export
     passes.IdentityEliminationPass()(model)
     passes.OutputFixPass()(model)
     passes.RemoveUnusedNodesPass()(model)
+    if request.fold_constants:
+        fold_computed_weights(model)
+    shield_products(model)
     restore_names(model.graph, request.graph.module.model.state_dict().keys())
     share_transposed(model.graph)
     name_ports(model.graph, request.signature.input_names, request.signature.output_names)
@@ -108,7 +120,7 @@ def _export_with_torchscript(request: ExportRequest, scratch: Path) -> ExportedM
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=tracer_warning, module=r"(?!torch\.)")
         torch.onnx.export(
-            _traceable_module(request.graph, example),
+            _traceable_module(request, example),
             _wrapper_arguments(example),
             str(path),
             dynamo=False,
@@ -129,9 +141,9 @@ def _export_with_torchscript(request: ExportRequest, scratch: Path) -> ExportedM
     return ExportedModel(model, may_freeze=any(warning.category is tracer_warning for warning in caught))
 
 
-def _traceable_module(graph: Graph, example: tuple[torch.Tensor, ...]) -> Any:
+def _traceable_module(request: ExportRequest, example: tuple[torch.Tensor, ...]) -> Any:
     """The wrapped model. It is traced here if it has a scripted submodule, which the exporter won't call."""
-    wrapper = _Wrapper(graph)
+    wrapper = _Wrapper(request)
     if not any(isinstance(module, torch.jit.ScriptModule) for module in wrapper.modules()):
         return wrapper
     traced = torch.jit.trace(wrapper, _wrapper_arguments(example), check_trace=False)  # type: ignore[no-untyped-call]
@@ -156,7 +168,7 @@ def _export_with_dynamo(request: ExportRequest, scratch: Path) -> ExportedModel:
     axes = request.graph.dynamic_axes()
     dynamic_shapes = (tuple(axes),) if any(axes) else None
     program: Any = torch.onnx.export(
-        _Wrapper(request.graph),
+        _Wrapper(request),
         _wrapper_arguments(request.graph.example),
         dynamo=True,
         opset_version=request.opset,

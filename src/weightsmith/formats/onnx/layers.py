@@ -53,17 +53,20 @@ def is_layer_weight(value: ir.Value) -> bool:
     return bool(layer_nodes(value))
 
 
-def state_dict_names(model: ir.Model, state: Mapping[str, Any]) -> Details:
+def state_dict_names(model: ir.Model, state: Mapping[str, Any], folded: Mapping[str, list[str]]) -> Details:
     """The details that lead from a graph's weights to the state dict's names.
 
     `own_names` has that name for each weight that the exporter has renamed. `tied` has all the names of each
-    tensor that has several, since a graph knows it by only one of them. Either is left out if it is empty.
+    tensor that has several, since a graph knows it by only one of them. `folded` has the parts of each
+    parametrized weight. Each is left out if it is empty.
     """
     details: Details = {}
     if renamed := _renamed_weights(model, state):
         details["own_names"] = renamed
     if tied := _tied_names(state):
         details["tied"] = tied
+    if folded:
+        details["folded"] = dict(folded)
     return details
 
 
@@ -193,7 +196,8 @@ def _index_nodes(model: ir.Model, export: Details) -> tuple[_NodesByName, _Nodes
         by_tensor[name_of(value)] |= readers
         is_tied = len(names) > 1
         for name in names:
-            by_tensor[name] |= readers
+            for tensor in (name, *export.get("folded", {}).get(name, ())):
+                by_tensor[tensor] |= readers
             for module in _prefixes(name.rpartition(".")[0]):
                 # Other modules read a tied tensor too, so its readers stand in only for a module without any.
                 if not is_tied or module not in modules_with_nodes:

@@ -17,6 +17,11 @@ from weightsmith.formats.onnx.random_ops import random_nodes
 from weightsmith.formats.onnx.signature import GraphSignature, check_signature, expected_signature
 from weightsmith.models.runner import ModelRunner
 
+_QUANTIZED_LAYERS = {
+    "dynamic": "It takes no transposed convolution, which `static` does, and no GRU or plain RNN.",
+    "int4": "It takes only Linear layers and embeddings, and `static` takes convolutions.",
+    "static": "It takes convolutions, Linear layers and embeddings. `dtype: float16` takes any layer.",
+}
 # The operators that show that each kind of quantization has been applied.
 _QUANTIZED_OPERATORS = {
     "dynamic": {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "DequantizeLinear"},
@@ -80,7 +85,7 @@ def _check_quantized(model: ir.Model, mode: str) -> None:
     if any(name.endswith("_quantized") for name in model.graph.initializers):
         return
     if not any(node.op_type in _QUANTIZED_OPERATORS[mode] for node in model.graph.all_nodes()):
-        raise CheckError(f"quantize: {mode} found nothing to quantize, such as a convolution or a product")
+        raise CheckError(f"quantize: {mode} found nothing to quantize. {_QUANTIZED_LAYERS[mode]}")
 
 
 def _check_dtype(settings: OnnxSettings, model: ir.Model, source: ModelRunner, details: Details) -> None:

@@ -25,6 +25,7 @@ from weightsmith.formats.onnx.quantization.quantize import quantize, warn_of_onn
 from weightsmith.formats.onnx.random_ops import seed_nodes, unseed_nodes
 from weightsmith.formats.onnx.runtime import Runtime
 from weightsmith.formats.onnx.signature import name_ports, read_signature
+from weightsmith.formats.onnx.transposed_products import shield_products
 from weightsmith.formats.onnx.validation import require_distinct_names, require_one_name_each
 from weightsmith.formats.runtime.export import Exportable
 from weightsmith.models.runner import ModelRunner
@@ -109,6 +110,7 @@ class _Draft:
         if options.quantize:
             self._quantize(scratch)
         unseed_nodes(self._model.graph)
+        shield_products(self._model)
         # Passes infer shapes anew, and lose the names of the outputs' axes.
         for value, port in zip(self._model.graph.outputs, self._signature.outputs, strict=True):
             value.shape = ir.Shape(port.shape or ())

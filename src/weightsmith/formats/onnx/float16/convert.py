@@ -116,11 +116,7 @@ def convert_to_float16(
 def _choose_float32_nodes(model: ir.Model, requested: set[ir.Node], needs: Float32Needs) -> _Float32Nodes:
     graph = model.graph
     kept = requested | _size_arithmetic(graph)
-    blocked = {
-        node
-        for node in graph
-        if node in kept or node.op_type in DEFAULT_OP_BLOCK_LIST or _moves_batch_before_product(node)
-    }
+    blocked = {node for node in graph if node in kept or node.op_type in DEFAULT_OP_BLOCK_LIST}
     kept |= {node for node in graph.all_nodes() if _has_no_float16_form(node, model)}
     kept |= needs.overflow | needs.underflow | needs.cast_up
     upcast = {name_of(node): node for node in kept - blocked if not _handles_sequences(node)}
@@ -141,21 +137,6 @@ def _size_arithmetic(graph: ir.Graph) -> set[ir.Node]:
 
 def _is_small_constant(value: ir.Value) -> bool:
     return value.const_value is not None and value.const_value.size <= _LARGEST_SIZE_CONSTANT
-
-
-def _moves_batch_before_product(node: ir.Node) -> bool:
-    """Whether it is a Transpose as between a batch-first LSTM and a Linear.
-
-    In float16, onnxruntime 1.32 crashes on loading that.
-    """
-    if node.op_type != "Transpose":
-        return False
-    order = node.attributes.get_ints("perm", ())
-    if len(order) < 3 or order[0] == 0:
-        return False
-    products = [reader for reader in node.outputs[0].consumers() if reader.op_type == "MatMul"]
-    operands = [value for product in products for value in inputs_of(product)]
-    return any(value.shape is None or len(value.shape) != len(order) for value in operands)
 
 
 def _has_no_float16_form(node: ir.Node, model: ir.Model) -> bool:

@@ -18,6 +18,8 @@ from onnxruntime.quantization.quant_utils import load_model_with_shape_infer
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.editing import GraphEditor
+from weightsmith.formats.onnx.graph import inputs_of, name_of, optional_input
 from weightsmith.formats.onnx.options import OnnxOptions
 from weightsmith.formats.onnx.quantization.calibration import clip_ranges
 from weightsmith.formats.onnx.runtime import Feed, open_session
@@ -65,6 +67,8 @@ def quantize_static(
     activations = options.activations or "uint8"
     per_channel = model.opset_imports[""] >= _FIRST_PER_CHANNEL_OPSET
     operators = list(_QUANTIZED_OPERATORS)
+    kept = kept | _computed_bases(model)
+    overrides = _adapt_transposed_convolutions(model, kept) if per_channel else {}
     # Sums are quantized only with unsigned activations. On x86, onnxruntime runs a convolution in float if
     # its signed input or output has two readers.
     if activations == "uint8":
@@ -82,7 +86,7 @@ def quantize_static(
         if method != "minmax":
             for _ in range(_CLIPPING_ROUNDS):
                 _clip_outliers(ranges, method, float_path, feeds(), threads)
-        _write_qdq(float_path, int8_path, ranges, operators, kept, activations, per_channel)
+        _write_qdq(float_path, int8_path, ranges, operators, kept, activations, per_channel, overrides)
     except (WeightsmithError, OSError):
         raise
     except Exception as error:
@@ -99,6 +103,59 @@ def quantize_static(
         "calibration_method": method,
         "calibration_batches": reader.batches,
     }
+
+
+def _computed_bases(model: ir.Model) -> set[ir.Node]:
+    """The nodes that look up a basis in a vector, as for an STFT, and the products with it.
+
+    They hold no weights, and a spectrum has too wide a range for 8 bits.
+    """
+    nodes = set()
+    for node in model.graph:
+        lookup = inputs_of(node)[0].producer() if node.op_type == "MatMul" else None
+        if lookup is None or lookup.op_type != "Gather":
+            continue
+        table = inputs_of(lookup)[0].const_value
+        if table is not None and len(table.shape) == 1:
+            nodes.update([lookup, node])
+    return nodes
+
+
+def _adapt_transposed_convolutions(model: ir.Model, kept: set[ir.Node]) -> dict[str, Any]:
+    """Prepare those whose weight can't have a scale for each output channel. Returns the weights' overrides.
+
+    A grouped weight has the axes (inputs, outputs of one group), and one that is shared with an ordinary
+    convolution has that one's scales. An integer bias needs its channel's scale, so these stay in float32.
+    """
+    editor = GraphEditor(model.graph)
+    overrides = {}
+    for node in list(model.graph):
+        if node.op_type != "ConvTranspose" or node in kept:
+            continue
+        weight = inputs_of(node)[1]
+        groups = node.attributes.get_int("group", 1)
+        is_shared = any(reader.op_type == "Conv" for reader in weight.consumers())
+        if weight.const_value is None or (groups == 1 and not is_shared):
+            continue
+        shape = weight.const_value.shape.numpy()
+        _separate_bias(editor, node, spatial_axes=len(shape) - 2)
+        # Along the usual second axis, a depthwise weight would have one scale for all its channels.
+        if is_shared or groups > shape[1]:
+            scheme = {"quant_type": QuantType.QInt8, "symmetric": True, "reduce_range": True}
+            overrides[name_of(weight)] = [{"axis": 0, **scheme}]
+    return overrides
+
+
+def _separate_bias(editor: GraphEditor, node: ir.Node, spatial_axes: int) -> None:
+    """Replace a convolution that has a bias by one without, and a sum."""
+    bias = optional_input(node, 2)
+    if bias is None:
+        return
+    editor.move_before(node)
+    unbiased = editor.add_node(node.op_type, node.inputs[:2], node.attributes)
+    per_channel = editor.op("Reshape", bias, editor.literal([-1] + [1] * spatial_axes, np.int64))
+    editor.replace(node, [editor.op("Add", unbiased.outputs[0], per_channel)])
+    unbiased.name = node.name
 
 
 def _residual_sums(model: ir.Model, kept: set[ir.Node]) -> set[ir.Node]:
@@ -155,6 +212,7 @@ def _write_qdq(
     kept: set[ir.Node],
     activations: str,
     per_channel: bool,
+    overrides: dict[str, Any],
 ) -> None:
     activation_type = QuantType.QInt8 if activations == "int8" else QuantType.QUInt8
     quantizer = QDQQuantizer(
@@ -167,7 +225,7 @@ def _write_qdq(
         nodes_to_quantize=[],
         nodes_to_exclude=sorted(node.name or "" for node in kept),
         op_types_to_quantize=operators,
-        extra_options={"MatMulConstBOnly": True},
+        extra_options={"MatMulConstBOnly": True, "TensorQuantOverrides": overrides},
     )
     quantizer.quantize_model()
     quantizer.model.save_model_to_file(target, files.data_file(source).exists())
