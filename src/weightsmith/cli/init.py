@@ -13,6 +13,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import recipe_files
 from weightsmith.scaffold.adapter import adapter_recipe
 from weightsmith.scaffold.kinds import kind_recipe
+from weightsmith.scaffold.model import RECORD_COMMAND
 from weightsmith.scaffold.project_files import make_project
 from weightsmith.scaffold.recipe import fit_recipe, recipe_name
 from weightsmith.schema.source import is_url
@@ -50,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
         print("Next: doit")
     else:
         print("Next: weightsmith init CHECKPOINT, or write a recipe in recipes/")
+    if recipe is None or RECORD_COMMAND in recipe.text:
+        print(f"For a recipe with the model and its inputs, from a script that runs it: {RECORD_COMMAND}")
     return 0
 
 
@@ -71,7 +74,9 @@ def _new_recipe(root: Path, checkpoint: str, member: str | None) -> _NewRecipe:
     if is_adapter_folder(local) and not member:
         text = adapter_recipe(name, path, local, root)
     else:
-        text = kind_recipe(name, path, local, pin, root, member) or fit_recipe(name, path, local, pin, member)
+        text = kind_recipe(name, path, local, pin, root, member) or fit_recipe(
+            name, path, local, pin, root, member
+        )
     if name in existing and (root / existing[name]).read_bytes() == text.encode():
         return _NewRecipe(existing[name], text)
     free_name = recipe_name(path, existing)

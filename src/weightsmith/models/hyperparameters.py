@@ -13,11 +13,18 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.models.saved_arguments import as_json
 
 # Entries of a checkpoint that hold what a constructor was given.
-_ARGUMENTS = ("hyper_parameters", "hparams", "init_args", "model_args", "model_kwargs", "model_params")
+CONSTRUCTOR_ENTRIES = (
+    "hyper_parameters",
+    "hparams",
+    "init_args",
+    "model_args",
+    "model_kwargs",
+    "model_params",
+)
 # Entries that hold a whole run's settings, perhaps the model's too.
 _SETTINGS = ("args", "config", "cfg", "conf", "opt", "opts", "hps", "model_config", "model_cfg", "metadata")
 # Entries inside those, which may hold the model's settings.
-_MODEL_PARTS = ("model", "net", "network", "arch", "params", *_ARGUMENTS, *_SETTINGS)
+_MODEL_PARTS = ("model", "net", "network", "arch", "params", *CONSTRUCTOR_ENTRIES, *_SETTINGS)
 _DEEPEST_SETTING = 6
 
 # Words in the name of an argument that matters only to training, to initialisation or to the machine.
@@ -66,7 +73,7 @@ def contradictions(
 
     `model` is what `with_saved_arguments` gave, and `defaults` are those of the target's signature.
     """
-    sections = dict(_find_sections(_setting_entries(checkpoint), "", (*_ARGUMENTS, *_SETTINGS), levels=3))
+    sections = saved_sections(checkpoint)
     written = as_json(model)
     found = list(_compare(written, "model", sections, is_default=False))
     # A positional argument may stand for any of the defaults.
@@ -76,6 +83,12 @@ def contradictions(
     return found
 
 
+def saved_sections(checkpoint: Checkpoint) -> _Sections:
+    """The mappings that may hold the model's settings, by their places."""
+    names = (*CONSTRUCTOR_ENTRIES, *_SETTINGS)
+    return dict(_find_sections(_setting_entries(checkpoint), "", names, levels=3))
+
+
 def saved_settings(checkpoint: Checkpoint) -> dict[str, str]:
     """All that `contradictions` may compare an argument with, as text by its place. It imports no model."""
     return dict(_settings_in(_setting_entries(checkpoint), "", _DEEPEST_SETTING))
@@ -83,7 +96,9 @@ def saved_settings(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _setting_entries(checkpoint: Checkpoint) -> dict[str, Any]:
     entries = top_entries(checkpoint)
-    return {name: with_references(entries[name]) for name in (*_ARGUMENTS, *_SETTINGS) if name in entries}
+    return {
+        name: with_references(entries[name]) for name in (*CONSTRUCTOR_ENTRIES, *_SETTINGS) if name in entries
+    }
 
 
 def _settings_in(entries: Mapping[str, Any], prefix: str, levels: int) -> Iterator[tuple[str, str]]:
@@ -160,7 +175,7 @@ def _last_difference(value: Any, nodes: Mapping[str, Any]) -> tuple[str, Any] | 
             # It is too large, or only the training code could work it out, so there is nothing to compare.
             continue
         # Among a run's settings, None means "not given", and a default of None "work it out".
-        if (saved is None or value is None) and place.split("/")[-2] not in _ARGUMENTS:
+        if (saved is None or value is None) and place.split("/")[-2] not in CONSTRUCTOR_ENTRIES:
             continue
         agrees = _agree(value, saved)
         if agrees:

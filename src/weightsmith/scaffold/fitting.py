@@ -12,6 +12,7 @@ from weightsmith.formats.registry import format_class
 from weightsmith.memory import available_memory, job_memory
 from weightsmith.models.kinds.base import Recognized
 from weightsmith.schema.artifact import CAST_KEYS
+from weightsmith.schema.settings import ProjectSettings
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import format_size
 
@@ -61,16 +62,17 @@ def _is_export(keys: dict[str, Any]) -> bool:
 def _too_large(parameters: int, root: Path) -> str | None:
     """Why a job with the whole model won't fit, if it won't. The text doesn't vary with what is free."""
     needed = job_memory(parameters)
-    limit = _max_memory(root)
+    settings = project_settings(root)
+    limit = settings.max_memory if settings else None
     if needed <= (limit or available_memory()):
         return None
     budget = "project.max_memory allows" if limit else "was free"
     return f"the export would take about {format_size(needed)} of memory, which is more than {budget}"
 
 
-def _max_memory(root: Path) -> int | None:
-    # A new project has no settings yet, and a build reports those that are wrong.
+def project_settings(root: Path) -> ProjectSettings | None:
+    """None for a new project, which has no settings yet, and for wrong ones, which a build reports."""
     if (root / "conf").is_dir():
         with contextlib.suppress(WeightsmithError):
-            return Project(root).settings.project.max_memory
+            return Project(root).settings.project
     return None

@@ -1,7 +1,6 @@
 """The first recipe for a checkpoint, fitted to it so that it builds without changes."""
 
 import contextlib
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,13 +12,13 @@ from msgspec.structs import replace
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import candidates
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.checkpoints.references import literal
 from weightsmith.checkpoints.search.pitfalls import averaged_model_prefix, mask_place, possible_folds
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.catalog import RESERVED, plain_name
 from weightsmith.scaffold.fitting import facts_of
+from weightsmith.scaffold.model import model_hint, model_lines
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
-from weightsmith.schema.scalars import plain_scalar
+from weightsmith.scaffold.yaml_text import quoted as quoted
 from weightsmith.schema.source import Mask, Source, is_url
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.batches import map_tensors
@@ -33,12 +32,6 @@ from weightsmith.transforms.source import LoadedSource, load_source
 # The smallest magnitude that rounds to infinity in float16.
 _FLOAT16_OVERFLOW = 65520
 _CHECKPOINT_SUFFIX = re.compile(r"(\.safetensors|\.bin)?\.index\.json$|(\.pth)?\.[A-Za-z]+$")
-_MODEL_HINT = """
-# With the model and its inputs, each artifact's outputs are checked too, and graphs can be exported:
-# model: {_target_: models.Net}
-# inputs:
-#   image: {shape: [batch, 3, 224, 224]}
-"""
 
 
 class _WeightSet(NamedTuple):
@@ -65,7 +58,9 @@ def recipe_name(path: str, taken: Collection[str]) -> str:
     return name
 
 
-def fit_recipe(name: str, path: str, local: Path, sha256: str | None, member: str | None = None) -> str:
+def fit_recipe(
+    name: str, path: str, local: Path, sha256: str | None, root: Path, member: str | None = None
+) -> str:
     """The text of a recipe. `path` is how it names the checkpoint, and `local` is its local copy."""
     weight_sets = _weight_sets(Source(path, member=member), local)
     all_weights = [weight_set.loaded.weights for weight_set in weight_sets]
@@ -97,15 +92,9 @@ def fit_recipe(name: str, path: str, local: Path, sha256: str | None, member: st
             "  half:",
             "    on_overflow: keep   # some values are too large for float16",
         ]
-    return plain_recipe_text(lines)
-
-
-def quoted(text: str) -> str:
-    """`text` as a YAML value that reads back the same, in quotes only if it needs them."""
-    if re.fullmatch(r"[\w/][\w./@=-]*", text) and plain_scalar(text) == text:
-        return text
-    # Names come from the checkpoint. YAML has more line breaks than JSON escapes, and one could add keys.
-    return escape_controls(json.dumps(literal(text), ensure_ascii=False))
+    source, loaded = weight_sets[0]
+    are_stored_weights = len(weight_sets) == 1 and not (source.fold or source.strip_prefix)
+    return plain_recipe_text(lines, model_lines(loaded, root, may_be_live=are_stored_weights))
 
 
 def overflows_float16(weights: Weights) -> bool:
@@ -166,8 +155,9 @@ def opening_lines(name: str, presets: list[str]) -> list[str]:
     return [f"# doit {name}", "defaults:", f"  - artifacts: [{', '.join(presets)}]", "  - _self_", ""]
 
 
-def plain_recipe_text(lines: list[str]) -> str:
-    return RECIPE_MODELINE + "\n".join(lines) + "\n" + _MODEL_HINT
+def plain_recipe_text(lines: list[str], model: list[str] | None = None) -> str:
+    """A recipe without a kind. It ends with the lines about its `model`, or else with a hint."""
+    return RECIPE_MODELINE + "\n".join([*lines, "", *(model or model_hint())]) + "\n"
 
 
 def _foreach_lines(weight_sets: list[_WeightSet]) -> list[str]:
