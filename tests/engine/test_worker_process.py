@@ -1,6 +1,7 @@
 """The one way to start a worker, hear from it, and learn of its end."""
 
 import os
+import re
 import sys
 import time
 
@@ -11,10 +12,15 @@ from weightsmith.processes import ProcessError
 from weightsmith.progress import listening
 
 WORKER = """
-import os, signal, time
-from weightsmith.engine.run.messages import Progress, report_failure
+import os, signal, threading, time
+from weightsmith.engine.run.messages import Advice, Progress, report_failure
 from weightsmith.engine.run.process import serve
 from weightsmith import progress
+
+class Block:
+    def forward(self):
+        print("terminate called after throwing an instance of 'E'\\n  what():  no such axis", flush=True)
+        os.abort()
 
 def handle(request, send_reply):
     print("in the log")
@@ -23,6 +29,14 @@ def handle(request, send_reply):
         return report_failure(FileNotFoundError(2, "No such file", "a.npy"), {"read:a.npy": None})
     if request == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    if request == "library":
+        send_reply(Advice("Try it without `dtype`."))
+        import numpy as np
+        wild = np.lib.stride_tricks.as_strided(np.ones(1), (9,), (1 << 60,))
+        threading.Thread(target=np.sum, args=[wild]).start()
+        time.sleep(600)
+    if request == "model":
+        Block().forward()
     if request == "count":
         progress.REPORT_SECONDS = 0
         with progress.counting(4) as advance:
@@ -66,6 +80,19 @@ def test_what_it_counts_reaches_the_listener(worker):
 def test_its_death_is_reported_with_the_stage(worker):
     with pytest.raises(ProcessError, match=r"killed by SIGKILL while working\. .* up to about 2.* GB"):
         next(worker.ask("die", str, lambda stage: None, memory=2_000_000_000))
+
+
+def test_a_crash_in_a_library_names_it_and_has_the_advice_of_the_format(worker):
+    with pytest.raises(ProcessError) as crash:
+        next(worker.ask("library", str, lambda stage: None))
+    assert re.search(r"while working, in numpy \d\S+ \(\w+\)\. Try it without `dtype`\.", str(crash.value))
+
+
+def test_a_crash_in_the_users_code_shows_the_class_and_the_line(worker):
+    with pytest.raises(ProcessError) as crash:
+        next(worker.ask("model", str, lambda stage: None))
+    assert "SIGABRT while working, under Block.forward: no such axis." in str(crash.value)
+    assert str(crash.value).endswith("in forward\n    os.abort()")
 
 
 def test_a_deadline_ends_it(worker):

@@ -9,7 +9,7 @@ from tests.project import REPOSITORY
 from tests.toolchains import tools
 from tests.toolchains.pythons import bare_python, site_packages
 from weightsmith.errors import WeightsmithError
-from weightsmith.toolchains.toolchain import Toolchain, ToolError, UnsupportedOperatorsError
+from weightsmith.toolchains.toolchain import Toolchain, ToolCrashError, ToolError, UnsupportedOperatorsError
 
 
 @pytest.fixture
@@ -57,6 +57,16 @@ def test_failures_say_what_happened(other):
         other.call(tools.unsupported, words=["aten::sort", "aten::erf"])
     with pytest.raises(ToolError, match="NotImplementedError: not on this device"):
         other.call(tools.unsupported, words=["not on this device"])
+
+
+def test_what_a_runtime_prints_as_it_fails_is_the_cause(other):
+    with other.serve(tools.fragile) as run:
+        with pytest.raises(
+            ToolError, match=r"^RuntimeError: status 0x12. It printed: the axis is too long.$"
+        ):
+            run("raise")
+        with pytest.raises(ToolCrashError, match=r"SIGABRT, after printing: \S+ the axis is too long$"):
+            run("abort")
 
 
 @pytest.mark.parametrize(

@@ -36,3 +36,32 @@ def incomplete():
 
 def unsupported(words):
     raise NotImplementedError(*words)
+
+
+def fragile():
+    print("some chatter at the start", file=sys.stderr)
+
+    def run(how):
+        print("[kernel.cpp:12] the axis is too long", file=sys.stderr)
+        if how == "abort":
+            os.abort()
+        raise RuntimeError("status 0x12")
+
+    return run
+
+
+def short_only():
+    def run(inputs):
+        if inputs["x"].size > 50:
+            os.kill(os.getpid(), 11)
+        return inputs["x"]
+
+    return run
+
+
+def refuse_tanh(source):
+    import torch
+
+    for node in torch.export.load(source).graph.nodes:
+        if "tanh" in node.name:
+            raise ValueError("No tanh. This may occur when ")

@@ -207,6 +207,10 @@ class Format(ABC, Generic[OptionsT]):
         """A few words for the build's line, such as `90% zeros`."""
         return ""
 
+    def advice(self) -> str:
+        """A sentence on what to try if a library crashes on this artifact, if any of its keys could help."""
+        return ""
+
     # Checking.
 
     @abstractmethod

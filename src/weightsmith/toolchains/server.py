@@ -54,13 +54,31 @@ def _call_in_file(file: str, name: str, data: dict[str, Any]) -> Any:
     return getattr(module, name)(**data)
 
 
-def _describe_error(error: BaseException) -> tuple[str, list[str]]:
-    """The type's name and the message of the root cause. A NotImplementedError gives its arguments."""
+def _describe_error(error: BaseException) -> tuple[str, list[str], list[str]]:
+    """The type's name and the message of the root cause, and the modules that the tool was working on.
+
+    A NotImplementedError gives its arguments in place of a message.
+    """
+    modules = _modules_in_hand(error)
     while error.__cause__ is not None and type(error) is not NotImplementedError:
         error = error.__cause__
+        modules = _modules_in_hand(error) or modules
     if type(error) is NotImplementedError:
-        return "NotImplementedError", [str(argument) for argument in error.args]
-    return type(error).__name__, [str(error)]
+        return "NotImplementedError", [str(argument) for argument in error.args], modules
+    return type(error).__name__, [str(error)], modules
+
+
+def _modules_in_hand(error: BaseException) -> list[str]:
+    """The path of the module that made the torch.fx node in the innermost frame that has one."""
+    fx = sys.modules.get("torch.fx")
+    if fx is None:
+        return []
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for value in frame.f_locals.values():
+            if isinstance(value, fx.Node) and value.meta.get("nn_module_stack"):
+                path, _class = list(value.meta["nn_module_stack"].values())[-1]
+                return [path]
+    return []
 
 
 def main() -> None:
@@ -78,8 +96,10 @@ def main() -> None:
         try:
             result = function(*pickle.load(requests))
         except Exception as error:
+            # Where the tools' own output ends, and the traceback starts.
+            printed = os.fstat(2).st_size
             traceback.print_exc()
-            send(replies, (_describe_error(error), None))
+            send(replies, ((printed, *_describe_error(error)), None))
             continue
         if callable(result):
             function = result

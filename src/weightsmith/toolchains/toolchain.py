@@ -9,7 +9,9 @@ import logging
 import os
 import pickle
 import pkgutil
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,18 +20,38 @@ from functools import partial
 from typing import IO, Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.processes import GuardedProcess, ProcessError, describe_exit, last_lines
+from weightsmith.processes import GuardedProcess, ProcessError, describe_exit
 from weightsmith.storage.libraries import canonical
 from weightsmith.telemetry import OPT_OUTS
 from weightsmith.toolchains import server
 from weightsmith.toolchains.installation import Installation
+from weightsmith.toolchains.wording import as_sentence, gist
 
 # A top-level function, or its name as `module:function`.
 Function = Callable[..., Any] | str
 
 
+# The signals with which a fault in a process's own code ends it. Windows has no SIGBUS.
+CRASH_SIGNALS = {
+    getattr(signal, name)
+    for name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
+    if hasattr(signal, name)
+}
+# The place in its source with which a runtime starts a line of its log.
+_LOG_PREFIX = re.compile(r"^\[\S+:\d+\] ")
+
+
 class ToolError(Exception):
     """An exception in the other process. The message begins with the name of its type."""
+
+    # What the library said, before it was shortened.
+    full_message = ""
+    # The paths, in the captured graph, of the modules that the tool was working on.
+    modules: Sequence[str] = ()
+
+
+class ToolCrashError(ProcessError):
+    """The other process has crashed on what it was given."""
 
 
 class UnsupportedOperatorsError(ToolError):
@@ -70,12 +92,12 @@ class Toolchain:
         """Call a function that returns a callable, such as a loaded model, and yield a proxy for it."""
         with self._process() as ask:
             ask(*_file_and_name(function), data)
-            yield ask
+            yield partial(ask, is_loaded=True)
 
     @contextlib.contextmanager
     def _process(self) -> Iterator[Callable[..., Any]]:
         """Start the server, and yield a function that sends it arguments and returns its answer."""
-        with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryFile(buffering=0) as output, tempfile.TemporaryDirectory() as scratch:
             try:
                 child = GuardedProcess(
                     [self._python or sys.executable, "-u", server.__file__],
@@ -98,23 +120,38 @@ class Toolchain:
                 output.seek(0)
                 shutil.copyfileobj(output, sys.stderr.buffer)
 
-    def _ask(self, child: GuardedProcess, output: IO[bytes], *arguments: Any) -> Any:
+    def _ask(self, child: GuardedProcess, output: IO[bytes], *arguments: Any, is_loaded: bool = False) -> Any:
+        """With `is_loaded`, the library has said all that it says at its start, so its output is a cause."""
         assert child.process.stdin and child.process.stdout
+        start = os.fstat(output.fileno()).st_size
         try:
             with contextlib.suppress(BrokenPipeError):
                 server.send(child.process.stdin, arguments)
             failure, result = pickle.load(child.process.stdout)
         except EOFError:
             status = child.wait()
-            ending = f"{self.title} {describe_exit(status)}"
-            raise ProcessError("\n  ".join([ending, *last_lines(output)]), status) from None
+            raise self._error_for_exit(status, _lines_between(output, start, None)) from None
         except (pickle.UnpicklingError, ValueError):
             raise WeightsmithError(f"{self.title} prints at its start, or is not a Python") from None
-        if failure is not None:
-            raise self._error_for(*failure)
-        return result
+        if failure is None:
+            return result
+        end, *description = failure
+        printed = _lines_between(output, start, end) if is_loaded else []
+        raise self._error_for(printed, *description)
 
-    def _error_for(self, type_name: str, arguments: list[str]) -> Exception:
+    def _error_for_exit(self, status: int, printed: list[str]) -> ProcessError:
+        """Our error for the end of the other process."""
+        ending = f"{self.title} {describe_exit(status)}"
+        if -status not in CRASH_SIGNALS:
+            return ProcessError("\n  ".join([ending, *printed[-8:]]), status)
+        # A program says why it aborts. Any other crash comes without a word.
+        if printed and -status == signal.SIGABRT:
+            ending += f", after printing: {gist(' '.join(printed[-2:]))}"
+        return ToolCrashError(ending, status)
+
+    def _error_for(
+        self, printed: list[str], type_name: str, arguments: list[str], modules: list[str]
+    ) -> Exception:
         """Our error for an exception in the other process."""
         # Operators' names have no spaces. A library's own NotImplementedError holds a sentence.
         are_operators = arguments and not any(" " in argument for argument in arguments)
@@ -122,9 +159,19 @@ class Toolchain:
             return UnsupportedOperatorsError(*arguments)
         if type_name in ("ModuleNotFoundError", "ImportError"):
             return WeightsmithError(f"{self.title} is incomplete: {arguments[0]}")
-        lines = [line.strip() for argument in arguments for line in argument.splitlines()]
-        message = " ".join(line for line in lines if line)
-        return ToolError(f"{type_name}: {message}")
+        if type_name in ("OSError", "PermissionError", "MemoryError"):
+            # The machine has failed, and not the model, as when the disk is full.
+            return WeightsmithError(f"{self.title} failed: {arguments[0] or type_name}")
+        full_message = "\n".join(arguments)
+        message = f"{type_name}: {gist(full_message)}".removesuffix(": ")
+        if printed:
+            # A runtime in C++ raises only a status, and has printed the cause.
+            sentences = (as_sentence(_LOG_PREFIX.sub("", line)) for line in printed[:3])
+            message = f"{as_sentence(message)} It printed: {gist(' '.join(sentences))}"
+        error = ToolError(message)
+        error.full_message = full_message
+        error.modules = modules
+        return error
 
     def _environment(self) -> dict[str, str]:
         # Our variables are left out so that the worker doesn't watch what the tools read: their versions
@@ -153,6 +200,13 @@ def quiet_answer(work: Callable[[], Any]) -> Any:
             return work()
     except WeightsmithError as error:
         return str(error)
+
+
+def _lines_between(output: IO[bytes], start: int, end: int | None) -> list[str]:
+    """The lines that aren't empty in a part of the other process's output, which then goes on at its end."""
+    output.seek(start)
+    text = output.read()[: None if end is None else end - start].decode(errors="replace")
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _file_and_name(function: Function) -> tuple[str, str]:

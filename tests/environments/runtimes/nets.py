@@ -80,3 +80,72 @@ class Centred(Classifier):
 class Pooled(Classifier):
     def forward(self, image):
         return super().forward(nn.functional.adaptive_avg_pool2d(image, 4))
+
+
+class Resizing(nn.Module):
+    """Its sizes reach a reshape and an interpolation, which pnnx freezes unless it sees two sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Conv2d(3, 4, 3, 2, 1)
+        self.mix = nn.Linear(4, 4)
+
+    def forward(self, image):
+        features = self.down(image)
+        tokens = self.mix(features.flatten(2).transpose(1, 2))
+        features = tokens.transpose(1, 2).reshape(features.shape)
+        return nn.functional.interpolate(features, size=image.shape[2:], mode="bilinear")
+
+
+class Gated(nn.Conv2d):
+    """pnnx converts `expand_as` only at a fixed size, and then leaves it out."""
+
+    def __init__(self):
+        super().__init__(3, 4, 1)
+
+    def forward(self, image):
+        features = super().forward(image)
+        return features * features.mean((2, 3), keepdim=True).sigmoid().expand_as(features)
+
+
+class ByArea(nn.Module):
+    def forward(self, image):
+        return image / (image.shape[2] * image.shape[3])
+
+
+class Padded(nn.Module):
+    def forward(self, image):
+        return nn.functional.pad(image, [0, -image.shape[3] % 8, 0, -image.shape[2] % 8])
+
+
+class Counting(nn.Module):
+    def forward(self, image):
+        height, width = int(image.shape[2]), int(image.shape[3])
+        return image.flatten(2).softmax(-1).view(1, 4, height, width)
+
+
+def after_convolution(last):
+    return nn.Sequential(nn.Conv2d(3, 4, 1), globals()[last]())
+
+
+class Audio(nn.Module):
+    """With two dynamic axes, XNNPACK claims its convolution and its stack, and can compile neither."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv1d(4, 4, 3, padding="same"), nn.Conv1d(4, 4, 1), nn.ConvTranspose1d(4, 4, 4, 2, 1)
+        )
+
+    def forward(self, sound):
+        features = self.layers(sound)
+        return torch.stack([features.relu(), features.exp()], -1)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory = nn.RNN(4, 2, batch_first=True)
+
+    def forward(self, steps):
+        return self.memory(steps)[0]

@@ -19,6 +19,7 @@ from weightsmith.toolchains.toolchain import Toolchain
 RUNTIMES = ["openvino", "executorch", "ncnn", "litert"]
 PYTHONS = dict.fromkeys(RUNTIMES, sys.executable) | {"litert": os.environ["TOOLCHAIN_PYTHON"]}
 IMAGE = {"image": {"shape": ["batch", 3, 8, 8]}}
+ANY_SIZE = {"inputs": {"image": {"shape": [1, 3, "h", "w"]}}, "dims": {"h": 8, "w": 8}}
 STATE = {"shape": [1, "batch", 6]}
 STREAM = {
     "inputs": {
@@ -251,6 +252,57 @@ def test_executorch_takes_sizes_up_to_the_declared_max(tmp_path):
         assert run({"image": torch.ones(7, 3, 8, 8)})["logits"].shape == (7, 64)
         with pytest.raises(WeightsmithError, match=r"at most \[7, 3, 8, 8\]"):
             run({"image": torch.ones(8, 3, 8, 8)})
+
+
+def test_executorch_leaves_to_the_portable_kernels_only_what_xnnpack_fails_on(tmp_path, capsys):
+    signature = {"inputs": {"sound": {"shape": ["batch", 4, "time"]}}, "dims": {"time": 8}}
+    staged = stage(tmp_path, "executorch", "Audio", signature)
+    assert staged.check()["outputs"]["error"] < 1e-5
+    assert staged.details["portable_operators"] == ["unsqueeze_copy"]
+    shown = inspected(staged.path, capsys)
+    assert "XnnpackBackend" in shown and "aten::convolution" not in shown
+
+
+def test_executorch_names_the_layer_whose_length_it_fixes(tmp_path):
+    signature = {"inputs": {"steps": {"shape": ["batch", "time", 4]}}, "dims": {"time": [2, 3]}}
+    with pytest.raises(CheckError, match=r"size of time .* 'memory' \(RNN\)\. Set `dynamic: \[batch\]`"):
+        stage(tmp_path, "executorch", "Recurrent", signature, backend="portable")
+
+
+@pytest.mark.parametrize("model", ["Resizing", "Gated"])
+def test_ncnn_takes_any_size(tmp_path, model):
+    staged = stage(tmp_path, "ncnn", model, ANY_SIZE, dynamic=["h", "w"])
+    assert set(staged.check(alone=True)["outputs"]["sizes"]) == {"h", "w"}
+    assert staged.details["outputs"][0]["shape"] == [1, 4, "?", "?"]
+    inputs = {"image": torch.randn(1, 3, 37, 22)}
+    found = Toolchain().call(consumers.ncnn, path=staged.path, inputs=inputs, details=staged.details)
+    np.testing.assert_allclose(found["output"], staged.materials.model().run(inputs)["output"], atol=1e-5)
+
+
+def ending_in(root, last, signature=None, **keys):
+    recipe = {"source": "model", "model": {"_target_": f"{nets.__name__}.after_convolution", "last": last}}
+    return Staged(root, recipe | (signature or ANY_SIZE) | {"artifacts": {"net": {"format": "ncnn", **keys}}})
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ("ByArea", r"can't compute with a size.* in '1' \(ByArea\)\. Make the axis static"),
+        ("Padded", r"F\.pad, used by '1' \(Padded\)\. .*multiple_of: 8"),
+        ("Counting", r"nets\.py:\d+ .*int\(image.* Make the axis static"),
+    ],
+)
+def test_ncnn_refuses_a_frozen_size_with_its_cause(tmp_path, last, message):
+    with pytest.raises(CheckError, match=message):
+        ending_in(tmp_path, last, dynamic=True)
+
+
+def test_the_remedies_for_a_frozen_size_work(tmp_path):
+    fixed = ending_in(tmp_path / "fixed", "Padded")
+    assert "sizes" not in fixed.check()["outputs"]
+    assert fixed.format.summary(fixed.details) == "only for h=8 w=8"
+    dims = {dim: {"size": 8, "multiple_of": 8} for dim in "hw"}
+    ending_in(tmp_path / "steps", "Padded", ANY_SIZE | {"dims": dims}, dynamic=True).check()
 
 
 def test_ncnn_refuses_a_name_that_it_cannot_keep(tmp_path):

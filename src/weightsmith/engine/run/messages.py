@@ -28,6 +28,12 @@ class Progress(msgspec.Struct, tag=True):
     stage: str
 
 
+class Advice(msgspec.Struct, tag=True):
+    """What the user can try if the worker crashes in this job. By then it can't be asked any more."""
+
+    text: str
+
+
 class Counted(msgspec.Struct, tag=True):
     """How far the worker's stage has come. None once nothing is being counted."""
 

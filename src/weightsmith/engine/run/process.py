@@ -17,14 +17,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from weightsmith.engine.run.crashes import describe_crash
 from weightsmith.engine.run.execute import JobRequest
-from weightsmith.engine.run.messages import Counted, Failed, FailureCause, Progress, receive, send
+from weightsmith.engine.run.messages import Advice, Counted, Failed, FailureCause, Progress, receive, send
 from weightsmith.engine.run.temporary import make_temporary, remove_temporary
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import available_memory, collect_seldom
 from weightsmith.processes import THREAD_VARIABLES, GuardedProcess, ProcessError, describe_exit, with_threads
 from weightsmith.progress import current_listener, listening
 from weightsmith.text import format_size
+from weightsmith.toolchains.toolchain import CRASH_SIGNALS
 from weightsmith.tracking.facts import Facts
 
 _TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TMP")
@@ -63,6 +65,7 @@ class WorkerProcess:
     def __init__(self, module: str, environment: Mapping[str, str], log: str, notes: Path | None) -> None:
         """Start `module`, which must call `serve`. It prints to `log`. For `notes`, see temporary.py."""
         self._notes = notes
+        self._log = log
         self._temporary = make_temporary(notes)
         with open(log, "ab") as output:
             self._child = GuardedProcess(
@@ -86,24 +89,35 @@ class WorkerProcess:
         return self._child.process.poll() is None
 
     def ask(
-        self, request: object, reply_type: Any, progress: Callable[[str], None], memory: int = 0
+        self,
+        request: object,
+        reply_type: Any,
+        progress: Callable[[str], None],
+        memory: int = 0,
+        log: str = "",
     ) -> Iterator[Any]:
         """Send a request, and yield the replies of `reply_type`. Stop reading at the request's last one.
 
         `progress` is told the worker's stages, and this thread's listener what the worker counts.
         Raises JobFailedError if the worker reports a failure, and ProcessError if it dies. `memory` is what
-        the request is expected to take, for the message if the system kills the worker.
+        the request is expected to take, for the message if the system kills the worker. `log` is where
+        the request has the worker print, if that is not where it started to.
         """
         # If the worker has died already, the missing reply shows that.
         with contextlib.suppress(OSError):
             send(self._requests, request)
         stage = "starting"
-        while (reply := receive(self._replies, reply_type | Progress | Counted | Failed)) is not None:
+        advice = ""
+        while (
+            reply := receive(self._replies, reply_type | Progress | Advice | Counted | Failed)
+        ) is not None:
             if isinstance(reply, Failed):
                 raise JobFailedError(reply.message, reply.found, reply.cause)
             if isinstance(reply, Progress):
                 stage = reply.stage
                 progress(stage)
+            elif isinstance(reply, Advice):
+                advice = reply.text
             elif isinstance(reply, Counted):
                 current_listener()(reply.share)
             else:
@@ -111,7 +125,12 @@ class WorkerProcess:
         if self._has_timed_out:
             raise TimeoutError
         status = self._child.process.wait()
-        raise ProcessError(_describe_death(status, stage, memory), status)
+        message = f"the worker process {describe_exit(status)} while {stage}"
+        if -status in CRASH_SIGNALS:
+            message += describe_crash(Path(log or self._log), advice)
+        elif os.name == "posix" and status == -signal.SIGKILL:
+            message += _describe_lack_of_memory(memory)
+        raise ProcessError(message, status)
 
     def set_deadline(self, deadline: float) -> None:
         """End the worker at this value of `time.monotonic`. `ask` then raises TimeoutError."""
@@ -139,11 +158,8 @@ class WorkerProcess:
                 pipe.close()
 
 
-def _describe_death(status: int, stage: str, memory: int) -> str:
-    message = f"the worker process {describe_exit(status)} while {stage}"
-    if os.name != "posix" or status != -signal.SIGKILL:
-        return message
-    message += ". That is what the system does when it runs out of memory. "
+def _describe_lack_of_memory(memory: int) -> str:
+    message = ". That is what the system does when it runs out of memory. "
     if memory:
         message += f"A job with this model takes up to about {format_size(memory)}, and "
     return (

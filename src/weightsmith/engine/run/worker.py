@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import to_builtins
@@ -12,10 +11,10 @@ from msgspec.structs import replace
 
 from weightsmith.engine.run.execute import KIND_FILE, JobRequest, execute
 from weightsmith.engine.run.loader import Loader
-from weightsmith.engine.run.messages import Done, Failed, Progress, report_failure
+from weightsmith.engine.run.messages import Advice, Done, Failed, Progress, report_failure
 from weightsmith.engine.run.process import OUR_VARIABLES, SendReply, serve
 from weightsmith.engine.sources.downloads import DOWNLOADS
-from weightsmith.formats.registry import BUILT_IN, format_class, installed_formats
+from weightsmith.formats.registry import BUILT_IN, format_class, format_of, installed_formats
 from weightsmith.memory import without_collecting
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.targets import UserCodeError
@@ -44,7 +43,7 @@ class _Worker:
         self._scratch.append(os.path.dirname(request.staging))
         tracker.next_job()
         try:
-            return self._run_job(request, lambda stage: send_reply(Progress(stage)))
+            return self._run_job(request, send_reply)
         except (Exception, SystemExit) as error:
             found = self._facts(request, tracker.events(with_model=True), has_failed=True)
             failed = report_failure(error, found)
@@ -58,9 +57,10 @@ class _Worker:
         import_roots = [os.path.abspath(folder) for folder in request.import_roots]
         tracker.start(import_roots, os.path.join(temporary, "weightsmith-journal"))
 
-    def _run_job(self, request: JobRequest, progress: Callable[[str], None]) -> Done:
+    def _run_job(self, request: JobRequest, send_reply: SendReply) -> Done:
         plan = request.plan
         _follow_plugins(plan.job)
+        send_reply(Advice(format_of(plan.job).advice()))
         if plan.uses_model or plan.compares:
             _import_torch()
 
@@ -69,7 +69,7 @@ class _Worker:
         def keep_writing_events() -> None:
             writing_events.extend(tracker.events(with_model=plan.uses_model or plan.uses_inputs))
 
-        context = self._loader.context(request, progress)
+        context = self._loader.context(request, lambda stage: send_reply(Progress(stage)))
         output = execute(plan.job, context, Path(request.staging), request.details, keep_writing_events)
         all_events = tracker.events(with_model=True)
         # Events become facts only here: what the job writes, up to its very end, decides which reads count.

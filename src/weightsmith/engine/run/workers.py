@@ -60,7 +60,7 @@ class Workers:
         worker = self._take(request, progress)
         is_reusable = False
         try:
-            done: Done = next(worker.process.ask(request, Done, progress, request.memory))
+            done: Done = next(worker.process.ask(request, Done, progress, request.memory, request.log))
             is_reusable = done.reusable and worker.is_current
             return done.output
         finally:

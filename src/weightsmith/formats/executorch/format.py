@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from weightsmith.checks.plan import CheckPlan
+from weightsmith.errors import CheckError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.executorch.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
@@ -96,15 +97,21 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
     dtypes = ("float32", "float16")
     requires = ("executorch",)
 
-    # The largest size of each dynamic dimension. `write` sets it for `export`.
+    # The largest size of each dynamic dimension. `write_graph` sets it for `export`.
     _bounds: dict[str, int]
 
     def libraries(self) -> tuple[str, ...]:
         return ("executorch", "numpy", "torch")
 
-    def write(self, materials: Materials, path: Path) -> Details:
+    def workarounds(self) -> dict[str, dict[str, Any]]:
+        found = super().workarounds()
+        if self.options.backend != "portable":
+            found["with `backend: portable`, which is slower"] = {"backend": "portable"}
+        return found
+
+    def write_graph(self, materials: Materials, path: Path) -> Details:
         self._bounds = self._largest_sizes(materials)
-        return super().write(materials, path) | {"bounds": self._bounds}
+        return super().write_graph(materials, path) | {"bounds": self._bounds}
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.capture import program_file
@@ -116,7 +123,12 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
             "output_names": json.dumps([port.name for port in graph.outputs]),
         }
         with program_file(graph, self._bounds) as source:
-            tools.call(convert, source=source, path=path, backend=self.options.backend, names=names)
+            declined, fixed = tools.call(
+                convert, source=source, path=path, backend=self.options.backend, names=names
+            )
+        self._refuse_fixed_axes(graph, fixed)
+        if declined:
+            return details | {"portable_operators": declined}
         return details
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
@@ -129,7 +141,32 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         # The line has the declared ranges already.
         declared = [dim for dim, limits in details.get("size_ranges", {}).items() if "max" in limits]
         bounds = (f"{dim} up to {size}" for dim, size in details["bounds"].items() if dim not in declared)
-        return ", ".join(filter(None, [self.options.backend, super().summary(details), *bounds]))
+        backend: str = self.options.backend
+        if declined := details.get("portable_operators"):
+            backend += f" (portable: {' '.join(declined)})"
+        return ", ".join(filter(None, [backend, super().summary(details), *bounds]))
+
+    def _refuse_fixed_axes(self, graph: Graph, fixed: list[list[int]]) -> None:
+        """Lowering breaks operators into simpler ones, and silently fixes a size that this loops over."""
+        import torch
+
+        lost = []
+        for axes, indices in zip(graph.dynamic_axes(), fixed, strict=True):
+            lost += [name for index, name in axes.items() if index in indices and name not in lost]
+        if not lost:
+            return
+        message = f"executorch has fixed the size of {listing(lost)} while lowering the graph."
+        modules = graph.module.model.named_modules()
+        recurrent = [
+            f"'{name}' ({type(each).__name__})"
+            for name, each in modules
+            if isinstance(each, torch.nn.RNNBase)
+        ]
+        if recurrent:
+            message += f" It has no recurrent layers, and writes out each step of {listing(recurrent, 3)}."
+        kept = [dim for dim in self.dynamic_dims() if dim not in lost]
+        value = f"[{', '.join(kept)}]" if kept else "false"
+        raise CheckError(f"{message} Set `dynamic: {value}`.")
 
     def _largest_sizes(self, materials: Materials) -> dict[str, int]:
         """Memory is planned ahead, so an axis needs a bound: its `max`, or the largest checked size."""

@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.formats.base import Details
 from weightsmith.formats.ncnn.tools import convert, load
 from weightsmith.formats.runtime.files import files_beside, find_graph_files, graph_file, graph_prefix
-from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+from weightsmith.formats.runtime.format import Dynamic, Loaded, RuntimeFormat, RuntimeOptions
 from weightsmith.formats.viewer import Contents, Viewer
+from weightsmith.schema.base import doc
+from weightsmith.toolchains.toolchain import ToolCrashError, UnsupportedOperatorsError
 
 if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
     from weightsmith.models.graph import Graph
+    from weightsmith.models.inputs import Tensors
+    from weightsmith.models.runner import Runner
     from weightsmith.toolchains.toolchain import Toolchain
 
 
 # The first line of a .param.
 _MAGIC = b"7767517"
+
+
+class NcnnOptions(RuntimeOptions, frozen=True, kw_only=True):
+    """The keys of `format: ncnn`."""
+
+    dynamic: Annotated[
+        bool | tuple[str, ...] | None, doc("The named dimensions that take any size. Default: none.")
+    ] = None
 
 
 class NcnnViewer(Viewer):
@@ -41,14 +56,84 @@ class NcnnViewer(Viewer):
         return Contents(properties, beside=files_beside(path, files))
 
 
-class NcnnFormat(RuntimeFormat[RuntimeOptions]):
-    """Converts a TorchScript trace. Every size is fixed."""
+class NcnnFormat(RuntimeFormat[NcnnOptions]):
+    """Converts a TorchScript trace. Every size is fixed, but for those that `dynamic` lists."""
 
+    options_type = NcnnOptions
     is_renamable = True
     viewer = NcnnViewer
-    honours = frozenset({"dtype"})
+    honours = frozenset({"dynamic", "dtype"})
     dtypes = ("float32", "float16")
     requires = ("ncnn", "pnnx")
+
+    # Inputs of other sizes than the example's, if pnnx is to keep those sizes open. It is for `export`.
+    _other_inputs: Tensors | None = None
+
+    def dynamic_key(self) -> Dynamic:
+        # Many models convert only at fixed sizes, and those files have fewer layers.
+        return self.options.dynamic or False
+
+    def write_graph(self, materials: Materials, path: Path) -> Details:
+        if self.dynamic_dims():
+            return self._write_dynamic(materials, path)
+        details = super().write_graph(materials, path)
+        if sizes := materials.model().example().dims:
+            details["fixed_sizes"] = {dim: sizes[dim] for dim in self.job.spec.named_dims}
+        return details
+
+    def _write_dynamic(self, materials: Materials, path: Path) -> Details:
+        """Write the first of pnnx's two conversions that is right at other sizes.
+
+        Given a second set of sizes, it keeps the arithmetic on them, but has no layers for some of that.
+        Given one, it makes them constants. That does no harm where they only serve to broadcast, say.
+        """
+        from weightsmith.formats.ncnn.sizes import SizeTrial
+        from weightsmith.formats.runtime.failures import ExportError
+        from weightsmith.formats.runtime.runner import running
+
+        trial = SizeTrial(materials, self.dynamic_dims())
+
+        def attempt(other_inputs: Tensors | None) -> Details:
+            self._other_inputs = other_inputs
+            details = RuntimeFormat.write_graph(self, materials, path)
+            details["outputs"] = [port | {"shape": trial.shapes[port["name"]]} for port in details["outputs"]]
+            return details
+
+        def opened(details: Details) -> AbstractContextManager[Runner]:
+            self.details = details
+            return running(
+                materials.model(), partial(self._serve, path, self.tools, half=False, rounded=False)
+            )
+
+        cause = ""
+        try:
+            details = attempt(trial.other_inputs())
+            if trial.fault(opened(details)) is None:
+                return details
+        except ExportError as error:
+            cause = f"With sizes that vary, {error.cause}"
+        try:
+            details = attempt(None)
+        except ExportError as error:
+            # A layer with a frozen batch can crash ncnn on the very example.
+            if cause and isinstance(error.__cause__, ToolCrashError):
+                raise ExportError(cause) from error
+            raise
+        fault = trial.fault(opened(details))
+        # The checks report a file that is wrong at its own sizes too, and what the recipe accepts.
+        if (
+            fault is None
+            or fault.code in self.options.check.accept
+            or not trial.passes_example(opened(details))
+        ):
+            return details
+        sentences = [
+            f"ncnn can't take this model at any {listing(self.dynamic_dims())}: {fault.symptom}",
+            trial.frozen_by() or cause or "pnnx has put a size of the example into a layer.",
+            fault.remedy,
+            "For several fixed sizes, add an artifact with its own `dims` for each.",
+        ]
+        raise CheckError(" ".join(sentences))
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.capture import trace_file
@@ -59,9 +144,15 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
         outputs = {port.name: result.detach() for port, result in zip(graph.outputs, results, strict=True)}
         param_file = self._param_file(path)
         param_file.parent.mkdir(exist_ok=True)
-        with trace_file(graph) as source:
+        with trace_file(graph) as source, _explaining_expressions(graph):
             batch_axes = tools.call(
-                convert, source=source, path=param_file, half=self.is_half, inputs=inputs, outputs=outputs
+                convert,
+                source=source,
+                path=param_file,
+                half=self.is_half,
+                inputs=inputs,
+                outputs=outputs,
+                other_inputs=self._other_inputs,
             )
         # `load` needs each output's shape, which ncnn doesn't keep exactly.
         ports = [port.as_data() | {"shape": list(outputs[port.name].shape)} for port in graph.outputs]
@@ -78,9 +169,12 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
         return self._serve(path, tools, half=False, rounded=True)
 
     def summary(self, details: Details) -> str:
+        parts = []
         if self.is_half:
-            return "float16 weights"
-        return ""
+            parts.append("float16 weights")
+        if sizes := details.get("fixed_sizes"):
+            parts.append("only for " + " ".join(f"{dim}={size}" for dim, size in sizes.items()))
+        return ", ".join(parts)
 
     def _serve(
         self, path: Path, tools: Toolchain, half: bool, rounded: bool
@@ -97,6 +191,22 @@ class NcnnFormat(RuntimeFormat[RuntimeOptions]):
 
     def _param_file(self, path: Path) -> Path:
         return graph_file(path, self.materials.graph, ".param")
+
+
+@contextmanager
+def _explaining_expressions(graph: Graph) -> Iterator[None]:
+    """pnnx has one name for all the arithmetic that it couldn't convert, which no user would know."""
+    from weightsmith.formats.ncnn.sizes import modules_computing_with_sizes
+    from weightsmith.formats.runtime.failures import ExportError
+
+    try:
+        yield
+    except UnsupportedOperatorsError as error:
+        if set(error.args) == {"pnnx.Expression"} and (modules := modules_computing_with_sizes(graph)):
+            raise ExportError(
+                f"ncnn can't compute with a size, as in `x / (h * w)`, in {listing(modules, 3)}."
+            ) from None
+        raise
 
 
 def _refuse_unusable_names(names: list[str]) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +28,13 @@ _MOVING_LAYERS = {
 Arrays = dict[str, Any]
 
 
-def convert(source: str, path: str, half: bool, inputs: Arrays, outputs: Arrays) -> dict[str, int | None]:
+def convert(
+    source: str, path: str, half: bool, inputs: Arrays, outputs: Arrays, other_inputs: Arrays | None
+) -> dict[str, int | None]:
     """Convert the TorchScript file at `source` to the .param at `path`, and a .bin beside it.
 
     `inputs` and `outputs` are an example's. Returns the batch axis of each, which the files don't hold.
+    pnnx makes a constant of every size, but for those that are different for `other_inputs`.
     """
     # The recipe's name for each blob that pnnx numbers.
     names = {f"in{index}": name for index, name in enumerate(inputs)}
@@ -36,7 +42,7 @@ def convert(source: str, path: str, half: bool, inputs: Arrays, outputs: Arrays)
     folder = Path(source).parent
     stem = Path(source).stem
 
-    _run_pnnx(Path(source), inputs, half)
+    _run_pnnx(Path(source), inputs, other_inputs, half)
     _write_param(folder / f"{stem}.ncnn.param", Path(path), names)
     shutil.move(folder / f"{stem}.ncnn.bin", Path(path).with_suffix(".bin"))
 
@@ -79,24 +85,44 @@ def load(
     return run
 
 
-def _run_pnnx(source: Path, inputs: Arrays, half: bool) -> None:
+def _run_pnnx(source: Path, inputs: Arrays, other_inputs: Arrays | None, half: bool) -> None:
     """pnnx writes its files beside `source`."""
     # Importing pnnx would import torch, which its program doesn't need.
     package = find_spec("pnnx")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("No module named 'pnnx'")
     program = Path(package.origin).with_name("pnnx")
-    # Such as `[1,3,8,8]f32,[1,5]i64`.
-    shapes = ",".join(
-        f"{list(array.shape)}{array.dtype.kind}{array.itemsize * 8}" for array in inputs.values()
-    )
-    shapes = shapes.replace(" ", "").replace("b8", "bool")
-    command = [str(program), source.name, f"inputshape={shapes}", f"fp16={half:d}"]
-    result = subprocess.run(command, cwd=source.parent, stderr=subprocess.PIPE, text=True)
+    command = [str(program), source.name, f"inputshape={_shapes(inputs)}", f"fp16={half:d}"]
+    if other_inputs:
+        command.append(f"inputshape2={_shapes(other_inputs)}")
+    result = subprocess.run(command, cwd=source.parent, stderr=subprocess.PIPE, text=True, errors="replace")
     print(result.stderr)
     if result.returncode:
-        last_lines = " ".join(result.stderr.splitlines()[-4:])
-        raise RuntimeError(f"pnnx ended with {result.returncode}: {last_lines}")
+        raise RuntimeError(_describe_failure(result.returncode, result.stderr))
+
+
+def _shapes(inputs: Arrays) -> str:
+    """Such as `[1,3,8,8]f32,[1,5]i64`."""
+    shapes = (f"{list(array.shape)}{array.dtype.kind}{array.itemsize * 8}" for array in inputs.values())
+    return ",".join(shapes).replace(" ", "").replace("b8", "bool")
+
+
+def _describe_failure(status: int, output: str) -> str:
+    """How pnnx ended, in which of its passes, and with what error."""
+    message = f"pnnx exited with status {status}"
+    if status < 0:
+        message = f"pnnx was killed by {signal.Signals(-status).name}"
+    *earlier, rest = re.split(r"^#{5,} (.+)$", output, flags=re.MULTILINE)
+    if earlier:
+        message += f" in {earlier[-1]}"
+    lines = [line.strip() for line in rest.splitlines() if line.strip()]
+    _, is_exception, cause = rest.partition("what():")
+    if is_exception and "TorchScript interpreter" not in cause:
+        return f"{message}: {cause.strip()}"
+    # The interpreter's own traceback comes first, and the cause last.
+    if lines and (is_exception or status > 0):
+        return f"{message}: {lines[-1]}"
+    return message
 
 
 def _write_param(converted: Path, path: Path, names: dict[str, str]) -> None:
@@ -171,12 +197,27 @@ def _extract(net: Any, inputs: Arrays, axes: dict[str, int], names: list[str]) -
     return mats
 
 
-def _array(mat: Any, axis: int, shape: Sequence[int]) -> Any:
-    """A matrix as an array of this shape. ncnn has no scalars, and doesn't keep every axis of size 1."""
+def _array(mat: Any, axis: int, shape: Sequence[int | str]) -> Any:
+    """A matrix as an array of this shape, in which text stands for any size.
+
+    ncnn has no scalars, and doesn't keep every axis of size 1.
+    """
     array = mat.numpy(batch_index=axis)
-    if [size for size in shape if size != 1] == list(array.squeeze().shape):
-        return array.reshape(shape)
+    if _fits(shape, array.shape):
+        return array
+    wanted = [size for size in shape if size != 1]
+    # It is mostly leading axes that ncnn leaves out or adds, so the last ones are tried first.
+    for sizes in reversed(list(combinations(array.shape, len(wanted)))):
+        if _fits(wanted, sizes) and math.prod(sizes) == array.size:
+            remaining = iter(sizes)
+            return array.reshape([1 if size == 1 else next(remaining) for size in shape])
     return array
+
+
+def _fits(shape: Sequence[int | str], sizes: Sequence[int]) -> bool:
+    if len(shape) != len(sizes):
+        return False
+    return all(isinstance(axis, str) or axis == size for axis, size in zip(shape, sizes, strict=True))
 
 
 def _distance(mat: Any, expected: Any, axis: int) -> tuple[float, bool]:

@@ -98,6 +98,17 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
         dynamic: bool | tuple[str, ...] = self._chain.exported("dynamic")
         return dynamic
 
+    def advice(self) -> str:
+        ways = [f"without `{key}`" for key in ("dtype", "quantize", "simplify") if getattr(self.options, key)]
+        export = self.lineage[0]
+        others = [name for name in ("torchscript", "dynamo") if name != export.options.exporter]
+        keys = [f"`exporter: {name}`" for name in others]
+        if self.dynamic_dims():
+            keys.append("`dynamic: false`")
+        where = f" in '{export.job.name}'" if self.base else ""
+        ways.append(f"with {' or '.join(keys)}{where}")
+        return f"Try the artifact {', or '.join(ways)}."
+
     def is_lossy(self) -> bool:
         return self.options.quantize is not None or super().is_lossy()
 

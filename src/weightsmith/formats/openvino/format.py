@@ -22,7 +22,8 @@ from weightsmith.formats.runtime.format import (
     require_toolchain,
 )
 from weightsmith.formats.viewer import Contents, Viewer
-from weightsmith.toolchains.toolchain import ToolError
+from weightsmith.toolchains.toolchain import ToolCrashError, ToolError
+from weightsmith.toolchains.wording import as_sentence
 
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
@@ -121,9 +122,11 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
                 outputs=port_names(inherited["outputs"]),
                 bounds=self._bounds(port_names(inherited["inputs"])),
             )
-        except ToolError as error:
+        except (ToolError, ToolCrashError) as error:
             raise WeightsmithError(
-                f"openvino can't convert {self.onnx_parent.job.task}: {str(error)[:400]}"
+                f"openvino can't convert {self.onnx_parent.job.task}: {as_sentence(str(error))} "
+                "Leave out `from`, so that the model itself is converted, or give that artifact another "
+                "`opset`, `exporter` or `quantize`."
             ) from None
         details = {key: inherited[key] for key in ("inputs", "outputs", "may_freeze") if key in inherited}
         return details | self.range_details()
@@ -151,6 +154,16 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
             input_names=port_names(self.details["inputs"]),
             output_names=port_names(self.details["outputs"]),
         )
+
+    def workarounds(self) -> dict[str, dict[str, Any]]:
+        if self.onnx_parent:
+            return {"without `from`": {"from": None}}
+        return super().workarounds()
+
+    def last_resort(self, frames: str) -> str:
+        if frames:
+            return super().last_resort(frames)
+        return "Try OpenVINO's other converter: add an artifact of format onnx, and name it under `from`."
 
     def summary(self, details: Details) -> str:
         if self.is_half:

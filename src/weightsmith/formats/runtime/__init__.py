@@ -5,7 +5,7 @@
 - capture.py: a graph as a TorchScript module or a torch.export program.
 - export_internals.py: the private names of torch.export that capture.py needs.
 - cast.py: a copy of a graph in another dtype.
-- operators.py: finding the modules that use an unsupported operator.
+- failures.py: wording an export's failure, with the module that causes it.
 - runner.py: running a loaded file for the checks.
 - files.py: naming and reading runtimes' files without their toolchains.
 """

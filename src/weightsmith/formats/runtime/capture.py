@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
 
 from weightsmith.errors import CheckError
 from weightsmith.formats.runtime.export_internals import (
@@ -22,6 +23,8 @@ from weightsmith.formats.runtime.export_internals import (
     is_fake,
     with_decomposition,
 )
+from weightsmith.formats.runtime.failures import explaining
+from weightsmith.models.analysis.module_calls import ModuleCall, following_modules
 from weightsmith.models.graph import Graph
 from weightsmith.schema.dims import SizeRange
 
@@ -29,7 +32,8 @@ from weightsmith.schema.dims import SizeRange
 def traced(graph: Graph) -> Any:
     """The graph as a TorchScript module, traced on its example."""
     example = tuple(tensor.clone() for tensor in graph.example)
-    return torch.jit.trace(graph.module, example, check_trace=False)  # type: ignore[no-untyped-call]
+    with explaining("torch.jit can't trace the model", graph):
+        return torch.jit.trace(graph.module, example, check_trace=False)  # type: ignore[no-untyped-call]
 
 
 def exported(graph: Graph, bounds: Mapping[str, int] | None = None) -> ExportedProgram:
@@ -37,12 +41,9 @@ def exported(graph: Graph, bounds: Mapping[str, int] | None = None) -> ExportedP
 
     It refuses sizes outside the graph's ranges. `bounds` gives other dynamic dimensions their largest sizes.
     """
-    dynamic_shapes = _dynamic_shapes(graph, bounds or {})
-    with _recurrent_layers_of_any_length():
-        program = torch.export.export(
-            graph.module, graph.example, dynamic_shapes=dynamic_shapes, strict=False
-        )
-    _refuse_fixed_axes(graph, program)
+    program = _export(graph, bounds or {})
+    if _fixed_axes(graph, _input_values(graph, program)):
+        program = _export_again(graph, bounds or {})
     _remove_unused_weights(program)
     _allow_sizes_under_two(program)
     _hold_to_ranges(graph, program)
@@ -58,7 +59,8 @@ def trace_file(graph: Graph) -> Iterator[Path]:
     """A temporary file for `torch.jit.load`. Its folder is removed with whatever a tool has put there."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.pt")
-        traced(graph).save(path)
+        with explaining("torch.jit can't save its trace of the model", graph):
+            traced(graph).save(path)
         yield path
 
 
@@ -67,7 +69,8 @@ def program_file(graph: Graph, bounds: Mapping[str, int] | None = None) -> Itera
     """A temporary file for `torch.export.load`."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.pt2")
-        torch.export.save(exported(graph, bounds), path)
+        with explaining("torch.export can't save its program", graph):
+            torch.export.save(exported(graph, bounds), path)
         yield path
 
 
@@ -132,18 +135,62 @@ def _range_guards(graph: Graph) -> Iterator[str]:
                 yield f"{size} % {sizes.multiple_of} == 0"
 
 
-def _refuse_fixed_axes(graph: Graph, program: ExportedProgram) -> None:
-    """The exporter silently fixes an axis when the code needs its size as a Python number."""
+def _export(graph: Graph, bounds: Mapping[str, int]) -> ExportedProgram:
+    dynamic_shapes = _dynamic_shapes(graph, bounds)
+    with explaining("torch.export can't capture the model", graph), _recurrent_layers_of_any_length():
+        return torch.export.export(graph.module, graph.example, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _export_again(graph: Graph, bounds: Mapping[str, int]) -> ExportedProgram:
+    """For an export that has silently fixed an axis: avoid that, or else raise an error that says where."""
+    inputs: list[torch.Tensor] = []
+    culprits: list[ModuleCall] = []
+
+    def look(call: ModuleCall | None) -> None:
+        if call and not culprits and _fixed_axes(graph, inputs):
+            culprits.append(call)
+
+    with (
+        graph.module.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)),
+        following_modules(
+            graph.module.model, on_enter=lambda call: look(call.caller), on_leave=lambda call, _: look(call)
+        ) as stack,
+        _PoolingOfAnyLength(),
+    ):
+        program = _export(graph, bounds)
+    fixed = _fixed_axes(graph, _input_values(graph, program))
+    if not fixed:
+        return program
+    where = culprits[0] if culprits else stack.innermost
+    raise CheckError(
+        f"torch.export fixed {fixed[0]}, since {where} uses that size as a Python number, as a loop over the "
+        "axis does. Leave it out of `dynamic`."
+    )
+
+
+def _input_values(graph: Graph, program: ExportedProgram) -> list[torch.Tensor]:
     # The weights' placeholders come before the inputs'.
     nodes = list(program.graph.find_nodes(op="placeholder"))[-len(graph.inputs) :]
-    for port, axes, node in zip(graph.inputs, graph.dynamic_axes(), nodes, strict=True):
+    return [node.meta["val"] for node in nodes]
+
+
+def _fixed_axes(graph: Graph, inputs: Sequence[torch.Tensor]) -> list[str]:
+    """Words for each dynamic axis that has become a number in the exporter's stand-ins for the inputs."""
+    fixed = []
+    for port, axes, tensor in zip(graph.inputs, graph.dynamic_axes(), inputs, strict=False):
         for index, name in axes.items():
-            size = node.meta["val"].shape[index]
-            if str(size).isdecimal():
-                raise CheckError(
-                    f"torch.export fixed '{name}' of the input '{port.name}' at {size}, since the model uses "
-                    "that size as a Python number, as a loop over the axis does. Leave it out of `dynamic`."
-                )
+            if str(tensor.shape[index]).isdecimal():
+                fixed.append(f"'{name}' of the input '{port.name}' at {tensor.shape[index]}")
+    return fixed
+
+
+class _PoolingOfAnyLength(TorchFunctionMode):
+    """torch's `max_pool1d` reads the sizes as numbers. The variant that also gives the indices doesn't."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.max_pool1d, torch.nn.functional.max_pool1d):
+            return torch.nn.functional.max_pool1d_with_indices(*args, **(kwargs or {}))[0]
+        return func(*args, **(kwargs or {}))
 
 
 def _remove_unused_weights(program: ExportedProgram) -> None:

@@ -1,6 +1,5 @@
 """The steps around a runtime's `export`: preparing the graph, shortening errors, checking a pruned export."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -13,17 +12,14 @@ from weightsmith.checks.measures import measure
 from weightsmith.checks.sizes import tracing_case
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.materials import Materials
+from weightsmith.formats.runtime.failures import brief
 from weightsmith.models.graph import Graph, flat_module, ports
 from weightsmith.models.ports import Port
 from weightsmith.models.runner import ModelRunner, Runner
-from weightsmith.models.targets import user_frames
 from weightsmith.schema.dims import SizeRange
-from weightsmith.toolchains.toolchain import ToolError
 
 # A lossy artifact's check is too loose to see a wrong export, so its export is held to this.
 GOOD_ENOUGH_FOR_LOSSY = 1e-2
-
-_COLOR_CODE = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
@@ -76,29 +72,20 @@ def failing_briefly() -> Iterator[None]:
         raise CheckError(brief(error)) from error
 
 
-def brief(error: BaseException) -> str:
-    """An error's root cause in a line, and the user's frames. Exporters' own messages run to pages."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = _COLOR_CODE.sub("", str(error)).strip().splitlines() or [""]
-    cause = lines[0]
-    if "TorchScript interpreter" in cause:
-        # The interpreter's own traceback comes first, and the cause last.
-        cause = lines[-1]
-    # A ToolError's message already starts with the type of the original error.
-    prefix = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
-    return f"{prefix}{cause.removeprefix(prefix)[:400]}{user_frames(error)}"
+def export_cases(materials: Materials, dynamic: Collection[str], with_probes: bool) -> Cases:
+    """The cases that a file is tried on, with the outputs of the model that has the artifact's weights."""
+    inputs = materials.test_inputs(dynamic)
+    # Choosing the cases needs the source model, which may be freed for a pruned one.
+    chosen = inputs.all(at_other_sizes=True, with_probes=with_probes)
+    with materials.artifact_model() as model:
+        return Cases(model, inputs.varied, chosen)
 
 
 def check_pruned_export(
     materials: Materials, dynamic: Collection[str], load: Callable[[], AbstractContextManager[Runner]]
 ) -> None:
     """Raise CheckError if a pruned model's export differs from that pruned model."""
-    inputs = materials.test_inputs(dynamic)
-    # Choosing the cases needs the source model, which may be freed for the pruned one.
-    chosen = inputs.all(at_other_sizes=True, with_probes=True)
-    with materials.artifact_model() as model:
-        cases = Cases(model, inputs.varied, chosen)
+    cases = export_cases(materials, dynamic, with_probes=True)
     with load() as run:
         measured = measure(run, cases)
     worst, on_probes = measured.worst(), measured.worst_probe()
@@ -106,5 +93,5 @@ def check_pruned_export(
         raise CheckError(f"against the model with the same weights, {worst.describe(GOOD_ENOUGH_FOR_LOSSY)}")
     if on_probes.error > GOOD_ENOUGH_FOR_LOSSY:
         case, _ = cases[on_probes.index]
-        remedy = probe_remedy(inputs, may_freeze=True, case=case)
+        remedy = probe_remedy(materials.test_inputs(dynamic), may_freeze=True, case=case)
         materials.warn(case.finding, f"{on_probes.describe(GOOD_ENOUGH_FOR_LOSSY)} {remedy}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import shlex
+import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,8 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
+from msgspec.structs import replace
+
 from weightsmith.checks.plan import CheckPlan
-from weightsmith.errors import WeightsmithError, listing, suggestion
+from weightsmith.errors import CheckError, WeightsmithError, listing, suggestion
 from weightsmith.formats.base import Details, Format, Layout, OptionsT, Uses
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
@@ -38,6 +41,11 @@ Dynamic = bool | tuple[str, ...]
 # A loaded file. It takes the input tensors by name and in order. It returns the outputs in order, or one
 # of them bare, as tensors or arrays.
 Loaded = Callable[["Tensors"], Any]
+
+_REWRITE = "Compute that with other operators, or leave it out of the graph with `call` or `outputs`."
+_OTHER_WAYS = (
+    "Try another version of the toolchain, or find the part that fails by exporting less with `call`."
+)
 
 
 class RuntimeOptions(ArtifactOptions, frozen=True, kw_only=True):
@@ -88,6 +96,21 @@ class GraphFormat(Format[OptionsT]):
     def keeps_control_flow(self) -> bool:
         """Whether the file holds the model's branches and loops, which tracing would freeze."""
         return False
+
+    def workarounds(self) -> dict[str, dict[str, Any]]:
+        """Changes to its options that may get around a fault in its tools, by the words for each."""
+        found: dict[str, dict[str, Any]] = {}
+        if self.options.dtype not in (None, "float32"):
+            found["without `dtype`"] = {"dtype": None, "keep_dtype": ()}
+        if self.dynamic_dims():
+            found["with `dynamic: false`"] = {"dynamic": False}
+        return found
+
+    def advice(self) -> str:
+        ways = " or ".join(self.workarounds())
+        if not ways:
+            return ""
+        return f"Try the artifact {ways}."
 
     @property
     def tools(self) -> Toolchain:
@@ -178,7 +201,7 @@ class GraphFormat(Format[OptionsT]):
 
         self.materials = materials
         self.details = details
-        return running(materials.model(), lambda: load(path, self.tools))
+        return running(materials.model(), lambda: load(path, self.tools), self.advice() or _OTHER_WAYS)
 
     def timed(self, materials: Materials, path: Path, details: Details) -> AbstractContextManager[Loaded]:
         self.materials = materials
@@ -205,20 +228,53 @@ class RuntimeFormat(GraphFormat[OptionsT]):
         return cast_graph(graph, self.options, self.materials.threads)
 
     def write(self, materials: Materials, path: Path) -> Details:
-        from weightsmith.formats.runtime.export import exporting
-        from weightsmith.formats.runtime.operators import explaining_unsupported_operators
+        from weightsmith.formats.runtime.failures import ExportError
+
+        try:
+            return self.write_graph(materials, path)
+        except ExportError as error:
+            remedy = _REWRITE
+            if not error.lacks_operator:
+                remedy = self._tested_remedy(materials, path.name) or self.last_resort(error.frames)
+            raise CheckError(f"{error.cause} {remedy}{error.frames}") from error
+
+    def write_graph(self, materials: Materials, path: Path) -> Details:
+        """One export. Raises ExportError if the graph can't be captured or converted."""
+        from weightsmith.formats.runtime.failures import explaining, explaining_unsupported_operators
 
         with self.exporting(materials) as source:
             graph = source.graph()
             with (
                 source.model.instance.pinned(),
-                exporting(source.model),
+                source.model.isolated(),
                 explaining_unsupported_operators(self.job.format, graph),
+                explaining(f"{self.job.format} can't convert the graph", graph),
             ):
                 details = self.export(graph, path, self.tools) or {}
         inputs = [port.as_data() for port in graph.inputs]
         outputs = [port.as_data() for port in graph.outputs]
         return {"inputs": inputs, "outputs": outputs} | self.range_details() | details
+
+    def last_resort(self, frames: str) -> str:
+        """The remedy if no option helps. `frames` are the lines of the model's code that failed, if any."""
+        if frames:
+            return "Rewrite the code below, or leave it out of the graph with `call` or `outputs`."
+        return f"Rewrite that part of the model. {_OTHER_WAYS.replace('Try', 'Or try')}"
+
+    def _tested_remedy(self, materials: Materials, file_name: str) -> str:
+        """The first of the workarounds with which the export succeeds, as a sentence."""
+        for words, changes in self.workarounds().items():
+            other = type(self)(replace(self.job, options=self.job.options | changes), self.parent)
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    other.write_graph(materials, Path(folder, file_name))
+                except WeightsmithError:
+                    continue
+            remedy = f"The export succeeds {words}."
+            if "dynamic" in changes and len(self.dynamic_dims()) > 1:
+                remedy += f" Or try a list of only those among {listing(self.dynamic_dims())} that must vary."
+            return remedy
+        return ""
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.runtime.export import check_pruned_export

@@ -8,31 +8,47 @@ import numpy as np
 import torch
 
 from weightsmith.errors import CheckError, RunError, WeightsmithError
-from weightsmith.formats.runtime.export import brief
+from weightsmith.formats.runtime.failures import brief
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.seeding import seeded
+from weightsmith.toolchains.toolchain import ToolCrashError, ToolError
+from weightsmith.toolchains.wording import as_sentence
 
 
 @contextmanager
 def running(
-    model: ModelRunner, load: Callable[[], AbstractContextManager[Callable[[Tensors], Any]]]
+    model: ModelRunner, load: Callable[[], AbstractContextManager[Callable[[Tensors], Any]]], advice: str = ""
 ) -> Iterator[Runner]:
     """Load a file for the length of the block, as a function with the model's named inputs and outputs.
 
-    A failure to load raises CheckError, and a failure to run raises RunError.
+    A failure to load raises CheckError, and a failure to run raises RunError. `advice` follows the message,
+    if it is a toolchain that has failed.
     """
     output_names = list(model.reference(model.example()))
     model.session.make_room()
+
+    def describe(error: Exception) -> str:
+        if isinstance(error, ToolError | ToolCrashError):
+            return f"{as_sentence(str(error))} {advice}".strip()
+        return brief(error)
+
     with ExitStack() as stack:
-        try:
-            loaded = stack.enter_context(load())
-        except (WeightsmithError, MemoryError):
-            raise
-        except Exception as error:
-            raise CheckError(f"its runtime can't load it: {brief(error)}") from error
+
+        def open_file() -> Callable[[Tensors], Any]:
+            try:
+                return stack.enter_context(load())
+            except Exception as error:
+                if _is_worded(error):
+                    raise
+                raise CheckError(f"its runtime can't load it: {describe(error)}") from error
+
+        loaded: Callable[[Tensors], Any] | None = open_file()
 
         def run(inputs: Tensors) -> Tensors:
+            nonlocal loaded
+            if loaded is None:
+                loaded = open_file()
             # Some runtimes misread strided memory, and some write to their inputs.
             copies = {
                 name: inputs[name].detach().clone(memory_format=torch.contiguous_format)
@@ -42,12 +58,21 @@ def running(
                 # A runtime that uses torch's generator then gets the source model's random draws.
                 with seeded(model.seed), torch.no_grad():
                     return _named_outputs(loaded(copies), output_names)
-            except (WeightsmithError, MemoryError):
-                raise
             except Exception as error:
-                raise RunError(brief(error)) from error
+                if _is_worded(error):
+                    raise
+                if isinstance(error, ToolCrashError):
+                    # The crash counts against these inputs, and the next ones get a new process.
+                    stack.close()
+                    loaded = None
+                raise RunError(describe(error)) from error
 
         yield run
+
+
+def _is_worded(error: Exception) -> bool:
+    """Whether the error has its message for the user already, and is no fault of the file's."""
+    return isinstance(error, WeightsmithError | MemoryError) and not isinstance(error, ToolCrashError)
 
 
 def _named_outputs(result: Any, names: list[str]) -> Tensors:
