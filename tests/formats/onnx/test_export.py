@@ -117,7 +117,7 @@ def test_a_metric_is_not_batched_along_an_axis_that_the_model_mixes(tmp_path):
 
 def test_a_loose_check_does_not_hide_a_wrong_export_of_a_lossy_artifact(tmp_path):
     options = {"quantize": "dynamic", "exporter": "torchscript", "check": {"top1": 0.5}}
-    with pytest.raises(CheckError, match=r"(?s)no right export.*batch=[1-9].*dynamic: false"):
+    with pytest.raises(CheckError, match=r"(?s)no right export.*batch=[1-9].*With `exporter: dynamo`"):
         stage(tmp_path, models.BakesBatch, VECTOR, options)
 
 

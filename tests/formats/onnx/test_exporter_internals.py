@@ -4,12 +4,15 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Distribution, Normal
+from torch.nn.utils import prune
 
 from tests.formats.onnx import models
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx.exporter_internals import (
+    replacing_weights,
     torchscript_shift,
     unvalidated_distributions,
+    weight_hooks,
     withholding_weights,
 )
 
@@ -47,6 +50,15 @@ def test_the_exporter_neither_infers_from_large_weights_nor_writes_them(tmp_path
     assert ["bias"] in inferred_from and ["bias", "weight"] not in inferred_from
     assert list(withheld) == ["weight"] and torch.equal(withheld["weight"], layer.weight)
     assert (tmp_path / "it.onnx").stat().st_size < layer.weight.nbytes / 10
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+def test_the_hooks_that_compute_weights_are_found_and_put_back():
+    layer = prune.identity(nn.utils.weight_norm(nn.Linear(2, 2)), "bias")
+    assert list(weight_hooks(layer)) == ["weight", "bias"]
+    with replacing_weights(layer, {"weight": torch.eye(2), "bias": torch.ones(2)}):
+        assert layer(torch.ones(2)).tolist() == [2, 2] and "weight" in layer.state_dict()
+    assert len(weight_hooks(layer)) == 2 and "weight" not in layer.state_dict()
 
 
 def test_distributions_validate_again_after_the_block(monkeypatch):

@@ -8,7 +8,7 @@ import math
 import sys
 import textwrap
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -27,7 +27,13 @@ from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.cleanup import scrub
 from weightsmith.formats.onnx.divergence import locate_divergence
-from weightsmith.formats.onnx.exporters import LAST_TORCHSCRIPT_OPSET, ExportRequest, run_exporter
+from weightsmith.formats.onnx.exporters import (
+    DYNAMO_OPSET,
+    LAST_TORCHSCRIPT_OPSET,
+    ExportRequest,
+    run_exporter,
+)
+from weightsmith.formats.onnx.failures import ToolFailure, explaining_exporter
 from weightsmith.formats.onnx.layers import state_dict_names
 from weightsmith.formats.onnx.options import OnnxSettings
 from weightsmith.formats.onnx.plain_weights import with_plain_weights
@@ -36,9 +42,10 @@ from weightsmith.formats.onnx.read_back import check_opset_and_signature
 from weightsmith.formats.onnx.runtime import Runtime, loading_bytes
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
 from weightsmith.formats.onnx.spectrograms import has_spectrograms
-from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable, exporting
+from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable
 from weightsmith.formats.runtime.runner import running
 from weightsmith.models.analysis.control_flow import observe
+from weightsmith.models.graph import ports
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
 
@@ -93,7 +100,7 @@ def choose_export(
         if attempts.try_exporter(exporter, target.parent / exporter / target.name):
             break
         print(f"{materials.job.task}: {exporter}: {attempts.failures[exporter]}", file=sys.stderr)
-    best = attempts.best()
+    best = attempts.best(target.parent)
     details = {"exporter": best.exporter, "rejected": attempts.rejected(best), "may_freeze": best.may_freeze}
     if best.worst and best.worst.finding and best.error > GOOD_ENOUGH_FOR_LOSSY:
         # The check of a lossy file is too loose to see this.
@@ -127,6 +134,7 @@ class _ExportAttempts:
         self._runtime = runtime
         self._candidates: list[_Candidate] = []
         self.failures: dict[str, str] = {}
+        self._remedies_in_code: list[str] = []
         self.exporters = _exporters_to_try(settings)
         # In any other case, the artifact's own check is enough to find a wrong export.
         self._must_judge = (
@@ -140,6 +148,11 @@ class _ExportAttempts:
             candidate = self._export(exporter, path)
             if self._must_judge:
                 candidate.worst = self._judge(candidate)
+        except ToolFailure as failure:
+            self.failures[exporter] = failure.cause
+            if failure.remedy and failure.remedy not in self._remedies_in_code:
+                self._remedies_in_code.append(failure.remedy)
+            return False
         except CheckError as error:
             self.failures[exporter] = str(error)
             return False
@@ -149,12 +162,15 @@ class _ExportAttempts:
         self.failures[exporter] = candidate.worst.difference.describe(_TOLERANCE)
         return False
 
-    def best(self) -> _Candidate:
-        """The export with the least error. Raises CheckError if none is of any use."""
+    def best(self, folder: Path) -> _Candidate:
+        """The export with the least error. Raises CheckError if none is of any use.
+
+        It then tries other settings in `folder`, to name one that helps.
+        """
         limit = GOOD_ENOUGH_FOR_LOSSY if self._settings.is_lossy else math.inf
         usable = [candidate for candidate in self._candidates if candidate.rank < limit]
         if not usable:
-            raise CheckError(self._describe_failures())
+            raise CheckError(self._describe_failures(folder))
         return min(usable, key=lambda candidate: candidate.rank)
 
     def rejected(self, best: _Candidate) -> dict[str, str]:
@@ -179,7 +195,8 @@ class _ExportAttempts:
         with ExitStack() as changes:
             folded = changes.enter_context(with_plain_weights(model)) if settings.fold_constants else {}
             state = graph.module.model.state_dict()
-            changes.enter_context(exporting(model))
+            changes.enter_context(model.isolated())
+            changes.enter_context(explaining_exporter(model.module))
             if has_random_ops:
                 changes.enter_context(decomposing_random_ops())
             exported = run_exporter(exporter, request, path.parent / "raw")
@@ -218,7 +235,7 @@ class _ExportAttempts:
             return _WorstCase(on_probes, case, case.finding)
         return _WorstCase(worst, cases[worst.index][0])
 
-    def _describe_failures(self) -> str:
+    def _describe_failures(self, folder: Path) -> str:
         settings = self._settings
         reasons = dict(self.failures)
         for candidate in self._candidates:
@@ -228,32 +245,63 @@ class _ExportAttempts:
                 )
                 reasons[candidate.exporter] += f" {place}"
         lines = [f"{exporter}: {reason}".strip() for exporter, reason in reasons.items()]
-        lines += self._remedies()
+        lines += self._remedies(folder)
         heading = f"no right export at opset {settings.opset} could be made."
         return "\n".join([heading, textwrap.indent("\n".join(lines), "  ")])
 
-    def _remedies(self) -> list[str]:
-        settings = self._settings
-        remedies = []
+    def _remedies(self, folder: Path) -> list[str]:
+        if hint := low_precision_hint(self._materials.model()):
+            return [hint]
+        if any(port.dtype.startswith("complex") for port in (*self._source.inputs, *self._source.outputs)):
+            return ["ONNX files take and give no complex tensors: pass them as `torch.view_as_real` does."]
+        remedies = list(self._remedies_in_code)
         if any(candidate.may_freeze for candidate in self._candidates):
-            frozen_branch = self._materials.test_inputs(settings.dynamic).probes.blame()
+            frozen_branch = self._materials.test_inputs(self._settings.dynamic).probes.blame()
             if frozen_branch:
                 remedies.append(frozen_branch)
-        if hint := low_precision_hint(self._materials.model()):
-            remedies.append(hint)
-        elif settings.dynamic:
-            remedies.append(
-                "If the model fixes a size, as a branch on a shape does, change that or set `dynamic: false`."
-            )
-        if settings.exporter != "auto":
-            remedies.append("`exporter: auto` would try the other exporter too.")
-        return remedies
+
+        alternatives = self._alternatives()
+        if self._source.model.session.is_large and alternatives:
+            # Each further export would take minutes.
+            remedies.append(f"Try {' or '.join(alternatives)}.")
+        else:
+            for index, (key, attempts) in enumerate(alternatives.items()):
+                if attempts._succeed(folder / f"alternative_{index}"):
+                    return [*remedies, f"With {key}, the export is right."]
+        return remedies or [
+            "Compute that step with other operators, or leave it out of the graph with `call` or `outputs`."
+        ]
+
+    def _alternatives(self) -> dict[str, "_ExportAttempts"]:
+        """The keys that may help, each with the exports that it leads to."""
+        source, settings = self._source, self._settings
+        changed = {}
+        if others := [each for each in _exporters_for(settings.opset) if each not in self.exporters]:
+            changed[f"`exporter: {others[0]}`"] = source, replace(settings, exporter=others[0])
+        if settings.opset < LAST_TORCHSCRIPT_OPSET:
+            opset = DYNAMO_OPSET if settings.opset < DYNAMO_OPSET else LAST_TORCHSCRIPT_OPSET
+            changed[f"`opset: {opset}`"] = source, replace(settings, opset=opset)
+        if settings.dynamic:
+            inputs, outputs = ports(source.model, ())
+            example = tuple(source.model.example().inputs.values())
+            fixed = replace(source, inputs=inputs, outputs=outputs, example=example, size_ranges={})
+            changed["`dynamic: false`"] = fixed, replace(settings, dynamic=[])
+        return {key: _ExportAttempts(*pair, self._materials, self._runtime) for key, pair in changed.items()}
+
+    def _succeed(self, folder: Path) -> bool:
+        """Whether any exporter gives the right outputs."""
+        self._must_judge = True
+        return any(self.try_exporter(each, folder / each / "model.onnx") for each in self.exporters)
 
 
 def _exporters_to_try(settings: OnnxSettings) -> list[str]:
     if settings.exporter != "auto":
         return [settings.exporter]
-    if settings.opset > LAST_TORCHSCRIPT_OPSET:
+    return _exporters_for(settings.opset)
+
+
+def _exporters_for(opset: int) -> list[str]:
+    if opset > LAST_TORCHSCRIPT_OPSET:
         return ["dynamo"]
     # TorchScript comes first because it is several times faster, and has every older opset natively.
     return ["torchscript", "dynamo"]

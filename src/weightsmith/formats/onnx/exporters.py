@@ -32,6 +32,8 @@ from weightsmith.models.ports import Port
 
 # Above this opset, the TorchScript exporter still writes older operators, under the newer number.
 LAST_TORCHSCRIPT_OPSET = 20
+# dynamo has to convert its graph to any older opset, which often fails.
+DYNAMO_OPSET = 18
 
 
 @dataclass(frozen=True)

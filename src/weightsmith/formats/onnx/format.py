@@ -185,7 +185,7 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
     def _runtime(self) -> Runtime:
         from weightsmith.formats.onnx.runtime import Runtime
 
-        return Runtime()
+        return Runtime(is_converted=self.may_run_in_float16() or bool(self._chain.inherited("quantize")))
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
         return self._runtime.open(path, self.materials.model())

@@ -100,11 +100,16 @@ def name_nodes(graph: ir.Graph) -> None:
 
 
 def module_path(node: ir.Node) -> str:
-    """The dotted name of the torch module that the node comes from, as far as the node's name tells.
+    """The dotted name of the torch module that the node comes from, as far as the node's name tells."""
+    return module_in_name(name_of(node))
+
+
+def module_in_name(node_name: str) -> str:
+    """The module's dotted name in a node's name.
 
     A container's children repeat its name, so `/layer1/layer1.0/conv1/Conv` gives `layer1.0.conv1`.
     """
-    scopes = name_of(node).split("/")[1:-1]
+    scopes = node_name.split("/")[1:-1]
     pairs = zip_longest(scopes, scopes[1:], fillvalue="")
     return ".".join(scope for scope, inner in pairs if not inner.startswith(f"{scope}."))
 

@@ -18,7 +18,6 @@ from onnx_ir.passes import common as passes
 from torch import nn
 from torch.nn.utils import parametrize
 
-from weightsmith.errors import CheckError
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.exporter_internals import replacing_weights, weight_hooks
 from weightsmith.formats.onnx.graph import inputs_of, subgraphs_of, tensor_of
@@ -173,10 +172,10 @@ def _evaluate(model: ir.Model, value: ir.Value, constants: set[ir.Value]) -> Any
     try:
         # On one thread, so that sums have the same last bits on any machine.
         session = open_edited(ir.Model(graph, ir_version=model.ir_version), Path(), threads=1)
-    except CheckError:
-        # The check of the whole file reports that.
+        (array,) = session.run(None, {})
+    except Exception:
+        # If the nodes themselves are at fault, the check of the whole file says so.
         return None
-    (array,) = session.run(None, {})
     if array.dtype.kind != "f" or array.nbytes > room:
         return None
     return array

@@ -1,6 +1,5 @@
 """Running ONNX files with onnxruntime."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +12,9 @@ import onnxruntime
 import torch
 
 from weightsmith.checks.random_ops import random_ops_of
-from weightsmith.errors import CheckError, RunError
+from weightsmith.errors import RunError
 from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.failures import ToolFailure, tool_failure
 from weightsmith.formats.onnx.graph import claim_names, name_of
 from weightsmith.formats.onnx.random_ops import add_draw_inputs, draw_streams
 from weightsmith.formats.onnx.rounding import round_like_float16
@@ -41,7 +41,9 @@ class Runtime:
     digests isn't validated twice, and its session can be kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_converted: bool = False) -> None:
+        """`is_converted` says that the artifact is in float16 or quantized, which decides the advice."""
+        self._is_converted = is_converted
         self._validated_digests: list[str] | None = None
         self._session: Any = None
         # The kept session's files, threads and device.
@@ -60,7 +62,7 @@ class Runtime:
                 # It doesn't look for weights whose location is "#".
                 onnx.checker.check_model(files.load_proto(path, location="#"), full_check=True)
         except Exception as error:
-            raise CheckError(f"onnx's checker rejects it: {_short_message(error)}") from error
+            raise self._advised(tool_failure("onnx's checker rejects it", error)) from error
         self._validated_digests = digests
 
     @contextmanager
@@ -68,13 +70,13 @@ class Runtime:
         """A function that runs the file. With `keep_session`, the next block for the same bytes reuses it."""
         if random_ops_of(model).is_drawn:
             # The file must also run as it is, with its own random operators.
-            _run(open_session(path, model.session.threads), list(model.example().inputs.values()))
+            _run(self._load(path, model.session.threads), list(model.example().inputs.values()))
             yield self._open_copy(path, model, is_rounded=False)
             return
         threads, device = model.session.threads, model.session.device
         if self._session is None or self._session_key != (_digests(path), threads, device):
             self.close()
-            self._session = open_session(path, threads, device=device)
+            self._session = self._load(path, threads, device)
             if keep_session:
                 self._session_key = _digests(path), threads, device
         try:
@@ -95,6 +97,20 @@ class Runtime:
         self._session_key = None
         trim_heap()
 
+    def _load(self, path: Path, threads: int, device: str = "cpu") -> Any:
+        try:
+            return open_session(path, threads, device=device)
+        except ToolFailure as failure:
+            raise self._advised(failure) from failure
+
+    def _advised(self, failure: ToolFailure) -> ToolFailure:
+        """The failure with the remedy for a finished file, which choosing an exporter leaves out."""
+        if self._is_converted:
+            failure.advice = f"Name {repr(failure.module) if failure.module else 'the layer'} in keep_dtype."
+        else:
+            failure.advice = failure.remedy or "Try the other `exporter`, or a newer `opset`."
+        return failure
+
     def _open_copy(self, path: Path, model: ModelRunner, is_rounded: bool) -> Loaded:
         """A function that runs a copy of the file, on the random numbers that the model draws, if any."""
         edited = files.load_copy(path)
@@ -108,7 +124,10 @@ class Runtime:
             round_like_float16(edited.graph, dtypes)
             # Messages name the outputs.
             claim_names(edited.graph, dict(zip(edited.graph.outputs, output_names, strict=False)))
-        session = open_edited(edited, path.parent, model.session.threads, optimize=not is_rounded)
+        try:
+            session = open_edited(edited, path.parent, model.session.threads, optimize=not is_rounded)
+        except ToolFailure as failure:
+            raise self._advised(failure) from failure
 
         def run(inputs: Tensors) -> list[torch.Tensor]:
             if not is_drawn:
@@ -196,10 +215,9 @@ def _new_session(source: str | bytes, options: Any, threads: int, optimize: bool
         with avoid_fragmentation():
             return onnxruntime.InferenceSession(source, options, providers=providers)
     except Exception as error:
-        message = _short_message(error)
         if isinstance(source, str):
-            message = message.replace(f" from {source}", "")
-        raise CheckError(f"onnxruntime can't load it: {message}") from error
+            error.args = (str(error).replace(f" from {source}", ""),)
+        raise tool_failure("onnxruntime can't load it", error) from error
 
 
 def _digests(path: Path) -> list[str]:
@@ -218,15 +236,8 @@ def _run(session: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     try:
         arrays = session.run(None, make_feed(session, inputs))
     except Exception as error:
-        raise RunError(f"onnxruntime can't run it: {_short_message(error)}") from error
+        raise RunError(str(tool_failure("onnxruntime can't run it", error))) from error
     for port, array in zip(session.get_outputs(), arrays, strict=True):
         if port.shape and not fits(port.shape, array.shape, dims):
             raise RunError(f"its output '{port.name}' has the shape {list(array.shape)}, not {port.shape}")
     return [torch.from_numpy(np.asarray(array)) for array in arrays]
-
-
-def _short_message(error: Exception) -> str:
-    """The message without its error code, and without the C++ source line and signature that raised it."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
-    text = re.sub(r"\S+\.(?:cc|h):\d+ .*?(?:was false\. |\) )(?=[A-Z])", "", text)
-    return " ".join(text.split())[:600]

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.formats.onnx import files
+from weightsmith.formats.onnx.failures import cause_of, failing_module, in_module
 from weightsmith.formats.onnx.graph import name_of
 from weightsmith.formats.onnx.random_ops import random_nodes
 
@@ -20,8 +21,11 @@ def simplify(model: ir.Model) -> ir.Model:
     try:
         proto = onnxslim.slim(ir.to_proto(ir.external_data.load_to_model(model)))
     except Exception as error:
+        module = failing_module(error, model.graph)
+        where = "on this graph" if module is None else in_module(module)
         raise WeightsmithError(
-            f"simplify: onnxslim fails on this graph ({error!r}). Leave it out."
+            f"simplify: onnxslim fails {where}: {type(error).__name__}: {cause_of(error)} "
+            "Remove `simplify`: the file is right without it."
         ) from error
 
     simplified = ir.serde.deserialize_model(proto)

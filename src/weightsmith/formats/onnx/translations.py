@@ -38,6 +38,8 @@ def torchscript_translations(opset: int) -> Iterator[None]:
         "aten::floordiv": _floor_divide,
         "aten::__rshift_": _shift_right,
         "aten::bitwise_right_shift": _shift_right,
+        # ONNX has no layouts. The exporter's own translation refuses channels_last_3d.
+        "aten::contiguous": lambda g, value, memory_format: value,
     }
     for rank in (1, 2, 3):
         for kind in ("avg", "max"):

@@ -96,10 +96,17 @@ def _cast_weights(
     as_torch = {tensor: to_torch(tensor) for tensor in weights.names_by_tensor()}
     for name, tensor in floats.items():
         if name in present:
-            tensor.data = as_torch[weights[name]]
+            tensor.data = _laid_out_like(tensor, as_torch[weights[name]])
         else:
             tensor.data = tensor.data.to(dtype)
     return report, [name for name, tensor in floats.items() if tensor.dtype != dtype]
+
+
+def _laid_out_like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A convolution's result has the layout of its weight, and the model's `view` may rely on that."""
+    if original.stride() == values.stride():
+        return values
+    return torch.empty_like(original, dtype=values.dtype).copy_(values)
 
 
 def _cast_recurrent_inputs(module: torch.nn.Module, args: Any) -> Any:

@@ -4,6 +4,7 @@ Its `quantize_static` calibrates on every core and takes no ranges from outside.
 ourselves: the calibrator, and then the quantizer.
 """
 
+import bisect
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,8 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.editing import GraphEditor
-from weightsmith.formats.onnx.graph import inputs_of, name_of, optional_input
+from weightsmith.formats.onnx.failures import cause_of, in_module, tool_failure
+from weightsmith.formats.onnx.graph import inputs_of, module_path, name_of, optional_input
 from weightsmith.formats.onnx.options import OnnxOptions
 from weightsmith.formats.onnx.quantization.calibration import clip_ranges
 from weightsmith.formats.onnx.runtime import Feed, open_session
@@ -86,14 +88,32 @@ def quantize_static(
         if method != "minmax":
             for _ in range(_CLIPPING_ROUNDS):
                 _clip_outliers(ranges, method, float_path, feeds(), threads)
-        _write_qdq(float_path, int8_path, ranges, operators, kept, activations, per_channel, overrides)
-    except (WeightsmithError, OSError):
+    except (WeightsmithError, OSError, MemoryError):
         raise
     except Exception as error:
         raise WeightsmithError(
-            f"quantize: onnxruntime's quantizer fails on this graph ({str(error)[:400] or repr(error)}). "
-            "Try `simplify: true`, or leave the layer in float32 with keep_dtype."
+            f"quantize: {tool_failure('onnxruntime fails on the calibration data', error)} "
+            "Give it samples that the float32 file can run."
         ) from error
+
+    # The quantizer would fail on these even if no quantized node needs them.
+    unbounded = {name for name, data in ranges.data.items() if not np.isfinite(data.range_value).all()}
+    for name in unbounded:
+        del ranges.data[name]
+
+    def write(nodes_in_float: set[ir.Node]) -> None:
+        _write_qdq(
+            float_path, int8_path, ranges, operators, nodes_in_float, activations, per_channel, overrides
+        )
+
+    try:
+        write(kept)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        nodes = [node for node in model.graph if node.op_type in operators and node not in kept]
+        culprit = _first_failing(nodes, lambda others: write(kept | others))
+        raise WeightsmithError(_describe_failure(error, culprit, unbounded)) from error
 
     quantized = files.load(int8_path)
     quantized.graph.sort()
@@ -103,6 +123,39 @@ def quantize_static(
         "calibration_method": method,
         "calibration_batches": reader.batches,
     }
+
+
+def _first_failing(nodes: list[ir.Node], write_without: Callable[[set[ir.Node]], None]) -> ir.Node | None:
+    """The first node with which the quantizer fails, by bisection. None if it fails without any too."""
+
+    def fails_with_first(count: int) -> bool:
+        try:
+            write_without(set(nodes[count:]))
+        except Exception:
+            return True
+        return False
+
+    count = bisect.bisect_left(range(len(nodes)), True, key=fails_with_first)
+    return nodes[count - 1] if count else None
+
+
+def _describe_failure(error: Exception, node: ir.Node | None, unbounded: set[str]) -> str:
+    cause = f"{type(error).__name__}: {cause_of(error)}"
+    if node is None:
+        return (
+            f"quantize: onnxruntime's quantizer fails on this graph, whichever layers it takes: {cause} "
+            "Use `quantize: dynamic` or `dtype: float16`, which don't need it."
+        )
+    if any(value.name in unbounded for value in (*inputs_of(node), *node.outputs)):
+        cause = "it meets an infinity or a NaN, so it has no range."
+    module = module_path(node)
+    weights = [name_of(value) for value in inputs_of(node) if value.is_initializer()]
+    remedy = "Use `quantize: dynamic`, or move that step into a submodule and name it in keep_dtype."
+    if module or weights:
+        remedy = f"Add '{module or weights[0]}' to keep_dtype, to leave it in float32."
+    return (
+        f"quantize: onnxruntime's quantizer fails on a {node.op_type} {in_module(module)}: {cause} {remedy}"
+    )
 
 
 def _computed_bases(model: ir.Model) -> set[ir.Node]:
