@@ -19,7 +19,7 @@ from weightsmith.scaffold.project_files import schema_files
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.conform import describe
 from weightsmith.schema.kind import KindOptions
-from weightsmith.schema.model import Images
+from weightsmith.schema.model import Audio, Images
 from weightsmith.schema.settings import Settings
 
 REPOSITORY = Path(__file__).parents[1]
@@ -121,6 +121,7 @@ def generated_files() -> dict[str, str]:
         "commands": command_table(),
         "recipe": table(RecipeKeys),
         "images": table(Images),
+        "audio": table(Audio),
         "artifact": table(ArtifactOptions),
         "formats": format_tables(),
         "kinds": kind_tables(),

@@ -13,7 +13,7 @@ from PIL import Image
 from tests.kinds.tiny import save, staged, tokenizer
 from weightsmith.checks.cases import Cases
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.kinds.samples import read_sound
+from weightsmith.models.audio import read_sound
 
 ONNX = {"format": "onnx"}
 
@@ -64,7 +64,7 @@ def test_sounds_are_mixed_down_and_resampled(tmp_path):
         soundfile.write(tmp_path / name, np.stack([tone, tone], axis=1), rate)
         expected = np.sin(2 * np.pi * 200 * np.arange(16_000 * seconds) / 16_000) / 2
         np.testing.assert_allclose(
-            read_sound(name, tmp_path, 16_000)[200:-200], expected[200:-200], atol=1e-3
+            read_sound(name, tmp_path, 16_000)[0, 200:-200], expected[200:-200], atol=1e-3
         )
     results = staged(tmp_path, {"format": "native", "dtype": "float16"}, samples={"audio": "[ab].*"}).check()
     assert (results["outputs"]["samples"], results["outputs"]["real"]) == (2, True)

@@ -52,6 +52,15 @@ def with_generator():
     return torch.rand(2, generator=generator, device="cuda").ceil()
 
 
+def insisting():
+    assert torch.cuda.is_available(), "no GPU"
+    if not torch.cuda.is_available():
+        raise SystemExit("no GPU")
+    if torch.cuda.is_available():
+        raise ImportError("no extension")
+    return torch.ones(2, device="cuda")
+
+
 def loaded(map_location):
     file = io.BytesIO()
     torch.save(torch.ones(2), file)
@@ -83,6 +92,7 @@ def loaded(map_location):
         lambda: loaded(lambda storage, location: storage.cuda(0)),
         default_device,
         default_type,
+        insisting,
         with_streams,
         in_autocast,
         with_generator,
@@ -106,11 +116,12 @@ def test_the_machines_gpu_is_hidden_only_in_the_block(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     before = dict(vars(torch.cuda)), torch.Generator
     with cpu_only():
+        torch.get_device_module("cuda:7")
         with cpu_only():
             from torch.cuda import is_available
         assert not (is_available() or torch.cuda.device_count() or torch.backends.mps.is_available())
     assert is_available() and (dict(vars(torch.cuda)), torch.Generator) == before
-    assert torch.device("cuda").type == "cuda"
+    assert torch.device("cuda").type == "cuda" and torch.get_device_module("cuda:7") is torch.cuda
 
 
 def test_it_knows_whether_a_call_has_needed_it():
@@ -140,7 +151,9 @@ def test_a_scripts_own_exports_and_their_warnings_stay_the_same():
         places = {(each.filename, each.lineno) for each in caught if each.category is torch.jit.TracerWarning}
         assert __file__ in {file for file, _ in places}
         program = torch.export.export(model, example).graph_module.code
-        compiled = torch.compile(model, backend="eager")(*example).tolist()
+        compiled = torch.compile(lambda x: x.sin().to(x.dtype), backend="eager", fullgraph=True)(
+            *example
+        ).tolist()
         return file.getvalue(), places, program, compiled, torch.jit.script(model).code
 
     outside = exports()
@@ -184,6 +197,34 @@ def test_every_exporter_gives_a_file_for_the_cpu(tmp_path, options):
     else:
         found = torch.jit.load(artifact.path)(x)
     torch.testing.assert_close(found, expected)
+
+
+def shifted(x):
+    return x.cuda() + torch.ones(4, device="cuda").to(torch.device("cuda:1"))
+
+
+class Compiled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 4)
+
+    def forward(self, x):
+        return shifted(self.fc(x.to("cuda")))
+
+
+def test_compiled_code_is_rewritten_too(tmp_path):
+    artifact = staged(tmp_path, Compiled, {"format": "torchscript", "method": "script"})
+    assert not artifact.warnings()
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(torch.jit.load(artifact.path)(x), artifact.materials.model().module.fc(x) + 1)
+
+
+def test_compiled_code_that_asks_for_the_device_stays_as_it_is():
+    def like(x, y):
+        return y.cuda() if x.is_cuda else y
+
+    with cpu_only():
+        assert "cuda(y)" in torch.jit.script(like).code
 
 
 def test_the_bytes_are_the_same_with_a_gpu(tmp_path, monkeypatch):

@@ -273,7 +273,9 @@ def refusal(model, state):
 def test_a_norm_on_one_side_only_is_named(name, style):
     norm = NORMS[name][style]
     assert f"set source.fold: [{name}]" in refusal(layers(plain), layers(norm).state_dict())
-    assert f"Take {name} out of source.fold" in refusal(layers(norm), layers(plain).state_dict())
+    assert f"out of the model too, set source.fold: [{name}]" in refusal(
+        layers(norm), layers(plain).state_dict()
+    )
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

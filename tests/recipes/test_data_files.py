@@ -214,3 +214,39 @@ def test_an_override_inside_saved_arguments_keeps_the_others(composed):
 def test_checkpoint_is_refused_where_it_cannot_work(composed, override, message):
     with pytest.raises(WeightsmithError, match=message):
         composed("{_target_: net.Net, n: {_checkpoint_: args/n}}", override)
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("'${file:c.json,model.width} // 2 + 1'", 5),
+        ("'(${seed} - -1) * ${file:c.json,data.sizes[1]}'", 24),
+        ("${seed} * 2", 6),
+        ("'${file:c.json,train.lr} * 16000 // 1'", 16),
+        ("'2 ** ${seed} % 5 / 2'", 1.5),
+        ("'${calc:'1 + 1'} * 2'", 4),
+    ],
+)
+def test_calc_does_arithmetic_on_values(composed, expression, value):
+    found = composed(f"\n  _target_: net.Net\n  bins: ${{calc:{expression}}}", more="seed: 3")["model"][
+        "bins"
+    ]
+    assert found == value and type(found) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("'__import__(\"os\").getpid()'", "expected numbers with"),
+        ("'seed + 1'", r"value as \$\{a.b\}"),
+        ("'${file:c.json,data.sizes} * 2'", "expected numbers with"),
+        ("'-3 ** 2'", "in brackets"),
+        ("'9 ** 9 ** 9'", "too large"),
+        ("'1 // 0'", "divides by zero"),
+        ("1, 2", "one expression"),
+        ("(1 + 2) * 3", "in quotes"),
+    ],
+)
+def test_calc_refuses_anything_else(composed, expression, message):
+    with pytest.raises(WeightsmithError, match=f"model.bins: .*{message}"):
+        composed(f"\n  _target_: net.Net\n  bins: ${{calc:{expression}}}")

@@ -60,7 +60,8 @@ def sample_cases(
     sizes = _sample_sizes(model, data)
     dims = _dims_that_fit(model, sizes, varied)
     # Samples that are repeated to fill a fixed size are no longer real ones.
-    is_stretched = any(dims[dim] > size for dim, size in sizes.items())
+    unpadded = {name: samples for name, samples in data.items() if samples.time_axis is None}
+    is_stretched = any(dims[dim] > size for dim, size in _sample_sizes(model, unpadded).items())
     total = max(samples.shape[0] for samples in data.values())
     batch = max(1, min(batch_size(data[name], shape_at(model.tensors[name], dims)) for name in data))
     batch_shapes = [(batch, dims)]

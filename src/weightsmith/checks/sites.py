@@ -9,9 +9,9 @@ from weightsmith.checks.compare import outputs_differ
 from weightsmith.errors import listing
 from weightsmith.findings import Finding
 from weightsmith.models.analysis.control_flow import Force, Observation, Site, observe, observe_forced
-from weightsmith.models.analysis.source_code import only_guards
 from weightsmith.models.inputs import Case
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.source_code import only_guards
 from weightsmith.tracking.hooks.origins import is_user_code
 
 # A forced branch may lead to further conditions, as in `if a and b`. This many are forced in a row.

@@ -14,11 +14,12 @@ from typing import Any
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.models.analysis.cost import cost_of
+from weightsmith.models.graph import check_shapes
 from weightsmith.models.inputs import Case
 from weightsmith.models.ports import fits
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.targets import UserCodeError, user_code
-from weightsmith.schema.dims import SizeError, SizeRange, range_of
+from weightsmith.schema.dims import SizeError, SizeRange, is_expression, range_of, with_expressions
 
 # The dimensions that an artifact claims to take at any size. None leaves sizes to the model.
 Varied = Collection[str] | None
@@ -69,13 +70,22 @@ def size_cases(model: ModelRunner, varied: Varied = None) -> list[Case]:
         cases.append(model.inputs.case(example.dims | dims, index))
     if implied:
         cases += _implied_cases(model, implied, required=varied is not None)
+    # A runtime holds an output to a name in its shape, and knows nothing of arithmetic.
+    if any(
+        is_expression(axis) for name in model.spec.outputs for axis in model.spec.output(name).shape or ()
+    ):
+        for case in cases:
+            check_shapes(model, case, model.reference(case))
     return cases
 
 
 def tracing_case(model: ModelRunner, cases: Sequence[Case], varied: Varied) -> Case:
     """The case to export with. Exporters fix a size of 0 or 1, so it has as few of those as can be."""
     names = free_dims(model, varied)
-    best = min(cases, key=lambda case: sum(case.dims[name] < 2 for name in names))
+    dynamic = [name for name in model.spec.named_dims if varied is None or name in varied]
+    best = min(
+        cases, key=lambda case: [sum(case.dims[name] < 2 for name in each) for each in (names, dynamic)]
+    )
     enlarged = {name: range_for(model, name).nearest(2) for name in names if best.dims[name] < 2}
     if not enlarged:
         return best
@@ -183,7 +193,10 @@ def _has_declared_shapes(model: ModelRunner, case: Case) -> bool:
     shapes = {name: model.spec.output(name).shape for name in model.spec.outputs}
     declared = {name: shape for name, shape in shapes.items() if shape is not None}
     outputs = model.reference(case) if declared else {}
-    return all(fits(shape, outputs[name].shape, case.dims) for name, shape in declared.items())
+    return all(
+        fits(shape, outputs[name].shape, with_expressions(shape, case.dims))
+        for name, shape in declared.items()
+    )
 
 
 def _implied_cases(model: ModelRunner, names: list[str], required: bool) -> list[Case]:

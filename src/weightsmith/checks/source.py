@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from weightsmith.checks.compare import output_error, outputs_differ
 from weightsmith.errors import WeightsmithError, listing
@@ -17,6 +18,7 @@ from weightsmith.findings import Finding, Severity
 from weightsmith.models.kinds.base import CannotOpenError, NoSignatureError, Opened
 from weightsmith.models.loading import without_wrappers
 from weightsmith.models.merge_signature import with_signature
+from weightsmith.models.norms import norms_of
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.session import ModelInstance, ModelSession
 from weightsmith.models.streaming.tensor import row_blocks
@@ -54,6 +56,8 @@ def _findings(session: ModelSession, source: LoadedSource, spec: ModelSpec, root
             yield from _adapter_findings(session, source.merge, spec, root)
         elif spec.source.fold == ("scales",) and source.is_plain and not spec.source.mask:
             yield from _scale_findings(session)
+        if session.is_unfolded:
+            yield from _norm_findings(session)
         reason = session.why_not_opened
     except CannotOpenError as error:
         reason = str(error)
@@ -76,9 +80,27 @@ def _scale_findings(session: ModelSession) -> Iterator[Finding]:
         yield Finding("source-differs", message)
 
 
+def _norm_findings(session: ModelSession) -> Iterator[Finding]:
+    """This needs no inputs, and also sees the layers that no graph calls."""
+    ours = _summaries(session.as_loaded())
+    session.make_room()
+    with session.remade(replace(session.spec, prepare=())) as unfolded, session.loading():
+        for norm in norms_of(unfolded.module, session.spec.norm_folds):
+            norm.remove()
+        theirs = _summaries(unfolded.module)
+        is_half = any(each.element_size() < 4 for each in unfolded.module.parameters())
+    tolerance = _HALF_TOLERANCE if is_half or session.fold_precisions else _TENSOR_TOLERANCE
+    if names := _differing(ours, theirs, tolerance):
+        message = (
+            f"source.fold gives other values than the model's own norm does for {listing(names, 3)}. "
+            "For spectral norm, set source.spectral_dim to the model's `dim`."
+        )
+        yield Finding("source-differs", message)
+
+
 def _adapter_findings(session: ModelSession, merge: Merge, spec: ModelSpec, root: Path) -> Iterator[Finding]:
     assert isinstance(spec.source, Source)
-    if set(spec.source.fold) - {"scales"}:
+    if spec.norm_folds:
         message = "peft can't run the adapter on a model whose norms are folded, so the merge is not checked."
         yield Finding("merge-unchecked", message, Severity.WARNING)
         return

@@ -220,6 +220,8 @@ class Format(ABC, Generic[OptionsT]):
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         """How the written files are compared with the model. The default follows from the other members."""
         is_graph, precisions = self.layout().is_graph, self.job.precisions | self._merge_precisions(materials)
+        if self.job.spec.norm_folds and self.job.spec.has_model:
+            precisions |= materials.session().fold_precisions
         dynamic = self.dynamic_dims()
         return CheckPlan(
             check=self.options.check,

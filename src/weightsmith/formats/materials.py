@@ -188,8 +188,10 @@ class Materials:
 
     @property
     def has_source_weights(self) -> bool:
-        """Whether `weights()` are the source's, unchanged."""
+        """Whether `weights()` are those that the source model has, unchanged."""
         if self.parent or self.options.keep or self.options.drop or self.options.prune:
+            return False
+        if self.job.spec.norm_folds and self.job.spec.has_model and self.session().is_unfolded:
             return False
         return self.job.spec.source == "model" or self.origin() is self.source().weights
 

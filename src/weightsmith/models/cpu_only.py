@@ -1,8 +1,8 @@
 """Running code that was written for a GPU as if each `cuda` in it said `cpu`, on a machine without a GPU.
 
 A torch function mode rewrites the devices in calls. What a mode can't see, such as `torch.cuda.is_available`
-and `torch.cuda.FloatTensor`, is replaced for the length of the block. The machine's own GPU is hidden too, so
-the code takes the same branches everywhere.
+and `torch.cuda.FloatTensor`, is replaced for the length of the block, and TorchScript's graphs are edited as
+they are compiled. The machine's own GPU is hidden too, so the code takes the same branches everywhere.
 """
 
 import re
@@ -18,16 +18,27 @@ from typing import Any, Self
 import torch
 from torch.overrides import TorchFunctionMode
 
+from weightsmith.models.source_code import insists_on
 from weightsmith.models.targets import UserCodeError, user_frames
-from weightsmith.models.torch_internals import AUTOCAST_SWITCH, GPU_STARTER, is_tracing, map_leaves, parse_to
+from weightsmith.models.torch_internals import (
+    AUTOCAST_SWITCH,
+    GPU_STARTER,
+    is_tracing,
+    map_leaves,
+    parse_to,
+    watching_scripts,
+    without_modes,
+)
 from weightsmith.models.value_flow import tensors_in, writes_in_place
+from weightsmith.tracking.hooks.origins import is_user_code
 
 _GPUS = ("cuda", "mps", "xpu")
 # The functions that take a device by position.
 _TAKE_A_DEVICE = (torch.device, torch.Tensor.to, parse_to)
 # Those that ask for a GPU in other ways.
 _WITHOUT_A_DEVICE = (torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.pin_memory)
-_NAMING_A_GPU = frozenset({*_TAKE_A_DEVICE, *_WITHOUT_A_DEVICE})
+# By name, since torch.compile cannot hash every function.
+_NAMING_A_GPU = frozenset(function.__name__ for function in (*_TAKE_A_DEVICE, *_WITHOUT_A_DEVICE))
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 # Extensions fail with any type of error, so only the words tell. They add a hint, and decide nothing.
 _ABOUT_A_GPU = re.compile(r"cuda|nvcc|nvidia|\bgpus?\b|triton|from the 'CPU' backend", re.IGNORECASE)
@@ -61,7 +72,7 @@ _this_thread = threading.local()
 def cpu_only() -> Iterator[None]:
     """In the block there is no GPU, and what asks for one gets the CPU. Blocks may be nested.
 
-    Devices are rewritten only in the thread that enters it, and not inside compiled TorchScript.
+    Devices in calls are rewritten only in the thread that enters it.
     """
     try:
         with _opened("cpu"):
@@ -133,7 +144,7 @@ class _RewritingDevices(TorchFunctionMode):
     ) -> Any:
         device = _blocks[-1].device
         kwargs = kwargs or {}
-        if function in _NAMING_A_GPU or "device" in kwargs or "pin_memory" in kwargs:
+        if getattr(function, "__name__", "") in _NAMING_A_GPU or "device" in kwargs or "pin_memory" in kwargs:
             function, args, kwargs = _rewritten(function, args, kwargs, device)
         if device != "cpu":
             return _call_on_one_device(function, args, kwargs, device)
@@ -260,6 +271,14 @@ def _answering(answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
 
+def _is_available(original: Any) -> bool:
+    """No, except to the user's code where that would only end it: the CPU will do for what follows."""
+    # In between is the function that `_switching` makes.
+    caller = sys._getframe(2)
+    file = caller.f_code.co_filename
+    return is_user_code(file) and insists_on("is_available", file, caller.f_lineno)
+
+
 def _refuse_gpu(original: Any) -> None:
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         raise UserCodeError(f"CUDA was started in a way that has no counterpart on the CPU. {_NEEDS_A_GPU}")
@@ -272,7 +291,7 @@ def _replacements() -> Iterator[tuple[Any, tuple[str, ...], Callable[..., Any]]]
     """
     cuda = torch.cuda
     for backend in (cuda, torch.mps, torch.xpu, torch.accelerator):
-        yield backend, ("is_available",), _answering(False)
+        yield backend, ("is_available",), _is_available
         yield backend, ("device_count",), _answering(0)
         yield backend, ("synchronize",), _answering(None)
     yield torch.backends.mps, ("is_available",), _answering(False)
@@ -299,6 +318,7 @@ def _replacements() -> Iterator[tuple[Any, tuple[str, ...], Callable[..., Any]]]
     yield torch, ("Generator",), _cpu_generator
     yield torch, ("set_default_tensor_type",), lambda original, t: original(_cpu_type(t))
     yield torch.jit, ("load",), _load_script
+    yield torch, ("get_device_module",), _get_device_module
 
 
 def _cpu_generator(generator: Any, device: Any = "cpu") -> Any:
@@ -307,6 +327,24 @@ def _cpu_generator(generator: Any, device: Any = "cpu") -> Any:
 
 def _load_script(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     return load(f, map_location or "cpu", *args, **kwargs)
+
+
+def _get_device_module(original: Any, device: Any = None) -> Any:
+    # It caches its answer, and would go on giving torch.cpu for "cuda" after the block.
+    with without_modes():
+        return original(device or "cpu")
+
+
+def _rewrite_script(graph: Any) -> None:
+    """Put the CPU for each GPU in compiled code, unless that asks where a tensor is, and so suits both."""
+    if graph.findAllNodes("prim::is_cuda") or graph.findAllNodes("prim::type"):
+        return
+    for node in graph.findAllNodes("aten::cuda"):
+        node.output().replaceAllUsesWith(node.input())
+        node.destroy()
+    for node in graph.findAllNodes("prim::Constant"):
+        if node.output().type().kind() == "DeviceObjType" and _is_gpu(node.s("value")):
+            node.s_("value", "cpu")
 
 
 def _restore_storage(storage: Any, location: str) -> Any:
@@ -327,6 +365,7 @@ def _replace_attributes() -> None:
         _replace(owner, name, _switching(getattr(owner, name), replacement))
     for name in _TENSOR_TYPES:
         _replace(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+    _replaced.enter_context(watching_scripts(_rewrite_script))
     # This turns autocast off on a real GPU too, so that a check there computes what was exported.
     _replace(torch.cuda.amp.common, AUTOCAST_SWITCH, lambda: True)
 

@@ -1,20 +1,21 @@
-"""Real samples for inputs and calibration: arrays, images, or what a function returns."""
+"""Real samples for inputs and calibration: arrays, images, sounds, or what a function returns."""
 
 import math
 import zipfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import msgspec
 import numpy as np
 
 from weightsmith.errors import WeightsmithError, listing, missing_extra
+from weightsmith.models.audio import Clips
 from weightsmith.models.targets import instantiate, user_code
 from weightsmith.schema.base import Data
-from weightsmith.schema.model import Images
+from weightsmith.schema.model import Audio, Images
 from weightsmith.storage.paths import expand
 from weightsmith.tensors.tensor import Array
 from weightsmith.tracking.tracker import tracker
@@ -33,8 +34,10 @@ class Samples:
     shape: tuple[int, ...]
     # None for a kind's samples, which its `Batches` make.
     read: Callable[[Sequence[int]], Array] | None
-    # For images, each one's file.
+    # For images and sounds, each one's file.
     files: Sequence[str] = ()
+    # For sounds, the axis of `shape` that silence may lengthen.
+    time_axis: int | None = None
 
     def take(self, rows: Sequence[int]) -> Array:
         """The samples at `rows`, in this machine's byte order."""
@@ -59,6 +62,24 @@ def open_data(data: Data, name: str, root: Path) -> Samples:
         if hasattr(array, "detach"):
             array = array.detach()
         return samples_of(np.asarray(array), name)
+
+
+def open_sounds(
+    data: Data, name: str, root: Path, axes: Sequence[int | str], example: Sequence[int], is_stream: bool
+) -> Samples:
+    """As `open_data`, for the keys of `Audio`. For the other arguments, see `Clips`."""
+    spec = msgspec.convert(data, Audio)
+    clips = Clips(media_files(spec.audio, "audio", root), root, spec.rate, axes, example, is_stream)
+    files = [file for file, _ in clips.starts]
+    return Samples(name, (len(files), *clips.shape), clips.read, files, 1 + clips.time_axis)
+
+
+def media_files(pattern: str, key: str, root: Path) -> list[str]:
+    """The image or sound files, sorted. A file manager's hidden ones don't count."""
+    files = [file for file in expand(pattern, root) if not PurePosixPath(file).name.startswith(".")]
+    if not files:
+        raise WeightsmithError(f"{key}: '{pattern}' matches no file")
+    return files
 
 
 def samples_of(array: Array, name: str) -> Samples:
@@ -148,9 +169,7 @@ def _open_array(path: str, name: str, root: Path) -> Samples:
 
 
 def _open_images(spec: Images, name: str, root: Path) -> Samples:
-    files = expand(spec.images, root)
-    if not files:
-        raise WeightsmithError(f"images: '{spec.images}' matches no file")
+    files = media_files(spec.images, "images", root)
     if not {len(spec.mean), len(spec.std)} <= {1, 3} or 0 in spec.std:
         raise WeightsmithError("images: mean and std take one number or three, and std can't be 0")
     first = _pixels(spec, files[0], root)

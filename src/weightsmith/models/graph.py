@@ -18,7 +18,7 @@ from weightsmith.models.outputs import name_outputs
 from weightsmith.models.ports import Port, fits
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.torch_internals import map_leaves
-from weightsmith.schema.dims import SizeRange
+from weightsmith.schema.dims import SizeRange, with_expressions
 
 
 class FlatModule(torch.nn.Module):
@@ -114,16 +114,17 @@ def ports(model: ModelRunner, dynamic: Collection[str]) -> tuple[list[Port], lis
     An output has a shape only where the recipe gives one.
     """
     example = model.example()
-    fixed: dict[int | str, int] = {dim: size for dim, size in example.dims.items() if dim not in dynamic}
+    fixed = {dim: size for dim, size in example.dims.items() if dim not in dynamic}
 
     def port(name: str, tensor: torch.Tensor, shape: Sequence[int | str] | None) -> Port:
         dtype = str(tensor.dtype).removeprefix("torch.")
         if shape is None:
             return Port(name, dtype, None)
-        return Port(name, dtype, tuple(fixed.get(axis, axis) for axis in shape))
+        sizes = with_expressions(shape, fixed)
+        return Port(name, dtype, tuple(sizes.get(str(axis), axis) for axis in shape))
 
     results = model.reference(example)
-    _check_shapes(model, example, results)
+    check_shapes(model, example, results)
     inputs = [port(name, example.inputs[name], spec.shape) for name, spec in model.tensors.items()]
     outputs = [port(name, result, model.spec.output(name).shape) for name, result in results.items()]
     return inputs, outputs
@@ -176,13 +177,14 @@ def _tensor_accessors(value: Any, accessor: str) -> Iterator[tuple[str, torch.Te
             yield from _tensor_accessors(item, f"{accessor}.{name}")
 
 
-def _check_shapes(model: ModelRunner, example: Case, results: Mapping[str, torch.Tensor]) -> None:
+def check_shapes(model: ModelRunner, case: Case, results: Mapping[str, torch.Tensor]) -> None:
+    """Raise unless the model's results for the case have the shapes that the recipe gives them."""
     for name, result in results.items():
         shape = model.spec.output(name).shape
-        if shape is not None and not fits(shape, result.shape, example.dims):
+        if shape is not None and not fits(shape, result.shape, with_expressions(shape, case.dims)):
             raise WeightsmithError(
                 f"outputs.{name}.shape is {list(shape)}, but the model "
-                f"returns {list(result.shape)}{example.label}"
+                f"returns {list(result.shape)}{case.label}"
             )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.data import Samples, open_data
+from weightsmith.models.data import Samples, open_data, open_sounds
 from weightsmith.models.inputs import (
     Case,
     Tensors,
@@ -48,7 +48,7 @@ class InputMaker:
     @cached_property
     def example(self) -> Case:
         """The inputs at the example size."""
-        return self.case(example_sizes({name: self._spec.dims[name] for name in self._spec.named_dims}))
+        return self.case(self._example_sizes())
 
     @cached_property
     def data(self) -> dict[str, Samples]:
@@ -77,11 +77,27 @@ class InputMaker:
     def open_data(self, data: Mapping[str, Data]) -> dict[str, Samples]:
         """Open the samples that `data` names for each input."""
         opened = {}
-        for name in data:
+        for name, each in data.items():
+            if isinstance(each, dict) and "audio" in each and "_target_" not in each:
+                opened[name] = self._open_sounds(each, name)
+                continue
             # A function may draw its samples at random.
             with seeded(self._spec.seed):
-                opened[name] = open_data(data[name], name, self._root)
+                opened[name] = open_data(each, name, self._root)
         return opened
+
+    def _open_sounds(self, data: Data, name: str) -> Samples:
+        spec = self._tensors[name]
+        if "float" not in spec.dtype:
+            raise WeightsmithError(
+                f"audio gives floats from -1 to 1, and the input '{name}' is {spec.dtype}. "
+                "Give `data` a function that reads the files."
+            )
+        example = shape_at(spec, self._example_sizes())
+        return open_sounds(data, name, self._root, spec.axes, example, is_stream=bool(self._spec.feeds))
+
+    def _example_sizes(self) -> dict[str, int]:
+        return example_sizes({name: self._spec.dims[name] for name in self._spec.named_dims})
 
     def sample_sizes(self, rows: Sequence[int]) -> dict[str, int]:
         """The sizes that the kind's samples at `rows` have along named axes."""
@@ -120,7 +136,7 @@ class InputMaker:
                 inputs[name] = from_kind[name]
             elif name in data:
                 batch = _batch_rows(batch_size(data[name], shape), draw, rows)
-                inputs[name] = fit_samples(data[name], spec, shape, name, batch)
+                inputs[name] = fit_samples(data[name], spec, shape, name, batch, is_padded=bool(rows))
             elif spec.fill is not None:
                 inputs[name] = filled_input(spec, sizes)
             else:

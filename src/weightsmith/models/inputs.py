@@ -93,10 +93,23 @@ def batch_size(samples: Samples, shape: tuple[int, ...]) -> int:
 
 
 def fit_samples(
-    samples: Samples, spec: Input, shape: tuple[int, ...], name: str, rows: Sequence[int]
+    samples: Samples,
+    spec: Input,
+    shape: tuple[int, ...],
+    name: str,
+    rows: Sequence[int],
+    is_padded: bool = False,
 ) -> torch.Tensor:
-    """An input made of the samples at `rows`, which wrap around. Other named axes are cropped or repeated."""
+    """An input made of the samples at `rows`, which wrap around. Other named axes are cropped or repeated.
+
+    With `is_padded`, a sound stays the one that it is: silence lengthens it.
+    """
     batch = samples.take([row % samples.shape[0] for row in rows])
+    if is_padded and samples.time_axis is not None:
+        axis = samples.time_axis - batch.ndim
+        margins = [(0, 0)] * batch.ndim
+        margins[axis] = (0, max(shape[axis] - batch.shape[axis], 0))
+        batch = np.pad(batch, margins)
     first_free_axis = 1
     if len(samples.shape) == len(shape) + 1:
         # Each sample is a whole input, so its first axis is not one of samples.

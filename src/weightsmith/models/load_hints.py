@@ -86,8 +86,8 @@ def _norm_hints(
         yield f"The checkpoint has {label}, and the model has none: set source.fold: [{norm}]"
     if any(name in in_checkpoint for name in built.keys() - saved.keys()):
         yield (
-            f"The model has {label}, and these weights have it folded in. Take {norm} out of source.fold "
-            f"if it is there, or else make the model without {label}."
+            f"The model has {label}, and these weights have it folded in. "
+            f"To take it out of the model too, set source.fold: [{norm}]"
         )
     differing = [name for name in saved if name in built and built[name] != saved[name]]
     if not differing:

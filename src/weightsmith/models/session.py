@@ -30,6 +30,7 @@ from weightsmith.models.loading import (
     without_wrappers,
 )
 from weightsmith.models.merge_signature import Signature
+from weightsmith.models.norms import Parts, remove_switched_off, switch_off, under_norms
 from weightsmith.models.placement import Placement, torch_threads
 from weightsmith.models.prepare import prepare
 from weightsmith.models.saved_state import SavedState, same_values
@@ -141,8 +142,12 @@ class ModelSession:
         source: Weights | None,
         kind: ModelKind[Any] | None = None,
         placement: Placement | None = None,
+        norm_parts: Parts | None = None,
     ) -> None:
-        """Make the reference, with the weights in `source`. Without them it keeps its constructor's."""
+        """Make the reference, with the weights in `source`. Without them it keeps its constructor's.
+
+        Where it has a norm that `source.fold` has folded, it gets `norm_parts` in that weight's place.
+        """
         # Sums change in their last bits with the number of threads, so the recipe fixes it.
         torch.set_num_threads(spec.threads)
         # The size of the source's weights, or 0 without any.
@@ -164,6 +169,8 @@ class ModelSession:
         self.may_draw = True
         # Whether `prepare` has drawn any.
         self.prepare_draws = False
+        # Whether the reference has norms that are folded in the source's weights.
+        self.is_unfolded = False
         # Why the kind's library couldn't make the reference from the checkpoint's own files, if it tried.
         self.why_not_opened = ""
         # The reference's outputs, by a digest of the call and its inputs.
@@ -173,6 +180,7 @@ class ModelSession:
         # What the checks have added to those two.
         self._of_checks: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
         self._source = source
+        self._norm_parts = norm_parts or {}
         self._signature: Signature | None = None
         self._weights_before_eval: Weights | None = None
         self._parameters_seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -238,7 +246,16 @@ class ModelSession:
 
     def as_loaded(self) -> torch.nn.Module:
         """A module that has the source's tensors, under their names. It may be the reference's own."""
+        if self.is_unfolded and self._source is not None:
+            return self.with_weights(self._source, prepared=False).module
         return self._reference.unprepared()
+
+    @property
+    def fold_precisions(self) -> set[str]:
+        """The 16-bit types that folding has rounded weights to, which the reference has not."""
+        if not self.is_unfolded:
+            return set()
+        return {parts[0].dtype.name for parts in self._norm_parts.values()} & {"float16", "bfloat16"}
 
     def with_weights(self, weights: Weights, prepared: bool = True) -> ModelInstance:
         """A new model with these weights. It shares nothing with the reference."""
@@ -331,6 +348,8 @@ class ModelSession:
                     module.eval()
                 if prepares:
                     module = self._prepare(module)
+                if self.spec.norm_folds:
+                    remove_switched_off(module, self.spec.norm_folds)
             with user_code(f"moving the model to {self.placement.device}"):
                 self.placement.place(module)
             return module
@@ -362,20 +381,22 @@ class ModelSession:
             if has_own_eval or self.spec.prepare:
                 self._weights_before_eval = _copy_weights(module)
             return module
-        if opened := self._open_by_library() or self._load_by_kind(self._source):
+        if opened := self._open_by_library() or self._load_by_kind(self._source, self._norm_parts):
             unexpected = without_plain_entries(opened.unexpected, self._source)
             refuse_incompatible_keys(opened.missing, unexpected, self.spec.load)
             return opened.module
         module, _ = self._construct()
-        load_strictly(module, self._source, self.spec.load)
+        with self._fitted(module, self._source, self._norm_parts) as weights:
+            load_strictly(module, weights, self.spec.load)
         return module
 
     def _open(self, weights: Weights) -> Opened:
-        opened = self._load_by_kind(weights)
+        opened = self._load_by_kind(weights, {})
         if opened is None:
             module, _ = self._construct()
             # Through the model's own loading, so that its hooks see the names that they expect.
-            opened = Opened(module, *load_leniently(module, weights))
+            with self._fitted(module, weights, {}) as fitted:
+                opened = Opened(module, *load_leniently(module, fitted))
         known = opened.module.state_dict(keep_vars=True) if self._source is None else self._source
         if unknown := [name for name in opened.unexpected if name in weights and name not in known]:
             raise CheckError(
@@ -396,9 +417,33 @@ class ModelSession:
             self.why_not_opened = str(error)
             return None
 
-    def _load_by_kind(self, weights: Weights) -> Opened | None:
+    def _load_by_kind(self, weights: Weights, unfolded: Parts) -> Opened | None:
         """The model with these weights, if the kind's library loads them itself."""
-        return self._by_kind(lambda: self.kind.load(weights))
+        opened = self._by_kind(lambda: self.kind.load(weights))
+        if opened is None or not self.spec.norm_folds:
+            return opened
+        # Only now is it known where the model has norms.
+        fitted, folded = self._under_norms(opened.module, weights, unfolded)
+        if fitted is not weights and (opened := self._by_kind(lambda: self.kind.load(fitted))):
+            switch_off(opened.module, self.spec.norm_folds, folded)
+        return opened
+
+    @contextmanager
+    def _fitted(self, module: torch.nn.Module, weights: Weights, unfolded: Parts) -> Iterator[Weights]:
+        """The weights to load in the block, into a module that may have norms that are folded in them."""
+        fitted, folded = self._under_norms(module, weights, unfolded)
+        yield fitted
+        if folded:
+            switch_off(module, self.spec.norm_folds, folded)
+
+    def _under_norms(
+        self, module: torch.nn.Module, weights: Weights, unfolded: Parts
+    ) -> tuple[Weights, set[str]]:
+        if not self.spec.norm_folds:
+            return weights, set()
+        fitted, folded = under_norms(module, weights, self.spec.norm_folds, unfolded)
+        self.is_unfolded |= bool(unfolded) and fitted is not weights
+        return fitted, folded
 
     def _by_kind(self, load: Callable[[], Opened | None]) -> Opened | None:
         if not self.kind.makes_model:

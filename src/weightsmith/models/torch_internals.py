@@ -6,7 +6,8 @@ and can't switch a check off in silence. tests/models/test_torch_internals.py tr
 
 import pkgutil
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,6 +41,10 @@ _make_wrapper_subclass = private_name("torch:Tensor._make_wrapper_subclass")
 _DisableTorchFunction = private_name("torch:_C.DisableTorchFunction")
 _DisableTorchFunctionSubclass = private_name("torch:_C.DisableTorchFunctionSubclass")
 _has_kernel_for = private_name("torch:_C._dispatch_has_kernel_for_dispatch_key")
+_get_emit_hooks = private_name("torch:_C._jit_get_emit_hooks")
+_set_emit_hooks = private_name("torch:_C._jit_set_emit_hooks")
+ParametrizedWeightNorm = private_name("torch.nn.utils.parametrizations:_WeightNorm")
+ParametrizedSpectralNorm = private_name("torch.nn.utils.parametrizations:_SpectralNorm")
 # Whether torch.jit is tracing. The public function also asks whether it is scripting, and is slower.
 is_tracing = private_name("torch:_C._is_tracing")
 # What `Module.to` reads its arguments with.
@@ -76,6 +81,22 @@ class DispatchMode(TorchDispatchMode):
 def trace_without_compiling(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
     """Trace a call as the ONNX exporter does. `torch.jit.trace` would also compile each module's class."""
     _get_trace_graph(module, inputs)
+
+
+@contextmanager
+def watching_scripts(on_graph: Callable[[Any], None]) -> Iterator[None]:
+    """`on_graph` gets the graph of each function and method that TorchScript compiles in the block."""
+
+    def on_module(module: Any) -> None:
+        for name in module._method_names():
+            on_graph(module._get_method(name).graph)
+
+    before = _get_emit_hooks()
+    _set_emit_hooks(on_module, lambda function: on_graph(function.graph))
+    try:
+        yield
+    finally:
+        _set_emit_hooks(*before)
 
 
 def map_leaves(kind: type, function: Any, value: Any) -> Any:
@@ -120,6 +141,11 @@ def uncompiled(callee: Any) -> Any:
         return callee._orig_mod
     except AttributeError:
         raise unsupported_torch("a compiled module has no _orig_mod") from None
+
+
+def pre_hooks(module: torch.nn.Module) -> list[Any]:
+    """The functions that run before the module's `forward`."""
+    return list(module._forward_pre_hooks.values())
 
 
 def change_count(tensor: torch.Tensor) -> int:

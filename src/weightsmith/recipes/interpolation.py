@@ -8,7 +8,7 @@ from typing import Any
 from weightsmith.checkpoints.references import escaped
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.env_texts import find_env_texts
-from weightsmith.recipes.plain_data import reads_file, strings_in
+from weightsmith.recipes.plain_data import strings_in
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.job import EnvText
 from weightsmith.schema.scalars import as_text
@@ -32,12 +32,13 @@ def resolve(data: dict[Any, Any], context: Mapping[str, Any], files: ConfigFiles
         files.env_texts += find_env_texts(data, {}, (), ())
         return data
 
-    from weightsmith.recipes.resolvers import interpolate, register_file_resolver
+    from weightsmith.recipes.resolvers import interpolate, register_resolver
 
-    uses_our_file_resolver = any(map(reads_file, templates.values())) and register_file_resolver()
+    called = {name for template in templates.values() for name, _ in _RESOLVER_CALL.findall(template)}
+    ours = {name for name in called & {"file", "calc"} if register_resolver(name)}
     settings_read = _record_settings(templates.values(), files) if context else ""
-    custom_templates = _record_resolver_calls(templates.values(), files, uses_our_file_resolver)
-    if uses_our_file_resolver:
+    custom_templates = _record_resolver_calls(templates.values(), files, ours)
+    if "file" in ours:
         data = _with_quoted_file_arguments(data)
     with_context = interpolate({**escaped(dict(context)), **data}, templates, files)
     resolved = {key: with_context[key] for key in data}
@@ -77,14 +78,14 @@ def _env_texts_in_settings(settings_json: str, files: ConfigFiles) -> list[EnvTe
     return [env_text for env_text in files.environment.env_texts if json.dumps(env_text.text)[1:-1] in text]
 
 
-def _record_resolver_calls(templates: Iterable[str], files: ConfigFiles, file_is_ours: bool) -> set[str]:
+def _record_resolver_calls(templates: Iterable[str], files: ConfigFiles, ours: set[str]) -> set[str]:
     """Record the variables that resolvers read, and return the templates that call one of the user's."""
     from weightsmith.recipes.resolvers import record_computed_variable_names
 
     custom_templates = set()
     for template in templates:
         for resolver, argument in _RESOLVER_CALL.findall(template):
-            if resolver in _PURE_RESOLVERS or (resolver == "file" and file_is_ours):
+            if resolver in _PURE_RESOLVERS or resolver in ours:
                 continue
             # A resolver of the user's may take a variable's name too.
             if argument:

@@ -1,4 +1,4 @@
-"""Running OmegaConf's interpolation, with our resolver for `${file:...}`, and explaining its errors.
+"""Running OmegaConf's interpolation, with our resolvers `file` and `calc`, and explaining its errors.
 
 OmegaConf doesn't document the function behind `oc.env`, or the words that it wraps a resolver's error in.
 They are used only here, and tests/recipes/test_library_names.py names them.
@@ -18,6 +18,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.data_files import file_value
 from weightsmith.recipes.saved_configs import unresolved_in
+from weightsmith.schema.arithmetic import calculate
 from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.scalars import as_text
 
@@ -25,8 +26,8 @@ from weightsmith.schema.scalars import as_text
 _current_files: ContextVar[ConfigFiles] = ContextVar("current_files")
 
 
-class _FileResolverError(InterpolationResolutionError):
-    """A mistake in a `${file:...}`. OmegaConf keeps the type of such an error, and adds the key."""
+class _ResolverError(InterpolationResolutionError):
+    """A mistake in a call of our resolvers. OmegaConf keeps the type of such an error, and adds the key."""
 
 
 def interpolate(data: dict[Any, Any], templates: Mapping[str, str], files: ConfigFiles) -> dict[Any, Any]:
@@ -37,7 +38,8 @@ def interpolate(data: dict[Any, Any], templates: Mapping[str, str], files: Confi
     except GrammarParseError as error:
         key = str(error.full_key or "")
         template = templates.get(key, "${")
-        raise SchemaError(key, f"'{template}' is no valid interpolation. Is a }} missing?") from None
+        hint = "Put the expression in quotes: ${calc:'...'}" if "calc:" in template else "Is a } missing?"
+        raise SchemaError(key, f"'{template}' is no valid interpolation. {hint}") from None
     except RecursionError:
         raise SchemaError("", "its interpolations form a cycle") from None
     except OmegaConfBaseException as error:
@@ -47,11 +49,11 @@ def interpolate(data: dict[Any, Any], templates: Mapping[str, str], files: Confi
 
 
 @cache
-def register_file_resolver() -> bool:
-    """Register `${file:...}`. Returns False if dodo.py has a resolver of that name, which then stays."""
-    if OmegaConf.has_resolver("file"):
+def register_resolver(name: str) -> bool:
+    """Register `file` or `calc`. Returns False if dodo.py has a resolver of that name, which then stays."""
+    if OmegaConf.has_resolver(name):
         return False
-    OmegaConf.register_new_resolver("file", _resolve_file)
+    OmegaConf.register_new_resolver(name, _resolve_file if name == "file" else _resolve_calc)
     return True
 
 
@@ -69,23 +71,35 @@ def _resolve_variable(name: str, *default: Any) -> str | None:
 
 def _resolve_file(*arguments: Any) -> Any:
     if len(arguments) not in (1, 2) or not arguments[0]:
-        raise _FileResolverError("write ${file:PATH} or ${file:PATH,a.b}, with quotes around a comma")
+        raise _ResolverError("write ${file:PATH} or ${file:PATH,a.b}, with quotes around a comma")
     if problem := unresolved_in(" ".join(map(str, arguments))):
-        raise _FileResolverError(problem)
+        raise _ResolverError(problem)
     try:
         value = file_value(_current_files.get(), *(as_text(str(argument)) for argument in arguments))
     except WeightsmithError as error:
-        raise _FileResolverError(str(error)) from None
+        raise _ResolverError(str(error)) from None
     if isinstance(value, dict | list):
         # Other interpolations can reach into it only if it is one of OmegaConf's containers.
         return OmegaConf.create(escaped(value))
     return value
 
 
+def _resolve_calc(*arguments: Any) -> float:
+    if len(arguments) != 1:
+        raise _ResolverError("write ${calc:'EXPRESSION'}, with one expression in quotes")
+    expression = str(arguments[0])
+    if problem := unresolved_in(expression):
+        raise _ResolverError(problem)
+    try:
+        return calculate(as_text(expression))
+    except ValueError as error:
+        raise _ResolverError(f"${{calc:...}}: {error}") from None
+
+
 def _describe_problem(error: OmegaConfBaseException) -> str:
     """The cause of the error, without the lines and the words that OmegaConf puts around it."""
     first_line = str(error).splitlines()[0]
-    if isinstance(error, _FileResolverError):
+    if isinstance(error, _ResolverError):
         return first_line
     problem = first_line.rpartition("while resolving interpolation: ")[2].strip('"')
     # OmegaConf has no exception type for a cycle.

@@ -12,7 +12,7 @@ from msgspec import inspect as types
 from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.recipes.recipe import RecipeKeys
 from weightsmith.schema.conform import DTYPE_ALIASES, describe
-from weightsmith.schema.model import Images, Input
+from weightsmith.schema.model import Audio, Images, Input
 from weightsmith.schema.settings import Settings
 
 Schema = dict[str, Any]
@@ -135,7 +135,12 @@ def _annotated(node: types.Metadata) -> Schema:
             return _TARGET
         case "data":
             return {
-                "anyOf": [{"type": "string"}, _schema(describe(Images)), _TARGET | {"required": ["_target_"]}]
+                "anyOf": [
+                    {"type": "string"},
+                    _schema(describe(Images)),
+                    _schema(describe(Audio)),
+                    _TARGET | {"required": ["_target_"]},
+                ]
             }
         case "dtype":
             aliases = [alias for alias, name in DTYPE_ALIASES.items() if name in schema["enum"]]

@@ -32,6 +32,8 @@ FilePath = Annotated[str, kind("path")]
 Size = Annotated[int, kind("size")]
 # A dtype's name; `fp16`, `half` and `torch.float16` all become `float16`.
 DTYPE = kind("dtype")
+# A name or an expression in a shape. One without any name becomes its value.
+AXIS = kind("axis")
 # A mapping whose order means nothing, so it is sorted.
 UNORDERED = kind("unordered")
 # `_target_` and its arguments.
@@ -42,5 +44,5 @@ RESERVED_ARGUMENTS = ("_target_", "_args_", "_partial_", "_recursive_", "_conver
 METHOD = "_method_"
 # A method's name, or a mapping with `_method_` or `_target_` and the arguments.
 Step = Annotated[str | dict[str, Any], kind("step")]
-# Samples: a .npy or .npz path, the keys of `Images`, or a target that returns an array.
+# Samples: a .npy or .npz path, the keys of `Images` or `Audio`, or a target that returns an array.
 Data = Annotated[str | dict[str, Any], kind("data")]

@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -16,8 +17,9 @@ import msgspec
 from msgspec import inspect as types
 
 from weightsmith.errors import WeightsmithError, nearest, suggestion
+from weightsmith.schema.arithmetic import is_size_expression, names_in, size_of
 from weightsmith.schema.base import METHOD, child_key
-from weightsmith.schema.model import Images
+from weightsmith.schema.model import Audio, Images
 from weightsmith.schema.scalars import as_boolean, as_number, as_text, infer_types
 from weightsmith.schema.source import is_url
 from weightsmith.text import parse_size
@@ -110,6 +112,8 @@ class _SchemaConverter:
                 return self._path(self.convert(value, node.type, key))
             case "target":
                 return _target(value, key)
+            case "axis":
+                return _axis(_text(value, key))
             case "step":
                 return _step(value, key)
             case "data":
@@ -119,12 +123,14 @@ class _SchemaConverter:
         return self.convert(value, node.type, key)
 
     def _data(self, value: Any, node: types.Type, key: str) -> Any:
-        """An input's `data`: a path, a target, or the keys of `Images`."""
+        """An input's `data`: a path, a target, or the keys of `Images` or `Audio`."""
         if not isinstance(value, dict):
             return self._path(self.convert(value, node, key))
         if "_target_" in value:
             return _target(value, key)
-        return msgspec.to_builtins(self.convert(value, describe(Images), key))
+        is_audio = "images" not in value and ("rate" in value or nearest("audio", map(str, value)))
+        keys = Audio if is_audio or "audio" in value else Images
+        return msgspec.to_builtins(self.convert(value, describe(keys), key))
 
     def _path(self, text: str) -> str:
         if is_url(text):
@@ -305,6 +311,14 @@ def _target(value: Any, key: str) -> dict[str, Any]:
     if not isinstance(target, str) or not re.fullmatch(r"\w+([.:]\w+)+", target):
         raise _bad_target_error(target, key)
     return {"_target_": target} | spec
+
+
+def _axis(text: str) -> int | str:
+    if is_size_expression(text) and not names_in(text):
+        # One that has no value is reported with the other expressions.
+        with suppress(ValueError):
+            return size_of(text, {})
+    return text
 
 
 def _step(value: Any, key: str) -> str | dict[str, Any]:

@@ -1,15 +1,12 @@
 """Sizes of dimensions: the ranges that they are for, and those that follow from others, as in
-`total: past + sequence`.
+`total: past + sequence`, or in a shape's `h // 4`.
 """
 
-import ast
-import operator
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.schema.arithmetic import is_size_expression, names_in, size_of
 from weightsmith.schema.base import Options, doc
 
 DimSize = Annotated[int, doc("A size.", ge=0)]
@@ -90,14 +87,6 @@ def describe_limits(limits: Mapping[str, int]) -> str:
 # A size, sizes to check, a range, or an expression.
 DimSpec = int | tuple[int, ...] | SizeRange | str
 
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-}
-_LONGEST_EXPRESSION = 200
-
 
 class SizeError(WeightsmithError):
     """A dimension's expression has no valid result for these sizes."""
@@ -105,7 +94,7 @@ class SizeError(WeightsmithError):
     def __init__(self, dim: str, problem: str) -> None:
         # Both go to the base class, so that the error can be pickled.
         super().__init__(dim, problem)
-        self.key = f"dims.{dim}"
+        self.key = "inputs" if is_expression(dim) else f"dims.{dim}"
         self.problem = problem
 
     def __str__(self) -> str:
@@ -116,7 +105,7 @@ def operands(size: DimSpec | None) -> list[str]:
     """The dimensions that an expression names. Raises ValueError if the expression is not valid."""
     if not isinstance(size, str):
         return []
-    return list(dict.fromkeys(node.id for node in ast.walk(_parse(size)) if isinstance(node, ast.Name)))
+    return names_in(size)
 
 
 def with_operands(names: Iterable[str], dims: Mapping[str, DimSpec]) -> list[str]:
@@ -124,8 +113,30 @@ def with_operands(names: Iterable[str], dims: Mapping[str, DimSpec]) -> list[str
     needed = list(dict.fromkeys(names))
     # The loop also visits the names that it appends.
     for name in needed:
-        needed += [operand for operand in operands(dims.get(name)) if operand not in needed]
+        size = dims.get(name, name if is_expression(name) else None)
+        needed += [operand for operand in operands(size) if operand not in needed]
     return needed
+
+
+def is_expression(axis: int | str) -> bool:
+    """Whether an axis of a shape is written as arithmetic, such as `h // 4`.
+
+    In an input, that is a dimension of its own, with this text for its name and for its size.
+    """
+    return isinstance(axis, str) and not axis.isidentifier() and is_size_expression(axis)
+
+
+def with_expressions(shape: Iterable[int | str], sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes`, and those of the shape's expressions that follow from them."""
+    known = dict(sizes)
+    for axis in map(str, filter(is_expression, shape)):
+        if axis not in sizes and all(name in sizes for name in names_in(axis)):
+            try:
+                known[axis] = size_of(axis, sizes)
+            except ValueError:
+                # No tensor has this size, so none fits.
+                known[axis] = -1
+    return known
 
 
 def range_of(size: DimSpec) -> SizeRange:
@@ -145,44 +156,14 @@ def example_sizes(dims: Mapping[str, DimSpec]) -> dict[str, int]:
 def derive(dims: Mapping[str, DimSpec], sizes: Mapping[str, int]) -> dict[str, int]:
     """`sizes`, with each dimension that is an expression computed from the others. Raises SizeError."""
 
-    def size_of(name: str) -> int:
+    def sized(name: str) -> int:
         expression = dims.get(name)
         if not isinstance(expression, str):
             return sizes[name]
+        known = {operand: sized(operand) for operand in names_in(expression)}
         try:
-            size = _evaluate(_parse(expression), size_of)
-        except ZeroDivisionError:
-            raise SizeError(name, f"'{expression}' divides by zero") from None
-        if size < 0:
-            raise SizeError(name, f"'{expression}' comes to {size}, and a size can't be negative")
-        return size
+            return size_of(expression, known)
+        except ValueError as error:
+            raise SizeError(name, str(error)) from None
 
-    return {name: size_of(name) for name in dict.fromkeys([*sizes, *dims])}
-
-
-@cache
-def _parse(expression: str) -> ast.expr:
-    """Parse an expression without running it. `_evaluate` does the arithmetic."""
-    if len(expression) <= _LONGEST_EXPRESSION:
-        with suppress(SyntaxError, ValueError):
-            tree = ast.parse(expression.strip(), mode="eval").body
-            if all(map(_is_allowed, ast.walk(tree))):
-                return tree
-    raise ValueError(
-        f"expected a size, or an expression over dimensions and whole numbers with + - * //, "
-        f"not '{expression[:_LONGEST_EXPRESSION]}'"
-    )
-
-
-def _is_allowed(node: ast.AST) -> bool:
-    if isinstance(node, ast.Constant):
-        return type(node.value) is int
-    return isinstance(node, (ast.BinOp, ast.Name, ast.Load, *_OPERATORS))
-
-
-def _evaluate(node: ast.expr, size_of: Callable[[str], int]) -> int:
-    if isinstance(node, ast.BinOp):
-        return _OPERATORS[type(node.op)](_evaluate(node.left, size_of), _evaluate(node.right, size_of))
-    if isinstance(node, ast.Name):
-        return size_of(node.id)
-    return int(ast.literal_eval(node))
+    return {name: sized(name) for name in dict.fromkeys([*sizes, *dims])}

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from weightsmith.schema.base import DTYPE, UNORDERED, Data, FilePath, Options, Step, Target, doc
+from weightsmith.schema.base import AXIS, DTYPE, UNORDERED, Data, FilePath, Options, Step, Target, doc
 from weightsmith.schema.dims import DimSize, SizeRange, with_operands
 from weightsmith.schema.kind import SampleFiles
 from weightsmith.schema.source import Source
 
-Axis = Annotated[int, doc("A fixed size.", ge=0)] | str
+Axis = Annotated[int, doc("A fixed size.", ge=0)] | Annotated[str, AXIS]
 Tolerance = Annotated[float, msgspec.Meta(ge=0)]
 Length = Annotated[int, doc("A length.", ge=1)]
 Dims = Annotated[dict[str, DimSize | tuple[DimSize, ...] | SizeRange | str], UNORDERED]
@@ -33,10 +33,19 @@ class Images(Options, frozen=True):
     std: Annotated[tuple[float, ...], doc("Divides each channel after that.")] = (1.0,)
 
 
+class Audio(Options, frozen=True):
+    """An input's `data` from sound files, as waveforms from -1 to 1."""
+
+    audio: Annotated[FilePath, doc("A glob of sound files, such as WAV, FLAC, Ogg or MP3.")]
+    rate: Annotated[int, doc("The model's sampling rate, which the files are resampled to.", ge=1, le=10**6)]
+
+
 class Input(Options, frozen=True):
     """A tensor, a constant, or a tuple, list or dict of further inputs."""
 
-    shape: Annotated[tuple[Axis, ...] | None, doc("Numbers and names of dimensions.")] = None
+    shape: Annotated[
+        tuple[Axis, ...] | None, doc("Numbers, names of dimensions, and arithmetic on them.")
+    ] = None
     dtype: Annotated[InputDType, DTYPE, doc("The element type.")] = "float32"
     range: Annotated[tuple[float, ...] | None, doc("Uniform values from low up to, but not, high.")] = None
     data: Annotated[Data | None, doc("Real samples, along the first axis.")] = None
@@ -95,7 +104,9 @@ class Input(Options, frozen=True):
 class Output(Options, frozen=True):
     """One entry of `outputs`, when that is a mapping."""
 
-    shape: Annotated[tuple[Axis, ...] | None, doc("Numbers and names of dimensions.")] = None
+    shape: Annotated[
+        tuple[Axis, ...] | None, doc("Numbers, names of dimensions, and arithmetic on them.")
+    ] = None
     at: Annotated[str | None, doc("Where it is in the result; / separates levels.")] = None
     feeds: Annotated[
         str | tuple[str, ...] | None, doc("The input that it becomes in the next step, or GRAPH.INPUT.")
@@ -185,6 +196,11 @@ class ModelSpec(Options, frozen=True):
     def source_needs_config(self) -> bool:
         """Whether the weights depend on the config.json beside the checkpoint."""
         return isinstance(self.source, Source) and (bool(self.source.lora) or "scales" in self.source.fold)
+
+    @property
+    def norm_folds(self) -> tuple[str, ...]:
+        """The kinds of norm in `source.fold`."""
+        return self.source.norm_folds if isinstance(self.source, Source) else ()
 
     @property
     def has_model_files(self) -> bool:
@@ -305,5 +321,5 @@ def data_files(data: Data | None) -> list[str]:
     if isinstance(data, str):
         return [data]
     if data and "_target_" not in data:
-        return [data["images"]]
+        return [data["audio"] if "audio" in data else data["images"]]
     return []

@@ -3,6 +3,7 @@
 Here the graph named '' is the recipe's own `inputs` and `call`, as in `ModelSpec.by_graph`.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -12,7 +13,15 @@ from msgspec.structs import replace
 from weightsmith.errors import listing, nearest, suggestion
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.conform import SchemaError
-from weightsmith.schema.dims import DimSpec, SizeError, example_sizes, operands, range_of, with_operands
+from weightsmith.schema.dims import (
+    DimSpec,
+    SizeError,
+    example_sizes,
+    is_expression,
+    operands,
+    range_of,
+    with_operands,
+)
 from weightsmith.schema.model import GraphSpec, ModelSpec, Outputs, only_sets_tolerances, with_tolerances
 
 
@@ -158,6 +167,7 @@ def _merge_options(
             inputs[name] = given
     dims = {"batch": 1} | base.dims | graph.dims | options.dims
     merged = replace(graph, inputs=inputs, dims=dims)
+    merged = replace(merged, dims={dim: dim for dim in merged.named_dims if is_expression(dim)} | dims)
     if options.call is not None:
         merged = replace(merged, call=options.call)
     if options.outputs is not None:
@@ -199,7 +209,8 @@ def _used_dims(spec: ModelSpec, prefix: str) -> dict[str, DimSpec]:
     used = spec.named_dims
     for dim in used:
         for operand in operands(dims.get(dim)):
-            if operand not in dims:
+            # For an expression in a shape, the operand's own turn comes.
+            if operand not in dims and not is_expression(dim):
                 hint = suggestion(operand, sorted(dims.keys() - {dim}))
                 raise SchemaError(
                     f"{prefix}dims.{dim}", f"'{operand}' in '{dims[dim]}' is no dimension.{hint}"
@@ -210,6 +221,8 @@ def _used_dims(spec: ModelSpec, prefix: str) -> dict[str, DimSpec]:
             hint = f"Add `dims: {{{dim}: SIZE}}`."
             if typo := nearest(dim, dims.keys() - used):
                 hint = f"Is '{typo}' meant to be that?"
+            if re.search(r"[-+*/%()]", dim):
+                hint = "A shape's arithmetic takes dimensions and whole numbers, with + - * // and brackets."
             raise SchemaError(f"{prefix}dims", f"the inputs use '{dim}', which has no size. {hint}")
     kept = {dim: dims[dim] for dim in sorted(used)}
     try:

@@ -130,6 +130,11 @@ class Source(Options, frozen=True):
         if self.average and self.sha256:
             raise ValueError("with average, pin each checkpoint on its own: {path: FILE, sha256: DIGEST}")
 
+    @property
+    def norm_folds(self) -> tuple[str, ...]:
+        """The kinds of norm in `fold`."""
+        return tuple(kind for kind in self.fold if kind != "scales")
+
     def checkpoints(self) -> list[Averaged]:
         """The checkpoints to average. A source with `path` has just one."""
         if self.path:

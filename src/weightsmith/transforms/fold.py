@@ -99,6 +99,16 @@ def fold_spectral_norm(weights: Weights, written: Sequence[SpectralDim] = ()) ->
     return _replace_parts(weights, folded, "spectral_norm")
 
 
+def parts_by_name(weights: Weights, kinds: Sequence[str]) -> dict[str, list[Tensor]]:
+    """For each parameter that has one of these norms, its tensors: the large one first."""
+    spellings = {"weight_norm": _WEIGHT_NORM, "spectral_norm": (*_SPECTRAL_VECTOR, *_SPECTRAL_NORM)}
+    return {
+        parameter.name: [weights[name] for name in parameter.parts]
+        for kind in kinds
+        for parameter in _split_parameters(weights, spellings[kind])
+    }
+
+
 def _split_parameters(weights: Weights, spellings: tuple[tuple[str, ...], ...]) -> Iterator[_SplitParameter]:
     """The parameters that have all their parts, as floating tensors, under one of the spellings."""
     for pattern, *suffixes in spellings:

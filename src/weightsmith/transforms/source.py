@@ -26,6 +26,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
+from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import counted
 from weightsmith.transforms.header import lasting_entries, stated_ties, with_stated_dtype
@@ -71,6 +72,8 @@ class LoadedSource:
     # The tied names that only the header has, each with the name of its tensor.
     stated_ties: Mapping[str, str] = field(default_factory=dict)
     unapplied_masks: UnappliedMasks | None = None
+    # For each weight that a norm was folded into, and that no mask has changed since: the norm's tensors.
+    norm_parts: Mapping[str, list[Tensor]] = field(default_factory=dict)
 
     @cached_property
     def other_entries(self) -> list[str]:
@@ -142,6 +145,7 @@ def load_source(
         step_findings += merge.findings
         if merge.rounded is not None:
             rounded = _apply_mask(_fold_norms(merge.rounded, source, last)[0], source, last, locate)
+    unfolded = weights
     weights, fold_findings = _fold_norms(weights, source, last)
     step_findings += fold_findings
     weights = _apply_mask(weights, source, last, locate)
@@ -176,6 +180,7 @@ def load_source(
         lasting_metadata=metadata,
         stated_ties=ties,
         unapplied_masks=unapplied,
+        norm_parts=_norm_parts(unfolded, source, masked),
     )
 
 
@@ -279,6 +284,18 @@ def _fold_norms(weights: Weights, source: Source, opened: _OpenedCheckpoint) -> 
             message = f"source.fold: no tensor has {kind}, so that changes nothing."
             findings.append(Finding("nothing-to-fold", message))
     return weights, findings
+
+
+def _norm_parts(unfolded: Weights, source: Source, masked: Collection[str]) -> dict[str, list[Tensor]]:
+    if not source.norm_folds:
+        return {}
+    from weightsmith.transforms.fold import parts_by_name
+
+    return {
+        name: parts
+        for name, parts in parts_by_name(unfolded, source.norm_folds).items()
+        if name not in masked
+    }
 
 
 def _fold_norm(weights: Weights, kind: Fold, source: Source) -> Weights:

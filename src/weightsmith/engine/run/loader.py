@@ -111,12 +111,13 @@ class Loader:
 
         spec = spec_with_saved_arguments(request.plan.job.spec, lambda: self._open_source(request))
         weights = None if spec.source == "model" else self._open_source(request).weights
+        parts = self._open_source(request).norm_parts if spec.norm_folds else None
         kind = self._open_kind(request)
         # A kind's library has its own ways to load, and to save memory while it does.
         if weights and request.threads > 1 and not (kind.makes_model or placement.is_streamed):
             with reading_ahead(weights) as read_ahead:
-                return ModelSession(spec, read_ahead, kind, placement)
-        return ModelSession(spec, weights, kind, placement)
+                return ModelSession(spec, read_ahead, kind, placement, parts)
+        return ModelSession(spec, weights, kind, placement, parts)
 
 
 def refuse_too_large(request: JobRequest, is_set: bool) -> None:

@@ -17,10 +17,10 @@ from typing import Any, Literal
 import torch
 
 from weightsmith.models import value_flow
-from weightsmith.models.analysis.source_code import special_numbers
 from weightsmith.models.graph import FlatModule, flat_module
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.runner import ModelRunner
+from weightsmith.models.source_code import special_numbers
 from weightsmith.models.torch_internals import base_of, trace_without_compiling, unsupported_torch
 from weightsmith.models.value_flow import (
     TO_PYTHON,

@@ -215,12 +215,14 @@ class LightningKind(ModelKind[KindOptions]):
         return dict(instantiate({"_target_": "builtins.dict"} | modes | keywords, "model"))
 
     def _module_class(self) -> Any:
+        from weightsmith.models.cpu_only import cpu_only
         from weightsmith.models.targets import locate
 
         assert self.spec.model is not None
         target = self.spec.model["_target_"]
         try:
-            module_class = locate(target, "model")
+            with cpu_only():
+                module_class = locate(target, "model")
         except WeightsmithError as error:
             # The cause may be an ImportError, which names the module.
             name = getattr(error.__cause__, "name", None)

@@ -1,21 +1,18 @@
 """The texts, images and sounds that the key `samples` names, and batches for a model that takes images."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from weightsmith.errors import WeightsmithError, missing_extra
-from weightsmith.models.data import open_image
+from weightsmith.errors import WeightsmithError
+from weightsmith.models.data import media_files, open_image
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.kinds.base import Batches, Shapes
 from weightsmith.models.kinds.pictures import PICTURES, picture
 from weightsmith.models.kinds.tables import TABLE_SUFFIXES, read_table, read_text
 from weightsmith.schema.kind import SampleFiles
-from weightsmith.storage.paths import expand
-from weightsmith.tensors.tensor import Array
 
 Medium = Literal["text", "images", "audio"]
 
@@ -50,14 +47,10 @@ class ImageBatches(Batches):
 
 
 def sample_files(samples: SampleFiles | None, medium: Medium, root: Path) -> list[str]:
-    """The image or sound files, sorted. A file manager's hidden ones don't count."""
+    """The image or sound files that `samples` names."""
     if samples is None:
         return []
-    pattern = _sample_path(samples, medium)
-    files = [file for file in expand(pattern, root) if not PurePosixPath(file).name.startswith(".")]
-    if not files:
-        raise WeightsmithError(f"samples.{medium}: '{pattern}' matches no file")
-    return files
+    return media_files(_sample_path(samples, medium), f"samples.{medium}", root)
 
 
 def read_texts(samples: SampleFiles | None, root: Path) -> list[tuple[str, ...]]:
@@ -74,26 +67,6 @@ def read_texts(samples: SampleFiles | None, root: Path) -> list[tuple[str, ...]]
     if not any(any(sample) for sample in texts):
         raise WeightsmithError(f"samples.text: {path} holds no samples")
     return texts
-
-
-def read_sound(file: str, root: Path, rate: int) -> Array:
-    """A sound file as one channel of float32, at this sampling rate."""
-    try:
-        import soundfile
-        import soxr
-    except ImportError as error:
-        raise missing_extra("reading sound", error.name or "soundfile", "audio") from None
-    try:
-        frames, file_rate = soundfile.read(root / file, dtype="float32", always_2d=True)
-    except soundfile.SoundFileError as error:
-        cause = getattr(error, "error_string", "")
-        raise WeightsmithError(f"{file} can't be read as sound. {cause}") from error
-    if not len(frames):
-        raise WeightsmithError(f"{file} holds no sound")
-    sound: Array = frames.mean(axis=1)
-    if file_rate == rate:
-        return sound
-    return np.asarray(soxr.resample(sound, file_rate, rate))
 
 
 def _sample_path(samples: SampleFiles, medium: Medium) -> str:

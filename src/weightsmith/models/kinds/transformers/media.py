@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.models.audio import MOST_SECONDS, read_sound
 from weightsmith.models.data import open_image
 from weightsmith.models.inputs import Tensors
 from weightsmith.models.kinds.base import NoSignatureError, Shapes
 from weightsmith.models.kinds.pictures import CLEAR_PICTURES, PICTURES, picture
-from weightsmith.models.kinds.samples import read_sound
 from weightsmith.models.kinds.sounds import SOUNDS, sound
 from weightsmith.models.kinds.transformers import generation
 from weightsmith.models.kinds.transformers.loading import PretrainedLoader
@@ -30,7 +30,6 @@ from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import Input
 
 _PIXELS = "pixel_values"
-_MOST_SECONDS = 30
 
 
 class MediaBatches(EncodedBatches):
@@ -210,7 +209,7 @@ def sound_batches(name: str, config: Any, extractor: Any, files: list[str], root
         return torch.as_tensor(extractor(wave, sampling_rate=rate, return_tensors="pt")[name][0]).float()
 
     def process_file(file: str) -> torch.Tensor:
-        return process(read_sound(file, root, rate)[: rate * _MOST_SECONDS])
+        return process(read_sound(file, root, rate, length=rate * MOST_SECONDS)[0].copy())
 
     lengths = (rate, rate // 2, rate * 3 // 2)
     if extractor is not None:

@@ -13,14 +13,25 @@ _MOST_NUMBERS = 8
 
 def only_guards(file: str, line: int) -> bool:
     """Whether the line asserts something, or tests it only to raise."""
-    around = [node for node in _nodes(file) if isinstance(node, ast.stmt) and _holds(node, line)]
-    if not around:
-        return False
-    statement = max(around, key=lambda node: (node.lineno, -node.col_offset))
+    statement = _statement_at(file, line)
     if isinstance(statement, ast.If):
         leaves_early = any(isinstance(node, ast.Return) for each in statement.body for node in ast.walk(each))
         return isinstance(statement.body[-1], ast.Raise) and not leaves_early
     return isinstance(statement, ast.Assert | ast.Raise)
+
+
+def insists_on(function: str, file: str, line: int) -> bool:
+    """Whether the line is `assert function()`, or an `if not function():` that ends in a raise or an exit."""
+    match _statement_at(file, line):
+        case ast.Assert(test):
+            return any(_is_call_of(function, part) for part in _joined_parts(test))
+        case ast.If(test, [*_, last]):
+            ends = isinstance(last, ast.Raise) or (
+                isinstance(last, ast.Expr) and _is_call_of("exit", last.value)
+            )
+            negations = [part for part in _joined_parts(test) if isinstance(part, ast.UnaryOp)]
+            return ends and any(_is_call_of(function, part.operand) for part in negations)
+    return False
 
 
 def special_numbers(frame: FrameType) -> list[float]:
@@ -39,6 +50,24 @@ def _nodes(file: str) -> list[ast.AST]:
         return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
     except (SyntaxError, ValueError):
         return []
+
+
+@cache
+def _statement_at(file: str, line: int) -> ast.stmt | None:
+    """The statement that starts last among those around the line."""
+    around = [node for node in _nodes(file) if isinstance(node, ast.stmt) and _holds(node, line)]
+    return max(around, key=lambda node: (node.lineno, -node.col_offset), default=None)
+
+
+def _joined_parts(test: ast.expr) -> list[ast.expr]:
+    """The conditions that `and` and `or` join."""
+    if isinstance(test, ast.BoolOp):
+        return [part for value in test.values for part in _joined_parts(value)]
+    return [test]
+
+
+def _is_call_of(function: str, node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == function
 
 
 def _holds(node: ast.stmt, line: int) -> bool:
