@@ -32,6 +32,12 @@ def assigned(z, mask):
     return z
 
 
+def filled(z, mask):
+    result = torch.zeros(z.shape, dtype=torch.complex64) + torch.zeros_like(z)
+    result[:, :9] = z[:, :9]
+    return result * mask.to(z.dtype) + mask.type(torch.complex64) * torch.ones_like(z)
+
+
 def masked_parts(z, mask):
     return torch.view_as_complex(torch.view_as_real(z) * mask[..., None])
 
@@ -50,6 +56,7 @@ SPECTRA = {
     "sum": lambda z, mask: 1 - z * (mask.cos() + 1j * mask.sin()),
     "quotient": lambda z, mask: (z / (mask + 2j)).to(torch.complex64) + 1 / (2 + 1j * mask) + z**2 / 9,
     "assigned": assigned,
+    "filled": filled,
     "rearranged": rearranged,
     "no rule": lambda z, mask: torch.fft.ifft(torch.fft.fft(z * mask, dim=1), dim=1) * 2,
 }
@@ -95,6 +102,7 @@ def assert_right(staged, shapes=((1, 96), (3, 64), (2, 131)), tolerance=1e-5):
         assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
 
 
+@slow
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_each_setting_is_right_at_any_batch_and_length(tmp_path, settings):
     assert_right(export(tmp_path, {"settings": settings, "length": "none"}))
@@ -105,6 +113,7 @@ def test_length_trims_and_pads(tmp_path, length):
     assert_right(export(tmp_path, {"settings": "not centred", "length": length}, opset=11))
 
 
+@slow
 @pytest.mark.parametrize("spectrum", list(SPECTRA)[1:-1])
 def test_ways_to_make_the_spectrum(tmp_path, spectrum):
     assert_right(export(tmp_path, {"spectrum": spectrum}))

@@ -21,6 +21,12 @@ from weightsmith.models.torch_internals import change_count, map_leaves
 # It gets a Pair for each complex tensor, and returns one for each. None leaves the call to torch.
 Rule = Callable[..., Any]
 
+_REAL_DTYPES = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Pair:
@@ -80,7 +86,7 @@ class RealArithmetic(TorchFunctionMode):
 
     def _split(self, value: Any) -> Any:
         """The argument with a Pair for each complex tensor and number."""
-        if not _has_complex([value]):
+        if not _has_complex([value]) or isinstance(value, torch.dtype):
             return value
         if isinstance(value, list | tuple):
             return [self._split(item) for item in value]
@@ -121,6 +127,8 @@ def _name_of(function: Any) -> str:
 def _has_complex(values: Sequence[Any]) -> bool:
     for value in values:
         if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
+            return True
+        if isinstance(value, torch.dtype) and value.is_complex:
             return True
         if isinstance(value, list | tuple) and _has_complex(value):
             return True
@@ -273,17 +281,24 @@ def _of_real_part(function: Any, z: Pair, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convert(function: Any, source: Any, *args: Any, **kwargs: Any) -> Pair | None:
-    """For `to` and `type_as`. Devices and layouts don't matter in a graph."""
-    if not isinstance(source, Pair):
-        return None
+    """For `to`, `type` and `type_as`. Devices and layouts don't matter in a graph."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Pair):
-            return source.map(partial(Tensor.to, dtype=value.real.dtype))
+            return _as_pair(source).map(partial(Tensor.to, dtype=value.real.dtype))
         if isinstance(value, torch.dtype) and value.is_complex:
-            return source.map(partial(Tensor.to, dtype=value.to_real()))
+            return _as_pair(source).map(partial(Tensor.to, dtype=_REAL_DTYPES[value]))
         if isinstance(value, torch.dtype | Tensor):
             return None
-    return source
+    return _as_pair(source) if function is Tensor.to else None
+
+
+def _zeros(function: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    if dtype is None:
+        return _on_each_part(function, *args, **kwargs)
+    args = map_leaves(Pair, lambda z: z.real, args)
+    if not dtype.is_complex:
+        return function(*args, dtype=dtype, **kwargs)
+    return _as_pair(function(*args, dtype=_REAL_DTYPES[dtype], **kwargs))
 
 
 def _swapped(rule: Rule) -> Rule:
@@ -339,9 +354,15 @@ _LINEAR = (
     "__getitem__ select narrow index_select gather split chunk unbind cat concat concatenate stack "
     "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as repeat tile "
     "repeat_interleave permute transpose swapaxes movedim moveaxis t T mT flip roll unfold "
-    "contiguous clone detach cpu resolve_conj neg __neg__ sum mean cumsum zeros_like new_zeros"
+    "contiguous clone detach cpu resolve_conj neg __neg__ sum mean cumsum"
 )
 # For calls with a complex argument, by the function's name. Each is first given that function.
 _RULES: dict[str, Rule] = {name: _replacing(rule) for name, rule in _ARITHMETIC.items()} | _by_name(
-    {_LINEAR: _on_each_part, "shape size numel __len__": _of_real_part, "to type_as": _convert, "pad": _pad}
+    {
+        _LINEAR: _on_each_part,
+        "shape size numel __len__": _of_real_part,
+        "to type type_as": _convert,
+        "zeros zeros_like new_zeros": _zeros,
+        "pad": _pad,
+    }
 )

@@ -42,7 +42,7 @@ from weightsmith.formats.onnx.read_back import check_opset_and_signature
 from weightsmith.formats.onnx.runtime import Runtime, loading_bytes
 from weightsmith.formats.onnx.signature import declare_outputs, expected_signature
 from weightsmith.formats.onnx.spectrograms import has_spectrograms
-from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable
+from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, Exportable, exporting
 from weightsmith.formats.runtime.runner import running
 from weightsmith.models.analysis.control_flow import observe
 from weightsmith.models.graph import ports
@@ -195,7 +195,7 @@ class _ExportAttempts:
         with ExitStack() as changes:
             folded = changes.enter_context(with_plain_weights(model)) if settings.fold_constants else {}
             state = graph.module.model.state_dict()
-            changes.enter_context(model.isolated())
+            changes.enter_context(exporting(model))
             changes.enter_context(explaining_exporter(model.module))
             if has_random_ops:
                 changes.enter_context(decomposing_random_ops())
