@@ -54,31 +54,32 @@ def _call_in_file(file: str, name: str, data: dict[str, Any]) -> Any:
     return getattr(module, name)(**data)
 
 
-def _describe_error(error: BaseException) -> tuple[str, list[str], list[str]]:
-    """The type's name and the message of the root cause, and the modules that the tool was working on.
+def _describe_error(error: BaseException) -> tuple[str, list[str], tuple[str, str] | None]:
+    """The type's name and the message of the root cause, and the node that the tool was working on.
 
     A NotImplementedError gives its arguments in place of a message.
     """
-    modules = _modules_in_hand(error)
+    node = _node_in_hand(error)
     while error.__cause__ is not None and type(error) is not NotImplementedError:
         error = error.__cause__
-        modules = _modules_in_hand(error) or modules
+        node = _node_in_hand(error) or node
     if type(error) is NotImplementedError:
-        return "NotImplementedError", [str(argument) for argument in error.args], modules
-    return type(error).__name__, [str(error)], modules
+        return "NotImplementedError", [str(argument) for argument in error.args], node
+    return type(error).__name__, [str(error)], node
 
 
-def _modules_in_hand(error: BaseException) -> list[str]:
-    """The path of the module that made the torch.fx node in the innermost frame that has one."""
+def _node_in_hand(error: BaseException) -> tuple[str, str] | None:
+    """The operator and the module's path of the torch.fx node in the innermost frame that has one."""
     fx = sys.modules.get("torch.fx")
     if fx is None:
-        return []
+        return None
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for value in frame.f_locals.values():
-            if isinstance(value, fx.Node) and value.meta.get("nn_module_stack"):
-                path, _class = list(value.meta["nn_module_stack"].values())[-1]
-                return [path]
-    return []
+        # torch and the tools that build on it call the variable of a loop over a graph so.
+        for node in map(frame.f_locals.get, ("node", "n")):
+            if isinstance(node, fx.Node) and node.op == "call_function":
+                paths = [path for path, _class in (node.meta.get("nn_module_stack") or {}).values()]
+                return getattr(node.target, "__name__", ""), "".join(paths[-1:])
+    return None
 
 
 def main() -> None:

@@ -46,8 +46,8 @@ class ToolError(Exception):
 
     # What the library said, before it was shortened.
     full_message = ""
-    # The paths, in the captured graph, of the modules that the tool was working on.
-    modules: Sequence[str] = ()
+    # If the tool was working on a node of a torch.fx graph: its operator, and the path of its module there.
+    node: tuple[str, str] | None = None
 
 
 class ToolCrashError(ProcessError):
@@ -150,7 +150,7 @@ class Toolchain:
         return ToolCrashError(ending, status)
 
     def _error_for(
-        self, printed: list[str], type_name: str, arguments: list[str], modules: list[str]
+        self, printed: list[str], type_name: str, arguments: list[str], node: tuple[str, str] | None
     ) -> Exception:
         """Our error for an exception in the other process."""
         # Operators' names have no spaces. A library's own NotImplementedError holds a sentence.
@@ -170,7 +170,7 @@ class Toolchain:
             message = f"{as_sentence(message)} It printed: {gist(' '.join(sentences))}"
         error = ToolError(message)
         error.full_message = full_message
-        error.modules = modules
+        error.node = node
         return error
 
     def _environment(self) -> dict[str, str]:

@@ -124,6 +124,11 @@ class Counting(nn.Module):
         return image.flatten(2).softmax(-1).view(1, 4, height, width)
 
 
+class Windows(nn.Module):
+    def forward(self, image):
+        return image.view(1, 4, 2, 4, 2, 4).cumsum(2).flatten(2)
+
+
 def after_convolution(last):
     return nn.Sequential(nn.Conv2d(3, 4, 1), globals()[last]())
 

@@ -297,6 +297,11 @@ def test_ncnn_refuses_a_frozen_size_with_its_cause(tmp_path, last, message):
         ending_in(tmp_path, last, dynamic=True)
 
 
+def test_ncnn_names_the_module_with_too_many_axes(tmp_path):
+    with pytest.raises(CheckError, match=r"at most 4 axes, and '1' \(Windows\)"):
+        ending_in(tmp_path, "Windows")
+
+
 def test_the_remedies_for_a_frozen_size_work(tmp_path):
     fixed = ending_in(tmp_path / "fixed", "Padded")
     assert "sizes" not in fixed.check()["outputs"]

@@ -75,7 +75,7 @@ def test_a_tools_error_names_the_module_of_the_node_that_it_had_in_hand(tmp_path
     monkeypatch.setattr(Pt2Format, "export", export)
     monkeypatch.setattr(Pt2Format, "workarounds", lambda self: {})
     with pytest.raises(
-        CheckError, match=r"convert the graph, at '2' \(Tanh\): ValueError: No tanh\. Rewrite"
+        CheckError, match=r"convert the graph, at '2' \(Tanh\): ValueError: No tanh\. Try another"
     ):
         staged(tmp_path, "pool")
 

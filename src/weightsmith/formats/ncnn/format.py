@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # The first line of a .param.
 _MAGIC = b"7767517"
+# pnnx's names for what ncnn has layers for, but not with any number of axes.
+_RESHAPES = {"Tensor.reshape", "Tensor.view", "Tensor.permute", "torch.transpose", "torch.unsqueeze"}
 
 
 class NcnnOptions(RuntimeOptions, frozen=True, kw_only=True):
@@ -144,7 +146,7 @@ class NcnnFormat(RuntimeFormat[NcnnOptions]):
         outputs = {port.name: result.detach() for port, result in zip(graph.outputs, results, strict=True)}
         param_file = self._param_file(path)
         param_file.parent.mkdir(exist_ok=True)
-        with trace_file(graph) as source, _explaining_expressions(graph):
+        with trace_file(graph) as source, _explaining_limits(graph):
             batch_axes = tools.call(
                 convert,
                 source=source,
@@ -194,18 +196,21 @@ class NcnnFormat(RuntimeFormat[NcnnOptions]):
 
 
 @contextmanager
-def _explaining_expressions(graph: Graph) -> Iterator[None]:
-    """pnnx has one name for all the arithmetic that it couldn't convert, which no user would know."""
+def _explaining_limits(graph: Graph) -> Iterator[None]:
+    """Give the cause where the name of a layer that pnnx has left unconverted would mislead."""
     from weightsmith.formats.ncnn.sizes import modules_computing_with_sizes
-    from weightsmith.formats.runtime.failures import ExportError
+    from weightsmith.formats.runtime.failures import ExportError, modules_making
 
     try:
         yield
     except UnsupportedOperatorsError as error:
-        if set(error.args) == {"pnnx.Expression"} and (modules := modules_computing_with_sizes(graph)):
-            raise ExportError(
-                f"ncnn can't compute with a size, as in `x / (h * w)`, in {listing(modules, 3)}."
-            ) from None
+        operators = set(error.args)
+        if operators == {"pnnx.Expression"} and (modules := modules_computing_with_sizes(graph)):
+            cause = f"ncnn can't compute with a size, as in `x / (h * w)`, in {listing(modules, 3)}."
+            raise ExportError(cause) from None
+        if operators <= _RESHAPES and (modules := modules_making(graph, lambda tensor: tensor.dim() > 5)):
+            cause = f"ncnn's tensors have a batch and at most 4 axes, and {listing(modules, 3)} makes more."
+            raise ExportError(cause, lacks_operator=True) from None
         raise
 
 

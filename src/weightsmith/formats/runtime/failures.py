@@ -51,10 +51,12 @@ def explaining(failure: str, graph: Graph) -> Iterator[None]:
     except (WeightsmithError, OSError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        modules = _failing_modules(error, graph.module.model)
-        where = f", at {listing(modules, 3)}" if modules else ""
+        modules = _failing_modules(error, graph)
+        where = f", at {' or '.join(modules)}" if modules else ""
         cause = f"{failure}{where}: {as_sentence(_cause(error))}"
-        raise ExportError(cause, user_frames(_root(error))) from error
+        # The model's code doesn't run in a toolchain, so the frames of that error would be a plugin's.
+        frames = "" if isinstance(error, ToolError) else user_frames(_root(error))
+        raise ExportError(cause, frames) from error
 
 
 @contextmanager
@@ -91,16 +93,39 @@ def _cause(error: BaseException) -> str:
     return f"{name}: {gist(str(error)).removeprefix(f'{name}: ')}".removesuffix(": ")
 
 
-def _failing_modules(error: BaseException, model: torch.nn.Module) -> list[str]:
-    """The modules that were running, or whose part of the graph a tool was working on."""
+def _failing_modules(error: BaseException, graph: Graph) -> list[str]:
+    """The module that was running, or those that may have made the node which a tool was working on."""
+    model = graph.module.model
     if isinstance(error, ToolError):
-        # In a captured graph, the user's model is the submodule `model`.
-        names = [path.partition("model")[2].lstrip(".") for path in error.modules if "model" in path]
-        return _described(names, model) or traced_modules(error.full_message, model)
+        if error.node is None:
+            return traced_modules(error.full_message, model)
+        operator, path = error.node
+        # In a captured graph, the user's model is the submodule `model`. A second capture loses the paths.
+        _, is_in_model, name = path.partition("model")
+        if is_in_model:
+            return _described([name.lstrip(".")], model)
+        users = list(_users_by_operator(graph).get(_normalized(operator), ()))
+        return users if len(users) <= 3 else [f"one of the {len(users)} modules that use {operator}"]
     by_id = {id(module): name for name, module in model.named_modules()}
     frames = [frame for frame, _ in traceback.walk_tb(_root(error).__traceback__)]
     owners = [id(frame.f_locals.get("self")) for frame in frames]
     return _described([by_id[owner] for owner in owners if owner in by_id][-1:], model)
+
+
+def modules_making(graph: Graph, is_wanted: Callable[[torch.Tensor], bool]) -> list[str]:
+    """Words for each module in which one of torch's functions returns such a tensor."""
+    found: dict[str, None] = {}
+
+    class Listener(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and is_wanted(result):
+                found[_describe(stack.innermost)] = None
+            return result
+
+    with following_modules(graph.module.model) as stack, Listener():
+        graph.module(*(tensor.clone() for tensor in graph.example))
+    return list(found)
 
 
 def traced_modules(text: str, model: torch.nn.Module) -> list[str]:

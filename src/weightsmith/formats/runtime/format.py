@@ -43,9 +43,7 @@ Dynamic = bool | tuple[str, ...]
 Loaded = Callable[["Tensors"], Any]
 
 _REWRITE = "Compute that with other operators, or leave it out of the graph with `call` or `outputs`."
-_OTHER_WAYS = (
-    "Try another version of the toolchain, or find the part that fails by exporting less with `call`."
-)
+_OTHER_WAYS = "Try another version of the toolchain, or export only a part of the model with `call`."
 
 
 class RuntimeOptions(ArtifactOptions, frozen=True, kw_only=True):
@@ -259,7 +257,7 @@ class RuntimeFormat(GraphFormat[OptionsT]):
         """The remedy if no option helps. `frames` are the lines of the model's code that failed, if any."""
         if frames:
             return "Rewrite the code below, or leave it out of the graph with `call` or `outputs`."
-        return f"Rewrite that part of the model. {_OTHER_WAYS.replace('Try', 'Or try')}"
+        return f"{_OTHER_WAYS} Other operators for the same arithmetic may convert too."
 
     def _tested_remedy(self, materials: Materials, file_name: str) -> str:
         """The first of the workarounds with which the export succeeds, as a sentence."""
