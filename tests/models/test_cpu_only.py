@@ -132,10 +132,10 @@ def test_it_knows_whether_a_call_has_needed_it():
 class Ordinary(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gru = nn.GRU(8, 4)
+        self.first, self.gru = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU()), nn.GRU(8, 4)
 
     def forward(self, x):
-        y = self.gru(x)[0] + torch.arange(x.shape[0])[:, None]
+        y = self.gru(self.first(x))[0] + torch.arange(x.shape[0])[:, None]
         return y if x.shape[0] > 1 else -y
 
 
@@ -154,7 +154,8 @@ def test_a_scripts_own_exports_and_their_warnings_stay_the_same():
         compiled = torch.compile(lambda x: x.sin().to(x.dtype), backend="eager", fullgraph=True)(
             *example
         ).tolist()
-        return file.getvalue(), places, program, compiled, torch.jit.script(model).code
+        traced = [each.code for each in torch.jit.trace(model, example).modules()]
+        return file.getvalue(), places, program, compiled, traced, torch.jit.script(model).code
 
     outside = exports()
     with cpu_only():

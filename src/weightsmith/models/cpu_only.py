@@ -9,14 +9,16 @@ import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
-from types import CodeType, FrameType, FunctionType, SimpleNamespace
+from functools import cache, partial, wraps
+from itertools import islice
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, Self
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from weightsmith.models.source_code import insists_on
 from weightsmith.models.targets import UserCodeError, user_frames
@@ -149,7 +151,7 @@ class _RewritingDevices(TorchFunctionMode):
         if device != "cpu":
             return _call_on_one_device(function, args, kwargs, device)
         if not torch.compiler.is_dynamo_compiling() and is_tracing():
-            return _as_if_from(sys._getframe(1))(function, args, kwargs)
+            return _call_as_if_from(sys._getframe(1), partial(function, *args, **kwargs))
         return function(*args, **kwargs)
 
 
@@ -222,19 +224,25 @@ def _call_on_one_device(function: Any, args: Any, kwargs: Any, device: str) -> A
     return function(*args, **kwargs)
 
 
-def _as_if_from(caller: FrameType) -> Callable[[Any, Any, Any], Any]:
-    """A function that makes a call from the caller's module and line.
+def _call_as_if_from(caller: FrameType, call: Callable[[], Any]) -> Any:
+    """Make the call below two frames that have the files, lines and variables of the caller and its caller.
 
-    The tracer puts its warnings down to the innermost frame, and they are filtered by that frame's module.
+    The tracers name their values after the variables in those, and the names end up in files. Their warnings
+    are put down to the innermost frame, and are filtered by its module.
     """
-    code = caller.f_code
-    return FunctionType(_calling_code(code.co_filename, code.co_name, caller.f_lineno), caller.f_globals)
+    frames = list(islice((frame for frame, _ in traceback.walk_stack(caller)), 4))
+    if caller.f_code is handle_torch_function.__code__:
+        # The function is written in Python, and is about to get its own frame again.
+        del frames[:2]
+    for frame in frames[:2]:
+        code = _calling_code(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)
+        call = partial(eval, code, frame.f_globals, {**frame.f_locals, "_traced_call": call})
+    return call()
 
 
 @cache
 def _calling_code(file: str, name: str, line: int | None) -> CodeType:
-    code = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
-    return code.replace(co_filename=file, co_name=name, co_firstlineno=line or 1)
+    return compile("_traced_call()", file, "eval").replace(co_name=name, co_firstlineno=line or 1)
 
 
 # What a mode doesn't see.

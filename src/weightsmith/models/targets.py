@@ -44,6 +44,8 @@ def user_code(doing: str, hint: Callable[[Exception], str] = lambda error: "") -
 def user_frames(error: BaseException) -> str:
     """The last frames of the error's traceback that are in the user's code, as lines to add to a message."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
+    # While a call is traced, cpu_only.py repeats its last frames.
+    frames = list({(frame.filename, frame.lineno): frame for frame in frames}.values())
     here = os.getcwd() + os.sep
     return "".join(
         f'\n  File "{frame.filename.removeprefix(here)}", line {frame.lineno}, in {frame.name}'
