@@ -339,3 +339,20 @@ def test_a_credential_in_an_artifacts_bytes_stays_out_of_the_shared_cache(projec
     run = project.doit(*cluster.using("a"), env={"API_KEY": "hunter_0123456789abcdef"}, ok=False)
     assert "its files hold a credential" in run.output
     assert not any(b"hunter" in path.read_bytes() for path in cluster.shared.rglob("*") if path.is_file())
+
+
+def test_the_code_of_prepare_goes_along(project, cluster):
+    project.write("tools.py", "def double(model):\n    model.weight *= 2\n")
+    recipe = {
+        "source": "model",
+        "model": {"_target_": "torch.nn.Linear", "_args_": [2, 2]},
+        "prepare": [{"_target_": "tools.double"}],
+        "inputs": {"x": {"shape": [1, 2]}},
+        "artifacts": {"traced": {"format": "torchscript"}},
+    }
+    project.recipe("net", recipe)
+    project.doit(*cluster.using("a", "b"))
+    from_cluster = (project / "artifacts/net/traced.torchscript").read_bytes()
+    forget_all(project)
+    project.doit()
+    assert (project / "artifacts/net/traced.torchscript").read_bytes() == from_cluster

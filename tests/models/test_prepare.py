@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_linear_bn_eval
 
 from tests.checks.models import edit_weights, staged
+from tests.kinds import tiny
 from tests.project import Project
 from weightsmith.errors import CheckError, WeightsmithError
 
@@ -107,12 +108,35 @@ def test_a_weights_file_holds_the_weights_as_loaded(tmp_path, trained, source, o
         artifact.check()
 
 
-def test_a_streamed_model_is_prepared_too(tmp_path, trained, streamed):
-    artifact = prepared(tmp_path, ["block.fuse", WRAP], {"dtype": "float16"})
+def fuse_in_place(model):
+    fc, norm = model.block.fc, model.block.norm
+    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
+    fc.weight.data.mul_(gain[:, None])
+    fc.bias.copy_((fc.bias - norm.running_mean) * gain + norm.bias)
+    model.block.norm = nn.Identity()
+
+
+@pytest.mark.parametrize("fuse", ["block.fuse", {"_target_": f"{__name__}.fuse_in_place"}])
+def test_a_streamed_model_is_prepared_too(tmp_path, trained, streamed, fuse):
+    artifact = prepared(tmp_path, [fuse, WRAP], {"dtype": "float16"})
     assert not artifact.warnings() and artifact.materials.session().placement.is_streamed
     x = torch.randn(3, 8)
     (found,) = artifact.materials.model().run({"x": x}).values()
     torch.testing.assert_close(found, trained(x).tanh())
+
+
+@pytest.mark.slow
+def test_a_kinds_model_keeps_its_class_and_shares_no_passes(tmp_path):
+    tiny.save(tmp_path / "hf", "BertModel")
+    half = {"format": "native", "dtype": "float16"}
+    assert not tiny.staged(tmp_path, half, prepare=["eval"]).materials.session().kind.shares_passes
+    with pytest.raises(WeightsmithError, match="kind transformers can run only its own BertModel"):
+        tiny.staged(tmp_path, half, prepare=[WRAP])
+
+
+def test_m2m_is_refused(tmp_path, trained):
+    with pytest.raises(WeightsmithError, match="`prepare` would never reach them"):
+        prepared(tmp_path, ["amplify"], {"format": "m2m"})
 
 
 def test_what_prepare_computes_is_run_in_float16(tmp_path, trained):
