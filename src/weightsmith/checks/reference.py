@@ -23,6 +23,7 @@ from weightsmith.models.saved_arguments import saved_value
 from weightsmith.models.saved_state import same_values
 from weightsmith.models.session import ModelInstance, ModelSession
 from weightsmith.models.targets import UserCodeError, locate
+from weightsmith.models.torch_internals import weight_hooks
 from weightsmith.tensors.digests import data_digest
 
 _MOST_CONTRADICTIONS = 8
@@ -149,7 +150,8 @@ def _unsaved_values(model: torch.nn.Module, session: ModelSession) -> dict[str, 
     saved |= set(map(id, model.modules()))
     values = {name: value for name, value in state.items() if id(value) not in saved}
     for prefix, module in model.named_modules():
-        attributes = {name: value for name, value in vars(module).items() if name not in _OWN_ATTRIBUTES}
+        ignored = {*_OWN_ATTRIBUTES, *weight_hooks(module)}
+        attributes = {name: value for name, value in vars(module).items() if name not in ignored}
         for name, value in (attributes | dict(module.named_buffers(recurse=False))).items():
             values.update(_values_in(f"{prefix}.{name}".lstrip("."), value, saved, _DEPTH))
     return values

@@ -11,6 +11,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from weightsmith.errors import WeightsmithError
 
@@ -141,6 +144,17 @@ def uncompiled(callee: Any) -> Any:
         return callee._orig_mod
     except AttributeError:
         raise unsupported_torch("a compiled module has no _orig_mod") from None
+
+
+def weight_hooks(module: torch.nn.Module) -> dict[str, Any]:
+    """The hooks of weight norm, spectral norm and pruning, by the weight that each sets before a call."""
+    hooks: dict[str, Any] = {}
+    for hook in pre_hooks(module):
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            hooks[hook.name] = hook
+        elif isinstance(hook, BasePruningMethod):
+            hooks[hook._tensor_name] = hook
+    return hooks
 
 
 def pre_hooks(module: torch.nn.Module) -> list[Any]:

@@ -12,9 +12,9 @@ from weightsmith.formats.onnx.exporter_internals import (
     replacing_weights,
     torchscript_shift,
     unvalidated_distributions,
-    weight_hooks,
     withholding_weights,
 )
+from weightsmith.models.torch_internals import weight_hooks
 
 PASSES = [
     "_jit_pass_onnx_graph_shape_type_inference",

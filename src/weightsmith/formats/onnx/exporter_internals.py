@@ -11,12 +11,9 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 from torch.nn.utils import parametrize
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from weightsmith.formats.onnx.files import LARGE_WEIGHT
-from weightsmith.models.torch_internals import private_name
+from weightsmith.models.torch_internals import private_name, weight_hooks
 
 _INFER_SHAPES = "_jit_pass_onnx_graph_shape_type_inference"
 # The last pass that is given the weights before the exporter writes them.
@@ -76,17 +73,6 @@ def unvalidated_distributions() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(was_validating)
-
-
-def weight_hooks(module: torch.nn.Module) -> dict[str, Any]:
-    """The hooks of weight norm, spectral norm and pruning, by the weight that each sets before a call."""
-    hooks: dict[str, Any] = {}
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, WeightNorm | SpectralNorm):
-            hooks[hook.name] = hook
-        elif isinstance(hook, BasePruningMethod):
-            hooks[hook._tensor_name] = hook
-    return hooks
 
 
 @contextmanager

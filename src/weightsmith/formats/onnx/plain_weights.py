@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.exporter_internals import replacing_weights, weight_hooks
+from weightsmith.formats.onnx.exporter_internals import replacing_weights
 from weightsmith.formats.onnx.graph import inputs_of, subgraphs_of, tensor_of
 from weightsmith.formats.onnx.layers import WEIGHT_INPUTS
 from weightsmith.formats.onnx.random_ops import is_random
@@ -27,6 +27,7 @@ from weightsmith.formats.onnx.runtime import open_edited
 from weightsmith.models.analysis.module_calls import ModuleCall, following_modules
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.saved_state import same_values
+from weightsmith.models.torch_internals import weight_hooks
 
 # For each module, the weights that it computes, by their names.
 _Weights = dict[nn.Module, dict[str, torch.Tensor]]
