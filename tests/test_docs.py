@@ -152,3 +152,12 @@ def test_the_architecture_names_only_what_exists():
     assert len(paths) > 50 and [path for path in paths if not (source / path).exists()] == []
     packages = {f"{path.parent.name}/" for path in source.glob("*/__init__.py")}
     assert packages - paths == set()
+
+
+@pytest.mark.slow
+def test_recording_a_script(project):
+    (project / "dodo.py").unlink()
+    page = "docs/how-to/record.md"
+    follow(page, project)
+    (shown,) = (text for language, _, text in blocks(REPOSITORY / page) if language == "yaml")
+    assert yaml.safe_load((project / "recipes/export.yaml").read_text()) == yaml.safe_load(shown)

@@ -10,6 +10,8 @@ EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command", "native"
 # checkpoints/ reads and writes containers, and says what a file is that is none of them. The rest speak of
 # libraries, and of the arguments and files that users' own code has.
 APART = ("formats/", "checkpoints/", "models/", "tracking/", "telemetry.py")
+# It watches the libraries' own exporters in users' scripts, and runs what they wrote.
+APART += ("record/",)
 # It lists the codes of all warnings.
 APART += ("findings.py",)
 
@@ -45,4 +47,6 @@ def test_nothing_outside_formats_imports_one_or_asks_for_it_by_name():
     names = "|".join(BUILT_IN)
     uses = rf"""formats\.({names})\b|format['"\]]* (==|!=|in|not in) [({{]?['"]({names})['"]"""
     assert lines_that_match(uses, ())
-    assert lines_that_match(uses, ("formats/",)) == []
+    # record/ writes recipes, and so names the format for each of a script's files.
+    assert lines_that_match(uses, ("formats/", "record/")) == []
+    assert lines_that_match(rf"formats\.({names})\b", ("formats/",)) == []

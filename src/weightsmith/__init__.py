@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from weightsmith.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:
-    from weightsmith.api import build, load
+    from weightsmith.api import build, load, set_attributes
 
-__all__ = ["build", "load"]
-__version__ = "0.7.0"
+__all__ = ["build", "load", "set_attributes"]
+__version__ = "0.8.0"
 
 turn_off_telemetry()
 

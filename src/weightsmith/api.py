@@ -1,7 +1,8 @@
-"""The two functions that Python programs call."""
+"""The functions that Python programs and recipes call."""
 
 from __future__ import annotations
 
+import operator
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -17,6 +18,8 @@ from weightsmith.engine.results import Result
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.urls import public_url, redact
+
+T = TypeVar("T")
 
 
 def load(path: str | os.PathLike[str], weights: str | None = None) -> dict[str, Any]:
@@ -57,11 +60,32 @@ def build(
     if not (Path(project) / "dodo.py").is_file():
         raise WeightsmithError(f"there is no dodo.py in {project}. Make a project with: weightsmith init")
     _check_arguments(tasks, overrides)
+    return run_doit(project, [*tasks, *overrides], is_shown=False)
+
+
+def set_attributes(model: T, /, **values: Any) -> T:
+    """Assign to a model's attributes or submodules, by their dotted paths, and return it. For recipes."""
+    for path, value in values.items():
+        owner, _, name = path.rpartition(".")
+        setattr(operator.attrgetter(owner)(model) if owner else model, name, value)
+    return model
+
+
+def run_doit(project: str | os.PathLike[str], arguments: list[str], is_shown: bool) -> tuple[Result, ...]:
+    """Run doit in a process of its own, because it changes the working folder and imports dodo.py."""
     with tempfile.TemporaryDirectory() as scratch:
         results_file = Path(scratch, "results.json")
-        doit = _run_doit(project, [*tasks, *overrides], results_file)
+        program = [sys.executable, "-P", "-m", "weightsmith.tasks.embedded", str(results_file)]
+        doit = subprocess.run(
+            [*program, "run", "--continue", *arguments],
+            cwd=project,
+            env=None if is_shown else {**os.environ, "PYTHONIOENCODING": "utf-8"},
+            capture_output=not is_shown,
+            encoding="utf-8",
+            errors="replace",
+        )
         results = _read_results(results_file)
-    if doit.returncode and not any(result.outcome == "failed" for result in results):
+    if doit.returncode and not is_shown and not any(result.outcome == "failed" for result in results):
         raise WeightsmithError(redact(doit.stderr or doit.stdout).strip().removeprefix("ERROR: "))
     return results
 
@@ -84,21 +108,6 @@ def _check_arguments(tasks: list[str], overrides: list[str]) -> None:
             parse_override(override)
         except WeightsmithError as error:
             raise WeightsmithError(redact(str(error))) from None
-
-
-def _run_doit(
-    project: str | os.PathLike[str], arguments: list[str], results_file: Path
-) -> subprocess.CompletedProcess[str]:
-    """Run doit in a process of its own, because it changes the working folder and imports dodo.py."""
-    program = [sys.executable, "-P", "-m", "weightsmith.tasks.embedded", str(results_file)]
-    return subprocess.run(
-        [*program, "run", "--continue", *arguments],
-        cwd=project,
-        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
 
 
 def _read_results(file: Path) -> tuple[Result, ...]:

@@ -56,6 +56,15 @@ class Wrapper(nn.Module):
         return self.after(self.dropout(self.model(x)))
 
 
+def fuse_block(block):
+    block.fuse()
+    return block
+
+
+def normed():
+    return nn.utils.weight_norm(nn.Linear(8, 4))
+
+
 def overflow(model):
     model.block.fuse()
     model.block.fc.weight *= 1e6
@@ -83,6 +92,8 @@ def prepared(root, steps, options=None, **keys):
         (["block.fuse", "amplify"], lambda y: 2 * y),
         (["block.fused", "head.float", {"_method_": "amplify", "gain": 3}], lambda y: 3 * y),
         ([WRAP, "model.block.fuse", "cuda"], torch.tanh),
+        ([{"_target_": f"{__name__}.fuse_block", "block": {"_model_": "block"}}], lambda y: y),
+        (["block.fuse", {"_target_": "weightsmith.set_attributes", "gain": 5}], lambda y: 5 * y),
     ],
 )
 def test_a_graph_is_that_of_the_prepared_model(tmp_path, trained, steps, change):
@@ -134,6 +145,11 @@ def test_a_kinds_model_keeps_its_class_and_shares_no_passes(tmp_path):
         tiny.staged(tmp_path, half, prepare=[WRAP])
 
 
+def test_the_weight_that_a_norm_computes_is_no_random_value(tmp_path):
+    torch.save(normed().state_dict(), tmp_path / "net.pt")
+    assert not staged(tmp_path, normed, {}, source={"path": "net.pt"}, inputs={}).warnings()
+
+
 def test_m2m_is_refused(tmp_path, trained):
     with pytest.raises(WeightsmithError, match="`prepare` would never reach them"):
         prepared(tmp_path, ["amplify"], {"format": "m2m"})
@@ -163,6 +179,12 @@ def test_a_layer_that_was_never_trained_fails_and_is_the_same_each_time(tmp_path
     [
         ("block.fuze", r"prepare\[0\]: 'block' \(Block\) has no method .* Did you mean 'fuse'"),
         ("tools.fuse", r"A function is written \{_target_"),
+        ({"_target_": "builtins.print", "end": {"_model_": "neck"}}, "_model_ names no submodule"),
+        ({"_target_": "builtins.print", "end": {"_model_": ".", "at": 1}}, "_model_ stands alone"),
+        (
+            {"_target_": "builtins.print", "end": "", "_result_": "end"},
+            "name an argument that has a `_target_`",
+        ),
         ("block", "is a submodule, not a method"),
         ("gain", "is a float, not a method"),
         ("amplify(2)", "To pass arguments, write {_method_"),

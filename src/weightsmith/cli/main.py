@@ -17,6 +17,7 @@ from weightsmith.signals import Terminated, discard_output, raise_on_signals
 
 COMMANDS = {
     "init": "make a project here, with a recipe fitted to a checkpoint",
+    "record": "run a script of yours once, and write the recipe that replaces it",
     "inspect": "show what a checkpoint or artifact holds",
     "diff": "compare two files tensor by tensor",
     "convert": "make one artifact, without a project",
@@ -76,14 +77,17 @@ def _run(words: list[str]) -> int:
         # This prints the help, the version or an error, and exits.
         _overview_parser().parse_args(words or ["--help"])
     # We never call BLAS, and starting its threads is a good part of a short command's time.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if words[0] != "record":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     collect_seldom()
     # The system frees a checkpoint's objects faster than Python's last collection would.
     atexit.register(gc.freeze)
     command = importlib.import_module(f"weightsmith.cli.{words[0]}")
     parser = _Parser(f"weightsmith {words[0]}", description=COMMANDS[words[0]])
     command.configure(parser)
-    status: int = command.run(parser.parse_intermixed_args(words[1:]))
+    # What follows the options of `record` is another program's.
+    parse = parser.parse_args if words[0] == "record" else parser.parse_intermixed_args
+    status: int = command.run(parse(words[1:]))
     return status
 
 

@@ -8,7 +8,7 @@ import torch
 
 from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.models.targets import call_with, instantiate
-from weightsmith.schema.base import METHOD
+from weightsmith.schema.base import METHOD, MODEL, RESULT
 
 
 def prepare(model: torch.nn.Module, steps: Sequence[str | Mapping[str, Any]]) -> torch.nn.Module:
@@ -27,9 +27,10 @@ def prepare(model: torch.nn.Module, steps: Sequence[str | Mapping[str, Any]]) ->
 
 
 def _run_step(model: torch.nn.Module, step: Mapping[str, Any], key: str) -> torch.nn.Module:
+    given: list[torch.nn.Module] = []
+    step = _with_modules(step, model, given, key)
     if METHOD not in step:
-        result = instantiate(step, key, model)
-        return result if isinstance(result, torch.nn.Module) else model
+        return _call_function(model, dict(step), given, key)
 
     *path, name = step[METHOD].split(".")
     owners: list[Any] = [model]
@@ -51,6 +52,45 @@ def _run_step(model: torch.nn.Module, step: Mapping[str, Any], key: str) -> torc
     if isinstance(owners[-1], torch.nn.Module):
         setattr(owners[-2], path[-1], result)
     return model
+
+
+def _call_function(
+    model: torch.nn.Module, step: dict[str, Any], given: list[torch.nn.Module], key: str
+) -> torch.nn.Module:
+    """The model is the first argument, unless `_model_` has `given` it or its submodules a place."""
+    first = () if given else (model,)
+    if RESULT in step:
+        name = step.pop(RESULT)
+        if not (isinstance(name, str) and isinstance(step.get(name), dict) and "_target_" in step[name]):
+            raise WeightsmithError(f"{key}.{RESULT}: name an argument that has a `_target_`, not '{name}'")
+        filled = step[name] = instantiate(step[name], f"{key}.{name}")
+        if not isinstance(filled, torch.nn.Module):
+            raise WeightsmithError(f"{key}.{name}: it gives a {type(filled).__name__}, not a torch.nn.Module")
+        filled.eval()
+        instantiate(step, key, *first)
+        return filled
+    result = instantiate(step, key, *first)
+    # Functions such as remove_weight_norm return the layer that they were given.
+    if isinstance(result, torch.nn.Module) and not any(result is each for each in given):
+        return result
+    return model
+
+
+def _with_modules(value: Any, model: torch.nn.Module, given: list[torch.nn.Module], key: str) -> Any:
+    """A step's data, with the module for each `_model_`. Those are added to `given`."""
+    if isinstance(value, list):
+        return [_with_modules(item, model, given, key) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if MODEL not in value:
+        return {name: _with_modules(item, model, given, key) for name, item in value.items()}
+    if len(value) > 1:
+        raise WeightsmithError(f"{key}: {MODEL} stands alone as an argument, as in `net: {{{MODEL}: .}}`")
+    try:
+        given.append(model.get_submodule(str(value[MODEL]).strip(".")))
+    except AttributeError as error:
+        raise WeightsmithError(f"{key}: {MODEL} names no submodule: {error}") from None
+    return given[-1]
 
 
 def _attribute(owner: Any, name: str, path: list[str], key: str) -> Any:

@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.scaffold.json_schema import recipe_schema, settings_schema
+from weightsmith.scaffold.yaml_text import quoted
 from weightsmith.storage.ownership import Owned
 
 _WIRING = """\
@@ -34,13 +36,17 @@ def schema_files() -> dict[str, str]:
     return {name: json.dumps(schema, indent=1) + "\n" for name, schema in schemas.items()}
 
 
-def make_project(root: Path) -> Iterator[str]:
-    """Write what is missing, bring the schemas up to date, and yield the names of the files written."""
+def refuse_other_dodo(root: Path) -> None:
     dodo = root / "dodo.py"
     if dodo.exists() and b"weightsmith" not in dodo.read_bytes():
         raise WeightsmithError(
-            f"there is a dodo.py here already. Add these lines to it, and run init again:\n\n{_WIRING}"
+            f"there is a dodo.py here already. Add these lines to it, and try again:\n\n{_WIRING}"
         )
+
+
+def make_project(root: Path) -> Iterator[str]:
+    """Write what is missing, bring the schemas up to date, and yield the names of the files written."""
+    refuse_other_dodo(root)
     (root / "recipes").mkdir(exist_ok=True)
     starters = {"dodo.py": DODO, "conf/config.yaml": _CONFIG, ".gitignore": "\n".join(_IGNORED) + "\n"}
     if (root / "conf/config.yml").exists():
@@ -52,6 +58,21 @@ def make_project(root: Path) -> Iterator[str]:
             folder = Owned(path.parent, lambda file: _is_our_schema(root / "conf" / file))
             folder.write(path.name, text.encode())
             yield name
+
+
+def add_import_roots(root: Path, folders: Sequence[str]) -> bool:
+    """Put these folders first in `project.code`, unless the user has edited the settings."""
+    config = root / "conf/config.yaml"
+    start = _CONFIG.removesuffix("[.]\n")
+    starter = re.escape(start.encode()) + rb"\[([\w., /-]*)\]\n"
+    listed = config.is_file() and re.fullmatch(starter, config.read_bytes())
+    if not listed:
+        return False
+    entries = [each if re.fullmatch(r"[.][.]?", each) else quoted(each) for each in folders]
+    entries += listed[1].decode().split(", ")
+    text = f"{start}[{', '.join(dict.fromkeys(entries))}]\n"
+    Owned(config.parent, lambda name: name == config.name).write(config.name, text.encode())
+    return True
 
 
 def _is_our_schema(path: Path) -> bool:

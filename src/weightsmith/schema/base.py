@@ -42,6 +42,10 @@ Target = Annotated[dict[str, Any], kind("target")]
 RESERVED_ARGUMENTS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 # The key of a step of `prepare` that names a method, beside its arguments.
 METHOD = "_method_"
+# `{_model_: PATH}` among a step's arguments stands for a submodule, and with `.` for the model.
+MODEL = "_model_"
+# The key of a step that names the argument which is the model from then on.
+RESULT = "_result_"
 # A method's name, or a mapping with `_method_` or `_target_` and the arguments.
 Step = Annotated[str | dict[str, Any], kind("step")]
 # Samples: a .npy or .npz path, the keys of `Images` or `Audio`, or a target that returns an array.
