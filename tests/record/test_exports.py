@@ -159,6 +159,20 @@ def test_a_method_with_constants_and_state(repo):
 
 
 @pytest.mark.slow
+def test_a_derived_dimension_an_uninitialised_example_and_a_misspelt_axis(repo, net):
+    script = """
+x = torch.full((1, 4, 11), 3e30)
+torch.export.export(model, (x,), dynamic_shapes=({2: 2 * torch.export.Dim("n", max=50) + 1},))
+torch.onnx.export(model, x, "net.onnx", input_names=["x"], dynamic_axes={"input": [0]}, dynamo=False)
+"""
+    recorded = repo.record(LOADED + script)
+    assert recorded.recipe["inputs"] == {"x": {"shape": [1, 4, "2*n + 1"]}}
+    assert recorded.recipe["dims"] == {"n": {"size": 5, "max": 50}}
+    assert "dynamic_axes names 'input'" in recorded.marks("MISTAKE")
+    assert recorded.verdicts == {"pt2": "equal", "onnx": "equal"}
+
+
+@pytest.mark.slow
 def test_a_batch_that_the_model_does_not_take_is_left_fixed(repo):
     source = """
         from torch import nn

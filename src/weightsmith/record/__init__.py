@@ -1,10 +1,14 @@
 """`weightsmith record`: watching a user's script, and writing the recipe that replaces it.
 
-In the script's process, script.py runs it. watcher.py and exports.py note what it does, as the events of
-events.py, with the snapshots of snapshots.py. recipes.py then makes drafts of them: history.py says how each
-model came about, matching.py where its weights are from, and values.py, origins.py and script_code.py how to
-write its arguments. signatures.py and saved_files.py give the inputs and the weights files.
+session.py is the command. It starts script.py, which runs the script in a process of its own.
 
-Back in the command's process, session.py writes the drafts (draft.py), builds them, and has compare.py hold
-each artifact to the script's own file.
+- Watching: watcher.py and exports.py fill the recording of events.py, with the snapshots of snapshots.py.
+  old_torch.py restores calls that torch has dropped.
+- The model: history.py says how each came about, from timeline.py, loading.py and steps.py. matching.py finds
+  the checkpoint that weights are from. values.py writes arguments, with origins.py and script_code.py.
+- The artifacts: recipes.py gathers them from graphs.py and saved_files.py. signatures.py describes a call,
+  with arguments.py, axes.py and samples.py.
+
+The result is the drafts of draft.py. Back in the command's process, onnx_files.py completes them, session.py
+writes and builds them, and compare.py holds each artifact to the script's own file.
 """

@@ -17,6 +17,8 @@ import torch
 from weightsmith.record.snapshots import Snapshot
 from weightsmith.tracking.hooks.origins import is_user_code
 
+# How many values of a random array are kept to know it again.
+DRAW_HEAD = 64
 _ARRAY_SUFFIXES = (".npy", ".npz", ".pkl", ".pickle", ".bin", ".weights", ".mat", ".h5", ".msgpack", ".onnx")
 
 

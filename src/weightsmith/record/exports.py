@@ -16,12 +16,10 @@ import numpy as np
 import torch
 
 from weightsmith.models.value_flow import CallWatcher, TorchCall
-from weightsmith.record.events import Export, Pickled, Run, Save, Site
+from weightsmith.record.events import DRAW_HEAD, Export, Pickled, Run, Save, Site
 from weightsmith.record.snapshots import is_module, snapshot
 from weightsmith.record.watcher import Watcher
 
-# How many values of a random array are kept to know it again.
-DRAW_HEAD = 64
 _MOST_DRAWS = 10_000
 _TORCH_DRAWS = {"rand", "randn", "randint", "normal", "rand_like", "randn_like", "randint_like"}
 _TORCH_DRAWS |= {"normal_", "uniform_", "random_"}

@@ -16,7 +16,8 @@ from weightsmith.record.draft import MISSING, Artifact, Draft, Drafts, Inexpress
 from weightsmith.record.events import Export, Recording, Run
 from weightsmith.record.history import Histories, History, unwrapped
 from weightsmith.record.matching import globs_for
-from weightsmith.record.signatures import Signature, Signatures
+from weightsmith.record.samples import Samples
+from weightsmith.record.signatures import Describer, Signature
 from weightsmith.record.snapshots import Snapshot, joined
 from weightsmith.record.steps import replaced_forward
 
@@ -37,7 +38,7 @@ _WITHOUT_KEY = {
 class Graphs:
     recording: Recording
     histories: Histories
-    signatures: Signatures
+    samples: Samples
     drafts: Drafts
     # Takes what the script exported and never saved.
     scratch: Path
@@ -107,8 +108,7 @@ class Graphs:
 
     def _signature_of_export(self, history: History, export: Export, run: Run) -> Signature:
         if export.options.get("method") != "script":
-            others = self._runs_like(run)
-            return self.signatures.of_export(export, others, _call(history, run), _is_halved(history, run))
+            return self._describer(history, run).of_export(export, self._runs_like(run))
         if not self._runs_like(run):
             raise InexpressibleError(
                 f"torch.jit.script at {export.site} takes no example, and the script never runs the model"
@@ -120,7 +120,11 @@ class Graphs:
         assert last.state is not None
         since = self.histories.timelines.last_change(last.state, last.time)
         runs = [run for run in self._runs_like(last) if run.time >= since] or self._runs_like(last)
-        return self.signatures.of_runs(runs, _call(history, last), _is_halved(history, last))
+        return self._describer(history, last).of_runs(runs)
+
+    def _describer(self, history: History, run: Run) -> Describer:
+        is_halved = run.state is not None and bool(cast_keys(history, run.state))
+        return Describer(self.samples, _call(history, run), is_halved)
 
     def _saved_for_comparing(self, export: Export) -> Path | None:
         file = self.scratch / f"unsaved-{self.recording.exports.index(export)}.{export.format}"
@@ -166,10 +170,6 @@ def cast_keys(history: History, state: Snapshot) -> dict[str, Any]:
     if spared := [name for name in floats if floats[name] != dtype]:
         keys["keep_dtype"] = globs_for(spared, floats)
     return keys
-
-
-def _is_halved(history: History, run: Run) -> bool:
-    return run.state is not None and bool(cast_keys(history, run.state))
 
 
 def _call(history: History, run: Run) -> str:

@@ -14,9 +14,9 @@ from weightsmith.record.graphs import Graphs, cast_keys
 from weightsmith.record.history import Histories, History
 from weightsmith.record.matching import StateDict, best_matches, state_dicts
 from weightsmith.record.origins import config_origins
+from weightsmith.record.samples import Samples
 from weightsmith.record.saved_files import SavedFile, describe_save
 from weightsmith.record.script_code import ScriptCode
-from weightsmith.record.signatures import Signatures
 from weightsmith.record.snapshots import Snapshot
 from weightsmith.storage.paths import is_inside, portable_path
 from weightsmith.tracking.hooks.origins import is_user_code
@@ -34,13 +34,13 @@ class Recipes:
         self._sources = list(self._read_checkpoints())
         origins = config_origins(list(recording.read_files), root)
         self._histories = Histories(recording, self._sources, origins, self._script, root)
-        self._signatures = Signatures(recording.draws, root, f"samples/{name}")
+        self._samples = Samples(recording.draws, root, f"samples/{name}")
         first_file = next(iter(recording.checkpoints), None)
         self._drafts = Drafts({"path": portable_path(first_file, root)} if first_file else MISSING)
 
     def record(self, import_roots: list[str], scratch: Path) -> Recorded:
         recording = self._recording
-        graphs = Graphs(recording, self._histories, self._signatures, self._drafts, scratch)
+        graphs = Graphs(recording, self._histories, self._samples, self._drafts, scratch)
         graphs.add_exports()
         saves = {save.file: save for save in recording.saves if save.file and save.file.is_file()}
         weights = {file: found for file in saves if (found := self._weights_in(file))}
@@ -162,7 +162,7 @@ class Recipes:
 
     def _used_files(self, drafts: list[Draft], texts: set[str]) -> dict[str, bytes]:
         """The samples and the copied code that the drafts name."""
-        files = {path: content for path, content in self._signatures.files.items() if path in texts}
+        files = {path: content for path, content in self._samples.files.items() if path in texts}
         module = self._script.new_module
         if names := sorted({text.split(".")[1] for text in texts if text.startswith(f"{module}.")}):
             files[f"{module}.py"] = self._script.source(names).encode()

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+from weightsmith.engine.results import failure_log, failure_message
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.cpu_only import cpu_only
 from weightsmith.record.draft import RESULT_FILE, Recorded
@@ -37,14 +38,17 @@ def main() -> None:
     sys.modules["__main__"] = script
     with cpu_only(), old_calls(), LibraryCalls(watcher).watching(), watcher.watching():
         _run(command, script)
-    if watcher.failure:
-        raise watcher.failure
-    import_roots = _import_roots(root, installed)
     result: Recorded | str
     try:
-        result = Recipes(watcher.recording, vars(script), root, name).record(import_roots, Path(scratch))
+        if watcher.failure:
+            raise watcher.failure
+        recipes = Recipes(watcher.recording, vars(script), root, name)
+        result = recipes.record(_import_roots(root, installed), Path(scratch))
     except WeightsmithError as error:
         result = str(error)
+    except Exception as error:
+        print(failure_log(error), end="", file=sys.stderr)
+        result = f"the script ran to its end, but record could not follow it: {failure_message(error)}"
     Path(scratch, RESULT_FILE).write_bytes(pickle.dumps(result))
 
 
