@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from weightsmith.engine.results import Result
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, suggestion
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.urls import public_url, redact
 
@@ -63,11 +63,20 @@ def build(
     return run_doit(project, [*tasks, *overrides], is_shown=False)
 
 
-def set_attributes(model: T, /, **values: Any) -> T:
-    """Assign to a model's attributes or submodules, by their dotted paths, and return it. For recipes."""
+def set_attributes(model: T, /, *, _new_: bool = False, **values: Any) -> T:
+    """Assign to a model's attributes or submodules, by their dotted paths, and return it. For recipes.
+
+    A name that the model doesn't have is taken for a typo, unless `_new_` allows it.
+    """
     for path, value in values.items():
-        owner, _, name = path.rpartition(".")
-        setattr(operator.attrgetter(owner)(model) if owner else model, name, value)
+        parent, _, name = path.rpartition(".")
+        owner = operator.attrgetter(parent)(model) if parent else model
+        if not (_new_ or hasattr(owner, name)):
+            hint = suggestion(name, [each for each in vars(owner) if not each.startswith("_")])
+            raise WeightsmithError(
+                f"the {type(owner).__name__} has no '{name}'.{hint} To add it, write `_new_: true`."
+            )
+        setattr(owner, name, value)
     return model
 
 

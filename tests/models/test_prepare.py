@@ -185,6 +185,7 @@ def test_a_layer_that_was_never_trained_fails_and_is_the_same_each_time(tmp_path
             {"_target_": "builtins.print", "end": "", "_result_": "end"},
             "name an argument that has a `_target_`",
         ),
+        ({"_target_": "weightsmith.set_attributes", "gian": 2}, "no 'gian'. Did you mean 'gain'"),
         ("block", "is a submodule, not a method"),
         ("gain", "is a float, not a method"),
         ("amplify(2)", "To pass arguments, write {_method_"),

@@ -250,3 +250,51 @@ def test_a_change_that_record_cannot_see_is_found_by_comparing(repo, net, ending
     recorded = repo.record(LOADED + patch + ending, code=1)
     assert list(recorded.verdicts.values()) == ["differs"]
     assert "differs from" in recorded.marks("TODO")
+
+
+@pytest.mark.slow
+def test_what_the_scripts_files_have_and_the_artifacts_lack(repo, net):
+    repo.append(
+        "net.py",
+        "class Named(Net):\n    @torch.jit.export\n    def label(self) -> str:\n        return 'a'\n",
+    )
+    script = """
+import onnx
+x = torch.rand(1, 4, 8)
+torch.onnx.export(model, x, "net.onnx", dynamo=False)
+graph = onnx.load("net.onnx")
+graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
+onnx.save(graph, "net.onnx")
+torch.jit.trace(model, x).save("extra.jit", _extra_files={"labels.txt": "a"})
+both = torch.jit.trace_module(model, {"forward": x, "features": x})
+both.save("both.jit")
+torch.jit.script(model).save("scripted.jit")
+both._save_for_lite_interpreter("net.ptl")
+"""
+    recorded = repo.record(LOADED.replace("Net()", "__import__('net').Named()") + script, code=1)
+    marks = recorded.marks("TODO")
+    assert "lacks the dynamic axis 0 of x; the script edits the file" in marks
+    assert "lacks the extra file labels.txt" in marks
+    assert "the method features" in marks
+    assert "scripted.jit: the same outputs, error 0, but the artifact lacks the method label." in marks
+    assert "also wrote net.ptl" in recorded.marks("NOTE")
+    x = torch.rand(1, 4, 8)
+    torch.testing.assert_close(torch.jit.load(repo / "artifacts/export/both.jit")(x), net(x))
+
+
+@pytest.mark.slow
+def test_a_constant_that_varies_and_a_model_that_is_only_timed(repo, net):
+    repo.append(
+        "net.py", "class Warm(Net):\n    def forward(self, x, t=1.0):\n        return self.features(x) / t\n"
+    )
+    recorded = repo.record("""
+        from net import Warm
+        Warm()(torch.rand(2, 4, 8))
+        model = Warm().eval()
+        model.load_state_dict(torch.load("best.pt"))
+        for t in (0.5, 0.5, 2.0):
+            model(torch.rand(1, 4, 8), t)
+    """)
+    assert "calls differ in t" in recorded.marks("NOTE")
+    assert [each.name for each in (repo / "recipes").iterdir()] == ["export.yaml"]
+    assert "mistake" not in recorded.output

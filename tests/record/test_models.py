@@ -64,6 +64,48 @@ model.load_state_dict(torch.load("best.pt"))
     }
 
 
+def test_merged_and_overridden_configs_and_an_assignment_keep_their_origins(repo):
+    repo.save(repo.net().state_dict())
+    repo.write("train.json", json.dumps({"model": {"width": 8, "kernel": 3, "classes": 3}, "names": "abc"}))
+    repo.write("deploy.json", json.dumps({"model": {"kernel": 3}, "slope": 0.1}))
+    script = """
+import sys
+train = json.load(open("train.json"))
+deploy = json.load(open("deploy.json"))
+train["model"]["width"] = int(sys.argv[0] and 8)
+model = Net(**{**train["model"], **deploy["model"], "classes": len(train["names"])})
+model.load_state_dict(torch.load("best.pt"))
+model.slope = deploy["slope"]
+"""
+    recorded = recorded_equal(repo, script)
+    kernel = "${file:deploy.json,model.kernel}"
+    assert recorded.recipe["model"] == {"_target_": "net.Net", "classes": 3, "kernel": kernel}
+    assert "computes classes from train.json" in recorded.marks("NOTE")
+    assert recorded.recipe["prepare"] == [
+        {"_target_": "weightsmith.set_attributes", "slope": "${file:deploy.json,slope}"}
+    ]
+
+
+def test_a_hydra_program_and_torchs_own_quantizer(repo):
+    repo.save(repo.net(width=6).state_dict())
+    repo.write("configs/main.yaml", "n: 3\nmodel: {_target_: net.Net, width: 6, classes: '${n}'}\n")
+    recorded = repo.record("""
+        import hydra
+
+        @hydra.main(config_path="configs", config_name="main", version_base=None)
+        def main(config):
+            model = hydra.utils.instantiate(config.model).eval()
+            model.load_state_dict(torch.load("best.pt"))
+            model = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+            torch.jit.trace(model, torch.rand(1, 4, 8)).save("net.jit")
+
+        if __name__ == "__main__":
+            main()
+    """)
+    assert recorded.recipe["model"] == {"_target_": "net.Net", "_kwargs_": "${file:configs/main.yaml,model}"}
+    assert recorded.verdicts == {"torchscript": "equal"}
+
+
 def test_prefixes_renames_and_unused_tensors(repo):
     state = {
         f"student.{name}".replace(".norm.", ".bn."): value for name, value in repo.net().state_dict().items()
@@ -127,6 +169,7 @@ model = copy.deepcopy(model)
 model.sharpen(3.0)
 tools.shift(model.conv, by=0.5)
 model.slope = 0.3
+model.conv.tag = "first"
 model.head = nn.Sequential(model.head, nn.Softmax(1))
 model = tools.Scaled(2, model)
 """
@@ -145,6 +188,8 @@ model = tools.Scaled(2, model)
             "_args_": [{"_model_": "."}],
             "head": {"_target_": "torch.nn.Sequential", "_args_": [{"_model_": "head"}, softmax]},
             "slope": 0.3,
+            "conv.tag": "first",
+            "_new_": True,
         },
         {"_target_": "tools.Scaled", "scale": 2, "inner": {"_model_": "."}},
     ]

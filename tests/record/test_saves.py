@@ -111,3 +111,38 @@ def test_an_entry_that_a_recipe_cannot_hold_is_marked_and_differs(repo):
     )
     assert "the entry 'mean' of out.pt is left out" in recorded.marks("TODO")
     assert "the entry 'mean'" in recorded.output.split("\ndiffers")[1]
+
+
+def test_entries_follow_the_checkpoint_that_they_came_from_or_are_marked(repo):
+    def train(classes):
+        repo.save({"net": repo.net(classes=classes).state_dict(), "cfg": {"classes": classes}, "epoch": 3})
+
+    train(4)
+    repo.write("config.json", '{"classes": 4}')
+    recorded = repo.record(
+        """
+        config, saved = json.load(open("config.json")), torch.load("best.pt")
+        entries = {"w": saved["net"], "n": saved["cfg"]["classes"], "next": saved["epoch"] + 1}
+        torch.save(entries, "out.pt", _use_new_zipfile_serialization=False)
+        """,
+        code=1,
+    )
+    assert "computes next from best.pt" in recorded.marks("TODO")
+    assert "zip format" in recorded.marks("NOTE")
+    train(7)
+    repo.doit()
+    assert torch.load(repo / "artifacts/export/out.pt")["n"] == 7
+
+
+def test_credentials_stay_out_of_the_project(repo):
+    repo.save(repo.net().state_dict())
+    token, url = "hf_0123456789abcdefghijklmnop", "postgres://bob:hunter2fake@db/x"
+    script = """
+        import os, sys
+        args = {"hf_token": sys.argv[1], "db": os.environ["DB"], "pad_token": "<pad>"}
+        torch.save({"w": torch.load("best.pt"), "args": args}, "out.pt")
+    """
+    recorded = repo.record(script, token, env={"DB": url}, code=1)
+    written = recorded.recipe["artifacts"]["weights"]["envelope"]["set"]["args"]
+    assert written == {"hf_token": "???", "db": "${oc.env:DB}", "pad_token": "<pad>"}
+    assert token not in recorded.text + recorded.output

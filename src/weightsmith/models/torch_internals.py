@@ -157,6 +157,11 @@ def weight_hooks(module: torch.nn.Module) -> dict[str, Any]:
     return hooks
 
 
+def script_methods(module: torch.jit.ScriptModule) -> list[str]:
+    """The names of a TorchScript module's own methods."""
+    return list(module._c._method_names())
+
+
 def pre_hooks(module: torch.nn.Module) -> list[Any]:
     """The functions that run before the module's `forward`."""
     return list(module._forward_pre_hooks.values())

@@ -12,13 +12,14 @@ import onnxruntime
 import torch
 
 from weightsmith.checkpoints.entries import inside, plain_entry
-from weightsmith.checkpoints.find import TOP, find_weights
+from weightsmith.checkpoints.find import TOP, entry_at, find_weights
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.tree import is_module
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.outputs import flatten
 from weightsmith.models.value_flow import leaves
 from weightsmith.record.draft import Artifact, Example
-from weightsmith.record.onnx_files import opset_of
+from weightsmith.record.interfaces import Differences, onnx_differences, torch_differences
 from weightsmith.tensors.differences import compare_weights, relative_distance
 from weightsmith.tensors.digests import data_digest
 from weightsmith.text import counted, figure
@@ -35,6 +36,8 @@ class Comparison(NamedTuple):
     # "equal", "differs" or "unsure".
     verdict: str
     text: str
+    # What the file's consumer has to do differently, although the values are the same.
+    remarks: Sequence[str] = ()
 
 
 def compare(artifact: Artifact, file: Path, is_folded: bool) -> Comparison | None:
@@ -72,7 +75,12 @@ def _compare_weights(artifact: Artifact, theirs: Path, ours: Path, is_folded: bo
         text += " and entries"
     if different:
         return Comparison("differs", f"in {listing(different, 3)}")
-    return Comparison("equal", text)
+    remarks = []
+    if is_module(entry_at(checkpoints[0], place)):
+        remarks.append("it is a state dict, and not a pickled model")
+    if checkpoints[0].container != checkpoints[1].container:
+        remarks.append("it is in torch's zip format, which torch reads from 1.6 on")
+    return Comparison("equal", text, remarks)
 
 
 def _entries(node: Any, place: str) -> dict[str, str]:
@@ -132,19 +140,29 @@ def _compare_graphs(artifact: Artifact, theirs: Path | None, ours: Path) -> Comp
     error = max(errors)
     if error > tolerance:
         return Comparison("differs", f"the outputs have a relative error of {figure(error)}")
-    remarks = _interface_remarks(theirs, ours) if theirs and format_name == "onnx" else []
-    return Comparison("equal", "; ".join([f"the same outputs, error {figure(error)}", *remarks]))
+    differences = Differences()
+    if theirs and format_name == "onnx":
+        differences = onnx_differences(theirs, ours)
+    elif theirs:
+        differences = torch_differences(artifact, theirs, _torch_module(format_name, theirs))
+    text = f"the same outputs, error {figure(error)}"
+    if differences.lost:
+        return Comparison("differs", f"{text}, but the artifact lacks {listing(differences.lost)}")
+    return Comparison("equal", "; ".join([text, *differences.minor]), differences.remarks)
+
+
+def _torch_module(format_name: str, file: Path) -> Any:
+    if format_name == "pt2":
+        with file.open("rb") as stream:
+            return torch.export.load(stream).module()
+    return torch.jit.load(file)  # type: ignore[no-untyped-call]
 
 
 def _runner(format_name: str, file: Path, script_method: str | None) -> Callable[[Example], Arrays]:
     """Runs a file as its consumer would. The script's own takes nested arguments, and ours flat ones."""
     if format_name == "onnx":
         return _onnx_runner(file)
-    if format_name == "pt2":
-        with file.open("rb") as stream:
-            module = torch.export.load(stream).module()
-    else:
-        module = getattr(torch.jit.load(file), script_method or "forward")  # type: ignore[no-untyped-call]
+    module = getattr(_torch_module(format_name, file), script_method or "forward")
 
     def run(example: Example) -> Arrays:
         # A model may write to its inputs.
@@ -184,28 +202,6 @@ def _onnx_runner(file: Path) -> Callable[[Example], Arrays]:
         return list(session.run(None, feed))
 
     return run
-
-
-def _interface_remarks(theirs: Path, ours: Path) -> list[str]:
-    """What a consumer would notice besides the values."""
-    a, b = (onnx.load(each, load_external_data=False) for each in (theirs, ours))
-    remarks = []
-    if opset_of(a) != opset_of(b):
-        remarks.append(f"opset {opset_of(b)}, not {opset_of(a)}")
-    weights = {each.name for each in a.graph.initializer}
-    sides = [
-        ("input", [each for each in a.graph.input if each.name not in weights], b.graph.input),
-        ("output", a.graph.output, b.graph.output),
-    ]
-    for what, first, second in sides:
-        names = [listing(each.name for each in side) for side in (first, second)]
-        if names[0] != names[1]:
-            remarks.append(f"its {what}s are {names[1]}, not {names[0]}")
-        if {each.type.tensor_type.elem_type for each in first} != {
-            each.type.tensor_type.elem_type for each in second
-        }:
-            remarks.append(f"its {what}s keep the type that the model is made in")
-    return remarks
 
 
 def _arrays(result: Any) -> Arrays:

@@ -46,6 +46,15 @@ class Either:
 
 
 @dataclass(frozen=True)
+class Frozen:
+    """A value that the script computes from a file, in a way that a recipe can't repeat."""
+
+    value: Any
+    file: str
+    is_checkpoint: bool
+
+
+@dataclass(frozen=True)
 class Mark:
     """A comment above one of the recipe's keys, which is also shown in the terminal."""
 
@@ -76,6 +85,8 @@ class Artifact:
     # For a TorchScript file: the method that the script traced.
     script_method: str = "forward"
     examples: list[Example] = field(default_factory=list)
+    # Whether the script wrote to its file again after the export.
+    is_edited: bool = False
 
 
 @dataclass
@@ -196,6 +207,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _chosen(value: Any, is_literal: bool) -> Any:
+    if isinstance(value, Frozen):
+        return _chosen(value.value, is_literal)
     if isinstance(value, Either):
         return _chosen(value.literal if is_literal else value.plain, is_literal)
     if isinstance(value, dict):

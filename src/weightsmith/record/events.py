@@ -6,6 +6,7 @@ import itertools
 import linecache
 import os
 import sys
+import time
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -135,6 +136,7 @@ class Export:
     # What the exporter returned, and what was made of that in turn.
     products: list[Any] = field(default_factory=list)
     file: Path | None = None
+    written_at: int = 0
     # Whether it was only a step towards another export.
     is_intermediate: bool = False
 
@@ -175,6 +177,7 @@ class Recording:
     # The size and the first values of each array of random numbers that was drawn outside a model.
     draws: list[tuple[int, list[float]]] = field(default_factory=list)
     has_simplified: bool = False
+    started_at: float = field(default_factory=time.time)
     _clock: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def now(self) -> int:

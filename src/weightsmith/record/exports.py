@@ -1,5 +1,6 @@
 """Seeing what a script reads, saves, exports and draws, by wrapping the public functions that do it."""
 
+import copy
 import functools
 import importlib.util
 import inspect
@@ -186,8 +187,10 @@ class LibraryCalls:
         exports = [each for each in self._recording.exports if each.format == format_name]
         export = self._recording.export_of(product) or next(reversed(exports), None)
         file = self._note_written(destination)
-        if export and file:
-            export.file = file
+        for each in exports:
+            # One traced module may have several methods.
+            if export and file and each.products is export.products:
+                each.file, each.written_at = file, self._recording.now()
         return result
 
     @contextmanager
@@ -218,6 +221,8 @@ class LibraryCalls:
         if inspect.ismethod(target) and is_module(target.__self__):
             inputs = {target.__name__: inputs[""]}
             target = target.__self__
+        # The exporter fills in names for a list of axes.
+        options = options | {"dynamic_axes": copy.deepcopy(options.get("dynamic_axes"))}
         if self._watcher.depth:
             # The model's own code does this, and will do it again for the recipe.
             with self._exporting():
@@ -235,9 +240,10 @@ class LibraryCalls:
                     runs.append(Run(target, name, args, kwargs, time, _site(), state))
             result = call()
             file = self._note_written(options.get("f"))
+            products = [] if result is None else [result]
             for run in runs:
-                products = [] if result is None else [result]
-                self._recording.exports.append(Export(format_name, run, _site(), options, products, file))
+                export = Export(format_name, run, _site(), options, products, file, self._recording.now())
+                self._recording.exports.append(export)
         return result
 
     def _onnx(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:

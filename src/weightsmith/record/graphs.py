@@ -47,16 +47,19 @@ class Graphs:
         exports = self.recording.exports
         last = {export.file: export for export in exports}
         for export in exports:
-            is_overwritten = export.file is not None and export is not last[export.file]
+            is_overwritten = export.file is not None and export.products is not last[export.file].products
             if not is_overwritten and (export.file or not export.is_intermediate):
                 self._add_export(export)
 
     def add_runs(self, with_artifacts: bool) -> None:
         """Without artifacts of their own, the runs can still check the script's weights files."""
-        for runs in self._runs.values():
-            last = [run for run in runs if run.state][-1]
-            assert last.state is not None
-            history = self.histories.of(last.state, last.time)
+        lasts = [[run for run in runs if run.state][-1] for runs in self._runs.values()]
+        histories = {last: self.histories.of(last.state, last.time) for last in lasts if last.state}
+        loaded = {history.label for history in histories.values() if history.is_loaded}
+        for last, history in sorted(histories.items(), key=lambda item: not item[1].is_loaded):
+            # A second model of the same class that gets no weights is there to be counted or timed.
+            if not history.is_loaded and history.label in loaded:
+                continue
             if not (with_artifacts or history.is_complete):
                 continue
             draft = self.drafts.with_keys(history.keys, history.label, history.marks)
@@ -99,6 +102,10 @@ class Graphs:
         keys |= {key: export.options[key] for key in ("method", "freeze") if key in export.options}
         artifact = draft.add_artifact(export.format, keys, export.file)
         artifact.script_file = export.file or self._saved_for_comparing(export)
+        artifact.is_edited = (
+            bool(export.file)
+            and self.recording.written_files.get(export.file or Path(), 0) > export.written_at
+        )
         if export.options.get("keeps_methods"):
             artifact.script_method = run.method or "forward"
         with _describing_inputs(draft, artifact):
@@ -109,6 +116,15 @@ class Graphs:
     def _signature_of_export(self, history: History, export: Export, run: Run) -> Signature:
         if export.options.get("method") != "script":
             return self._describer(history, run).of_export(export, self._runs_like(run))
+        for other in self.recording.exports:
+            if (
+                other.run
+                and other.run.module is run.module
+                and other.run.args + tuple(other.run.kwargs)
+                and not other.run.method
+            ):
+                signature = self._describer(history, run).of_export(other, self._runs_like(run))
+                return dataclasses.replace(signature, input_names=[], mistakes=[])
         if not self._runs_like(run):
             raise InexpressibleError(
                 f"torch.jit.script at {export.site} takes no example, and the script never runs the model"
@@ -182,6 +198,12 @@ def _set_signature(draft: Draft, artifact: Artifact, signature: Signature) -> No
     if signature.input_names:
         artifact.keys["input_names"] = signature.input_names
     draft.marks += [Mark("MISTAKE", "artifacts", text) for text in signature.mistakes]
+    if signature.varying:
+        text = (
+            f"the script's calls differ in {listing(signature.varying)}, and the graph has one value built "
+            "in. To keep it free, make it a tensor."
+        )
+        draft.marks.append(Mark("NOTE", "inputs", text))
 
 
 def _add_onnx_options(draft: Draft, artifact: Artifact, export: Export) -> None:

@@ -287,7 +287,7 @@ class Histories:
         return replace(history, steps=(*history.steps, *steps), marks=(*history.marks, *marks))
 
     def _values_with(self, source: StateDict) -> Values:
-        return replace(self.values, origins=self.values.origins.with_checkpoint(source.checkpoint))
+        return replace(self.values, origins=self.values.origins.with_source(source.checkpoint))
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:

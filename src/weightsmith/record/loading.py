@@ -7,8 +7,8 @@ from weightsmith.errors import listing
 from weightsmith.models.loading import without_wrappers
 from weightsmith.record.draft import Mark
 from weightsmith.record.events import Call, Recording
+from weightsmith.record.expressions import passed_arguments
 from weightsmith.record.matching import Match, StateDict, best_matches, globs_for
-from weightsmith.record.origins import passed_arguments
 from weightsmith.record.snapshots import Snapshot
 from weightsmith.record.timeline import Moment
 from weightsmith.text import counted

@@ -30,8 +30,12 @@ def read_onnx_files(recorded: Recorded, root: Path) -> None:
         model = onnx.load(artifact.script_file, load_external_data=False)
         _set_opset(draft, artifact, asked, opset_of(model))
         if names and isinstance(artifact.signature, dict):
-            rest = [f"output_{index}" for index in range(len(names), len(model.graph.output))]
-            artifact.signature["outputs"] = [*names[: len(model.graph.output)], *rest]
+            # An edit may have added outputs that the model doesn't have.
+            count = len(names) if artifact.is_edited else len(model.graph.output)
+            artifact.signature["outputs"] = [
+                *names[:count],
+                *(f"output_{index}" for index in range(len(names), count)),
+            ]
         artifact.keys |= _additions(draft, artifact.script_file, model, recorded.arrays, root)
         if recorded.has_simplified and not copies:
             artifact.keys["simplify"] = True
@@ -103,6 +107,8 @@ def _additions(
             "save them as .npy files and name them under `initializers`."
         )
         draft.marks.append(Mark("TODO", "artifacts", text))
+    if model.metadata_props:
+        draft.marks.append(Mark("NOTE", "artifacts", f"the metadata is fixed, as {file.name} has it now."))
     keys = {"initializers": initializers, "metadata": {each.key: each.value for each in model.metadata_props}}
     return {key: value for key, value in keys.items() if value}
 

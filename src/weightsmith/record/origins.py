@@ -1,21 +1,18 @@
 """Where an argument came from: a config file, the checkpoint, or arithmetic on a config's values.
 
-The call's source is read, and each variable is followed to its assignment. What that leads to counts only if
-it has the very value that the call got.
+Each variable in the call's source is followed to its assignment. What that leads to counts only if it has
+the very value that the call got. Where the trail ends at a mapping, as at what a helper function returned,
+that is known by its content.
 """
 
 import ast
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any
-
-import torch
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.entries import inside, plain_entry, top_entries, with_references
@@ -24,20 +21,28 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.config_files import ConfigFiles
 from weightsmith.recipes.data_files import file_value
 from weightsmith.recipes.reads import ConfigEnvironment, Reads
-from weightsmith.record.draft import Interpolation
-from weightsmith.record.events import Site, parameter_names, syntax_tree
+from weightsmith.record.draft import Frozen, Interpolation
+from weightsmith.record.expressions import MOST_STEPS, UNKNOWN, Assignment, Expression, fields_of, is_lookup
+from weightsmith.schema.arithmetic import calculate
+from weightsmith.schema.base import RESERVED_ARGUMENTS
 from weightsmith.schema.scalars import infer_types
 from weightsmith.storage.paths import portable_path
 from weightsmith.tracking.hooks.origins import is_user_code
 
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 _MOST_CONFIGS = 50
-_MOST_STEPS = 12
-_CONVERSIONS = {"int", "float", "str", "tuple", "list", "dict", "vars"}
-_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//"}
+_CONVERSIONS = {"int", "float", "str", "bool", "tuple", "list", "dict", "vars"}
+_OPERATORS = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.FloorDiv: "//",
+    ast.Div: "/",
+    ast.Mod: "%",
+    ast.Pow: "**",
+}
 _PLAIN_KEY = re.compile(r"[\w-]+")
 _PLAIN_PATH = re.compile(r"[\w./@+-]+")
-_UNKNOWN = object()
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,11 @@ class Place:
                 yield from child.mappings()
 
     @property
+    def settings(self) -> dict[Any, Any]:
+        """A mapping's values, without the keys that tell Hydra what to call."""
+        return {key: value for key, value in self.value.items() if key not in RESERVED_ARGUMENTS}
+
+    @property
     def written(self) -> Any:
         """How a recipe names it."""
         if self.is_checkpoint:
@@ -81,199 +91,151 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Expression:
-    """A piece of the user's source, at a moment when it was evaluated."""
-
-    node: ast.expr
-    site: Site
-
-    def at(self, node: ast.expr) -> "Expression":
-        return Expression(node, self.site)
-
-    @cached_property
-    def value(self) -> Any:
-        """Its value, if that takes no call to find."""
-        node = self.node
-        with contextlib.suppress(Exception):
-            if isinstance(node, ast.Name):
-                return (self.site.module_variables | self.site.variables)[node.id]
-            if isinstance(node, ast.Attribute | ast.Subscript):
-                owner = self.at(node.value).value
-                if owner is _UNKNOWN:
-                    return _UNKNOWN
-                if isinstance(node, ast.Attribute):
-                    return getattr(owner, node.attr)
-                return owner[self.at(node.slice).value]
-            return ast.literal_eval(node)
-        return _UNKNOWN
-
-    @property
-    def is_literal(self) -> bool:
-        return isinstance(self.node, ast.Constant)
-
-    def definitions(self) -> Iterator["Expression"]:
-        """For a variable: what was assigned or passed to it, the latest first."""
-        if not isinstance(self.node, ast.Name):
-            return
-        name, site = self.node.id, self.site
-        is_local = name in site.variables and site.code.co_name != "<module>"
-        scope = _function_node(site.code) if is_local else syntax_tree(site.code.co_filename)
-        assignments = [node for node in _statements(scope) if _assigns(node, name)]
-        for node in sorted(assignments, key=lambda node: -node.lineno):
-            is_earlier = (node.end_lineno, node.end_col_offset) <= (self.node.lineno, self.node.col_offset)
-            is_outer = not is_local and site.code.co_name != "<module>"
-            if node.value and (is_earlier or is_outer):
-                yield self.at(node.value)
-        if is_local and site.caller and (passed := passed_arguments(site.code, site.caller).get(name)):
-            yield passed
-
-    def item(self, key: str, steps: int = _MOST_STEPS) -> "Expression | None":
-        """For a dict or a `dict(…)` that is written out: the source of one of its values."""
-        node = self.node
-        if isinstance(node, ast.Dict):
-            pairs = zip(node.keys, node.values, strict=True)
-            return next(
-                (self.at(value) for name, value in pairs if name and self.at(name).value == key), None
-            )
-        if isinstance(node, ast.Call):
-            return next((self.at(each.value) for each in node.keywords if each.arg == key), None)
-        items = (each.item(key, steps - 1) for each in self.definitions() if steps)
-        return next(filter(None, items), None)
-
-    def keys_used(self, steps: int = 4) -> set[str]:
-        """The texts with which it, or what it is made of, looks something up."""
-        keys = set()
-        for node in ast.walk(self.node):
-            if isinstance(node, ast.Subscript) and isinstance(key := self.at(node.slice).value, str):
-                keys.add(key)
-            elif isinstance(node, ast.Name) and steps:
-                keys.update(*(each.keys_used(steps - 1) for each in self.at(node).definitions()))
-        return keys
-
-
-def passed_arguments(code: CodeType, site: Site | None) -> dict[str, Expression]:
-    """The source of each argument of the call at `site`, by the parameter of `code` that it goes to."""
-    if site is None or site.node is None:
-        return {}
-    names = list(parameter_names(code)[0][: code.co_argcount])
-    if names and names[0] in ("self", "cls"):
-        del names[0]
-    passed = {}
-    for name, node in zip(names, site.node.args, strict=False):
-        if isinstance(node, ast.Starred):
-            break
-        passed[name] = Expression(node, site)
-    return passed | {each.arg: Expression(each.value, site) for each in site.node.keywords if each.arg}
-
-
-def spread_arguments(site: Site | None) -> list[Expression]:
-    """What the call at `site` passes with `**`."""
-    if site is None or site.node is None:
-        return []
-    return [Expression(each.value, site) for each in site.node.keywords if each.arg is None]
-
-
 class Origins:
-    """The config files that a script read, and the data in one checkpoint."""
+    """The config files and the checkpoints that a script read."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self._roots = list(places)
+    roots: Sequence[Place]
+    assignments: Sequence[Assignment]
+    # The checkpoint that a recipe can name values in, if it can here.
+    source: str = ""
 
-    def with_checkpoint(self, checkpoint: Checkpoint) -> "Origins":
-        data = _plain_part({key: with_references(value) for key, value in top_entries(checkpoint).items()})
-        return Origins([*self._roots, Place(str(checkpoint.path), True, (), data)])
+    def with_source(self, checkpoint: Checkpoint | None) -> "Origins":
+        return dataclasses.replace(self, source=str(checkpoint.path) if checkpoint else "")
 
     def written(self, value: Any, expression: Expression | None) -> Any:
-        """How a recipe takes this plain value from its origin, or None if it has none."""
+        """How a recipe takes this plain value from its origin, or None if it can't."""
         places = [place for place in self._places(expression, value) if agrees(place.value, value)]
-        if len(places) == 1 and _can_be_named(places[0]):
-            return places[0].written
-        if expression and type(value) is int:
-            for text, result in self._arithmetic(expression, _MOST_STEPS):
-                if result == value and "${" in text:
+        if len(places) == 1 and self._can_name(places[0]):
+            is_whole = not isinstance(value, dict) or all(
+                self.supplies(places[0], *item, expression) for item in value.items()
+            )
+            return places[0].written if is_whole else None
+        if expression and type(value) in (int, float):
+            for text, result in self._arithmetic(expression, MOST_STEPS):
+                if agrees(result, value) and "${" in text:
                     return Interpolation(f"${{calc:'{text}'}}")
         return None
+
+    def literal(self, value: Any, expression: Expression | None) -> Any:
+        """A value that has no `written` form. If it is computed from a file, it says so."""
+        if expression and (place := next(self._places_used(expression, MOST_STEPS), None)):
+            return Frozen(value, Path(place.file).name, place.is_checkpoint)
+        return value
 
     def mapping_behind(self, value: Any, expression: Expression | None) -> Place | None:
         """The place that an object's settings were read from. It may have changed some, and added others."""
         fields = fields_of(value) or {}
-        places = self._places(expression, value)
-        places = [
-            place for place in places if isinstance(place.value, dict) and place.value.keys() <= fields.keys()
-        ]
-        if len(places) == 1 and _can_be_named(places[0]) and _likeness(places[0], fields):
+        mappings = [place for place in self._places(expression, value) if isinstance(place.value, dict)]
+        places = [place for place in mappings if place.settings.keys() <= fields.keys()]
+        if len(places) == 1 and self._can_name(places[0]) and _likeness(places[0], fields):
             return places[0]
         return None
 
+    def supplies(self, place: Place, key: Any, value: Any, mapping: Expression | None) -> bool:
+        """Whether a mapping that was read from `place` still has this value from there."""
+        if key not in place.value or not agrees(place.value[key], value):
+            return False
+        replacement = mapping and self._replacement(mapping, key, value)
+        return replacement is None or place.child(key) in self._places(replacement, value)
+
+    def assigned(self, owner: Any, key: Any, value: Any) -> Expression | None:
+        """The source that the script's own lines gave to an attribute or item, if that is this value."""
+        for each in self.assignments:
+            if each.owner is not owner or each.key not in (None, key):
+                continue
+            expression = each.expression.written_item(key) if each.key is None else each.expression
+            if expression is None:
+                continue
+            if agrees(value, expression.value) or (expression.value is UNKNOWN and each.is_certain):
+                return expression
+        return None
+
+    def _replacement(self, mapping: Expression, key: Any, value: Any) -> Expression | None:
+        return self.assigned(mapping.value, key, value) or mapping.written_item(key)
+
+    def _can_name(self, place: Place) -> bool:
+        if place.is_checkpoint:
+            return bool(place.keys) and place.file == self.source
+        return bool(_PLAIN_PATH.fullmatch(place.file))
+
     def _places(
-        self, expression: Expression | None, value: Any = _UNKNOWN, steps: int = _MOST_STEPS
+        self, expression: Expression | None, value: Any = UNKNOWN, steps: int = MOST_STEPS
     ) -> list[Place]:
         """The places that the expression may stand for."""
         followed: list[Place] = []
         if expression and steps:
-            followed = self._follow(expression, steps - 1)
-            if value is _UNKNOWN:
+            if value is UNKNOWN:
                 value = expression.value
+            followed = self._follow(expression, value, steps - 1)
         fields = fields_of(value)
-        if not fields or (expression and _is_written_out(expression)):
+        if not fields or (expression and _is_put_together(expression)):
             return followed
-        scores = {place: _likeness(place, fields) for root in self._roots for place in root.mappings()}
-        alike = [place for place in followed if scores.get(place)] or [
-            place for place in scores if scores[place]
-        ]
-        best = max((scores[place] for place in alike), default=0)
-        return [place for place in alike if scores[place] == best] or followed
+        choices = followed or [place for root in self.roots for place in root.mappings()]
+        scores = {place: _likeness(place, fields) for place in choices if isinstance(place.value, dict)}
+        best = max(scores.values(), default=0)
+        return [place for place, score in scores.items() if score == best > 0] or followed
 
-    def _follow(self, expression: Expression, steps: int) -> list[Place]:
-        node = expression.node
-
+    def _follow(self, expression: Expression, value: Any, steps: int) -> list[Place]:
         def below(owner: ast.expr, key: Any) -> list[Place]:
+            if replacement := self._replacement(expression.at(owner), key, value):
+                return self._places(replacement, steps=steps)
             children = (place.child(key) for place in self._places(expression.at(owner), steps=steps))
             return [child for child in children if child]
 
-        if isinstance(node, ast.Attribute):
-            return below(node.value, node.attr)
-        if isinstance(node, ast.Subscript):
-            return below(node.value, expression.at(node.slice).value)
-        if isinstance(node, ast.Call):
-            name = ast.unparse(node.func).rpartition(".")[2]
-            if isinstance(node.func, ast.Attribute) and name in ("get", "pop") and node.args:
-                return below(node.func.value, expression.at(node.args[0]).value)
-            if name in _CONVERSIONS and len(node.args) == 1:
-                return self._places(expression.at(node.args[0]), steps=steps)
-            if name in ("load", "loads", "safe_load", "full_load"):
-                is_checkpoint = getattr(expression.at(node.func).value, "__module__", "").startswith("torch")
-                return [root for root in self._roots if root.is_checkpoint == is_checkpoint]
-        return next(filter(None, (self._places(each, steps=steps) for each in expression.definitions())), [])
+        match expression.node:
+            case ast.Attribute(owner, name):
+                return below(owner, name)
+            case ast.Subscript(owner, index):
+                return below(owner, expression.at(index).value)
+            case ast.Call(ast.Attribute(owner), [index, *_]) if is_lookup(expression.node):
+                return below(owner, expression.at(index).value)
+            case ast.Call(ast.Name(name), [argument]) if name in _CONVERSIONS:
+                return self._places(expression.at(argument), steps=steps)
+            case ast.Call(ast.Attribute(library, "load" | "loads" | "safe_load" | "full_load")):
+                is_torch = getattr(expression.at(library).value, "__name__", "") == "torch"
+                return [root for root in self.roots if root.is_checkpoint == is_torch]
+        if definition := _definition_of(expression):
+            return self._places(definition, steps=steps)
+        return []
 
-    def _arithmetic(self, expression: Expression, steps: int) -> Iterator[tuple[str, int]]:
+    def _places_used(self, expression: Expression, steps: int) -> Iterator[Place]:
+        yield from self._places(expression)
+        if steps:
+            for each in filter(None, [*expression.operands(), _definition_of(expression)]):
+                yield from self._places_used(each, steps - 1)
+
+    def _arithmetic(self, expression: Expression, steps: int) -> Iterator[tuple[str, Any]]:
         """The expression as `calc` takes it, with its value."""
         node, value = expression.node, expression.value
         places = [
-            place for place in self._places(expression) if value is _UNKNOWN or agrees(place.value, value)
+            place for place in self._places(expression) if value is UNKNOWN or agrees(place.value, value)
         ]
-        if len(places) == 1 and type(places[0].value) is int and not places[0].is_checkpoint:
-            if _can_be_named(places[0]):
+        if len(places) == 1 and type(places[0].value) in (int, float):
+            if not places[0].is_checkpoint and self._can_name(places[0]):
                 yield places[0].written.text, places[0].value
         elif isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS and steps:
-            left = next(self._arithmetic(expression.at(node.left), steps - 1), None)
-            right = next(self._arithmetic(expression.at(node.right), steps - 1), None)
-            if left and right and (right[1] or not isinstance(node.op, ast.FloorDiv)):
+            left, right = (
+                next(self._arithmetic(expression.at(each), steps - 1), None)
+                for each in (node.left, node.right)
+            )
+            if left and right:
                 sign = _OPERATORS[type(node.op)]
-                a, b = left[1], right[1]
-                result = {"+": a + b, "-": a - b, "*": a * b, "//": a // (b or 1)}[sign]
                 texts = [f"({text})" if " " in text else text for text in (left[0], right[0])]
-                if sign in "+-":
+                if sign in ("+", "-"):
                     texts[0] = left[0]
-                yield f"{texts[0]} {sign} {texts[1]}", result
-        elif type(value) is int and steps:
-            for definition in expression.definitions():
-                yield from (each for each in self._arithmetic(definition, steps - 1) if each[1] == value)
-            yield str(value), value
+                with contextlib.suppress(ValueError):
+                    yield f"{texts[0]} {sign} {texts[1]}", calculate(f"({left[1]}) {sign} ({right[1]})")
+        elif type(value) in (int, float) and steps:
+            if definition := _definition_of(expression):
+                yield from (
+                    each for each in self._arithmetic(definition, steps - 1) if agrees(each[1], value)
+                )
+            if not any(self._places_used(expression, steps)):
+                yield str(value), value
 
 
-def config_origins(files: Sequence[Path], root: Path) -> Origins:
-    """Those of the files that `${file:…}` can read."""
+def read_origins(files: Iterable[Path], checkpoints: Iterable[Checkpoint], root: Path) -> list[Place]:
+    """The checkpoints' data, and that of the files which `${file:…}` can read."""
     configs = [file for file in files if file.suffix.lower() in _CONFIG_SUFFIXES and is_user_code(str(file))]
     reader = ConfigFiles(ConfigEnvironment(root), Reads(), ())
     places = []
@@ -281,22 +243,10 @@ def config_origins(files: Sequence[Path], root: Path) -> Origins:
         path = portable_path(file, root)
         with contextlib.suppress(WeightsmithError):
             places.append(Place(path, False, (), infer_types(file_value(reader, path))))
-    return Origins(places)
-
-
-def fields_of(value: Any) -> dict[Any, Any] | None:
-    """The named values of a mapping, a dataclass or an object such as a Namespace."""
-    if isinstance(value, Mapping):
-        with contextlib.suppress(Exception):
-            return dict(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-    if value is _UNKNOWN or callable(value) or isinstance(value, torch.Tensor | ModuleType):
-        return None
-    attributes: dict[Any, Any] | None = getattr(value, "__dict__", None)
-    return attributes
+    for checkpoint in checkpoints:
+        data = _plain_part({key: with_references(value) for key, value in top_entries(checkpoint).items()})
+        places.append(Place(str(checkpoint.path), True, (), data))
+    return places
 
 
 def agrees(stored: Any, value: Any) -> bool:
@@ -311,27 +261,29 @@ def agrees(stored: Any, value: Any) -> bool:
     if isinstance(stored, list | tuple):
         is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
         return is_sequence and len(stored) == len(value) and all(map(agrees, stored, value))
-    return type(stored) is type(value) and bool(stored == value)
+    return isinstance(stored, int | float | str | None) and type(stored) is type(value) and stored == value
 
 
 def _likeness(place: Place, fields: Mapping[Any, Any]) -> int:
     """How many of the place's values are among the fields, or 0 unless most of them are."""
-    count = sum(key in fields and agrees(stored, fields[key]) for key, stored in place.value.items())
-    if count * 2 <= len(place.value):
+    count = sum(key in fields and agrees(stored, fields[key]) for key, stored in place.settings.items())
+    if count * 2 <= len(place.settings):
         return 0
     return count
 
 
-def _is_written_out(expression: Expression) -> bool:
+def _definition_of(expression: Expression) -> Expression | None:
+    """A variable's latest assignment, other than those in branches that gave it another value or none."""
+    value = expression.value
+    for each in expression.definitions():
+        if value is UNKNOWN or each.value is UNKNOWN or each.value is value or agrees(each.value, value):
+            return each
+    return None
+
+
+def _is_put_together(expression: Expression) -> bool:
     """Whether the source has this mapping as a literal, so that a config with the same values is chance."""
-    definition = next(expression.definitions(), expression)
-    return isinstance(definition.node, ast.Dict) and all(definition.node.keys) and bool(definition.node.keys)
-
-
-def _can_be_named(place: Place) -> bool:
-    if place.is_checkpoint:
-        return bool(place.keys)
-    return bool(_PLAIN_PATH.fullmatch(place.file))
+    return isinstance((_definition_of(expression) or expression).node, ast.Dict | ast.BinOp)
 
 
 def _plain_part(entries: Mapping[str, Any], depth: int = 3) -> dict[str, Any]:
@@ -344,30 +296,3 @@ def _plain_part(entries: Mapping[str, Any], depth: int = 3) -> dict[str, Any]:
         elif depth and not is_module(node) and (inner := _plain_part(inside(node), depth - 1)):
             data[key] = inner
     return data
-
-
-def _function_node(code: CodeType) -> ast.AST:
-    for node in ast.walk(syntax_tree(code.co_filename)):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-            if code.co_firstlineno == first:
-                return node
-    return ast.Module([], [])
-
-
-def _statements(scope: ast.AST) -> Iterator[Any]:
-    """The statements of a function or a module, without those of the functions and classes in it."""
-    for node in ast.iter_child_nodes(scope):
-        if isinstance(node, ast.stmt | ast.ExceptHandler):
-            yield node
-            if not isinstance(node, ast.FunctionDef | ast.ClassDef):
-                yield from _statements(node)
-
-
-def _assigns(node: ast.AST, name: str) -> bool:
-    targets = []
-    if isinstance(node, ast.Assign):
-        targets = node.targets
-    elif isinstance(node, ast.AnnAssign):
-        targets = [node.target]
-    return any(isinstance(target, ast.Name) and target.id == name for target in targets)

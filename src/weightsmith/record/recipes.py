@@ -10,10 +10,11 @@ import torch
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.record.draft import MISSING, Draft, Drafts, InexpressibleError, Mark, Recorded
 from weightsmith.record.events import Call, Export, Recording, Run, Save, Site
+from weightsmith.record.expressions import assignments_around
 from weightsmith.record.graphs import Graphs, cast_keys
 from weightsmith.record.history import Histories, History
 from weightsmith.record.matching import StateDict, best_matches, state_dicts
-from weightsmith.record.origins import config_origins
+from weightsmith.record.origins import Origins, read_origins
 from weightsmith.record.samples import Samples
 from weightsmith.record.saved_files import SavedFile, describe_save
 from weightsmith.record.script_code import ScriptCode
@@ -32,7 +33,9 @@ class Recipes:
         self._script = ScriptCode(variables, _sites(recording), f"{name.replace('-', '_')}_model")
         self._unreadable: list[Mark] = []
         self._sources = list(self._read_checkpoints())
-        origins = config_origins(list(recording.read_files), root)
+        checkpoints = {each.checkpoint.path: each.checkpoint for each in self._sources}
+        roots = read_origins(recording.read_files, checkpoints.values(), root)
+        origins = Origins(roots, assignments_around(_sites(recording)))
         self._histories = Histories(recording, self._sources, origins, self._script, root)
         self._samples = Samples(recording.draws, root, f"samples/{name}")
         first_file = next(iter(recording.checkpoints), None)
@@ -177,7 +180,11 @@ class Recipes:
     def _other_files(self, known: list[Path]) -> list[Path]:
         """What else the script wrote in the project, apart from pictures, sounds and texts."""
         files = []
-        for file in self._recording.written_files:
+        # Native code writes unseen, so the folders that the script is known to use are looked through too.
+        folders = {self._root, *(file.parent for file in (*known, *self._recording.checkpoints))}
+        nearby = [file for folder in sorted(folders) for file in sorted(folder.glob("*")) if file.is_file()]
+        changed = [file for file in nearby if file.stat().st_mtime > self._recording.started_at]
+        for file in dict.fromkeys([*self._recording.written_files, *changed]):
             kind = mimetypes.guess_type(file)[0] or ""
             is_result = kind.startswith(("image/", "audio/", "video/", "text/")) or file.suffix in (
                 ".log",

@@ -3,6 +3,7 @@
 The file is read back and held to the checkpoints, so it doesn't matter how the script made it.
 """
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ from weightsmith.checkpoints.tree import holds_tensors, is_module
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.record.draft import InexpressibleError, Mark
 from weightsmith.record.events import Call, Save
+from weightsmith.record.expressions import Expression
 from weightsmith.record.matching import Match, StateDict, best_matches, globs_for, match
-from weightsmith.record.origins import Expression, agrees
-from weightsmith.record.values import Values, plain
+from weightsmith.record.origins import agrees
+from weightsmith.record.values import Values
 from weightsmith.tensors.digests import data_digest
 from weightsmith.tensors.weights import Weights
 
@@ -51,9 +53,9 @@ def describe_save(
     result.keys |= _cast_keys(weights, written.weights, result.marks)
     if save.format == "safetensors":
         result.keys |= _metadata_keys(found.state_dict.checkpoint.metadata, written.checkpoint.metadata)
-    if is_module(_entry_of(written)):
-        text = "the script pickles the whole model, and the artifact is its state dict, for load_state_dict."
-        result.marks.append(Mark("NOTE", "artifacts", text))
+        given = _argument(save, 2, "metadata")
+        for key, text in result.keys.get("metadata", {}).items():
+            result.keys["metadata"][key] = values.data(text, given and given.item(key))
     if written.place:
         result.keys["envelope"] = _envelope(save, written, result, optimizers, values)
     return result
@@ -152,20 +154,25 @@ def _cast_keys(source: Weights, written: Weights, marks: list[Mark]) -> dict[str
 def _envelope(
     save: Save, written: StateDict, result: SavedFile, optimizers: Sequence[Call], values: Values
 ) -> dict[str, Any]:
+    values = dataclasses.replace(
+        values, origins=values.origins.with_source(result.found.state_dict.checkpoint)
+    )
     copied: list[str] = []
     fixed: dict[str, Any] = {}
-    for place, node, expression in _entries_beside(written, _saved_expression(save)):
+    for place, node, expression in _entries_beside(written, _argument(save, 0, "obj")):
         try:
             value = plain_entry(node)
             is_literal = expression is not None and expression.is_literal
-            if not is_literal and _is_in_source(result.found.state_dict, place, value):
+            origin = values.origins.written(value, expression)
+            is_from_elsewhere = is_literal or origin not in (None, {"_checkpoint_": place})
+            if not is_from_elsewhere and _is_in_source(result.found.state_dict, place, value):
                 copied.append(place)
             elif place == "optimizer" and (optimizer := _fresh_optimizer(value, optimizers)):
                 result.optimizer = optimizer
             elif holds_tensors(node):
                 raise InexpressibleError("tensors that the checkpoint doesn't have there")
             else:
-                fixed[place] = values.origins.written(value, expression) or plain(value)
+                fixed[place] = values.data(value, expression)
         except WeightsmithError as error:
             text = f"the entry '{place}' of {written.checkpoint.path.name} is left out: it holds {error}."
             result.marks.append(Mark("TODO", "artifacts", text))
@@ -173,10 +180,14 @@ def _envelope(
     return {key: value for key, value in keys.items() if value}
 
 
-def _saved_expression(save: Save) -> Expression | None:
-    if save.site and save.site.node and save.site.node.args:
-        return Expression(save.site.node.args[0], save.site)
-    return None
+def _argument(save: Save, position: int, name: str) -> Expression | None:
+    if not (save.site and save.site.node):
+        return None
+    nodes = [
+        *save.site.node.args[position:],
+        *(each.value for each in save.site.node.keywords if each.arg == name),
+    ]
+    return Expression(nodes[0], save.site) if nodes else None
 
 
 def _entries_beside(

@@ -17,6 +17,8 @@ import torch
 
 from weightsmith.record.draft import InexpressibleError
 from weightsmith.record.events import Site, syntax_tree
+from weightsmith.record.expressions import is_main_guard
+from weightsmith.record.review import holds_secret
 
 _Definition = ast.ClassDef | ast.FunctionDef
 
@@ -32,7 +34,7 @@ class ScriptCode:
         self.module = spec.name if spec else Path(self._filename).stem
         # The folder that this name is imported from.
         self.folder = Path(self._filename).resolve().parents[self.module.count(".") if spec else 0]
-        self._unguarded = [node for node in self._tree.body if not _is_main_guard(node)]
+        self._unguarded = [node for node in self._tree.body if not is_main_guard(node)]
         self._can_be_imported = all(
             map(str.isidentifier, self.module.split("."))
         ) and not self._works_on_import(sites)
@@ -99,7 +101,7 @@ class ScriptCode:
         guarded = {
             node.id
             for guard in self._tree.body
-            if _is_main_guard(guard)
+            if is_main_guard(guard)
             for node in ast.walk(guard)
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
         }
@@ -164,13 +166,6 @@ def _globals_in(table: symtable.SymbolTable) -> Iterator[str]:
         yield from _globals_in(child)
 
 
-def _is_main_guard(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) in (
-        "__name__ == '__main__'",
-        "'__main__' == __name__",
-    )
-
-
 def _literal(value: Any, name: str, imports: dict[str, None]) -> str:
     """Source for the value that a global had when the script ended."""
     if isinstance(value, torch.device | torch.dtype):
@@ -183,6 +178,8 @@ def _literal(value: Any, name: str, imports: dict[str, None]) -> str:
         imports["import argparse"] = None
         fields = {key: str(item) if isinstance(item, Path) else item for key, item in vars(value).items()}
         return f"argparse.Namespace(**{_literal(fields, name, imports)})"
+    if holds_secret(value, name):
+        raise InexpressibleError(f"the script's code uses its global '{name}', which holds a credential")
     try:
         ast.literal_eval(repr(value))
     except (ValueError, SyntaxError):

@@ -19,6 +19,7 @@ from weightsmith.engine.run.temporary import make_temporary, remove_temporary
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.recipes.catalog import RESERVED, check_name, plain_name, recipe_files
 from weightsmith.record.draft import RESULT_FILE, Draft, Mark, Recorded, recipe_keys, recipe_text
+from weightsmith.record.review import review
 from weightsmith.scaffold.project_files import add_import_roots, make_project, refuse_other_dodo
 from weightsmith.scaffold.recipe import recipe_name
 from weightsmith.storage.ownership import Owned
@@ -62,6 +63,8 @@ def record(words: Sequence[str], name: str | None, root: Path) -> bool:
         from weightsmith.record.onnx_files import read_onnx_files
 
         read_onnx_files(recorded, root)
+        for draft in recorded.drafts:
+            review(draft)
         files = _Files(recorded.files, root)
         for file in make_project(root):
             print(f"wrote {file}")
@@ -285,12 +288,16 @@ def _build(draft: Draft, name: str, root: Path, is_shown: bool = True) -> _Outco
         if comparison is None:
             continue
         counterpart = "the script's model"
-        if artifact.script_file and "file" in artifact.keys:
+        if artifact.script_file and ("file" in artifact.keys or artifact.script_file.is_relative_to(root)):
             counterpart = portable_path(artifact.script_file, root)
-        rows.append((f"{comparison.verdict:<8}", task, f"{counterpart}: {comparison.text}"))
+        text = "; ".join([comparison.text, *comparison.remarks])
+        if comparison.verdict == "differs" and artifact.is_edited:
+            text += "; the script edits the file after the export"
+        rows.append((f"{comparison.verdict:<8}", task, f"{counterpart}: {text}"))
         if comparison.verdict == "differs":
             faults += 1
-            marks.append(
-                Mark("TODO", "artifacts", f"{artifact.name} differs from {counterpart}: {comparison.text}.")
-            )
+            marks.append(Mark("TODO", "artifacts", f"{artifact.name} differs from {counterpart}: {text}."))
+        elif comparison.remarks:
+            text = f"{artifact.name} is unlike {counterpart} in that {'; '.join(comparison.remarks)}."
+            marks.append(Mark("NOTE", "artifacts", text))
     return _Outcome(rows, marks, faults)

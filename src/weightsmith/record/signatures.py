@@ -35,6 +35,8 @@ class Signature:
     input_names: list[str] = field(default_factory=list)
     # What the script's own arguments to the exporter get wrong.
     mistakes: list[str] = field(default_factory=list)
+    # The constants that have other values in others of the script's calls.
+    varying: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,14 @@ class Describer:
                 keys["outputs"] = _outputs(runs[0].result, feeds)
             variants.append(keys)
         examples = [self._example(run, tensors) for run, tensors in zip(runs[:2], calls, strict=False)]
-        return Signature(Either(*variants), examples)
+        # A constant that a call leaves out has its default there.
+        varying = [
+            name
+            for each in counts
+            for name, kind in set(each) ^ set(usual)
+            if isinstance(kind, str) and kind != "None"
+        ]
+        return Signature(Either(*variants), examples, varying=sorted(set(varying)))
 
     def of_export(self, export: Export, runs: Sequence[Run]) -> Signature:
         """For an export. `runs` are the script's calls of the same method, which may have real inputs."""

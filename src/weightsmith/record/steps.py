@@ -42,6 +42,8 @@ class Steps:
         marks = []
         # Why the calls since the last step could not be steps.
         reasons: list[str] = []
+        if idle := _idle_assignments(state, final, values):
+            steps.append({"_target_": _SET_ATTRIBUTES} | idle)
 
         def catch_up(reached: Snapshot) -> None:
             try:
@@ -174,11 +176,32 @@ class Steps:
         for path in self.assigned_paths(before, after):
             if path == "forward" and replaced_forward(after.module):
                 continue
+            owner, _, name = path.rpartition(".")
             try:
-                assignments[path] = values.of(_assigned(path, before, after))
+                value = _assigned(path, before, after)
+                assignments[path] = values.of(
+                    value, values.origins.assigned(after.modules.get(owner), name, value)
+                )
             except InexpressibleError as error:
                 raise InexpressibleError(f"the script sets the model's {path} to {error}") from None
+            is_inherited = hasattr(type(before.modules.get(owner)), name)
+            if not (is_inherited or path in before.attributes or path in before.modules):
+                assignments["_new_"] = True
         return assignments
+
+
+def _idle_assignments(first: Snapshot, final: Snapshot, values: Values) -> dict[str, Any]:
+    """Those from a file that change nothing, but will once the file changes."""
+    assignments = {}
+    for each in values.origins.assignments:
+        owner = final.path_of(each.owner) if is_module(each.owner) else None
+        if owner is None or not (each.is_certain and isinstance(each.key, str)):
+            continue
+        path = joined(owner, each.key)
+        value = final.attributes.get(path, _ABSENT)
+        if first.attributes.get(path) == value and values.is_from_a_file(value, each.expression):
+            assignments[path] = values.of(value, each.expression)
+    return assignments
 
 
 def replaced_forward(module: torch.nn.Module) -> str:

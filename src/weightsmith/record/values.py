@@ -8,30 +8,21 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from weightsmith.record.draft import Either, InexpressibleError, Interpolation
+from weightsmith.record.draft import Either, Frozen, InexpressibleError
 from weightsmith.record.events import Call, parameter_names
-from weightsmith.record.origins import (
-    Expression,
-    Origins,
-    Place,
-    agrees,
-    fields_of,
-    passed_arguments,
-    spread_arguments,
-)
+from weightsmith.record.expressions import UNKNOWN, Expression, fields_of, passed_arguments, spread_arguments
+from weightsmith.record.origins import Origins
 from weightsmith.record.script_code import ScriptCode
 from weightsmith.record.snapshots import is_module
 from weightsmith.schema.base import RESERVED_ARGUMENTS
 from weightsmith.storage.paths import portable_path
-from weightsmith.storage.secrets import is_key
-from weightsmith.storage.urls import private_parts
 from weightsmith.tracking.hooks.origins import is_user_code
 
 # A recipe that spelled out more would not be one that a person reads.
@@ -68,21 +59,27 @@ class Values:
         keys: dict[str, Any] = {}
         if positional:
             keys["_args_"] = [self.of(value) for value in positional]
-        for spread in spread_arguments(call.site) if call.is_from_user else []:
+        # A library such as Hydra spreads a config that it is given over the constructor's arguments.
+        for spread in spread_arguments(call.site, with_positional=not call.is_from_user):
             place = self.origins.mapping_behind(given, spread)
             if place and "_kwargs_" not in keys:
                 keys["_kwargs_"] = place.written
-                given = {name: value for name, value in given.items() if not _is_in(place, name, value)}
+                given = {
+                    name: value
+                    for name, value in given.items()
+                    if not self.origins.supplies(place, name, value, spread)
+                }
                 without = [*without, *place.value]
-            expressions = {name: each for name in given if (each := spread.item(name))} | expressions
+            spread_keys = given.keys() if spread.value is UNKNOWN else fields_of(spread.value) or ()
+            expressions = {name: spread.item(name) for name in spread_keys} | expressions
         defaults = _defaults(call)
         for name, value in given.items():
-            origin = self._origin(value, expressions.get(name))
+            expression = expressions.get(name)
             is_default = name in defaults and name not in without and _is_same(defaults[name], value)
-            if origin is None and is_default:
+            if is_default and not self.is_from_a_file(value, expression):
                 continue
             try:
-                keys[name] = origin or self.of(value, expressions.get(name))
+                keys[name] = self.of(value, expression)
             except InexpressibleError as error:
                 raise InexpressibleError(f"the argument '{name}' of {call} holds {error}") from None
         return keys
@@ -98,9 +95,9 @@ class Values:
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, str | PurePath | torch.device):
-            return self._text(value)
+            return self.origins.literal(self._text(value), expression)
         if isinstance(value, _SCALARS):
-            return value
+            return self.origins.literal(value, expression)
         if isinstance(value, torch.dtype):
             return _object(str(value))
         if is_module(value):
@@ -118,11 +115,33 @@ class Values:
             return self._settings(value, fields, expression, depth)
         if isinstance(value, Sequence) and not isinstance(value, bytes):
             _refuse_many(value)
-            items = [self.of(item, depth=depth + 1) for item in value]
+            elements = getattr(expression and expression.node, "elts", [])
+            if expression and len(elements) == len(value):
+                items = [
+                    self.of(item, expression.at(node), depth + 1)
+                    for item, node in zip(value, elements, strict=True)
+                ]
+            else:
+                items = self.origins.literal([self.of(item, depth=depth + 1) for item in value], expression)
             if isinstance(value, tuple):
                 return Either(items, {"_target_": "builtins.tuple", "_args_": [items]})
             return items
+        if isinstance(value, set | frozenset):
+            return {"_target_": "builtins.set", "_args_": [self.of(sorted(value, key=repr), depth=depth + 1)]}
         raise InexpressibleError(f"a {type(value).__name__}")
+
+    def data(self, value: Any, expression: Expression | None) -> Any:
+        """A plain value, for a key that makes no objects."""
+        if origin := self.origins.written(value, expression):
+            return origin
+        if type(value) is dict and expression:
+            # Only `${file:…}` can stand inside other data.
+            inner = replace(self, origins=self.origins.with_source(None))
+            return {key: inner.data(item, expression.item(key)) for key, item in value.items()}
+        return self.origins.literal(plain(value), expression)
+
+    def is_from_a_file(self, value: Any, expression: Expression | None) -> bool:
+        return _is_plain(value) and isinstance(self.origins.literal(value, expression), Frozen)
 
     def name_of(self, thing: Any) -> str:
         """The dotted name that imports a class or a function. For a library's, the shortest."""
@@ -171,11 +190,6 @@ class Values:
 
     def _text(self, value: str | PurePath | torch.device) -> Any:
         text = str(value)
-        for name, secret in os.environ.items():
-            if text == secret and is_key(name, secret):
-                return Interpolation(f"${{oc.env:{name}}}")
-        if "://" in text and private_parts(text):
-            raise InexpressibleError("a URL with a credential, which belongs in an environment variable")
         if os.path.isabs(text):
             text = portable_path(Path(text), self.root)
         if isinstance(value, PurePath):
@@ -200,24 +214,23 @@ class Values:
         name = self.name_of(type(value))
         place = self.origins.mapping_behind(value, expression)
         takes_keywords = _takes_as_keywords(type(value), fields)
-        if isinstance(value, Mapping) and (not takes_keywords or (place and agrees(place.value, value))):
-            content = (
-                place.written if place and agrees(place.value, value) else self._items(fields, None, depth)
-            )
-            return {"_target_": name, "_args_": [content]}
+        own = {}
+        for key, item in fields.items():
+            # An object of another class in it would arrive as a dict.
+            arrives = _is_plain(item) or type(item) is type(value) or not takes_keywords
+            if not (place and arrives and self.origins.supplies(place, key, item, expression)):
+                own[key] = item
+        if isinstance(value, Mapping) and place and not own:
+            return {"_target_": name, "_args_": [place.written]}
+        if isinstance(value, Mapping) and not takes_keywords:
+            return {"_target_": name, "_args_": [self._items(fields, expression, depth)]}
         if not takes_keywords:
             raise InexpressibleError(
                 f"a {type(value).__name__}, whose constructor doesn't take its attributes"
             )
         if place is None:
             return {"_target_": name} | self._items(fields, expression, depth)
-        # An object of another class in it would arrive as a dict.
-        own = {
-            key: item
-            for key, item in fields.items()
-            if not _is_in(place, key, item) or not (_is_plain(item) or type(item) is type(value))
-        }
-        return {"_target_": name, "_kwargs_": place.written} | self._items(own, None, depth)
+        return {"_target_": name, "_kwargs_": place.written} | self._items(own, expression, depth)
 
     def _items(self, fields: Mapping[Any, Any], expression: Expression | None, depth: int) -> dict[Any, Any]:
         _refuse_many(fields)
@@ -248,10 +261,6 @@ def _is_plain(value: Any, depth: int = _MOST_LEVELS) -> bool:
     if type(value) in (list, tuple, torch.Size) and depth:
         return all(_is_plain(item, depth - 1) for item in value)
     return type(value) in _SCALARS
-
-
-def _is_in(place: Place, key: Any, value: Any) -> bool:
-    return key in place.value and agrees(place.value[key], value)
 
 
 def _is_same(default: Any, value: Any) -> bool:

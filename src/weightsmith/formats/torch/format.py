@@ -32,6 +32,16 @@ class Envelope(Options, frozen=True):
     set: Annotated[dict[str, Any], doc("Entries with fixed values.")] = {}  # noqa: RUF012
     optimizer: Annotated[Target | None, doc("Stores a fresh optimizer's state under 'optimizer'.")] = None
 
+    @property
+    def moved(self) -> dict[str, str]:
+        """For each entry of `set` that is `{_checkpoint_: PLACE}`, that place."""
+        marked = {
+            place: value for place, value in self.set.items() if isinstance(value, dict) and len(value) == 1
+        }
+        return {
+            place: str(value["_checkpoint_"]) for place, value in marked.items() if "_checkpoint_" in value
+        }
+
     def __post_init__(self) -> None:
         # Each place in the envelope, with the key that writes it.
         places = [(self.weights, "weights")]
@@ -67,7 +77,7 @@ class TorchFormat(WeightsFormat[TorchOptions]):
 
     def validate(self) -> None:
         super().validate()
-        if self.options.envelope and self.options.envelope.copy and self.job.spec.source == "model":
+        if self.copied_entries() and self.job.spec.source == "model":
             raise WeightsmithError("envelope.copy needs a checkpoint, and the recipe has `source: model`")
 
     def uses(self) -> Uses:
@@ -76,7 +86,7 @@ class TorchFormat(WeightsFormat[TorchOptions]):
     def copied_entries(self) -> Collection[str]:
         if self.options.envelope is None:
             return ()
-        return self.options.envelope.copy
+        return (*self.options.envelope.copy, *self.options.envelope.moved.values())
 
     def fingerprint(self, materials: Materials) -> dict[str, str]:
         from weightsmith.tensors.digests import data_digest
@@ -125,12 +135,17 @@ class TorchFormat(WeightsFormat[TorchOptions]):
 
 
 def _copied_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
-    """The checkpoint's entries that `copy` names, as plain data, by place. `set` replaces values in them."""
+    """What the envelope takes from the checkpoint, as plain data, by place. `set` replaces values in it."""
     from weightsmith.checkpoints.entries import entry, inside, is_mapping
     from weightsmith.checkpoints.plain import to_plain
     from weightsmith.checkpoints.references import Unresolved
 
+    def stored(place: str) -> Any:
+        return entry(materials.source().checkpoint, place)
+
     def copied(node: Any, place: str) -> Any:
+        if place in envelope.moved:
+            return to_plain(stored(envelope.moved[place]))
         if place in envelope.set:
             return envelope.set[place]
         below = [each.removeprefix(f"{place}/") for each in envelope.set if each.startswith(f"{place}/")]
@@ -141,22 +156,28 @@ def _copied_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
         entries = dict.fromkeys(each.partition("/")[0] for each in below) | dict(inside(node))
         return {name: copied(item, f"{place}/{name}") for name, item in entries.items()}
 
+    key = "envelope.copy"
     try:
-        return {place: copied(entry(materials.source().checkpoint, place), place) for place in envelope.copy}
+        entries = {place: copied(stored(place), place) for place in envelope.copy}
+        key = "envelope.set"
+        return entries | {place: copied(None, place) for place in envelope.moved}
     except Unresolved as error:
         raise WeightsmithError(
-            f"envelope.copy: {error}. Copy only the places that are needed, "
+            f"{key}: {error}. Copy only the places that are needed, "
             "or give this one a value in envelope.set, with / between its levels."
         ) from None
     except WeightsmithError as error:
-        raise WeightsmithError(f"envelope.copy: {error}") from None
+        raise WeightsmithError(f"{key}: {error}") from None
 
 
 def _other_entries(envelope: Envelope, materials: Materials) -> dict[str, Any]:
     """Everything in the envelope but the weights, by place, in the order of the file."""
-    entries = _copied_entries(envelope, materials)
+    taken = _copied_entries(envelope, materials)
+    entries = {place: taken[place] for place in envelope.copy}
     copied = tuple(f"{place}/" for place in envelope.copy)
-    entries |= {place: value for place, value in envelope.set.items() if not place.startswith(copied)}
+    for place, value in envelope.set.items():
+        if not place.startswith(copied):
+            entries[place] = taken.get(place, value)
     if envelope.optimizer:
         from weightsmith.formats.torch.optimizer import fresh_optimizer_state
         from weightsmith.tracking.tracker import tracker
