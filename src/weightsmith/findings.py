@@ -52,6 +52,7 @@ SEVERITIES = {
     "merge-unchecked": Severity.FAILURE,
     "new-weights": Severity.FAILURE,
     "own-reference": Severity.NOTE,
+    "pickle-differs": Severity.FAILURE,
     "random-values": Severity.FAILURE,
     "source-differs": Severity.FAILURE,
     # From writing.

@@ -1,6 +1,8 @@
 """Code that is written for a GPU, held to the same code written for the CPU."""
 
 import io
+import subprocess
+import sys
 import warnings
 
 import onnxruntime
@@ -13,6 +15,7 @@ from tests.checks.models import staged
 from tests.project import Project
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.cpu_only import cpu_only, needs_rewriting
+from weightsmith.models.targets import user_code
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -44,6 +47,22 @@ def with_streams():
 def in_autocast():
     with torch.autocast("cuda"), torch.cuda.amp.autocast():
         return torch.eye(2) @ torch.ones(2)
+
+
+def in_autocast_for_any_device():
+    ones = torch.ones(2)
+    with torch.autocast(device_type="cuda" if torch.cuda.is_available() else "cpu"):
+        ones = torch.eye(2) @ ones
+    with torch.amp.autocast(ones.device.type):
+        return torch.eye(2) @ ones
+
+
+def with_a_gpus_attention():
+    ones = torch.ones(1, 1, 2, 2)
+    with torch.backends.cuda.sdp_kernel(enable_flash=False, enable_math=False):
+        ones = nn.functional.scaled_dot_product_attention(ones, ones, ones)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+        return nn.functional.scaled_dot_product_attention(ones, ones, ones)[0, 0, 0]
 
 
 def with_generator():
@@ -95,6 +114,8 @@ def loaded(map_location):
         insisting,
         with_streams,
         in_autocast,
+        in_autocast_for_any_device,
+        with_a_gpus_attention,
         with_generator,
     ],
 )
@@ -102,6 +123,35 @@ def test_what_asks_for_a_gpu_gets_the_cpu(make):
     with cpu_only():
         tensor = make()
     torch.testing.assert_close(tensor, torch.ones(2))
+
+
+def test_autocast_that_is_meant_for_the_cpu_stays():
+    eye = torch.eye(2)
+    with cpu_only():
+        with torch.autocast("cpu"), torch.autocast(eye.device.type):
+            assert (eye @ eye).dtype == torch.bfloat16
+        with torch.autocast(eye.device.type, dtype=torch.bfloat16):
+            assert (eye @ eye).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_autocast_can_still_be_scripted(tmp_path):
+    # In a new process, since TorchScript compiles the class only once.
+    (tmp_path / "script.py").write_text(
+        "import torch\n"
+        "from weightsmith.models.cpu_only import cpu_only\n"
+        "def square(x):\n"
+        "    with torch.autocast('cuda', enabled=False):\n"
+        "        return x @ x\n"
+        "with cpu_only():\n"
+        "    assert torch.jit.script(square)(torch.eye(2)).equal(torch.eye(2))\n"
+    )
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True)
+
+
+def test_dividing_by_the_number_of_gpus_gets_the_hint():
+    with pytest.raises(WeightsmithError, match="need a real GPU"), cpu_only(), user_code("choosing"):
+        _ = 0 % torch.cuda.device_count()
 
 
 def test_safetensors_loads_onto_the_cpu(tmp_path):
@@ -286,3 +336,16 @@ def test_a_module_may_say_cuda_as_it_is_imported(tmp_path):
     project.recipe("net", recipe)
     assert set(project.doit().outcomes.values()) == {"built"}
     project.weightsmith("bench", "net:half")
+
+
+@pytest.mark.slow
+def test_a_file_that_torch_jit_load_reads_is_an_input(tmp_path):
+    project = Project(tmp_path)
+    project.write("net.py", "import torch\ndef make():\n    return torch.jit.load('layer.ts')\n")
+    recipe = {"source": "model", "model": {"_target_": "net.make"}}
+    project.recipe("net", recipe | {"artifacts": {"it": {"format": "safetensors"}}})
+    for layer in (nn.Linear(2, 2), nn.Linear(2, 2)):
+        torch.jit.save(torch.jit.script(layer), tmp_path / "layer.ts")
+        assert set(project.doit().outcomes.values()) == {"built"}
+        (path,) = tmp_path.glob("artifacts/net/*.safetensors")
+        assert safetensors.torch.load_file(path)["weight"].equal(layer.weight)

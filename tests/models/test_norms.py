@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 from tests.checks.models import edit_weights, staged
-from weightsmith.errors import CheckError
+from weightsmith.errors import CheckError, WeightsmithError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -118,3 +118,19 @@ def test_a_fold_that_is_not_the_models_own_fails(tmp_path, keys, message):
     wrong = {"spectral_dim": [{"tensors": "*", "dim": 0}]}
     with pytest.raises(CheckError, match=message):
         folded(tmp_path, "spectral_norm", source=wrong, dim=1, **keys).check()
+
+
+class UsesLengths(Net):
+    def double_lengths(self):
+        self.first.weight_g.data *= 2
+
+    def scaled(self, x):
+        return self(x) * self.first.weight_g.mean()
+
+
+@pytest.mark.parametrize("keys", [{"prepare": ["double_lengths"]}, {"call": "scaled"}], ids=str)
+def test_code_that_needs_a_folded_norms_tensor_is_told_of_the_fold(tmp_path, keys):
+    trained(tmp_path, "weight_norm")
+    source = {"path": "net.pt", "fold": ["weight_norm"]}
+    with pytest.raises(WeightsmithError, match=r"weight_g.*Leave out source\.fold"):
+        staged(tmp_path, UsesLengths, None, {"norm": "weight_norm"}, source=source, **keys).check()

@@ -20,6 +20,7 @@ from weightsmith.models.analysis import control_flow
         (torch._C, "_dispatch_has_kernel_for_dispatch_key"),
         (torch._C, "DisableTorchFunction"),
         (torch._C, "_is_tracing"),
+        (torch._C, "_set_sdp_use_math"),
         (torch._C, "_jit_get_emit_hooks"),
         (torch._C, "_jit_set_emit_hooks"),
         (torch.nn.utils.parametrizations, "_WeightNorm"),

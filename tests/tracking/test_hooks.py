@@ -147,6 +147,7 @@ def test_a_python_in_which_the_hooks_cannot_be_installed_is_reported(tmp_path):
 MODULE_NAMES = {
     *callers.ACTING_FOR_USER,
     *callers.PUBLIC_API,
+    *callers.HANDING_ON,
     *callers.IMPORT_SYSTEM,
     *callers.HOUSEKEEPING,
 } - {"importlib_metadata", "pkg_resources"}

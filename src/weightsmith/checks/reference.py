@@ -19,12 +19,16 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import Finding, Severity
 from weightsmith.models.hyperparameters import Contradiction, contradictions
 from weightsmith.models.loading import without_allowed
+from weightsmith.models.pickle_differences import Difference, Restorer
+from weightsmith.models.pickled_model import Stored, pickled_model
 from weightsmith.models.saved_arguments import saved_value
 from weightsmith.models.saved_state import same_values
 from weightsmith.models.session import ModelInstance, ModelSession
-from weightsmith.models.targets import UserCodeError, locate
+from weightsmith.models.targets import UserCodeError, locate, user_code
 from weightsmith.models.torch_internals import weight_hooks
+from weightsmith.models.value_flow import tensors_in
 from weightsmith.tensors.digests import data_digest
+from weightsmith.transforms.source import LoadedSource
 
 _MOST_CONTRADICTIONS = 8
 # How many containers and objects deep a module's attributes are searched.
@@ -34,19 +38,21 @@ _OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 
 def doubts_about_reference(
-    session: ModelSession, graphs: Sequence[TestInputs], checkpoint: Checkpoint | None, is_graph: bool
+    session: ModelSession, graphs: Sequence[TestInputs], source: LoadedSource | None, is_graph: bool
 ) -> list[Finding]:
     """The findings for one artifact. Without `graphs` the model can't be run, and no doubt is settled."""
     # A graph of `source: model` holds the very values that its owner gets from the constructor.
-    holds_constructors_values = checkpoint is None and is_graph
+    holds_constructors_values = source is None and is_graph
     examples = [graph.model.key(graph.model.example()) for graph in graphs]
     key = data_digest(["doubts", holds_constructors_values, examples])
     if key not in session.remembered:
         findings = list(_random_findings(session, graphs, holds_constructors_values))
-        if checkpoint is not None and not findings:
+        if source is not None and not findings:
             findings += _prepare_findings(session, graphs)
-        if checkpoint is not None and session.spec.model is not None:
-            findings += _argument_findings(session, graphs, checkpoint)
+        if source is not None and session.spec.model is not None:
+            findings += _argument_findings(session, graphs, source.checkpoint)
+            if pickled := pickled_model(source):
+                findings += _pickle_findings(session, graphs, pickled)
         session.remembered[key] = findings
     return list(session.remembered[key])
 
@@ -124,6 +130,80 @@ def _severity_of(
     except WeightsmithError:
         # The weights don't fit a model with that value, so the name means something else there.
         return None
+
+
+def _pickle_findings(
+    session: ModelSession, graphs: Sequence[TestInputs], pickled: Stored
+) -> Iterator[Finding]:
+    """For what a pickled module holds beside its weights, where the constructor makes it otherwise."""
+    differences = _differences_that_matter(session, graphs, Restorer(pickled))
+    if differences and graphs and (cached := _cached_by_calls(session, graphs)):
+        differences = _differences_that_matter(session, graphs, Restorer(pickled, cached))
+    if not differences:
+        return
+    differences.sort(key=lambda each: (each.is_addition, not each.is_value))
+    first = differences[0]
+    value = f"{{_checkpoint_: {first.place}}}" if first.is_value else "{_target_: ...}"
+    message = (
+        "the checkpoint holds a whole module, which is not the one that `model` makes: "
+        f"{listing(map(str, differences), 6)}. Change the model's arguments, or set each in `prepare`, as in "
+        f"{{_target_: weightsmith.set_attributes, {first.name}: {value}}}."
+    )
+    yield Finding("pickle-differs", message, None if graphs else Severity.WARNING)
+
+
+def _differences_that_matter(
+    session: ModelSession, graphs: Sequence[TestInputs], restorer: Restorer
+) -> list[Difference]:
+    """All of them, unless the model gives the reference's outputs once it is made like the pickled one."""
+    try:
+        with session.changed(restorer.restore) as other:
+            if not restorer.differences or (graphs and not _changes_outputs(graphs, other)):
+                return []
+    except WeightsmithError:
+        if not restorer.differences:
+            raise
+    return restorer.differences if graphs else _settings_left_open(restorer.differences, session)
+
+
+def _settings_left_open(differences: list[Difference], session: ModelSession) -> list[Difference]:
+    """Without a call: those that don't look like a cache or a label, and that `prepare` doesn't name."""
+    named = {name for step in session.spec.prepare if isinstance(step, Mapping) for name in step}
+    return [each for each in differences if not each.is_addition and each.name not in named]
+
+
+def _cached_by_calls(session: ModelSession, graphs: Sequence[TestInputs]) -> set[str]:
+    """The attributes that a call sets on a module where it also stores tensors: a cache and its keys."""
+    names: dict[torch.nn.Module, str] = {}
+    cached = set()
+
+    def note_names(model: torch.nn.Module) -> None:
+        names.update((module, name) for name, module in model.named_modules())
+
+    with session.changed(note_names) as other:
+        for graph in graphs:
+            before = {module: _attributes(module) for module in names}
+            runner, inputs = graph.model.with_instance(other), graph.model.example().inputs
+            with runner.isolated(), user_code("running the model"):
+                runner.call(*(inputs[name].clone() for name in runner.tensors))
+                for module, prefix in names.items():
+                    old = before[module]
+                    stored = {
+                        name: value
+                        for name, value in _attributes(module).items()
+                        if name not in old or list(map(id, value)) != list(map(id, old[name]))
+                    }
+                    if tensors_in(list(stored.values())):
+                        cached |= {f"{prefix}.{name}".lstrip(".") for name in stored}
+    return cached
+
+
+def _attributes(module: torch.nn.Module) -> dict[str, list[Any]]:
+    """Each attribute and buffer, followed by the tensors that it holds now."""
+    attributes = vars(module) | dict(module.named_buffers(recurse=False))
+    return {
+        name: [value, *tensors_in(value)] for name, value in attributes.items() if name not in _OWN_ATTRIBUTES
+    }
 
 
 def _with_argument(arguments: Any, path: list[str], value: Any) -> Any:

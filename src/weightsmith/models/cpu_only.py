@@ -20,11 +20,12 @@ from typing import Any, Self
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from weightsmith.models.source_code import insists_on
+from weightsmith.models.source_code import computes_device, insists_on
 from weightsmith.models.targets import UserCodeError, user_frames
 from weightsmith.models.torch_internals import (
     AUTOCAST_SWITCH,
     GPU_STARTER,
+    MATH_ATTENTION_SWITCH,
     is_tracing,
     map_leaves,
     parse_to,
@@ -130,8 +131,10 @@ def _hides_gpus() -> bool:
 def _is_about_a_gpu(error: BaseException | None) -> bool:
     if error is None:
         return False
-    # A bare `assert x.is_cuda` has only its line to go by.
-    text = str(error) or user_frames(error).rpartition("\n")[2]
+    text = str(error)
+    # `assert x.is_cuda` and `rank % torch.cuda.device_count()` have only their lines to go by.
+    if not text or isinstance(error, AssertionError | ZeroDivisionError):
+        text += user_frames(error).rpartition("\n")[2]
     return _ABOUT_A_GPU.search(text) is not None
 
 
@@ -327,6 +330,9 @@ def _replacements() -> Iterator[tuple[Any, tuple[str, ...], Callable[..., Any]]]
     yield torch, ("set_default_tensor_type",), lambda original, t: original(_cpu_type(t))
     yield torch.jit, ("load",), _load_script
     yield torch, ("get_device_module",), _get_device_module
+    # Code that chooses among a GPU's backends for attention may leave the CPU none.
+    owner, name = MATH_ATTENTION_SWITCH
+    yield owner, (name,), lambda original, enabled: original(True)
 
 
 def _cpu_generator(generator: Any, device: Any = "cpu") -> Any:
@@ -341,6 +347,27 @@ def _get_device_module(original: Any, device: Any = None) -> Any:
     # It caches its answer, and would go on giving torch.cpu for "cuda" after the block.
     with without_modes():
         return original(device or "cpu")
+
+
+@cache
+def _autocast_constructor(original: Any) -> Any:
+    """Autocast for whichever device is at hand has no effect, like CUDA's, unless it names a dtype.
+
+    It lands on the CPU only since the GPU is hidden, and would compute in bfloat16 there.
+    """
+
+    @wraps(original)
+    def construct(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        if device_type == "cpu" and dtype is None and enabled:
+            caller = sys._getframe(1)
+            if computes_device(caller.f_code.co_filename, caller.f_lineno):
+                _Block.changes += 1
+                enabled = torch.is_autocast_enabled("cpu")
+        original(self, device_type, dtype, enabled, *args, **kwargs)
+
+    return construct
 
 
 def _rewrite_script(graph: Any) -> None:
@@ -376,6 +403,7 @@ def _replace_attributes() -> None:
     _replaced.enter_context(watching_scripts(_rewrite_script))
     # This turns autocast off on a real GPU too, so that a check there computes what was exported.
     _replace(torch.cuda.amp.common, AUTOCAST_SWITCH, lambda: True)
+    _replace(torch.autocast, "__init__", _autocast_constructor(torch.autocast.__init__))
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from weightsmith.errors import CheckError
 from weightsmith.models.loading import without_wrappers
 from weightsmith.models.torch_internals import ParametrizedSpectralNorm, ParametrizedWeightNorm, pre_hooks
 from weightsmith.models.torch_interop import from_torch
@@ -22,6 +23,10 @@ from weightsmith.tensors.weights import Weights
 
 # By a folded weight's name, the tensors that it was made of: the large one first, then `g`, or `u` and `v`.
 Parts = Mapping[str, Sequence[Tensor]]
+
+# The ends of the names that a norm has in a weight's place.
+_PART_NAMES = ("_g", "_v", "_orig", "_u", "parametrizations")
+_WITHOUT_FOLDING = "Leave out source.fold, or change the code to use the plain weight."
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,31 @@ def switch_off(model: torch.nn.Module, kinds: Collection[str], names: Collection
     for name, norm in _named_norms(model, kinds):
         if name in names:
             norm.switch_off()
+
+
+def refuse_changed_norms(model: torch.nn.Module, kinds: Collection[str]) -> None:
+    """After `prepare`: a change to the lengths in a weight norm that is switched off would be lost."""
+    for name, norm in _named_norms(model, kinds):
+        if norm.kind != "weight_norm" or not norm.is_switched_off:
+            continue
+        large, lengths = (norm.tensor(part).data for part in norm.parts)
+        expected = torch.norm_except_dim(large, 2, norm.function.dim).to(lengths.dtype)
+        rounding = max(1e-5, 4 * torch.finfo(lengths.dtype).eps)
+        if not torch.allclose(lengths, expected, rtol=rounding, equal_nan=True):
+            raise CheckError(
+                f"`prepare` changes {' or '.join(norm.parts)}, which source.fold has already folded into "
+                f"'{name}'. {_WITHOUT_FOLDING}"
+            )
+
+
+def folding_hint(error: Exception, kinds: Collection[str]) -> str:
+    """What to add to an error's message, if the code has looked for a tensor of a folded norm."""
+    if not kinds or not isinstance(error, AttributeError):
+        return ""
+    # torch's error has the attribute's name only in its text.
+    if not str(error).rstrip("'").endswith(_PART_NAMES):
+        return ""
+    return f". source.fold removes a norm's own tensors. {_WITHOUT_FOLDING}"
 
 
 def remove_switched_off(model: torch.nn.Module, kinds: Collection[str]) -> None:

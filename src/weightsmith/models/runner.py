@@ -16,6 +16,7 @@ from weightsmith.models.cpu_only import on_device
 from weightsmith.models.independence import ModelCall, are_independent
 from weightsmith.models.input_maker import InputMaker
 from weightsmith.models.inputs import Case, Tensors
+from weightsmith.models.norms import folding_hint
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.placement import on_host
 from weightsmith.models.seeding import generator_states, seeded
@@ -145,8 +146,9 @@ class ModelRunner:
         """As `run`, but what the call returns, before outputs are picked from it."""
         tensors = [inputs[name] for name in self.tensors]
         binding = self.bind()
+        hint = partial(folding_hint, kinds=self.spec.norm_folds)
         try:
-            with self.isolated(), user_code("running the model"):
+            with self.isolated(), user_code("running the model", hint):
                 return self.call(*(tensor.clone() for tensor in tensors))
         except UserCodeError as error:
             passed = binding.describe(self.spec.call or "forward", tensors)

@@ -30,7 +30,7 @@ from weightsmith.models.loading import (
     without_wrappers,
 )
 from weightsmith.models.merge_signature import Signature
-from weightsmith.models.norms import Parts, remove_switched_off, switch_off, under_norms
+from weightsmith.models.norms import Parts, refuse_changed_norms, remove_switched_off, switch_off, under_norms
 from weightsmith.models.placement import Placement, torch_threads
 from weightsmith.models.prepare import prepare
 from weightsmith.models.saved_state import SavedState, same_values
@@ -280,6 +280,17 @@ class ModelSession:
         other.spec = other.kind.spec = spec
         return other._instance(other._load_reference)
 
+    def changed(self, change: Callable[[torch.nn.Module], None]) -> ModelInstance:
+        """A new model like the reference, which gets this change right after its weights."""
+        other = copy.copy(self)
+
+        def load() -> torch.nn.Module:
+            module = other._load_reference()
+            change(module)
+            return module
+
+        return other._instance(load)
+
     def base_model(self, merge: "Merge") -> torch.nn.Module:
         """A new model with the weights from before the adapters. Those that they resize are left as made."""
         self.make_room()
@@ -365,6 +376,8 @@ class ModelSession:
             before = generator_states()
             module = prepare(module, self.spec.prepare)
             self.prepare_draws |= generator_states() != before
+        if self.spec.norm_folds:
+            refuse_changed_norms(module, self.spec.norm_folds)
         if self.spec.kind and not self.kind.needs_model and not isinstance(module, kind_class):
             raise WeightsmithError(
                 f"prepare: it gives a {type(module).__name__}, and kind {self.spec.kind_name} can run only "

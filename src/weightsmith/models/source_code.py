@@ -34,6 +34,16 @@ def insists_on(function: str, file: str, line: int) -> bool:
     return False
 
 
+def computes_device(file: str, line: int) -> bool:
+    """Whether the line is known to make calls, none of which has a plain "cpu" for its device type."""
+    calls = _calls_at(file, line)
+    for call in calls:
+        named = [keyword.value for keyword in call.keywords if keyword.arg == "device_type"]
+        if any(isinstance(each, ast.Constant) and each.value == "cpu" for each in [*call.args[:1], *named]):
+            return False
+    return bool(calls)
+
+
 def special_numbers(frame: FrameType) -> list[float]:
     """The numbers that the running function goes on to test for equality, as in `token == self.end_id`."""
     operands = _compared_from(frame.f_code.co_filename, frame.f_lineno)
@@ -59,6 +69,11 @@ def _statement_at(file: str, line: int) -> ast.stmt | None:
     return max(around, key=lambda node: (node.lineno, -node.col_offset), default=None)
 
 
+@cache
+def _calls_at(file: str, line: int) -> list[ast.Call]:
+    return [node for node in _nodes(file) if isinstance(node, ast.Call) and _holds(node, line)]
+
+
 def _joined_parts(test: ast.expr) -> list[ast.expr]:
     """The conditions that `and` and `or` join."""
     if isinstance(test, ast.BoolOp):
@@ -70,7 +85,7 @@ def _is_call_of(function: str, node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == function
 
 
-def _holds(node: ast.stmt, line: int) -> bool:
+def _holds(node: ast.stmt | ast.expr, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 

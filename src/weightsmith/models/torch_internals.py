@@ -58,6 +58,9 @@ private_name(f"torch.cuda:{GPU_STARTER}")
 # The function of torch.cuda.amp.common that turns autocast off for CUDA.
 AUTOCAST_SWITCH = "amp_definitely_not_available"
 private_name(f"torch.cuda.amp.common:{AUTOCAST_SWITCH}")
+# The owner and name of the function that allows or forbids attention's backend in plain torch.
+MATH_ATTENTION_SWITCH = (private_name("torch:_C"), "_set_sdp_use_math")
+private_name("torch:_C._set_sdp_use_math")
 private_name("torch:ops.aten.add.Tensor._op_dk")
 private_name("torch:Tensor._version")
 private_name("torch:Tensor._base")

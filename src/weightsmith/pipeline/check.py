@@ -141,10 +141,10 @@ def _report_doubts(artifact: Artifact) -> None:
     from weightsmith.checks.reference import doubts_about_reference
 
     materials, spec = artifact.materials, artifact.job.spec
-    checkpoint = None if spec.source == "model" else materials.source().checkpoint
+    source = None if spec.source == "model" else materials.source()
     graphs = [graph.materials.test_inputs(None) for graph in artifact.graphs] if spec.runnable else []
     is_graph = artifact.format.layout().is_graph
-    for finding in doubts_about_reference(materials.session(), graphs, checkpoint, is_graph):
+    for finding in doubts_about_reference(materials.session(), graphs, source, is_graph):
         materials.report(finding)
 
 

@@ -27,6 +27,7 @@ _ABOUT_THE_WEIGHTS = {
     "masks-not-applied",
     "new-weights",
     "nothing-to-fold",
+    "pickle-differs",
     "random-values",
     "raw-and-ema",
     "state-left-out",

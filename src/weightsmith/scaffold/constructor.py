@@ -8,9 +8,10 @@ import ast
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from weightsmith.checkpoints.tree import Inert, children, is_module
+from weightsmith.models.pickled_model import Stored
 from weightsmith.scaffold.project_code import Class, ProjectCode
 
 _CONVOLUTION = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
@@ -42,13 +43,6 @@ _ARITHMETIC = {
 _READING_CALLS = ("open", "torch.load", "torch.hub", "torch.jit.load")
 _SELF_CONTAINED_LIBRARIES = ("torch", "math", "collections", "functools", "itertools", "copy", "typing")
 _DEEPEST = 16
-
-
-class Stored(NamedTuple):
-    """A value in the checkpoint, and its place as `_checkpoint_` takes it."""
-
-    place: str
-    value: Any
 
 
 @dataclass

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.entries import entry, plain_entry
-from weightsmith.checkpoints.find import entry_at
 from weightsmith.checkpoints.tree import Inert, children, is_module
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.hyperparameters import CONSTRUCTOR_ENTRIES, saved_sections
+from weightsmith.models.pickled_model import Stored, pickled_model
 from weightsmith.models.saved_arguments import NOT_ARGUMENTS
-from weightsmith.scaffold.constructor import Stored, construction_of, is_namespace, outside_call
+from weightsmith.scaffold.constructor import construction_of, is_namespace, outside_call
 from weightsmith.scaffold.fitting import project_settings
 from weightsmith.scaffold.project_code import Class, ProjectCode
 from weightsmith.scaffold.yaml_text import quoted
@@ -25,7 +25,6 @@ from weightsmith.transforms.source import LoadedSource
 RECORD_COMMAND = "weightsmith record -- python SCRIPT ARGS..."
 
 _UNKNOWN_CLASS = "MODULE.CLASS"
-_WRAPPERS = ("DataParallel", "DistributedDataParallel")
 _PURPOSE = "each artifact's outputs are checked too, and graphs can be exported"
 _INPUTS = [
     "# inputs:",
@@ -49,26 +48,9 @@ def model_lines(source: LoadedSource, root: Path, may_be_live: bool) -> list[str
     """The end of a recipe. Without `may_be_live`, the recipe's weights aren't simply those of `source`."""
     settings = project_settings(root)
     code = ProjectCode([root / folder for folder in (settings.code if settings else (".",))])
-    if pickled := _pickled_model(source):
+    if pickled := pickled_model(source):
         return _from_pickled_model(pickled, source, code, may_be_live)
     return _from_saved_arguments(source, code)
-
-
-def _pickled_model(source: LoadedSource) -> Stored | None:
-    """The whole module that the weights are from, if they are from one."""
-    if source.checkpoint.container == "torchscript":
-        return None
-    place = source.place.strip("/")
-    try:
-        node = entry_at(source.checkpoint, place or "/")
-    except WeightsmithError:
-        return None
-    if is_module(node) and node.kind.rpartition(".")[2] in _WRAPPERS:
-        node = children(node).get("module")
-        place = f"{place}/module".removeprefix("/")
-    if not is_module(node):
-        return None
-    return Stored(place, node)
 
 
 def _from_pickled_model(

@@ -19,6 +19,7 @@ from weightsmith.engine.sources.opening import missing_file
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.hyperparameters import saved_settings
+from weightsmith.models.pickled_model import attributes_digest, pickled_model
 from weightsmith.models.saved_arguments import as_json, with_saved_arguments
 from weightsmith.pipeline.source_findings import inherited_failures, source_findings
 from weightsmith.schema.artifact import SIGNATURE_KEYS
@@ -177,6 +178,8 @@ def _collect_check_facts(inputs: JobInputs, stamps: InputStamps) -> Facts:
     if plan.compares and plan.loads_source and job.spec.model is not None:
         settings = saved_settings(artifact.materials.source().checkpoint)
         collector.facts["other:the checkpoint's saved settings"] = digest_json(settings)
+        if pickled := pickled_model(artifact.materials.source()):
+            collector.facts["other:the pickled module's attributes"] = attributes_digest(pickled.value)
     for name, path in artifact.format.implied_check_files(inputs.folders.root).items():
         collector.add_program(f"other:{name}", path)
     if job.options["check"].get("accuracy_drop") is not None:

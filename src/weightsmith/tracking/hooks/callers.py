@@ -15,6 +15,8 @@ from .origins import OURS, PYTHON, USER, origin_of
 ACTING_FOR_USER = ("weightsmith.models.targets", "weightsmith.models.kinds")
 # Our modules that the user's code calls as it calls any library.
 PUBLIC_API = ("weightsmith.api", "weightsmith.cli.main")
+# Our modules that stand in for a library's functions, and only hand the call on.
+HANDING_ON = ("weightsmith.models.cpu_only",)
 # These read to describe the running program, to log in or to tidy up, not to compute a result.
 HOUSEKEEPING = {
     *("inspect", "tempfile", "zipimport", "site", "sysconfig", "platform", "ctypes.util"),
@@ -95,6 +97,8 @@ def find_caller(importing: bool = False, in_project: bool = False) -> Caller | N
         origin = origin_of_frame(frame)
         module = module_of(frame)
         function = frame.f_code.co_name
+        if module in HANDING_ON:
+            continue
         if origin == USER or (origin == OURS and module.startswith(ACTING_FOR_USER)):
             if is_ours:
                 return None
