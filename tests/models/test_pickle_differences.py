@@ -60,7 +60,7 @@ class Wrapper(nn.Module):
 
 def trained(changes=None):
     torch.manual_seed(0)
-    return set_attributes(Net(), **(changes or {}))
+    return set_attributes(Net(), _new_=True, **(changes or {}))
 
 
 def built(root, pickled, model=Net, options=None, **keys):

@@ -144,6 +144,8 @@ def _pickle_findings(
     differences.sort(key=lambda each: (each.is_addition, not each.is_value))
     first = differences[0]
     value = f"{{_checkpoint_: {first.place}}}" if first.is_value else "{_target_: ...}"
+    if first.is_addition:
+        value += ", _new_: true"
     message = (
         "the checkpoint holds a whole module, which is not the one that `model` makes: "
         f"{listing(map(str, differences), 6)}. Change the model's arguments, or set each in `prepare`, as in "
