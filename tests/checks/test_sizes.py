@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.checks.models import Plain, noise, staged, with_data
+from tests.staging import Staged
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.value_flow import CallWatcher
 
@@ -304,3 +305,30 @@ def test_no_probe_has_more_attention_scores_than_fit_in_memory(tmp_path, side):
     with Largest() as largest:
         assert artifact.warnings() == {}
     assert side**4 < largest.scores < 33_000_000
+
+
+class Sums(Plain):
+    def forward(self, x):
+        return super().forward(x.cumsum(1))
+
+    def each_frame(self, x):
+        return super().forward(x)
+
+
+def quantized(root, call, time):
+    keys = with_data(root, noise(64, 12, 8) + 1, ["batch", "time", 8])
+    recipe = {
+        "source": "model",
+        "model": {"_target_": f"{__name__}.Sums"},
+        "call": call,
+        "dims": {"time": time},
+    }
+    artifact = ONNX | {"quantize": "static", "check": {"tolerance": 0.05}}
+    return Staged(root, recipe | keys | {"artifacts": {"it": artifact}})
+
+
+def test_a_listed_size_at_which_calibrated_ranges_clip_fails(tmp_path):
+    failure = quantized(tmp_path, "forward", {"size": [12, 30], "max": 30}).failures()["outlier"]
+    assert "time=30" in failure and "over the tolerance 0.05" in failure
+    assert quantized(tmp_path, "forward", {"size": 12, "max": 12}).failures() == {}
+    assert quantized(tmp_path, "each_frame", [12, 1, 30]).failures() == {}

@@ -1,5 +1,6 @@
 """Checks share their calls of the model, and still see all that separate calls would."""
 
+import dataclasses
 import random
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import torch
 
 from tests.checks.models import Plain
 from tests.staging import Staged
-from weightsmith.checks.evidence import warn_of_what_a_graph_loses
+from weightsmith.checks.evidence import carried_state, warn_of_what_a_graph_loses
 from weightsmith.checks.traits import traits_of
 from weightsmith.errors import CheckError
 
@@ -62,6 +63,9 @@ class Keeps(Plain):
     def only_in_inference_mode(self, x):
         return self(x) * (2 if torch.is_inference_mode_enabled() else 1)
 
+    def rounds_by_threads(self, x):
+        return self(x) * torch.get_num_threads()
+
     def with_numpy(self, x):
         return self(x) + np.random.rand()
 
@@ -104,6 +108,18 @@ def test_state_is_seen_wherever_it_is_kept(tmp_path, call, is_second_between):
     traits_of(model, second if is_second_between else None)
     warn_of_what_a_graph_loses(model, first, second, warnings.__setitem__)
     assert list(warnings) == ["stateful-model"]
+
+
+@pytest.mark.parametrize(("call", "is_stateful"), [("rounds_by_threads", False), ("in_an_object", True)])
+def test_more_threads_in_the_check_than_in_the_export_are_no_state(tmp_path, call, is_stateful):
+    materials = staged(tmp_path, {"format": "torch"}, call).materials
+    model, session = materials.model(), materials.session()
+    session.machine = dataclasses.replace(session.machine, threads=session.spec.threads + 1)
+    first, second = materials.test_inputs(()).usual
+    model.record(first)
+    model.record(second)
+    with session.checking():
+        assert bool(carried_state(model, first, second)) == is_stateful
 
 
 @pytest.mark.parametrize("call", ["in_a_dict", "in_a_list"])

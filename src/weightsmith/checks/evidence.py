@@ -4,7 +4,7 @@ The cases may show nothing of the weights or of real inputs, or the model may do
 """
 
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
 
@@ -20,6 +20,7 @@ from weightsmith.findings import Finding, Severity, Warn
 from weightsmith.models.analysis.control_flow import observe
 from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
+from weightsmith.models.placement import torch_threads
 from weightsmith.models.runner import ModelRunner
 from weightsmith.models.saved_state import same_values
 from weightsmith.models.seeding import seeded
@@ -204,7 +205,7 @@ def _carried(model: ModelRunner, first: Case, second: Case) -> str:
         return ""
     changed = ""
     try:
-        with model.isolated(), user_code("running the model"):
+        with _threads_of_reference(model, second), model.isolated(), user_code("running the model"):
             counts = _counts(model.module)
             if not is_clean:
                 before = _attributes(model.module)
@@ -225,6 +226,17 @@ def _carried(model: ModelRunner, first: Case, second: Case) -> str:
     except UserCodeError:
         return "a later call fails"
     return ""
+
+
+def _threads_of_reference(model: ModelRunner, case: Case) -> AbstractContextManager[None]:
+    """Compute on as many threads as the case's reference had.
+
+    An export records it on the recipe's threads, and the checks may have more. That changes the last bits,
+    which a step such as `angle` can turn into a large difference.
+    """
+    session = model.session
+    is_from_export = model.key(case) in session.reference_outputs.index.maps[-1]
+    return torch_threads(session.spec.threads if is_from_export else session.threads)
 
 
 def _counts(model: torch.nn.Module) -> list[object]:

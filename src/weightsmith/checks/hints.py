@@ -1,6 +1,7 @@
 """Sentences on why an artifact's outputs may differ from the source model's, and what to do about it."""
 
 import math
+from collections.abc import Sequence
 
 from weightsmith.checks.compare import DROPPED_HINT, Difference
 from weightsmith.checks.evidence import carried_state
@@ -32,6 +33,8 @@ def likely_causes(inputs: TestInputs, plan: CheckPlan, case: Case, difference: D
         hints.append("It gets the outputs of the artifact's earlier graphs, so the fault may lie in those.")
     if difference.is_other_shape and (plan.is_lossy or plan.precisions):
         hints.append(f"For detections, set `outputs: {{{difference.output}: {{compare: rows}}}}`.")
+    if plan.rounds_scale_factors and (hint := misrounding_hint(inputs, case)):
+        hints.append(f"{hint}.")
     if plan.may_freeze and not (plan.is_lossy or plan.keeps_control_flow):
         hints.append(inputs.probes.blame())
     if plan.explain_mismatch:
@@ -44,9 +47,19 @@ def likely_causes(inputs: TestInputs, plan: CheckPlan, case: Case, difference: D
     return hints
 
 
-def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case) -> str:
-    """For a graph that is right on the usual cases, and wrong on this probe."""
+def misrounding_hint(inputs: TestInputs, case: Case) -> str:
+    """The cause and the remedy, if a scale factor in float32 goes wrong at this case's sizes."""
+    for found in inputs.misroundings:
+        if found.case and found.case.dims == case.dims:
+            return found.explain(inputs.model, inputs.misroundings)
+    return ""
+
+
+def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case, right: Sequence[Case] = ()) -> str:
+    """For a graph that is right on the usual cases and on those in `right`, and wrong on this probe."""
     is_size = case.finding == "frozen-size"
+    if is_size and (hint := misrounding_hint(inputs, case)):
+        return hint
     blame = ""
     if may_freeze:
         blame = inputs.probes.blame("size" if is_size else "value")
@@ -62,7 +75,7 @@ def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case) -> str:
         keys = (
             {"size": example[dim]}
             | range_for(model, dim).limits
-            | _narrower(inputs, dim, case, turning_points)
+            | _narrower(inputs, dim, case, turning_points, right)
         )
         ranges.append(f"{dim}: {{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}")
     return (
@@ -71,7 +84,9 @@ def probe_remedy(inputs: TestInputs, may_freeze: bool, case: Case) -> str:
     ).strip()
 
 
-def _narrower(inputs: TestInputs, dim: str, case: Case, turning_points: list[float]) -> dict[str, int | str]:
+def _narrower(
+    inputs: TestInputs, dim: str, case: Case, turning_points: list[float], right: Sequence[Case]
+) -> dict[str, int | str]:
     """The key of a range that rules the case out, with its value as far as that is known."""
     example, size = inputs.sizes[0].dims[dim], case.dims[dim]
     between = [point for point in turning_points if min(example, size) <= point <= max(example, size)]
@@ -80,9 +95,13 @@ def _narrower(inputs: TestInputs, dim: str, case: Case, turning_points: list[flo
         power_of_two = math.gcd(example, STRIDE)
         is_coarser = power_of_two > range_for(inputs.model, dim).multiple_of
         return {"multiple_of": power_of_two if is_coarser else "STEP"}
+    # Without a limit in the code, the range ends at the nearest size that is known to be right.
+    known = [each.dims[dim] for each in (*inputs.sizes, *right)]
     if size < example:
-        return {"min": min(int(max(between)) + 1, example) if between else "SIZE"}
-    return {"max": max(last_size_before(min(between)), example) if between else "SIZE"}
+        least = min(each for each in known if each > size)
+        return {"min": min(int(max(between)) + 1, example) if between else least}
+    most = max((each for each in known if each < size), default=example)
+    return {"max": max(last_size_before(min(between)), example) if between else most}
 
 
 def _random_mask(model: ModelRunner) -> str | None:

@@ -1,22 +1,35 @@
 """The inputs that one graph is tested on. An export is chosen on the same ones that later check it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
 
 from weightsmith.checks.cases import Cases
 from weightsmith.checks.control_flow import find_probes
-from weightsmith.checks.samples import Sampling, sample_cases
+from weightsmith.checks.samples import Sampling, sample_cases, spread
+from weightsmith.checks.scale_factors import Misrounding, find_misroundings
 from weightsmith.checks.sites import Probes
-from weightsmith.checks.sizes import OtherSizes, Varied, has_reference, other_sizes, size_cases
+from weightsmith.checks.sizes import (
+    OtherSizes,
+    Varied,
+    free_dims,
+    has_reference,
+    is_batch,
+    other_sizes,
+    range_for,
+    size_cases,
+)
 from weightsmith.checks.steps import dims_of, generates, require_fit, takes
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.input_maker import InputMaker
-from weightsmith.models.inputs import Case
+from weightsmith.models.inputs import Case, batch_size
 from weightsmith.models.runner import ModelRunner
 from weightsmith.progress import Advance, counting
+
+# The errors of single samples differ too much to judge a size by one.
+_SAMPLES_AT_A_LISTED_SIZE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +77,13 @@ class TestInputs:
         return other_sizes(self.model, self.varied, only_long=self.varied is None)
 
     @cached_property
+    def misroundings(self) -> list[Misrounding]:
+        """The sizes at which a scale factor in float32 goes wrong. A weights file holds no such factor."""
+        if self.varied is None:
+            return []
+        return find_misroundings(self.model, self.varied)
+
+    @cached_property
     def probes(self) -> Probes:
         """Cases that take the model's code down other branches than the example does."""
         varied = self.model.spec.named_dims if self.varied is None else self.varied
@@ -82,13 +102,38 @@ class TestInputs:
         probes = []
         if at_other_sizes:
             tried = [case.dims for case in self.usual]
-            for case in self.other_sizes.all:
+            for case in [*self.other_sizes.all, *(each.case for each in self.misroundings if each.case)]:
                 if case.dims not in tried:
                     tried.append(case.dims)
                     probes.append(case)
         if with_probes:
             probes += self.probes.cases
         return [*self.usual, *self.padded, *probes]
+
+    def at_listed_sizes(self, samples: Sequence[Case]) -> Iterator[list[Case]]:
+        """For each size in `dims` that none of the samples has, a few of them cut or repeated to it."""
+        model = self.model
+        # A state or another graph's output would be noise beside the samples.
+        if self.feeders or model.spec.feeds or not model.inputs.data:
+            return
+        listed = {dim: range_for(model, dim).sizes for dim in free_dims(model, self.varied)}
+        lengths = [dim for dim in listed if not is_batch(model, dim)]
+        # A kind chooses the example's size itself.
+        for case in self.sizes[1:] if model.inputs.batches else self.sizes:
+            is_listed = all(case.dims[dim] in sizes for dim, sizes in listed.items())
+            if not is_listed or any(
+                all(each.dims[dim] == case.dims[dim] for dim in lengths) for each in samples
+            ):
+                continue
+            name, data = next(iter(model.inputs.data.items()))
+            batch = max(batch_size(data, tuple(case.inputs[name].shape)), 1)
+            draws = spread(max(data.shape[0] // batch, 1), -(-_SAMPLES_AT_A_LISTED_SIZE // batch))
+            made = (model.inputs.case(case.dims, draw) for draw in draws)
+            yield [
+                dataclasses.replace(each, probe="(with samples cut or repeated to that size)")
+                for each in made
+                if has_reference(model, each)
+            ]
 
     def samples(self, sampling: Sampling) -> Cases:
         """The samples with the source model's outputs, each with the state and outputs that lead to it."""

@@ -120,6 +120,13 @@ class OutputMeasure:
                 )
         return max(differences, key=lambda difference: difference.error, default=None)
 
+    def error_over(self, among: Collection[int]) -> float:
+        """The error of the values in the cases at these places together, floored as in `worst_piece`."""
+        pieces = [piece for piece in self.pieces if piece.index in among]
+        usual = self._usual_square()
+        squared_norm = sum(max(piece.squared_norm, usual * piece.count) for piece in pieces)
+        return math.sqrt(sum(piece.squared_error for piece in pieces) / (squared_norm or 1.0))
+
     def _usual_square(self) -> float:
         """The median, over the pooled pieces, of the mean square of the source model's values."""
         pieces = (piece for piece in self.pieces if piece.is_pooled and piece.count and piece.squared_norm)

@@ -1,6 +1,7 @@
 """Finding one size, branch, output, channel or sample that is far worse than the whole."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import product
 
 from weightsmith.checks.compare import Difference
 from weightsmith.checks.measures import Measurements, OutputMeasure
@@ -18,6 +19,8 @@ _UNBOUNDED = 0.1
 # How many times the worst sample's error an output with this many values may have at an odd size.
 _WORSE_WHEN_ODD = 3
 _MANY_VALUES = 256
+# How many times its tolerance an output may be off, over several samples at a size that the recipe lists.
+_OVER_WHEN_LISTED = 2
 _REMEDY = "Spare the layers behind it (keep_dtype, prune.except), or let check.metric decide."
 
 
@@ -67,6 +70,30 @@ def find_outlier(
     if thresholds.is_exact and tolerance is not None:
         raise OutputsDifferError(outlier, f"{message} That is far over the tolerance {tolerance:g}.")
     return Finding("outlier", f"{message} {_REMEDY}")
+
+
+def find_wrong_listed_size(
+    measured: Measurements, thresholds: Thresholds, listed: Iterable[Collection[int]]
+) -> Finding | None:
+    """A size in `dims` at which a lossy artifact is far over its tolerance, and worse than on any sample.
+
+    Samples keep their own length, so the tolerance itself never sees that size. `listed` has the places of
+    each size's cases.
+    """
+    for places, output in product(listed, measured.judged):
+        tolerance = thresholds.tolerance_of(output.name)
+        worst, worst_sample = output.worst_piece(places), output.worst_piece()
+        if tolerance is None or worst is None or worst_sample is None:
+            continue
+        error = output.error_over(places)
+        if error > max(_OVER_WHEN_LISTED * tolerance, worst_sample.error):
+            message = (
+                f"{Difference(output.name, error, worst.index, worst.where).describe(tolerance)} The recipe "
+                f"lists that size, and at the samples' own the error is {output.pooled().error:.2g}. Give "
+                "it data of that size, also to calibrate on, or list only sizes that the file is for."
+            )
+            return Finding("outlier", message)
+    return None
 
 
 def _usual_error(output: OutputMeasure, thresholds: Thresholds) -> float | None:

@@ -25,7 +25,7 @@ from weightsmith.checks.hints import likely_causes, probe_remedy
 from weightsmith.checks.inputs import TestInputs
 from weightsmith.checks.measures import Measurements, Wanted, measure
 from weightsmith.checks.metric import Metric, in_batches
-from weightsmith.checks.outliers import find_outlier, wrong_probes
+from weightsmith.checks.outliers import find_outlier, find_wrong_listed_size, wrong_probes
 from weightsmith.checks.plan import CheckPlan, Comparison
 from weightsmith.checks.precision import Opener, compare_in_its_precision
 from weightsmith.checks.random_ops import RandomOps, check_random_draws, random_ops_of
@@ -89,6 +89,7 @@ class _Comparer:
             # Its score says nothing about the artifact, so the default tolerance stays in force.
             check = msgspec.structs.replace(check, metric=None)
         self._thresholds = Thresholds(check, plan.is_lossy, plan.precisions, model.spec.tolerances)
+        self._listed = self._add_listed_sizes()
         self._wanted = Wanted(
             classes=self._counts_classes(),
             labels=labels,
@@ -124,6 +125,9 @@ class _Comparer:
                     f"'{dim}' was tried up to {size}, since its max would take more memory than a check may. "
                     "Lower the max. Or, if the machine has room for it, list it under `size` too.",
                 )
+        if plan.rounds_scale_factors:
+            for untried in (each for each in inputs.misroundings if each.case is None):
+                warn("frozen-size", untried.explain(inputs.model, inputs.misroundings))
         if plan.may_freeze and not plan.keeps_control_flow:
             findings += inputs.probes.findings
         if not self._metric and (noise := noise_finding(inputs, self.cases.has_samples, self._thresholds)):
@@ -168,9 +172,23 @@ class _Comparer:
         if plan.is_graph and inputs.model.inputs.data and not inputs.feeders:
             odd_dims = [case.dims for case in inputs.other_sizes.odd]
             odd = {index for index, case in enumerate(self.cases.outlines) if case.dims in odd_dims}
-        if outlier := find_outlier(measured, thresholds, odd):
+        outlier = find_outlier(measured, thresholds, odd)
+        if outlier := outlier or find_wrong_listed_size(measured, thresholds, self._listed):
             findings.append(outlier)
         return findings
+
+    def _add_listed_sizes(self) -> list[range]:
+        """Add samples at the listed sizes that none has. Returns the places of each size's cases."""
+        inputs, thresholds = self._inputs, self._thresholds
+        has_tolerance = thresholds.tolerance is not None or bool(thresholds.own)
+        if not (self._plan.is_graph and self._plan.is_lossy and has_tolerance and self.cases.has_samples):
+            return []
+        places = []
+        for group in inputs.at_listed_sizes([case for case in self.cases.outlines if case.rows]):
+            start = len(self.cases)
+            self.cases.add(group)
+            places.append(range(start, len(self.cases)))
+        return places
 
     def _further_checks(self, run: Runner) -> dict[str, Any]:
         """The checks that run the artifact again: under other seeds, and in the user's metric."""

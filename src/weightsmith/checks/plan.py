@@ -57,6 +57,8 @@ class CheckPlan:
     largest_sizes: Mapping[str, int] = field(default_factory=dict)
     # Whether the export may have turned a tensor or a size into a constant, so that other branches are tried.
     may_freeze: bool = False
+    # Whether it holds an interpolation's scale factor in float32.
+    rounds_scale_factors: bool = False
     # Whether it holds the model's branches and loops, which tracing would freeze.
     keeps_control_flow: bool = False
     # Whether reading it back has shown the source's weights exactly, so that few cases will do.

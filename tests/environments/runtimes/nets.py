@@ -129,6 +129,27 @@ class Windows(nn.Module):
         return image.view(1, 4, 2, 4, 2, 4).cumsum(2).flatten(2)
 
 
+class Scaling(nn.Module):
+    def forward(self, image):
+        return nn.functional.interpolate(image, scale_factor=0.7, mode="bilinear")
+
+
+class ScalingByIntegers(nn.Module):
+    def forward(self, image):
+        size = [side * 7 // 10 for side in image.shape[2:]]
+        return nn.functional.interpolate(image, size=size, mode="bilinear")
+
+
+class RoundingUp(nn.Module):
+    def forward(self, image):
+        return nn.functional.max_pool2d(image, 3, 2, ceil_mode=True)
+
+
+class Spectral(nn.Module):
+    def forward(self, image):
+        return torch.fft.irfft(torch.fft.rfft(image) * 2)
+
+
 def after_convolution(last):
     return nn.Sequential(nn.Conv2d(3, 4, 1), globals()[last]())
 

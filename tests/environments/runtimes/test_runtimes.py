@@ -290,11 +290,36 @@ def ending_in(root, last, signature=None, **keys):
         ("ByArea", r"can't compute with a size.* in '1' \(ByArea\)\. Make the axis static"),
         ("Padded", r"F\.pad, used by '1' \(Padded\)\. .*multiple_of: 8"),
         ("Counting", r"nets\.py:\d+ .*int\(image.* Make the axis static"),
+        ("Scaling", r"'1' \(Scaling\) .*scale_factor=0\.7.* 90 to 63, and torch to 62.*max: 89"),
+        ("RoundingUp", r"ceil_mode .* '1' \(RoundingUp\)\. .*min: \d"),
     ],
 )
 def test_ncnn_refuses_a_frozen_size_with_its_cause(tmp_path, last, message):
     with pytest.raises(CheckError, match=message):
         ending_in(tmp_path, last, dynamic=True)
+
+
+@pytest.mark.slow
+def test_the_remedies_for_a_scale_factor_work(tmp_path):
+    dims = {dim: {"size": 8, "max": 89} for dim in "hw"}
+    ending_in(tmp_path / "range", "Scaling", ANY_SIZE | {"dims": dims}, dynamic=True).check()
+    ending_in(tmp_path / "size", "ScalingByIntegers", dynamic=True).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("ncnn", r"torch\.fft\.rfft, used by '1' \(Spectral\)"),
+        pytest.param(
+            "executorch",
+            r"on complex tensors, which are made in '1' \(Spectral\)\. Compute",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_module_with_a_fourier_transform_is_named(tmp_path, name, message):
+    with pytest.raises(CheckError, match=message):
+        ending_in(tmp_path, "Spectral", format=name)
 
 
 def test_ncnn_names_the_module_with_too_many_axes(tmp_path):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.base import doc
 from weightsmith.schema.dims import SizeError, derive
+from weightsmith.toolchains.toolchain import ToolError
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import Materials
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from weightsmith.toolchains.toolchain import Toolchain
 
 
+# How ExecuTorch's verifier names an operator, and the types for which it has none.
+_REFUSED_DTYPES = re.compile(r"mismatched dtypes:\s+Operator: <\w+: ([\w.]+)>.* with args: \{(.*)\}")
 # The numbers of types and fields below are those of ExecuTorch's program.fbs.
 _DTYPES = {
     0: "uint8",
@@ -122,7 +126,7 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
             "input_names": json.dumps([port.name for port in graph.inputs]),
             "output_names": json.dumps([port.name for port in graph.outputs]),
         }
-        with program_file(graph, self._bounds) as source:
+        with program_file(graph, self._bounds) as source, _explaining_dtypes(graph):
             declined, fixed = tools.call(
                 convert, source=source, path=path, backend=self.options.backend, names=names
             )
@@ -215,3 +219,26 @@ def _describe_port(name: object, value: FlatTable) -> str:
     if tensor.number(_TENSOR_DYNAMISM, size=1):
         return f"{name}: {dtype} up to {shape}"
     return f"{name}: {dtype} {shape}"
+
+
+@contextmanager
+def _explaining_dtypes(graph: Graph) -> Iterator[None]:
+    """Name the modules where ExecuTorch has an operator, but not for the types that it is given."""
+    from weightsmith.formats.runtime.failures import ExportError, modules_making, modules_using
+
+    try:
+        yield
+    except ToolError as error:
+        refused = _REFUSED_DTYPES.search(error.full_message)
+        if refused is None:
+            raise
+        operator, dtypes = refused[1], dict.fromkeys(re.findall(r"torch\.(\w+)", refused[2]))
+        if any(dtype.startswith("complex") for dtype in dtypes):
+            cause = f"executorch doesn't support {operator} on complex tensors"
+            if modules := modules_making(graph, lambda tensor: tensor.is_complex()):
+                cause += f", which are made in {listing(modules, 3)}"
+            raise ExportError(f"{cause}.", lacks_operator=True) from None
+        cause = f"executorch doesn't support {operator} with {listing(dtypes)}"
+        if modules := modules_using(graph, operator):
+            cause += f", used by {listing(modules, 3)}"
+        raise ExportError(f"{cause}.") from None

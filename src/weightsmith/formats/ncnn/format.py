@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,6 +21,7 @@ from weightsmith.schema.base import doc
 from weightsmith.toolchains.toolchain import ToolCrashError, UnsupportedOperatorsError
 
 if TYPE_CHECKING:
+    from weightsmith.checks.plan import CheckPlan
     from weightsmith.formats.materials import Materials
     from weightsmith.models.graph import Graph
     from weightsmith.models.inputs import Tensors
@@ -131,11 +133,27 @@ class NcnnFormat(RuntimeFormat[NcnnOptions]):
             return details
         sentences = [
             f"ncnn can't take this model at any {listing(self.dynamic_dims())}: {fault.symptom}",
-            trial.frozen_by() or cause or "pnnx has put a size of the example into a layer.",
+            "" if fault.is_explained else trial.frozen_by() or cause or self._likely_cause(materials),
             fault.remedy,
             "For several fixed sizes, add an artifact with its own `dims` for each.",
         ]
-        raise CheckError(" ".join(sentences))
+        raise CheckError(" ".join(filter(None, sentences)))
+
+    def _likely_cause(self, materials: Materials) -> str:
+        """For a file that is wrong at another size, although nothing is known to be frozen."""
+        from weightsmith.formats.ncnn.sizes import modules_pooling_with_ceil_mode
+
+        with self.exporting(materials) as source, source.model.isolated():
+            modules = modules_pooling_with_ceil_mode(source.graph())
+        if modules:
+            return (
+                "At some sizes ncnn's pooling with ceil_mode has other windows at the edge than torch's, "
+                f"and it is used by {listing(modules, 3)}."
+            )
+        return "Either pnnx has put a size of the example into a layer, or a layer differs at this size."
+
+    def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
+        return replace(super().check_plan(materials, path, details), rounds_scale_factors=True)
 
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.capture import trace_file

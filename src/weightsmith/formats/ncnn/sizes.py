@@ -5,17 +5,18 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from weightsmith.checks.cases import Cases
-from weightsmith.checks.hints import probe_remedy
-from weightsmith.checks.measures import measure
+from weightsmith.checks.hints import misrounding_hint, probe_remedy
+from weightsmith.checks.measures import Measurements, measure
 from weightsmith.checks.sizes import free_dims, runnable_case, tracing_case
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.runtime.capture import traced
 from weightsmith.formats.runtime.export import GOOD_ENOUGH_FOR_LOSSY, export_cases
-from weightsmith.formats.runtime.failures import traced_modules
+from weightsmith.formats.runtime.failures import modules_calling, traced_modules
 from weightsmith.models.graph import Graph
-from weightsmith.models.inputs import Tensors
+from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.ports import Shape
 from weightsmith.models.runner import Runner
+from weightsmith.models.value_flow import TorchCall
 
 # In an output's shape, an axis whose size varies.
 _ANY_SIZE = "?"
@@ -28,6 +29,8 @@ class Fault(NamedTuple):
     code: str
     symptom: str
     remedy: str
+    # Whether the remedy begins with the cause.
+    is_explained: bool = False
 
 
 class SizeTrial:
@@ -67,11 +70,20 @@ class SizeTrial:
         if worst.error <= self._limit:
             return None
         case = self._cases.case(worst.index)
+        if hint := misrounding_hint(self._inputs, case):
+            return Fault(case.finding, worst.describe(None), f"{hint}.", is_explained=True)
         remedy = "Make the axis static with `dynamic`."
         # A file that crashes at one size reads the wrong memory at others, so no range makes it safe.
         if case.finding and worst.output:
-            remedy = f"{probe_remedy(self._inputs, False, case)}."
+            remedy = f"{probe_remedy(self._inputs, False, case, self._right_cases(measured))}."
         return Fault(case.finding, worst.describe(None), remedy)
+
+    def _right_cases(self, measured: Measurements) -> list[Case]:
+        def is_right(index: int) -> bool:
+            found = [output.worst_piece([index]) for output in measured.judged]
+            return all(each is not None and each.error <= self._limit for each in found)
+
+        return [case for index, case in enumerate(self._cases.outlines) if is_right(index)]
 
     def passes_example(self, file: AbstractContextManager[Runner]) -> bool:
         """Whether the file is right at the sizes that it was traced with."""
@@ -100,6 +112,18 @@ def modules_computing_with_sizes(graph: Graph) -> list[str]:
         elif any(value in sizes and value.type().kind() == "TensorType" for value in inputs):
             scopes.append(node.scopeName().rpartition("/")[2])
     return traced_modules(" ".join(scopes), graph.module.model)
+
+
+def modules_pooling_with_ceil_mode(graph: Graph) -> list[str]:
+    """The modules in which a pooling rounds its output's size up."""
+
+    def has_ceil_mode(call: TorchCall) -> bool:
+        if not call.name.startswith(("max_pool", "avg_pool")):
+            return False
+        place = 5 if call.name.startswith("max_pool") else 4
+        return bool(call.kwargs.get("ceil_mode") or any(call.args[place : place + 1]))
+
+    return modules_calling(graph, has_ceil_mode)
 
 
 def _output_shapes(cases: Cases) -> dict[str, list[int | str]]:

@@ -207,7 +207,8 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         explain = partial(self._explain_mismatch, materials, path, details)
-        return replace(super().check_plan(materials, path, details), explain_mismatch=explain)
+        plan = super().check_plan(materials, path, details)
+        return replace(plan, explain_mismatch=explain, rounds_scale_factors=True)
 
     def _explain_mismatch(self, materials: Materials, path: Path, details: Details, inputs: Tensors) -> str:
         from weightsmith.checks.verdicts import Thresholds

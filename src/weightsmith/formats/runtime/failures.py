@@ -15,10 +15,13 @@ from weightsmith.models.analysis.module_calls import ModuleCall, following_modul
 from weightsmith.models.graph import Graph
 from weightsmith.models.targets import user_frames
 from weightsmith.models.torch_internals import DispatchMode
+from weightsmith.models.value_flow import CallWatcher, TorchCall
 from weightsmith.toolchains.toolchain import ToolCrashError, ToolError, UnsupportedOperatorsError
 from weightsmith.toolchains.wording import as_sentence, gist
 
 _NAMESPACE = re.compile(r"^(\w+::|((torch|ops|aten|nn|functional|F|Tensor)\.)+)")
+# torch's own name for `torch.fft.rfft` is `fft_rfft`.
+_SUBMODULE = re.compile(r"^(fft|linalg|special)\.(?=\w)")
 # A trace's name for a module of the user's model, which tools put into the names of their nodes.
 _TRACED_MODULE = re.compile(r"__module\.model\b\.?([\w.]*)")
 
@@ -104,7 +107,7 @@ def _failing_modules(error: BaseException, graph: Graph) -> list[str]:
         _, is_in_model, name = path.partition("model")
         if is_in_model:
             return _described([name.lstrip(".")], model)
-        users = list(_users_by_operator(graph).get(_normalized(operator), ()))
+        users = modules_using(graph, operator)
         return users if len(users) <= 3 else [f"one of the {len(users)} modules that use {operator}"]
     by_id = {id(module): name for name, module in model.named_modules()}
     frames = [frame for frame, _ in traceback.walk_tb(_root(error).__traceback__)]
@@ -126,6 +129,26 @@ def modules_making(graph: Graph, is_wanted: Callable[[torch.Tensor], bool]) -> l
     with following_modules(graph.module.model) as stack, Listener():
         graph.module(*(tensor.clone() for tensor in graph.example))
     return list(found)
+
+
+def modules_calling(graph: Graph, is_wanted: Callable[[TorchCall], bool]) -> list[str]:
+    """Words for each module that makes such a call of one of torch's functions."""
+    found: dict[str, None] = {}
+
+    class Listener(CallWatcher):
+        def handle(self, call: TorchCall) -> Any:
+            if is_wanted(call):
+                found[_describe(stack.innermost)] = None
+            return call.run()
+
+    with following_modules(graph.module.model) as stack, Listener():
+        graph.module(*(tensor.clone() for tensor in graph.example))
+    return list(found)
+
+
+def modules_using(graph: Graph, operator: str) -> list[str]:
+    """Words for each module that uses the operator, however a tool spells it."""
+    return list(_users_by_operator(graph).get(_normalized(operator), ()))
 
 
 def traced_modules(text: str, model: torch.nn.Module) -> list[str]:
@@ -189,5 +212,5 @@ def _describe(call: ModuleCall) -> str:
 
 def _normalized(operator: str) -> str:
     """One spelling for names such as `aten::sort`, `aten.sort.default`, `torch.sort` and `nn.MaxPool2d`."""
-    name = _NAMESPACE.sub("", operator).partition(".")[0]
+    name = _SUBMODULE.sub(r"\1_", _NAMESPACE.sub("", operator)).partition(".")[0]
     return name.removesuffix("_copy").replace("_", "").lower()
