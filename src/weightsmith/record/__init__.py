@@ -10,6 +10,6 @@ session.py is the command. It starts script.py, which runs the script in a proce
 - The artifacts: recipes.py gathers them from graphs.py and saved_files.py. signatures.py describes a call,
   with arguments.py, axes.py and samples.py.
 
-The result is the drafts of draft.py. Back in the command's process, onnx_files.py and review.py complete them,
-session.py writes and builds them, and compare.py and interfaces.py hold each artifact to the script's file.
+The result is the drafts of draft.py. Back in the command's process, onnx_files.py and review.py complete
+them, and session.py writes and builds them. compare.py and interfaces.py hold each artifact to the script's.
 """
