@@ -14,8 +14,9 @@ from torch import nn
 
 
 class Net(nn.Module):
-    def __init__(self, width=8, classes=3, kernel=3, slope=0.1):
+    def __init__(net, width=8, classes=3, kernel=3, slope=0.1):
         super().__init__()
+        self = net
         self.conv = nn.Conv1d(4, width, kernel, padding=kernel // 2)
         self.norm = nn.BatchNorm1d(width)
         self.head = nn.Linear(width, classes)

@@ -148,8 +148,8 @@ def passed_arguments(code: CodeType, site: Site | None) -> dict[str, Expression]
     if site is None or site.node is None:
         return {}
     names = list(parameter_names(code)[0][: code.co_argcount])
-    if names and names[0] in ("self", "cls"):
-        del names[0]
+    if is_method(code):
+        names = names[1:]
     passed = {}
     for name, node in zip(names, site.node.args, strict=False):
         if isinstance(node, ast.Starred):
@@ -166,6 +166,14 @@ def spread_arguments(site: Site | None, with_positional: bool) -> list[Expressio
     if with_positional:
         nodes += site.node.args
     return [Expression(node, site) for node in nodes]
+
+
+def is_method(code: CodeType) -> bool:
+    """Whether a call of this function passes it an object or a class before its own arguments."""
+    owner = code.co_qualname.rpartition(".")[0]
+    decorators = getattr(_function_node(code), "decorator_list", [])
+    is_static = any(ast.unparse(each) == "staticmethod" for each in decorators)
+    return bool(owner) and not owner.endswith("<locals>") and not is_static
 
 
 def is_lookup(node: ast.expr) -> bool:

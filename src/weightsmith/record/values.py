@@ -17,7 +17,14 @@ import torch
 
 from weightsmith.record.draft import Either, Frozen, InexpressibleError
 from weightsmith.record.events import Call, parameter_names
-from weightsmith.record.expressions import UNKNOWN, Expression, fields_of, passed_arguments, spread_arguments
+from weightsmith.record.expressions import (
+    UNKNOWN,
+    Expression,
+    fields_of,
+    is_method,
+    passed_arguments,
+    spread_arguments,
+)
 from weightsmith.record.origins import Origins
 from weightsmith.record.script_code import ScriptCode
 from weightsmith.record.snapshots import is_module
@@ -171,7 +178,7 @@ class Values:
         first, owner = next(iter(call.arguments.items()), ("", None))
         if isinstance(owner, type) and inspect.ismethod(getattr(owner, call.name, None)):
             return f"{self.name_of(owner)}.{call.name}", parameters - {first}
-        if "." in call.code.co_qualname and first == "self":
+        if is_method(call.code):
             raise InexpressibleError(f"{call} is a method of an object that the script made")
         if call.namespace.get("__name__") == "__main__":
             return self.script.name_of(call.code.co_qualname), parameters
