@@ -18,6 +18,7 @@ from weightsmith.checks.verdicts import Thresholds
 from weightsmith.errors import listing
 from weightsmith.findings import Finding, Severity, Warn
 from weightsmith.models.analysis.control_flow import observe
+from weightsmith.models.cpu_only import fusing_attention
 from weightsmith.models.inputs import Case
 from weightsmith.models.outputs import name_outputs
 from weightsmith.models.placement import torch_threads
@@ -188,8 +189,7 @@ def _input_without_values(model: ModelRunner, received: Collection[str]) -> str 
 
 def _differs_when_fused(model: ModelRunner, case: Case) -> bool:
     expected = model.reference(case)
-    with suppress(UserCodeError), model.isolated(), user_code("running the model"):
-        torch.backends.mha.set_fastpath_enabled(True)
+    with suppress(UserCodeError), model.isolated(), fusing_attention(), user_code("running the model"):
         result = model.call(*(each.clone() for each in case.inputs.values()))
         fused = name_outputs(result, model.spec.outputs)
         return any(output_error(fused[name], expected[name]) > 1e-3 for name in fused)

@@ -10,12 +10,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
 from itertools import islice
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, Self
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
@@ -94,6 +95,25 @@ def on_device(device: str) -> Iterator[None]:
     """
     with cpu_only() if device == "cpu" else _opened(device):
         yield
+
+
+@contextmanager
+def fusing_attention() -> Iterator[None]:
+    """Let attention take its fused path in a block, as it does for the model's owner.
+
+    torch avoids that path if anything overrides its functions, as the mode that rewrites devices does.
+    """
+
+    def has_subclass(values: Iterable[Any]) -> bool:
+        return any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors_in(list(values)))
+
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(True)
+    try:
+        with mock.patch.object(torch.overrides, "has_torch_function", has_subclass):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
 def needs_rewriting(call: Callable[[], object]) -> bool:
