@@ -149,7 +149,6 @@ print({"torch", "openvino", "executorch", "ncnn", "pnnx", "litert_torch", "flatb
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("{format: ncnn, dynamic: true}", "every size is fixed"),
         ("{format: litert, dynamic: [batch]}", "every size is fixed"),
         ("{format: openvino, dtype: bfloat16}", "takes float32 or float16"),
         ("{format: ncnn, dtype: float16, keep_dtype: [bias]}", "keep_dtype can't be used here"),

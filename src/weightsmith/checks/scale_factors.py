@@ -1,6 +1,6 @@
 """Finding the sizes at which a `scale_factor` in float32 gives another size than torch's in float64.
 
-ONNX and ncnn hold the factor in float32, where 90 * 0.7 is 63. For torch it is just under that, and so 62.
+Runtimes hold the factor in float32, where 90 * 0.7 is 63. For torch it is just under that, and so 62.
 Such sizes are too rare for the odd ones to meet, but follow from the factor.
 """
 
