@@ -12,6 +12,7 @@ from tests.project import REPOSITORY
 from weightsmith.formats.onnx.runtime import open_session
 
 
+@pytest.mark.slow
 def test_checks_run_on_the_device_and_the_bytes_stay(tmp_path):
     subprocess.run([sys.executable, "-m", "tests.checks.other_device", tmp_path], cwd=REPOSITORY, check=True)
     results = json.loads((tmp_path / "results.json").read_text())

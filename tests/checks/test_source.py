@@ -84,6 +84,7 @@ def test_a_merge_that_peft_cannot_check_is_not_ok(tmp_path, monkeypatch):
     assert "pip install peft" in merged(tmp_path).failures()["merge-unchecked"]
 
 
+@pytest.mark.slow
 def test_the_recipes_own_model_says_which_way_round_its_weights_are(project):
     project.write("mixed.py", MIXED)
     base = nn.Sequential(Conv1D(8, 8), nn.Linear(8, 8), nn.Linear(8, 3))

@@ -88,6 +88,7 @@ def test_an_edit_reaches_no_other_artifact_and_never_comes_back(large):
     assert (large / HALF).read_bytes() == built["net/half.pt"] and is_linked(large, HALF)
 
 
+@pytest.mark.slow
 def test_checking_again_makes_no_copy_and_notices_an_edit_meanwhile(model_project):
     project = model_project
     project.write("dodo.py", LARGE + DODO)

@@ -48,6 +48,7 @@ def seen_in_log(project, name):
     return list(zip(*map(json.loads, re.findall(r"^seen (.*)", log, re.MULTILINE)), strict=True))
 
 
+@pytest.mark.slow
 def test_a_model_over_the_budget_is_streamed_and_its_export_refused(project):
     with_net(project, 2560, half={"format": "safetensors", "dtype": "float16"}, onnx={"format": "onnx"})
     run = project.doit("--continue", "project.max_memory=600MB", ok=False)
@@ -92,6 +93,7 @@ def test_the_loader_of_transformers_leaves_a_streamed_models_weights_on_disk(pro
 
 
 @pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="it needs two cores")
+@pytest.mark.slow
 def test_checks_take_every_core_and_the_bytes_do_not_depend_on_them(project):
     calibrated = {"format": "onnx", "from": "onnx", "quantize": "static", "check": {"tolerance": 0.5}}
     with_net(

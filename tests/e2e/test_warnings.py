@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import torch
 
 from tests.checkpoint_files import save_checkpoint, state_dict
@@ -13,6 +14,7 @@ from weightsmith.findings import SEVERITIES, accepted_failures_in, warnings_in
 LINE = re.compile(r"^warning +rough:pruned +noise-samples: .*real samples", re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_warning_persists_can_be_accepted_and_fails_a_strict_build(project):
     follow("docs/reference/checks.md", project)
     manifest = json.loads((project / "artifacts/net/pruned.manifest.json").read_text())

@@ -340,6 +340,7 @@ def test_a_16_bit_base_is_rounded_once_and_held_to_that_precision(tmp_path):
     assert torch.equal(half[name], trained.merge_and_unload().state_dict()[name].half())
 
 
+@pytest.mark.slow
 def test_the_files_beside_an_adapter_are_followed(project):
     chat_fine_tune(project.root)
     artifacts = {"half": {"format": "native", "dtype": "float16", "check": {"samples": 2}}}

@@ -339,6 +339,7 @@ def test_the_version_of_compressed_tensors_is_a_fact_of_the_checks(tmp_path):
     assert "library:compressed-tensors" in plan.check_tools.keys() - plan.build_tools.keys()
 
 
+@pytest.mark.slow
 def test_tune_finds_the_smallest_scheme_that_passes(project):
     save_calm(project.root, "BertModel", **WIDE)
     project.recipe("m", recipe(small={"format": "native", "check": {"tolerance": 0.025, "samples": 4}}))
