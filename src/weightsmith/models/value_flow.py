@@ -50,10 +50,15 @@ class CallWatcher(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **(kwargs or {}))
-        name = getattr(function, "__name__", "")
-        if name == "__get__":
-            name = getattr(getattr(function, "__self__", None), "__name__", "")
-        return self.handle(TorchCall(name, function, args, kwargs or {}))
+        return self.handle(TorchCall(function_name(function), function, args, kwargs or {}))
+
+
+def function_name(function: Any) -> str:
+    """The name that one of torch's functions shares with its method. For a property, the property's."""
+    name: str = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(getattr(function, "__self__", None), "__name__", "")
+    return name
 
 
 class Labels(Generic[T]):

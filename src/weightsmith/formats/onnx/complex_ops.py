@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from weightsmith.models.torch_internals import change_count, map_leaves
+from weightsmith.models.value_flow import function_name
 
 # It gets a Pair for each complex tensor, and returns one for each. None leaves the call to torch.
 Rule = Callable[..., Any]
@@ -55,7 +56,7 @@ class RealArithmetic(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _name_of(function)
+        name = function_name(function)
         rule = self._rules.get(function)
         if rule is None and not _has_complex([*args, *kwargs.values()]):
             return function(*args, **kwargs)
@@ -114,14 +115,6 @@ class _Known:
     tensor: Tensor
     value: Pair | Tensor
     changes: int = 0
-
-
-def _name_of(function: Any) -> str:
-    """The name that a function shares with its method. For a property, the property's."""
-    name: str = getattr(function, "__name__", "")
-    if name == "__get__":
-        name = getattr(function.__self__, "__name__", "")
-    return name
 
 
 def _has_complex(values: Sequence[Any]) -> bool:

@@ -117,29 +117,24 @@ def _failing_modules(error: BaseException, graph: Graph) -> list[str]:
 
 def modules_making(graph: Graph, is_wanted: Callable[[torch.Tensor], bool]) -> list[str]:
     """Words for each module in which one of torch's functions returns such a tensor."""
-    found: dict[str, None] = {}
-
-    class Listener(TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor) and is_wanted(result):
-                found[_describe(stack.innermost)] = None
-            return result
-
-    with following_modules(graph.module.model) as stack, Listener():
-        graph.module(*(tensor.clone() for tensor in graph.example))
-    return list(found)
+    return _modules_where(graph, lambda _, result: isinstance(result, torch.Tensor) and is_wanted(result))
 
 
 def modules_calling(graph: Graph, is_wanted: Callable[[TorchCall], bool]) -> list[str]:
     """Words for each module that makes such a call of one of torch's functions."""
+    return _modules_where(graph, lambda call, _: is_wanted(call))
+
+
+def _modules_where(graph: Graph, is_wanted: Callable[[TorchCall, Any], bool]) -> list[str]:
+    """Run the example. `is_wanted` gets each call of one of torch's functions, and its result."""
     found: dict[str, None] = {}
 
     class Listener(CallWatcher):
         def handle(self, call: TorchCall) -> Any:
-            if is_wanted(call):
+            result = call.run()
+            if is_wanted(call, result):
                 found[_describe(stack.innermost)] = None
-            return call.run()
+            return result
 
     with following_modules(graph.module.model) as stack, Listener():
         graph.module(*(tensor.clone() for tensor in graph.example))
