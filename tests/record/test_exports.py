@@ -250,6 +250,8 @@ def test_a_change_that_record_cannot_see_is_found_by_comparing(repo, net, ending
     recorded = repo.record(LOADED + patch + ending, code=1)
     assert list(recorded.verdicts.values()) == ["differs"]
     assert "differs from" in recorded.marks("TODO")
+    assert "prepare" in repo.doit(ok=False).output
+    assert not repo.artifacts()
 
 
 @pytest.mark.slow

@@ -130,7 +130,8 @@ def test_entries_follow_the_checkpoint_that_they_came_from_or_are_marked(repo):
     assert "computes next from best.pt" in recorded.marks("TODO")
     assert "zip format" in recorded.marks("NOTE")
     train(7)
-    repo.doit()
+    assert "sha256" in repo.doit(ok=False).output
+    repo.doit("export.source.sha256=null")
     assert torch.load(repo / "artifacts/export/out.pt")["n"] == 7
 
 

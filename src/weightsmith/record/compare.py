@@ -38,6 +38,8 @@ class Comparison(NamedTuple):
     text: str
     # What the file's consumer has to do differently, although the values are the same.
     remarks: Sequence[str] = ()
+    # Whether a graph gives other answers, so that the recipe's model is not the script's.
+    is_another_model: bool = False
 
 
 def compare(artifact: Artifact, file: Path, is_folded: bool) -> Comparison | None:
@@ -139,7 +141,8 @@ def _compare_graphs(artifact: Artifact, theirs: Path | None, ours: Path) -> Comp
         errors.append(_distance(wanted, given))
     error = max(errors)
     if error > tolerance:
-        return Comparison("differs", f"the outputs have a relative error of {figure(error)}")
+        text = f"the outputs have a relative error of {figure(error)}"
+        return Comparison("differs", text, is_another_model=True)
     differences = Differences()
     if theirs and format_name == "onnx":
         differences = onnx_differences(theirs, ours)

@@ -3,10 +3,13 @@
 import os
 import re
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
+from weightsmith.engine.sources.downloads import checkpoint_digests
 from weightsmith.errors import listing
 from weightsmith.record.draft import MISSING, Draft, Either, Frozen, Interpolation, Mark
+from weightsmith.storage.pins import pin_of
 from weightsmith.storage.secrets import is_key
 from weightsmith.storage.urls import private_parts
 
@@ -14,12 +17,16 @@ from weightsmith.storage.urls import private_parts
 _PASSWORD = re.compile(r"passw|secret", re.IGNORECASE)
 
 
-def review(draft: Draft) -> None:
+def review(draft: Draft, root: Path) -> None:
     for key in draft.keys:
         draft.keys[key] = _Review(draft, key).of(draft.keys[key])
     draft.signature = _Review(draft, "inputs").of(draft.signature)
     for artifact in draft.artifacts:
-        artifact.keys = _Review(draft, "artifacts").of(artifact.keys)
+        of_keys = _Review(draft, "artifacts")
+        artifact.keys = of_keys.of(artifact.keys)
+        if of_keys.fits_one_checkpoint:
+            source = draft.keys["source"]
+            draft.keys["source"] = source | {"sha256": pin_of(checkpoint_digests(root / source["path"]))}
         artifact.signature = _Review(draft, "inputs").of(artifact.signature)
     draft.marks = list(dict.fromkeys(draft.marks))
 
@@ -48,6 +55,10 @@ class _Review:
         # The names of the frozen values, by their file and whether that is a checkpoint.
         self._frozen: dict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
 
+    @property
+    def fits_one_checkpoint(self) -> bool:
+        return any(is_checkpoint for _, is_checkpoint in self._frozen)
+
     def of(self, value: Any) -> Any:
         reviewed = self._value(value, self._key)
         for (file, is_checkpoint), names in self._frozen.items():
@@ -55,7 +66,7 @@ class _Review:
             # The weights would no longer fit a model's arguments, but nothing checks a file's other entries.
             if is_checkpoint and self._key == "artifacts":
                 self._draft.marks.append(
-                    Mark("TODO", self._key, f"{text} It is wrong for another checkpoint.")
+                    Mark("TODO", self._key, f"{text} So source.sha256 refuses any other checkpoint.")
                 )
             else:
                 self._draft.marks.append(Mark("NOTE", self._key, text))

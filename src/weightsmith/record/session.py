@@ -18,7 +18,7 @@ from weightsmith.engine.results import Result
 from weightsmith.engine.run.temporary import make_temporary, remove_temporary
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.recipes.catalog import RESERVED, check_name, plain_name, recipe_files
-from weightsmith.record.draft import RESULT_FILE, Draft, Mark, Recorded, recipe_keys, recipe_text
+from weightsmith.record.draft import MISSING, RESULT_FILE, Draft, Mark, Recorded, recipe_keys, recipe_text
 from weightsmith.record.review import review
 from weightsmith.scaffold.project_files import add_import_roots, make_project, refuse_other_dodo
 from weightsmith.scaffold.recipe import recipe_name
@@ -64,7 +64,7 @@ def record(words: Sequence[str], name: str | None, root: Path) -> bool:
 
         read_onnx_files(recorded, root)
         for draft in recorded.drafts:
-            review(draft)
+            review(draft, root)
         files = _Files(recorded.files, root)
         for file in make_project(root):
             print(f"wrote {file}")
@@ -206,6 +206,7 @@ class _RecipeFile:
         self._draft = draft
         self._files = files
         self._written = b""
+        self.is_literal = False
         self._project = Owned(root, lambda file: _holds(root / file, self._written))
 
     def write(self, is_literal: bool, marks: Sequence[Mark] = ()) -> None:
@@ -213,6 +214,7 @@ class _RecipeFile:
         self._files.provide(self.path, self._draft.texts(is_literal))
         self._project.write(self.path, text)
         self._written = text
+        self.is_literal = is_literal
 
 
 def _try_draft(draft: Draft, name: str, recipe: _RecipeFile, root: Path) -> bool:
@@ -222,6 +224,8 @@ def _try_draft(draft: Draft, name: str, recipe: _RecipeFile, root: Path) -> bool
     outcome = _Outcome([], [], 0)
     if not draft.has_gaps:
         outcome = _build_best(draft, name, recipe, root)
+    if outcome.is_another_model and not _has_mistake(draft):
+        _withdraw(draft, name, recipe, outcome, root)
     for line in table(outcome.rows, indent=""):
         print(escape_controls(line))
     for mark in draft.marks:
@@ -232,11 +236,29 @@ def _try_draft(draft: Draft, name: str, recipe: _RecipeFile, root: Path) -> bool
     return is_finished and not outcome.faults
 
 
+def _has_mistake(draft: Draft) -> bool:
+    """Whether the script's model is known to be wrong, so that the artifacts should differ from its files."""
+    return any(mark.kind == "MISTAKE" and mark.key != "artifacts" for mark in draft.marks)
+
+
+def _withdraw(draft: Draft, name: str, recipe: _RecipeFile, outcome: "_Outcome", root: Path) -> None:
+    """Remove what was built, and leave a gap, since a later build would call the wrong model ok."""
+    subprocess.run(
+        [sys.executable, "-P", "-m", "doit", "clean", name], cwd=root, capture_output=True, check=True
+    )
+    draft.keys["prepare"] = [*draft.keys.get("prepare", ()), MISSING]
+    text = (
+        "the script's outputs are not this model's, for a reason that was not seen, such as a patched class. "
+        "Name the step that is missing here, or remove the gap if it is the script that is wrong."
+    )
+    draft.marks.append(Mark("TODO", "prepare", text))
+    recipe.write(is_literal=recipe.is_literal, marks=outcome.marks)
+
+
 def _build_best(draft: Draft, name: str, recipe: _RecipeFile, root: Path) -> "_Outcome":
     """Build the recipe. If that goes badly for no known reason, the more literal one gets its turn."""
     outcome = _build(draft, name, root)
-    is_explained = any(mark.kind == "MISTAKE" and mark.key != "artifacts" for mark in draft.marks)
-    if not outcome.faults or is_explained or recipe_keys(draft, True) == recipe_keys(draft, False):
+    if not outcome.faults or _has_mistake(draft) or recipe_keys(draft, True) == recipe_keys(draft, False):
         recipe.write(is_literal=False, marks=outcome.marks)
         return outcome
     print(f"trying {recipe.path} again, with the sizes and the types just as the script has them")
@@ -260,6 +282,7 @@ class _Outcome(NamedTuple):
     marks: list[Mark]
     # How many artifacts failed or differ.
     faults: int
+    is_another_model: bool = False
 
 
 def _build(draft: Draft, name: str, root: Path, is_shown: bool = True) -> _Outcome:
@@ -272,6 +295,7 @@ def _build(draft: Draft, name: str, root: Path, is_shown: bool = True) -> _Outco
     rows: list[tuple[str, ...]] = []
     marks = []
     faults = 0
+    is_another_model = False
     for artifact in draft.artifacts:
         task = f"{name}:{artifact.name}"
         result = results.get(task)
@@ -291,6 +315,7 @@ def _build(draft: Draft, name: str, root: Path, is_shown: bool = True) -> _Outco
         if artifact.script_file and ("file" in artifact.keys or artifact.script_file.is_relative_to(root)):
             counterpart = portable_path(artifact.script_file, root)
         text = "; ".join([comparison.text, *comparison.remarks])
+        is_another_model |= comparison.is_another_model
         if comparison.verdict == "differs" and artifact.is_edited:
             text += "; the script edits the file after the export"
         rows.append((f"{comparison.verdict:<8}", task, f"{counterpart}: {text}"))
@@ -300,4 +325,4 @@ def _build(draft: Draft, name: str, root: Path, is_shown: bool = True) -> _Outco
         elif comparison.remarks:
             text = f"{artifact.name} is unlike {counterpart} in that {'; '.join(comparison.remarks)}."
             marks.append(Mark("NOTE", "artifacts", text))
-    return _Outcome(rows, marks, faults)
+    return _Outcome(rows, marks, faults, is_another_model)
