@@ -267,6 +267,9 @@ class ModelKind(Generic[KindOptionsT]):
             "the recipe needs `inputs`, such as {image: {shape: [batch, 3, 224, 224]}}, to run this model"
         )
 
+    def validate_export(self, module: nn.Module) -> None:
+        """Refuse to export the signature's graphs, if they would lack a part of the model or can't work."""
+
     @property
     def shares_passes(self) -> bool:
         """Whether the model's code is written for calls side by side, so that streamed ones may take turns.
