@@ -1,13 +1,14 @@
 """What a source's files leave open, and only its model can tell."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from weightsmith.tensors.tensor import Tensor
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -94,4 +95,8 @@ class SourceModel:
 
     def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
         """The model that the adapters were trained on, given the shapes of the base's tensors."""
+        return None
+
+    def ask_kind(self, method: str, arguments: Sequence[Any], answer_type: type[T]) -> T | None:
+        """Call a method of the recipe's kind where its library may be imported. None if it has no such one."""
         return None

@@ -1,11 +1,12 @@
 """Asking a recipe's model, or its library, what the source's files leave open."""
 
 import os
+import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -24,15 +25,18 @@ from weightsmith.transforms.source import LoadedSource, load_source
 from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape, SourceModel
 
 
+T = TypeVar("T")
+
+
 class _Question(msgspec.Struct, frozen=True):
-    """All that it takes to make the model's layout, in any process. Paths are absolute."""
+    """A call of one of the kind's methods, for any process. Paths are absolute."""
 
     spec: ModelSpec
     root: str
     locations: dict[str, str]
     files: dict[str, str]
-    stored: dict[str, Shape]
-    adapters: list[AdapterOutline]
+    method: str
+    arguments: list[Any]
 
 
 class RecipeModel(SourceModel):
@@ -76,32 +80,44 @@ class RecipeModel(SourceModel):
             if "model_type" not in config or "auto_map" in config or not library_version("transformers"):
                 return None
             spec = replace(spec, kind={"name": "transformers"})
+        layout: ModelLayout | None = self._ask(
+            spec, "layout", [dict(stored), list(adapters)], ModelLayout | None
+        )
+        return layout
+
+    def ask_kind(self, method: str, arguments: Sequence[Any], answer_type: type[T]) -> T | None:
+        if not hasattr(kind_of(self._spec), method):
+            return None
+        answer: T | None = self._ask(self._spec, method, arguments, answer_type | None)
+        return answer
+
+    def _ask(self, spec: ModelSpec, method: str, arguments: Sequence[Any], answer_type: Any) -> Any:
         question = _Question(
             spec,
             os.path.abspath(self._root),
             {path: os.path.abspath(local) for path, local in self._locations.items()},
             {name: os.path.abspath(file) for name, file in self._files().items()},
-            dict(stored),
-            list(adapters),
+            method,
+            list(arguments),
         )
         is_imported = spec.model is None and "transformers" in sys.modules
         if self._import_roots is None or is_imported:
-            return _layout(question)
+            return _call_kind(question)
         answer = ask_model_process(
-            _answer, question=msgspec.msgpack.encode(question), import_roots=list(self._import_roots)
+            _answer, question=pickle.dumps(question), import_roots=list(self._import_roots)
         )
-        return msgspec.msgpack.decode(answer, type=ModelLayout | None)
+        return msgspec.msgpack.decode(answer, type=answer_type)
 
 
 def _answer(question: bytes, import_roots: list[str]) -> Any:
-    """In a new process: the layout, or an error's message. A worker makes the model again, and logs that."""
-    asked = msgspec.msgpack.decode(question, type=_Question)
+    """In a new process: the answer, or an error's message. A worker makes the model again, and logs that."""
+    asked: _Question = pickle.loads(question)
     os.chdir(asked.root)
     sys.path[:0] = map(os.path.abspath, import_roots)
-    return quiet_answer(lambda: msgspec.msgpack.encode(_layout(asked)))
+    return quiet_answer(lambda: msgspec.msgpack.encode(_call_kind(asked)))
 
 
-def _layout(question: _Question) -> ModelLayout | None:
+def _call_kind(question: _Question) -> Any:
     @cache
     def open_base() -> LoadedSource:
         source = question.spec.source
@@ -114,4 +130,4 @@ def _layout(question: _Question) -> ModelLayout | None:
     spec = spec_with_saved_arguments(question.spec, open_base)
     kind = kind_of(spec, KindSource(Path(question.root), files, open_base))
     kind.require_libraries()
-    return kind.layout(question.stored, question.adapters)
+    return getattr(kind, question.method)(*question.arguments)
