@@ -7,6 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
+from weightsmith.storage.side_files import local_side_files
+
+# After a folder and a slash, these stand for its side files in `expand`. The first is for a model's own
+# folder, and the second for one that its checkpoint merely lies in.
+ALL_SIDE_FILES = "<side files>"
+SETTINGS_FILES = "<settings files>"
 
 
 def portable_path(path: Path, root: Path) -> str:
@@ -62,6 +68,10 @@ def glob_matches(pattern: str, root: Path, avoided: Iterable[str]) -> list[str]:
 
 def expand(pattern: str, root: Path, avoided: Iterable[str] = ()) -> list[str]:
     """The files that a path, a folder or a glob names, sorted. Python's own caches don't count."""
+    folder, slash, last = pattern.rpartition("/")
+    if last in (ALL_SIDE_FILES, SETTINGS_FILES):
+        names = local_side_files(root / (folder + slash), root, avoided, last == ALL_SIDE_FILES)
+        return [folder + slash + name for name in names]
     if os.path.exists(os.path.join(root, pattern)):
         matches = [pattern]
     else:

@@ -10,6 +10,7 @@ from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import WeightsmithError
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
+from weightsmith.storage import side_files
 
 
 def files_beside(root, url, refresh=False, lora=(), **options):
@@ -33,7 +34,23 @@ def test_they_are_of_the_commit_that_the_weights_came_from(hub, get, tmp_path, t
     assert files_beside(tmp_path, url, refresh=True) == wanted | {"vocab.txt": b"b"}
 
 
+def test_side_files_come_along_unless_they_are_large(hub, tmp_path, monkeypatch):
+    wanted = {"config.json": b"{}", "new_config.json": b"{}", "extras/table.txt": b"a"}
+    others = {
+        ".gitattributes": b"",
+        "runs/a": b"",
+        "model.fp16.safetensors": b"",
+        "original/params.json": b"",
+    }
+    hub.push("main", wanted | others | {"model.safetensors": weights(), "original/a.pth": b""})
+    assert files_beside(tmp_path, "hf://org/net") == wanted
+    # The stand-in for the Hub says that each file has one byte.
+    monkeypatch.setattr(side_files, "LARGEST", 0)
+    assert files_beside(tmp_path / "again", "hf://org/net") == {"config.json": b"{}"}
+
+
 def test_a_checkpoint_with_nothing_beside_it(hub, tmp_path):
+    hub.push("main", {"model.safetensors": weights()})
     assert files_beside(tmp_path, "hf://org/net") == {}
 
 

@@ -9,16 +9,18 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from weightsmith.checkpoints import sniff
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.engine.sources.opening import OpenSource, missing_file
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.registry import kind_of
+from weightsmith.models.kinds.side_files import SIDE_FILES
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import digest_json
-from weightsmith.storage.paths import expand, files_under, portable_path
+from weightsmith.storage.paths import ALL_SIDE_FILES, SETTINGS_FILES, expand, files_under, portable_path
 from weightsmith.storage.stamps import Stamp, stable_stamp
 from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
 
@@ -54,15 +56,15 @@ def find_kind_files(
     if not patterns:
         return found
 
-    def files_in(folder: str | None, checkpoint: Path | None = None) -> dict[str, _File]:
+    def files_in(folder: str | None, is_own: bool, checkpoint: Path | None = None) -> dict[str, _File]:
         if not folder:
             return {}
         if is_url(folder):
             url = at_commit_of(folder, checkpoint, downloads) if checkpoint else folder
-            local = fetch_matching(url, patterns, downloads, activity)
+            local = fetch_matching(url, patterns, downloads, activity, is_own)
             files = {name: local / name for name in files_under(local)}
         elif (root / folder).is_dir():
-            files = _local_files(folder, patterns, root, found.globs)
+            files = _local_files(folder, patterns, root, source._outputs, is_own, found.globs)
         elif (root / folder).exists():
             raise WeightsmithError(f"kind.files: {folder} is a file. Name its folder.")
         else:
@@ -70,15 +72,17 @@ def find_kind_files(
         return {
             name: _File(files[name], f"{folder.rstrip('/')}/{name}".removeprefix("./"))
             for name in sorted(files)
+            if _is_named(name, patterns) or not _holds_weights(files[name])
         }
 
     def files_beside(path: str) -> dict[str, _File]:
-        return files_in(folder_of(path, source.locations[path]), source.locations[path])
+        local = source.locations[path]
+        return files_in(folder_of(path, local), local.is_dir(), local)
 
     base = files_beside(source.spec.parts()[0].path)
     added: dict[str, _File] = {}
     for folder in kind.options.files:
-        added = files_in(folder) | added
+        added = files_in(folder, is_own=True) | added
     chosen = added | base
     if kind.is_changed_by_adapters and source.spec.lora:
         adapters = []
@@ -93,7 +97,7 @@ def find_kind_files(
             # Trainer saves an adapter that has a name of its own in a folder below the tokenizer.
             above = posixpath.dirname((own_folder or "").rstrip("/"))
             if not is_url(adapter.path) and (root / above / "trainer_state.json").is_file():
-                adapters.append(files_in(above or "."))
+                adapters.append(files_in(above or ".", is_own=False))
             adapters.append(files_beside(adapter.path))
         chosen = kind.with_adapter_files(base, added, adapters)
     for name, (file, origin) in sorted(chosen.items()):
@@ -130,34 +134,63 @@ def at_commit_of(url: str, checkpoint: Path, downloads: Downloads) -> str:
     return f"{repository}@{commit}{path}"
 
 
-def fetch_matching(url: str, patterns: Sequence[str], downloads: Downloads, activity: Activity) -> Path:
-    """Download the files of a remote folder that match a pattern, and return the local folder."""
+def fetch_matching(
+    url: str, patterns: Sequence[str], downloads: Downloads, activity: Activity, is_own: bool = True
+) -> Path:
+    """Download the files of a remote folder that match a pattern, and return the local folder.
 
-    def matches(name: str, pattern: str) -> bool:
-        # As in a local glob, a wildcard stops at a slash, and a folder brings all that it holds.
-        name_parts = name.split("/")
-        pattern_parts = pattern.split("/")
-        return len(name_parts) >= len(pattern_parts) and all(map(fnmatchcase, name_parts, pattern_parts))
+    `is_own` is False for a folder that a checkpoint merely lies in.
+    """
+    # A repository holds nothing but its model, while a bucket may hold anything.
+    is_own = is_own or scheme_of(url) == "hf" or SIDE_FILES not in patterns
 
     def pick(names: list[str]) -> list[str]:
-        return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
+        picked = {name for name in names if _is_named(name, patterns)}
+        if SIDE_FILES in patterns:
+            from weightsmith.storage.remote.side_files import remote_side_files
 
-    local = downloads.locate(url, None, activity, ChosenFiles(digest_json(list(patterns)), pick))
+            picked.update(remote_side_files(url, names, is_own))
+        return sorted(picked)
+
+    choice = list(patterns) if is_own else [*patterns, SETTINGS_FILES]
+    local = downloads.locate(url, None, activity, ChosenFiles(digest_json(choice), pick))
     if not local.is_dir():
         raise WeightsmithError("kind.files: a URL must name a folder, on the Hub or in object storage")
     return local
 
 
+def _is_named(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a glob matches. As in a local one, a wildcard stops at a slash, and a folder brings it all."""
+    parts = name.split("/")
+    globs = (pattern.split("/") for pattern in patterns if pattern != SIDE_FILES)
+    return any(len(parts) >= len(each) and all(map(fnmatchcase, parts, each)) for each in globs)
+
+
+def _holds_weights(file: Path) -> bool:
+    """Whether a file is a checkpoint or an exported model, whatever it is called."""
+    with file.open("rb") as stream:
+        head = stream.read(sniff.HEAD_BYTES)
+    return sniff.kind_of(head) in ("safetensors", "zip", "legacy", "gguf", "onnx")
+
+
 def _local_files(
-    folder: str, patterns: Sequence[str], root: Path, globs: dict[str, list[str]]
+    folder: str,
+    patterns: Sequence[str],
+    root: Path,
+    outputs: Sequence[str],
+    is_own: bool,
+    globs: dict[str, list[str]],
 ) -> dict[str, Path]:
     """The matching files in a local folder, by their names in it. Each glob's matches go into `globs`."""
     base = portable_path(Path(folder), root)
     prefix = "" if base == "." else f"{base}/"
     files = {}
     for pattern in patterns:
-        full_pattern = glob.escape(prefix) + pattern
-        globs[full_pattern] = expand(full_pattern, root)
+        if pattern == SIDE_FILES:
+            full_pattern = prefix + (ALL_SIDE_FILES if is_own else SETTINGS_FILES)
+        else:
+            full_pattern = glob.escape(prefix) + pattern
+        globs[full_pattern] = expand(full_pattern, root, outputs)
         for file in globs[full_pattern]:
             files[file.removeprefix(prefix)] = root / file
     return files

@@ -30,13 +30,16 @@ TOKENIZER_FILES = (
     "*.tiktoken", "tekken.json", "bpe.codes",
 )  # fmt: skip
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+VIDEO_PROCESSOR = "video_preprocessor_config.json"
+MODEL_CARD = "README.md"
 # What a tokenizer's `save_pretrained` may write besides.
 TOKENIZER_EXTRAS = (
     "special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template.*",
     "additional_chat_templates",
 )  # fmt: skip
+# These come even from a folder that is not the model's own.
 OTHER_FILES = (
-    GENERATION_CONFIG, *TOKENIZER_EXTRAS,
+    GENERATION_CONFIG, *TOKENIZER_EXTRAS, VIDEO_PROCESSOR, "audio_tokenizer_config.json",
     # sentence-transformers keeps its pooling and dense layers in numbered folders.
     "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_[A-Z]*/*",
 )  # fmt: skip
@@ -57,11 +60,12 @@ def with_adapter_files(base: dict[str, T], adapter: dict[str, T]) -> dict[str, T
     vocabularies = set(TOKENIZER_FILES) - {TOKENIZER_CONFIG}
     replaced: tuple[str, ...] = ()
     if has_any(adapter, vocabularies):
-        replaced = (*TOKENIZER_FILES, *TOKENIZER_EXTRAS)
+        replaced = (*TOKENIZER_FILES, *TOKENIZER_EXTRAS, "tokenizer.*")
     if has_any(adapter, PROCESSOR_FILES):
         replaced += PROCESSOR_FILES
     kept = {name: file for name, file in base.items() if not is_among(name, replaced)}
-    found = kept | adapter
+    # peft's card says that the folder is an adapter, which a merged model is not.
+    found = kept | {name: file for name, file in adapter.items() if name != MODEL_CARD}
     if CONFIG in base and CONFIG in adapter:
         # The base's says how its weights are stored, so both are needed.
         found |= {CONFIG: base[CONFIG], ADAPTERS_CONFIG: adapter[CONFIG]}
