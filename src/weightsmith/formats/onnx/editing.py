@@ -98,8 +98,14 @@ class GraphEditor:
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         graph_of(node).remove(node, safe=True)
         for value in inputs:
-            if value.is_initializer() and not value.uses() and not value.is_graph_output():
-                del graph_of(value).initializers[name_of(value)]
+            _remove_if_unused(value)
+
+    def replace_input(self, node: ir.Node, old: ir.Value, new: ir.Value) -> None:
+        """Have a node read `new` wherever it reads `old`. An initializer that no other reads is removed."""
+        for position, value in enumerate(node.inputs):
+            if value is old:
+                node.replace_input_with(position, new)
+        _remove_if_unused(old)
 
     def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         """Add an initializer to the main graph, where subgraphs can read it too."""
@@ -126,6 +132,11 @@ class GraphEditor:
             self._shared[key] = make()
         result: T = self._shared[key]
         return result
+
+
+def _remove_if_unused(value: ir.Value) -> None:
+    if value.is_initializer() and not value.uses() and not value.is_graph_output():
+        del graph_of(value).initializers[name_of(value)]
 
 
 class StatefulEdit(ABC):

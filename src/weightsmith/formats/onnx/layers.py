@@ -4,6 +4,7 @@
 `keep_int8` and `weightsmith tune` then use the model's names on any graph that is made from that export.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
@@ -16,16 +17,23 @@ from weightsmith.errors import WeightsmithError, listing, nearest
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
-from weightsmith.formats.onnx.graph import module_path, name_of, tensor_of
+from weightsmith.formats.onnx.graph import inputs_of, module_path, name_of, tensor_of
 from weightsmith.formats.onnx.tied_weights import TRANSPOSED_SUFFIX
 from weightsmith.models.torch_interop import tie_key
 from weightsmith.transforms.select import matching
 
 # The positions at which each of these operators takes its weights.
 WEIGHT_INPUTS = {
-    "Conv": (1,), "ConvTranspose": (1,), "Gemm": (1,), "MatMul": (1,), "Gather": (0,),
+    "Conv": (1,), "ConvTranspose": (1,), "Gemm": (1,), "MatMul": (1,), "Gather": (0,), "GatherND": (0,),
     "LSTM": (1, 2), "GRU": (1, 2), "RNN": (1, 2),
 }  # fmt: skip
+# These give the values of their first input in another arrangement, or some of them.
+_ARRANGING = {
+    "Cast", "Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
+    "Unsqueeze",
+}  # fmt: skip
+# In shorter rows, the scales would take much of what quantizing saves.
+_NARROWEST_STACK = 8
 # A key of `Value.meta`, so that a tensor is read only once. That is not saved with the model.
 _HAS_MANY_VALUES = "weightsmith.has_many_values"
 _MOST_SUGGESTION_CANDIDATES = 2000
@@ -51,6 +59,33 @@ def layer_nodes(value: ir.Value) -> list[ir.Node]:
 def is_layer_weight(value: ir.Value) -> bool:
     """Whether it is the weight of a product, a convolution, an embedding or a recurrent layer."""
     return bool(layer_nodes(value))
+
+
+def is_stack(weight: ir.Value) -> bool:
+    """Whether it holds several matrices that are looked up or multiplied with, as a layer's experts are."""
+    shape = tensor_of(weight).shape.numpy()
+    if shape[-1] < _NARROWEST_STACK:
+        return False
+    lookups = [node for node in weight.consumers() if indexed_axes(node, weight)]
+    if math.prod(shape[:-2]) > 1:
+        return bool(lookups) or _is_factor(weight)
+    # Each matrix may be flattened to a row, as TorchScript's exporter does where there are two indices.
+    return any(_is_factor(node.outputs[0]) for node in lookups)
+
+
+def indexed_axes(node: ir.Node, table: ir.Value) -> int:
+    """How many of the table's first axes the node indexes to look up whole rows. Otherwise 0."""
+    if node.op_type not in ("Gather", "GatherND") or node.inputs[0] is not table:
+        return 0
+    if node.attributes.get_int("axis", 0) or node.attributes.get_int("batch_dims", 0):
+        return 0
+    if node.op_type == "Gather":
+        return 1
+    shape = inputs_of(node)[1].shape
+    count = shape[-1] if shape else None
+    if isinstance(count, int) and count < len(tensor_of(table).shape):
+        return count
+    return 0
 
 
 def state_dict_names(model: ir.Model, state: Mapping[str, Any], folded: Mapping[str, list[str]]) -> Details:
@@ -104,6 +139,17 @@ def layers_of(model: ir.Model, export: Details) -> dict[str, list[ir.Value]]:
         layer = module if is_whole_module else name
         layers.setdefault(layer, []).append(value)
     return layers
+
+
+def _is_factor(value: ir.Value) -> bool:
+    """Whether a product takes it, in any arrangement, with an activation. A Linear's input doesn't count."""
+    for node, position in value.uses():
+        if node.op_type in ("MatMul", "Gemm", "Einsum"):
+            if not all(other is value or other.is_initializer() for other in inputs_of(node)):
+                return True
+        elif node.op_type in _ARRANGING and position == 0 and any(map(_is_factor, node.outputs)):
+            return True
+    return False
 
 
 def _is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:

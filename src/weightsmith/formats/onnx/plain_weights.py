@@ -143,7 +143,7 @@ def _computed_layer_weights(graph: ir.Graph, constants: set[ir.Value]) -> list[i
         if node.op_type not in WEIGHT_INPUTS or constants.issuperset(node.outputs):
             continue
         first = WEIGHT_INPUTS[node.op_type][0]
-        for value in node.inputs[first : 1 if node.op_type == "Gather" else None]:
+        for value in node.inputs[first : 1 if node.op_type.startswith("Gather") else None]:
             if value in constants and value is not None and _is_computed(value):
                 found[value] = None
     return list(found)

@@ -19,7 +19,7 @@ from weightsmith.models.runner import ModelRunner
 
 _QUANTIZED_LAYERS = {
     "dynamic": "It takes no transposed convolution, which `static` does, and no GRU or plain RNN.",
-    "int4": "It takes only Linear layers and embeddings, and `static` takes convolutions.",
+    "int4": "It takes only Linear layers, embeddings and experts, and `static` takes convolutions.",
     "static": "It takes convolutions, Linear layers and embeddings. `dtype: float16` takes any layer.",
 }
 # The operators that show that each kind of quantization has been applied.

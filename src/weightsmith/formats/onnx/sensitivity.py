@@ -21,9 +21,10 @@ from weightsmith.checks.samples import Sampling
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.editing import GraphEditor
 from weightsmith.formats.onnx.graph import name_of, tensor_of
-from weightsmith.formats.onnx.layers import WEIGHT_INPUTS, is_layer_weight, layer_nodes, layers_of
+from weightsmith.formats.onnx.layers import WEIGHT_INPUTS, is_layer_weight, is_stack, layer_nodes, layers_of
+from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE
+from weightsmith.formats.onnx.quantization.blocks import fake_quantize_blocks
 from weightsmith.formats.onnx.quantization.dynamic import fake_quantize_int8, needs_unsigned_weights
-from weightsmith.formats.onnx.quantization.int4 import fake_quantize_int4
 from weightsmith.formats.onnx.runtime import Feed, make_feed, open_session
 from weightsmith.formats.onnx.tied_weights import unshare_transposed
 from weightsmith.formats.search_space import PlainGraph, Search
@@ -141,12 +142,12 @@ def _add_switch(editor: GraphEditor, weights: list[ir.Value], mode: str) -> str:
         weight.shape = ir.Shape(tensor_of(weight).shape.numpy())
     # An initializer that is also an input keeps its value unless it is fed.
     graph.inputs.extend([switch, *weights])
-    if mode not in ("dynamic", "static"):
+    if mode not in ("dynamic", "static") or (mode == "dynamic" and all(map(is_stack, weights))):
         return name_of(switch)
 
     nodes = dict.fromkeys(node for weight in weights for node in weight.consumers() if node.graph is graph)
     for node in nodes:
-        if node.op_type in WEIGHT_INPUTS and node.op_type != "Gather":
+        if node.op_type in WEIGHT_INPUTS and not node.op_type.startswith("Gather"):
             editor.move_before(node)
             node.replace_input_with(0, _fake_quantize_if(editor, switch, node.inputs[0]))
         readers = list(node.outputs[0].uses())
@@ -168,8 +169,12 @@ def _fake_quantized(weight: ir.Value, mode: str, signed: bool) -> Array:
     array = tensor_of(weight).numpy()
     if mode == "float16":
         return array.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+    if mode != "static" and is_stack(weight):
+        width = array.shape[-1]
+        bits, block_size = (4, DEFAULT_BLOCK_SIZE) if mode == "int4" else (8, width)
+        return fake_quantize_blocks(array.reshape(-1, width), bits, block_size).reshape(array.shape)
     node = layer_nodes(weight)[0]
-    operator = node.op_type
+    operator = node.op_type.removesuffix("ND")
     has_inputs_first = operator == "MatMul" or (
         operator == "Gemm" and not node.attributes.get_int("transB", 0)
     )
@@ -187,7 +192,7 @@ def _fake_quantized_rows(rows: Array, operator: str, mode: str, signed: bool) ->
     """As this mode's quantizer rounds this operator's weight. One that it doesn't take stays as it is."""
     if mode == "int4":
         if operator in ("MatMul", "Gemm", "Gather"):
-            return fake_quantize_int4(rows)
+            return fake_quantize_blocks(rows, bits=4, block_size=DEFAULT_BLOCK_SIZE)
         return rows
     if operator == "Gather" or (operator == "Conv" and mode == "dynamic"):
         return fake_quantize_int8(rows, shared_axis=None, signed=False)

@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from weightsmith.formats.onnx.graph import ONNXRUNTIME_DOMAIN, optional_input
-from weightsmith.formats.onnx.quantization.weights import Weight, WeightQuantizer, weight_input
+from weightsmith.formats.onnx.quantization.blocks import BlockTable
+from weightsmith.formats.onnx.quantization.weights import Weight, WeightQuantizer, add_quantized, weight_input
 from weightsmith.tensors.tensor import Array
 
 # x86 without VNNI adds pairs of signed products in 16 bits, which weights past 64 can overflow.
@@ -30,7 +31,7 @@ class _Quantized(NamedTuple):
 
 
 def quantize_dynamic(model: ir.Model, kept: set[ir.Node]) -> None:
-    """Quantize the products, convolutions, embeddings and LSTMs that are not in `kept`."""
+    """Quantize the products, convolutions, embeddings, experts and LSTMs that are not in `kept`."""
     _DynamicQuantizer(model).apply(kept)
     if any(node.domain == ONNXRUNTIME_DOMAIN for node in model.graph.all_nodes()):
         model.opset_imports[ONNXRUNTIME_DOMAIN] = 1
@@ -95,11 +96,15 @@ class _DynamicQuantizer(WeightQuantizer):
                 return self.quantize_product(node)
             case "Conv":
                 return self._quantize_convolution(node)
-            case "Gather":
+            case "Gather" | "GatherND":
                 return self._quantize_embedding(node)
             case "LSTM":
                 return self._quantize_lstm(node)
         return None
+
+    def quantize_stack(self, node: ir.Node, stack: ir.Value) -> Sequence[ir.Value] | None:
+        # The product stays in float32: each token meets other weights, so no kernel could prepare them.
+        return BlockTable(self.editor, stack, bits=8, block_size=None).read_by(node)
 
     def multiply(self, node: ir.Node, activations: ir.Value, weight: Weight) -> ir.Value:
         quantized = self._quantized_weight(weight, shared_axis=0, signed=self._signed_products)
@@ -126,7 +131,7 @@ class _DynamicQuantizer(WeightQuantizer):
         if table is None:
             return None
         quantized = self._quantized_weight(Weight(table), shared_axis=None, signed=False)
-        rows = self.editor.op("Gather", quantized.integers, node.inputs[1], **node.attributes)
+        rows = self.editor.op(node.op_type, quantized.integers, node.inputs[1], **node.attributes)
         return [self.editor.op("DequantizeLinear", rows, quantized.scale, quantized.zero_point)]
 
     def _quantize_lstm(self, node: ir.Node) -> Sequence[ir.Value] | None:
@@ -177,7 +182,7 @@ class _DynamicQuantizer(WeightQuantizer):
             scheme = _Int8Scheme(weight.read(), shared_axis, signed)
             weight.require_finite(scheme.scale)
             return _Quantized(
-                self.add_quantized(weight, scheme.dtype, weight.shape, scheme.to_integers),
+                add_quantized(self.editor, weight, scheme.dtype, weight.shape, scheme.to_integers),
                 self.editor.constant(f"{weight.name}_scale", scheme.scale.squeeze(shared_axis)),
                 self.editor.constant(f"{weight.name}_zero_point", scheme.zero_point.squeeze(shared_axis)),
             )

@@ -14,7 +14,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.graph import ONNXRUNTIME_DOMAIN, name_nodes, name_of
-from weightsmith.formats.onnx.layers import is_layer_weight, select_nodes, weights_of
+from weightsmith.formats.onnx.layers import is_layer_weight, is_stack, select_nodes, weights_of
 from weightsmith.formats.onnx.options import DEFAULT_BLOCK_SIZE, OnnxSettings
 from weightsmith.formats.onnx.quantization.dynamic import quantize_dynamic
 from weightsmith.formats.onnx.quantization.int4 import quantize_int4, upgrade_to_int4_opset
@@ -36,6 +36,7 @@ class _FloatWeight:
     operator: str | None
     # False for a table of constants, such as positions that are added.
     is_layer_weight: bool
+    is_stack: bool
 
 
 def quantize(
@@ -71,7 +72,7 @@ def quantize(
     total = _total_size(weights)
     missed = [weight for weight in left if weight.operator is not None]
     if _total_size(missed) > _MOST_LEFT_IN_FLOAT * total:
-        materials.warn("left-in-float", _describe_missed(missed, total, export, mode))
+        materials.warn("left-in-float", _describe_missed(missed, total, export, settings))
     share = 1 - _total_size(left) / total if total else 0.0
     return model, {"quantization": {"mode": mode, "share": round(share, 4), **details}}
 
@@ -113,7 +114,7 @@ def _float_weights(model: ir.Model, kept: set[ir.Node]) -> list[_FloatWeight]:
         readers = value.consumers()
         operator = readers[0].op_type if kept.isdisjoint(readers) else None
         size_of_copy = size // copies[name.removesuffix(TRANSPOSED_SUFFIX)]
-        weights[name] = _FloatWeight(name, size_of_copy, operator, is_layer_weight(value))
+        weights[name] = _FloatWeight(name, size_of_copy, operator, is_layer_weight(value), is_stack(value))
     return list(weights.values())
 
 
@@ -121,8 +122,11 @@ def _total_size(weights: Sequence[_FloatWeight]) -> int:
     return sum(weight.size for weight in weights)
 
 
-def _describe_missed(missed: Sequence[_FloatWeight], total: int, export: Details, mode: str | None) -> str:
+def _describe_missed(
+    missed: Sequence[_FloatWeight], total: int, export: Details, settings: OnnxSettings
+) -> str:
     """The warning about weights that stay in float32 although keep_dtype doesn't name them."""
+    mode = settings.options.quantize
     state_names = export.get("own_names", {})
     # Dicts, as sets that keep their order.
     names: dict[str, None] = {}
@@ -138,9 +142,11 @@ def _describe_missed(missed: Sequence[_FloatWeight], total: int, export: Details
         remedy = "`quantize: static` takes convolutions"
     elif mode != "dynamic" and "LSTM" in readers:
         remedy = "`quantize: dynamic` takes an LSTM"
-    elif "Gather" in readers:
+    elif mode == "static" and any(weight.is_stack for weight in missed):
+        remedy = "`quantize: dynamic` takes stacked experts"
+    elif mode == "static" and "Gather" in readers:
         remedy = "`quantize: dynamic` takes an EmbeddingBag"
-    elif not all(weight.is_layer_weight for weight in missed):
+    elif not settings.simplify and not all(weight.is_layer_weight for weight in missed):
         remedy = "`simplify: true` may fold them into weights that it takes"
     else:
         remedy = "`dtype: float16` would halve them"

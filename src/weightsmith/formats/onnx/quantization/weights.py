@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.onnx.editing import GraphEditor
-from weightsmith.formats.onnx.graph import name_of, optional_input, tensor_of
+from weightsmith.formats.onnx.graph import inputs_of, name_of, optional_input, tensor_of
+from weightsmith.formats.onnx.layers import is_stack, weights_of
 from weightsmith.tensors.tensor import Array
 
 
@@ -54,6 +55,7 @@ class WeightQuantizer(ABC):
 
     def __init__(self, model: ir.Model) -> None:
         self.editor = GraphEditor(model.graph)
+        self._stacks = set(filter(is_stack, weights_of(model)))
 
     def apply(self, kept: set[ir.Node]) -> None:
         """Quantize each standard node that is not in `kept`, in subgraphs too."""
@@ -61,13 +63,20 @@ class WeightQuantizer(ABC):
             if node in kept or node.domain:
                 continue
             self.editor.move_before(node)
-            outputs = self.quantize_node(node)
+            stacks = [value for value in dict.fromkeys(inputs_of(node)) if value in self._stacks]
+            outputs = None if stacks else self.quantize_node(node)
+            for stack in stacks:
+                outputs = self.quantize_stack(node, stack)
             if outputs is not None:
                 self.editor.replace(node, outputs)
 
     @abstractmethod
     def quantize_node(self, node: ir.Node) -> Sequence[ir.Value] | None:
         """Add nodes that compute this node's outputs, and return those. None leaves the node as it is."""
+
+    @abstractmethod
+    def quantize_stack(self, node: ir.Node, stack: ir.Value) -> Sequence[ir.Value] | None:
+        """As `quantize_node`, for a node that reads a stack of experts. It may change that input instead."""
 
     @abstractmethod
     def multiply(self, node: ir.Node, activations: ir.Value, weight: Weight) -> ir.Value:
@@ -96,13 +105,17 @@ class WeightQuantizer(ABC):
             result = editor.op("Add", result, bias)
         return [result]
 
-    def add_quantized(
-        self, weight: Weight, dtype: ir.DataType, shape: Sequence[int], to_integers: Callable[[Array], Array]
-    ) -> ir.Value:
-        """Add the initializer of a weight's integers. `to_integers` is called when the file is saved."""
 
-        def compute() -> ir.TensorProtocol:
-            return ir.Tensor(np.ascontiguousarray(to_integers(weight.read())), dtype)
+def add_quantized(
+    editor: GraphEditor,
+    weight: Weight,
+    dtype: ir.DataType,
+    shape: Sequence[int],
+    to_integers: Callable[[Array], Array],
+) -> ir.Value:
+    """Add the initializer of a weight's integers. `to_integers` is called when the file is saved."""
 
-        tensor = ir.LazyTensor(compute, dtype, ir.Shape(shape))
-        return self.editor.initializer(f"{weight.name}_quantized", tensor)
+    def compute() -> ir.TensorProtocol:
+        return ir.Tensor(np.ascontiguousarray(to_integers(weight.read())), dtype)
+
+    return editor.initializer(f"{weight.name}_quantized", ir.LazyTensor(compute, dtype, ir.Shape(shape)))
