@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.findings import Finding, Severity
 from weightsmith.formats.base import Details, Format, Layout, Uses
+from weightsmith.formats.onnx.data_names import CONFIG, config_declaring, fetched_name, graph_naming
 from weightsmith.schema.artifact import SELECTION_KEYS, SIGNATURE_KEYS, ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.storage.digests import digest_file, digest_json
@@ -82,9 +83,13 @@ class BundleFormat(Format[BundleOptions]):
 
     def write(self, materials: Materials, path: Path) -> Details:
         sources = self._sources(materials)
+        adapted = _adapted_files(sources, materials)
         for name, file in sources.items():
             (path / name).parent.mkdir(parents=True, exist_ok=True)
-            copy_file(file, path / name)
+            if name in adapted:
+                (path / name).write_bytes(adapted[name])
+            else:
+                copy_file(file, path / name)
         return {"files": len(sources)}
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
@@ -93,8 +98,13 @@ class BundleFormat(Format[BundleOptions]):
         if missing_or_extra:
             raise CheckError(f"its files are not those that `files` names: {listing(missing_or_extra)}")
         digests = _member_digests(materials)
+        adapted = _adapted_files(sources, materials)
         for name, file in sources.items():
-            if digest_file(path / name) != (digests.get(file) or digest_file(file)):
+            if name in adapted:
+                is_right = (path / name).read_bytes() == adapted[name]
+            else:
+                is_right = digest_file(path / name) == (digests.get(file) or digest_file(file))
+            if not is_right:
                 raise CheckError(f"{name} is not the file that it should be a copy of")
         # Whoever gets only the bundle should see its members' warnings too.
         for name, member in materials.members.items():
@@ -135,6 +145,30 @@ def _member_digests(materials: Materials) -> dict[Path, str]:
     return {file: digest for member in materials.members.values() for file, digest in member.files.items()}
 
 
+def _adapted_files(sources: dict[str, Path], materials: Materials) -> dict[str, bytes]:
+    """The new contents of the members' files that name an ONNX data file, where the bundle changes that."""
+    of_members = _member_digests(materials)
+    adapted = {}
+    for name, file in sources.items():
+        if file not in of_members:
+            continue
+        path = PurePosixPath(name)
+        if path.name != file.name and _fetched_data_file(file) in of_members:
+            adapted[name] = graph_naming(file, fetched_name(path.name))
+        elif path.name == CONFIG:
+            beside = [other for other in sources if PurePosixPath(other).is_relative_to(path.parent)]
+            if content := config_declaring(file, beside):
+                adapted[name] = content
+    return adapted
+
+
+def _fetched_data_file(graph: Path) -> Path | None:
+    """Where an ONNX file of a library's folder would have its data file."""
+    if graph.suffix != ".onnx":
+        return None
+    return graph.with_name(fetched_name(graph.name))
+
+
 def _files_of_entry(target: str, source: str, materials: Materials) -> dict[str, Path]:
     """The files that one entry of `files` selects, by their paths in the bundle."""
     if source.startswith(_PROJECT):
@@ -160,6 +194,14 @@ def _member_files(target: str, member: Member, name: str, pattern: str) -> dict[
 
     # A file refers to its data files and shards by name, so they go beside it and keep their names.
     for path, file in list(placed.items()):
+        # Only this one follows its graph's new name, since the libraries find it by that.
+        data_file = _fetched_data_file(file)
+        if (
+            data_file
+            and data_file in member.files
+            and placed.setdefault(fetched_name(path), data_file) != data_file
+        ):
+            raise _clash(fetched_name(path))
         for other in member.files.keys() - placed.values():
             # Without a pattern, a single file takes all its side files. With one, FILE takes FILE.*.
             belongs_to_file = other.name.startswith(f"{file.name}.") if pattern else is_single_file

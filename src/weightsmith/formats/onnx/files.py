@@ -17,6 +17,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from weightsmith.formats.onnx.data_names import PLAIN_ENDING, fetched_name, graph_naming
 from weightsmith.formats.onnx.protobuf_stream import with_weights_replaced
 
 # Protocol buffers can't hold more.
@@ -56,7 +57,18 @@ class _StreamedWeight:
 
 def data_file(path: Path) -> Path:
     """Where the weights of a model at `path` are, if they don't fit in its own file."""
-    return path.with_name(f"{path.name}.data")
+    fetched = path.with_name(fetched_name(path.name))
+    if fetched.exists():
+        return fetched
+    return path.with_name(path.name + PLAIN_ENDING)
+
+
+def rename_data_for_fetching(path: Path) -> None:
+    """Give a saved model's data file, if it has one, the name that Optimum and transformers.js ask for."""
+    if data_file(path).exists():
+        name = fetched_name(path.name)
+        path.write_bytes(graph_naming(path, name))
+        data_file(path).replace(path.with_name(name))
 
 
 def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
@@ -161,7 +173,7 @@ def move(source: Path, target: Path) -> None:
     """Move a saved model into another folder. Its name must stay, since it names its data file."""
     source.replace(target)
     if data_file(source).exists():
-        data_file(source).replace(data_file(target))
+        data_file(source).replace(target.with_name(data_file(source).name))
 
 
 def size_bound(model: ir.Model) -> int:

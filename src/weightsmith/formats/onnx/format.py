@@ -17,6 +17,7 @@ from weightsmith.formats.onnx.options import OnnxOptions, OnnxSettings, OptionCh
 from weightsmith.formats.onnx.search import OnnxSpace
 from weightsmith.formats.onnx.validation import validate_options
 from weightsmith.formats.runtime.format import GraphFormat, Loaded
+from weightsmith.models.kinds.registry import kind_class
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.dims import limits_by_dim
 from weightsmith.schema.model import data_files
@@ -153,17 +154,23 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
         return operator.removesuffix("_like") in REPLAYABLE_OPERATORS
 
     def write(self, materials: Materials, path: Path) -> Details:
-        from weightsmith.formats.onnx.write import write_export, write_variant
+        from weightsmith.formats.onnx.write import publish_data_file, write_export, write_variant
         from weightsmith.formats.runtime.export import failing_briefly
 
         if self.base is None:
             with self.exporting(materials) as source, failing_briefly():
                 details = write_export(source, self._settings(materials), materials, self._runtime, path)
-            return details | self.range_details()
-        export = self.lineage[0]
-        export_materials = materials.for_ancestor(export.job, export.options)
-        details = write_variant(self._settings(materials), materials, export_materials, path)
+        else:
+            export = self.lineage[0]
+            export_materials = materials.for_ancestor(export.job, export.options)
+            details = write_variant(self._settings(materials), materials, export_materials, path)
+        if self._is_in_library_folder():
+            publish_data_file(path)
         return details | self.range_details()
+
+    def _is_in_library_folder(self) -> bool:
+        kind = self.job.spec.kind_name
+        return bool(kind) and kind_class(kind).has_side_files
 
     def summary(self, details: Details) -> str:
         phrases = [f"opset {details['opset']}"]
@@ -197,12 +204,14 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
         return self._runtime.open_rounded(path, self.materials.model())
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
-        from weightsmith.formats.onnx.read_back import check_file
+        from weightsmith.formats.onnx.read_back import check_data_file, check_file
 
         # A pruned export needs no comparison with the pruned model here: choosing the exporter has made it.
         self._runtime.check_validity(path)
         if details.get("wrong_outputs") and not self.options.check.run:
             raise CheckError("its outputs were wrong when it was exported. Leave out check.run to see how.")
+        if self._is_in_library_folder():
+            check_data_file(path)
         return check_file(self._settings(materials), materials, path, details)
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:

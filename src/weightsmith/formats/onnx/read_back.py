@@ -10,6 +10,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.cleanup import oldest_ir_version
+from weightsmith.formats.onnx.data_names import CONFIG, corrected_config, fetched_name
 from weightsmith.formats.onnx.graph import all_values, name_of
 from weightsmith.formats.onnx.initializers import check_trailing
 from weightsmith.formats.onnx.options import OnnxSettings
@@ -51,6 +52,15 @@ def check_file(settings: OnnxSettings, materials: Materials, path: Path, details
         _check_dtype(settings, model, materials.model(), details)
     _check_no_seeds(model)
     return {"onnx": {"checker": "full", "opset": opset, "ir_version": model.ir_version}}
+
+
+def check_data_file(path: Path) -> None:
+    """Raise CheckError if a library that downloads the graph's folder would miss its data file."""
+    data_file = files.data_file(path)
+    if data_file.exists() and data_file.name != fetched_name(path.name):
+        raise CheckError(f"its data file is {data_file.name}, not {fetched_name(path.name)}")
+    if corrected_config(path.parent):
+        raise CheckError(f"its {CONFIG} doesn't tell transformers.js which graphs have a data file")
 
 
 def check_opset_and_signature(model: ir.Model, opset: int, signature: GraphSignature) -> None:

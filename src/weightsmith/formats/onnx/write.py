@@ -11,6 +11,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.materials import Materials
 from weightsmith.formats.onnx import files
 from weightsmith.formats.onnx.cleanup import scrub
+from weightsmith.formats.onnx.data_names import CONFIG, corrected_config
 from weightsmith.formats.onnx.export import choose_export
 from weightsmith.formats.onnx.initializers import (
     TrailingArrays,
@@ -75,6 +76,13 @@ def write_variant(
         draft.apply_passes(export_materials.artifact_model(), scratch)
         draft.save(path)
         return draft.report()
+
+
+def publish_data_file(path: Path) -> None:
+    """In a library's folder: name the graph's data file as it is fetched, and list it in config.json."""
+    files.rename_data_for_fetching(path)
+    if content := corrected_config(path.parent):
+        path.with_name(CONFIG).write_bytes(content)
 
 
 class _Draft:
