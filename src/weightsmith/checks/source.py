@@ -1,8 +1,8 @@
 """Whether the weights that we merge and dequantize are those that the model's own libraries make.
 
 Every artifact is compared with a model that has our weights, so a fault in them would be on both sides. That
-model must first equal the library's in every tensor. With an adapter, it must also give the outputs of peft,
-which runs that unmerged.
+model must first equal the library's in every tensor. With an adapter, it must also give the outputs of peft
+or diffusers, which runs that unmerged.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,6 +27,7 @@ from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 from weightsmith.storage.libraries import library_version
 from weightsmith.transforms.lora.adapter import USE_PEFT
+from weightsmith.transforms.lora.diffusion import USE_DIFFUSERS, DiffusionLora
 from weightsmith.transforms.lora.merge import Merge
 from weightsmith.transforms.source import LoadedSource
 
@@ -107,8 +108,10 @@ def _adapter_findings(session: ModelSession, merge: Merge, spec: ModelSpec, root
     if library_version("peft") is None:
         yield Finding("merge-unchecked", "peft checks the merge, and is not installed. Run: pip install peft")
         return
-    from weightsmith.models.adapters import merged_by_peft, with_adapters
+    from weightsmith.models.adapters import with_adapters
 
+    is_diffusion = any(isinstance(targets.adapter, DiffusionLora) for targets in merge.targets)
+    library, remedy = ("diffusers", USE_DIFFUSERS) if is_diffusion else ("peft", USE_PEFT)
     # `prepare` is not written for peft's layers, and the inputs are those of the prepared model.
     graphs = [] if spec.prepare else [ModelRunner(session, graph, root) for graph in _graphs(session, spec)]
     inputs = [graph.example().inputs for graph in graphs]
@@ -119,17 +122,17 @@ def _adapter_findings(session: ModelSession, merge: Merge, spec: ModelSpec, root
         ours = _summaries(merged.unprepared())
         is_half = any(each.element_size() < 4 for each in merged.module.parameters())
     try:
-        with user_code("loading the adapter with peft"), torch.no_grad(), session.loading():
+        with user_code(f"loading the adapter with {library}"), torch.no_grad(), session.loading():
             adapted = with_adapters(session.base_model(merge), merge)
-        with session.with_loader(lambda: Opened(adapted.get_base_model()), prepared=False) as unmerged:
+        with session.with_loader(lambda: Opened(adapted.module), prepared=False) as unmerged:
             outputs = [
                 graph.with_instance(unmerged).run(each) for graph, each in zip(graphs, inputs, strict=True)
             ]
-        with user_code("merging the adapter with peft"), torch.no_grad(), session.loading():
-            merged_theirs = merged_by_peft(adapted)
+        with user_code(f"merging the adapter with {library}"), torch.no_grad(), session.loading():
+            merged_theirs = adapted.merged()
         theirs = _summaries(merged_theirs)
     except WeightsmithError as error:
-        yield Finding("merge-unchecked", f"The merge can't be compared with peft's: {error}")
+        yield Finding("merge-unchecked", f"The merge can't be compared with that of {library}: {error}")
         return
 
     problems = []
@@ -142,8 +145,8 @@ def _adapter_findings(session: ModelSession, merge: Merge, spec: ModelSpec, root
             break
     if problems:
         message = (
-            "The merged model is not the one that peft makes of the base and the adapter: "
-            f"{', and '.join(problems)}. {USE_PEFT}"
+            f"The merged model is not the one that {library} makes of the base and the adapter: "
+            f"{', and '.join(problems)}. {remedy}"
         )
         yield Finding("source-differs", message)
 

@@ -1,7 +1,8 @@
-"""Having peft put a source's adapters on its base model, as their owner runs them."""
+"""Having peft or diffusers put a source's adapters on its base model, as their owner runs them."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import peft
 import safetensors.torch
@@ -12,22 +13,41 @@ from weightsmith.models.loading import without_wrappers
 from weightsmith.models.torch_interop import to_torch
 from weightsmith.tracking.hooks.origins import busy
 from weightsmith.transforms.lora.adapter import LoraAdapter
+from weightsmith.transforms.lora.diffusion import DiffusionLora
 from weightsmith.transforms.lora.merge import Merge
 from weightsmith.transforms.lora.targets import Targets
 
 _PREFIX = "base_model.model."
 
 
-def with_adapters(base: torch.nn.Module, merge: Merge) -> Any:
-    """A PeftModel on `base`. The last adapter is not merged, and peft has merged those before it."""
+class Adapted(NamedTuple):
+    """A model that runs an adapter unmerged, and the library's function that merges it in place."""
+
+    module: torch.nn.Module
+    merged: Callable[[], torch.nn.Module]
+
+
+def with_adapters(base: torch.nn.Module, merge: Merge) -> Adapted:
+    """`base` with the last adapter on it. The library has merged those before it."""
     _fill_resized(base, merge)
     *earlier, last = merge.targets
     for targets in earlier:
-        base = merged_by_peft(_with_adapter(base, targets, merge))
+        base = _with_adapter(base, targets, merge).merged()
     return _with_adapter(base, last, merge)
 
 
-def merged_by_peft(adapted: Any) -> torch.nn.Module:
+def _with_adapter(base: torch.nn.Module, targets: Targets, merge: Merge) -> Adapted:
+    adapter = targets.adapter
+    if not isinstance(adapter, DiffusionLora):
+        adapted = _peft_model(base, targets, merge)
+        return Adapted(adapted.get_base_model(), partial(_merged_by_peft, adapted))
+    from weightsmith.models.kinds.diffusers import lora_loaders
+
+    lora_loaders.load(base, adapter.weights_file, adapter.reading.loader, adapter.spec.scale)
+    return Adapted(base, partial(lora_loaders.fused, base))
+
+
+def _merged_by_peft(adapted: Any) -> torch.nn.Module:
     """peft's own merge. It changes weights in place, so each layer gets its own copy of a tied one first."""
     seen = set()
     for layer in adapted.modules():
@@ -50,8 +70,9 @@ def _fill_resized(base: torch.nn.Module, merge: Merge) -> None:
             tensor[shared] = to_torch(old)[shared].to(tensor.dtype)
 
 
-def _with_adapter(base: torch.nn.Module, targets: Targets, merge: Merge) -> Any:
+def _peft_model(base: torch.nn.Module, targets: Targets, merge: Merge) -> Any:
     adapter = targets.adapter
+    assert isinstance(adapter, LoraAdapter)
     config, state = _read(adapter)
     modules = {without_wrappers(name): name for name, _ in base.named_modules()}
     names = {old: modules.get(new) for old, new in targets.modules.items()}

@@ -79,6 +79,49 @@ class AdapterOutline(msgspec.Struct, frozen=True):
     token_rows: int
 
 
+class LoraFile(msgspec.Struct, frozen=True):
+    """A diffusion model's LoRA file, for diffusers to read."""
+
+    path: str
+    # What messages call it.
+    name: str
+
+
+class LoraTensor(msgspec.Struct, frozen=True):
+    """One of a LoRA layer's tensors: a tensor of the file, or what diffusers has cut or scaled out of one."""
+
+    shape: Shape
+    # Its key in the file. None if the file doesn't have it as it is.
+    key: str | None
+    # Otherwise its elements, and their dtype's name.
+    data: bytes = b""
+    dtype: str = ""
+
+
+class LoraLayer(msgspec.Struct, frozen=True):
+    """A low-rank layer as diffusers has loaded it."""
+
+    # By peft's names for them: `A`, `B`, `B.bias` and so on.
+    parts: dict[str, LoraTensor]
+    scaling: float
+
+
+class LoraReading(msgspec.Struct, frozen=True):
+    """What diffusers makes of a LoRA file. Each of the file's tensors has its effect in it."""
+
+    # The name of the loader that has taken the file.
+    loader: str
+    # By the model's names for their modules.
+    layers: dict[str, LoraLayer]
+
+
+class LoraReadings(msgspec.Struct, frozen=True):
+    """The readings of some LoRA files, in their order, and the model that they are for."""
+
+    layout: ModelLayout
+    readings: list[LoraReading]
+
+
 class SourceModel:
     """Answers for a source's model. This class itself stands for a source that has none."""
 
@@ -97,6 +140,10 @@ class SourceModel:
         """The model that the adapters were trained on, given the shapes of the base's tensors."""
         return None
 
+    def read_loras(self, stored: Mapping[str, Shape], files: Sequence[LoraFile]) -> LoraReadings | None:
+        """Have diffusers put these files on the model. None if it is not one of diffusers' models."""
+        return None
+
     def ask_kind(self, method: str, arguments: Sequence[Any], answer_type: type[T]) -> T | None:
-        """Call a method of the recipe's kind where its library may be imported. None if it has no such one."""
+        """Call a method of the recipe's kind where its library may be imported. None if the kind lacks it."""
         return None

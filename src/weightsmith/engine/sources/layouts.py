@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightsmith.checkpoints.adapters import ADAPTER_CONFIG, adapter_names, not_an_adapter
-from weightsmith.checkpoints.folders import is_distributed_folder, is_index
+from weightsmith.checkpoints.adapters import ADAPTER_CONFIG, chosen_names
+from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS, is_distributed_folder, is_index
 from weightsmith.checkpoints.open import checkpoint_files, entry_files, needed_beside, open_checkpoint
 from weightsmith.checkpoints.tree import tensors_in
 from weightsmith.errors import DamagedError, WeightsmithError
@@ -37,18 +37,18 @@ class CheckpointLayout:
 
 
 class AdapterLayout:
-    """A PEFT adapter: its weights and its configuration."""
+    """A PEFT adapter: its weights and its configuration. Or a diffusion model's LoRA file."""
 
     name = "adapter"
 
     def choose(self, folder: Path, names: list[str]) -> list[str]:
-        if chosen := adapter_names(names):
-            return chosen
-        raise not_an_adapter(folder)
+        return chosen_names(folder, names)
 
     def companions(self, file: Path) -> list[str]:
-        """The configuration. A plain web server lists no folder, so there the URL names the weights."""
-        return [ADAPTER_CONFIG]
+        """peft's configuration. A plain web server lists no folder, so there the URL names the weights."""
+        if file.name in ADAPTER_WEIGHTS:
+            return [ADAPTER_CONFIG]
+        return []
 
     def verify(self, path: Path) -> None:
         _read_every_tensor(path)

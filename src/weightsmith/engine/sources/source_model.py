@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from weightsmith.models.kinds.base import KindSource
+from weightsmith.models.kinds.diffusers import lora
 from weightsmith.models.kinds.registry import kind_of
 from weightsmith.models.kinds.transformers.files import CONFIG, read_config
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
@@ -22,8 +23,14 @@ from weightsmith.storage.libraries import library_version
 from weightsmith.storage.stamps import stamp
 from weightsmith.toolchains.toolchain import ask_model_process, quiet_answer
 from weightsmith.transforms.source import LoadedSource, load_source
-from weightsmith.transforms.source_model import AdapterOutline, ModelLayout, Shape, SourceModel
-
+from weightsmith.transforms.source_model import (
+    AdapterOutline,
+    LoraFile,
+    LoraReadings,
+    ModelLayout,
+    Shape,
+    SourceModel,
+)
 
 T = TypeVar("T")
 
@@ -35,7 +42,8 @@ class _Question(msgspec.Struct, frozen=True):
     root: str
     locations: dict[str, str]
     files: dict[str, str]
-    method: str
+    # The method's name, or a function that takes the kind first.
+    method: str | Callable[..., Any]
     arguments: list[Any]
 
 
@@ -74,16 +82,28 @@ class RecipeModel(SourceModel):
 
     def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
         spec = self._spec
+        layout: ModelLayout | None
         if not spec.has_model:
-            # A config.json of transformers says which model it is, also if the recipe doesn't.
+            # A config.json of transformers or diffusers says which model it is, also if the recipe doesn't.
             config = self.config()
+            if lora.CLASS_KEY in config and library_version("diffusers"):
+                layout = self._ask(spec, lora.lone_model_layout, [dict(stored)], ModelLayout | None)
+                return layout
             if "model_type" not in config or "auto_map" in config or not library_version("transformers"):
                 return None
             spec = replace(spec, kind={"name": "transformers"})
-        layout: ModelLayout | None = self._ask(
-            spec, "layout", [dict(stored), list(adapters)], ModelLayout | None
-        )
+        layout = self._ask(spec, "layout", [dict(stored), list(adapters)], ModelLayout | None)
         return layout
+
+    def read_loras(self, stored: Mapping[str, Shape], files: Sequence[LoraFile]) -> LoraReadings | None:
+        spec = self._spec
+        is_pipeline = isinstance(kind_of(spec), lora.LoraKind)
+        if not (is_pipeline or spec.model or lora.CLASS_KEY in self.config()):
+            return None
+        readings: LoraReadings | None = self._ask(
+            spec, lora.read_loras, [dict(stored), list(files)], LoraReadings | None
+        )
+        return readings
 
     def ask_kind(self, method: str, arguments: Sequence[Any], answer_type: type[T]) -> T | None:
         if not hasattr(kind_of(self._spec), method):
@@ -91,7 +111,9 @@ class RecipeModel(SourceModel):
         answer: T | None = self._ask(self._spec, method, arguments, answer_type | None)
         return answer
 
-    def _ask(self, spec: ModelSpec, method: str, arguments: Sequence[Any], answer_type: Any) -> Any:
+    def _ask(
+        self, spec: ModelSpec, method: str | Callable[..., Any], arguments: Sequence[Any], answer_type: Any
+    ) -> Any:
         question = _Question(
             spec,
             os.path.abspath(self._root),
@@ -130,4 +152,6 @@ def _call_kind(question: _Question) -> Any:
     spec = spec_with_saved_arguments(question.spec, open_base)
     kind = kind_of(spec, KindSource(Path(question.root), files, open_base))
     kind.require_libraries()
+    if callable(question.method):
+        return question.method(kind, *question.arguments)
     return getattr(kind, question.method)(*question.arguments)

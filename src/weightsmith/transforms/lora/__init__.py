@@ -1,5 +1,5 @@
-"""`source.lora`: merging PEFT adapters into the weights, so that they answer as the adapted model does.
+"""`source.lora`: merging adapters into the weights, so that they answer as the adapted model does.
 
-`adapter` reads an adapter, and `targets` finds the parameters that it changes. `merge` decides what becomes
-of each stored tensor, and `updates` computes that.
+`adapter` reads a PEFT adapter and `diffusion` a diffusion model's LoRA file, and `targets` finds the
+parameters that they change. `merge` decides what becomes of each stored tensor, and `updates` computes that.
 """

@@ -2,13 +2,14 @@
 
 import math
 import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from weightsmith.checkpoints.adapters import adapter_files, read_adapter_config
+from weightsmith.checkpoints.adapters import ADAPTER_CONFIG, adapter_files, read_adapter_config
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError
@@ -80,14 +81,14 @@ class TrainedTokens:
     rows: Tensor
 
 
-class LoraAdapter:
-    """An opened and checked adapter. `path` is the local copy of the one that `spec` names."""
+class OpenAdapter(ABC):
+    """An adapter's tensors, by the modules that they are for."""
 
-    def __init__(self, path: Path, spec: Adapter) -> None:
+    def __init__(self, spec: Adapter, weights_file: Path) -> None:
         self.spec = spec
         self.name = public_url(spec.path)
-        self.config_file, self.weights_file = adapter_files(path)
-        self.config = self._checked_config(read_adapter_config(self.config_file))
+        self.weights_file = weights_file
+        self.config = LoraConfig()
         # Whole tensors that replace the base's, or are new, such as a classifier.
         self.saved: dict[str, Tensor] = {}
         # By the embedding's module.
@@ -95,11 +96,10 @@ class LoraAdapter:
         # The parts of each low-rank layer, by its module. Where peft has wrapped a module once for each of
         # several parameters, the inner wrappers' names end in `.base_layer`.
         self.parts: dict[str, dict[str, Tensor]] = {}
-        _, tensors = find_weights(open_checkpoint(self.weights_file), "")
-        for key, tensor in tensors.items():
-            self._add(key.removeprefix("base_model.model."), tensor)
-        for module, parts in self.parts.items():
-            self._check_parts(module, parts)
+
+    @abstractmethod
+    def layer(self, module: str, target: str, stacked: int = 1) -> AdaptedLayer:
+        """One of `parts`. `target` is what the patterns match, and `stacked` counts a parameter's experts."""
 
     @property
     def outline(self) -> AdapterOutline:
@@ -118,7 +118,7 @@ class LoraAdapter:
 
     def refusal(self, cause: str) -> WeightsmithError:
         """The error to raise when the adapter can't be merged."""
-        return WeightsmithError(f"source.lora: {self.name} can't be merged: {cause}")
+        return cannot_merge(self.name, cause)
 
     def is_saved_module(self, name: str) -> bool:
         """Whether the tensor is in one of `modules_to_save`. peft matches any end of a module's name."""
@@ -128,8 +128,42 @@ class LoraAdapter:
         """Whether `target_parameters` names this parameter."""
         return any(f".{name}".endswith(f".{target}") for target in self.config.target_parameters)
 
+    def _checked_config(self, settings: dict[str, Any], origin: str) -> LoraConfig:
+        """peft's settings, unless they are those of a variant. `origin` says where they stand."""
+        given = {key: value for key, value in settings.items() if value is not None}
+        if given.get("peft_type", "LORA") != "LORA":
+            raise self.refusal(f"its peft_type is {given['peft_type']!r}, not LORA. {USE_PEFT}")
+        try:
+            config = msgspec.convert(given, LoraConfig)
+        except msgspec.ValidationError as error:
+            raise self.refusal(f"its {origin} is not as peft writes it: {error}") from None
+        initialization = config.init_lora_weights
+        if isinstance(initialization, str) and initialization.lower() not in _PLAIN_INITIALIZATIONS:
+            raise self.refusal(
+                f"its init_lora_weights is {initialization!r}, which changed the base weights before "
+                "training. Save it as plain LoRA (path_initial_model_for_weight_conversion), or merge it "
+                "with peft."
+            )
+        for key, value in given.items():
+            if value and key not in _HARMLESS_SETTINGS and key not in LoraConfig.__struct_fields__:
+                raise self.refusal(f"it sets {key!r}, a variant that we can't merge exactly. {USE_PEFT}")
+        return config
+
+
+class LoraAdapter(OpenAdapter):
+    """An opened and checked PEFT adapter. `path` is the local copy of the one that `spec` names."""
+
+    def __init__(self, path: Path, spec: Adapter) -> None:
+        self.config_file, weights_file = adapter_files(path)
+        super().__init__(spec, weights_file)
+        self.config = self._checked_config(read_adapter_config(self.config_file), ADAPTER_CONFIG)
+        _, tensors = find_weights(open_checkpoint(weights_file), "")
+        for key, tensor in tensors.items():
+            self._add(key.removeprefix("base_model.model."), tensor)
+        for module, parts in self.parts.items():
+            self._check_parts(module, parts)
+
     def layer(self, module: str, target: str, stacked: int = 1) -> AdaptedLayer:
-        """One of `parts`. `target` is what the patterns match, and `stacked` counts a parameter's experts."""
         parts = self.parts[module]
         is_embedding = "embedding_A" in parts
         prefix = "embedding_" if is_embedding else ""
@@ -177,26 +211,6 @@ class LoraAdapter:
             raise self.refusal(f"its rows for {module!r} are {rows!r}, against its trainable_token_indices")
         return TrainedTokens(indices, rows)
 
-    def _checked_config(self, settings: dict[str, Any]) -> LoraConfig:
-        given = {key: value for key, value in settings.items() if value is not None}
-        if given.get("peft_type", "LORA") != "LORA":
-            raise self.refusal(f"its peft_type is {given['peft_type']!r}, not LORA. {USE_PEFT}")
-        try:
-            config = msgspec.convert(given, LoraConfig)
-        except msgspec.ValidationError as error:
-            raise self.refusal(f"its adapter_config.json is not as peft writes it: {error}") from None
-        initialization = config.init_lora_weights
-        if isinstance(initialization, str) and initialization.lower() not in _PLAIN_INITIALIZATIONS:
-            raise self.refusal(
-                f"its init_lora_weights is {initialization!r}, which changed the base weights before "
-                "training. Save it as plain LoRA (path_initial_model_for_weight_conversion), or merge it "
-                "with peft."
-            )
-        for key, value in given.items():
-            if value and key not in _HARMLESS_SETTINGS and key not in LoraConfig.__struct_fields__:
-                raise self.refusal(f"it sets {key!r}, a variant that we can't merge exactly. {USE_PEFT}")
-        return config
-
     def _check_parts(self, module: str, parts: dict[str, Tensor]) -> None:
         """Refuse a layer that lacks a part or has one too many. Only the bias is optional."""
         expected = {"A", "B"}
@@ -219,6 +233,11 @@ class LoraAdapter:
             except re.error as error:
                 raise self.refusal(f"its pattern {pattern!r} is no regular expression: {error}") from None
         return default
+
+
+def cannot_merge(name: str, cause: str) -> WeightsmithError:
+    """The error for the adapter of this name."""
+    return WeightsmithError(f"source.lora: {name} can't be merged: {cause}")
 
 
 def without_wrappers(name: str) -> str:

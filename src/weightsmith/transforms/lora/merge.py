@@ -9,16 +9,18 @@ from typing import Any
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
+from weightsmith.checkpoints.adapters import adapter_files
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import Finding
-from weightsmith.schema.source import Source
+from weightsmith.schema.source import Adapter, Source
 from weightsmith.tensors.digests import tensor_digest
 from weightsmith.tensors.dtypes import DType
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.arithmetic import with_dtype, working_dtype
-from weightsmith.transforms.lora.adapter import USE_PEFT, LoraAdapter, TrainedTokens
+from weightsmith.transforms.lora.adapter import USE_PEFT, LoraAdapter, OpenAdapter, TrainedTokens
+from weightsmith.transforms.lora.diffusion import DiffusionLora, read_by_diffusers
 from weightsmith.transforms.lora.targets import Addition, Targets, is_of_attention, model_layout
 from weightsmith.transforms.lora.updates import can_add, with_addition, with_block, with_rows, with_zeros
 from weightsmith.transforms.source_model import ModelLayout, Piece, SourceModel
@@ -65,8 +67,11 @@ def merge_adapters(
     """Merge each of the source's adapters into the result of those before it."""
     # Tensors already stream on several threads, and BLAS's own would only spin between the small products.
     threadpool_limits(1, user_api="blas")
-    adapters = [LoraAdapter(locate(spec.path), spec) for spec in source.adapters()]
-    layout = model_layout(base, adapters, checkpoint, model)
+    adapters = [_open_adapter(locate(spec.path), spec) for spec in source.adapters()]
+    if loras := [adapter for adapter in adapters if isinstance(adapter, DiffusionLora)]:
+        layout = read_by_diffusers(loras, base, model)
+    else:
+        layout = model_layout(base, adapters, checkpoint, model)
     if not model.is_configured:
         # No configuration comes along to say that the class is another, so the base's head stays.
         layout = replace(layout, unused=[])
@@ -91,7 +96,14 @@ def merge_adapters(
     return Merge(base, layout, targets, weights, rounded.result(bool(untied)), exact.widened.name, untied)
 
 
-def _tie_refusal(adapter: LoraAdapter, names: list[str], layout: ModelLayout) -> WeightsmithError:
+def _open_adapter(path: Path, spec: Adapter) -> OpenAdapter:
+    files = adapter_files(path)
+    if len(files) == 1:
+        return DiffusionLora(files[0], spec)
+    return LoraAdapter(path, spec)
+
+
+def _tie_refusal(adapter: OpenAdapter, names: list[str], layout: ModelLayout) -> WeightsmithError:
     remedy = "Train it with ensure_weight_tying, or use a model and a base in which the two are untied."
     if layout.transposed is None:
         remedy = "With `kind: transformers`, the merged model's config.json unties them."

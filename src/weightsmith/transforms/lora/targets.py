@@ -11,7 +11,7 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, listing, nearest
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
-from weightsmith.transforms.lora.adapter import AdaptedLayer, LoraAdapter, TrainedTokens, without_wrappers
+from weightsmith.transforms.lora.adapter import AdaptedLayer, OpenAdapter, TrainedTokens, without_wrappers
 from weightsmith.transforms.select import matching
 from weightsmith.transforms.source_model import ModelLayout, Piece, Shape, SourceModel
 
@@ -35,9 +35,9 @@ class Addition:
 
 
 def model_layout(
-    base: Weights, adapters: Sequence[LoraAdapter], checkpoint: Checkpoint, model: SourceModel
+    base: Weights, adapters: Sequence[OpenAdapter], checkpoint: Checkpoint, model: SourceModel
 ) -> ModelLayout:
-    """The model's layout, which is worked out from the files if they are enough."""
+    """The model's layout for PEFT adapters, which is worked out from the files if they are enough."""
     shapes = {name: tensor.shape for name, tensor in base.items()}
     if model.is_configured or not all(_is_settled(base, adapter) for adapter in adapters):
         layout = model.layout(shapes, [adapter.outline for adapter in adapters])
@@ -65,7 +65,7 @@ def model_layout(
     return ModelLayout(shapes, pieces, transposed=None, ties=ties)
 
 
-def _is_settled(base: Weights, adapter: LoraAdapter) -> bool:
+def _is_settled(base: Weights, adapter: OpenAdapter) -> bool:
     """Whether the adapter only adds to tensors of the base whose names and shapes leave no doubt."""
     if adapter.config.target_parameters or _changed_tables(adapter):
         return False
@@ -80,7 +80,7 @@ def _is_settled(base: Weights, adapter: LoraAdapter) -> bool:
     return True
 
 
-def _changed_tables(adapter: LoraAdapter) -> list[str]:
+def _changed_tables(adapter: OpenAdapter) -> list[str]:
     """The adapter's modules that may be embeddings or output layers, and that it changes by themselves."""
     copies = [name for name, each in adapter.saved.items() if len(each.shape) == 2]
     embeddings = [module for module, parts in adapter.parts.items() if "embedding_A" in parts]
@@ -103,7 +103,7 @@ def is_of_attention(name: str, names: Collection[str]) -> bool:
 class Targets:
     """What one adapter changes, under the names of the model's parameters."""
 
-    def __init__(self, adapter: LoraAdapter, layout: ModelLayout, base: Weights) -> None:
+    def __init__(self, adapter: OpenAdapter, layout: ModelLayout, base: Weights) -> None:
         self.adapter = adapter
         self._layout = layout
         self._base = base
