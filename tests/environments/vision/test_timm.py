@@ -85,6 +85,49 @@ def test_loading_is_strict_and_the_config_can_be_corrected(tmp_path):
         staged(tmp_path, {"format": "onnx"}, {"name": "timm", "config": {"architecture": "resnot"}})
 
 
+def save_as_old_swin(root, change=lambda state: None):
+    """With the buffers and the names of an older timm, in a trainer's checkpoint. Returns the model."""
+    sizes = {"img_size": 32, "window_size": 4, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2]}
+    model = save(root, "swin_tiny_patch4_window7_224", **sizes)
+    state = {
+        name.replace("layers.1.downsample", "layers.0.downsample").replace("head.fc.", "head."): tensor
+        for name, tensor in (model.state_dict() | dict(model.named_buffers())).items()
+    }
+    change(state)
+    (root / "model/model.safetensors").unlink()
+    torch.save({"student": state, "teacher": {"w": torch.ones(1)}}, root / "model/net.pt")
+    return model
+
+
+def staged_student(root, artifact):
+    source = {"path": "model/net.pt", "weights": "student"}
+    return Staged(root, {"source": source, "kind": "timm", "artifacts": {"made": artifact}})
+
+
+def test_timms_filter_is_applied_to_weights_that_it_would_not_find_by_itself(tmp_path):
+    model, x = save_as_old_swin(tmp_path), torch.randn(2, 3, 32, 32)
+    assert staged_student(tmp_path, {"format": "safetensors", "dtype": "float16"}).check()["outputs"]
+    half = staged_student(tmp_path, {"format": "native", "dtype": "float16"})
+    assert not half.warnings()
+    assert torch.equal(half.materials.model().module(x), model(x))
+    reopened = timm.create_model(f"local-dir:{half.path}", pretrained=True).eval()
+    torch.testing.assert_close(reopened(x), model(x), atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("norm.bias"), r"missing from the checkpoint \(1 tensor\): norm\.bias\n"),
+        (lambda state: state.update(extra=torch.ones(1)), r"unexpected by the model \(1 tensor\): extra\n"),
+        (lambda state: state.update({"norm.bias": torch.ones(3)}), r"norm\.bias is \[3\]"),
+    ],
+)
+def test_what_the_filter_leaves_wrong_fails(tmp_path, change, message):
+    save_as_old_swin(tmp_path, change)
+    with pytest.raises(WeightsmithError, match=message):
+        staged_student(tmp_path, {"format": "native"}).check()
+
+
 def test_the_reference_is_timms_own_reading_of_the_file(tmp_path, monkeypatch):
     save(tmp_path)
     assert staged(tmp_path, {"format": "safetensors"}).materials.kind().open_source()

@@ -53,6 +53,8 @@ class TimmKind(ModelKind[TimmOptions]):
     native_suffix = ""
     # A training checkpoint's config.json starts from timm's own for that architecture.
     native_needs_library = True
+    # Unlike transformers', timm's loader wants a tied tensor under each of its names.
+    load_ties_tensors = False
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
@@ -123,21 +125,48 @@ class TimmKind(ModelKind[TimmOptions]):
             containers.append("torch")
         if checkpoint.container not in containers or checkpoint.member:
             return None
-        name = self._model_name()
-        overlay = {"source": None, "file": str(checkpoint.files[0]), "custom_load": False}
         try:
             # The source's tensors are facts already. Tracking this read would add the file's path to them.
-            with busy, _recording_loads() as results:
-                module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
+            with busy:
+                opened = self._as_pretrained(file=str(checkpoint.files[0]))
         except MemoryError:
             raise
         except Exception as error:
             # Strict loading of the weights as we read them either works, or says what doesn't fit.
             raise CannotOpenError(f"timm failed opening it: {type(error).__name__}") from error
         # timm would leave a head of another size random, and say so only in its log.
-        if not results or any(result.missing_keys or result.unexpected_keys for result in results):
+        if opened.missing or opened.unexpected:
             raise CannotOpenError("timm doesn't load all of it as pretrained weights")
-        return Opened(module)
+        return opened
+
+    def load(self, weights: Weights) -> Opened | None:
+        """Weights that don't fit as they are go through timm's loader, and so its architecture's filter.
+
+        That drops, renames and resizes the tensors of older versions. If it doesn't help, None leaves it to
+        strict loading to say what is wrong.
+        """
+        from timm.models import clean_state_dict
+
+        from weightsmith.models.loading import load_strictly
+        from weightsmith.models.torch_interop import to_torch
+
+        module = self.build()
+        misfits = _misfits(module, weights)
+        if not misfits:
+            load_strictly(module, weights, self.spec.load)
+            return Opened(module)
+        del module
+        state = clean_state_dict({name: to_torch(tensor) for name, tensor in weights.items()})
+        try:
+            opened = self._as_pretrained(state_dict=state)
+        except MemoryError:
+            raise
+        except Exception:
+            # A filter takes the architecture's tensors for granted, and fails in any way without them.
+            return None
+        if len(opened.missing) + len(opened.unexpected) >= len(misfits):
+            return None
+        return opened
 
     def signature(self, module: nn.Module) -> GraphSpec:
         shape = ("batch", *self._data_config(module)["input_size"])
@@ -218,6 +247,19 @@ class TimmKind(ModelKind[TimmOptions]):
         (self.folder / CONFIG).write_bytes(config_bytes(self.config()))
         return f"local-dir:{self.folder}"
 
+    def _as_pretrained(self, file: str | None = None, state_dict: dict[str, Any] | None = None) -> Opened:
+        """The model as timm's loader makes it of a file or a state dict, with the names that didn't fit."""
+        import timm
+
+        # Without all of these, timm would go on to whatever weights config.json names.
+        overlay: dict[str, Any] = dict.fromkeys(("source", "url", "hf_hub_id"))
+        overlay |= {"file": file, "state_dict": state_dict, "custom_load": False}
+        with _collecting_misfits() as (missing, unexpected):
+            module = timm.create_model(self._model_name(), pretrained=True, pretrained_cfg_overlay=overlay)
+        # The model would keep this copy of its weights.
+        module.pretrained_cfg.pop("state_dict", None)
+        return Opened(module, missing, unexpected)
+
     def _data_config(self, module: nn.Module) -> dict[str, Any]:
         """How timm preprocesses an image for this model: its size, crop, mean and so on."""
         from timm.data import resolve_data_config
@@ -258,22 +300,43 @@ def _with_training(config: dict[str, Any], arguments: dict[str, Any], weights: W
         ) from error
 
 
+def _misfits(module: nn.Module, weights: Weights) -> set[str]:
+    """The names that only the model or only the weights have, or that they have in different shapes."""
+    from weightsmith.models.loading import without_wrappers
+
+    in_model = {(name, tuple(tensor.shape)) for name, tensor in module.state_dict().items()}
+    stored = {(without_wrappers(name), tuple(tensor.shape)) for name, tensor in weights.items()}
+    return {name for name, _ in in_model ^ stored}
+
+
 @contextmanager
-def _recording_loads() -> Iterator[list[Any]]:
-    """Collect what `load_state_dict` finds missing or unexpected in the models that are made in the block."""
+def _collecting_misfits() -> Iterator[tuple[list[str], list[str]]]:
+    """For the models that are made in the block, `load_state_dict` lists what is missing and unexpected.
+
+    It raises for neither, and it makes no difference whether timm loads that architecture strictly.
+    """
     from torch.nn.modules.module import register_module_module_registration_hook
 
-    results: list[Any] = []
+    missing: list[str] = []
+    unexpected: list[str] = []
+    loads = 0
     watched = set()
     with ExitStack() as hooks:
 
         def watch(parent: Any, *_: Any) -> None:
             if parent not in watched:
                 watched.add(parent)
-                hooks.enter_context(parent.register_load_state_dict_post_hook(record))
+                hooks.enter_context(parent.register_load_state_dict_post_hook(collect))
 
-        def record(_: nn.Module, result: Any) -> None:
-            results.append(result)
+        def collect(_: nn.Module, result: Any) -> None:
+            nonlocal loads
+            loads += 1
+            missing.extend(result.missing_keys)
+            unexpected.extend(result.unexpected_keys)
+            result.missing_keys.clear()
+            result.unexpected_keys.clear()
 
         hooks.enter_context(register_module_module_registration_hook(watch))
-        yield results
+        yield missing, unexpected
+    if not loads:
+        raise CannotOpenError("timm has loaded no weights")
