@@ -178,25 +178,29 @@ def test_kohyas_fused_projections_are_split_for_flux(tmp_path):
         merged(tmp_path)
 
 
-def with_model(root):
+@pytest.mark.slow
+def test_with_a_model_a_wrong_merge_fails_the_build(tmp_path, unet, monkeypatch):
+    lora_files.save(tmp_path / "lora.safetensors", as_locon(unet))
     inputs = {
         "sample": {"shape": [1, 4, 4, 4]},
         "timestep": {"shape": [1]},
         "encoder_hidden_states": {"shape": [1, 3, 6]},
     }
-    model = {"_target_": "diffusers.UNet2DConditionModel"} | UNET
-    return merged(root, [{"path": "lora.safetensors", "scale": 0.5}], model=model, inputs=inputs)
-
-
-@pytest.mark.slow
-def test_the_merge_is_held_to_diffusers(tmp_path, unet, monkeypatch):
-    lora_files.save(tmp_path / "lora.safetensors", as_locon(unet))
-    assert not with_model(tmp_path).failures()
-
     layer = DiffusionLora.layer
-    monkeypatch.setattr(DiffusionLora, "layer", lambda *args: dataclasses.replace(layer(*args), scaling=0.5))
-    message = with_model(tmp_path).failures()["source-differs"]
-    assert "the one that diffusers makes" in message and "other values" in message and "outputs" in message
+    # The convolutions are the layers of rank 2.
+    monkeypatch.setattr(
+        DiffusionLora,
+        "layer",
+        lambda *args: (
+            layer(*args) if layer(*args).rank != 2 else dataclasses.replace(layer(*args), scaling=1.0)
+        ),
+    )
+    built = merged(tmp_path, model={"_target_": "diffusers.UNet2DConditionModel"} | UNET, inputs=inputs)
+    message = built.failures()["source-differs"]
+    assert (
+        "other values in down_blocks.0.resnets.0.conv1" in message and "its outputs have an error" in message
+    )
+    assert "attentions" not in message
 
 
 TEXT_LAYER = {"text_model.encoder.layers.0.mlp.fc1": (8, 4)}

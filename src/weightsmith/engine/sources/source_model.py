@@ -82,17 +82,18 @@ class RecipeModel(SourceModel):
 
     def layout(self, stored: Mapping[str, Shape], adapters: Sequence[AdapterOutline]) -> ModelLayout | None:
         spec = self._spec
-        layout: ModelLayout | None
+        method: str | Callable[..., Any] = "layout"
+        arguments: list[Any] = [dict(stored), list(adapters)]
         if not spec.has_model:
             # A config.json of transformers or diffusers says which model it is, also if the recipe doesn't.
             config = self.config()
             if lora.CLASS_KEY in config and library_version("diffusers"):
-                layout = self._ask(spec, lora.lone_model_layout, [dict(stored)], ModelLayout | None)
-                return layout
-            if "model_type" not in config or "auto_map" in config or not library_version("transformers"):
+                method, arguments = lora.lone_model_layout, [dict(stored)]
+            elif "model_type" in config and "auto_map" not in config and library_version("transformers"):
+                spec = replace(spec, kind={"name": "transformers"})
+            else:
                 return None
-            spec = replace(spec, kind={"name": "transformers"})
-        layout = self._ask(spec, "layout", [dict(stored), list(adapters)], ModelLayout | None)
+        layout: ModelLayout | None = self._ask(spec, method, arguments, ModelLayout | None)
         return layout
 
     def read_loras(self, stored: Mapping[str, Shape], files: Sequence[LoraFile]) -> LoraReadings | None:

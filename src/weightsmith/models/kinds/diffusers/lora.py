@@ -53,12 +53,11 @@ def read_loras(
             f"diffusers and peft. Run: pip install {' '.join(absent)}"
         )
     from weightsmith.models.kinds.diffusers.lora_reading import read_lora
+    from weightsmith.transforms.source_model import LoraReadings
 
     module = _empty_model(kind)
     if module is None:
         return None
-    from weightsmith.transforms.source_model import LoraReadings
-
     layout = _layout(module, stored)
     return LoraReadings(layout, [read_lora(file, partial(_empty_model, kind)) for file in files])
 
@@ -79,6 +78,7 @@ def _empty_model(kind: ModelKind[Any]) -> Any:
     from weightsmith.models.cpu_only import cpu_only
     from weightsmith.models.kinds.diffusers.lora_loaders import takes_lora_files
     from weightsmith.models.seeding import seeded
+    from weightsmith.models.targets import user_code
 
     if isinstance(kind, LoraKind) and kind.makes_model:
         return kind.empty_module()
@@ -90,8 +90,6 @@ def _empty_model(kind: ModelKind[Any]) -> Any:
     model_class: Any = getattr(diffusers, str(config.get(CLASS_KEY)), None)
     if not (isinstance(model_class, type) and issubclass(model_class, torch.nn.Module)):
         return None
-    from weightsmith.models.targets import user_code
-
     with user_code(f"making the {config[CLASS_KEY]} of the base's {CONFIG}"), torch.device("meta"):
         return model_class.from_config(config)  # type: ignore[attr-defined]
 

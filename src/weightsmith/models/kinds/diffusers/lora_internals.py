@@ -26,4 +26,4 @@ def remove_lora_layers(component: torch.nn.Module) -> None:
     """Put back the layers that peft has wrapped, as `unload_lora_weights` does for each component."""
     from diffusers.loaders.lora_base import _remove_text_encoder_monkey_patch
 
-    _remove_text_encoder_monkey_patch(component)
+    _remove_text_encoder_monkey_patch(component)  # type: ignore[no-untyped-call]

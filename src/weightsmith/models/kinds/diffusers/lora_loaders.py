@@ -17,8 +17,8 @@ import diffusers
 import safetensors.torch
 import torch
 import transformers
-from diffusers.loaders import PeftAdapterMixin
 from diffusers.loaders.lora_base import LoraBaseMixin
+from diffusers.loaders.peft import PeftAdapterMixin
 from peft.tuners.lora import LoraLayer
 
 from weightsmith.checkpoints.find import find_weights
@@ -131,6 +131,11 @@ def load(module: Any, file: Path, loader_name: str, scale: float) -> None:
     for layer in lora_layers(module).values():
         layer.set_scale(ADAPTER, scale)
     module.eval()
+
+
+def is_of_one_component(loader: Loader) -> bool:
+    """Whether the loader puts a file on one of a pipeline's components, which the file may not name."""
+    return isinstance(loader, _ModelLoader) and bool(loader.component)
 
 
 def fused(module: torch.nn.Module) -> torch.nn.Module:

@@ -18,6 +18,7 @@ from weightsmith.errors import listing
 from weightsmith.models.kinds.diffusers.lora_loaders import (
     ADAPTER,
     Loader,
+    is_of_one_component,
     is_pipeline,
     loaders_for,
     lora_layers,
@@ -59,17 +60,31 @@ class _Failure:
 
 def read_lora(file: LoraFile, empty_model: Callable[[], torch.nn.Module]) -> LoraReading:
     """The reading of the first loader that takes all of the file."""
-    failures = []
+    readings, failures = [], []
     with quietly(), seeded(0):
         original = read_state(Path(file.path))
         for loader in loaders_for(empty_model(), original):
             outcome = _try_loader(loader, _with_zeros(empty_model()), file, original)
-            if isinstance(outcome, LoraReading):
+            if isinstance(outcome, _Failure):
+                failures.append(outcome)
+            elif is_of_one_component(loader):
+                readings.append(outcome)
+            else:
                 return outcome
-            failures.append(outcome)
+    if len(readings) > 1:
+        components = [next(iter(reading.layers)).partition(".")[0] for reading in readings]
+        raise cannot_merge(
+            file.name,
+            f"its keys name no component, and fit {' and '.join(components)}. Save it with the pipeline's "
+            "save_lora_weights, or use that component's folder as the source.",
+        )
+    if readings:
+        return readings[0]
     if not failures:
         raise cannot_merge(
-            file.name, f"diffusers has no loader that puts its {next(iter(original))!r} on this model."
+            file.name,
+            f"diffusers has no loader that puts its {next(iter(original))!r} on this model. "
+            "Is it for another model?",
         )
     raise cannot_merge(file.name, max(failures, key=lambda failure: failure.arrived).cause)
 
@@ -171,7 +186,7 @@ def _is_alpha(key: str, tensor: torch.Tensor) -> bool:
 
 def _layer_of(key: str) -> str:
     """What the keys of one layer's tensors, its alpha among them, have in common."""
-    return re.sub(r"([._]lora(_linear_layer)?[._](A|B|down|up)(\..*)?|(_lora)?\.alpha)$", "", key)
+    return re.sub(r"([._]lora(_linear_layer)?[._](A|B|down|up)(\..*)?|(_lora)?\.(lora_)?alpha)$", "", key)
 
 
 def _resized(layers: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> str:
@@ -188,9 +203,10 @@ def _left_out(original: _State, arrived: set[str], module: torch.nn.Module) -> s
     """The cause to refuse a file of which some tensors have no place. Those that add nothing need none."""
     lost = {key: each for key, each in original.items() if key not in arrived and not _is_alpha(key, each)}
     zeros = {key for key, tensor in lost.items() if not tensor.float().any()}
-    # A product of which one matrix is zero, as for a text encoder that wasn't trained.
-    untrained = {_layer_of(key) for key in zeros if original[key].dim() > 1}
-    names = [key for key in lost if key not in zeros and _layer_of(key) not in untrained]
+    # If one matrix is zero, as for a text encoder that wasn't trained, the other adds nothing either.
+    layer_by_matrix = {key: _layer_of(key) for key, tensor in lost.items() if tensor.dim() > 1}
+    untrained = {layer for key, layer in layer_by_matrix.items() if key in zeros}
+    names = [key for key in lost if key not in zeros and layer_by_matrix.get(key) not in untrained]
     if arrived and not names:
         return ""
     if not arrived:
