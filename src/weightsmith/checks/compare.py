@@ -10,6 +10,7 @@ import torch
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.inputs import Case, Tensors
 from weightsmith.models.saved_state import same_values
+from weightsmith.schema.model import SENTENCE_EMBEDDING
 
 DROPPED_HINT = (
     "Dropped tensors are set to NaN in this check, or changed if they hold integers: "
@@ -213,7 +214,7 @@ class Cosines:
     @classmethod
     def for_outputs(cls, outputs: Tensors) -> "Cosines":
         """For the output `sentence_embedding`, or else for the first."""
-        name = "sentence_embedding" if "sentence_embedding" in outputs else next(iter(outputs))
+        name = SENTENCE_EMBEDDING if SENTENCE_EMBEDDING in outputs else next(iter(outputs))
         output = outputs[name]
         if not output.is_floating_point() or not output.ndim or output.shape[-1] < 2:
             raise WeightsmithError(

@@ -28,6 +28,7 @@ from weightsmith.models.runner import ModelRunner, Runner
 from weightsmith.models.targets import UserCodeError
 from weightsmith.models.tensor_store import TensorStore
 from weightsmith.progress import Advance, counting
+from weightsmith.schema.model import SENTENCE_EMBEDDING, ModelSpec
 
 _LABELS = "a share of unequal labels"
 _ROWS = "a share of unmatched rows"
@@ -140,6 +141,8 @@ class Measurements:
     outputs: dict[str, OutputMeasure] = field(default_factory=dict)
     # The outputs that only become inputs, so that later steps or graphs judge them.
     passed_on: frozenset[str] = frozenset()
+    # The outputs that others are computed from, such as the token states beside a sentence's embedding.
+    intermediate: frozenset[str] = frozenset()
     # The first case that couldn't be run or compared. Measuring stops there, unless it has a finding's code.
     problem: Difference | None = None
     # The cases that are not pooled, by their places: the code of the finding if one is wrong, or else ''.
@@ -170,8 +173,9 @@ class Measurements:
         return [output for name, output in self.outputs.items() if name not in self.passed_on]
 
     def error(self) -> float:
-        """The pooled error of the worst output, among the judged ones if there are any."""
-        return max((output.pooled().error for output in self.judged or self.outputs.values()), default=0.0)
+        """The pooled error of the worst output, among the judged and final ones if there are any."""
+        final = [output for output in self.judged if output.name not in self.intermediate]
+        return max((output.pooled().error for output in final or self.outputs.values()), default=0.0)
 
     def similarity(self) -> float | None:
         """The mean cosine similarity, if it was measured."""
@@ -196,8 +200,11 @@ class Measurements:
         figures = f"relative L2 error {self.error():.3g}"
         if self.divergence.tokens:
             figures += f", KL divergence {self.divergence.mean():.3g}"
-        agreement = self.agreement()
-        if agreement is not None:
+        similarity, agreement = self.similarity(), self.agreement()
+        if similarity is not None and self.intermediate:
+            # An embedding has no classes.
+            figures += f", and mean cosine similarity {min(similarity, 0.9999):.4f}"
+        elif agreement is not None:
             figures += f", and top-1 agreement {agreement:.1%}"
         return figures
 
@@ -258,7 +265,8 @@ def measure(
 def _measure(
     run: Runner, cases: Cases, wanted: Wanted, chain: Chain | None, advance: Advance
 ) -> Measurements:
-    measured = Measurements(passed_on=wanted.passed_on, real=cases.has_samples)
+    intermediate = _intermediate_outputs(cases.model.spec)
+    measured = Measurements(passed_on=wanted.passed_on, intermediate=intermediate, real=cases.has_samples)
     rows: set[int] = set()
     outputs: Tensors = {}
     ahead = _run_together(run, cases, chain, lambda work: advance(work * (1 - _COMPARING)))
@@ -292,6 +300,14 @@ def _measure(
         measured.steps = max(measured.steps, case.step + 1)
     measured.samples = len(rows) or measured.samples
     return measured
+
+
+def _intermediate_outputs(spec: ModelSpec) -> frozenset[str]:
+    """Those with `compare: intermediate`, as long as another output is compared by its values."""
+    ways = {name: spec.output(name).compare for name in spec.outputs}
+    if set(ways.values()) <= {"intermediate", "metric"}:
+        return frozenset()
+    return frozenset(name for name, way in ways.items() if way == "intermediate")
 
 
 def _inputs_of_artifact(cases: Cases, case: Case, last_outputs: Tensors, chain: Chain | None) -> Tensors:
@@ -346,7 +362,8 @@ class _CaseMeasure:
             raise CheckError(f"its outputs are {list(actual)}, and the source model's {list(expected)}")
         if wanted.classes and measured.predictions is None:
             measured.predictions = Predictions.for_model(self._spec, case, expected, wanted.labels)
-        if wanted.cosine and measured.cosines is None:
+        is_embedder = bool(measured.intermediate) and _has_vectors(expected.get(SENTENCE_EMBEDDING))
+        if (wanted.cosine or is_embedder) and measured.cosines is None:
             measured.cosines = Cosines.for_outputs(expected)
         if self._batches:
             actual, expected = (self._batches.compared(case.inputs, each) for each in (actual, expected))
@@ -462,6 +479,10 @@ def _samples_in(case: Case, data: dict[str, Samples]) -> int:
     sampled = (batch_size(data[name], tuple(case.inputs[name].shape)) for name in data)
     leading = (len(tensor) for tensor in case.inputs.values() if tensor.ndim)
     return next(sampled, None) or next(leading, 1)
+
+
+def _has_vectors(output: torch.Tensor | None) -> bool:
+    return output is not None and output.is_floating_point() and output.ndim > 0 and output.shape[-1] > 1
 
 
 def _are_labels(declared: str | None, actual: torch.Tensor, expected: torch.Tensor) -> bool:

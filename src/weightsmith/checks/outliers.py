@@ -21,6 +21,8 @@ _WORSE_WHEN_ODD = 3
 _MANY_VALUES = 256
 # How many times its tolerance an output may be off, over several samples at a size that the recipe lists.
 _OVER_WHEN_LISTED = 2
+# How many times the final outputs' error an intermediate one may have.
+_WORSE_BEFORE_POOLING = 3
 _REMEDY = "Spare the layers behind it (keep_dtype, prune.except), or let check.metric decide."
 
 
@@ -58,9 +60,10 @@ def find_outlier(
     if thresholds.is_exact and measured.other_shape and measured.other_shape.index:
         message = f"{measured.other_shape.describe(None)} Check that the export holds for every size."
         return Finding("outlier", message)
-    if unbounded := _ruined_output(measured, thresholds):
+    if unbounded := _ruined_output(measured, thresholds) or _ruined_intermediate(measured, thresholds):
         return unbounded
-    found = (next(_outliers(output, measured, thresholds, odd), None) for output in measured.judged)
+    held = thresholds.held(measured)
+    found = (next(_outliers(output, measured, thresholds, odd), None) for output in held)
     outlier = max(filter(None, found), key=lambda each: each.error, default=None)
     if outlier is None:
         return None
@@ -80,7 +83,7 @@ def find_wrong_listed_size(
     Samples keep their own length, so the tolerance itself never sees that size. `listed` has the places of
     each size's cases.
     """
-    for places, output in product(listed, measured.judged):
+    for places, output in product(listed, thresholds.held(measured)):
         tolerance = thresholds.tolerance_of(output.name)
         worst, worst_sample = output.worst_piece(places), output.worst_piece()
         if tolerance is None or worst is None or worst_sample is None:
@@ -118,7 +121,7 @@ def _ruined_output(measured: Measurements, thresholds: Thresholds) -> Finding | 
     )
     others = [
         output.pooled()
-        for output in measured.judged
+        for output in thresholds.held(measured)
         if output.name not in gated and thresholds.tolerance_of(output.name) is None
     ]
     worst = max(others, key=lambda each: each.error, default=None)
@@ -127,6 +130,23 @@ def _ruined_output(measured: Measurements, thresholds: Thresholds) -> Finding | 
     message = (
         f"{worst.describe(None).rstrip('.')}, and no gate looks at it. Spare the layers behind it "
         "(keep_dtype, prune.except), or say what is enough: "
+        f"outputs: {{{worst.output}: {{tolerance: LIMIT}}}}"
+    )
+    return Finding("outlier", message)
+
+
+def _ruined_intermediate(measured: Measurements, thresholds: Thresholds) -> Finding | None:
+    """An intermediate output may be worse than the final ones, since pooling averages errors. Not useless."""
+    held = {output.name for output in thresholds.held(measured)}
+    spared = [output.pooled() for output in measured.judged if output.name not in held]
+    worst = max(spared, key=lambda each: each.error, default=None)
+    if worst is None or thresholds.check.metric is not None:
+        return None
+    if worst.error <= max(_MEANINGLESS, _WORSE_BEFORE_POOLING * measured.error()):
+        return None
+    message = (
+        f"{worst.describe(None).rstrip('.')}, where the final outputs have {measured.error():.2g}. Spare the "
+        "layers behind it (keep_dtype, prune.except), or say what is enough: "
         f"outputs: {{{worst.output}: {{tolerance: LIMIT}}}}"
     )
     return Finding("outlier", message)

@@ -51,6 +51,13 @@ class Thresholds:
     def tolerance_of(self, output: str) -> float | None:
         return self.own.get(output, self.tolerance)
 
+    def held(self, measured: Measurements) -> list[OutputMeasure]:
+        """The outputs that it applies to. A lossy artifact's intermediate ones show in the others."""
+        if not self.is_lossy:
+            return measured.judged
+        spared = measured.intermediate - self.own.keys()
+        return [output for output in measured.judged if output.name not in spared]
+
 
 class BudgetError(CheckError):
     """An artifact runs, but loses more than its `check` allows."""
@@ -81,7 +88,7 @@ def judge(measured: Measurements, thresholds: Thresholds) -> dict[str, Any]:
     if measured.problem:
         raise OutputsDifferError(measured.problem, measured.problem.describe(None))
     error = measured.error()
-    unbounded = [each for each in measured.judged if thresholds.tolerance_of(each.name) is None]
+    unbounded = [each for each in thresholds.held(measured) if thresholds.tolerance_of(each.name) is None]
     if unbounded and not check.bounds_outputs:
         raise UnboundedError(_ask_for_check(measured, unbounded))
     _hold_to_tolerances(measured, thresholds)
@@ -109,6 +116,8 @@ def judge(measured: Measurements, thresholds: Thresholds) -> dict[str, Any]:
         figures["logits"] = ({"runtime": measured.runtime} if measured.runtime else {}) | logits
     if check.cosine is not None:
         figures["cosine"] = _judge_cosine(measured, check.cosine)
+    elif thresholds.is_lossy and (similarity := measured.similarity()) is not None:
+        figures["outputs"]["cosine"] = _rounded_share(similarity, 6)
     if check.top1 is not None:
         figures["top1"] = _judge_top1(measured, check.top1)
     if check.accuracy_drop is not None:
@@ -131,7 +140,7 @@ def _rounded_share(share: float, digits: int) -> float:
 def _hold_to_tolerances(measured: Measurements, thresholds: Thresholds) -> None:
     """Raise for the output that is furthest over its tolerance."""
     over = []
-    for output in measured.judged:
+    for output in thresholds.held(measured):
         tolerance = thresholds.tolerance_of(output.name)
         if tolerance is not None and _error_against_tolerance(output, thresholds) > tolerance:
             over.append((output, tolerance))

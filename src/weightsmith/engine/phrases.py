@@ -39,7 +39,14 @@ GATES = {
 
 def gate_phrases(checks: Mapping[str, Any]) -> list[str]:
     """What each gate has measured, such as `top-1 99.2%`."""
-    return [f"{gate.title} {gate.measured(checks[name])}" for name, gate in GATES.items() if checks.get(name)]
+    phrases = [
+        f"{gate.title} {gate.measured(checks[name])}" for name, gate in GATES.items() if checks.get(name)
+    ]
+    # A lossy embedder's similarity is measured without a gate too.
+    similarity = checks.get("outputs", {}).get("cosine")
+    if similarity is not None:
+        phrases.append(f"cosine {_similarity(similarity)}")
+    return phrases
 
 
 def run_phrases(outputs: Mapping[str, Any]) -> list[str]:

@@ -21,6 +21,8 @@ InputDType = Literal[
 # The keys that make the model, and those that say how it is run and compared.
 MODEL_KEYS = ("model", "load", "prepare", "seed", "threads")
 RUN_KEYS = ("call", "inputs", "dims", "outputs", "graphs", "seed", "threads")
+# The output that `check.cosine` looks at, if a model has it.
+SENTENCE_EMBEDDING = "sentence_embedding"
 
 
 class Images(Options, frozen=True):
@@ -113,7 +115,8 @@ class Output(Options, frozen=True):
     ] = None
     class_axis: Annotated[int | None, doc("The axis of the classes, for top1 and accuracy.")] = None
     compare: Annotated[
-        Literal["values", "labels", "rows", "metric"] | None, doc("How it is compared with the source's.")
+        Literal["values", "labels", "rows", "metric", "intermediate"] | None,
+        doc("How it is compared with the source's."),
     ] = None
     tolerance: Annotated[Tolerance | None, doc("Replaces check.tolerance for this output.")] = None
 

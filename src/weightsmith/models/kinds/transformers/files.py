@@ -85,7 +85,7 @@ def read_config(file: Path, name: str = CONFIG) -> dict[str, Any]:
     return config
 
 
-def config_bytes(config: dict[str, Any]) -> bytes:
+def config_bytes(config: dict[str, Any] | list[Any]) -> bytes:
     """The contents of a JSON file for this configuration."""
     return json.dumps(config, indent=2).encode() + b"\n"
 
