@@ -47,6 +47,7 @@ SEVERITIES = {
     "swapped-ema": Severity.NOTE,
     "untied-head": Severity.FAILURE,
     "unused-rename": Severity.WARNING,
+    "unused-tensors": Severity.NOTE,
     # About the model.
     "hyperparameters": Severity.FAILURE,
     "merge-unchecked": Severity.FAILURE,
@@ -56,7 +57,9 @@ SEVERITIES = {
     "random-values": Severity.FAILURE,
     "source-differs": Severity.FAILURE,
     # From writing.
+    "kept-in-float32": Severity.NOTE,
     "left-in-float": Severity.NOTE,
+    "left-out-component": Severity.NOTE,
     "onnxruntime-only": Severity.NOTE,
     "tkdnn-batch": Severity.FAILURE,
     "unfolded-scales": Severity.FAILURE,

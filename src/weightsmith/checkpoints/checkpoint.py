@@ -24,3 +24,5 @@ class Checkpoint:
     member: str | None = None
     # If the file is only a part of a model: of what, and the remedy. It follows the path in a message.
     part: str | None = None
+    # For a model of several components: the checkpoint of each that has weights.
+    components: "Mapping[str, Checkpoint]" = field(default_factory=dict, repr=False)

@@ -70,6 +70,11 @@ def is_training_state(name: str) -> bool:
     return _TRAINING_STATE.fullmatch(name) is not None
 
 
+def is_customary(name: str) -> bool:
+    """Whether transformers or diffusers saves a model's weights, or their index, under this name."""
+    return _customary(name) is not None
+
+
 def is_index(name: str) -> bool:
     """Whether this is the name of an index of shards, also of a variant's: *.index.fp16.json."""
     return _INDEX.fullmatch(name) is not None
@@ -84,12 +89,7 @@ def entry_names(folder: Path, group: Callable[[list[str]], dict[str, list[str]]]
     files = [name for name in names if not (folder / name).is_dir()]
     files = without_alternatives(files)
     if plain := [name for name in files if _unsharded_name(name) in _CUSTOMARY_NAMES]:
-        if len(plain) > 1:
-            raise WeightsmithError(
-                f"{folder} holds both {plain[0]} and {plain[1]}, and one may be left from an "
-                "earlier save. Give the path of the one to use."
-            )
-        return plain
+        return [_only(folder, plain)]
     if "zero_to_fp32.py" in names or any("zero_pp_rank_" in name for name in names):
         raise WeightsmithError(
             f"{folder} is a DeepSpeed ZeRO checkpoint, whose weights are split over its ranks' files. "
@@ -113,6 +113,50 @@ def entry_names(folder: Path, group: Callable[[list[str]], dict[str, list[str]]]
         )
     [members] = sets.values()
     return members
+
+
+def customary_entry(folder: Path, names: Iterable[str], variant: str | None) -> str | None:
+    """The file or index that transformers or diffusers opens, if any. `names` are the folder's files.
+
+    Without `variant`, a variant is taken only if there are no plain weights.
+    """
+    customary = {name: found[0] for name in sorted(names) if (found := _customary(name))}
+    if variant:
+        customary = {name: its_variant for name, its_variant in customary.items() if its_variant == variant}
+    preferred = without_alternatives(customary)
+    if not preferred:
+        return None
+    variants = sorted({customary[name] for name in preferred})
+    if len(variants) > 1:
+        raise WeightsmithError(
+            f"{folder} holds the variants {listing(variants)}, and no plain weights. "
+            "Choose one with source.variant."
+        )
+    return _only(folder, preferred)
+
+
+def variant_entry(folder: Path, names: list[str], variant: str) -> str:
+    """The file or index of a variant that the folder must have."""
+    entry = customary_entry(folder, names, variant)
+    if entry is None:
+        raise no_such_variant(folder, variant, filter(is_customary, names))
+    return entry
+
+
+def no_such_variant(folder: Path, variant: str, present: Iterable[str]) -> WeightsmithError:
+    return WeightsmithError(
+        f"source.variant: {folder} has no weights of the variant '{variant}', such as "
+        f"model.{variant}.safetensors. It has {listing(sorted(present)) or 'no file of such a name'}."
+    )
+
+
+def _only(folder: Path, names: list[str]) -> str:
+    if len(names) > 1:
+        raise WeightsmithError(
+            f"{folder} holds both {names[0]} and {names[1]}, and one may be left from an "
+            "earlier save. Give the path of the one to use, or remove the other."
+        )
+    return names[0]
 
 
 def without_alternatives(names: Iterable[str]) -> list[str]:

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 from weightsmith.checkpoints.blobs import InnerFile, SourceFile
 from weightsmith.checkpoints.checkpoint import Checkpoint
-from weightsmith.checkpoints.folders import distributed_files, entry_names, is_distributed_folder, shard_names
+from weightsmith.checkpoints.components import INDEX, component_entries, has_components, join_components
+from weightsmith.checkpoints.folders import (
+    distributed_files,
+    entry_names,
+    is_distributed_folder,
+    shard_names,
+    variant_entry,
+)
 from weightsmith.checkpoints.limits import Malformed, refusal
 from weightsmith.checkpoints.parts.neighbours import Neighbours
 from weightsmith.checkpoints.parts.whole import joined_names, rank_sets, whole_of
@@ -26,13 +33,15 @@ if TYPE_CHECKING:
 _Chooser = Callable[["ArchiveMembers"], Checkpoint]
 
 
-def open_checkpoint(path: Path, member: str | None = None) -> Checkpoint:
+def open_checkpoint(path: Path, member: str | None = None, variant: str | None = None) -> Checkpoint:
     """Open a file, an index of shards, or a folder. Nothing that it names is imported, and no tensor is read.
 
     `member` chooses the checkpoint in a tar or zip archive. One rank's file brings the other ranks' if it
     says how to join them. Any other part of a model opens with `part` set, and `find_weights` refuses it.
+    `variant` chooses among a folder's weights, such as `fp16`.
     """
-    checkpoint = open_file_or_member(path, member)
+    with _reading(path):
+        checkpoint = _open_path(path, member, variant)
     if member is not None and checkpoint.member is None:
         raise WeightsmithError(
             f"source.member: {path} is a checkpoint itself, not an archive with one inside"
@@ -46,9 +55,14 @@ def open_file_or_member(path: Path, member: str | None) -> Checkpoint:
         return _open_path(path, member)
 
 
-def checkpoint_files(path: Path) -> list[Path]:
+def checkpoint_files(path: Path, variant: str | None = None) -> list[Path]:
     """Every file that opening `path` would read. Only a file that may be one rank's is opened to find out."""
     with _reading(path):
+        if has_components(path):
+            entries = component_entries(path, variant).values()
+            return [path / INDEX, *(file for entry in entries for file in checkpoint_files(path / entry))]
+        if variant:
+            path = _variant_in(path, variant)
         if not path.is_dir():
             if sniff(path) == "json":
                 return [path, *needed_beside(path)]
@@ -145,7 +159,18 @@ def _open_folder(folder: Path) -> Checkpoint:
     return open_checkpoint(entry_files(folder)[0])
 
 
-def _open_path(path: Path, member: str | None) -> Checkpoint:
+def _variant_in(folder: Path, variant: str) -> Path:
+    if not folder.is_dir():
+        raise WeightsmithError(f"source.variant chooses among a folder's files, and {folder} is a file")
+    return folder / variant_entry(folder, os.listdir(folder), variant)
+
+
+def _open_path(path: Path, member: str | None, variant: str | None = None) -> Checkpoint:
+    if has_components(path):
+        entries = component_entries(path, variant)
+        return join_components(path, {name: open_checkpoint(path / entry) for name, entry in entries.items()})
+    if variant:
+        path = _variant_in(path, variant)
     if path.is_dir():
         return _open_folder(path)
     if path.name.endswith((".distcp", ".metadata")) and is_distributed_folder(path.parent):

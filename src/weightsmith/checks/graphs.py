@@ -4,6 +4,7 @@ The gates and the score judge the main graph. A graph that feeds another is judg
 its outputs. Every other output of a lossy artifact needs a tolerance.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -79,6 +80,15 @@ def role_of(
         state=frozenset(state - graph.tolerances.keys()),
         judged_later=frozenset(judged_later - graph.tolerances.keys()),
     )
+
+
+def as_component(role: GraphRole, graph: ModelSpec, plan: CheckPlan) -> GraphRole:
+    """The role of a graph that is also run as a part of the whole model, which is then the main graph."""
+    judged_later: set[str] = set()
+    if plan.is_lossy:
+        judged_later = set(graph.outputs) - graph.tolerances.keys()
+    check = _for_other_graph(plan.check, graph)
+    return dataclasses.replace(role, check=check, is_main=False, judged_later=frozenset(judged_later))
 
 
 def _for_other_graph(check: Check, graph: ModelSpec) -> Check:

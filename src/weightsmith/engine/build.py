@@ -7,12 +7,15 @@
 4. Cache the result, move its files into the artifacts folder, and record what it was made from.
 """
 
+import dataclasses
 import functools
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
+
+from msgspec.structs import replace
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.cache import copy_and_verify, repeats_a_secret
@@ -27,15 +30,17 @@ from weightsmith.engine.results import InputChangedError, Outcome, Result, Shown
 from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
 from weightsmith.engine.run.process import JobFailedError
 from weightsmith.engine.staleness.assessment import Assessment
+from weightsmith.engine.staleness.components import digests_of
 from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.engine.staleness.reasons import in_brief
 from weightsmith.findings import Finding, refuse_warnings, warnings_in
+from weightsmith.formats.parts import Part, Parts
 from weightsmith.progress import current_listener, listening
 from weightsmith.schema.job import Job
 from weightsmith.storage.atomic import sync_contents
 from weightsmith.storage.ownership import discard
 from weightsmith.storage.paths import portable_path
-from weightsmith.storage.sharing import share_file
+from weightsmith.storage.sharing import link_in_place_of, share_file
 from weightsmith.storage.store import copy_file, make_executable
 from weightsmith.text import escape_controls
 from weightsmith.threads import parallel_map, threads_for
@@ -98,6 +103,8 @@ class BuildAttempt:
 
         # The staged files that are the published ones under a second name.
         self._borrowed: list[str] = []
+        # The parts of components that the build has taken from the published artifact.
+        self._kept: dict[str, Part] = {}
 
         record = self._assessment.record
         self._last_found: Facts = record.entry.found if record else {}
@@ -132,7 +139,19 @@ class BuildAttempt:
     def _build(self) -> ShownResult:
         with self._context.folder.staging() as staged:
             output = self._run_job(staged, details=None)
-            return self._publish(self._entry_of(output, staged), staged, "built")
+            entry = self._entry_of(output, staged)
+            self._kept = {name: output.parts[name] for name in output.kept}
+            self._confirm_kept(entry)
+            return self._publish(entry, staged, "built")
+
+    def _confirm_kept(self, entry: Entry) -> None:
+        """Raise InputChangedError if a part's published file was edited while the build took it."""
+        record = self._assessment.record
+        if record is None:
+            return
+        before, after = (digests_of(each, self._job.file, self._kept) for each in (record.entry, entry))
+        if changed := [path for path in after if before[path] != after[path]]:
+            raise InputChangedError(changed)
 
     # Getting a checked result into the staging folder.
 
@@ -202,17 +221,25 @@ class BuildAttempt:
 
         needs_executor = self._plan.needs_worker or project.settings.project.cluster.address
         # A job with members only copies other artifacts' files, which is done where they lie.
+        parts = {}
+        # A cluster's worker doesn't have the published files.
+        if details is None and not (self._context.afresh or project.settings.project.cluster.address):
+            parts = self._assessment.keepable_parts()
+        published = self._context.recipe_folder(self._job) / self._job.file
         if needs_executor and not self._job.members:
             request = self._inputs.request(
                 stamps, staged, project.log_file(self._job), details, expected=self._last_found
             )
+            if parts:
+                request = replace(request, parts=parts, published=str(published))
             self._activity.set("starting a worker")
             output = self._executor.run(request, self._activity.set)
             self._activity.warnings += self._executor.take_findings()
             return output
 
         self._activity.set("writing" if details is None else "checking")
-        return execute(self._job, self._inputs.context(self._activity.set), staged, details)
+        context = dataclasses.replace(self._inputs.context(self._activity.set), parts=Parts(parts, published))
+        return execute(self._job, context, staged, details)
 
     def _entry_of(self, output: JobOutput, staged: Path, restored: Entry | None = None) -> Entry:
         """A job's output with its facts. If it only checked `restored`, that one's files are kept."""
@@ -221,6 +248,8 @@ class BuildAttempt:
             build_found = restored.build_found
         else:
             build_found = self._tracked.from_worker(output.build_found, self._self_updating)
+            if output.kept and self._assessment.record:
+                build_found = self._assessment.record.entry.build_found | build_found
         check_found = self._tracked.from_worker(output.check_found, self._self_updating)
         build = self._dependencies.build_facts()
         check = self._dependencies.check_facts()
@@ -236,7 +265,14 @@ class BuildAttempt:
             dropped=output.dropped,
             tensors=build.get("tensors:used") or output.tensors,
             summary=output.summary,
+            parts=restored.parts if restored else self._with_keys(output.parts),
         )
+
+    def _with_keys(self, parts: dict[str, Part]) -> dict[str, Part]:
+        if not parts:
+            return {}
+        keys = self._assessment.component_keys()
+        return {name: replace(part, key=keys.get(part.component, "")) for name, part in parts.items()}
 
     # Making that result the artifact.
 
@@ -248,6 +284,8 @@ class BuildAttempt:
         self._guard.refuse_overwrites([file.path for file in entry.files], stamps.files)
 
         reason = "asked to build afresh" if context.afresh else in_brief(self._assessment.reasons())
+        if self._kept:
+            reason += f"; kept {', '.join(self._kept)}"
         self._warn_of_untracked_reads(entry, reason)
         manifest = self._assessment.manifest(entry)
         needs_files = bool(self._assessment.damage(entry))
@@ -257,9 +295,11 @@ class BuildAttempt:
         if context.project.settings.project.strict:
             refuse_warnings(entry.checks)
 
+        # Where the right bytes are there already, whatever watches those files should see no change.
         if not needs_files:
-            # The right bytes are there already, so whatever watches those files sees no change.
             discard(staged)
+        elif entry.parts:
+            self._borrow_unchanged(entry, staged)
         needs_manifest = needs_files or not context.folder.has_manifest(self._job, manifest)
         if needs_manifest:
             record = self._assessment.record
@@ -267,13 +307,21 @@ class BuildAttempt:
             context.records.drop_snapshot(self._plan)
             context.folder.publish(self._job, staged, entry.files, manifest, old_files, self._siblings)
         # Links are made and removed before the files are stamped.
-        if self._borrowed:
+        if self._borrowed or self._kept:
             discard(staged)
         context.cache.share_with(self._shareable(entry), context.recipe_folder(self._job))
         self._save_record(entry, stamps)
 
         outcome, reason = _outcome(work, reason, needs_files, needs_manifest)
         return self._shown_result(entry, outcome, reason, rechecked=work == "checked" and not needs_files)
+
+    def _borrow_unchanged(self, entry: Entry, staged: Path) -> None:
+        """Stage the published files themselves in place of their copies, so that they stay as they are."""
+        folder = self._context.recipe_folder(self._job)
+        damage = self._assessment.damage(entry)
+        for file in entry.files:
+            if file.path not in damage and link_in_place_of(folder / file.path, staged / file.path):
+                self._borrowed.append(file.path)
 
     def _confirm_inputs(self, entry: Entry) -> InputStamps:
         """The stamps of all that the result was made from. Raises if any of it has changed since."""

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from weightsmith.formats.parts import Part
 from weightsmith.progress import counted_map
 from weightsmith.tracking.facts import Facts
 
@@ -45,6 +46,8 @@ class Entry(msgspec.Struct, frozen=True):
     tensors: str | None
     # A few words for the build's line.
     summary: str
+    # For a model with components: what a later build needs to keep some of the files.
+    parts: dict[str, Part] = {}
 
     @property
     def found(self) -> Facts:

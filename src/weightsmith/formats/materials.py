@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding, first_of_each_code
+from weightsmith.formats.parts import Parts
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.job import Job
 from weightsmith.tensors.weights import Weights
@@ -74,6 +75,7 @@ class JobContext:
     # Threads to stream tensors with. The bytes never depend on it.
     threads: int | None = None
     progress: Callable[[str], None] = lambda stage: None
+    parts: Parts = field(default_factory=Parts)
 
 
 @dataclass
@@ -116,6 +118,11 @@ class Materials:
     @property
     def members(self) -> Mapping[str, Member]:
         return self._context.members
+
+    @property
+    def parts(self) -> Parts:
+        """For a model with components: what writes each part of the artifact, or keeps the published one."""
+        return self._context.parts
 
     @property
     def threads(self) -> int | None:

@@ -9,16 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
+from msgspec.structs import replace
+
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import NeedsModelError, WeightsmithError, missing_extra
+from weightsmith.formats import native_components as components
 from weightsmith.formats.base import Details, Layout, Uses
 from weightsmith.formats.kind_loader import as_its_loader_runs_it, reopened_model, require_opens
 from weightsmith.formats.search_space import SearchSpace
 from weightsmith.formats.weights_format import WeightsFormat
 from weightsmith.models.kinds.base import ModelKind, NativeStorage
+from weightsmith.models.kinds.components import ComponentKind
 from weightsmith.models.kinds.registry import kind_names, kind_of
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import Size, doc
+from weightsmith.schema.source import Variant
 from weightsmith.storage.libraries import library_version
 from weightsmith.text import counted
 
@@ -30,14 +35,15 @@ if TYPE_CHECKING:
 
 # From the most lossy to the least.
 Quantize = Literal["int4", "fp8", "int8"]
+# The keys that only some kinds follow.
+_KIND_KEYS = ("shard_size", "variant", "quantize")
 
 
 class NativeOptions(ArtifactOptions, frozen=True, kw_only=True):
     """The keys of `format: native`."""
 
-    shard_size: Annotated[Size | None, doc("For transformers: the largest weights file. Default: 5GB.")] = (
-        None
-    )
+    shard_size: Annotated[Size | None, doc("The largest weights file of a folder. Default: 5GB.")] = None
+    variant: Annotated[Variant | None, doc("Goes into the weights files' names, such as fp16.")] = None
     quantize: Annotated[Quantize | None, doc("For transformers: a scheme of compressed-tensors.")] = None
 
 
@@ -50,6 +56,8 @@ class NativeFormat(WeightsFormat[NativeOptions]):
 
     # With `quantize`, `encoded` sets it.
     _quantized: QuantizedFolder | None = None
+    # The components that would overflow in float16. `write` finds them, and `check` reads the details.
+    _in_float32: tuple[str, ...] = ()
 
     @cached_property
     def kind(self) -> ModelKind[Any]:
@@ -66,7 +74,7 @@ class NativeFormat(WeightsFormat[NativeOptions]):
             raise NeedsModelError(f"format native needs the recipe to have `kind`: {', '.join(kind_names())}")
         if self.kind.native_suffix is None:
             raise WeightsmithError(f"kind {name} has no native format")
-        unsupported = tuple(key for key in ("shard_size", "quantize") if key not in self.kind.native_keys)
+        unsupported = tuple(key for key in _KIND_KEYS if key not in self.kind.native_keys)
         self.refuse_keys(unsupported, f"the loader of kind {name} takes no such files")
         if self.options.shard_size == 0:
             raise WeightsmithError("shard_size can't be 0. Give a size such as 5GB, or leave the key out.")
@@ -79,7 +87,15 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         return self.options.quantize is not None or super().is_lossy()
 
     def uses(self) -> Uses:
-        return Uses(model=self.kind.native_needs_library, kind=True, only_structure=True)
+        return Uses(
+            model=self.kind.native_needs_library or self._tries_float16, kind=True, only_structure=True
+        )
+
+    @property
+    def _tries_float16(self) -> bool:
+        """Whether each of the model's components is run in float16 before it is cast."""
+        is_half = self.options.dtype == "float16"
+        return isinstance(self.kind, ComponentKind) and is_half and self.options.check.run
 
     def libraries(self) -> tuple[str, ...]:
         if self.options.quantize:
@@ -97,6 +113,8 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         for name in self.check_libraries():
             if self.options.check.run and not library_version(name):
                 raise missing_extra("checking a quantized folder", name, name)
+        if self._tries_float16:
+            return {"the trial in float16": "made"}
         return {}
 
     def search_space(self) -> SearchSpace | None:
@@ -112,7 +130,19 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         return self.kind.copied_entries()
 
     def weights_to_write(self, materials: Materials) -> Weights:
-        return materials.kind().native_weights(materials.weights())
+        weights = materials.kind().native_weights(materials.weights())
+        if not self._in_float32:
+            return weights
+        return components.in_float32(weights, self._in_float32)
+
+    def cast_options(self, materials: Materials) -> ArtifactOptions:
+        spared = (f"{name}.*" for name in self._in_float32)
+        return replace(super().cast_options(materials), keep_dtype=(*self.options.keep_dtype, *spared))
+
+    def write(self, materials: Materials, path: Path) -> Details:
+        if self._tries_float16:
+            self._in_float32 = components.overflowing(materials)
+        return super().write(materials, path)
 
     def encoded(self, weights: Weights, materials: Materials) -> Weights:
         if not self.options.quantize:
@@ -126,9 +156,13 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         if self.kind.native_needs_library:
             self.kind.require_libraries()
         details: Details = {"kind": self.job.spec.kind_name}
-        storage = NativeStorage(self.options.shard_size)
+        storage = NativeStorage(self.options.shard_size, variant=self.options.variant)
+        if isinstance(self.kind, ComponentKind):
+            return details | components.write(weights, self._in_float32, materials, path, storage)
         if self._quantized:
-            storage = NativeStorage(self.options.shard_size, self._quantized.config, self._quantized.scales)
+            storage = dataclasses.replace(
+                storage, config=self._quantized.config, scales=self._quantized.scales
+            )
             details["quantization"] = self._quantized.details
         return details | materials.kind().store_native(weights, path, materials.threads, storage)
 
@@ -136,6 +170,7 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         notes: list[str | None] = [self.options.quantize]
         if "shards" in details:
             notes.append(counted(details["shards"], "shard"))
+        notes += (f"{name} in float32" for name in details.get("in_float32", ()))
         return ", ".join(filter(None, [*notes, super().summary(details)]))
 
     def read(self, path: Path) -> Weights:
@@ -150,7 +185,10 @@ class NativeFormat(WeightsFormat[NativeOptions]):
         return self.kind.read_native(path)
 
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
+        self._in_float32 = tuple(details.get("in_float32", ()))
         results = super().check(materials, path, details)
+        if isinstance(self.kind, ComponentKind):
+            components.check(self.expected(materials), self._in_float32, materials, path)
         if self._quantized:
             self._quantized.check_config(path)
         if not self.options.check.run:

@@ -7,11 +7,13 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from msgspec.structs import replace
+
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.formats.base import Details, Format, OptionsT
 from weightsmith.models.kinds.base import ModelKind
 from weightsmith.models.kinds.registry import kind_of
-from weightsmith.schema.artifact import CAST_KEYS
+from weightsmith.schema.artifact import CAST_KEYS, ArtifactOptions
 from weightsmith.schema.source import Source
 
 if TYPE_CHECKING:
@@ -58,6 +60,10 @@ class WeightsFormat(Format[OptionsT]):
     def weights_to_write(self, materials: Materials) -> Weights:
         """The weights to cast and write."""
         return materials.weights()
+
+    def cast_options(self, materials: Materials) -> ArtifactOptions:
+        """The options whose `dtype`, `keep_dtype` and `on_overflow` are applied."""
+        return replace(self.options, dtype=self.target_dtype())
 
     def encoded(self, weights: Weights, materials: Materials) -> Weights:
         """The tensors that the file holds for these weights, which are already cast."""
@@ -132,8 +138,6 @@ class WeightsFormat(Format[OptionsT]):
         return ", ".join(filter(None, notes))
 
     def _cast_once(self, materials: Materials) -> tuple[Weights, CastReport]:
-        from msgspec.structs import replace
-
         from weightsmith.checks.read_back import with_checksums
         from weightsmith.formats.strict_load import missing_ties
         from weightsmith.transforms.cast import cast
@@ -142,7 +146,7 @@ class WeightsFormat(Format[OptionsT]):
 
         if self._cast is not None:
             return self._cast
-        options = replace(self.options, dtype=self.target_dtype())
+        options = self.cast_options(materials)
         weights = self.weights_to_write(materials)
         # Only a file that depends on the model anyway can have what the model says.
         if self.uses().model and self.needs_tied_names(materials):

@@ -105,7 +105,7 @@ def flat_module(model: ModelRunner) -> FlatModule:
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(f"def forward(self, {parameters}): return self._forward({parameters})", namespace)
     module_type: type[FlatModule] = type("Graph", (FlatModule,), {"forward": namespace["forward"]})
-    return module_type(model.module, call)
+    return module_type(model.session.kind.exported_part(model.module, model.spec.call), call)
 
 
 def ports(model: ModelRunner, dynamic: Collection[str]) -> tuple[list[Port], list[Port]]:

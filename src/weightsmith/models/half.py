@@ -96,6 +96,11 @@ def _needs_float32(tensor: torch.Tensor) -> bool:
     return not torch.allclose(tensor.data.half().float(), tensor, 0, 0, equal_nan=True)
 
 
+def rounding_to(dtype: torch.dtype) -> CallWatcher:
+    """Around a call of a module that is in this 16-bit type."""
+    return _Rounding(dtype)
+
+
 class _Rounding(CallWatcher):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details, Format
 from weightsmith.formats.registry import format_of
+from weightsmith.models.kinds.components import ComponentKind
 from weightsmith.models.kinds.registry import kind_class
 from weightsmith.schema.job import Job
 
@@ -67,7 +68,7 @@ class Artifact:
         parent, parent_format = self.materials.parent, self.format.parent
         if parent is None or parent_format is None or not is_folder(parent_format):
             return parent
-        file = parent.path / f"{graph}{parent_format.suffix}"
+        file = parent.path / graph_file(self.job.spec.kind_name, graph, parent_format.suffix)
         return dataclasses.replace(parent, path=file, details=parent.details["graphs"][graph])
 
 
@@ -87,7 +88,7 @@ class ArtifactGraph:
     def path_in(self, artifact: Path) -> Path:
         """This graph's file, given the artifact's file or folder."""
         if self.has_own_file:
-            return artifact / f"{self.name}{self.format.suffix}"
+            return artifact / graph_file(self.format.job.spec.kind_name, self.name, self.format.suffix)
         return artifact
 
     def details_in(self, artifact: Details) -> Details:
@@ -127,6 +128,22 @@ def has_side_files(job: Job) -> bool:
     return bool(kind) and kind_class(kind).has_side_files
 
 
+def has_components(job: Job) -> bool:
+    """Whether the recipe's model has components, each of which is stale by itself."""
+    return _has_components(job.spec.kind_name)
+
+
+def graph_file(kind: str, graph: str, suffix: str) -> str:
+    """A graph's file in the artifact's folder. A component's has a subfolder, for its configuration."""
+    if _has_components(kind):
+        return f"{graph}/model{suffix}"
+    return f"{graph}{suffix}"
+
+
+def _has_components(kind: str) -> bool:
+    return bool(kind) and issubclass(kind_class(kind), ComponentKind)
+
+
 def graph_formats(format_: Format[Any]) -> dict[str, Format[Any]]:
     """The format that writes each graph's file, by the graph's name. A single file's has an empty name."""
     job = format_.job
@@ -136,6 +153,7 @@ def graph_formats(format_: Format[Any]) -> dict[str, Format[Any]]:
     formats = {}
     for name, spec in job.spec.by_graph().items():
         is_fed = any(link.to_graph == name for link in job.spec.links)
-        graph_job = replace(job, spec=spec, file=f"{job.file}/{name}{format_.suffix}", is_fed=is_fed)
+        file = graph_file(job.spec.kind_name, name, format_.suffix)
+        graph_job = replace(job, spec=spec, file=f"{job.file}/{file}", is_fed=is_fed)
         formats[name] = type(format_)(graph_job, parents.get(name, format_.parent))
     return formats

@@ -13,6 +13,7 @@ from weightsmith.findings import Finding, as_check_results, first_of_each_code, 
 from weightsmith.formats.base import Details
 from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.pipeline.artifact import Artifact, ArtifactGraph
+from weightsmith.pipeline.components import TOGETHER, compare_together, graphs_to_run_together
 from weightsmith.pipeline.source_findings import inherited_failures, source_findings
 from weightsmith.pipeline.write import Written
 from weightsmith.schema.signature import in_running_order
@@ -165,25 +166,51 @@ def _compare_graphs(artifact: Artifact, written: Written, split: Split | None) -
     graphs = {graph.name: graph for graph in artifact.graphs}
     handed_on = TensorStore()
     comparisons: dict[str, Comparison] = {}
+    together = _compare_together(artifact, written, split)
     for name in in_running_order(artifact.job.spec):
         graph = graphs[name]
         with graph.labelling_errors():
-            comparison = _compare_graph(artifact, graph, written, split, handed_on)
+            comparison = _compare_graph(artifact, graph, written, split, handed_on, together is not None)
         for finding in comparison.findings:
             graph.materials.report(finding)
         if comparison.failure is not None:
             comparisons[name] = Comparison({}, comparison.measurements, graph.label(comparison.failure))
             break
         comparisons[name] = comparison
+    # A wrong graph says more than the wrong whole that follows from it.
+    if together and not any(each.failure for each in comparisons.values()):
+        comparisons[TOGETHER] = together
+        for finding in together.findings:
+            artifact.materials.report(finding)
     # The main graph comes first, since its figures stand for the artifact.
-    order = dict.fromkeys([main_graph(artifact.job.spec), *graphs])
+    order = dict.fromkeys([TOGETHER, main_graph(artifact.job.spec), *graphs])
     return {name: comparisons[name] for name in order if name in comparisons}
 
 
+def _compare_together(artifact: Artifact, written: Written, split: Split | None) -> Comparison | None:
+    """For the graphs of a model's components: the comparison of the whole model. None if there is none."""
+    if not graphs_to_run_together(artifact):
+        return None
+    comparison = compare_together(artifact, written.folder / artifact.job.file, written.details, split)
+    if isinstance(comparison, Comparison):
+        return comparison
+    artifact.materials.warn(
+        "not-run",
+        f"its graphs were compared one by one, but the whole model can't be run with them: {comparison}. "
+        "Leave the sizes dynamic, or have the kind's options ask for the file's.",
+    )
+    return None
+
+
 def _compare_graph(
-    artifact: Artifact, graph: ArtifactGraph, written: Written, split: Split | None, handed_on: TensorStore
+    artifact: Artifact,
+    graph: ArtifactGraph,
+    written: Written,
+    split: Split | None,
+    handed_on: TensorStore,
+    is_component: bool,
 ) -> Comparison:
-    from weightsmith.checks.graphs import role_of
+    from weightsmith.checks.graphs import as_component, role_of
     from weightsmith.checks.outputs import compare_outputs
 
     format_, materials = graph.format, graph.materials
@@ -198,11 +225,14 @@ def _compare_graph(
     if split is None and format_.search_space():
         advice = f"`weightsmith tune {artifact.job.task} --for size` looks for options that pass."
     materials.progress("running the source model")
+    role = role_of(graph.name, artifact.job.spec, plan, split, handed_on)
+    if is_component:
+        role = as_component(role, format_.job.spec, plan)
     comparison = compare_outputs(
         materials.test_inputs(plan.dynamic_dims),
         lambda: format_.runner(materials, path, details),
         plan,
-        role_of(graph.name, artifact.job.spec, plan, split, handed_on),
+        role,
         advice,
         materials.progress,
     )

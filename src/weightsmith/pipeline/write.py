@@ -9,6 +9,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.formats.base import Details
 from weightsmith.pipeline.artifact import Artifact, has_side_files, is_folder
+from weightsmith.pipeline.components import note_left_out_components, write_graph
 from weightsmith.schema.artifact import SELECTION_KEYS
 from weightsmith.storage.paths import files_under
 from weightsmith.storage.store import copy_file
@@ -74,7 +75,8 @@ def _write_folder(artifact: Artifact, folder: Path) -> Details:
     graphs = {}
     for graph in artifact.graphs:
         with graph.labelling_errors():
-            graphs[graph.name] = graph.format.write(graph.materials, graph.path_in(folder)) or {}
+            graphs[graph.name] = write_graph(artifact, graph, folder)
+    note_left_out_components(artifact)
     return {"graphs": graphs} | side_files
 
 
@@ -90,7 +92,7 @@ def _write_side_files(artifact: Artifact, folder: Path) -> None:
 
 def _refuse_ignored_selection(artifact: Artifact) -> None:
     """`keep`, `drop` and `prune` reach a format only through the weights that it asks its materials for."""
-    if artifact.materials.has_selected:
+    if artifact.materials.has_selected or artifact.materials.parts.kept:
         return
     try:
         reason = f"format {artifact.job.format} wrote its file without looking at it"

@@ -142,6 +142,9 @@ def _selected_graphs(
         return {"": replace(base, graphs={})}
     if per_graph and base.graphs:
         specs.pop("", None)
+    elif "" in base.graphs:
+        # Only a kind gives such a graph: the run of all its components together.
+        return {"": specs[""]}
     return specs
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from weightsmith.schema.base import FilePath, Options, doc
@@ -58,7 +59,7 @@ class Averaged(Options, frozen=True):
 class Adapter(Options, frozen=True):
     """One adapter of `source.lora`."""
 
-    path: Annotated[FilePath, doc("A PEFT adapter's folder or URL.", min_length=1)]
+    path: Annotated[FilePath, doc("A PEFT adapter's folder, a LoRA file, or its URL.", min_length=1)]
     scale: Annotated[float, doc("Multiplies what the adapter adds.")] = 1.0
     transposed: Annotated[
         tuple[str, ...] | None, doc("Without a model: globs of the square weights that are [in, out].")
@@ -75,6 +76,10 @@ class SpectralDim(Options, frozen=True):
 
 
 Fold = Literal["weight_norm", "spectral_norm", "scales"]
+
+
+# As in model.fp16.safetensors. The libraries take a dot or a hyphen for the end of it.
+Variant = Annotated[str, msgspec.Meta(pattern=r"^\w+$")]
 
 
 class SourcePart(NamedTuple):
@@ -101,7 +106,8 @@ class Source(Options, frozen=True):
         tuple[FilePath | Averaged, ...], doc("Checkpoints to average, instead of `path`.")
     ] = ()
     member: Annotated[str | None, doc("The checkpoint inside a tar or zip archive.")] = None
-    lora: Annotated[tuple[FilePath | Adapter, ...], doc("PEFT adapters to merge, in order.")] = ()
+    variant: Annotated[Variant | None, doc("Which of a folder's weights to read, such as fp16.")] = None
+    lora: Annotated[tuple[FilePath | Adapter, ...], doc("Adapters or LoRA files to merge, in order.")] = ()
     fold: Annotated[tuple[Fold, ...], doc("What to turn into plain weights.")] = ()
     scale_block: Annotated[
         tuple[int, ...], doc("How many elements along each axis share a scale; -1 is the whole axis.")

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from weightsmith.storage.atomic import AnyPath, make_folders
-from weightsmith.storage.ownership import discard
+from weightsmith.storage.ownership import Owned, discard, temporary_path
 
 # A smaller file is copied: that costs little, and its copy survives an edit.
 LARGE_BYTES = 50_000_000
@@ -41,6 +41,19 @@ def share_file(source: AnyPath, target: AnyPath, even_if_linked: bool = False) -
     # Another job may have linked it at the same moment, and some network file systems don't count links.
     if os.stat(target).st_nlink != before.st_nlink + 1:
         discard(target)
+        return False
+    return True
+
+
+def link_in_place_of(source: Path, copy: Path) -> bool:
+    """Replace a copy of `source`, which must be scratch, by a hard link. False if that can't be done."""
+    try:
+        if not source.samefile(copy):
+            with temporary_path(copy.parent) as link:
+                os.link(source, link)
+                discard(copy)
+                Owned(copy.parent).move_in(link, copy.name)
+    except OSError:
         return False
     return True
 

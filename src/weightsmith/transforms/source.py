@@ -1,7 +1,7 @@
 """From the `source` key to the model's weights.
 
-Each checkpoint is opened, renamed, dequantized and tied. Then come the average, the adapters, the other
-folds and the mask, in that order.
+Each checkpoint is opened, renamed, dequantized, tied and split into components. Then come the average, the
+adapters, the other folds and the mask, in that order.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -22,13 +22,14 @@ from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.checkpoints.search.roles import role_of
 from weightsmith.checkpoints.search.state_dicts import plain_entries
 from weightsmith.checkpoints.tree import children
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.findings import Finding
 from weightsmith.schema.source import Fold, Source
 from weightsmith.storage.urls import public_url
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import counted
+from weightsmith.transforms.conversion import Converted, convert, unused_names
 from weightsmith.transforms.header import lasting_entries, stated_ties, with_stated_dtype
 from weightsmith.transforms.masks import (
     MaskedTensor,
@@ -124,6 +125,7 @@ class _OpenedCheckpoint:
     # Whether `fold: [scales]` had anything to dequantize.
     had_scales: bool
     is_named_as_stored: bool
+    findings: list[Finding]
 
 
 def load_source(
@@ -135,7 +137,7 @@ def load_source(
     opened = [_open(locate(item.path), source, model) for item in checkpoints]
     last = opened[-1]
     weights = _average(source, opened)
-    step_findings = _average_findings(source)
+    step_findings = [*last.findings, *_average_findings(source)]
     merge = rounded = None
     if source.lora:
         from weightsmith.transforms.lora.merge import merge_adapters
@@ -185,14 +187,15 @@ def load_source(
 
 
 def _open(path: Path, source: Source, model: SourceModel) -> _OpenedCheckpoint:
-    checkpoint = open_checkpoint(path, source.member)
+    checkpoint = open_checkpoint(path, source.member, source.variant)
     # Masks inside the checkpoint must not be taken for its weights.
     mask_places = []
     if source.mask and source.mask.path is None and source.mask.key:
         mask_places.append(source.mask.key)
     dequantize = "scales" in source.fold
-    place, stored = find_weights(checkpoint, source.weights, mask_places, dequantize=dequantize)
-    if source.weights is None and not place:
+    wanted = TOP if checkpoint.components and source.weights is None else source.weights
+    place, stored = find_weights(checkpoint, wanted, mask_places, dequantize=dequantize)
+    if wanted is None and not place:
         stored = _with_plain_entries(stored, checkpoint)
     renamed = merge_prune_pairs(rename(stored, renaming_for(stored, source)))
     weights = renamed
@@ -208,7 +211,24 @@ def _open(path: Path, source: Source, model: SourceModel) -> _OpenedCheckpoint:
         )
     had_scales = weights is not renamed or "torch._utils._rebuild_qtensor" in checkpoint.classes
     weights = apply_ties(weights, source.ties)
-    return _OpenedCheckpoint(checkpoint, place, stored, weights, had_scales, dict(renamed) == dict(stored))
+    weights, findings = _converted(weights, checkpoint, model)
+    is_named_as_stored = dict(renamed) == dict(stored)
+    return _OpenedCheckpoint(checkpoint, place, stored, weights, had_scales, is_named_as_stored, findings)
+
+
+def _converted(weights: Weights, checkpoint: Checkpoint, model: SourceModel) -> tuple[Weights, list[Finding]]:
+    """The weights by component, where the model has components and the checkpoint is a single file."""
+    if checkpoint.components:
+        return weights, []
+    outline = {name: (tensor.dtype.name, tensor.shape) for name, tensor in weights.items()}
+    conversion = model.ask_kind("single_file_conversion", [outline], dict[str, Converted])
+    if conversion is None:
+        return weights, []
+    findings = []
+    if unused := unused_names(weights, conversion):
+        message = f"No component takes {counted(len(unused), 'tensor')} of the file: {listing(unused)}."
+        findings.append(Finding("unused-tensors", message))
+    return convert(weights, conversion), findings
 
 
 def _with_plain_entries(stored: Weights, checkpoint: Checkpoint) -> Weights:

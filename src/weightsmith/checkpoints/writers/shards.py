@@ -12,6 +12,8 @@ from weightsmith.tensors.tensor import Tensor
 # Each file's tensors, by the file's name.
 Shards = dict[str, dict[str, Tensor]]
 
+_SHARD_SIZE = 5 * 10**9
+
 
 def split_into_shards(tensors: Mapping[str, Tensor], stem: str, shard_size: int) -> Shards:
     """The shards, filled in order. A tensor larger than `shard_size` has one to itself."""
@@ -43,6 +45,27 @@ def write_shards(
     sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in shards.values()]
     counted_map(write_shard, list(shards), sizes, threads=1)
     index.write_bytes(json.dumps(shard_index(shards), indent=2).encode() + b"\n")
+
+
+def write_customary(
+    folder: Path,
+    stem: str,
+    variant: str | None,
+    tensors: Mapping[str, Tensor],
+    shard_size: int | None,
+    threads: int | None,
+    by_products: Mapping[str, str] = NO_BY_PRODUCTS,
+) -> int:
+    """Write STEM.safetensors, or its shards, as transformers and diffusers do. Returns how many files."""
+    tag = f".{variant}" if variant else ""
+    metadata = {"format": "pt"}
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = split_into_shards(tensors, stem + tag, shard_size or _SHARD_SIZE)
+    if len(shards) <= 1:
+        write_safetensors(folder / f"{stem}{tag}.safetensors", tensors, metadata, threads, by_products)
+        return 1
+    write_shards(folder / f"{stem}.safetensors.index{tag}.json", shards, metadata, threads, by_products)
+    return len(shards)
 
 
 def shard_index(shards: Shards) -> dict[str, Any]:

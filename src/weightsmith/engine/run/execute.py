@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.manifest import strict_json
@@ -14,6 +15,7 @@ from weightsmith.engine.results import CheckFailedError
 from weightsmith.errors import CheckError
 from weightsmith.findings import Finding
 from weightsmith.formats.materials import JobContext
+from weightsmith.formats.parts import Part
 from weightsmith.memory import available_memory, expected_memory
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.pipeline.check import check_artifact
@@ -69,6 +71,9 @@ class JobRequest(msgspec.Struct, frozen=True):
     device: str = "cpu"
     # The bytes that it may take. None leaves it what is free on the machine that runs it.
     max_memory: int | None = None
+    # The parts that it may keep, and the published folder that has them.
+    parts: dict[str, Part] = {}
+    published: str = ""
 
     @property
     def memory(self) -> int:
@@ -94,6 +99,9 @@ class JobOutput(msgspec.Struct, frozen=True):
     # What the user's code was seen to use. Only a worker tracks that.
     build_found: Facts = {}
     check_found: Facts = {}
+    # For a model with components: the parts, and the names of those that were kept.
+    parts: dict[str, Part] = {}
+    kept: list[str] = []
 
 
 def execute(
@@ -108,7 +116,7 @@ def execute(
     if details is None:
         # Details take the form that they have in JSON, so that a fresh result and a cached one can't differ.
         details = strict_json(write_artifact(artifact, staging).details)
-        _check_staged_files(staging, job.file)
+        _check_staged_files(staging, job.file, context.parts.kept_files)
     before_checks()
     result = check_artifact(artifact, Written(staging, details))
     if result.failure is not None:
@@ -119,6 +127,11 @@ def execute(
         summary=summary_of(artifact, details),
         dropped=dropped_by(artifact),
         tensors=_digest_of_derived_weights(artifact),
+        parts={
+            name: replace(part, details=strict_json(part.details))
+            for name, part in context.parts.done.items()
+        },
+        kept=context.parts.kept,
     )
 
 
@@ -147,8 +160,12 @@ def _digest_of_derived_weights(artifact: Artifact) -> str | None:
     return weights_digest(selected, tensor_digests(selected, materials.threads))
 
 
-def _check_staged_files(staging: Path, file: str) -> None:
-    """Raise CheckError unless the format has written `file`, and nothing but plain files and folders."""
+def _check_staged_files(staging: Path, file: str, kept: list[str]) -> None:
+    """Raise CheckError unless the format has written `file`, and nothing but plain files and folders.
+
+    The `kept` files in that folder may be links to the published ones.
+    """
+    may_be_links = {staging / file / name for name in kept}
     for parent, folders, names in os.walk(staging):
         for path in (Path(parent, name) for name in (*folders, *names)):
             status = path.lstat()
@@ -156,7 +173,7 @@ def _check_staged_files(staging: Path, file: str) -> None:
                 raise CheckError(
                     f"{path.relative_to(staging)} is a link or a special file, not content of its own"
                 )
-            if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            if stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and path not in may_be_links:
                 raise CheckError(
                     f"{path.relative_to(staging)} is a hard link, so editing it would edit another file"
                 )

@@ -10,6 +10,7 @@ from weightsmith.engine.run.execute import KIND_FILE, JobRequest
 from weightsmith.engine.sources.source_model import RecipeModel
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.materials import JobContext, Parent
+from weightsmith.formats.parts import Parts
 from weightsmith.memory import is_streamed, job_memory, least_memory, release_memory
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.models.kinds.base import KindSource, ModelKind
@@ -51,6 +52,7 @@ class Loader:
             parent=parent,
             threads=request.threads,
             progress=progress,
+            parts=Parts(request.parts, Path(request.published)),
         )
 
     def is_pristine(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.sources.layouts import CheckpointLayout
+from weightsmith.engine.sources.component_layout import ComponentLayout
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Warn
 from weightsmith.progress import counted_map
@@ -46,7 +46,7 @@ class Downloads:
         self, url: str, sha256: str | None, activity: Activity, layout: DownloadLayout | None = None
     ) -> Path:
         """The local file or folder. Of a folder, only the checkpoint is fetched unless `layout` says more."""
-        layout = layout or CheckpointLayout()
+        layout = layout or ComponentLayout()
         pin = Pin(sha256, url) if sha256 else None
         download = Download(url, pin, self._folder, layout, activity.set)
         key = (url, sha256, layout.name)
@@ -113,16 +113,18 @@ class Downloads:
         return copy
 
 
-def checkpoint_digests(location: Path) -> dict[str, str]:
+def checkpoint_digests(location: Path, variant: str | None = None) -> dict[str, str]:
     """The SHA-256 of each of a checkpoint's files, by its name in their folder."""
-    files = checkpoint_files(location)
+    files = checkpoint_files(location, variant)
     folder = location if location.is_dir() else location.parent
     names = [file.relative_to(folder).as_posix() for file in files]
     digests = counted_map(sha256_file, files, [file.stat().st_size for file in files])
     return dict(zip(names, digests, strict=True))
 
 
-def check_local_pin(path: str, sha256: str, root: Path, activity: Activity) -> None:
+def check_local_pin(
+    path: str, sha256: str, root: Path, activity: Activity, variant: str | None = None
+) -> None:
     """Raise an error unless the checkpoint at `path` matches the pin `sha256`."""
     activity.set("checking sha256")
-    Pin(sha256, path).check(checkpoint_digests(root / path))
+    Pin(sha256, path).check(checkpoint_digests(root / path, variant))

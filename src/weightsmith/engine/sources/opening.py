@@ -13,11 +13,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from weightsmith.checkpoints.adapters import adapter_files
+from weightsmith.checkpoints.components import component_folders
 from weightsmith.checkpoints.folders import natural_order
 from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.checkpoints.part_names import names_a_first_rank
 from weightsmith.checkpoints.parts.unjoined import accounts_for_its_ranks
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.sources.component_layout import ComponentLayout
 from weightsmith.engine.sources.downloads import Downloads, check_local_pin
 from weightsmith.engine.sources.layouts import AdapterLayout
 from weightsmith.errors import WeightsmithError, nearest
@@ -82,7 +84,7 @@ class OpenSource:
         """Check the pins of the local parts. A download was checked when it arrived."""
         for part in self._parts:
             if part.sha256 and not is_url(part.path):
-                check_local_pin(part.path, part.sha256, self._root, activity)
+                check_local_pin(part.path, part.sha256, self._root, activity, self._variant_of(part))
 
     def load(self, model: SourceModel, with_digests: bool = True) -> LoadedSource:
         """The weights. Each tensor remembers its digest from the first time that anyone streams it."""
@@ -95,7 +97,7 @@ class OpenSource:
 
     def _locate(self, part: SourcePart, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):
-            layout = AdapterLayout() if part.role == "adapter" else None
+            layout = AdapterLayout() if part.role == "adapter" else ComponentLayout(self._variant_of(part))
             local = downloads.locate(part.path, part.sha256, activity, layout)
             if part.role == "checkpoint":
                 _refuse_lone_rank(part, local, self.spec.member)
@@ -108,10 +110,18 @@ class OpenSource:
         location = self.locations[part.path]
         # A new shard changes the folder's stamp, and a newly listed one changes the index's.
         self._stamp(location)
-        files = adapter_files(location) if part.role == "adapter" else checkpoint_files(location)
+        if part.role == "adapter":
+            files = adapter_files(location)
+        else:
+            for folder in component_folders(location):
+                self._stamp(folder)
+            files = checkpoint_files(location, self._variant_of(part))
         for file in files:
             self._stamp(file)
         return files
+
+    def _variant_of(self, part: SourcePart) -> str | None:
+        return self.spec.variant if part.role == "checkpoint" else None
 
     def _stamp(self, path: Path) -> None:
         self.stamps.setdefault(portable_path(path, self._root), stable_stamp(path))

@@ -10,11 +10,13 @@ from weightsmith.engine.entry import Entry, OutputFile
 from weightsmith.engine.inputs import JobInputs
 from weightsmith.engine.publish.folder import EDITED
 from weightsmith.engine.publish.manifest import manifest_bytes
+from weightsmith.engine.staleness.components import component_keys, digests_of
 from weightsmith.engine.staleness.context import BuildContext
 from weightsmith.engine.staleness.dependencies import Dependencies
-from weightsmith.engine.staleness.reasons import differences, tensor_changes
+from weightsmith.engine.staleness.reasons import changed_components, differences, tensor_changes
 from weightsmith.engine.staleness.renaming import CHECKPOINT_NAME, with_checkpoint_name, with_file_name
 from weightsmith.engine.staleness.tracked import TrackedFacts
+from weightsmith.formats.parts import Part
 from weightsmith.storage.paths import portable_path
 from weightsmith.tracking.facts import CONTENT_FACTS
 
@@ -68,6 +70,26 @@ class Assessment:
                 unchecked.append(Reusable(entry, is_checked=False))
         yield from unchecked
 
+    def keepable_parts(self) -> dict[str, Part]:
+        """The published parts that are intact, and whose component's facts haven't changed."""
+        if self.record is None or self._context.records.is_forgotten(self._plan):
+            return {}
+        entry = self.record.entry
+        if not entry.parts or not self.tracked.still_hold(entry.build_found):
+            return {}
+        keys = self.component_keys()
+        keepable = {}
+        for name, part in entry.parts.items():
+            files = digests_of(entry, self._job.file, {name: part})
+            is_intact = all(files.values()) and self.damage(entry).keys().isdisjoint(files)
+            if keys.get(part.component) == part.key and is_intact:
+                keepable[name] = part
+        return keepable
+
+    def component_keys(self) -> dict[str, str]:
+        """A digest of each component's own facts. Empty for a model without components."""
+        return component_keys(self._inputs, self.dependencies.build_facts_without_tensors())
+
     def damage(self, entry: Entry) -> dict[str, str]:
         """How each published file differs from the entry's, by name. Empty if they are all in place."""
         folder = self._context.folder
@@ -120,6 +142,8 @@ class Assessment:
         after = self.dependencies.build_facts() | self.dependencies.check_facts()
         after |= self.tracked.observe(entry.found)
         tensors = tensor_changes(self.record.tensor_digests, self.dependencies.tensor_digests())
+        if entry.parts:
+            tensors += changed_components(self.record.tensor_digests, self.dependencies.tensor_digests())
         parent = job.parent.task if job.parent else ""
         reasons = differences(before, after, parent, tensors)
         reasons += [f"{self._shown(name)} {problem}" for name, problem in self.damage(entry).items()]

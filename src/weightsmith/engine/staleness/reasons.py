@@ -55,6 +55,14 @@ def tensor_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     return ", ".join(parts) or "the tensors' order, ties or metadata changed"
 
 
+def changed_components(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """Words to follow `tensor_changes`, for a model whose tensors are named after its components."""
+    names = sorted({name.partition(".")[0] for name in {*old, *new} if old.get(name) != new.get(name)})
+    if not names:
+        return ""
+    return f" in {' and '.join(names)}"
+
+
 def in_brief(reasons: list[str]) -> str:
     """The first few reasons on one line, and a count of the rest."""
     shown = reasons[:_MOST_REASONS]

@@ -99,6 +99,8 @@ class NativeStorage:
     config: Mapping[str, Any] = field(default_factory=dict)
     # For the name of each quantized tensor, that of its scales. Writing them in that order saves a read.
     scales: Mapping[str, str] = field(default_factory=dict)
+    # What goes into the names of the weights files, as `fp16` does in model.fp16.safetensors.
+    variant: str | None = None
 
 
 class Batches(ABC):
@@ -156,7 +158,7 @@ class ModelKind(Generic[KindOptionsT]):
     has_side_files: ClassVar[bool] = False
     # The ending of `format: native`: empty for a folder, and None if the kind has no such format.
     native_suffix: ClassVar[str | None] = None
-    # Which of `shard_size` and `quantize` its `store_native` follows. A recipe that sets another is refused.
+    # Which of `shard_size`, `variant` and `quantize` its `store_native` follows. Any other is refused.
     native_keys: ClassVar[frozenset[str]] = frozenset()
     # The further distributions that its loader needs for a quantized artifact.
     quantized_libraries: ClassVar[tuple[str, ...]] = ()
@@ -282,6 +284,10 @@ class ModelKind(Generic[KindOptionsT]):
         """For a `call` of the signature that is no method of the model: the function that it stands for."""
         return None
 
+    def exported_part(self, module: nn.Module, call: str | None) -> nn.Module:
+        """What an exporter is given for a graph with this `call`. It must hold all that the call uses."""
+        return module
+
     def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
         """The samples for one graph. Don't keep what `module()` gives: a large model may be unloaded."""
         raise WeightsmithError(f"kind {self.options.name} has no preprocessing for `samples`")
@@ -344,9 +350,14 @@ class ModelKind(Generic[KindOptionsT]):
     @cached_property
     def folder(self) -> Path:
         """A folder with the kind's files and no others, so that its library reads no untracked file."""
+        folder = self.scratch_folder()
+        copy_files(self.source.files, folder)
+        return folder
+
+    def scratch_folder(self) -> Path:
+        """The path for a new folder, which is removed with this object."""
         scratch = tempfile.mkdtemp(prefix="weightsmith-")
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        copy_files(self.source.files, Path(scratch, "model"))
         return Path(scratch, "model")
 
     def require_libraries(self) -> None:

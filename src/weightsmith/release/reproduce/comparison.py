@@ -15,6 +15,7 @@ from weightsmith.engine.project.plan import Plan
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.registry import format_class, format_of, viewer_of
 from weightsmith.inspection.diff import diff, render_diff
+from weightsmith.pipeline.artifact import graph_file
 from weightsmith.release.manifest import File, RecipeInputs
 from weightsmith.release.overview import finite, graph_details
 from weightsmith.tensors.differences import compare_weights, comparison_lines
@@ -150,9 +151,10 @@ def _split_by_graph(
         return [(manifest, changed)]
     options = manifest["options"]
     suffix = format_class(manifest["format"]).suffix
+    kind = ((manifest.get("model") or {}).get("kind") or {}).get("name", "")
     parts: list[tuple[Mapping[str, Any], Sequence[str]]] = []
     for name, details in graphs.items():
-        file = f"{options['file']}/{name}{suffix}"
+        file = f"{options['file']}/{graph_file(kind, name, suffix)}"
         graph_files = [path for path in changed if path == file or path.startswith((f"{file}/", f"{file}."))]
         if graph_files:
             graph_manifest = {**manifest, "options": {**options, "file": file}, "details": details}

@@ -233,8 +233,13 @@ class Download:
         for name, remote_name in remote_names.items():
             shown = self._shown if entry else f"{name} of {self._shown}"
             digests[name] = self._receive_file(origin, remote_name, name, shown)
-        for name in self._companions(list(remote_names)):
-            if name not in remote_names:
+        # An index of components brings their indexes, and those bring their shards.
+        received = list(remote_names)
+        for _ in range(2):
+            received = [
+                name for name in dict.fromkeys(self._companions(received)) if name not in remote_names
+            ]
+            for name in received:
                 remote_names[name] = name
                 digests[name] = self._receive_file(origin, name, name, f"{name} of {self._shown}")
 

@@ -9,6 +9,7 @@ from weightsmith.storage.digests import digest_json
 from weightsmith.storage.remote.filesystems import open_filesystem
 from weightsmith.storage.remote.receipts import PartialFile, Receipt
 from weightsmith.storage.remote.retries import ChangedError
+from weightsmith.storage.side_files import _PIPELINE_INDEX as PIPELINE_INDEX
 from weightsmith.storage.urls import public_url
 
 # Told the share of a file that has arrived.
@@ -71,6 +72,9 @@ class FsspecOrigin:
         if self._system.info(self._path)["type"] == "directory":
             entries = self._system.ls(self._path, detail=True)
             names = [entry["name"].rpartition("/")[2] for entry in entries if entry["type"] != "directory"]
+            if PIPELINE_INDEX in names:
+                # Only then, since the subfolders of any other folder may hold countless files.
+                names += self._names_below(entries)
             self.tags[_LISTING] = digest_json(sorted(names))
             return names
         self._file = self._path.partition("?")[0].rpartition("/")[2]
@@ -105,6 +109,12 @@ class FsspecOrigin:
         if not (receipt.tags and all(receipt.tags.values())):
             return None
         return any(self._tag_of(name) != tag for name, tag in receipt.tags.items() if name != _LISTING)
+
+    def _names_below(self, entries: list[dict[str, Any]]) -> Iterator[str]:
+        for folder in (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory"):
+            for entry in self._system.ls(folder, detail=True):
+                if entry["type"] != "directory":
+                    yield "/".join(entry["name"].split("/")[-2:])
 
     def _tag_of(self, name: str) -> str:
         return _tag(self._system.info(self._path_of(name))) or ""
