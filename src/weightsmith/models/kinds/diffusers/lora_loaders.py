@@ -5,6 +5,7 @@ only those of diffusers, and also takes a file that was saved from that model al
 """
 
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ from weightsmith.tracking.hooks.origins import busy
 
 # What the adapter is called in peft's layers.
 ADAPTER = "default"
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def read_state(file: Path) -> StateWithHeader:
@@ -65,7 +67,8 @@ class _PipelineLoader:
     name: str
 
     def load(self, module: Any, state: StateWithHeader) -> None:
-        module.pipeline.load_lora_weights(state, adapter_name=ADAPTER)
+        with _on_this_thread():
+            module.pipeline.load_lora_weights(state, adapter_name=ADAPTER)
 
 
 @dataclass(frozen=True)
@@ -170,6 +173,19 @@ def quietly() -> Iterator[None]:
     finally:
         for log, level in zip(logs, levels, strict=True):
             log.set_verbosity(level)
+
+
+@contextmanager
+def _on_this_thread() -> Iterator[None]:
+    """transformers loads a text encoder's layers on other threads, where no tensor can be followed."""
+    before = os.environ.get(_NO_THREADS)
+    os.environ[_NO_THREADS] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_THREADS]
+        if before is not None:
+            os.environ[_NO_THREADS] = before
 
 
 def _own_loaders(model: torch.nn.Module, component: str, state: StateWithHeader) -> Iterator[Loader]:
