@@ -17,6 +17,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.executorch.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions, port_names
+from weightsmith.formats.runtime.kind_files import folder_ending, kind_files, write_in_folder
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.base import doc
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from weightsmith.toolchains.toolchain import Toolchain
 
 
+# The program's name, where the artifact is a folder.
+_PROGRAM = "model.pte"
 # How ExecuTorch's verifier names an operator, and the types for which it has none.
 _REFUSED_DTYPES = re.compile(r"mismatched dtypes:\s+Operator: <\w+: ([\w.]+)>.* with args: \{(.*)\}")
 # The numbers of types and fields below are those of ExecuTorch's program.fbs.
@@ -104,6 +107,17 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
     # The largest size of each dynamic dimension. `write_graph` sets it for `export`.
     _bounds: dict[str, int]
 
+    @property
+    def is_library_folder(self) -> bool:
+        """Whether it is a folder with the program and metadata, under a name that its kind knows."""
+        ending = folder_ending(self.job)
+        return bool(ending) and self.job.file.endswith(ending)
+
+    def fingerprint(self, materials: Materials) -> dict[str, str]:
+        # A new name needs no build, unless it makes a folder of the file.
+        layout = {"its layout": "folder"} if self.is_library_folder else {}
+        return super().fingerprint(materials) | layout
+
     def libraries(self) -> tuple[str, ...]:
         return ("executorch", "numpy", "torch")
 
@@ -120,6 +134,9 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.capture import program_file
 
+        if self.is_library_folder:
+            path.mkdir(exist_ok=True)
+            write_in_folder(kind_files(self, self.materials), path)
         graph, details = self.cast(graph)
         # `forward` takes its inputs by position, so methods of their own give the names.
         names = {
@@ -128,7 +145,7 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         }
         with program_file(graph, self._bounds) as source, _explaining_dtypes(graph):
             declined, fixed = tools.call(
-                convert, source=source, path=path, backend=self.options.backend, names=names
+                convert, source=source, path=_program_in(path), backend=self.options.backend, names=names
             )
         self._refuse_fixed_axes(graph, fixed)
         if declined:
@@ -136,7 +153,11 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
         return details
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        return tools.serve(load, path=path, output_names=port_names(self.details["outputs"]))
+        return tools.serve(load, path=_program_in(path), output_names=port_names(self.details["outputs"]))
+
+    def check_kind_files(self, materials: Materials, path: Path) -> None:
+        if self.is_library_folder:
+            super().check_kind_files(materials, path)
 
     def check_plan(self, materials: Materials, path: Path, details: Details) -> CheckPlan:
         return replace(super().check_plan(materials, path, details), largest_sizes=details["bounds"])
@@ -197,6 +218,11 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
             largest |= declared
         # torch.export assumes sizes of 2 or more.
         return {dim: max(2, size) for dim, size in largest.items()}
+
+
+def _program_in(path: Path) -> Path:
+    """The file itself, or the program in a library's folder."""
+    return path / _PROGRAM if path.is_dir() else path
 
 
 def _describe_ports(method: FlatTable, field: int, names_method: FlatTable | None) -> list[str]:

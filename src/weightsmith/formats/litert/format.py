@@ -11,6 +11,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.litert.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions, port_names
+from weightsmith.formats.runtime.kind_files import append_as_archive, kind_files, output_units
 from weightsmith.formats.viewer import Contents, Viewer
 
 if TYPE_CHECKING:
@@ -85,9 +86,10 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
             return (*libraries, "ai-edge-quantizer")
         return libraries
 
-    def export(self, graph: Graph, path: Path, tools: Toolchain) -> None:
+    def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.capture import program_file
 
+        files, units = kind_files(self, self.materials), output_units(self, self.materials)
         example = {port.name: tensor for port, tensor in zip(graph.inputs, graph.example, strict=True)}
         # Without x64, the converter narrows every 64-bit type to 32 bits, also in the inputs and outputs.
         has_64_bit_port = any(port.dtype.endswith("64") for port in (*graph.inputs, *graph.outputs))
@@ -100,12 +102,18 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
                 example=example,
                 outputs=[port.name for port in graph.outputs],
                 x64=has_64_bit_port,
+                units=units,
             )
+        append_as_archive(files, path)
+        return {"output_units": units} if units else {}
 
     def load(self, path: Path, tools: Toolchain) -> AbstractContextManager[Loaded]:
-        output_names = port_names(self.details["outputs"])
         return tools.serve(
-            load, path=path, threads=self.materials.session().threads, output_names=output_names
+            load,
+            path=path,
+            threads=self.materials.session().threads,
+            output_names=port_names(self.details["outputs"]),
+            units=self.details.get("output_units", {}),
         )
 
     def summary(self, details: Details) -> str:

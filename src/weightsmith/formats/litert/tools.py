@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+# For some outputs, a factor for each of their first channels. The file gives them divided by those.
+Units = dict[str, list[float]]
 
 
 def convert(
-    source: str, path: str, half: bool, example: dict[str, Any], outputs: list[str], x64: bool
+    source: str, path: str, half: bool, example: dict[str, Any], outputs: list[str], x64: bool, units: Units
 ) -> None:
     """Convert the torch.export program at `source`. `example` has an array for each input, by name."""
     import litert_torch
@@ -25,9 +28,10 @@ def convert(
 
         def forward(self, *inputs: Any) -> dict[str, Any]:
             result = self.inner(*inputs)
-            if len(outputs) == 1:
-                return {outputs[0]: result}
-            return dict(zip(outputs, result, strict=True))
+            results = dict(zip(outputs, [result] if len(outputs) == 1 else result, strict=True))
+            for name, factors in units.items():
+                results[name] = results[name] / torch.tensor(_factors_for(results[name].shape, factors))
+            return results
 
     # The converter's public way to name the inputs is by keyword arguments, and `state.0` can't be one.
     # Setting a name that it no longer reads would lose the inputs' names without an error.
@@ -46,8 +50,11 @@ def convert(
         _store_as_float16(path)
 
 
-def load(path: str, threads: int, output_names: list[str]) -> Callable[[dict[str, Any]], list[Any]]:
+def load(
+    path: str, threads: int, output_names: list[str], units: Units
+) -> Callable[[dict[str, Any]], list[Any]]:
     """A function that runs the model's signature on named arrays, and reads these outputs."""
+    import numpy as np
     from ai_edge_litert.interpreter import Interpreter
 
     signature = Interpreter(model_path=path, num_threads=threads).get_signature_runner()
@@ -56,9 +63,16 @@ def load(path: str, threads: int, output_names: list[str]) -> Callable[[dict[str
         _require_names("input", signature.get_input_details(), inputs)
         _require_names("output", signature.get_output_details(), output_names)
         result = signature(**inputs)
+        for name, factors in units.items():
+            result[name] = result[name] * np.array(_factors_for(result[name].shape, factors), np.float32)
         return [result[name] for name in output_names]
 
     return run
+
+
+def _factors_for(shape: Sequence[int], factors: list[float]) -> list[list[float]]:
+    """The factors as a column, for an output of the shape (batch, channels, positions)."""
+    return [[float(factor)] for factor in factors] + [[1.0]] * (shape[1] - len(factors))
 
 
 def _require_names(kind: str, present: Collection[str], names: Collection[str]) -> None:

@@ -17,6 +17,7 @@ from weightsmith.formats.onnx.options import OnnxOptions, OnnxSettings, OptionCh
 from weightsmith.formats.onnx.search import OnnxSpace
 from weightsmith.formats.onnx.validation import validate_options
 from weightsmith.formats.runtime.format import GraphFormat, Loaded
+from weightsmith.formats.runtime.kind_files import exported_spec
 from weightsmith.models.kinds.registry import kind_class
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.dims import limits_by_dim
@@ -69,7 +70,7 @@ class OnnxFormat(GraphFormat[OnnxOptions]):
         metadata: dict[str, str] = {}
         if self.job.spec.kind is not None:
             metadata |= materials.kind().metadata(
-                lambda: materials.session().reference().module, self.job.spec
+                lambda: materials.session().reference().module, exported_spec(self, materials)
             )
         for artifact in self.lineage:
             metadata |= artifact.options.metadata

@@ -21,6 +21,7 @@ from weightsmith.formats.runtime.format import (
     port_names,
     require_toolchain,
 )
+from weightsmith.formats.runtime.kind_files import kind_files, write_in_folder
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.toolchains.toolchain import ToolCrashError, ToolError
 from weightsmith.toolchains.wording import as_sentence
@@ -28,7 +29,7 @@ from weightsmith.toolchains.wording import as_sentence
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
 
-    from weightsmith.formats.materials import Materials
+    from weightsmith.formats.materials import Materials, Parent
     from weightsmith.models.graph import Graph
     from weightsmith.tensors.tensor import Tensor
     from weightsmith.toolchains.toolchain import Toolchain
@@ -63,7 +64,9 @@ class OpenvinoViewer(Viewer):
             weights_file = file.with_suffix(".bin")
             if weights_file.is_file():
                 tensors |= {prefix + name: tensor for name, tensor in _constants(net, weights_file)}
-        structure = digest_json([digest_file(file) for file in files])
+        # A kind's metadata, such as the classes' names, is a part of the model too.
+        metadata = sorted(path.glob("*.yaml")) if path.is_dir() else []
+        structure = digest_json([digest_file(file) for file in (*files, *metadata)])
         return Contents(properties, Weights(tensors), structure, files_beside(path, files))
 
 
@@ -106,16 +109,26 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
         return ("numpy", "openvino", "torch")
 
     def write(self, materials: Materials, path: Path) -> Details:
-        if not (self.onnx_parent and materials.parent):
-            return super().write(materials, path)
+        # An ONNX parent has the same metadata, so its file covers that for staleness.
+        files = kind_files(self, materials)
+        if self.onnx_parent and materials.parent:
+            details = self._convert_onnx(materials, self.onnx_parent, materials.parent, path)
+        else:
+            details = super().write(materials, path)
+        write_in_folder(files, path)
+        return details
+
+    def _convert_onnx(
+        self, materials: Materials, onnx: GraphFormat[Any], parent: Parent, path: Path
+    ) -> Details:
         self.materials = materials
         require_toolchain(self)
         materials.progress("converting")
-        inherited = materials.parent.details
+        inherited = parent.details
         try:
             self.tools.call(
                 from_onnx,
-                source=materials.parent.path,
+                source=parent.path,
                 path=self._xml_file(path),
                 half=self.is_half,
                 inputs=port_names(inherited["inputs"]),
@@ -124,7 +137,7 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
             )
         except (ToolError, ToolCrashError) as error:
             raise WeightsmithError(
-                f"openvino can't convert {self.onnx_parent.job.task}: {as_sentence(str(error))} "
+                f"openvino can't convert {onnx.job.task}: {as_sentence(str(error))} "
                 "Leave out `from`, so that the model itself is converted, or give that artifact another "
                 "`opset`, `exporter` or `quantize`."
             ) from None

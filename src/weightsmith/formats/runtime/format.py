@@ -21,6 +21,12 @@ from msgspec.structs import replace
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import CheckError, WeightsmithError, listing, suggestion
 from weightsmith.formats.base import Details, Format, Layout, OptionsT, Uses
+from weightsmith.formats.runtime.kind_files import (
+    as_the_kind_exports,
+    kind_files,
+    require_texts,
+    with_folder_ending,
+)
 from weightsmith.schema.artifact import ArtifactOptions
 from weightsmith.schema.base import doc
 from weightsmith.schema.dims import SizeRange, limits_by_dim, with_operands
@@ -210,6 +216,9 @@ class GraphFormat(Format[OptionsT]):
 class RuntimeFormat(GraphFormat[OptionsT]):
     """A graph format that is written by one export. A subclass gives `export` and `load`."""
 
+    def layout(self) -> Layout:
+        return with_folder_ending(super().layout(), self.job)
+
     @abstractmethod
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details | None:
         """Write the graph at `path`. Returns details for the manifest."""
@@ -245,6 +254,7 @@ class RuntimeFormat(GraphFormat[OptionsT]):
             with (
                 source.model.instance.pinned(),
                 source.model.isolated(),
+                as_the_kind_exports(self, materials, graph.module.model),
                 explaining_unsupported_operators(self.job.format, graph),
                 explaining(f"{self.job.format} can't convert the graph", graph),
             ):
@@ -277,10 +287,15 @@ class RuntimeFormat(GraphFormat[OptionsT]):
     def check(self, materials: Materials, path: Path, details: Details) -> Details:
         from weightsmith.formats.runtime.export import check_pruned_export
 
+        self.check_kind_files(materials, path)
         has_lossy_weights = self.parent is not None and self.parent.holds_weights and self.parent.is_lossy()
         if self.options.prune or has_lossy_weights:
             check_pruned_export(materials, self.dynamic_dims(), lambda: self.runner(materials, path, details))
         return {}
+
+    def check_kind_files(self, materials: Materials, path: Path) -> None:
+        """Raise CheckError unless the folder or archive has the metadata that the recipe's kind gives it."""
+        require_texts(kind_files(self, materials), path)
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast

@@ -13,11 +13,13 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.runtime.files import SIGNATURE_FILE, read_signature, write_signature
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
+from weightsmith.formats.runtime.kind_files import is_cast_on_loading, kind_files, require_texts
 from weightsmith.formats.viewer import Contents, Viewer, zip_folder
 from weightsmith.schema.base import doc
 from weightsmith.toolchains.toolchain import Toolchain
 
 if TYPE_CHECKING:
+    from weightsmith.formats.materials import Materials
     from weightsmith.models.graph import Graph
 
 
@@ -67,7 +69,7 @@ class TorchScriptViewer(Viewer):
         return Contents(properties, weights, structure.hexdigest())
 
     def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
-        return _steps(options.get("method"), bool(options.get("freeze")))
+        return _steps(options.get("method"), bool(options.get("freeze") or details.get("frozen")))
 
 
 class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
@@ -78,6 +80,12 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
     is_renamable = True
     viewer = TorchScriptViewer
     honours = frozenset({"dynamic", "dtype", "keep_dtype", "on_overflow"})
+
+    @property
+    def is_frozen(self) -> bool:
+        """A cast of the weights on loading wouldn't fit the casts in a 16-bit graph. It spares constants."""
+        is_16_bit = self.options.dtype in ("float16", "bfloat16")
+        return self.options.freeze or (is_16_bit and is_cast_on_loading(self.job))
 
     def validate(self) -> None:
         super().validate()
@@ -95,21 +103,24 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
         from weightsmith.formats.torchscript.export import save, script, without_unused_weights
         from weightsmith.models.graph import call_source
 
+        extra_files = kind_files(self, self.materials)
         graph, details = self.cast(graph)
         if self.options.method == "script":
             module = script(graph, call_source(self.materials.model()), self.options.dtype)
         else:
             module = traced(graph)
-        if self.options.freeze:
+        if self.is_frozen:
+            details = details | {"frozen": True}
             # Folding BatchNorm takes square roots, whose last bit depends on the CPU.
             module = torch.jit.freeze(module, optimize_numerics=False)
+        signature = write_signature(graph.inputs, graph.outputs, graph.size_ranges)
         with without_unused_weights(module):
-            save(
-                module,
-                path,
-                {SIGNATURE_FILE: write_signature(graph.inputs, graph.outputs, graph.size_ranges)},
-            )
+            save(module, path, {SIGNATURE_FILE: signature} | extra_files)
         return details
+
+    def check_kind_files(self, materials: Materials, path: Path) -> None:
+        if files := kind_files(self, materials):
+            require_texts(files, path, f"{zip_folder(path, 'constants.pkl')}extra/")
 
     @contextmanager
     def load(self, path: Path, tools: Toolchain) -> Iterator[Loaded]:
@@ -125,7 +136,7 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
         return self.options.method == "script"
 
     def summary(self, details: Details) -> str:
-        notes = [*_steps(self.options.method, self.options.freeze), super().summary(details)]
+        notes = [*_steps(self.options.method, self.is_frozen), super().summary(details)]
         return ", ".join(filter(None, notes))
 
 

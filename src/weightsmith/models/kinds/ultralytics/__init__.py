@@ -1,5 +1,5 @@
 """`kind: ultralytics`, which calls Ultralytics as the user's own library.
 
-description.py reads the model's description from a checkpoint, without the library. library.py builds and
-runs the model with it. kind.py has the kind itself.
+description.py and transforms.py read a checkpoint as plain data, without the library. library.py builds and
+runs the model with it, and images.py makes its inputs. kind.py has the kind itself.
 """

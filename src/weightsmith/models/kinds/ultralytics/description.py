@@ -8,6 +8,7 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.entries import entry, inside, plain_entry, top_entries
 from weightsmith.checkpoints.tree import is_module
 from weightsmith.errors import WeightsmithError
+from weightsmith.models.kinds.ultralytics.transforms import Transforms, read_transforms
 
 # Each task, by the name of its model's class.
 TASKS = {
@@ -32,6 +33,8 @@ class Description:
     # The height and width that it was trained at.
     size: tuple[int, int]
     keypoint_names: Any
+    # What a classifier's trainer did to the pictures for validation.
+    transforms: Transforms
     # Training code may change these after building, and versions differ in them. All are by module name.
     activations: dict[str, tuple[str, dict[str, Any]]]
     epsilons: dict[str, float]
@@ -70,8 +73,9 @@ def describe(checkpoint: Checkpoint, place: str) -> Description:
         class_name=class_name,
         yaml=yaml,
         names=_class_names(model, yaml["nc"]),
-        size=_training_size(top, TASKS[class_name]),
+        size=training_size(checkpoint, TASKS[class_name]),
         keypoint_names=plain_entry(model.attributes.get("kpt_names")),
+        transforms=saved_transforms(model),
         activations={
             name: (layer.kind.rpartition(".")[2], _settings(layer))
             for name, layer in layers.items()
@@ -82,6 +86,22 @@ def describe(checkpoint: Checkpoint, place: str) -> Description:
         },
         notices={key: top[key] for key in NOTICES if isinstance(top.get(key), str)},
     )
+
+
+def saved_transforms(model: Any) -> Transforms:
+    """Those of a pickled classifier. `YOLO()` reads no other model's."""
+    if TASKS[_class_name(model)] != "classify":
+        return None
+    return read_transforms(inside(model).get("transforms"))
+
+
+def training_size(checkpoint: Checkpoint, task: str) -> tuple[int, int]:
+    """The height and width that the checkpoint was trained at."""
+    default = 224 if task == "classify" else 640
+    size = plain_entry(inside(top_entries(checkpoint).get("train_args")).get("imgsz")) or default
+    if isinstance(size, list | tuple):
+        return int(size[0]), int(size[-1])
+    return int(size), int(size)
 
 
 def _class_name(model: Any) -> str:
@@ -106,14 +126,6 @@ def _class_names(model: Any, count: int) -> dict[int, str]:
     if not isinstance(names, dict):
         names = dict(enumerate(names or range(count)))
     return {int(index): str(name) for index, name in names.items()}
-
-
-def _training_size(top: dict[str, Any], task: str) -> tuple[int, int]:
-    default = 224 if task == "classify" else 640
-    size = plain_entry(inside(top.get("train_args")).get("imgsz")) or default
-    if isinstance(size, list | tuple):
-        return int(size[0]), int(size[-1])
-    return int(size), int(size)
 
 
 def _layers(model: Any, prefix: str = "") -> dict[str, Any]:

@@ -4,14 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from weightsmith.checkpoints.entries import entry
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.models.kinds.base import ModelKind, Opened, Recognized
-from weightsmith.models.kinds.ultralytics.description import NOTICES, Description, describe, model_place
+from weightsmith.models.kinds.exports import OpensExports
+from weightsmith.models.kinds.ultralytics.description import (
+    NOTICES,
+    Description,
+    describe,
+    model_place,
+    saved_transforms,
+    training_size,
+)
+from weightsmith.models.kinds.ultralytics.transforms import (
+    SavedObject,
+    Transforms,
+    Unsupported,
+    are_applied,
+    frame_as_default,
+    normalization,
+    step_names,
+)
 from weightsmith.schema.base import doc
 from weightsmith.schema.kind import FROM_KIND, KindOptions
 from weightsmith.schema.model import GraphSpec, Input, Length, ModelSpec, Output
@@ -25,6 +45,19 @@ if TYPE_CHECKING:
 
 _INPUT = "images"
 _CALL = "exported"
+# Whatever the model's own stride, `YOLO()` rounds a .pt's size up to a multiple of this.
+_LEAST_STRIDE = 32
+# For each format but ONNX that `YOLO()` opens, the file in which it looks for the metadata.
+_METADATA_FILES = {
+    "torchscript": "config.txt",
+    "litert": "metadata.json",
+    "openvino": "metadata.yaml",
+    "ncnn": "metadata.yaml",
+    "executorch": "metadata.yaml",
+}
+# It knows these formats by their folders' names.
+_FOLDER_FORMATS = ("openvino", "ncnn", "executorch")
+_WITHOUT_CHECK = "`kind: {name: ultralytics, check_transforms: false}`"
 
 
 class UltralyticsOptions(KindOptions, frozen=True, kw_only=True):
@@ -34,26 +67,44 @@ class UltralyticsOptions(KindOptions, frozen=True, kw_only=True):
         tuple[Length, ...], doc("The images' side, or their height and width. Default: as in training.")
     ] = ()
     dynamic: Annotated[bool, doc("Whether an export takes any batch size, height and width.")] = False
+    check_transforms: Annotated[
+        bool, doc("Refuse a classifier's artifact for which `YOLO()` would preprocess pictures otherwise.")
+    ] = True
 
     def __post_init__(self) -> None:
         if len(self.imgsz) > 2:
             raise ValueError("imgsz is one number, or [height, width]")
 
 
-class UltralyticsKind(ModelKind[UltralyticsOptions]):
-    """A YOLO model. Its native artifact and its ONNX files are ones that `YOLO()` opens."""
+class UltralyticsKind(OpensExports, ModelKind[UltralyticsOptions]):
+    """A YOLO model. Its native artifact and its exports are ones that `YOLO()` opens."""
 
     options_type = UltralyticsOptions
     libraries = ("ultralytics",)
     native_suffix = ".pt"
     native_needs_library = True
+    casts_modules = True
 
     @classmethod
     def recognize(cls, folder: Path | None, checkpoint: Checkpoint) -> Recognized | None:
         place = model_place(checkpoint)
         if place is None:
             return None
-        return Recognized(source={"weights": place})
+        recognized = Recognized(source={"weights": place})
+        transforms = saved_transforms(entry(checkpoint, place))
+        if transforms is None:
+            return recognized
+        problem = _export_problem(transforms, training_size(checkpoint, "classify"))
+        if not problem:
+            return recognized
+        half_format = "safetensors" if isinstance(transforms, Unsupported) else "native"
+        lines = (f"# There is no export, since {problem}.", f"# To add one anyway, set {_WITHOUT_CHECK}.")
+        artifacts = {"half": {"format": half_format, "dtype": "float16"}}
+        return dataclasses.replace(recognized, artifacts=artifacts, lines=lines)
+
+    @classmethod
+    def export_ending(cls, format_name: str) -> str:
+        return f"_{format_name}_model" if format_name in _FOLDER_FORMATS else ""
 
     def facts(self) -> dict[str, Any]:
         return {"the model's description": repr(self._description)}
@@ -76,7 +127,7 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
         if not self.options.dynamic:
             images = Input((1, channels, height, width), data=FROM_KIND)
             return GraphSpec(inputs={_INPUT: images}, call=_CALL, outputs=outputs)
-        step = max(_stride(module), 32)
+        step = max(_stride(module), _LEAST_STRIDE)
         return GraphSpec(
             inputs={_INPUT: Input(("batch", channels, "height", "width"), data=FROM_KIND)},
             call=_CALL,
@@ -89,50 +140,79 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
 
         if call != _CALL:
             return None
-        return functools.partial(exported_call, module)
+        transforms = self._applied_transforms
+        return functools.partial(exported_call, module, normalization(transforms) if transforms else None)
 
     def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
-        from weightsmith.models.kinds.samples import ImageBatches
-        from weightsmith.models.kinds.ultralytics.library import preprocess
+        from weightsmith.models.kinds.ultralytics.images import YoloBatches
+        from weightsmith.models.kinds.ultralytics.library import rebuild
 
-        process = functools.partial(preprocess, self._description.task)
-        return ImageBatches(_INPUT, self.spec.samples, self.source.root, process)
+        steps = None
+        if transforms := self._applied_transforms:
+            steps = rebuild(transforms)
+            if normalization(transforms):
+                steps.transforms = steps.transforms[:-1]
+        return YoloBatches(_INPUT, self.spec.samples, self.source.root, self._description.task, steps)
 
     def class_names(self, module: nn.Module) -> Mapping[str, int]:
         return {name: index for index, name in self._description.names.items()}
 
     def metadata(self, module: Callable[[], nn.Module], graph: ModelSpec) -> dict[str, str]:
-        model: Any = module()
-        description = self._description
-        first_input = next(iter(graph.tensors.values()))
-        batch, *_, height, width = first_input.axes
-        is_fixed = isinstance(height, int) and isinstance(width, int)
-        if not is_fixed:
-            height, width = self._image_size(model)
-        if not isinstance(batch, int):
-            batch = 1
-        values = description.notices | {
-            "task": description.task,
-            "names": description.names,
-            "stride": _stride(model),
-            "imgsz": [height, width],
-            "batch": batch,
-            "channels": _channels(model),
-            # Not every task's model has this attribute.
-            "end2end": bool(getattr(model, "end2end", False)),
-            "args": {"dynamic": not is_fixed},
-        }
-        if description.task == "pose":
-            values["kpt_shape"] = list(model.model[-1].kpt_shape)
-        if description.keypoint_names:
-            values["kpt_names"] = description.keypoint_names
-        return {key: str(value) for key, value in values.items()}
+        return {key: str(value) for key, value in self._metadata(module(), graph).items()}
+
+    def exporting(
+        self, format_name: str, module: nn.Module, graph: ModelSpec
+    ) -> AbstractContextManager[None]:
+        from weightsmith.models.kinds.ultralytics.library import fixed_anchors
+
+        axes = next(iter(graph.tensors.values())).axes
+        sizes = [axis for axis in axes if isinstance(axis, int)]
+        # ncnn has no layers for computing the anchors.
+        if format_name == "ncnn" and graph.call == _CALL and len(sizes) == len(axes):
+            return fixed_anchors(module, sizes)
+        return nullcontext()
+
+    def export_files(
+        self, format_name: str, module: Callable[[], nn.Module], graph: ModelSpec
+    ) -> dict[str, str]:
+        name = _METADATA_FILES.get(format_name)
+        if name is None:
+            return {}
+        values = self._metadata(module(), graph)
+        if not name.endswith(".yaml"):
+            return {name: json.dumps(values)}
+        import yaml
+
+        return {name: yaml.safe_dump(values, sort_keys=False)}
+
+    def output_units(
+        self, format_name: str, module: Callable[[], nn.Module], graph: ModelSpec
+    ) -> dict[str, list[float]]:
+        """`YOLO()` takes the boxes and keypoints of a LiteRT file as fractions of the image's size."""
+        if format_name != "litert" or graph.call != _CALL or self._description.task == "classify":
+            return {}
+        values = self._metadata(module(), graph)
+        if values["end2end"]:
+            return {}
+        height, width = values["imgsz"]
+        # The box comes first, then the classes' scores, and then what the task adds.
+        units = [width, height, width, height] + [1] * len(values["names"])
+        if "kpt_shape" in values:
+            keypoints, numbers = values["kpt_shape"]
+            units += [width, height, 1][:numbers] * keypoints
+        return {next(iter(graph.outputs)): units}
 
     def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
         import torch
 
         from weightsmith.models.torch_interop import to_state_dict
 
+        transforms = self._description.transforms
+        if isinstance(transforms, Unsupported) and self.options.check_transforms:
+            raise WeightsmithError(
+                f"{_describe_unsupported(transforms)}. So YOLO() would give other answers. Write the weights "
+                f"as `format: safetensors`, or to do without the transforms, set {_WITHOUT_CHECK}."
+            )
         model = self.build().eval().requires_grad_(False)
         state = {name: tensor.clone() for name, tensor in to_state_dict(weights).items()}
         if differing := sorted(state.keys() ^ model.state_dict().keys()):
@@ -164,9 +244,11 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
         library: Any = ultralytics
         opened = library.YOLO(str(path))
         expected = dataclasses.replace(self._description, size=self._image_size(opened.model))
+        if isinstance(expected.transforms, Unsupported):
+            expected = dataclasses.replace(expected, transforms=None)
         written = describe(open_checkpoint(path), "model")
         # The outputs wouldn't show these.
-        for key in ("task", "names", "size", "keypoint_names"):
+        for key in ("task", "names", "size", "keypoint_names", "transforms"):
             actual = getattr(written, key)
             wanted = getattr(expected, key)
             if actual != wanted:
@@ -178,11 +260,76 @@ class UltralyticsKind(ModelKind[UltralyticsOptions]):
         source = self.source.open()
         return describe(source.checkpoint, source.place)
 
+    def _metadata(self, model: Any, graph: ModelSpec) -> dict[str, Any]:
+        """What `YOLO()` reads in an export. Raises if it would give other answers than for the source."""
+        description = self._description
+        usual_height, usual_width = self._image_size(model)
+        problem = _export_problem(description.transforms, (usual_height, usual_width))
+        if problem and self.options.check_transforms:
+            raise WeightsmithError(
+                f"{problem}. So YOLO() would give other answers. If your own code preprocesses the pictures, "
+                f"set {_WITHOUT_CHECK}."
+            )
+        batch, *_, height, width = next(iter(graph.tensors.values())).axes
+        # YOLO() fills up a batch only for a file that is not dynamic.
+        is_dynamic = isinstance(height, str) and isinstance(width, str) and _fixed_or(batch, 1) == 1
+        values = description.notices | {
+            "task": description.task,
+            "names": description.names,
+            "stride": _stride(model),
+            "imgsz": [_fixed_or(height, usual_height), _fixed_or(width, usual_width)],
+            "batch": _fixed_or(batch, 1),
+            "channels": _channels(model),
+            # Not every task's model has this attribute.
+            "end2end": bool(getattr(model, "end2end", False)),
+            "args": {"dynamic": is_dynamic},
+        }
+        if description.task == "pose":
+            values["kpt_shape"] = list(model.model[-1].kpt_shape)
+        if description.keypoint_names:
+            values["kpt_names"] = description.keypoint_names
+        return values
+
+    @property
+    def _applied_transforms(self) -> SavedObject | None:
+        """The saved transforms, if `YOLO()` applies them to the source at the artifacts' size."""
+        transforms = self._description.transforms
+        sides = self.options.imgsz or self._description.size
+        if isinstance(transforms, SavedObject) and are_applied(transforms, _as_run((sides[0], sides[-1]))):
+            return transforms
+        return None
+
     def _image_size(self, module: nn.Module) -> tuple[int, int]:
         """The height and width, rounded up to a multiple of the stride as `YOLO()` does."""
         stride = _stride(module)
-        sides = self.options.imgsz or self._description.size
+        sides = self.options.imgsz or _as_run(self._description.size)
         return _round_up(sides[0], stride), _round_up(sides[-1], stride)
+
+
+def _export_problem(transforms: Transforms, size: tuple[int, int]) -> str:
+    """Why `YOLO()` would preprocess otherwise for an export than for the source. Empty if it wouldn't."""
+    if isinstance(transforms, Unsupported):
+        return _describe_unsupported(transforms)
+    size = _as_run(size)
+    if transforms is None or not are_applied(transforms, size) or frame_as_default(transforms, size):
+        return ""
+    return (
+        "an export gets the default resize and crop, and the classifier's saved transforms "
+        f"({step_names(transforms)!r:.200}) make another picture"
+    )
+
+
+def _describe_unsupported(transforms: Unsupported) -> str:
+    return f"the classifier's saved transforms have {transforms.part!r}, which can't be rebuilt as plain data"
+
+
+def _as_run(size: tuple[int, int]) -> tuple[int, int]:
+    """The size at which `YOLO()` runs a .pt that is meant for this one."""
+    return _round_up(size[0], _LEAST_STRIDE), _round_up(size[1], _LEAST_STRIDE)
+
+
+def _fixed_or(axis: int | str, default: int) -> int:
+    return axis if isinstance(axis, int) else default
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -1,8 +1,12 @@
-"""The calls into Ultralytics: building a model, running it as an export does, and preprocessing."""
+"""The calls into Ultralytics: building a model with its transforms, and running it as an export does."""
 
 import copy
+import enum
 import inspect
 import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,9 +15,12 @@ from ultralytics.nn import tasks
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.ultralytics.description import Description
+from weightsmith.models.kinds.ultralytics.transforms import SavedDtype, SavedObject, SavedTensor
 
 # A layer of torch.nn with plain arguments, such as `nn.LeakyReLU(0.1)`.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.[A-Z]\w*\([\w\s.,=+-]*\)", re.ASCII)
+# An attribute of the head, which `fixed_anchors` sets.
+_HAS_ANCHORS = "weightsmith_has_anchors"
 
 
 def build(description: Description) -> Any:
@@ -31,31 +38,87 @@ def build(description: Description) -> Any:
     model.task = description.task
     if description.keypoint_names:
         model.kpt_names = description.keypoint_names
+    if isinstance(description.transforms, SavedObject):
+        model.transforms = rebuild(description.transforms)
     return model
 
 
-def exported_call(model: Any, images: torch.Tensor) -> Any:
-    """Run the model in export mode, where it returns only what `YOLO()` expects from a runtime."""
+def rebuild(saved: Any) -> Any:
+    """The object for a part of the saved transforms. It gets its attributes as from the pickle."""
+    if isinstance(saved, list | tuple):
+        return type(saved)(map(rebuild, saved))
+    if isinstance(saved, dict):
+        return {key: rebuild(value) for key, value in saved.items()}
+    if isinstance(saved, SavedTensor):
+        return torch.tensor(saved.values, dtype=getattr(torch, saved.dtype))
+    if isinstance(saved, SavedDtype):
+        return getattr(torch, saved.name)
+    if not isinstance(saved, SavedObject):
+        return saved
+    made_by = _transform_class(saved)
+    if issubclass(made_by, enum.Enum):
+        return made_by(*saved.arguments)
+    transform: Any = object.__new__(made_by)
+    if isinstance(transform, torch.nn.Module):
+        torch.nn.Module.__init__(transform)
+    vars(transform).update(rebuild(saved.attributes))
+    return transform
+
+
+def exported_call(model: Any, normalization: SavedObject | None, images: torch.Tensor) -> Any:
+    """Run the model in export mode, where it returns only what `YOLO()` expects from a runtime.
+
+    `YOLO()` gives a runtime values from 0 to 1, so a classifier's `normalization` is a part of the call.
+    """
+    if normalization:
+        mean, std = (_per_channel(normalization.attributes[key]) for key in ("mean", "std"))
+        if mean.any() or (std != 1).any():
+            images = (images - torch.from_numpy(mean).to(images)) / torch.from_numpy(std).to(images)
+    with _restoring_head(model) as head:
+        vars(head).update(export=True, format="onnx", dynamic=_HAS_ANCHORS not in vars(head))
+        return model(images)
+
+
+@contextmanager
+def fixed_anchors(model: Any, shape: Sequence[int]) -> Iterator[None]:
+    """In the block, `exported_call` has the anchors for this input as constants, and doesn't compute them."""
+    with _restoring_head(model) as head:
+        with torch.no_grad():
+            model(torch.zeros(*shape))
+        vars(head)[_HAS_ANCHORS] = True
+        yield
+
+
+@contextmanager
+def _restoring_head(model: Any) -> Iterator[Any]:
+    """Undo what the block stores on the last layer, which also keeps the anchors of its last call."""
     head = model.model[-1]
     before = dict(vars(head))
-    vars(head).update(export=True, format="onnx", dynamic=True)
     try:
-        return model(images)
+        yield head
     finally:
-        # The head also keeps the anchors of the last call.
         vars(head).clear()
         vars(head).update(before)
 
 
-def preprocess(task: str, image: Any, size: tuple[int, int]) -> torch.Tensor:
-    """An image as the model's input: cropped for a classifier, and letterboxed for the other tasks."""
-    from ultralytics.data import augment
+def _per_channel(saved: Any) -> Any:
+    values = saved.values if isinstance(saved, SavedTensor) else saved
+    return np.array(values, np.float32).reshape(1, -1, 1, 1)
 
-    library: Any = augment
-    if task == "classify":
-        return torch.as_tensor(library.classify_transforms(size)(image))
-    boxed = library.LetterBox(size, auto=False)(image=np.atleast_3d(np.array(image)))
-    return torch.from_numpy(np.atleast_3d(boxed)).permute(2, 0, 1).float() / 255
+
+def _transform_class(saved: SavedObject) -> type:
+    """A class that is defined in that very module. Nothing is imported on the checkpoint's word."""
+    import torchvision.transforms.v2  # noqa: F401
+    import ultralytics.data.augment  # noqa: F401
+
+    module_name = saved.class_name.rpartition(".")[0]
+    found = getattr(sys.modules.get(module_name), saved.name, None)
+    if not isinstance(found, type) or found.__module__ != module_name:
+        raise WeightsmithError(
+            f"the model's transforms have {saved.class_name!r:.100}, which is no class of the installed "
+            "libraries. Install the versions that trained it."
+        )
+    return found
 
 
 def _safe_yaml(saved: dict[str, Any]) -> dict[str, Any]:
