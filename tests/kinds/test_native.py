@@ -228,3 +228,16 @@ def test_mistakes_are_named(tmp_path, keys, message):
     recipe = {"source": {"path": "hf"}, "kind": "transformers", "artifacts": {"out": {"format": "native"}}}
     with pytest.raises(WeightsmithError, match=message):
         Staged(tmp_path, recipe | keys).check()
+
+
+def test_only_a_runtimes_folder_is_respelled_for_transformers_4(tmp_path):
+    with_extra = tokenizer()
+    with_extra.add_special_tokens({"extra_special_tokens": ["!"]})
+    save(tmp_path / "hf", "LlamaForCausalLM", with_extra)
+    built = staged(tmp_path, NATIVE)
+    name = "tokenizer_config.json"
+    assert (built.path / name).read_bytes() == (tmp_path / "hf" / name).read_bytes()
+    built.materials.kind().write_side_files(tmp_path / "runtime")
+    settings = json.loads((tmp_path / "runtime" / name).read_text())
+    assert settings["additional_special_tokens"] == ["!"] and "extra_special_tokens" not in settings
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "runtime").extra_special_tokens == ["!"]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.models.kinds.side_files import SIDE_FILES
 from weightsmith.models.kinds.transformers.embedder import Embedder
 from weightsmith.models.kinds.transformers.kind import TransformersKind
+from weightsmith.models.kinds.transformers.version4 import adapt_folder
 from weightsmith.schema.model import GraphSpec
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class CompleteKind(TransformersKind):
 
     def write_side_files(self, folder: Path) -> None:
         super().write_side_files(folder)
+        adapt_folder(folder, lambda: self._loader.tokenizer)
         self._embedder.write_side_files(folder)
 
     def _encoded(self, module: nn.Module) -> EncodedBatches:
