@@ -175,7 +175,8 @@ def test_yolo_reads_the_metadata_where_a_runtime_puts_it(tmp_path, name):
     """These toolchains are in another environment, so a few bytes stand for their files."""
     save(tmp_path, "pose")
     built = staged(tmp_path, TORCHSCRIPT)
-    files = built.materials.kind().export_files(name, lambda: built.materials.model().module, built.job.spec)
+    module, spec = built.materials.model().module, built.format.job.spec
+    files = built.materials.kind().export_files(name, lambda: module, spec)
     path = tmp_path / "made.tflite"
     path.write_bytes(b"flatbuffer")
     place = path if name == "litert" else tmp_path

@@ -75,7 +75,7 @@ def read_transforms(saved: Any) -> Transforms:
 
 def are_applied(transforms: SavedObject, size: tuple[int, int]) -> bool:
     """Whether `YOLO()` uses them for a .pt at this size. If they start with another, it takes its default."""
-    return _pair(_steps(transforms)[0].attributes.get("size", size)) == size
+    return bool(_pair(_steps(transforms)[0].attributes.get("size", size)) == size)
 
 
 def normalization(transforms: SavedObject) -> SavedObject | None:
