@@ -76,13 +76,14 @@ def _empty_model(kind: ModelKind[Any]) -> Any:
     import torch
 
     from weightsmith.models.cpu_only import cpu_only
-    from weightsmith.models.kinds.diffusers.lora_loaders import takes_lora_files
     from weightsmith.models.seeding import seeded
     from weightsmith.models.targets import user_code
 
     if isinstance(kind, LoraKind) and kind.makes_model:
         return kind.empty_module()
     if kind.spec.model is not None:
+        from weightsmith.models.kinds.diffusers.lora_loaders import takes_lora_files
+
         with seeded(kind.spec.seed), cpu_only():
             module = ModelKind.build(kind)
         return module.to("meta") if takes_lora_files(module) else None

@@ -66,9 +66,9 @@ class _PipelineLoader:
 
     name: str
 
-    def load(self, module: Any, state: StateWithHeader) -> None:
+    def load(self, module: Any, state: StateWithHeader, **options: Any) -> None:
         with _on_this_thread():
-            module.pipeline.load_lora_weights(state, adapter_name=ADAPTER)
+            module.pipeline.load_lora_weights(state, adapter_name=ADAPTER, **options)
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ class _ModelLoader:
     def name(self) -> str:
         return f"{self.component}.load_lora_adapter(prefix={self.prefix!r})".removeprefix(".")
 
-    def load(self, module: Any, state: StateWithHeader) -> None:
+    def load(self, module: Any, state: StateWithHeader, **options: Any) -> None:
         model = module.get_submodule(self.component)
-        model.load_lora_adapter(state, prefix=self.prefix, adapter_name=ADAPTER, low_cpu_mem_usage=True)
+        model.load_lora_adapter(state, prefix=self.prefix, adapter_name=ADAPTER, **options)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class _BorrowedLoader:
     def name(self) -> str:
         return f"{self.mixin.__name__}.load_lora_weights"
 
-    def load(self, module: Any, state: StateWithHeader) -> None:
+    def load(self, module: Any, state: StateWithHeader, **options: Any) -> None:
         pipeline = self.mixin()
         vars(pipeline).update(dict.fromkeys(lora_internals.lora_components(pipeline)))
         setattr(pipeline, self.component, module)
@@ -106,7 +106,7 @@ class _BorrowedLoader:
         pipeline.hf_device_map = None
         # The tensors for text encoders are then left over, and are refused as such.
         pipeline.load_lora_into_text_encoder = lambda *args, **kwargs: None
-        pipeline.load_lora_weights(state, adapter_name=ADAPTER)
+        pipeline.load_lora_weights(state, adapter_name=ADAPTER, **options)
 
 
 Loader = _PipelineLoader | _ModelLoader | _BorrowedLoader
@@ -130,7 +130,8 @@ def load(module: Any, file: Path, loader_name: str, scale: float) -> None:
     state = read_state(file)
     with quietly():
         loader = next(each for each in loaders_for(module, state) if each.name == loader_name)
-        loader.load(module, state)
+        # peft can't make a streamed model's layers on the meta device.
+        loader.load(module, state, low_cpu_mem_usage=False)
     for layer in lora_layers(module).values():
         layer.set_scale(ADAPTER, scale)
     module.eval()

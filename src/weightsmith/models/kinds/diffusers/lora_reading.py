@@ -96,7 +96,8 @@ def _try_loader(loader: Loader, module: Any, file: LoraFile, original: _State) -
     shapes = {name: each.weight.shape for name, each in module.named_modules() if _has_weight(each)}
     try:
         with follower, torch.no_grad():
-            loader.load(module, state)
+            # What the file lacks then stays on the meta device.
+            loader.load(module, state, low_cpu_mem_usage=True)
     except Exception as error:
         return _Failure(
             f"diffusers' {loader.name} fails on it. Is it for another model? {type(error).__name__}: "
