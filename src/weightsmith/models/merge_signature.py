@@ -11,6 +11,36 @@ from weightsmith.schema.signature import add_tolerances
 
 # One graph, or several by name.
 Signature = GraphSpec | dict[str, GraphSpec]
+# The graph's name, where there is only one, or one beside those for the checks.
+ONLY_GRAPH = "model"
+
+
+class CheckOnlyGraph(GraphSpec, frozen=True):
+    """A call in a kind's signature that weights files are checked with, and that is never exported."""
+
+
+def split_signature(supplied: Signature) -> tuple[Signature, dict[str, GraphSpec]]:
+    """The graphs that can be exported, and those that are only for the checks."""
+    if isinstance(supplied, GraphSpec):
+        return supplied, {}
+    exported, for_checks = {}, {}
+    for name, graph in supplied.items():
+        if isinstance(graph, CheckOnlyGraph):
+            for_checks[name] = GraphSpec(graph.inputs, graph.call, graph.dims, graph.outputs)
+        else:
+            exported[name] = graph
+    if for_checks and list(exported) == [ONLY_GRAPH]:
+        return exported[ONLY_GRAPH], for_checks
+    return exported, for_checks
+
+
+def with_further_graphs(spec: ModelSpec, further: Mapping[str, GraphSpec]) -> ModelSpec:
+    """The spec with these graphs after its own. Its single call gets a name."""
+    graphs = dict(spec.graphs)
+    if spec.inputs:
+        graphs = {ONLY_GRAPH: GraphSpec(spec.inputs, spec.call, spec.dims, spec.outputs)} | graphs
+    graphs |= {name: graph for name, graph in further.items() if name not in graphs}
+    return replace(spec, call=None, inputs={}, dims={}, outputs=(), graphs=graphs)
 
 
 def with_signature(spec: ModelSpec, supplied: Signature) -> ModelSpec:
@@ -20,6 +50,7 @@ def with_signature(spec: ModelSpec, supplied: Signature) -> ModelSpec:
     """
     if spec.graphs:
         return spec
+    supplied, _ = split_signature(supplied)
     if only_sets_tolerances(spec.outputs) and not (spec.call or spec.inputs):
         return add_tolerances(with_signature(replace(spec, outputs=()), supplied), spec.outputs, "outputs")
     if isinstance(supplied, GraphSpec):

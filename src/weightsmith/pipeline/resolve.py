@@ -16,7 +16,15 @@ from weightsmith.formats.base import Format
 from weightsmith.formats.registry import format_of
 from weightsmith.formats.runtime.format import GraphFormat, refuse_unsupported_keys
 from weightsmith.models.kinds.base import NoSignatureError
-from weightsmith.models.merge_signature import Signature, refuse_misspelled_dims, with_samples, with_signature
+from weightsmith.models.merge_signature import (
+    ONLY_GRAPH,
+    Signature,
+    refuse_misspelled_dims,
+    split_signature,
+    with_further_graphs,
+    with_samples,
+    with_signature,
+)
 from weightsmith.pipeline.artifact import graph_formats, is_folder
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.job import Job
@@ -26,9 +34,7 @@ from weightsmith.schema.signature import artifact_spec, without_links
 
 if TYPE_CHECKING:
     from weightsmith.formats.materials import JobContext
-
-# The graph's name, where a folder holds only one.
-ONLY_GRAPH = "model"
+    from weightsmith.models.session import ModelSession
 
 
 def validate(format_: Format[Any]) -> None:
@@ -56,21 +62,51 @@ def resolve(job: Job, context: JobContext, needs_inputs: bool = False) -> Job:
 
     signature: Signature
     try:
-        signature = context.open_session().signature()
+        signature, further = _signature_for(format_, context.open_session())
         recipe_spec = with_signature(job.spec, signature)
     except NoSignatureError:
         if _needs_a_signature(format_):
             raise
-        signature, recipe_spec = {}, job.spec
+        signature, further, recipe_spec = {}, {}, job.spec
     refuse_misspelled_dims(job.spec, recipe_spec, signature)
 
     resolved = _resolved_job(format_, recipe_spec, signature)
+    if further:
+        resolved = replace(resolved, spec=with_further_graphs(resolved.spec, further))
     if job.spec.samples and resolved.spec.runnable and FROM_KIND not in resolved.spec.data_files:
         raise WeightsmithError(
             "samples: no input of this model takes them. Give real samples under `inputs.NAME.data`."
         )
     validate(format_of(resolved))
     return resolved
+
+
+def _signature_for(format_: Format[Any], session: ModelSession) -> tuple[Signature, dict[str, GraphSpec]]:
+    """The kind's graphs for this artifact, and the further ones that it is checked with."""
+    spec = format_.job.spec
+    is_written = bool(spec.inputs or spec.graphs)
+    if _is_exported(format_) and not (is_written or spec.call or format_.options.inputs):
+        session.kind.validate_export(session.reference().module)
+    signature, further = split_signature(session.signature())
+    if not format_.holds_weights:
+        further = {}
+    elif is_written:
+        further.pop(ONLY_GRAPH, None)
+    elif further and not signature:
+        signature = further.pop(next(iter(further)))
+    if not signature and not further:
+        raise NoSignatureError(
+            f"kind {spec.kind_name} doesn't know which of this model's inputs and outputs belong in a graph. "
+            "Write `inputs` and `outputs` in the recipe."
+        )
+    return signature, further
+
+
+def _is_exported(format_: Format[Any]) -> bool:
+    """Whether the artifact, or one that it is made from, is a graph that is traced from the model."""
+    if format_.layout().is_graph and not format_.runs_a_program:
+        return True
+    return format_.parent is not None and _is_exported(format_.parent)
 
 
 def _why_refused(format_: Format[Any]) -> str:

@@ -3,19 +3,27 @@
 import dataclasses
 import glob
 import json
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.search.quantized import scaled_weights
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, folder_of
+from weightsmith.engine.sources.source_model import RecipeModel
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import ModelKind, Recognized
 from weightsmith.models.kinds.registry import kind_names, kind_of
-from weightsmith.scaffold.fitting import facts_of, fit_to_model
+from weightsmith.models.kinds.side_files import SIDE_FILES
+from weightsmith.models.kinds.transformers.files import has_any, main_dtype
+from weightsmith.scaffold.fitting import facts_of, fit_to_library, fit_to_model, inline_yaml
 from weightsmith.scaffold.project_files import RECIPE_MODELINE
-from weightsmith.scaffold.recipe import overflows_float16, quoted
+from weightsmith.scaffold.recipe import overflows_float16
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source, is_url
 from weightsmith.storage.paths import portable_path
@@ -49,10 +57,61 @@ def kind_recipe(
         if is_url(path):
             recognized = _without_local_folders(recognized)
         fitted = Source(path, weights=source.get("weights"), member=member)
+        spec = ModelSpec(fitted, {"name": kind_name} | _plain_options(recognized, root))
+        files = _files_in([folder, *recognized.options.get("files", ())], kind.file_patterns())
         weights = load_source(fitted, lambda _: local).weights
+        if folded := _dequantized(spec, weights, local, files, root):
+            recognized = _fit_dequantized(recognized, weights)
+            spec, weights = folded
+            source["fold"] = ["scales"]
         recognized = fit_to_model(_fit_half(recognized, kind, weights), facts_of(weights), root)
+        recognized = fit_to_library(recognized, spec, files, root)
         return kind_recipe_text(name, kind_name, source, recognized, root)
     return None
+
+
+def _files_in(folders: Sequence[Path | str | None], patterns: Sequence[str]) -> dict[str, Path]:
+    """The files that a kind names, at the top of the local folders. The first folder that has one wins."""
+    files: dict[str, Path] = {}
+    for folder in folders:
+        if isinstance(folder, Path):
+            names = (name for name in sorted(os.listdir(folder)) if (folder / name).is_file())
+            named = [pattern for pattern in patterns if pattern != SIDE_FILES]
+            files = {name: folder / name for name in names if has_any([name], named)} | files
+    return files
+
+
+def _dequantized(
+    spec: ModelSpec, weights: Weights, local: Path, files: Mapping[str, Path], root: Path
+) -> tuple[ModelSpec, Weights] | None:
+    """The spec with `source.fold: [scales]` and its weights, if they are quantized and that can undo it."""
+    if not scaled_weights(weights) or not isinstance(spec.source, Source):
+        return None
+    source = replace(spec.source, fold=("scales",))
+    spec = replace(spec, source=source)
+    model = RecipeModel(spec, root, {}, lambda: files, import_roots=())
+    try:
+        return spec, load_source(source, lambda _: local, model).weights
+    except WeightsmithError:
+        return None
+
+
+def _fit_dequantized(recognized: Recognized, stored: Weights) -> Recognized:
+    """Dequantized weights are float32, so only those that were not quantized show the model's own type."""
+    half = recognized.artifacts.get("half")
+    if not half or main_dtype(stored) != "bfloat16":
+        return recognized
+    return dataclasses.replace(
+        recognized, artifacts=recognized.artifacts | {"half": half | {"dtype": "bfloat16"}}
+    )
+
+
+def _plain_options(recognized: Recognized, root: Path) -> dict[str, Any]:
+    # The trip through JSON turns each Path among the options into text.
+    options: dict[str, Any] = json.loads(
+        json.dumps(recognized.options, default=lambda path: portable_path(path, root))
+    )
+    return options
 
 
 def _local_folder(kind: ModelKind[Any], location: str | None, local: Path, root: Path) -> Path | None:
@@ -69,15 +128,14 @@ def _local_folder(kind: ModelKind[Any], location: str | None, local: Path, root:
 
 
 def kind_recipe_text(name: str, kind: str, source: dict[str, Any], recognized: Recognized, root: Path) -> str:
-    # The trip through JSON turns each Path among the options into text.
-    options = json.loads(json.dumps(recognized.options, default=lambda path: portable_path(path, root)))
+    options = _plain_options(recognized, root)
     kind_value = {"name": kind} | options if options else kind
     lines = [
         f"# doit {name}",
-        f"source: {_inline_yaml(source)}",
-        f"kind: {_inline_yaml(kind_value)}",
+        f"source: {inline_yaml(source)}",
+        f"kind: {inline_yaml(kind_value)}",
         "artifacts:",
-        *(f"  {artifact}: {_inline_yaml(keys)}" for artifact, keys in recognized.artifacts.items()),
+        *(f"  {artifact}: {inline_yaml(keys)}" for artifact, keys in recognized.artifacts.items()),
         *recognized.lines,
     ]
     return RECIPE_MODELINE + "\n".join(lines) + "\n"
@@ -110,22 +168,9 @@ def _fit_half(recognized: Recognized, kind: ModelKind[Any], weights: Weights) ->
         # torch saves a module's own state under this name. The library's model takes no other plain entry.
         unused = [glob.escape(name) for name in weights.extras if not name.endswith("_extra_state")]
         if unused:
-            lines.append(
-                f"load: {_inline_yaml({'allow_unexpected': unused})}   # entries that are no tensors"
-            )
+            lines.append(f"load: {inline_yaml({'allow_unexpected': unused})}   # entries that are no tensors")
         if len(unused) == len(weights.extras):
             artifacts["half"] = half | {"drop": unused}
         else:
             artifacts["half"] = half | {"format": "torch"}
     return dataclasses.replace(recognized, artifacts=artifacts, lines=tuple(lines))
-
-
-def _inline_yaml(value: Any) -> str:
-    """`value` on one line, in YAML's flow style."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{quoted(key)}: {_inline_yaml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_inline_yaml, value))}]"
-    if isinstance(value, str):
-        return quoted(value)
-    return json.dumps(value)

@@ -99,12 +99,24 @@ def decode_with_encoder(
     return {"logits": logits, "present": [{"decoder": own, "encoder": cross} for own, cross in layers]}
 
 
+def declares_other_state(model: Any) -> bool:
+    """Whether a text model's configuration has layers whose cache is not one of keys and values."""
+    config = model.config.get_text_config(decoder=True)
+    if model.main_input_name != "input_ids" or not hasattr(config, "num_hidden_layers"):
+        return False
+    plain_layers = (caches.DynamicLayer, caches.DynamicSlidingWindowLayer)
+    return any(type(layer) not in plain_layers for layer in caches.DynamicCache(config=model.config).layers)
+
+
 def plain_cache(model: Any, inputs: Mapping[str, torch.Tensor]) -> Past | None:
     """A decoder's keys and values after a first step, or None if it keeps other state between its steps."""
-    plain_layers = (caches.DynamicLayer, caches.DynamicSlidingWindowLayer)
-    if any(type(layer) not in plain_layers for layer in caches.DynamicCache(config=model.config).layers):
+    if declares_other_state(model):
         return None
-    present: Past = decode(model, **inputs, past_key_values=[])["present"]
+    try:
+        present: Past = decode(model, **inputs, past_key_values=[])["present"]
+    except (AttributeError, IndexError, TypeError, ValueError):
+        # It wants a cache of its own class.
+        return None
     # Not every recurrent layer is declared in the configuration, but none of them fills the cache.
     if not present or any(layer["key"] is None for layer in present):
         return None

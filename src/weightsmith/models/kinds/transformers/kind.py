@@ -16,14 +16,13 @@ from weightsmith.models.kinds.base import (
     CannotOpenError,
     ModelKind,
     NativeStorage,
-    NoSignatureError,
     Opened,
     Recognized,
     T,
     copy_files,
 )
 from weightsmith.models.kinds.transformers import files
-from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
+from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS, Obstacles
 from weightsmith.schema.base import doc
 from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import GraphSpec, ModelSpec
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
 
     from weightsmith.checkpoints.checkpoint import Checkpoint
     from weightsmith.models.kinds.base import Batches
+    from weightsmith.models.kinds.transformers.inputs import ModelInputs
     from weightsmith.models.kinds.transformers.loading import PretrainedLoader
     from weightsmith.models.kinds.transformers.preprocessing import EncodedBatches
     from weightsmith.tensors.weights import Weights
@@ -187,18 +187,20 @@ class TransformersKind(ModelKind[TransformersOptions]):
         return self._loader.load(weights)
 
     def signature(self, module: nn.Module) -> GraphSpec | dict[str, GraphSpec]:
-        from weightsmith.models.kinds.transformers.signatures import signature
+        from weightsmith.models.kinds.transformers.signatures import model_signature
 
-        task = self._loader.task_of(module)
-        try:
-            return signature(module, task, self._encoded(module), self.options.cache, self.options.merged)
-        except (WeightsmithError, MemoryError):
-            raise
-        except Exception as error:
-            raise NoSignatureError(
-                f"{type(module).__name__} can't be run as other models for {task} are "
-                f"({type(error).__name__}: {str(error)[:200]}). Write `inputs` and `outputs` in the recipe."
-            ) from error
+        return model_signature(module, self._inputs, self._encoded, self.options.cache, self.options.merged)
+
+    def validate_export(self, module: nn.Module) -> None:
+        from weightsmith.models.kinds.transformers.obstacles import refuse_export
+
+        refuse_export(module, self._inputs, self.options.cache)
+
+    def obstacles(self, adapters: Sequence[AdapterOutline], exports: bool) -> Obstacles:
+        """For `init`: what would fail, as far as the model shows it without its weights."""
+        from weightsmith.models.kinds.transformers.obstacles import find_obstacles
+
+        return find_obstacles(self._inputs, adapters, exports)
 
     @property
     def shares_passes(self) -> bool:
@@ -206,12 +208,19 @@ class TransformersKind(ModelKind[TransformersOptions]):
 
     def callee(self, module: nn.Module, call: str) -> Callable[..., Any] | None:
         from weightsmith.models.kinds.transformers.generation import callee
+        from weightsmith.models.kinds.transformers.multimodal import MEDIA, run_with_media
 
+        if any(call == medium.call for medium in MEDIA):
+            return functools.partial(run_with_media, module)
         return callee(module, call)
 
     def batches(self, module: Callable[[], nn.Module], graph: ModelSpec) -> Batches:
         from weightsmith.models.kinds.transformers.decoder_inputs import batches_for
+        from weightsmith.models.kinds.transformers.multimodal import MEDIA
 
+        for medium in MEDIA:
+            if graph.call == medium.call:
+                return self._inputs.prompts(module(), medium)
         return batches_for(graph.call, module, self._encoded(module()))
 
     def class_names(self, module: nn.Module) -> Mapping[str, int]:
@@ -390,23 +399,13 @@ class TransformersKind(ModelKind[TransformersOptions]):
 
     def _encoded(self, module: nn.Module) -> EncodedBatches:
         """The batches for what the model takes: texts, images or sounds."""
-        from weightsmith.models.kinds.samples import read_texts, sample_files
-        from weightsmith.models.kinds.transformers.media import image_batches, sound_batches
-        from weightsmith.models.kinds.transformers.preprocessing import TextBatches
+        return self._inputs.encoded(module)
 
-        loader, samples, root = self._loader, self.spec.samples, self.source.root
-        name = getattr(module, "main_input_name", None)
-        if name == "input_ids":
-            return TextBatches(module, loader.tokenizer, read_texts(samples, root))
-        if name == "pixel_values":
-            return image_batches(module, loader, sample_files(samples, "images", root), root)
-        if name in ("input_values", "input_features"):
-            sounds = sample_files(samples, "audio", root)
-            return sound_batches(name, module.config, loader.feature_extractor, sounds, root)
-        raise NoSignatureError(
-            f"{type(module).__name__} takes {name}, which is no text, image or sound. "
-            "Write `inputs` and `outputs` in the recipe."
-        )
+    @cached_property
+    def _inputs(self) -> ModelInputs:
+        from weightsmith.models.kinds.transformers.inputs import ModelInputs
+
+        return ModelInputs(self._loader, self.spec, self.source.root, self.task)
 
 
 def _with_values(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import transformers
 
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.models.kinds.base import CannotOpenError, NoSignatureError, Opened
+from weightsmith.models.kinds.base import CannotOpenError, Opened
 from weightsmith.models.kinds.transformers import files, internals
 from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.models.torch_interop import to_state_dict
@@ -97,10 +97,7 @@ class PretrainedLoader:
         With `merge` it is the adapters' base: it is tied as before them, and needn't fit what they replace.
         """
         config = self.config()
-        if getattr(config, "quantization_config", None):
-            raise WeightsmithError(
-                "the model's weights are quantized. Add `source.fold: [scales]` to get their plain values."
-            )
+        _refuse_quantized(config)
         if merge and merge.untied:
             set_tied(config, True)
         return self._load(weights, config, must_fit=merge is None)
@@ -114,6 +111,21 @@ class PretrainedLoader:
         if opened.missing or opened.unexpected:
             raise CannotOpenError("transformers has no use for some of its tensors, or lacks some")
         return opened
+
+    def without_weights(self, adapters: Sequence[AdapterOutline]) -> Any:
+        """The model on the meta device, where it can be run for its shapes."""
+        config = self.config()
+        _refuse_quantized(config)
+        model_class = self.model_class(config)
+        model_class = self.class_of_fine_tune(model_class, config, adapters) or model_class
+        with self.library_errors(f"making {model_class.__name__}"), torch.device("meta"):
+            model = model_class(config).float().eval()
+            model.config.return_dict = True
+            model.set_attn_implementation("eager")
+            if internals.has_switchable_experts(model):
+                # The loop over the experts that tokens chose needs values.
+                internals.set_experts_implementation(model, "batched_mm")
+        return model
 
     def _load(self, weights: Weights | Sequence[Path], config: Any, must_fit: bool) -> Opened:
         model_class = self.model_class(config)
@@ -153,15 +165,9 @@ class PretrainedLoader:
             )
         return opened
 
-    def task_of(self, module: torch.nn.Module) -> str:
-        """The recipe's task, or else the one that the model's class is for."""
-        name = type(module).__name__
-        if task := self._task or self._task_of_class(name, getattr(module, "config", None)):
-            return task
-        raise NoSignatureError(
-            f"{name} is for none of the tasks whose inputs are known. Write `inputs` and `outputs` in the "
-            "recipe, such as inputs: {pixel_values: {shape: [batch, 3, 224, 224]}} and outputs: [logits]."
-        )
+    def task_of(self, module: torch.nn.Module) -> str | None:
+        """The recipe's task, or else the one that the model's class is for, if it is a known one."""
+        return self._task or self._task_of_class(type(module).__name__, getattr(module, "config", None))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -183,6 +189,27 @@ class PretrainedLoader:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         return self._processor(AutoImageProcessor)
+
+    @cached_property
+    def processor(self) -> Any:
+        """What joins the model's texts with its pictures or sounds, or None if it has no such processor."""
+        if not files.has_any(self._file_names, files.TOKENIZER_FILES):
+            return None
+        processor = self._processor(library.AutoProcessor)
+        # Without one, the library gives the tokenizer.
+        return processor if isinstance(processor, library.ProcessorMixin) else None
+
+    def default_image_processor(self) -> Any:
+        """The library's image processor for this architecture, with the patches that the model takes."""
+        from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+
+        config = self.config()
+        tower = config.vision_config
+        keys = {"patch_size": "patch_size", "temporal_patch_size": "temporal_patch_size"}
+        keys["merge_size"] = "spatial_merge_size"
+        sizes = {key: getattr(tower, name) for key, name in keys.items() if hasattr(tower, name)}
+        classes: Any = IMAGE_PROCESSOR_MAPPING[type(config)]
+        return classes["pil"](**sizes)
 
     def stated_image_size(self) -> tuple[int, int] | None:
         """The height and width that the image processor's file gives all images, if it says so plainly."""
@@ -238,7 +265,16 @@ class PretrainedLoader:
         saved_name = config.architectures[0] if config.architectures else None
         if saved_name and self._task in (None, self._task_of_class(saved_name, config)):
             return self._class_by_name(saved_name, config, folder)
-        return self._class_for_task(self._task or "feature-extraction", config, folder)
+        try:
+            return self._class_for_task(self._task or "feature-extraction", config, folder)
+        except WeightsmithError:
+            # Few models that see or hear have a class for text alone, but their own class runs without them.
+            if not (saved_name and self._task and TASKS[self._task].generates and TASKS[self._task].is_text):
+                raise
+            saved_class = self._class_by_name(saved_name, config, folder)
+            if not (config.sub_configs and saved_class.can_generate()):
+                raise
+            return saved_class
 
     def _class_by_name(self, name: str, config: Any, folder: Path) -> Any:
         for reference in self._remote_classes(config).values():
@@ -340,6 +376,13 @@ def set_tied(config: Any, is_tied: bool) -> None:
     for each in (config, config.get_text_config()):
         if hasattr(each, "tie_word_embeddings"):
             each.tie_word_embeddings = is_tied
+
+
+def _refuse_quantized(config: Any) -> None:
+    if getattr(config, "quantization_config", None):
+        raise WeightsmithError(
+            "the model's weights are quantized. Add `source.fold: [scales]` to get their plain values."
+        )
 
 
 def _classes_by_model_type(table: str) -> dict[str, tuple[str, ...]]:

@@ -1,7 +1,6 @@
 """Images and sounds as a model's first input, through its own processor."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -174,9 +173,8 @@ def image_batches(module: Any, loader: PretrainedLoader, files: list[str], root:
 
 def _pictures_for(module: Any, loader: PretrainedLoader) -> Sequence[str]:
     """In a blank picture a detector's queries have nothing to attend to, so rounding moves their boxes."""
-    with suppress(NoSignatureError):
-        if loader.task_of(module) == "object-detection":
-            return CLEAR_PICTURES
+    if loader.task_of(module) == "object-detection":
+        return CLEAR_PICTURES
     return PICTURES
 
 
@@ -191,7 +189,7 @@ def _unprocessed_pictures(shape: tuple[int, ...], pictures: Sequence[str]) -> Me
 
 
 def _configured_image_shape(config: Any) -> tuple[int, ...]:
-    config = getattr(config, "encoder", config)
+    config = getattr(config, "encoder", None) or getattr(config, "vision_config", None) or config
     channels = getattr(config, "num_channels", 3)
     size = getattr(config, "image_size", None) or 224
     if isinstance(size, int):

@@ -1,14 +1,24 @@
 """Each task's inputs and outputs, under the names that Optimum and transformers.js expect."""
 
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
+from weightsmith.errors import WeightsmithError
 from weightsmith.models.inputs import Tensors, shape_at
 from weightsmith.models.kinds.base import NoSignatureError
 from weightsmith.models.kinds.transformers import generation
 from weightsmith.models.kinds.transformers.decoder_inputs import PAST, Seq2SeqBatches
+from weightsmith.models.kinds.transformers.inputs import ModelInputs
+from weightsmith.models.kinds.transformers.multimodal import (
+    float_outputs,
+    media_beside_text,
+    reads_prompts_both_ways,
+)
 from weightsmith.models.kinds.transformers.preprocessing import (
     BATCH,
     BATCH_SIZES,
@@ -17,6 +27,12 @@ from weightsmith.models.kinds.transformers.preprocessing import (
     TextBatches,
 )
 from weightsmith.models.kinds.transformers.tasks import TASKS, Task
+from weightsmith.models.kinds.transformers.towers import (
+    PairedBatches,
+    has_two_towers,
+    is_embedding_or_similarity,
+)
+from weightsmith.models.merge_signature import ONLY_GRAPH, CheckOnlyGraph, Signature
 from weightsmith.models.outputs import flatten
 from weightsmith.schema.dims import DimSpec, example_sizes
 from weightsmith.schema.kind import FROM_KIND
@@ -32,32 +48,122 @@ _PAST_ENCODER_LENGTH = "past_encoder_sequence_length"
 
 _LOGITS = {"logits": Output(at="logits", class_axis=-1)}
 
+# From a model to the batches for its main input.
+Encode = Callable[[Any], EncodedBatches]
 
-def signature(
-    model: Any, task: str, encoded: EncodedBatches, cache: bool, merged: bool
-) -> GraphSpec | dict[str, GraphSpec]:
-    """The model's graph for this task, or for seq2seq its graphs.
+
+def model_signature(model: Any, inputs: ModelInputs, encode: Encode, cache: bool, merged: bool) -> Signature:
+    """The graphs of the model's task, and one for the checks of each tower that those leave out."""
+    media = media_beside_text(model)
+    try:
+        signature = task_signature(model, inputs, encode, cache, merged)
+    except NoSignatureError:
+        if not media:
+            raise
+        # It can't do without its pictures or sounds.
+        signature = {}
+    graphs = dict(signature) if isinstance(signature, dict) else {ONLY_GRAPH: signature}
+    if not media or (graphs and has_two_towers(model)):
+        return signature
+    for medium in media:
+        try:
+            graphs[medium.name] = inputs.prompts(model, medium).graph()
+        except NoSignatureError:
+            if not (graphs and (inputs.are_written or inputs.are_text_alone)):
+                raise
+    return graphs
+
+
+def task_signature(model: Any, inputs: ModelInputs, encode: Encode, cache: bool, merged: bool) -> Signature:
+    """The model's graph for its task, or for seq2seq its graphs.
 
     The model is run once, so that sizes such as its cache's need no knowledge of its architecture.
     """
-    if TASKS[task].generates and model.config.is_encoder_decoder:
+    task = inputs.loader.task_of(model)
+    with explaining_failure(model, task, inputs):
+        return _signature(model, task, encode(model), cache, merged)
+
+
+@contextmanager
+def explaining_failure(model: Any, task: str | None, inputs: ModelInputs) -> Iterator[None]:
+    """Turn the failure of a first call of the model into NoSignatureError."""
+    try:
+        yield
+    except (NoSignatureError, MemoryError):
+        raise
+    except Exception as error:
+        # A recipe with its own inputs needs no processor.
+        if isinstance(error, WeightsmithError) and (inputs.has_samples or not inputs.are_written):
+            raise
+        problem = f"can't be run as other models for {task} are"
+        if task is None:
+            problem = "is for none of the tasks whose inputs are known"
+        cause = " ".join(str(error).split())[:200]
+        raise NoSignatureError(
+            f"{type(model).__name__} {problem} ({type(error).__name__}: {cause}). "
+            "Write `inputs` and `outputs` in the recipe."
+        ) from error
+
+
+def _signature(model: Any, task: str | None, encoded: EncodedBatches, cache: bool, merged: bool) -> Signature:
+    if task and TASKS[task].generates and model.config.is_encoder_decoder:
         return _seq2seq(model, encoded, cache, merged)
-    if TASKS[task].generates and model.can_generate() and isinstance(encoded, TextBatches):
+    if reads_prompts_both_ways(model):
+        raise NoSignatureError(
+            f"{type(model).__name__} reads its prompt in both directions, and a graph with a cache would "
+            "not. Write `inputs` and `outputs` in the recipe."
+        )
+    if isinstance(encoded, TextBatches) and _is_decoder(model, task):
         return _decoder(model, encoded, cache)
-    return _single_call(model, TASKS[task], encoded)
+    return _single_call(model, TASKS[task] if task else None, encoded)
 
 
-def _single_call(model: Any, task: Task, encoded: EncodedBatches) -> GraphSpec:
+def keeps_other_state(model: Any, inputs: ModelInputs) -> bool:
+    """Whether it is a decoder that needs more than keys and values to go on from its last step."""
+    task = inputs.loader.task_of(model)
+    if not _is_decoder(model, task) or model.main_input_name != "input_ids":
+        return False
+    with explaining_failure(model, task, inputs), torch.no_grad():
+        return generation.plain_cache(model, _example(inputs.encoded(model))) is None
+
+
+def _is_decoder(model: Any, task: str | None) -> bool:
+    generates = task is not None and TASKS[task].generates and model.can_generate()
+    return generates and not model.config.is_encoder_decoder
+
+
+def _single_call(model: Any, task: Task | None, encoded: EncodedBatches) -> Signature:
     """The graph of a model that gives its answer in one forward pass."""
-    result = model(**_example(encoded))
-    if absent := [name for name in task.outputs if name not in result]:
-        raise ValueError(f"it returns no {absent[0]}")
+    result = float_outputs(model(**_example(encoded)))
+    if not result:
+        raise ValueError("it returns no tensor")
     inputs = encoded.inputs()
     if not _takes_batches(model, encoded):
         inputs = {name: replace(spec, shape=(1, *spec.axes[1:])) for name, spec in inputs.items()}
-    outputs = {name: Output(at=name) for name in task.outputs}
-    outputs[task.outputs[0]] = Output(at=task.outputs[0], class_axis=task.class_axis)
-    return GraphSpec(inputs, None, encoded.dims(), outputs)
+    if outputs := _outputs(model, task, result, isinstance(encoded, PairedBatches)):
+        return GraphSpec(inputs, None, encoded.dims(), outputs)
+    # Its consumers may need other inputs and outputs, but a weights file can be compared on these.
+    outputs = {name: Output(at=name) for name in result}
+    return {ONLY_GRAPH: CheckOnlyGraph(inputs, None, encoded.dims(), outputs)}
+
+
+def _outputs(model: Any, task: Task | None, result: Tensors, is_paired: bool) -> dict[str, Output]:
+    """The outputs that its consumers read. None are known if it has no known task, and is no tower."""
+    if is_paired:
+        return {name: Output(at=name) for name in result if is_embedding_or_similarity(name)}
+    if task is None:
+        is_projected = any(map(is_embedding_or_similarity, result))
+        return {name: Output(at=name) for name in result if is_projected}
+    names = [name for name in task.outputs if name in result]
+    # A tower without a projection gives its embedding under this name.
+    if names == ["last_hidden_state"] and "pooler_output" in result and model.config.base_config_key:
+        names.append("pooler_output")
+    outputs = {name: Output(at=name) for name in names}
+    if names:
+        # A class for each pixel comes before the height and the width.
+        class_axis = 1 if task.class_axis is not None and result[names[0]].ndim == 4 else task.class_axis
+        outputs[names[0]] = Output(at=names[0], class_axis=class_axis)
+    return outputs
 
 
 def _takes_batches(model: Any, encoded: EncodedBatches) -> bool:
@@ -74,22 +180,17 @@ def _takes_batches(model: Any, encoded: EncodedBatches) -> bool:
 
 
 def _decoder(model: Any, texts: TextBatches, cache: bool) -> GraphSpec:
-    """The graph of one step of a decoder-only model."""
+    """The graph of one step of a decoder-only model. One with other state takes the whole text."""
     inputs = texts.inputs()
-    if cache:
+    present = generation.plain_cache(model, _example(texts)) if cache else None
+    if present is not None:
         inputs["attention_mask"] = _token_input(_TOTAL_LENGTH)
     if "position_ids" in inspect.signature(model.forward).parameters:
         inputs["position_ids"] = _token_input(SEQUENCE)
-    if not cache:
+    if present is None:
         # This raises for a model that can't be called so.
         generation.decode(model, **_example(texts))
         return GraphSpec(inputs, generation.DECODE, texts.dims(), _LOGITS)
-    present = generation.plain_cache(model, _example(texts))
-    if present is None:
-        raise NoSignatureError(
-            f"{type(model).__name__} keeps other state than keys and values between its steps. "
-            "Write `kind: {name: transformers, cache: false}` for a graph that takes the whole text."
-        )
     inputs[PAST] = Input(list_=tuple(_layer_input(layer, _PAST_LENGTH) for layer in present))
     dims = _step_sizes(SEQUENCE, _PAST_LENGTH, min(7, texts.longest // 3), texts.longest)
     dims[_TOTAL_LENGTH] = f"{_PAST_LENGTH} + {SEQUENCE}"

@@ -1,6 +1,19 @@
 """The tasks, under the Hub's names, and which of them an architecture is for."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+
+class Obstacles(msgspec.Struct, frozen=True):
+    """What `init` has to know of a model, so that it writes no artifact that will fail."""
+
+    # Why the library can't make the model, and why no graph can be exported from it. Empty if it can.
+    to_loading: str = ""
+    to_export: str = ""
+    # The options of the kind that an export needs.
+    options: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -9,32 +22,57 @@ class Task:
 
     # The library's Auto classes for it, each with the table of the architectures that it makes.
     classes: dict[str, str]
-    # Keys of the model's result.
+    # Keys of the model's result. Where its models differ in them, each gives those that it has.
     outputs: tuple[str, ...] = ("logits",)
     # The axis of the first output that has a score for each class, if any does.
     class_axis: int | None = -1
     # Whether its models may generate tokens step by step.
     generates: bool = False
+    # Whether a recipe that names it asks for text alone, also of a model that can see or hear.
+    is_text: bool = False
 
 
 # Where an architecture serves several, the first counts.
 TASKS = {
-    "text2text-generation": Task({"AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM"}, generates=True),
+    "text2text-generation": Task(
+        {"AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM"}, generates=True, is_text=True
+    ),
     "automatic-speech-recognition": Task(
         {"AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ", "AutoModelForCTC": "MODEL_FOR_CTC"},
         generates=True,
     ),
-    "text-generation": Task({"AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM"}, generates=True),
+    "text-generation": Task({"AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM"}, generates=True, is_text=True),
     "image-to-text": Task({"AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT"}, generates=True),
-    "text-classification": Task({"AutoModelForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION"}),
-    "token-classification": Task({"AutoModelForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION"}),
-    "question-answering": Task(
-        {"AutoModelForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING"}, ("start_logits", "end_logits")
+    "text-classification": Task(
+        {"AutoModelForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION"}, is_text=True
     ),
-    "fill-mask": Task({"AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM"}),
+    "token-classification": Task(
+        {"AutoModelForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION"}, is_text=True
+    ),
+    "question-answering": Task(
+        {"AutoModelForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING"},
+        ("start_logits", "end_logits"),
+        is_text=True,
+    ),
+    "fill-mask": Task({"AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM"}, is_text=True),
     "image-classification": Task({"AutoModelForImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION"}),
     "object-detection": Task(
         {"AutoModelForObjectDetection": "MODEL_FOR_OBJECT_DETECTION"}, ("logits", "pred_boxes")
+    ),
+    "image-segmentation": Task(
+        {
+            "AutoModelForSemanticSegmentation": "MODEL_FOR_SEMANTIC_SEGMENTATION",
+            "AutoModelForUniversalSegmentation": "MODEL_FOR_UNIVERSAL_SEGMENTATION",
+            "AutoModelForInstanceSegmentation": "MODEL_FOR_INSTANCE_SEGMENTATION",
+        },
+        ("logits", "pred_boxes", "pred_masks", "class_queries_logits", "masks_queries_logits"),
+    ),
+    "depth-estimation": Task(
+        {"AutoModelForDepthEstimation": "MODEL_FOR_DEPTH_ESTIMATION"}, ("predicted_depth",), class_axis=None
+    ),
+    # Its outputs are those of any model with two towers.
+    "zero-shot-image-classification": Task(
+        {"AutoModelForZeroShotImageClassification": "MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION"}, ()
     ),
     "audio-classification": Task({"AutoModelForAudioClassification": "MODEL_FOR_AUDIO_CLASSIFICATION"}),
     "feature-extraction": Task(
@@ -67,5 +105,7 @@ ALIASES = {
     "translation": "text2text-generation",
     "summarization": "text2text-generation",
     "detection": "object-detection",
+    "semantic-segmentation": "image-segmentation",
+    "image-text-to-text": "image-to-text",
     "ctc": "automatic-speech-recognition",
 }
