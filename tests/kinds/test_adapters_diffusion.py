@@ -14,7 +14,7 @@ from tests.kinds.lora_files import DOWN_UP, kohya, layers_of, matrices
 from tests.staging import Staged
 from weightsmith.checkpoints.adapters import adapter_files
 from weightsmith.errors import WeightsmithError
-from weightsmith.models.kinds.diffusers import lora_internals
+from weightsmith.models.kinds.diffusers import internals
 from weightsmith.transforms.lora.diffusion import DiffusionLora
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -272,9 +272,9 @@ def test_a_folder_has_one_file_or_is_refused(tmp_path, names, chosen):
 
 
 def test_the_private_names_of_diffusers(unet):
-    assert lora_internals.StateWithHeader({}, {"a": "b"}).copy().metadata == {"a": "b"}
-    assert lora_internals.lora_components(diffusers.FluxPipeline) == ["transformer", "text_encoder"]
+    assert internals.StateWithHeader({}, {"a": "b"}).copy().metadata == {"a": "b"}
+    assert internals.lora_components(diffusers.FluxPipeline) == ["transformer", "text_encoder"]
     names = list(unet.state_dict())
     unet.add_adapter(peft.LoraConfig(target_modules=["to_q"]))
-    lora_internals.remove_lora_layers(unet)
+    internals.remove_lora_layers(unet)
     assert list(unet.state_dict()) == names

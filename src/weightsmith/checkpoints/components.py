@@ -94,7 +94,7 @@ def component_entries(
 
 def join_components(folder: Path, components: dict[str, Checkpoint]) -> Checkpoint:
     """One checkpoint of all the components' tensors."""
-    tree = {}
+    tree: dict[str, Any] = {}
     for component, checkpoint in components.items():
         if checkpoint.part:
             raise WeightsmithError(f"{checkpoint.path} {checkpoint.part}")

@@ -120,11 +120,6 @@ class Materials:
         return self._context.members
 
     @property
-    def parts(self) -> Parts:
-        """For a model with components: what writes each part of the artifact, or keeps the published one."""
-        return self._context.parts
-
-    @property
     def threads(self) -> int | None:
         """How many threads to stream tensors with. The bytes must not depend on it."""
         return self._context.threads
@@ -148,6 +143,20 @@ class Materials:
         findings = first_of_each_code(self._shared.findings)
         self._shared.findings.clear()
         return findings
+
+    def write_part(
+        self,
+        name: str,
+        component: str,
+        condition: str,
+        write: Callable[[], dict[str, Any]],
+        folder: Path,
+        may_link: bool = False,
+    ) -> dict[str, Any]:
+        """For a model with components: write one part of the artifact, or keep the published one."""
+        return self._context.parts.write(
+            name, component, condition, write, folder, self._shared.findings, may_link
+        )
 
     def source(self) -> LoadedSource:
         """The recipe's checkpoint, and its weights after renaming and masks."""
@@ -190,8 +199,8 @@ class Materials:
 
     @property
     def has_selected(self) -> bool:
-        """Whether anyone has asked for the weights."""
-        return self._shared.selected is not None
+        """Whether anyone has asked for the weights, also for a part that an earlier build wrote."""
+        return self._shared.selected is not None or bool(self._context.parts.kept)
 
     @property
     def has_source_weights(self) -> bool:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def overflowing(materials: Materials) -> tuple[str, ...]:
     """The components that give wrong results in float16. There are none if the model can't be run."""
-    from weightsmith.models.components import overflowing_components
+    from weightsmith.checks.overflow import overflowing_components
 
     session, kind, weights = materials.session(), _kind(materials), materials.weights()
     try:
@@ -36,7 +36,7 @@ def overflowing(materials: Materials) -> tuple[str, ...]:
     with nullcontext(session.reference()) if is_source else session.with_weights(weights) as model:
         names = overflowing_components(session, model, kind, weights)
     if names:
-        advice = " ".join(filter(None, map(kind.float32_advice, names)))
+        advice = kind.float32_advice()
         message = f"{' and '.join(names)} would overflow in float16, and so stayed in float32. {advice}"
         materials.warn("kept-in-float32", message.strip())
     return tuple(names)
@@ -65,7 +65,7 @@ def write(
 
     for name in names:
         condition = "float32" if name in wide else ""
-        materials.parts.write(name, name, condition, partial(store, name), path, materials, may_link=True)
+        materials.write_part(name, name, condition, partial(store, name), path, may_link=True)
     details: Details = {"components": names}
     if wide:
         details["in_float32"] = list(wide)

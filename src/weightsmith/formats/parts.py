@@ -7,7 +7,7 @@ has the same facts. The job then adds what only the loaded model can tell, as th
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -15,9 +15,6 @@ from weightsmith.findings import Finding
 from weightsmith.storage.paths import files_under
 from weightsmith.storage.sharing import share_file
 from weightsmith.storage.store import copy_file
-
-if TYPE_CHECKING:
-    from weightsmith.formats.materials import Materials
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -52,29 +49,27 @@ class Parts:
         condition: str,
         write: Callable[[], dict[str, Any]],
         folder: Path,
-        materials: "Materials",
-        may_link: bool = False,
+        findings: list[Finding],
+        may_link: bool,
     ) -> dict[str, Any]:
         """Put a part's files into the artifact's `folder`, and return its details.
 
-        `materials` are those of the whole artifact. Some runtimes refuse a file that has a second name, so
-        only with `may_link` does a large file become a hard link.
+        `write` reports to `findings`, and so does a kept part again. Some runtimes refuse a file that has a
+        second name, so only with `may_link` does a large file become a hard link.
         """
-        findings = materials.take_findings()
         part = self.earlier.get(name)
         if part and part.condition == condition:
             for file in part.files:
                 if not (may_link and share_file(self.published / file, folder / file, even_if_linked=True)):
                     copy_file(self.published / file, folder / file)
             self.kept.append(name)
+            findings += part.findings
         else:
-            before = set(files_under(folder))
+            before, reported = set(files_under(folder)), len(findings)
             details = write()
             files = [file for file in files_under(folder) if file not in before]
-            part = Part(component, condition, files, details, materials.take_findings())
+            part = Part(component, condition, files, details, findings[reported:])
         self.done[name] = part
-        for finding in (*findings, *part.findings):
-            materials.report(finding)
         return part.details
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from weightsmith.models.streaming.tensor import StreamedTensor
-from weightsmith.models.torch_internals import change_count
+from weightsmith.models.torch_internals import change_count, forward_hook_tables
 
 
 class SavedState:
@@ -75,15 +75,16 @@ class SavedState:
 
 
 class _ModuleSnapshot:
-    """One module's attributes, and the contents of its lists and dicts."""
+    """One module's attributes, the contents of its lists and dicts, and which hooks it has."""
 
-    __slots__ = ("_attributes", "_contents", "_module", "_type")
+    __slots__ = ("_attributes", "_contents", "_hooks", "_module", "_type")
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._type = type(module)
         self._attributes = dict(vars(module))
         self._contents = [(container, container.copy()) for container in _containers(module)]
+        self._hooks = [(table, set(table)) for table in forward_hook_tables(module)]
 
     def restore(self) -> None:
         # A lazy module turns into an ordinary one at its first call, for good.
@@ -97,6 +98,10 @@ class _ModuleSnapshot:
                 container.extend(contents)
             else:
                 container.update(contents)
+        # A call that adds hooks notes that in an attribute. Without the note, the next adds them again.
+        for table, before in self._hooks:
+            for key in table.keys() - before:
+                del table[key]
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -165,6 +165,11 @@ def script_methods(module: torch.jit.ScriptModule) -> list[str]:
     return list(module._c._method_names())
 
 
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """Where the module keeps the hooks that run before and after its call."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def pre_hooks(module: torch.nn.Module) -> list[Any]:
     """The functions that run before the module's `forward`."""
     return list(module._forward_pre_hooks.values())

@@ -236,7 +236,11 @@ def _compare_graph(
         advice,
         materials.progress,
     )
-    return dataclasses.replace(comparison, figures=figures | comparison.figures)
+    findings = comparison.findings
+    if is_component:
+        # The whole run has the samples that count.
+        findings = tuple(each for each in findings if each.code != "noise-samples")
+    return dataclasses.replace(comparison, figures=figures | comparison.figures, findings=findings)
 
 
 def _merged_figures(artifact: Artifact, comparisons: dict[str, Comparison]) -> Details:

@@ -45,8 +45,7 @@ def write_graph(artifact: Artifact, graph: ArtifactGraph, folder: Path) -> Detai
         component = _kind(artifact).component_of(graph.format.job.spec.call)
     if component is None:
         return write()
-    materials = artifact.materials
-    return materials.parts.write(graph.name, component, _condition(graph), write, folder, materials)
+    return artifact.materials.write_part(graph.name, component, _condition(graph), write, folder)
 
 
 def note_left_out_components(artifact: Artifact) -> None:

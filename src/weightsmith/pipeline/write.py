@@ -92,7 +92,7 @@ def _write_side_files(artifact: Artifact, folder: Path) -> None:
 
 def _refuse_ignored_selection(artifact: Artifact) -> None:
     """`keep`, `drop` and `prune` reach a format only through the weights that it asks its materials for."""
-    if artifact.materials.has_selected or artifact.materials.parts.kept:
+    if artifact.materials.has_selected:
         return
     try:
         reason = f"format {artifact.job.format} wrote its file without looking at it"

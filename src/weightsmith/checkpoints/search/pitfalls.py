@@ -81,7 +81,7 @@ def option_findings(weights: Mapping[str, Tensor]) -> list[Finding]:
         message = f"Some weights are stored in parts. source.fold: [{', '.join(folds)}] makes them plain."
         findings.append(Finding("can-fold", message))
     if any(map(_LORA_NAME.search, weights)):
-        message = "This has the tensors of a LoRA adapter. source.lora merges a PEFT adapter into its base."
+        message = "This has the tensors of a LoRA adapter. source.lora merges it into its base."
         findings.append(Finding("has-adapter", message))
     return findings
 

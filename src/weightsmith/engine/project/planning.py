@@ -50,7 +50,7 @@ def plan_job(job: Job, toolchain: OtherPython | None = None) -> Plan:
         check_files = [file for file in _check_files(format_) if file not in build_files]
         check_tools = _model_versions(job) | _kind_plugin_facts(job) | _versions(format_.check_libraries())
         if isinstance(spec.source, Source) and spec.source.lora:
-            check_tools |= _versions(["peft"])
+            check_tools |= _versions(["peft", "diffusers"])
 
     runs_model = uses_model or uses.inputs or compares
     runs_plugin_kind = uses_kind and spec.kind_name not in kinds.BUILT_IN

@@ -6,7 +6,7 @@ from typing import Literal
 
 from weightsmith.checkpoints.open import checkpoint_files
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.sources.component_layout import ComponentLayout
+from weightsmith.engine.sources.layouts import CheckpointLayout
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Warn
 from weightsmith.progress import counted_map
@@ -46,7 +46,7 @@ class Downloads:
         self, url: str, sha256: str | None, activity: Activity, layout: DownloadLayout | None = None
     ) -> Path:
         """The local file or folder. Of a folder, only the checkpoint is fetched unless `layout` says more."""
-        layout = layout or ComponentLayout()
+        layout = layout or CheckpointLayout()
         pin = Pin(sha256, url) if sha256 else None
         download = Download(url, pin, self._folder, layout, activity.set)
         key = (url, sha256, layout.name)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightsmith.checkpoints.adapters import ADAPTER_CONFIG, chosen_names
-from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS, is_distributed_folder, is_index
+from weightsmith.checkpoints.components import INDEX, component_entries, lists_components
+from weightsmith.checkpoints.folders import ADAPTER_WEIGHTS, is_distributed_folder, is_index, variant_entry
 from weightsmith.checkpoints.open import checkpoint_files, entry_files, needed_beside, open_checkpoint
 from weightsmith.checkpoints.tree import tensors_in
 from weightsmith.errors import DamagedError, WeightsmithError
@@ -13,11 +14,20 @@ from weightsmith.tensors.tensor import Tensor
 
 
 class CheckpointLayout:
-    """A checkpoint: one file, an index with its shards, or the files of several ranks."""
+    """A checkpoint: one file, an index with its shards, the files of several ranks, or of its components."""
 
-    name = ""
+    def __init__(self, variant: str | None = None) -> None:
+        self.name = f"variant {variant}" if variant else ""
+        self._variant = variant
+        self._names: list[str] = []
 
     def choose(self, folder: Path, names: list[str]) -> list[str]:
+        if lists_components(names):
+            # Only the index tells which subfolders belong to the model.
+            self._names = names
+            return [INDEX]
+        if self._variant:
+            return [variant_entry(folder, [name for name in names if "/" not in name], self._variant)]
         # Empty local files stand in for the remote ones, so that the rules for a local folder can choose
         # among them.
         for name in names:
@@ -30,10 +40,15 @@ class CheckpointLayout:
         return [file.relative_to(folder).as_posix() for file in files]
 
     def companions(self, file: Path) -> list[str]:
+        if file.name == INDEX and self._names:
+            return list(component_entries(file.parent, self._variant, self._names_in).values())
         return _other_files_of(file)
 
     def verify(self, path: Path) -> None:
-        _read_every_tensor(path)
+        _read_every_tensor(path, self._variant)
+
+    def _names_in(self, subfolder: str) -> list[str]:
+        return [name.partition("/")[2] for name in self._names if name.rpartition("/")[0] == subfolder]
 
 
 class AdapterLayout:
@@ -85,10 +100,10 @@ def _other_files_of(file: Path) -> list[str]:
     return [other.relative_to(file.parent).as_posix() for other in needed_beside(file)]
 
 
-def _read_every_tensor(path: Path) -> None:
+def _read_every_tensor(path: Path, variant: str | None = None) -> None:
     """Raise DamagedError if `path` is a checkpoint that can't be read to its end."""
     try:
-        for tensor in tensors_in(open_checkpoint(path).tree):
+        for tensor in tensors_in(open_checkpoint(path, variant=variant).tree):
             if isinstance(tensor, Tensor):
                 for _ in tensor.chunks():
                     pass

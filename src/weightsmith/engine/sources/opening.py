@@ -19,9 +19,8 @@ from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.checkpoints.part_names import names_a_first_rank
 from weightsmith.checkpoints.parts.unjoined import accounts_for_its_ranks
 from weightsmith.engine.activity import Activity
-from weightsmith.engine.sources.component_layout import ComponentLayout
 from weightsmith.engine.sources.downloads import Downloads, check_local_pin
-from weightsmith.engine.sources.layouts import AdapterLayout
+from weightsmith.engine.sources.layouts import AdapterLayout, CheckpointLayout
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.source import Averaged, Source, SourcePart, is_url
 from weightsmith.storage.paths import expand, glob_matches, portable_path
@@ -97,7 +96,7 @@ class OpenSource:
 
     def _locate(self, part: SourcePart, downloads: Downloads, activity: Activity) -> Path:
         if is_url(part.path):
-            layout = AdapterLayout() if part.role == "adapter" else ComponentLayout(self._variant_of(part))
+            layout = AdapterLayout() if part.role == "adapter" else CheckpointLayout(self._variant_of(part))
             local = downloads.locate(part.path, part.sha256, activity, layout)
             if part.role == "checkpoint":
                 _refuse_lone_rank(part, local, self.spec.member)

@@ -12,7 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from weightsmith.models.kinds.base import KindSource
+from weightsmith.models.kinds.components import ComponentKind
 from weightsmith.models.kinds.diffusers import lora
+from weightsmith.models.kinds.diffusers.files import CLASS_KEY
 from weightsmith.models.kinds.registry import kind_of
 from weightsmith.models.kinds.transformers.files import CONFIG, read_config
 from weightsmith.models.saved_arguments import spec_with_saved_arguments
@@ -70,7 +72,8 @@ class RecipeModel(SourceModel):
         self.is_configured = kind_of(spec).is_changed_by_adapters
 
     def key(self) -> str:
-        if not self._spec.source_needs_config:
+        # A single file is split into the components that the kind's files list.
+        if not (self._spec.source_needs_config or isinstance(kind_of(self._spec), ComponentKind)):
             return ""
         stamps = {name: stamp(file) for name, file in self._files().items()}
         return digest_json([msgspec.to_builtins([self._spec.kind, self._spec.model]), stamps])
@@ -87,7 +90,7 @@ class RecipeModel(SourceModel):
         if not spec.has_model:
             # A config.json of transformers or diffusers says which model it is, also if the recipe doesn't.
             config = self.config()
-            if lora.CLASS_KEY in config and library_version("diffusers"):
+            if CLASS_KEY in config and library_version("diffusers"):
                 method, arguments = lora.lone_model_layout, [dict(stored)]
             elif "model_type" in config and "auto_map" not in config and library_version("transformers"):
                 spec = replace(spec, kind={"name": "transformers"})
@@ -99,7 +102,7 @@ class RecipeModel(SourceModel):
     def read_loras(self, stored: Mapping[str, Shape], files: Sequence[LoraFile]) -> LoraReadings | None:
         spec = self._spec
         is_pipeline = isinstance(kind_of(spec), lora.LoraKind)
-        if not (is_pipeline or spec.model or lora.CLASS_KEY in self.config()):
+        if not (is_pipeline or spec.model or CLASS_KEY in self.config()):
             return None
         readings: LoraReadings | None = self._ask(
             spec, lora.read_loras, [dict(stored), list(files)], LoraReadings | None

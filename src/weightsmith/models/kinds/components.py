@@ -8,7 +8,7 @@ that have changed, and its check runs them together.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from weightsmith.models.runner import Runner
+    from weightsmith.models.inputs import Tensors
     from weightsmith.tensors.tensor import Tensor
 
 # In a signature, the graph that runs all the components. A weights file is checked with it alone. An export
 # holds the other graphs, and is then checked with it too.
 WHOLE = ""
+# What runs each of an artifact's graphs, by its name.
+GraphRunners = Mapping[str, Callable[["Tensors"], "Tensors"]]
 
 
 class ComponentKind(ModelKind[KindOptionsT], ABC):
@@ -66,7 +68,7 @@ class ComponentKind(ModelKind[KindOptionsT], ABC):
         """Run the whole model on inputs that don't depend on the recipe's `samples`."""
 
     @abstractmethod
-    def with_graphs(self, runners: Mapping[str, Runner]) -> nn.Module:
+    def with_graphs(self, runners: GraphRunners) -> nn.Module:
         """A new model in which these exported graphs, by name, compute in place of their components."""
 
     @abstractmethod
@@ -92,7 +94,7 @@ class ComponentKind(ModelKind[KindOptionsT], ABC):
     ) -> None:
         """Raise CheckError unless the native folder has the files that `store_configuration` writes."""
 
-    def float32_advice(self, component: str) -> str:
+    def float32_advice(self) -> str:
         """What the consumer has to know about a component that has stayed in float32."""
         return ""
 

@@ -38,6 +38,7 @@ def streaming(arbitrary_seed: int) -> Iterator[None]:
     with (
         _replaced(torch, "load", partial(_load, torch.load)),
         _replaced(torch.nn.Parameter, "__new__", partial(_new_parameter, torch.nn.Parameter.__new__)),
+        _replaced(StreamedTensor, "__new__", partial(_new_of_its_type, StreamedTensor.__new__)),
         deferring(arbitrary_seed),
     ):
         yield
@@ -59,6 +60,13 @@ def _new_parameter(new: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     if isinstance(parameter, StreamedTensor) and cls is not torch.nn.Parameter:
         raise CannotStreamError(f"makes a large weight of the class {cls.__name__}")
     return parameter
+
+
+def _new_of_its_type(new: Any, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """`StreamedTensor.__new__`. accelerate remakes a parameter by calling its type with other data."""
+    if isinstance(data, torch.Tensor):
+        return torch.nn.Parameter(data, kwargs.get("requires_grad", True))
+    return new(cls, data, *args, **kwargs)
 
 
 @cache

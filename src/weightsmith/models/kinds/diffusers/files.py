@@ -19,6 +19,7 @@ from weightsmith.models.kinds.transformers.files import (
 )
 from weightsmith.storage.store import copy_file
 
+# Where the configuration of a pipeline, and of each of diffusers' models, has its class.
 CLASS_KEY = "_class_name"
 PATTERNS = (INDEX, CONFIG, "scheduler_config.json", "*/*config.json", "tokenizer*/*", SIDE_FILES)
 # What an artifact gets under each name: a copy of a file, or these settings as JSON.

@@ -16,12 +16,11 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.models.unets.unet_2d import UNet2DOutput
 from transformers.utils.generic import ModelOutput
 
-from weightsmith.models.components import RecordedCall, intercept, intercepting, recorder
 from weightsmith.models.inputs import Tensors
+from weightsmith.models.interception import RecordedCall, intercept, intercepting, recorder
 from weightsmith.models.kinds.base import Batches, Shapes
 from weightsmith.models.kinds.pictures import PICTURES, picture
 from weightsmith.models.outputs import flatten
-from weightsmith.models.runner import Runner
 from weightsmith.schema.dims import SizeRange
 from weightsmith.schema.kind import FROM_KIND
 from weightsmith.schema.model import Dims, GraphSpec, Input, Output
@@ -30,6 +29,7 @@ from weightsmith.schema.model import Dims, GraphSpec, Input, Output
 DENOISE = "unet.denoise"
 _TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
 _BATCH = "batch_size"
+Runner = Callable[[Tensors], Tensors]
 # Runs the whole pipeline with the prompt of this number.
 RunPipeline = Callable[[int], object]
 
@@ -143,7 +143,7 @@ def replace_with_graphs(module: Any, runners: Mapping[str, Runner]) -> None:
 
 def _tensor_arguments(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments by name, with the entries of a dict among them in its place."""
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in inspect.signature(model.forward).bind(*args, **kwargs).arguments.items():
         arguments |= value if isinstance(value, dict) else {name: value}
     return arguments
@@ -207,11 +207,7 @@ def _vae_graphs(vae: Any, height: int, width: int) -> dict[str, GraphSpec]:
     encoder = GraphSpec(
         {"sample": Input((_BATCH, config.in_channels, "sample_height", "sample_width"), data=FROM_KIND)},
         "vae.encode",
-        {
-            _BATCH: 1,
-            "sample_height": SizeRange(height * factor, multiple_of=factor),
-            "sample_width": SizeRange(width * factor, multiple_of=factor),
-        },
+        {_BATCH: 1, "sample_height": height * factor, "sample_width": width * factor},
         {"latent_parameters": Output(at="latent_dist/parameters")},
     )
     return {"vae_decoder": decoder, "vae_encoder": encoder}
@@ -246,4 +242,4 @@ def _run_text_encoder(encoder: Any, run: Runner, method: Any, *args: Any, **kwar
     result: dict[str, Any] = {name: tensor for name, tensor in outputs.items() if "." not in name}
     if states := tuple(tensor for name, tensor in outputs.items() if name.startswith("hidden_states.")):
         result["hidden_states"] = states
-    return ModelOutput(**result)
+    return ModelOutput(**result)  # type: ignore[no-untyped-call]

@@ -1,9 +1,9 @@
-"""The names of diffusers that are not public, apart from those for LoRA files."""
+"""The names of diffusers that are not public."""
 
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import diffusers
 import torch
@@ -53,7 +53,7 @@ def from_single_file(
     if name in single_file.SINGLE_FILE_OPTIONAL_COMPONENTS:
         return None
     try:
-        return single_file.load_single_file_sub_model(
+        return single_file.load_single_file_sub_model(  # type: ignore[no-untyped-call]
             library_name=library,
             class_name=class_name,
             name=name,
@@ -69,4 +69,30 @@ def from_single_file(
 
 def repository_for(state: Mapping[str, torch.Tensor]) -> str:
     """The repository on the Hub whose configuration `from_single_file` takes for these tensors."""
-    return str(single_file_utils.fetch_diffusers_config(state)["pretrained_model_name_or_path"])
+    config = single_file_utils.fetch_diffusers_config(state)  # type: ignore[no-untyped-call]
+    return str(config["pretrained_model_name_or_path"])
+
+
+# For LoRA files.
+
+
+class StateWithHeader(_TorchStateDict):
+    """A file's tensors with its header's metadata. A loader copies what it is given, and would lose that."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], header: Mapping[str, str]) -> None:
+        super().__init__(dict(tensors), dict(header))
+
+    def copy(self) -> Self:
+        return type(self)(self, self.metadata)
+
+
+def lora_components(pipeline: Any) -> list[str]:
+    """The names of the components on which a pipeline, or its class, puts LoRA layers."""
+    return list(pipeline._lora_loadable_modules)
+
+
+def remove_lora_layers(component: torch.nn.Module) -> None:
+    """Put back the layers that peft has wrapped, as `unload_lora_weights` does for each component."""
+    from diffusers.loaders.lora_base import _remove_text_encoder_monkey_patch
+
+    _remove_text_encoder_monkey_patch(component)  # type: ignore[no-untyped-call]

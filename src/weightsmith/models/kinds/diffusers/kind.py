@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from weightsmith.checkpoints.components import INDEX, components_of, of_component
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import NativeStorage, NoSignatureError, Opened, Recognized
-from weightsmith.models.kinds.components import WHOLE, ComponentKind
+from weightsmith.models.kinds.components import WHOLE, ComponentKind, GraphRunners
 from weightsmith.models.kinds.diffusers import files
 from weightsmith.models.kinds.diffusers.lora import LoraKind
 from weightsmith.models.kinds.transformers.files import main_dtype
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from weightsmith.models.kinds.base import Batches
     from weightsmith.models.kinds.diffusers.loading import PipelineLoader
     from weightsmith.models.kinds.diffusers.single_file import Outline
-    from weightsmith.models.runner import Runner
     from weightsmith.tensors.tensor import Tensor
     from weightsmith.tensors.weights import Weights
     from weightsmith.transforms.conversion import Converted
@@ -97,7 +96,7 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
         return self._files.models()
 
     def single_file_conversion(self, outline: Outline) -> dict[str, Converted] | None:
-        """The components' weights in a checkpoint that is no pipeline's folder. None if it has their names."""
+        """The components' weights in a checkpoint that is no folder. None if it has their names."""
         from weightsmith.transforms.conversion import Converted
 
         if all(name.partition(".")[0] in self.components() for name in outline):
@@ -187,7 +186,7 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
         for number in range(FEW_PROMPTS):
             self._run_built_in(module, number)
 
-    def with_graphs(self, runners: Mapping[str, Runner]) -> nn.Module:
+    def with_graphs(self, runners: GraphRunners) -> nn.Module:
         import torch
 
         from weightsmith.models.kinds.diffusers.graphs import replace_with_graphs
@@ -238,11 +237,11 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
     ) -> None:
         files.check_contents(self._files.for_native(components, in_float32), path)
 
-    def float32_advice(self, component: str) -> str:
-        advice = f"Asked for float16, `from_pretrained` casts it too, so run {component} in float32"
-        if "force_upcast" in self._files.config(component):
-            return f"{advice}, as SDXL's pipelines do by themselves."
-        return f"{advice}."
+    def float32_advice(self) -> str:
+        return (
+            "`from_pretrained` casts every component to the `dtype` that it is given, so give none, unless "
+            "the pipeline casts its autoencoder up by itself, as SDXL does."
+        )
 
     def read_native(self, path: Path) -> Weights:
         from weightsmith.checkpoints.find import TOP, find_weights
@@ -294,7 +293,7 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
         return [texts[0] for texts in read_texts(self.spec.samples, self.source.root)] or list(PROMPTS)
 
     def _with_absent(self, opened: Opened) -> Opened:
-        """A folder that lacks a component's weights was not copied whole. A single file never has them all."""
+        """A folder that lacks a component's weights is incomplete. A single file needn't have them all."""
         if not self.source.open().checkpoint.components:
             return opened
         absent = [f"{name}.*" for name in self._files.without_weights(self._present)]

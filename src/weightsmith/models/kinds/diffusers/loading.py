@@ -16,7 +16,7 @@ from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.components import INDEX, components_of, of_component
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError, listing
-from weightsmith.models.components import in_type_of, intercept
+from weightsmith.models.interception import in_type_of, intercept
 from weightsmith.models.kinds.base import CannotOpenError, Opened
 from weightsmith.models.kinds.diffusers import internals
 from weightsmith.models.kinds.diffusers.files import CLASS_KEY, PipelineFiles
@@ -81,9 +81,8 @@ class PipelineLoader:
                 if tensor.is_floating_point():
                     state[key] = tensor.to(torch.float32 if internals.stays_in_float32(model, key) else dtype)
             report = model.load_state_dict(state, strict=False, assign=True)
-        return _filled(
-            model, dtype, report.missing_keys, internals.without_ignored(model, report.unexpected_keys)
-        )
+        _fill_missing(model)
+        return Opened(model, report.missing_keys, internals.without_ignored(model, report.unexpected_keys))
 
     def empty_component(self, name: str) -> Any:
         """A component whose parameters are on the meta device."""
@@ -99,7 +98,7 @@ class PipelineLoader:
         absent = self._files.without_weights(components)
         if needed := [name for name in absent if name not in internals.optional_components(pipeline_class)]:
             raise WeightsmithError(
-                f"there are no weights for {listing(needed)}, without which {pipeline_class.__name__} can't run. "
+                f"{pipeline_class.__name__} needs {listing(needed)}, for which there are no weights. "
                 "Use a checkpoint of the whole pipeline."
             )
         with self._errors(f"making {pipeline_class.__name__}"):
@@ -142,6 +141,8 @@ class PipelineLoader:
             arguments["dtype"] = {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
         pipeline = _diffusers.DiffusionPipeline.from_pretrained(path, **arguments)
         module = PipelineModule(pipeline, list(checkpoint.components))
+        for component in module.children():
+            _fill_missing(component)
         if dtypes and len(set(dtypes.values())) > 1:
             for component in module.children():
                 for method in ("forward", "encode", "decode"):
@@ -216,17 +217,18 @@ def _from_pretrained(model_class: Any, folder: Path | None, dtype: torch.dtype, 
         # The plain attention is the one that every exporter can follow.
         arguments["attn_implementation"] = "eager"
     model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **arguments)
-    return _filled(model, dtype, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    _fill_missing(model)
+    return Opened(model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
 
 
-def _filled(model: torch.nn.Module, dtype: torch.dtype, missing: list[str], unexpected: list[str]) -> Opened:
-    """diffusers leaves a parameter without weights on the meta device, where no call could use it."""
+def _fill_missing(model: torch.nn.Module) -> None:
+    """Set the parameters without weights to NaN, so that using one fails. diffusers leaves them empty."""
+    dtype = next((each.dtype for each in model.parameters() if not each.is_meta), None)
     for name, parameter in list(model.named_parameters()):
         if parameter.is_meta:
             owner, _, leaf = name.rpartition(".")
             blank = torch.nn.Parameter(torch.full(parameter.shape, torch.nan, dtype=dtype))
             setattr(model.get_submodule(owner), leaf, blank)
-    return Opened(model, missing, unexpected)
 
 
 def _variant_of(checkpoint: Checkpoint) -> str | None:

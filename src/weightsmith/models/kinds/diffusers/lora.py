@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.base import KindOptionsT, ModelKind, Opened
+from weightsmith.models.kinds.diffusers.files import CLASS_KEY
 from weightsmith.models.kinds.transformers.files import CONFIG, read_config
 from weightsmith.storage.libraries import library_version
 
@@ -17,9 +18,6 @@ if TYPE_CHECKING:
 
     from weightsmith.tensors.weights import Weights
     from weightsmith.transforms.source_model import AdapterOutline, LoraFile, LoraReadings, ModelLayout, Shape
-
-# Where the config.json of one of diffusers' models has its class.
-CLASS_KEY = "_class_name"
 
 
 class LoraKind(ModelKind[KindOptionsT], ABC):

@@ -24,8 +24,8 @@ from peft.tuners.lora import LoraLayer
 
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.checkpoints.open import open_checkpoint
-from weightsmith.models.kinds.diffusers import lora_internals
-from weightsmith.models.kinds.diffusers.lora_internals import StateWithHeader
+from weightsmith.models.kinds.diffusers import internals
+from weightsmith.models.kinds.diffusers.internals import StateWithHeader
 from weightsmith.models.torch_interop import to_torch
 from weightsmith.tracking.hooks.origins import busy
 
@@ -100,7 +100,7 @@ class _BorrowedLoader:
 
     def load(self, module: Any, state: StateWithHeader, **options: Any) -> None:
         pipeline = self.mixin()
-        vars(pipeline).update(dict.fromkeys(lora_internals.lora_components(pipeline)))
+        vars(pipeline).update(dict.fromkeys(internals.lora_components(pipeline)))
         setattr(pipeline, self.component, module)
         pipeline.components = {self.component: module}
         pipeline.hf_device_map = None
@@ -150,14 +150,14 @@ def fused(module: torch.nn.Module) -> torch.nn.Module:
     pipeline = getattr(module, "pipeline", None)
     by_pipeline = []
     if isinstance(pipeline, LoraBaseMixin):
-        by_pipeline = [name for name in lora_internals.lora_components(pipeline) if name in models]
+        by_pipeline = [name for name in internals.lora_components(pipeline) if name in models]
         # Its default leaves out the text encoders of some pipelines.
         if by_pipeline:
             pipeline.fuse_lora(components=by_pipeline)
     for name, model in models.items():
         if name not in by_pipeline:
             model.fuse_lora()
-        lora_internals.remove_lora_layers(model)
+        internals.remove_lora_layers(model)
     return module
 
 
@@ -211,7 +211,7 @@ def _borrowed_loaders(model_class: type) -> list[Loader]:
             each for each in pipeline_class.__mro__ if each.__module__.startswith("diffusers.loaders.lora")
         )
         parameters = inspect.signature(pipeline_class).parameters
-        for name in lora_internals.lora_components(pipeline_class):
+        for name in internals.lora_components(pipeline_class):
             if name in parameters and own.__name__ in re.findall(r"\w+", str(parameters[name].annotation)):
                 loaders.setdefault(mixin, _BorrowedLoader(mixin, name))
     return sorted(loaders.values(), key=lambda loader: loader.name)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from weightsmith.models.components import RecordedCall, intercepting, recorder
 from weightsmith.models.inputs import Tensors
+from weightsmith.models.interception import RecordedCall, intercepting, recorder
 from weightsmith.models.kinds.base import Batches, Shapes
 from weightsmith.models.kinds.pictures import CLEAR_PICTURES, picture
 from weightsmith.models.value_flow import CallWatcher, TorchCall

@@ -28,7 +28,7 @@ def conversion(outline: Outline, files: PipelineFiles, loader: PipelineLoader) -
     state = without_values(outline)
     for name, tensor in state.items():
         follower.origins[tensor] = name
-    converted = {}
+    converted: dict[str, Converted] = {}
     for component in files.without_weights(()):
         with follower:
             model = loader.convert(component, state)
