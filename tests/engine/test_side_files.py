@@ -72,6 +72,8 @@ def test_a_pipelines_components_have_weights_but_are_no_other_models(tmp_path):
     parts = ["model_index.json", "unet/config.json", "tokenizer/merges.txt"]
     unwanted = ["unet/diffusion_pytorch_model.bin", "unet/model.onnx", "vae_decoder/model.onnx"]
     folder = model(tmp_path / "m", *parts, *unwanted, "vae_decoder/config.json")
+    (folder / "model_index.json").write_text('{"unet": ["diffusers", "UNet2DModel"]}')
+    (folder / "unet/diffusion_pytorch_model.safetensors").write_bytes(weights())
     write(tmp_path / "shared", ["config.json", "diffusion_pytorch_model.safetensors"])
     (folder / "vae").symlink_to(tmp_path / "shared")
     assert others(tmp_path, "m") == {*parts, "vae/config.json"}

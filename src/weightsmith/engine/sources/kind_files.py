@@ -9,14 +9,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from weightsmith.checkpoints import sniff
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.engine.sources.opening import OpenSource, missing_file
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.registry import kind_of
-from weightsmith.models.kinds.side_files import SIDE_FILES
+from weightsmith.models.kinds.side_files import SIDE_FILES, holds_weights
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import digest_json
@@ -72,7 +71,7 @@ def find_kind_files(
         return {
             name: _File(files[name], f"{folder.rstrip('/')}/{name}".removeprefix("./"))
             for name in sorted(files)
-            if _is_named(name, patterns) or not _holds_weights(files[name])
+            if _is_named(name, patterns) or not holds_weights(files[name])
         }
 
     def files_beside(path: str) -> dict[str, _File]:
@@ -164,13 +163,6 @@ def _is_named(name: str, patterns: Sequence[str]) -> bool:
     parts = name.split("/")
     globs = (pattern.split("/") for pattern in patterns if pattern != SIDE_FILES)
     return any(len(parts) >= len(each) and all(map(fnmatchcase, parts, each)) for each in globs)
-
-
-def _holds_weights(file: Path) -> bool:
-    """Whether a file is a checkpoint or an exported model, whatever it is called."""
-    with file.open("rb") as stream:
-        head = stream.read(sniff.HEAD_BYTES)
-    return sniff.kind_of(head) in ("safetensors", "zip", "legacy", "gguf", "onnx")
 
 
 def _local_files(

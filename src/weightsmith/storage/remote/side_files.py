@@ -42,7 +42,8 @@ def _sizes_on_hub(url: str) -> dict[str, int]:
     from huggingface_hub.hf_api import RepoFile
 
     try:
-        place = HfFileSystem(skip_instance_cache=True).resolve_path(url.rstrip("/"))
+        # The download has refused any URL that is no repository's.
+        place: Any = HfFileSystem(skip_instance_cache=True).resolve_path(url.rstrip("/"))
         folder = place.path_in_repo
         listed = HfApi().list_repo_tree(
             place.repo_id, folder, recursive=True, revision=place.revision, repo_type=place.repo_type

@@ -38,7 +38,7 @@ class SentenceHead:
         states = result[TOKEN_STATES]
         if mask is None:
             mask = torch.ones_like(states[..., 0], dtype=torch.int64)
-        features = {"token_embeddings": _on_cpu(states), "attention_mask": mask.cpu()}
+        features: dict[str, Any] = {"token_embeddings": _on_cpu(states), "attention_mask": mask.cpu()}
         if ids is not None:
             features["input_ids"] = ids.cpu()
         if "hidden_states" in result:

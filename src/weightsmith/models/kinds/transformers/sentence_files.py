@@ -16,7 +16,7 @@ MODEL_SETTINGS = "config_sentence_transformers.json"
 PACKAGE = "sentence_transformers."
 _TRANSFORMER_SETTINGS = "sentence_*_config.json"
 # How the transformer of a plain text embedder is called. Version 6 writes these defaults out.
-_PLAIN_CALL = {
+_PLAIN_CALL: dict[str, Any] = {
     "transformer_task": "feature-extraction",
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",
