@@ -56,5 +56,6 @@ def test_a_missing_name_is_an_error(tmp_path, monkeypatch, owner, name):
 
 def test_a_recurrent_decoder_is_told_by_the_cache_that_it_leaves_empty(tmp_path):
     save(tmp_path / "hf", "RwkvForCausalLM", **IDS, hidden_size=16, num_hidden_layers=2, context_length=40)
-    assert "cache: false" in staged(tmp_path, {"format": "native"}).warnings()["not-run"]
-    assert not staged(tmp_path, {"format": "native"}, {"cache": False}).warnings()
+    with pytest.raises(WeightsmithError, match="cache: false"):
+        staged(tmp_path, {"format": "onnx"})
+    assert not staged(tmp_path, {"format": "native"}).warnings()

@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 
-from tests.kinds.tiny import WORDS, save, staged, tokenizer
+from tests.kinds.test_native import edit_json
+from tests.kinds.tiny import TEXT, WORDS, save, staged, tokenizer
+from weightsmith.errors import CheckError
 
 ONNX = {"format": "onnx"}
 TEXTS = ["a b", "Some more words."]
@@ -178,3 +180,13 @@ def test_ctc(tmp_path):
     built, sound = staged(tmp_path, ONNX), torch.randn(1, 5000)
     checked(built)
     assert_same(run(built.path / "model.onnx", input_values=sound), model(sound))
+
+
+def test_padding_that_a_sliding_window_leaves_alone_is_not_compared(tmp_path):
+    sizes = TEXT | {"num_hidden_layers": 2, "local_attention": 8}
+    save(tmp_path / "hf", "ModernBertForMaskedLM", tokenizer(), **sizes)
+    built = staged(tmp_path, {"format": "native", "dtype": "float16", "check": {"samples": 4}})
+    assert not built.warnings()
+    edit_json(built.path / "config.json", local_attention=16, sliding_window=8)
+    with pytest.raises(CheckError, match="relative L2 error"):
+        built.check(alone=True)

@@ -85,7 +85,7 @@ def _signature_for(format_: Format[Any], session: ModelSession) -> tuple[Signatu
     """The kind's graphs for this artifact, and the further ones that it is checked with."""
     spec = format_.job.spec
     is_written = bool(spec.inputs or spec.graphs)
-    if _is_exported(format_) and not (is_written or spec.call or format_.options.inputs):
+    if _is_exported(format_) and not (is_written or spec.call):
         session.kind.validate_export(session.reference().module)
     signature, further = split_signature(session.signature())
     if not format_.holds_weights:
@@ -133,7 +133,8 @@ def _calls_the_model(format_: Format[Any]) -> bool:
 def _needs_a_signature(format_: Format[Any]) -> bool:
     """Whether the job fails if the kind has none. A weights file can do without: it is only read back."""
     spec, options = format_.job.spec, format_.options
-    if spec.inputs or spec.graphs or options.inputs:
+    # An artifact's `inputs` may only remove some of the kind's.
+    if spec.inputs or spec.graphs or any(options.inputs.values()):
         return False
     return _is_written_from_inputs(format_) or options.check.bounds_outputs or bool(spec.tolerances)
 

@@ -35,7 +35,12 @@ class ModelInputs:
         self.has_samples = spec.samples is not None
         # Whether the recipe has its own inputs, and whether it wants no pictures or sounds.
         self.are_written = bool(spec.inputs or spec.graphs)
+        self._written = tuple(spec.inputs)
         self.are_text_alone = task is not None and TASKS[task].is_text
+
+    def names_input_for(self, medium: Medium) -> bool:
+        """Whether one of the recipe's own inputs takes this medium."""
+        return any(name.endswith(medium.parameters) for name in self._written)
 
     def encoded(self, model: Any) -> EncodedBatches:
         """The batches for the model's main input, or for both its towers."""

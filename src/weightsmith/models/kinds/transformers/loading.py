@@ -233,9 +233,15 @@ class PretrainedLoader:
         if not files.has_any(self._file_names, files.TOKENIZER_FILES):
             return None
         with self.library_errors("reading the tokenizer"):
-            return library.AutoTokenizer.from_pretrained(
-                self._folder, trust_remote_code=self._trust_remote_code
-            )
+            try:
+                return library.AutoTokenizer.from_pretrained(
+                    self._folder, trust_remote_code=self._trust_remote_code
+                )
+            except ImportError:
+                # Its own class needs another library, as SigLIP's does sentencepiece. This file doesn't.
+                if "tokenizer.json" not in self._file_names:
+                    raise
+                return library.PreTrainedTokenizerFast.from_pretrained(self._folder)
 
     def _processor(self, auto_class: Any) -> Any:
         if not files.has_any(self._file_names, files.PROCESSOR_FILES):

@@ -91,7 +91,9 @@ def reads_prompts_both_ways(model: Any) -> bool:
     """Whether its decoder is causal only through a mask that it makes of what the processor gives."""
     if not (media_beside_text(model) and model.can_generate()) or model.config.is_encoder_decoder:
         return False
-    flags = [layer.is_causal for layer in model.get_decoder().modules() if hasattr(layer, "is_causal")]
+    # The attention of a tower has no place in the cache, and so no index.
+    layers = (layer for layer in model.get_decoder().modules() if hasattr(layer, "layer_idx"))
+    flags = [layer.is_causal for layer in layers if hasattr(layer, "is_causal")]
     return bool(flags) and not any(flags)
 
 
@@ -272,6 +274,8 @@ def _ways(model: Any, medium: Medium, samples: PromptSamples) -> Iterator[Callab
 
 
 def _by_processor(processor: Any, medium: Medium, samples: PromptSamples, mark: str) -> _Start:
+    _without_tiles(getattr(processor, "image_processor", None))
+
     def start(row: int) -> Tensors:
         if medium is PICTURES:
             given = {"images": [samples.picture(row)]}
@@ -293,7 +297,15 @@ def _processed_pictures(model: Any, samples: PromptSamples) -> Callable[[int], T
 
 
 def _through(image_processor: Any, samples: PromptSamples) -> Callable[[int], Tensors]:
+    _without_tiles(image_processor)
     return lambda row: _tensors(image_processor(images=[samples.picture(row)], return_tensors="pt"))
+
+
+def _without_tiles(image_processor: Any) -> None:
+    """Have it keep a picture whole, if it can. Tiles would only run the same tower a dozen times."""
+    for switch in ("do_image_splitting", "crop_to_patches"):
+        if getattr(image_processor, switch, False):
+            setattr(image_processor, switch, False)
 
 
 def _by_model(

@@ -13,6 +13,7 @@ from weightsmith.models.kinds.transformers.multimodal import media_beside_text, 
 from weightsmith.models.kinds.transformers.signatures import (
     explaining_failure,
     keeps_other_state,
+    refuse_prefix_decoder,
     task_signature,
 )
 from weightsmith.models.kinds.transformers.tasks import TASKS, Obstacles
@@ -29,6 +30,7 @@ _LENGTHS = (2, 3, 300, 1024)
 def refuse_export(model: Any, inputs: ModelInputs, cache: bool) -> None:
     """Raise NoSignatureError if the graph would lack a tower, or a cache that the recipe expects."""
     _refuse_missing_towers(model, inputs)
+    refuse_prefix_decoder(model)
     if cache and keeps_other_state(model, inputs):
         raise NoSignatureError(
             f"{type(model).__name__} keeps other state than keys and values between its steps. "
@@ -54,13 +56,16 @@ def find_obstacles(inputs: ModelInputs, adapters: Sequence[AdapterOutline], expo
             Placement("meta").for_any_inputs(),
         ):
             return _obstacles_to_export(model, inputs)
-    except WeightsmithError as error:
+    except NoSignatureError as error:
         # torch raises RuntimeError where code needs a tensor's values. That says nothing about a build.
         cause = error.__cause__
         needs_values = isinstance(cause, RuntimeError) or (conditions.has_guessed and cause is not None)
         if needs_values and task:
             return Obstacles()
         return Obstacles(to_export=str(error))
+    except WeightsmithError as error:
+        # Its tokenizer or processor can't be used, so no artifact could be checked.
+        return Obstacles(to_loading=str(error))
 
 
 def _obstacles_to_export(model: Any, inputs: ModelInputs) -> Obstacles:

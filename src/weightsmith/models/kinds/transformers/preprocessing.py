@@ -53,6 +53,7 @@ class TextBatches(EncodedBatches):
         # The most tokens in a text.
         self.longest = _longest_text(config, tokenizer)
         self.pads_left = getattr(tokenizer, "padding_side", "right") == "left"
+        self._has_windows = "sliding_attention" in (getattr(config, "layer_types", None) or ())
         self._texts = texts or _sentences(in_pairs="token_type_ids" in self.names)
         self.count = len(self._texts)
         self.is_real = tokenizer is not None
@@ -102,6 +103,21 @@ class TextBatches(EncodedBatches):
             inputs["attention_mask"][0] = 1
             inputs["token_type_ids"][0] = 0
         return inputs
+
+    def compared(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """The outputs without those for padding, if a window may hold nothing else: they are arbitrary."""
+        mask = inputs.get("attention_mask")
+        if not self._has_windows or mask is None:
+            return outputs
+        compared = dict(outputs)
+        for name, output in outputs.items():
+            is_by_token = output.ndim == 3 or name in ("start_logits", "end_logits")
+            if is_by_token and output.shape[:2] == mask.shape:
+                # Each gets the values of its row's first token. Zeros would count as agreement.
+                first = mask.argmax(1, keepdim=True)
+                positions = torch.where(mask.bool(), torch.arange(mask.shape[1]), first)
+                compared[name] = output[torch.arange(len(mask))[:, None], positions]
+        return compared
 
     def _choose_pad_token(self, config: Any) -> int:
         candidates = (

@@ -65,6 +65,9 @@ def model_signature(model: Any, inputs: ModelInputs, encode: Encode, cache: bool
     graphs = dict(signature) if isinstance(signature, dict) else {ONLY_GRAPH: signature}
     if not media or (graphs and has_two_towers(model)):
         return signature
+    if any(map(inputs.names_input_for, media)):
+        # The recipe calls the model itself with them, which no graph of text does.
+        graphs = {}
     for medium in media:
         try:
             graphs[medium.name] = inputs.prompts(model, medium).graph()
@@ -108,11 +111,7 @@ def explaining_failure(model: Any, task: str | None, inputs: ModelInputs) -> Ite
 def _signature(model: Any, task: str | None, encoded: EncodedBatches, cache: bool, merged: bool) -> Signature:
     if task and TASKS[task].generates and model.config.is_encoder_decoder:
         return _seq2seq(model, encoded, cache, merged)
-    if reads_prompts_both_ways(model):
-        raise NoSignatureError(
-            f"{type(model).__name__} reads its prompt in both directions, and a graph with a cache would "
-            "not. Write `inputs` and `outputs` in the recipe."
-        )
+    refuse_prefix_decoder(model)
     if isinstance(encoded, TextBatches) and _is_decoder(model, task):
         return _decoder(model, encoded, cache)
     return _single_call(model, TASKS[task] if task else None, encoded)
@@ -125,6 +124,15 @@ def keeps_other_state(model: Any, inputs: ModelInputs) -> bool:
         return False
     with explaining_failure(model, task, inputs), torch.no_grad():
         return generation.plain_cache(model, _example(inputs.encoded(model))) is None
+
+
+def refuse_prefix_decoder(model: Any) -> None:
+    """Raise for a decoder whose steps on text alone would not be those that its owner's prompts get."""
+    if reads_prompts_both_ways(model):
+        raise NoSignatureError(
+            f"{type(model).__name__} reads its prompt in both directions, and a decoder's graph would not. "
+            "Write `inputs` and `outputs` in the recipe."
+        )
 
 
 def _is_decoder(model: Any, task: str | None) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 class Obstacles(msgspec.Struct, frozen=True):
     """What `init` has to know of a model, so that it writes no artifact that will fail."""
 
-    # Why the library can't make the model, and why no graph can be exported from it. Empty if it can.
+    # Why the library can't make the model or its inputs, and why no graph can be exported. Or empty.
     to_loading: str = ""
     to_export: str = ""
     # The options of the kind that an export needs.
