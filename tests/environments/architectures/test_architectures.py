@@ -1,59 +1,14 @@
-"""The transformers kind knows no architecture by name, so it is tried on many unlike ones."""
+"""The transformers kind with other formats and options. consumers/test_sweep.py has many architectures."""
 
 import pytest
-import transformers
 
-from tests.kinds.tiny import BOTH_SIDES, IDS, SIZES, TEXT, save, staged, tokenizer
+from tests.kinds.tiny import save, staged, tokenizer
 from weightsmith.errors import CheckError
 
-GROUPED = TEXT | {"num_key_value_heads": 1}
-STAGES = {"depths": [1, 1], "hidden_sizes": [8, 16], "embedding_size": 8}
-TEXT_MODELS = {
-    "RobertaForSequenceClassification": TEXT,
-    "DebertaV2ForTokenClassification": TEXT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
-    "ModernBertForMaskedLM": TEXT | {"num_hidden_layers": 2, "local_attention": 8},
-    "MPNetModel": TEXT,
-    "BartForSequenceClassification": {},
-    "GPT2ForSequenceClassification": {"pad_token_id": None},
-    "T5EncoderModel": {},
-    "GPTNeoXForCausalLM": TEXT,
-    "OPTForCausalLM": IDS
-    | {"hidden_size": 16, "ffn_dim": 24, "num_hidden_layers": 1, "num_attention_heads": 2},
-    "BloomForCausalLM": IDS | {"hidden_size": 16, "n_layer": 1, "n_head": 2},
-    "Qwen3ForCausalLM": GROUPED | {"head_dim": 4},
-    "Gemma3ForCausalLM": GROUPED | {"head_dim": 4, "sliding_window": 6},
-    "MixtralForCausalLM": GROUPED | {"num_local_experts": 4},
-    "MarianMTModel": IDS | BOTH_SIDES | {"decoder_vocab_size": IDS["vocab_size"]},
-}
-OTHER_MODELS = {
-    "ResNetForImageClassification": STAGES,
-    "Dinov2Model": SIZES | {"image_size": 28, "patch_size": 14},
-    "SwinForImageClassification": {
-        "image_size": 32,
-        "embed_dim": 8,
-        "depths": [2],
-        "num_heads": [2],
-        "window_size": 4,
-    },
-    "HubertForSequenceClassification": SIZES | {"conv_dim": [8], "conv_stride": [320], "conv_kernel": [320]},
-    "DetrForObjectDetection": BOTH_SIDES
-    | {"num_queries": 3, "backbone_config": transformers.ResNetConfig(**STAGES, out_features=["stage2"])},
-}
 
-
-@pytest.mark.parametrize("name", [*TEXT_MODELS, *OTHER_MODELS])
-def test_it_is_exported_without_a_warning(tmp_path, name):
-    companions = [tokenizer()] if name in TEXT_MODELS else []
-    if name.startswith("Detr"):
-        companions.append(transformers.DetrImageProcessorPil())
-    save(tmp_path / "hf", name, *companions, **(TEXT_MODELS | OTHER_MODELS)[name])
+def test_a_classifying_decoder_without_padding_takes_one_text(tmp_path):
+    save(tmp_path / "hf", "GPT2ForSequenceClassification", tokenizer(), pad_token_id=None)
     assert not staged(tmp_path, {"format": "onnx", "check": {"samples": 4}}).warnings()
-
-
-def test_a_recurrent_decoder_needs_to_go_without_a_cache(tmp_path):
-    save(tmp_path / "hf", "MambaForCausalLM", **IDS, hidden_size=16, num_hidden_layers=1, state_size=4)
-    assert "cache: false" in staged(tmp_path, {"format": "native"}).warnings()["not-run"]
-    assert not staged(tmp_path, {"format": "native"}, {"cache": False}).warnings()
 
 
 def test_seq2seq_with_torch_export_needs_separate_decoders(tmp_path):

@@ -3,6 +3,8 @@
 python in_python.py JOBS.json
 
 A job names the `library`, the `task`, the model's `folder`, a `picture`, and the `result` file to write.
+It may name the `class` that transformers opens the folder with, say that a decoder has no `cache`, and ask
+for the answers `without padding`.
 """
 
 import json
@@ -30,22 +32,54 @@ CLASSES = {
     "CTC": "ForCTC",
     "image classification": "ForImageClassification",
     "detection": "ForObjectDetection",
+    "segmentation": "ForSemanticSegmentation",
+    "audio classification": "ForAudioClassification",
+    "two towers": "ForZeroShotImageClassification",
+    "vision and language": "ForImageTextToText",
+    "audio and language": "ForSeq2SeqLM",
 }
-GENERATING = ("causal language", "seq2seq", "speech seq2seq")
-OUTPUTS = ("logits", "pred_boxes", "start_logits", "end_logits")
+GENERATING = ("causal language", "seq2seq", "speech seq2seq", "vision and language", "audio and language")
+BY_TOKEN = ("embeddings", "token classification", "masked language")
+OF_PICTURES = ("image embeddings", "image classification", "detection", "segmentation")
+OUTPUTS = (
+    "logits", "pred_boxes", "start_logits", "end_logits", "logits_per_image", "text_embeds", "image_embeds",
+)  # fmt: skip
+RATE = 16000
+
+
+def sweep_of_sound():
+    seconds = np.arange(2 * RATE) / RATE
+    return np.sin(900 * seconds**2) * np.sin(9 * seconds)
+
+
+def pixels_for(job):
+    # From its module, since the package offers it only where torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(job["folder"], use_fast=False)
+    return {"pixel_values": processor(Image.open(job["picture"]), return_tensors="pt").pixel_values}
+
+
+def prompt_for(job):
+    """A text with a picture or a sound in it."""
+    processor = transformers.AutoProcessor.from_pretrained(job["folder"])
+    if job["task"] == "audio and language":
+        mark, given = processor.audio_token, {"audio": [sweep_of_sound()], "sampling_rate": RATE}
+    else:
+        mark, given = getattr(processor, "image_token", ""), {"images": [Image.open(job["picture"])]}
+    return processor(text=[f"{mark}{TEXTS[1]}"], **given, return_tensors="pt")
 
 
 def inputs_for(job):
     """From the folder's own tokenizer or processor."""
     task, folder = job["task"], job["folder"]
-    if task in ("image embeddings", "image classification", "detection"):
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, use_fast=False)
-        return {"pixel_values": processor(Image.open(job["picture"]), return_tensors="pt").pixel_values}
-    if task in ("CTC", "speech seq2seq"):
-        seconds = np.arange(32000) / 16000
-        sound = np.sin(900 * seconds**2) * np.sin(9 * seconds)
+    if task in OF_PICTURES:
+        return pixels_for(job)
+    if task in ("vision and language", "audio and language"):
+        return prompt_for(job)
+    if task in ("CTC", "speech seq2seq", "audio classification"):
         extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        return extractor(sound, sampling_rate=16000, return_tensors="pt")
+        return extractor(sweep_of_sound(), sampling_rate=RATE, return_tensors="pt")
     side = "left" if task == "causal language" else "right"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -53,6 +87,8 @@ def inputs_for(job):
     inputs = tokenizer(*questions, TEXTS, padding=True, return_tensors="pt")
     if task in GENERATING:
         inputs.pop("token_type_ids", None)
+    if task == "two towers":
+        return {**inputs, **pixels_for(job)}
     return inputs
 
 
@@ -64,11 +100,15 @@ def answers(model, job):
         return {"logits": torch.stack(steps["logits"], 1), "tokens": steps["sequences"][:, -NEW_TOKENS:]}
     outputs = model(**inputs)
     names = [name for name in OUTPUTS if name in outputs] or ["last_hidden_state"]
-    return {name: outputs[name] for name in names}
+    found = {name: np.asarray(outputs[name]) for name in names}
+    if job.get("without padding") and job["task"] in BY_TOKEN:
+        return {name: value[inputs["attention_mask"].numpy() == 1] for name, value in found.items()}
+    return found
 
 
 def with_transformers(job):
-    model = getattr(transformers, f"AutoModel{CLASSES[job['task']]}").from_pretrained(job["folder"])
+    name = job.get("class", f"AutoModel{CLASSES[job['task']]}")
+    model = getattr(transformers, name).from_pretrained(job["folder"])
     if job.get("dtype", str(model.dtype)) != str(model.dtype):
         raise TypeError(f"it loads as {model.dtype}")
     # Most CPUs take minutes for a product in float16.
@@ -80,7 +120,10 @@ def with_optimum(job):
 
     others = {"embeddings": "ForFeatureExtraction", "image embeddings": "ForFeatureExtraction"}
     suffix = (CLASSES | others | {"detection": "ForCustomTasks"})[job["task"]]
-    return answers(getattr(optimum.onnxruntime, f"ORTModel{suffix}").from_pretrained(job["folder"]), job)
+    model_class = getattr(optimum.onnxruntime, f"ORTModel{suffix}")
+    if job.get("cache", True):
+        return answers(model_class.from_pretrained(job["folder"]), job)
+    return answers(model_class.from_pretrained(job["folder"], use_cache=False), job)
 
 
 def timm_model_and_pixels(job):
@@ -99,8 +142,16 @@ def with_timm(job):
 def with_onnxruntime(job):
     import onnxruntime
 
-    feed = {"pixel_values": timm_model_and_pixels(job)[1].numpy()}
-    return {"logits": onnxruntime.InferenceSession(job["file"]).run(["logits"], feed)[0]}
+    if "file" in job:
+        feed = {"pixel_values": timm_model_and_pixels(job)[1].numpy()}
+        return {"logits": onnxruntime.InferenceSession(job["file"]).run(["logits"], feed)[0]}
+    session = onnxruntime.InferenceSession(f"{job['folder']}/model.onnx")
+
+    def model(**inputs):
+        values = session.run(None, {each.name: inputs[each.name].numpy() for each in session.get_inputs()})
+        return {each.name: value for each, value in zip(session.get_outputs(), values, strict=True)}
+
+    return answers(model, job)
 
 
 LIBRARIES = {
