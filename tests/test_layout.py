@@ -12,6 +12,8 @@ EVERYDAY = {"torch", "torchscript", "safetensors", "sparse", "command", "native"
 APART = ("formats/", "checkpoints/", "models/", "tracking/", "telemetry.py")
 # It watches the libraries' own exporters in users' scripts, and runs what they wrote.
 APART += ("record/",)
+# It lists the endings of exports, which are no side files.
+APART += ("storage/side_files.py",)
 # It lists the codes of all warnings.
 APART += ("findings.py",)
 

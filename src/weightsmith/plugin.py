@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from weightsmith.formats.weights_format import WeightsFormat
     from weightsmith.models.graph import CallSource, Graph, call_source
     from weightsmith.models.kinds.base import Batches, ModelKind, NoSignatureError, Opened, Recognized
+    from weightsmith.models.kinds.side_files import SIDE_FILES
     from weightsmith.models.ports import Port
     from weightsmith.schema.artifact import ArtifactOptions
     from weightsmith.schema.base import doc
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DTYPES",
     "FROM_KIND",
+    "SIDE_FILES",
     "SIGNATURE_FILE",
     "ArtifactOptions",
     "Batches",
@@ -86,6 +88,7 @@ _MODULES = {
     "weightsmith.formats.weights_format": ("WeightsFormat",),
     "weightsmith.models.graph": ("CallSource", "Graph", "call_source"),
     "weightsmith.models.kinds.base": ("Batches", "ModelKind", "NoSignatureError", "Opened", "Recognized"),
+    "weightsmith.models.kinds.side_files": ("SIDE_FILES",),
     "weightsmith.models.ports": ("Port",),
     "weightsmith.schema.artifact": ("ArtifactOptions",),
     "weightsmith.schema.base": ("doc",),

@@ -88,8 +88,11 @@ def test_minilm_takes_any_batch_and_sequence(project):
         expected = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")(**inputs)[0]
     for name, tolerance in (("onnx", 1e-4), ("half", 3e-2)):
         session = onnxruntime.InferenceSession(project / f"artifacts/minilm/{name}/model.onnx")
-        assert ports(session.get_outputs()) == [("last_hidden_state", ["batch_size", "sequence_length", 384])]
-        (hidden,) = session.run(None, {key: value.numpy() for key, value in inputs.items()})
+        assert ports(session.get_outputs()) == [
+            ("last_hidden_state", ["batch_size", "sequence_length", 384]),
+            ("sentence_embedding", ["batch_size", 384]),
+        ]
+        hidden, _ = session.run(None, {key: value.numpy() for key, value in inputs.items()})
         np.testing.assert_allclose(hidden, expected, atol=tolerance)
 
 

@@ -7,13 +7,16 @@ import diffusers
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file, save_file
 
 import weightsmith
 from tests.kinds import pipelines
 from tests.staging import Staged
+from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.diffusers import internals
+from weightsmith.models.streaming.tensor import StreamedTensor
 
 HALF = {"format": "native", "dtype": "float16"}
 NOT_RUN = {"format": "native", "check": {"run": False}}
@@ -232,3 +235,26 @@ def test_the_private_names_are_there():
     assert "xl" in internals.repository_for(
         {"conditioner.embedders.1.model.transformer.resblocks.9.mlp.c_proj.bias": torch.ones(1)}
     )
+
+
+@slow
+@pytest.mark.usefixtures("streamed")
+def test_a_pipeline_that_does_not_fit_in_memory_is_streamed(tmp_path, sd):
+    make_vae_overflow(sd)
+    built = staged(tmp_path, HALF)
+    assert built.check()["outputs"]["error"] < 0.02 and built.details["in_float32"] == ["vae"]
+    assert isinstance(built.materials.model().module.unet.conv_in.weight, StreamedTensor)
+
+
+def test_init_takes_a_single_files_configuration_and_weights_as_diffusers_does(tmp_path, monkeypatch):
+    state = pipelines.original_layout(pipelines.stable_diffusion())
+    denoiser = {
+        name.removeprefix("model."): each for name, each in state.items() if name.startswith("model.")
+    }
+    state |= {f"model_ema.{name.replace('.', '')}": each * 2 for name, each in denoiser.items()}
+    torch.save({"state_dict": state, "global_step": 5}, tmp_path / "one.ckpt")
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", "one.ckpt"]) == 0
+    recipe = yaml.safe_load((tmp_path / "recipes/one.yaml").read_text())
+    assert recipe["source"]["weights"] == "state_dict/no_ema"
+    assert recipe["kind"]["files"] == ["hf://stable-diffusion-v1-5/stable-diffusion-v1-5"]

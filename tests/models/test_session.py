@@ -184,3 +184,19 @@ def test_two_models_run_side_by_side_and_the_reference_is_always_the_source():
     assert torch.equal(expected, source.run(case.inputs)["output"])
     assert not torch.equal(expected, other.run(case.inputs)["output"])
     assert other.remembered("who", lambda runner: runner.instance) is session.reference()
+
+
+def test_a_hook_that_a_call_adds_once_is_undone_with_its_note():
+    from weightsmith.models.saved_state import SavedState
+
+    class Doubles(torch.nn.Sequential):
+        def forward(self, x):
+            if not hasattr(self, "is_hooked"):
+                self.is_hooked = True
+                self[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+            return super().forward(x)
+
+    model = Doubles(torch.nn.Identity())
+    for _ in range(2):
+        with SavedState(model).restoring():
+            assert model(torch.ones(1)) == 2

@@ -66,7 +66,10 @@ class Metric:
             except CheckError as error:
                 raise CheckError(f"check.metric can't run the artifact: {error}") from error
             if self._is_bare:
-                return next(iter(outputs.values()))
+                first, *others = outputs
+                # What is computed from it, such as a sentence's embedding, is there by name.
+                vars(outputs[first]).update({name: outputs[name] for name in others})
+                return outputs[first]
             return NamedOutputs(outputs)
 
         with tracker.separately():
@@ -100,6 +103,8 @@ def _flat_inputs(model: ModelRunner, positional: tuple[Any, ...], named: dict[st
 
 
 def _returns_one_tensor(model: ModelRunner) -> bool:
+    if model.spec.output(next(iter(model.spec.outputs), "")).compare == "intermediate":
+        return True
     if any(model.spec.output(name).at is not None for name in model.spec.outputs):
         return len(model.spec.outputs) == 1
     return isinstance(model.result(model.example().inputs), torch.Tensor)

@@ -88,7 +88,10 @@ class _Comparer:
         if self._metric and not self._metric.runs_the_model and not plan.is_lossy:
             # Its score says nothing about the artifact, so the default tolerance stays in force.
             check = msgspec.structs.replace(check, metric=None)
-        self._thresholds = Thresholds(check, plan.is_lossy, plan.precisions, model.spec.tolerances)
+        growth = model.inputs.batches.error_growth if model.inputs.batches else 1.0
+        self._thresholds = Thresholds(
+            check, plan.is_lossy, plan.precisions, model.spec.tolerances, error_growth=growth
+        )
         self._listed = self._add_listed_sizes()
         self._wanted = Wanted(
             classes=self._counts_classes(),

@@ -29,12 +29,14 @@ class Thresholds:
     own: Mapping[str, float] = field(default_factory=dict)
     # For a weights file that is run in 16 bits, that dtype.
     computed_in: str = ""
+    # How much more rounding explains in this call than in one pass through a model.
+    error_growth: float = 1.0
 
     @property
     def rounding(self) -> float:
         """The error that the narrowest of its dtypes explains."""
         of_weights = max(DEFAULT_TOLERANCES[dtype] for dtype in {"float32", *self.precisions})
-        return max(of_weights, _COMPUTING_TOLERANCES.get(self.computed_in, 0.0))
+        return figure(self.error_growth * max(of_weights, _COMPUTING_TOLERANCES.get(self.computed_in, 0.0)))
 
     @property
     def is_exact(self) -> bool:

@@ -80,7 +80,7 @@ class WeightsFormat(Format[OptionsT]):
             return False
         kind = kind_of(spec)
         # A library that makes the model and loads it, as `from_pretrained` does, ties it by itself.
-        return kind.needs_model or type(kind).load is ModelKind.load
+        return kind.needs_model or not kind.load_ties_tensors or type(kind).load is ModelKind.load
 
     def expected(self, materials: Materials) -> Weights:
         """The weights that the artifact should hold. Streaming them records checksums for `check`."""

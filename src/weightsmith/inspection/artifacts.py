@@ -108,5 +108,5 @@ def _other_files(folder: Path, graphs: Collection[str]) -> set[str]:
 
     A graph's viewer has compared the graph's own files, such as a data file beside it.
     """
-    prefixes = tuple(f"{name}{separator}" for name in graphs for separator in "./")
+    prefixes = tuple(f"{name}{separator}" for name in graphs for separator in "./_")
     return {name for name in files_under(folder) if name not in graphs and not name.startswith(prefixes)}

@@ -18,7 +18,7 @@ MOST_FILES = 1000
 # Beside a checkpoint that is named as a file, the folder may hold anything. Only these files are taken.
 _SETTINGS_SUFFIX = "_config.json"
 # In a folder with this file, the subfolders that have weights are parts of the model.
-_PIPELINE_INDEX = "model_index.json"
+PIPELINE_INDEX = "model_index.json"
 _PROJECT_FILES = frozenset({"dodo.py", "pyproject.toml", "setup.py", "package.json", "pyvenv.cfg"})
 _PERSONAL_FOLDERS = frozenset({"downloads", "desktop", "documents"})
 
@@ -99,7 +99,7 @@ def side_files(list_folder: ListFolder, is_models_own: bool) -> list[str]:
     found = [name for name, size in entries if size is not None and _is_side_file(name, size)]
     if not is_models_own:
         return sorted(name for name in found if name.endswith(_SETTINGS_SUFFIX))
-    is_pipeline = _PIPELINE_INDEX in found
+    is_pipeline = PIPELINE_INDEX in found
     for name, size in entries:
         if size is None and _may_hold_side_files(name):
             found += _in_subfolder(list_folder, name, is_pipeline)
@@ -186,7 +186,7 @@ def _is_link_to_own(link: Path, top: Path) -> bool:
     target = link.resolve()
     if target.is_dir():
         # Pipelines share their components in this way.
-        is_component = link.parent == top and (top / _PIPELINE_INDEX).is_file()
+        is_component = link.parent == top and (top / PIPELINE_INDEX).is_file()
         return is_component and any(target.glob("*config.json")) and not _PRIVATE.fullmatch(target.name)
     # The Hub's cache, git-annex and DVC keep each file under its digest.
     if re.search(r"[0-9a-f]{30}", target.name):

@@ -63,7 +63,7 @@ def find_kind_files(
             local = fetch_matching(url, patterns, downloads, activity, is_own)
             files = {name: local / name for name in files_under(local)}
         elif (root / folder).is_dir():
-            files = _local_files(folder, patterns, root, source._outputs, is_own, found.globs)
+            files = _local_files(folder, patterns, root, source.outputs, is_own, found.globs)
         elif (root / folder).exists():
             raise WeightsmithError(f"kind.files: {folder} is a file. Name its folder.")
         else:

@@ -44,7 +44,7 @@ class OpenSource:
         self, spec: Source, root: Path, downloads: Downloads, activity: Activity, outputs: Sequence[str] = ()
     ) -> None:
         self._root = root
-        self._outputs = outputs
+        self.outputs = outputs
         self._loaded: dict[tuple[str, bool], LoadedSource] = {}
         self._lock = threading.Lock()
         # The files that each glob covers. Listed first, so that one that appears meanwhile is a change.
@@ -76,7 +76,7 @@ class OpenSource:
         if any(stamp(self._root / path) != before for path, before in self.stamps.items()):
             return False
         return all(
-            expand(pattern, self._root, self._outputs) == before for pattern, before in self.globs.items()
+            expand(pattern, self._root, self.outputs) == before for pattern, before in self.globs.items()
         )
 
     def check_pin(self, activity: Activity) -> None:
@@ -131,7 +131,7 @@ class Sources:
 
     def __init__(self, root: Path, downloads: Downloads, outputs: Sequence[str] = ()) -> None:
         self._root = root
-        self._outputs = outputs
+        self.outputs = outputs
         self.downloads = downloads
         self._open: dict[Source, OpenSource] = {}
         self._locks: dict[str, threading.Lock] = {}
@@ -144,7 +144,7 @@ class Sources:
         with source_lock:
             source = self._open.get(spec)
             if source is None or not source.is_unchanged():
-                source = OpenSource(spec, self._root, self.downloads, activity, self._outputs)
+                source = OpenSource(spec, self._root, self.downloads, activity, self.outputs)
                 source.check_pin(activity)
         with self._lock:
             # Move it to the end, as the most recently used.

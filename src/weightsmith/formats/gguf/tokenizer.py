@@ -386,7 +386,8 @@ def templates_by_name(source: SourceTokenizer) -> dict[str, str]:
     """As in transformers, templates in files of their own replace those in the settings."""
     templates = {}
     for file_name, path in source.files.items():
-        if file_name.endswith(".jinja"):
+        is_additional = file_name.startswith("additional_chat_templates/") and file_name.endswith(".jinja")
+        if is_additional or file_name == "chat_template.jinja":
             name = "default" if file_name == "chat_template.jinja" else Path(file_name).stem
             templates[name] = path.read_text(encoding="utf-8-sig")
     if templates:

@@ -118,6 +118,8 @@ class Batches(ABC):
     is_synthetic = False
     # The most samples to compare unless `check.samples` asks for more, where each one costs much.
     most: int | None = None
+    # Multiplies the default tolerances, for a call that feeds the model its own outputs many times.
+    error_growth = 1.0
     # For images, each one's file, so that `labels: folders` works.
     files: Sequence[str] = ()
 
@@ -166,6 +168,8 @@ class ModelKind(Generic[KindOptionsT]):
     native_needs_library: ClassVar[bool] = False
     # Whether its loader makes a float16 model of float16 weights, so that it also computes in that type.
     loads_stored_dtype: ClassVar[bool] = False
+    # Whether its `load` ties the tensors that a file holds under one of their names only.
+    load_ties_tensors: ClassVar[bool] = True
     # Whether an adapter changes its files, such as a configuration, so that `layout` is asked for every one.
     is_changed_by_adapters: ClassVar[bool] = False
 

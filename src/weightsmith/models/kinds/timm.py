@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.checkpoints.entries import top_entries
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.kinds.base import CannotOpenError, ModelKind, Opened, Recognized
+from weightsmith.models.kinds.base import CannotOpenError, ModelKind, Opened, Recognized, copy_files
+from weightsmith.models.kinds.side_files import SIDE_FILES
 from weightsmith.models.kinds.timm_training import (
     PRETRAINED_BN_EPS,
     registered_config,
@@ -69,7 +70,7 @@ class TimmKind(ModelKind[TimmOptions]):
         return None
 
     def file_patterns(self) -> tuple[str, ...]:
-        return (CONFIG,)
+        return (CONFIG, SIDE_FILES)
 
     def facts(self) -> dict[str, Any]:
         if arguments := self._training_arguments:
@@ -201,7 +202,7 @@ class TimmKind(ModelKind[TimmOptions]):
     def write_native(self, weights: Weights, path: Path, threads: int | None) -> None:
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
 
-        path.mkdir(parents=True, exist_ok=True)
+        copy_files(self.source.files, path)
         (path / CONFIG).write_bytes(config_bytes(self.config()))
         write_safetensors(path / _WEIGHTS, weights, {"format": "pt"}, threads)
 

@@ -9,7 +9,7 @@ from weightsmith.storage.digests import digest_json
 from weightsmith.storage.remote.filesystems import open_filesystem
 from weightsmith.storage.remote.receipts import PartialFile, Receipt
 from weightsmith.storage.remote.retries import ChangedError
-from weightsmith.storage.side_files import _PIPELINE_INDEX as PIPELINE_INDEX
+from weightsmith.storage.side_files import PIPELINE_INDEX
 from weightsmith.storage.urls import public_url
 
 # Told the share of a file that has arrived.

@@ -102,6 +102,15 @@ class PipelineFiles:
         contents = self._without([name for name in _FOR_SAFETY if name in self.classes])
         if config := contents.pop(f"vae/{CONFIG}", None):
             contents |= {f"vae_decoder/{CONFIG}": config, f"vae_encoder/{CONFIG}": config}
+        # transformers 5 saves only a tokenizer.json, which Optimum's version 4 reads only with this class.
+        fast = {
+            name: [library, "CLIPTokenizerFast"]
+            for name, (library, class_name) in self.classes.items()
+            if class_name == "CLIPTokenizer" and f"{name}/vocab.json" not in self.files
+        }
+        if fast:
+            index = contents[INDEX]
+            contents[INDEX] = (index if isinstance(index, dict) else self.index) | fast
         return contents
 
     def export_obstacle(self) -> str | None:

@@ -63,25 +63,28 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
         is_whole_folder = bool(checkpoint.components) or checkpoint.path.name.startswith(
             "diffusion_pytorch_model."
         )
+        source = _without_averages(checkpoint) if outline else {}
         artifacts: dict[str, dict[str, Any]] = {"half": {"format": "native", "dtype": "float16"}}
         if folder and (folder / INDEX).is_file() and (outline or is_whole_folder):
             configs = [folder / INDEX, *folder.glob("*config.json"), *folder.glob("*/*config.json")]
             found = files.PipelineFiles({file.relative_to(folder).as_posix(): file for file in configs})
             if obstacle := found.export_obstacle():
-                return Recognized(artifacts=artifacts, lines=(f"  # onnx is left out: {obstacle}.",))
-            return Recognized(artifacts=artifacts | {"onnx": {"format": "onnx"}})
+                return Recognized(
+                    source=source, artifacts=artifacts, lines=(f"  # onnx is left out: {obstacle}.",)
+                )
+            return Recognized(source=source, artifacts=artifacts | {"onnx": {"format": "onnx"}})
         if not outline:
             return None
         if library_version("diffusers") is None:
             line = "# Name a folder or URL with this pipeline's configuration under kind.files."
-            return Recognized(artifacts=artifacts, lines=(line,))
+            return Recognized(source=source, artifacts=artifacts, lines=(line,))
         from weightsmith.models.kinds.diffusers.single_file import proposed_configuration
 
         lines = (
             "  # onnx: {format: onnx}   # for a pipeline with a UNet",
             "# kind.files is what diffusers takes for such a file. A fine-tune may need another scheduler.",
         )
-        return Recognized({"files": [proposed_configuration(outline)]}, artifacts=artifacts, lines=lines)
+        return Recognized({"files": [proposed_configuration(outline)]}, source, artifacts, lines)
 
     def validate(self) -> None:
         if self.spec.model is not None:
@@ -206,7 +209,12 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
     # Writing what the ecosystem opens.
 
     def write_side_files(self, folder: Path) -> None:
+        from weightsmith.models.kinds.transformers.version4 import adapt_folder
+
         files.write_contents(self._files.for_export(), folder)
+        for name, (library, _) in self._files.classes.items():
+            if library == "transformers" and (folder / name).is_dir():
+                adapt_folder(folder / name, partial(self._loader.tokenizer, name))
 
     def left_out_of_exports(self) -> Mapping[str, str]:
         if files.SAFETY_CHECKER not in self._files.classes:
@@ -308,6 +316,17 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
         from weightsmith.models.kinds.diffusers.pipeline import PROMPTS, run
 
         return run(module, PROMPTS[number], self.spec.seed + number, number, self.options.arguments)
+
+
+def _without_averages(checkpoint: Checkpoint) -> dict[str, str]:
+    """`source.weights` as `from_single_file` chooses it, if the file has moving averages too."""
+    from weightsmith.checkpoints.find import candidates
+
+    places = [each.place for each in candidates(checkpoint)]
+    raw = [place for place in places if place.endswith("no_ema")]
+    if raw and len(places) > 1:
+        return {"weights": raw[0]}
+    return {}
 
 
 def _original_tensors(checkpoint: Checkpoint) -> Outline:

@@ -1,5 +1,6 @@
 """Having the libraries make a pipeline and its components. No code that comes with it is run."""
 
+import inspect
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -102,7 +103,7 @@ class PipelineLoader:
                 "Use a checkpoint of the whole pipeline."
             )
         with self._errors(f"making {pipeline_class.__name__}"):
-            pipeline = pipeline_class.from_pretrained(self._folder, **components, **dict.fromkeys(absent))
+            pipeline = pipeline_class.from_pretrained(self._folder, **components, **self._absent(components))
         return PipelineModule(pipeline, list(components))
 
     def open_components(self, checkpoint: Checkpoint) -> Opened:
@@ -117,7 +118,6 @@ class PipelineLoader:
 
     def open_single_file(self, checkpoint: Checkpoint, names: Collection[str]) -> Opened:
         """The pipeline as `from_single_file` makes it. It reads a torch file with `weights_only`."""
-        absent = dict.fromkeys(self._files.without_weights(names))
         with _opening(), tempfile.TemporaryDirectory() as scratch:
             # The library tells the container by the file's ending.
             link = Path(
@@ -125,7 +125,11 @@ class PipelineLoader:
             )
             link.symlink_to(checkpoint.files[0].absolute())
             pipeline = self.pipeline_class().from_single_file(
-                str(link), config=str(self._folder), local_files_only=True, dtype=torch.float32, **absent
+                str(link),
+                config=str(self._folder),
+                local_files_only=True,
+                dtype=torch.float32,
+                **self._absent(names),
             )
         module = PipelineModule(pipeline, list(names))
         for component in module.children():
@@ -139,7 +143,9 @@ class PipelineLoader:
         arguments: dict[str, Any] = {"variant": _variant_of(checkpoint)}
         if dtypes:
             arguments["dtype"] = {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
-        pipeline = _diffusers.DiffusionPipeline.from_pretrained(path, **arguments)
+        pipeline = _diffusers.DiffusionPipeline.from_pretrained(
+            path, **arguments, **self._absent(checkpoint.components)
+        )
         module = PipelineModule(pipeline, list(checkpoint.components))
         for component in module.children():
             _fill_missing(component)
@@ -150,10 +156,22 @@ class PipelineLoader:
                         intercept(component, method, partial(_called_in_its_type, component))
         return Opened(module)
 
+    def tokenizer(self, name: str) -> Any:
+        with self._errors(f"reading {name}"):
+            return internals.component_class(*self._files.classes[name]).from_pretrained(self._folder / name)
+
     def convert(self, name: str, state: Mapping[str, torch.Tensor]) -> Any:
         """The component that the library makes of a single file's tensors. None if they don't hold it."""
         with self._errors(f"taking {name} from the single file"):
             return internals.from_single_file(name, *self._files.classes[name], state, self._folder)
+
+    def _absent(self, present: Collection[str]) -> dict[str, None]:
+        """None for each component that is left out, which some pipelines have to be told."""
+        unlisted = [name for name, entry in self._files.index.items() if entry == [None, None]]
+        taken = inspect.signature(self.pipeline_class()).parameters
+        return dict.fromkeys(
+            name for name in (*self._files.without_weights(present), *unlisted) if name in taken
+        )
 
     def _join(self, opened: Mapping[str, Opened]) -> Opened:
         module = self.assemble({name: each.module for name, each in opened.items()})

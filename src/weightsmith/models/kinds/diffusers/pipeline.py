@@ -31,6 +31,8 @@ FEW_PROMPTS = 2
 _STEPS = 4
 # The longest side of the latents, which gives Stable Diffusion's pictures 256 pixels.
 _LATENT_SIDE = 32
+# Guidance multiplies every rounding error. Above 1 it still runs the branch without the prompt.
+_MOST_GUIDANCE = 2.0
 # Video models take 4n + 1 or 8n + 1 frames.
 _FRAMES = 9
 
@@ -50,6 +52,7 @@ class Runs(Batches):
     """The samples of a whole run. Its one input is the number of the prompt, which is also its seed's."""
 
     most = FEW_PROMPTS
+    error_growth = 3.0
 
     def __init__(self, prompts: Sequence[str], are_built_in: bool) -> None:
         self.count = len(prompts)
@@ -103,6 +106,8 @@ def _call_arguments(pipeline: Any, prompt: str, seed: int, number: int) -> dict[
         "return_dict": False,
     }
     taken = inspect.signature(pipeline.__call__).parameters
+    if "guidance_scale" in taken and isinstance(usual := taken["guidance_scale"].default, int | float):
+        offered["guidance_scale"] = min(usual, _MOST_GUIDANCE)
     return {name: value for name, value in offered.items() if name in taken}
 
 
