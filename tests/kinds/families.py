@@ -151,14 +151,14 @@ def blip(folder):
     return save(folder, "BlipForConditionalGeneration", processor, text_config=text, vision_config=VISION)
 
 
-def qwen2_audio(folder):
+def qwen2_audio(folder, has_processor=True):
     words = marking_tokenizer(audio_token="<sound>", audio_bos_token="<start>", audio_eos_token="<end>")
     extractor = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=2)
     encoder = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
     return save(
         folder,
         "Qwen2AudioForConditionalGeneration",
-        transformers.Qwen2AudioProcessor(extractor, words),
+        *([transformers.Qwen2AudioProcessor(extractor, words)] if has_processor else [extractor]),
         text_config=MARKED | {"model_type": "qwen2"},
         audio_config=encoder | {"num_mel_bins": 8, "max_source_positions": 100},
         audio_token_index=WORDS,

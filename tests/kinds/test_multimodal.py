@@ -1,7 +1,9 @@
 """Models that see or hear: their folders are checked with pictures or sounds, and no graph lacks a tower."""
 
 import json
+from functools import partial
 
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -33,7 +35,7 @@ def change_config(folder, part, **values):
         (families.llava, "", {"projector_hidden_act": "tanh"}),
         (families.qwen2_vl, "vision_config", {"hidden_act": "tanh"}),
         (families.blip, "vision_config", {"layer_norm_eps": 10.0}),
-        (families.qwen2_audio, "audio_config", {"activation_function": "tanh"}),
+        (partial(families.qwen2_audio, has_processor=False), "audio_config", {"activation_function": "tanh"}),
     ],
 )
 def test_a_damaged_tower_or_projector_fails(tmp_path, family, part, damage):
@@ -95,8 +97,6 @@ def test_a_decoder_that_reads_its_prompt_both_ways_has_no_graph_of_text(tmp_path
 
 
 def test_two_towers_take_batches_of_their_own_sizes(tmp_path):
-    import onnxruntime
-
     model = families.siglip(tmp_path / "hf")
     built = staged(tmp_path, ONNX)
     assert not built.warnings()

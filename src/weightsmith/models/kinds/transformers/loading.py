@@ -209,6 +209,8 @@ class PretrainedLoader:
         keys["merge_size"] = "spatial_merge_size"
         sizes = {key: getattr(tower, name) for key, name in keys.items() if hasattr(tower, name)}
         classes: Any = IMAGE_PROCESSOR_MAPPING[type(config)]
+        if hasattr(classes["pil"], "max_image_size"):
+            sizes["max_image_size"] = {"longest_edge": tower.image_size}
         return classes["pil"](**sizes)
 
     def stated_image_size(self) -> tuple[int, int] | None:

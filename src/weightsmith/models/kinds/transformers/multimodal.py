@@ -191,7 +191,9 @@ class MediaPrompts(Batches):
             others = run_with_media(model, **inputs | poisoned)
             if all(torch.equal(outputs[name], on_host(others[name])) for name in outputs):
                 return []
-        return [name for name, output in outputs.items() if output.any() or name == "logits"]
+        # States that are all but zero have no relative error to speak of. What they do shows in the logits.
+        least = torch.finfo(torch.float16).tiny
+        return [name for name, output in outputs.items() if name == "logits" or (output.abs() > least).any()]
 
     def _prompt(self, row: int) -> Tensors:
         """The start with its picture or sound, and then the text. `input_ids` is first, as the batch."""
@@ -265,12 +267,13 @@ def _ways(model: Any, medium: Medium, samples: PromptSamples) -> Iterator[Callab
         # Most want the text to say where the picture is, and some put it there themselves.
         for mark in dict.fromkeys([str(getattr(processor, f"{medium.word}_token", None) or ""), ""]):
             yield partial(_by_processor, processor, medium, samples, mark)
-    if medium is PICTURES:
-        yield lambda: _by_model(model, medium, samples, _processed_pictures(model, samples))
-        # Some take patches and their grid, which only an image processor of their own makes.
-        yield lambda: _by_model(
-            model, medium, samples, _through(samples.loader.default_image_processor(), samples)
-        )
+    if medium is not PICTURES:
+        yield lambda: _by_model(model, medium, samples, _extracted_sounds(model, samples))
+        return
+    yield lambda: _by_model(model, medium, samples, _processed_pictures(model, samples))
+    # Some take patches or tiles, which only an image processor of their own makes.
+    default = samples.loader.default_image_processor
+    yield lambda: _by_model(model, medium, samples, _through(default(), samples))
 
 
 def _by_processor(processor: Any, medium: Medium, samples: PromptSamples, mark: str) -> _Start:
@@ -285,6 +288,24 @@ def _by_processor(processor: Any, medium: Medium, samples: PromptSamples, mark: 
         return _tensors(processor(text=[mark + _PROMPT], **given, return_tensors="pt"))
 
     return start
+
+
+def _extracted_sounds(model: Any, samples: PromptSamples) -> Callable[[int], Tensors]:
+    """What the feature extractor gives for a sample. The model takes its mask under another name."""
+    extractor = samples.loader.feature_extractor
+    rate = extractor.sampling_rate
+    masks = [name for name in _parameters(model.forward) if "feature" in name and name.endswith("_mask")]
+
+    def extract(row: int) -> Tensors:
+        waves = [samples.sound(row, rate)]
+        inputs = _tensors(
+            extractor(waves, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
+        )
+        if "attention_mask" in inputs:
+            inputs |= dict.fromkeys(masks, inputs.pop("attention_mask"))
+        return inputs
+
+    return extract
 
 
 def _processed_pictures(model: Any, samples: PromptSamples) -> Callable[[int], Tensors]:
@@ -311,7 +332,7 @@ def _without_tiles(image_processor: Any) -> None:
 def _by_model(
     model: Any, medium: Medium, samples: PromptSamples, process: Callable[[int], Tensors]
 ) -> _Start:
-    """A placeholder token for each vector that the model makes of a picture, if it has such a token."""
+    """A placeholder token for each vector that the model makes of a sample, if it has such a token."""
     token = getattr(model.config, f"{medium.word}_token_id", None)
     placeholders = []
     if token is not None:
@@ -326,7 +347,11 @@ def _by_model(
 
 def _vector_count(model: Any, medium: Medium, inputs: Tensors) -> int:
     name = f"get_{medium.word}_features"
-    features = getattr(model, name, None) or getattr(model.base_model, name)
+    # The head's method may only hand its arguments on, without naming them.
+    features = getattr(model.base_model, name, None) or getattr(model, name, None)
+    if features is None:
+        # An older model makes room for the vectors by itself.
+        return 1
     taken = _parameters(features)
     vectors = features(**{name: tensor for name, tensor in inputs.items() if name in taken})
     # It is a tensor, or one for each picture.
