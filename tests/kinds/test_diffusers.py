@@ -15,7 +15,8 @@ from tests.kinds import pipelines
 from tests.staging import Staged
 from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
-from weightsmith.models.kinds.diffusers import internals
+from weightsmith.inspection.inspect import inspect
+from weightsmith.models.kinds.diffusers import graphs, internals
 from weightsmith.models.streaming.tensor import StreamedTensor
 
 HALF = {"format": "native", "dtype": "float16"}
@@ -197,10 +198,9 @@ def test_a_safety_checker_is_halved_or_dropped_and_no_graph_hides_its_absence(tm
 
 @slow
 def test_graphs_that_are_right_alone_and_wrong_together_fail(tmp_path, sd, monkeypatch):
-    from weightsmith.models.kinds.diffusers import graphs
-
     built = staged(tmp_path, {"format": "onnx", "graphs": ["vae_decoder"]})
     assert built.check()["graphs"]["all components"]["outputs"]["error"] < 1e-4
+    assert list(inspect(built.path)["graphs"]) == ["vae_decoder/model.onnx"]
     decode = graphs._run_decoder
     monkeypatch.setattr(
         graphs, "_run_decoder", lambda run, method, latents, **_: decode(run, method, -latents)

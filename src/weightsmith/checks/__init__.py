@@ -7,5 +7,5 @@ the inputs that take the code another way, and scale_factors.py the sizes that a
 
 compare.py, classes.py, measures.py and logits.py measure the differences. verdicts.py and outliers.py judge
 them, and hints.py explains a failure. The other modules each look for one way in which an artifact can be
-wrong although its outputs agree.
+wrong although its outputs agree. Only overflow.py runs before an artifact is written.
 """

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from weightsmith.checkpoints.components import INDEX
 from weightsmith.checkpoints.folders import CHECKPOINT_SUFFIXES
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_names, viewer_of
@@ -39,12 +40,15 @@ def graphs_in(folder: Path) -> dict[str, str]:
     """Maps each entry that a format recognizes to that format. It is empty for a checkpoint's folder."""
     try:
         entries = sorted(folder.iterdir())
+        if (folder / INDEX).is_file():
+            # Each of a pipeline's graphs has a subfolder.
+            entries = sorted(folder.glob("*/*"))
     except OSError:
         return {}
     graphs = {}
     for entry in entries:
         if format_name := format_among(format_names(), entry):
-            graphs[entry.name] = format_name
+            graphs[entry.relative_to(folder).as_posix()] = format_name
         elif entry.name.endswith(CHECKPOINT_SUFFIXES):
             return {}
     return graphs

@@ -11,5 +11,5 @@ binding.py passes them, and outputs.py names the results. seeding.py and saved_s
 Exporting: graph.py gives a runtime the call with flat tensors, which ports.py describes.
 placement.py says where a job's models are. streaming/ runs one whose weights stay on disk, and
 independence.py finds out whether its calls may share a pass.
-analysis/ watches a call for branches, random operators and overflow.
+analysis/ watches a call for branches, random operators and overflow, and interception.py one module's method.
 """
