@@ -1,6 +1,7 @@
 """`format: native` for transformers, and what its loading refuses."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.kinds.tiny import save, staged, tokenizer
 from tests.staging import Staged
 from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
+from weightsmith.schema.source import Source
+from weightsmith.transforms.source import load_source
 
 CLASSIFIER = "BertForSequenceClassification"
 NATIVE = {"format": "native", "check": {"samples": 2}}
@@ -241,3 +244,17 @@ def test_only_a_runtimes_folder_is_respelled_for_transformers_4(tmp_path):
     settings = json.loads((tmp_path / "runtime" / name).read_text())
     assert settings["additional_special_tokens"] == ["!"] and "extra_special_tokens" not in settings
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "runtime").extra_special_tokens == ["!"]
+
+
+@pytest.mark.parametrize("shard_size", [None, "4kB"])
+def test_a_variant_is_written_and_read_under_the_librarys_names(tmp_path, shard_size):
+    model = save(tmp_path / "hf", "BertModel", tokenizer())
+    halved = {"format": "native", "dtype": "float16", "variant": "fp16", "shard_size": shard_size}
+    built = staged(tmp_path, halved | {"check": {"samples": 2}})
+    assert not built.warnings()
+    assert transformers.AutoModel.from_pretrained(built.path, variant="fp16").dtype == torch.float16
+
+    model.save_pretrained(built.path)
+    source = {"path": str(built.path), "variant": "fp16"}
+    weights = load_source(Source(**source), Path).weights
+    assert {tensor.dtype.name for tensor in weights.values()} == {"float16"}

@@ -75,6 +75,12 @@ def is_customary(name: str) -> bool:
     return _customary(name) is not None
 
 
+def variant_in(name: str) -> str | None:
+    """The variant in a customary name of weights or of their index, if it has one."""
+    found = _customary(name)
+    return (found and found[0]) or None
+
+
 def is_index(name: str) -> bool:
     """Whether this is the name of an index of shards, also of a variant's: *.index.fp16.json."""
     return _INDEX.fullmatch(name) is not None

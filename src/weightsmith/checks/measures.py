@@ -270,6 +270,7 @@ def _measure(
     rows: set[int] = set()
     outputs: Tensors = {}
     ahead = _run_together(run, cases, chain, lambda work: advance(work * (1 - _COMPARING)))
+    twins = _later_twins(cases)
     for index, (case, expected) in enumerate(cases):
         if case.is_repeat and measured.first_pass is None:
             # The labels may be an open file, and don't change.
@@ -283,6 +284,8 @@ def _measure(
             else:
                 outputs = run(_inputs_of_artifact(cases, case, outputs, chain))
                 advance(work_of(case.step))
+                for twin in twins.get(index, ()):
+                    ahead[str(twin)] = outputs
         except (RunError, UserCodeError) as error:
             problem: Difference | None = Difference("", math.inf, index, case.label, str(error))
         else:
@@ -300,6 +303,17 @@ def _measure(
         measured.steps = max(measured.steps, case.step + 1)
     measured.samples = len(rows) or measured.samples
     return measured
+
+
+def _later_twins(cases: Cases) -> dict[int, list[int]]:
+    """For a case's place, those of the later ones with the same inputs, as when the example is a sample."""
+    if cases.model.spec.feeds:
+        return {}
+    places: dict[str, list[int]] = {}
+    for index, case in enumerate(cases.outlines):
+        if not case.received:
+            places.setdefault(cases.key(index), []).append(index)
+    return {first: later for first, *later in places.values()}
 
 
 def _intermediate_outputs(spec: ModelSpec) -> frozenset[str]:

@@ -14,9 +14,10 @@ from weightsmith.engine.sources.kind_files import fetch_matching, folder_of
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.models.kinds.base import KindSource, Recognized
+from weightsmith.models.kinds.side_files import SIDE_FILES
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.kind import TransformersKind
-from weightsmith.scaffold.fitting import ModelFacts, facts_of, fit_to_model
+from weightsmith.scaffold.fitting import ModelFacts, facts_of, fit_to_library, fit_to_model
 from weightsmith.scaffold.kinds import kind_recipe_text
 from weightsmith.scaffold.recipe import opening_lines, plain_recipe_text, quoted
 from weightsmith.schema.model import ModelSpec
@@ -50,6 +51,11 @@ def adapter_recipe(name: str, path: str, local: Path, root: Path) -> str:
         artifacts = recognized.artifacts | _suggested_artifacts(base, list(filter(None, folders)), root)
         recognized = dataclasses.replace(recognized, artifacts=artifacts)
     recognized = fit_to_model(recognized, _facts_of_base(base, root), root)
+    spec = ModelSpec(Source(base), {"name": "transformers"})
+    # The base may be private, or the network down. A build will say so.
+    with contextlib.suppress(WeightsmithError):
+        of_base = _files_in(base, TransformersKind(spec).file_patterns(), root)
+        recognized = fit_to_library(recognized, spec, of_base, root, [adapter.outline])
     return kind_recipe_text(name, "transformers", {"path": base, "lora": path}, recognized, root)
 
 
@@ -109,9 +115,8 @@ def _files_in(folder: str, patterns: tuple[str, ...], root: Path) -> dict[str, P
     if is_url(folder):
         local = fetch_matching(folder, patterns, Downloads(root, "download"), Activity())
         return {name: local / name for name in files_under(local)}
-    return {
-        file.name: file for pattern in patterns for file in (root / folder).glob(pattern) if file.is_file()
-    }
+    named = (pattern for pattern in patterns if pattern != SIDE_FILES)
+    return {file.name: file for pattern in named for file in (root / folder).glob(pattern) if file.is_file()}
 
 
 def _plain_recipe(name: str, path: str, base: str | None, base_name: str) -> str:

@@ -7,7 +7,7 @@ from weightsmith.registry import Registry
 from weightsmith.schema.model import ModelSpec
 
 BUILT_IN = {
-    "transformers": "weightsmith.models.kinds.transformers.complete:CompleteKind",
+    "transformers": "weightsmith.models.kinds.transformers.kind:TransformersKind",
     "diffusers": "weightsmith.models.kinds.diffusers.kind:DiffusersKind",
     "timm": "weightsmith.models.kinds.timm:TimmKind",
     "lightning": "weightsmith.models.kinds.lightning:LightningKind",

@@ -15,6 +15,7 @@ import transformers
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.components import INDEX, components_of, of_component
+from weightsmith.checkpoints.folders import variant_in
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.interception import in_type_of, intercept
@@ -140,7 +141,8 @@ class PipelineLoader:
     def reopen(self, path: Path, dtypes: Mapping[str, str] | None) -> Opened:
         """Open a native folder as its user would: with a type for each component, or asking for none."""
         checkpoint = open_checkpoint(path)
-        arguments: dict[str, Any] = {"variant": _variant_of(checkpoint)}
+        first = next(iter(checkpoint.components.values()))
+        arguments: dict[str, Any] = {"variant": variant_in(first.files[0].name)}
         if dtypes:
             arguments["dtype"] = {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
         pipeline = _diffusers.DiffusionPipeline.from_pretrained(
@@ -247,13 +249,6 @@ def _fill_missing(model: torch.nn.Module) -> None:
             owner, _, leaf = name.rpartition(".")
             blank = torch.nn.Parameter(torch.full(parameter.shape, torch.nan, dtype=dtype))
             setattr(model.get_submodule(owner), leaf, blank)
-
-
-def _variant_of(checkpoint: Checkpoint) -> str | None:
-    """The variant in the names of a native folder's files, which all have the same."""
-    name = next(iter(checkpoint.components.values())).files[0].name
-    words = [word for word in name.split(".")[1:] if word not in ("safetensors", "index", "json")]
-    return words[0] if words else None
 
 
 def _called_in_its_type(component: torch.nn.Module, method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ PROMPTS = (
     "a white cube on a plain white background",
     "a child's drawing of a rocket and three planets",
 )
-# How many prompts a check runs, unless `check.samples` asks for more.
+# How many prompts a whole run takes, unless `check.samples` asks for more of the recipe's own.
 FEW_PROMPTS = 2
 # PNDM takes no fewer.
 _STEPS = 4
@@ -55,7 +55,7 @@ class Runs(Batches):
     error_growth = 3.0
 
     def __init__(self, prompts: Sequence[str], are_built_in: bool) -> None:
-        self.count = len(prompts)
+        self.count = FEW_PROMPTS if are_built_in else len(prompts)
         self.is_synthetic = are_built_in
 
     def make(self, rows: Sequence[int], shapes: Shapes) -> Tensors:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 # Among the kind's files, an adapter's config.json and tokenizer_config.json have these names. They are in no
 # artifact under them. The second shows that the tokenizer is the adapter's.
 ADAPTERS_CONFIG = "adapter/config.json"

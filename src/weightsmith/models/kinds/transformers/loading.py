@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from weightsmith.checkpoints.open import open_checkpoint
+from weightsmith.checkpoints.folders import variant_in
+from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.models.kinds.base import CannotOpenError, Opened
 from weightsmith.models.kinds.transformers import files, internals
@@ -157,7 +158,9 @@ class PretrainedLoader:
 
     def reopen(self, path: Path, dtype: str | None, attention: str | None) -> Opened:
         """Open a native artifact as its user would, and check that it has `dtype`."""
-        opened = self._from_pretrained(self._model_class(self._config(path), path), path, attention)
+        model_class = self._model_class(self._config(path), path)
+        variant = variant_in(checkpoint_files(path)[0].name)
+        opened = self._from_pretrained(model_class, path, attention, variant=variant)
         dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in opened.module.parameters()}
         if dtype and dtype not in dtypes:
             raise CheckError(
