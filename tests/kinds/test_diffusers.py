@@ -16,8 +16,10 @@ from tests.staging import Staged
 from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.inspection.inspect import inspect
-from weightsmith.models.kinds.diffusers import graphs, internals
+from weightsmith.models.kinds.diffusers import graphs, internals, single_file
 from weightsmith.models.streaming.tensor import StreamedTensor
+from weightsmith.models.torch_interop import from_state_dict, to_torch
+from weightsmith.transforms.conversion import convert
 
 HALF = {"format": "native", "dtype": "float16"}
 NOT_RUN = {"format": "native", "check": {"run": False}}
@@ -258,3 +260,30 @@ def test_init_takes_a_single_files_configuration_and_weights_as_diffusers_does(t
     recipe = yaml.safe_load((tmp_path / "recipes/one.yaml").read_text())
     assert recipe["source"]["weights"] == "state_dict/no_ema"
     assert recipe["kind"]["files"] == ["hf://stable-diffusion-v1-5/stable-diffusion-v1-5"]
+
+
+def test_joined_and_transposed_views_give_torchs_values_and_computed_ones_are_not_followed():
+    values = {"a": torch.randn(6, 4), "b": torch.randn(4, 2)}
+
+    def results(state):
+        first, second = state["a"].chunk(2)
+        joined = torch.cat([second, first, state["b"].T.contiguous()])
+        return (
+            joined,
+            state["a"][:, 1:3].clone(),
+            torch.cat([first, second], 1),
+            joined[1:],
+            state["b"].mul_(2),
+        )
+
+    follower = single_file._ViewFollower()
+    state = single_file.without_values({name: ("float32", each.shape) for name, each in values.items()})
+    for name, tensor in state.items():
+        follower.origins[tensor] = name
+    with follower:
+        joined, columns, *computed = results(state)
+    found = {"joined": follower.converted(joined), "columns": follower.converted(columns)}
+    weights = convert(from_state_dict({name: each.clone() for name, each in values.items()}), found)
+    for tensor, expected in zip(weights.values(), results(values), strict=False):
+        assert torch.equal(to_torch(tensor), expected)
+    assert not any(map(follower.converted, computed))

@@ -169,6 +169,14 @@ def test_what_a_graph_cannot_give_is_refused_if_it_is_asked_for(tmp_path, monkey
 
 
 @pytest.mark.slow
+def test_a_graph_without_the_embedding_says_why(tmp_path):
+    save_old(tmp_path / "hf")
+    prompt_left_out(tmp_path / "hf")
+    built = staged(tmp_path, {"format": "onnx", "check": {"samples": 2}})
+    assert "leaves the prompt out" in built.notes()["left-out-component"]
+
+
+@pytest.mark.slow
 def test_a_dense_module_without_its_weights_is_refused(tmp_path):
     save_new(tmp_path / "hf")
     (tmp_path / "hf/2_Dense/model.safetensors").unlink()

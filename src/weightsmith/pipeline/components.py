@@ -48,12 +48,6 @@ def write_graph(artifact: Artifact, graph: ArtifactGraph, folder: Path) -> Detai
     return artifact.materials.write_part(graph.name, component, _condition(graph), write, folder)
 
 
-def note_left_out_components(artifact: Artifact) -> None:
-    if has_components(artifact.job):
-        for name, remedy in _kind(artifact).left_out_of_exports().items():
-            artifact.materials.warn("left-out-component", f"It has no graph for {name}. {remedy}")
-
-
 def graphs_to_run_together(artifact: Artifact) -> list[ArtifactGraph]:
     """The artifact's graphs, if they are the kind's own, and so can take their components' places."""
     if not (artifact.is_folder and has_components(artifact.job)):

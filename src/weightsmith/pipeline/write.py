@@ -9,7 +9,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.formats.base import Details
 from weightsmith.pipeline.artifact import Artifact, has_side_files, is_folder
-from weightsmith.pipeline.components import note_left_out_components, write_graph
+from weightsmith.pipeline.components import write_graph
 from weightsmith.schema.artifact import SELECTION_KEYS
 from weightsmith.storage.paths import files_under
 from weightsmith.storage.store import copy_file
@@ -76,7 +76,6 @@ def _write_folder(artifact: Artifact, folder: Path) -> Details:
     for graph in artifact.graphs:
         with graph.labelling_errors():
             graphs[graph.name] = write_graph(artifact, graph, folder)
-    note_left_out_components(artifact)
     return {"graphs": graphs} | side_files
 
 
@@ -87,7 +86,10 @@ def _write_side_files(artifact: Artifact, folder: Path) -> None:
         for name in parent.details["side_files"]:
             copy_file(parent.path / name, folder / name)
     else:
-        artifact.materials.kind().write_side_files(folder)
+        kind = artifact.materials.kind()
+        kind.write_side_files(folder)
+        if sentences := kind.left_out_of_exports():
+            artifact.materials.warn("left-out-component", " ".join(sentences))
 
 
 def _refuse_ignored_selection(artifact: Artifact) -> None:

@@ -10,7 +10,8 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -310,6 +311,10 @@ class ModelKind(Generic[KindOptionsT]):
         """Put what a consumer needs beside a runtime's files."""
         copy_files(self.source.files, folder)
 
+    def left_out_of_exports(self) -> list[str]:
+        """A sentence on each part of the model that its graphs lack, with the remedy."""
+        return []
+
     def native_weights(self, weights: Weights) -> Weights:
         """The tensors that `write_native` gets, and that `read_native` has to give back."""
         return weights
@@ -371,6 +376,18 @@ class ModelKind(Generic[KindOptionsT]):
                 f"kind {self.options.name} needs {' and '.join(absent)}, which this Python doesn't have. "
                 f"Run: pip install {' '.join(absent)}"
             )
+
+
+@contextmanager
+def library_errors(library: str, doing: str, folder: Path) -> Iterator[None]:
+    """Turn a library's exceptions into a message, without the path of the kind's temporary folder."""
+    try:
+        yield
+    except (WeightsmithError, MemoryError):
+        raise
+    except Exception as error:
+        text = " ".join(str(error).replace(str(folder), "the model's folder").split())
+        raise WeightsmithError(f"{library} failed {doing}: {type(error).__name__}: {text[:600]}") from error
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:

@@ -97,7 +97,3 @@ class ComponentKind(ModelKind[KindOptionsT], ABC):
     def float32_advice(self) -> str:
         """What the consumer has to know about a component that has stayed in float32."""
         return ""
-
-    def left_out_of_exports(self) -> Mapping[str, str]:
-        """The components for which an export has no graph, each with what the consumer can do about that."""
-        return {}

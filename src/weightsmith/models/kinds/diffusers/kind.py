@@ -216,11 +216,13 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
             if library == "transformers" and (folder / name).is_dir():
                 adapt_folder(folder / name, partial(self._loader.tokenizer, name))
 
-    def left_out_of_exports(self) -> Mapping[str, str]:
+    def left_out_of_exports(self) -> list[str]:
         if files.SAFETY_CHECKER not in self._files.classes:
-            return {}
-        remedy = "To keep it, give Optimum's `from_pretrained` the source's, with its feature_extractor."
-        return {files.SAFETY_CHECKER: remedy}
+            return []
+        return [
+            f"It has no graph for {files.SAFETY_CHECKER}. To keep that, give Optimum's `from_pretrained` the "
+            "source's, with its feature_extractor."
+        ]
 
     def store_component(
         self,

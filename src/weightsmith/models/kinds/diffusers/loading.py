@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from weightsmith.checkpoints.folders import variant_in
 from weightsmith.checkpoints.open import open_checkpoint
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.interception import in_type_of, intercept
-from weightsmith.models.kinds.base import CannotOpenError, Opened
+from weightsmith.models.kinds.base import CannotOpenError, Opened, library_errors
 from weightsmith.models.kinds.diffusers import internals
 from weightsmith.models.kinds.diffusers.files import CLASS_KEY, PipelineFiles
 from weightsmith.models.kinds.diffusers.pipeline import PipelineModule
@@ -207,18 +207,8 @@ class PipelineLoader:
         for link, file in links.items():
             (folder / link).symlink_to(file.absolute())
 
-    @contextmanager
-    def _errors(self, doing: str) -> Iterator[None]:
-        """Turn the libraries' exceptions into a message, without the path of the temporary folder."""
-        try:
-            yield
-        except (WeightsmithError, MemoryError):
-            raise
-        except Exception as error:
-            text = " ".join(str(error).replace(str(self._folder), "the pipeline's folder").split())
-            raise WeightsmithError(
-                f"diffusers failed {doing}: {type(error).__name__}: {text[:600]}"
-            ) from error
+    def _errors(self, doing: str) -> AbstractContextManager[None]:
+        return library_errors("diffusers", doing, self._folder)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.kinds.diffusers import internals
 from weightsmith.models.kinds.diffusers.files import PipelineFiles
 from weightsmith.models.kinds.diffusers.loading import PipelineLoader
-from weightsmith.models.value_flow import CallWatcher, Labels, TorchCall
+from weightsmith.models.value_flow import CallWatcher, Labels, TorchCall, writes_in_place
 from weightsmith.transforms.conversion import Converted, View
 
 # Each stored tensor's dtype and shape, by its name.
@@ -78,13 +78,13 @@ class _ViewFollower(CallWatcher):
         if call.name in _KEEP_THE_VALUES and isinstance(first, torch.Tensor) and first.is_meta:
             return first
         result = call.run()
-        is_along_rows = (
-            call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) == 0
-            if call.name == "cat"
-            else False
-        )
-        if is_along_rows and isinstance(first, list | tuple) and all(map(self._views, first)):
-            self._joined[result] = [view for part in first for view in self._views(part)]
+        if call.name == "cat" and isinstance(first, list | tuple):
+            is_along_rows = all(part.shape[1:] == result.shape[1:] for part in first)
+            if is_along_rows and all(map(self._views, first)):
+                self._joined[result] = [view for part in first for view in self._views(part)]
+        elif writes_in_place(call.name) and call.name != "requires_grad_" and isinstance(first, torch.Tensor):
+            # Its values are no longer the stored ones.
+            self.origins[first], self._joined[first] = None, []
         return result
 
     def converted(self, tensor: torch.Tensor) -> Converted | None:

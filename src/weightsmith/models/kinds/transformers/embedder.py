@@ -36,6 +36,8 @@ class Embedder:
         self._loader = loader
         self._saved = SentenceFiles.read(kind.source.files)
         self._head: SentenceHead | None = None
+        # Why the graph has no embedding, if `validate_export` has found that.
+        self.left_out: list[str] = []
 
     def default_task(self) -> str | None:
         """The task of an embedder, whose config.json may still name the class that it was pretrained as."""
@@ -76,6 +78,7 @@ class Embedder:
         if obstacle and self._is_asked_for():
             raise WeightsmithError(f"the graph can't give {SENTENCE_EMBEDDING}: {obstacle}. {_TOKENS_ALONE}")
         if obstacle:
+            self.left_out = [f"The graph gives no {SENTENCE_EMBEDDING}: {obstacle}."]
             return
         try:
             self._loaded_head(module)

@@ -168,6 +168,9 @@ class TransformersKind(FolderKind):
         adapt_folder(folder, lambda: self._loader.tokenizer)
         self._embedder.write_side_files(folder)
 
+    def left_out_of_exports(self) -> list[str]:
+        return self._embedder.left_out
+
     def reopen(self, path: Path) -> Opened:
         import torch
 

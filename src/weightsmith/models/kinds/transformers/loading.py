@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ import transformers
 from weightsmith.checkpoints.folders import variant_in
 from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.models.kinds.base import CannotOpenError, Opened
+from weightsmith.models.kinds.base import CannotOpenError, Opened, library_errors
 from weightsmith.models.kinds.transformers import files, internals
 from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.models.torch_interop import to_state_dict
@@ -368,18 +368,8 @@ class PretrainedLoader:
         saved_names = self._config(self._folder).architectures
         return bool(saved_names) and model_class.__name__ not in saved_names
 
-    @contextmanager
-    def library_errors(self, doing: str) -> Iterator[None]:
-        """Turn the library's exceptions into a message, without the path of the temporary folder."""
-        try:
-            yield
-        except (WeightsmithError, MemoryError):
-            raise
-        except Exception as error:
-            text = " ".join(str(error).replace(str(self._folder), "the model's folder").split())
-            raise WeightsmithError(
-                f"transformers failed {doing}: {type(error).__name__}: {text[:600]}"
-            ) from error
+    def library_errors(self, doing: str) -> AbstractContextManager[None]:
+        return library_errors("transformers", doing, self._folder)
 
 
 def set_tied(config: Any, is_tied: bool) -> None:
