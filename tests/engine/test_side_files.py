@@ -31,6 +31,7 @@ NEVER = [
     "onnx/config.json", "openvino/a.xml", "coreml/a.mlpackage/Manifest.json", "web/model.onnx", "web/a.json",
     "original/params.json", "original/consolidated.00.pth", "adapter_config.json", "SHA256SUMS", "data.zip",
     ".env", ".git/config", ".cache/a", "extras/.netrc", "prod.env", "hf_token.txt", "credentials.json",
+    "kaggle.json", "rclone.conf", "cookies.txt", "env.txt", "train.csv", "my_data.jsonl", "data/a.tsv",
     "id_rsa", "modeling.py", "extras/run.sh", "env/pyvenv.cfg", "env/lib/a.txt", "a.json.tmp",
 ]  # fmt: skip
 

@@ -176,6 +176,21 @@ def test_a_component_without_its_weights_is_refused(tmp_path, sd):
     (sd / VAE_FILE).unlink()
     with pytest.raises(WeightsmithError, match="needs vae, for which there are no weights"):
         staged(tmp_path, HALF)
+    with pytest.raises(WeightsmithError, match="no weights for vae"):
+        staged(tmp_path, NOT_RUN)
+    shutil.rmtree(sd / "tokenizer")
+    with pytest.raises(WeightsmithError, match="configuration is missing: tokenizer/"):
+        staged(tmp_path, NOT_RUN)
+
+
+@slow
+def test_a_folder_has_neither_its_authors_paths_nor_a_safety_checker_that_was_removed(tmp_path, sd):
+    checker = ["stable_diffusion", "StableDiffusionSafetyChecker"]
+    edit_json(sd / "model_index.json", _name_or_path="/home/me/run", safety_checker=checker)
+    edit_json(sd / "unet/config.json", _name_or_path="/home/me/run/unet")
+    built = staged(tmp_path, {"format": "native"})
+    assert not any("/home/me" in file.read_text() for file in built.path.rglob("*.json"))
+    assert opened(built.path).safety_checker is None and not built.warnings()
 
 
 @slow

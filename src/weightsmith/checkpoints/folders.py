@@ -160,7 +160,7 @@ def _only(folder: Path, names: list[str]) -> str:
     if len(names) > 1:
         raise WeightsmithError(
             f"{folder} holds both {names[0]} and {names[1]}, and one may be left from an "
-            "earlier save. Give the path of the one to use, or remove the other."
+            "earlier save. Remove that, or give the path of the one to use."
         )
     return names[0]
 

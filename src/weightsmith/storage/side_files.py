@@ -57,16 +57,21 @@ _TRAINING_STATE = _names(
     r"(optimizer|scaler|rng_state|random_states?|custom_checkpoint)([^a-z].*)?|scheduler(_\d+)?\.pkl",
     r"latest|latest_checkpointed_iteration\.txt|checkpoint|(ds|deepspeed)_config.*",
     r".*\.(log|out|err|pid)(\.\d+)?|.*tfevents.*|(.*[^a-z])?(step|epoch|iter)[-_=]?\d+([^a-z].*)?",
-    _with_word("logs?|stdout|stderr") + r"(?<!config)\.(txt|json|jsonl|csv|tsv)",
+    _with_word("logs?|logging|stdout|stderr") + r"(?<!config)\.(txt|json|jsonl|csv|tsv)",
     _with_word("results?|metrics|predictions|loss|losses|history|emissions")
     + r"(?<!config)\.(txt|json|jsonl|csv|tsv|png)",
 )
-_DATA = _names(r".*\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|arrow|parquet|tfrecords?)")
+_SPLITS = "train|training|dev|val|valid|validation|test|eval|data|datasets?|corpus"
+_DATA = _names(
+    r".*\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|arrow|parquet|tfrecords?|jsonl|ndjson|db|sqlite3?)",
+    _with_word(_SPLITS) + r"(?<!config)\.(txt|json|csv|tsv|xlsx?|conll)",
+)
 _CODE = _names(r".*\.(py|pyc|pyi|ipynb|sh|slurm|sbatch|so|dll|dylib|exe|whl)")
 _UNFINISHED = _names(r".*\.(tmp|temp|part|partial|incomplete|crdownload|lock|bak|swp|orig)|.*~|thumbs\.db")
 _PRIVATE = _names(
     r"\..*|.*\.(env|pem|key|p12|pfx|keystore)|id_(rsa|dsa|ecdsa|ed25519).*|netrc",
-    _with_word("secrets?|credentials?|passwords?|api[-_]?keys?|service[-_]?account"),
+    r"kaggle\.json|.*\.(conf|cfg|ini|ovpn)|(env|environ|environment|auth)(\.(txt|json|ya?ml))?",
+    _with_word("secrets?|credentials?|passwords?|cookies?|api[-_]?keys?|service[-_]?account"),
     r"((hf|hub|access|auth|api|github|wandb)[-_])?(token|key)(\.(txt|json|ya?ml))?|stored_tokens",
 )
 _OTHER_FOLDERS = _names(
@@ -76,6 +81,7 @@ _OTHER_FOLDERS = _names(
     # A training run's.
     _with_word("checkpoints?|ckpts?|logs?|runs|wandb|mlruns|tensorboard"),
     r"(.*[^a-z])?(step|epoch|iter|version)[-_=]?\d+([^a-z].*)?|tb|eval|results|predictions|samples",
+    _SPLITS,
     r"__pycache__|__macosx|node_modules|cache|tmp|lost\+found",
 )
 _NOT_SIDE_FILES = (_WEIGHTS, _EXPORTS, _ABOUT_WEIGHTS, _TRAINING_STATE, _DATA, _CODE, _UNFINISHED, _PRIVATE)

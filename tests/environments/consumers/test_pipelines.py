@@ -1,6 +1,7 @@
 """diffusers pipelines go from `init` to Optimum's loader."""
 
 import os
+import re
 from pathlib import Path
 
 import diffusers
@@ -14,6 +15,9 @@ def test_optimum_draws_the_pictures_that_diffusers_does(project):
     makers = {"sd": pipelines.stable_diffusion, "sdxl": pipelines.sdxl}
     for name, make in makers.items():
         make().save_pretrained(project / name)
+        # Older repositories lack this key, for which Optimum has another default than diffusers.
+        config = project / name / "vae/config.json"
+        config.write_text(re.sub(r'"scaling_factor": [\d.]+,', "", config.read_text()))
         project.weightsmith("init", name)
     output = project.doit("sd:onnx", "sdxl:onnx").output
     assert "warning" not in output

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import filecmp
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +56,22 @@ class PipelineFiles:
             name.partition("/")[0] for name in files if name.endswith(f"/{CONFIG}")
         } - self.classes.keys()
         self.files = {name: file for name, file in files.items() if name.partition("/")[0] not in others}
+        self._removed: list[str] = []
         # The component whose weights lie at the top, in the layout of the library's first versions.
         self.at_the_top = self._move_into_subfolders()
+
+    def require_all(self) -> None:
+        """Refuse a pipeline that lists a component whose files are not there."""
+        folders = {name.partition("/")[0] for name in self.files if "/" in name}
+        if SAFETY_CHECKER in self.classes.keys() - folders:
+            # Many remove this one, and tell the library to do without it.
+            del self.classes[SAFETY_CHECKER]
+            self._removed = [SAFETY_CHECKER]
+        if lacking := [f"{name}/" for name in self.classes if name not in folders]:
+            raise WeightsmithError(
+                f"{INDEX} lists components whose configuration is missing: {listing(lacking)}. "
+                "Copy or download those subfolders whole."
+            )
 
     def models(self) -> list[str]:
         """The components that may have weights."""
@@ -93,13 +107,16 @@ class PipelineFiles:
                 changed = config | {"force_upcast": True}
             else:
                 continue
-            if changed != config:
-                contents[f"{name}/{CONFIG}"] = changed
+            self._replace(contents, f"{name}/{CONFIG}", changed)
         return contents
 
-    def for_export(self) -> Contents:
-        """The files beside the graphs, as Optimum looks for them."""
+    def for_export(self, defaults: Callable[[str], dict[str, Any]]) -> Contents:
+        """The files beside the graphs, as Optimum looks for them. `defaults` are those of a model's class."""
         contents = self._without([name for name in _FOR_SAFETY if name in self.classes])
+        for name in self.models():
+            if name in _EXPORTED_CLASSES and not self.is_of_transformers(name):
+                # For a key that an older file lacks, such as scaling_factor, Optimum has other defaults.
+                self._replace(contents, f"{name}/{CONFIG}", defaults(name) | self.config(name))
         if config := contents.pop(f"vae/{CONFIG}", None):
             contents |= {f"vae_decoder/{CONFIG}": config, f"vae_encoder/{CONFIG}": config}
         # transformers 5 saves only a tokenizer.json, which Optimum's version 4 reads only with this class.
@@ -132,12 +149,20 @@ class PipelineFiles:
         contents: Contents = {
             name: file for name, file in self.files.items() if name.partition("/")[0] not in components
         }
-        if components:
-            index = self.index | {name: [None, None] for name in components}
-            if SAFETY_CHECKER in components and "requires_safety_checker" in index:
-                index["requires_safety_checker"] = False
-            contents[INDEX] = index
+        index = self.index | {name: [None, None] for name in (*components, *self._removed)}
+        if SAFETY_CHECKER in (*components, *self._removed) and "requires_safety_checker" in index:
+            index["requires_safety_checker"] = False
+        self._replace(contents, INDEX, index)
+        for name in self.models():
+            if name not in components:
+                self._replace(contents, f"{name}/{CONFIG}", self.config(name))
         return contents
+
+    def _replace(self, contents: Contents, name: str, settings: dict[str, Any]) -> None:
+        """Give a file these settings, less the path that it was loaded from. Unchanged, it stays a copy."""
+        settings = {key: value for key, value in settings.items() if key != "_name_or_path"}
+        if settings != read_config(self.files[name], name):
+            contents[name] = settings
 
     def _move_into_subfolders(self) -> str | None:
         """diffusers looks at the top for a component without a subfolder. Returns the model that is there."""

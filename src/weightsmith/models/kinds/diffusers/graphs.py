@@ -98,7 +98,13 @@ def samples(module: Any, call: str, prompts: Sequence[str], run: RunPipeline, ru
     pictures = [_picture(name, vae.config.in_channels) for name in PICTURES]
     if call == "vae.encode":
         return [{"sample": each} for each in pictures]
-    return [{"latent_sample": vae.encode(each).latent_dist.mode()} for each in pictures]
+    latents = [vae.encode(each).latent_dist.mode() for each in pictures]
+    # A denoiser's latents have a deviation of about 1 before they are scaled, and some keep their noise.
+    generator = torch.Generator().manual_seed(0)
+    for index in range(1, len(latents), 2):
+        noise = torch.randn(latents[index].shape, generator=generator) / vae.config.scaling_factor
+        latents[index] = latents[index] + noise
+    return [{"latent_sample": each} for each in latents]
 
 
 class SampleBatches(Batches):

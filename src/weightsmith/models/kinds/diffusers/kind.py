@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from weightsmith.checkpoints.components import INDEX, components_of, of_component
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, listing
 from weightsmith.models.kinds.base import NativeStorage, NoSignatureError, Opened, Recognized
 from weightsmith.models.kinds.components import WHOLE, ComponentKind, GraphRunners
 from weightsmith.models.kinds.diffusers import files
@@ -211,7 +211,7 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
     def write_side_files(self, folder: Path) -> None:
         from weightsmith.models.kinds.transformers.version4 import adapt_folder
 
-        files.write_contents(self._files.for_export(), folder)
+        files.write_contents(self._files.for_export(self._loader.defaults), folder)
         for name, (library, _) in self._files.classes.items():
             if library == "transformers" and (folder / name).is_dir():
                 adapt_folder(folder / name, partial(self._loader.tokenizer, name))
@@ -240,6 +240,13 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
     def store_configuration(
         self, path: Path, components: Collection[str], in_float32: Collection[str]
     ) -> None:
+        from weightsmith.transforms.select import matching
+
+        allowed = matching(self._lacking, self.spec.load.allow_missing)
+        if lacking := [name.removesuffix(".*") for name in self._lacking if name not in allowed]:
+            raise WeightsmithError(
+                f"the pipeline's folder has no weights for {listing(lacking)}. Download them too."
+            )
         files.write_contents(self._files.for_native(components, in_float32), path)
 
     def check_configuration(
@@ -281,7 +288,9 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
 
     @cached_property
     def _files(self) -> files.PipelineFiles:
-        return files.PipelineFiles(self.source.files)
+        found = files.PipelineFiles(self.source.files)
+        found.require_all()
+        return found
 
     @cached_property
     def _loader(self) -> PipelineLoader:
@@ -302,12 +311,15 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
 
         return [texts[0] for texts in read_texts(self.spec.samples, self.source.root)] or list(PROMPTS)
 
-    def _with_absent(self, opened: Opened) -> Opened:
-        """A folder that lacks a component's weights is incomplete. A single file needn't have them all."""
+    @property
+    def _lacking(self) -> list[str]:
+        """Globs of the weights that the source's folder should have. A single file needn't have them all."""
         if not self.source.open().checkpoint.components:
-            return opened
-        absent = [f"{name}.*" for name in self._files.without_weights(self._present)]
-        return Opened(opened.module, [*opened.missing, *absent], opened.unexpected)
+            return []
+        return [f"{name}.*" for name in self._files.without_weights(self._present)]
+
+    def _with_absent(self, opened: Opened) -> Opened:
+        return Opened(opened.module, [*opened.missing, *self._lacking], opened.unexpected)
 
     def _run(self, module: nn.Module, number: int) -> Tensors:
         from weightsmith.models.kinds.diffusers.pipeline import run

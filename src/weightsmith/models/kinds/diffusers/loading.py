@@ -1,6 +1,7 @@
 """Having the libraries make a pipeline and its components. No code that comes with it is run."""
 
 import inspect
+import json
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -97,15 +98,27 @@ class PipelineLoader:
     def assemble(self, components: Mapping[str, torch.nn.Module]) -> PipelineModule:
         """The pipeline of these models, with its own scheduler and tokenizers."""
         pipeline_class = self.pipeline_class()
-        absent = self._files.without_weights(components)
+        self.require_components(components)
+        with self._errors(f"making {pipeline_class.__name__}"):
+            pipeline = pipeline_class.from_pretrained(self._folder, **components, **self._absent(components))
+        return PipelineModule(pipeline, list(components))
+
+    def require_components(self, present: Collection[str]) -> None:
+        """Raise unless these are all the models that the pipeline can't do without."""
+        pipeline_class = self.pipeline_class()
+        absent = self._files.without_weights(present)
         if needed := [name for name in absent if name not in internals.optional_components(pipeline_class)]:
             raise WeightsmithError(
                 f"{pipeline_class.__name__} needs {listing(needed)}, for which there are no weights. "
                 "Use a checkpoint of the whole pipeline."
             )
-        with self._errors(f"making {pipeline_class.__name__}"):
-            pipeline = pipeline_class.from_pretrained(self._folder, **components, **self._absent(components))
-        return PipelineModule(pipeline, list(components))
+
+    def defaults(self, name: str) -> dict[str, Any]:
+        """What one of diffusers' models takes for the keys that its config.json lacks."""
+        parameters = inspect.signature(self._class_of(name)).parameters.values()
+        defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        as_json: dict[str, Any] = json.loads(json.dumps(defaults))
+        return as_json
 
     def open_components(self, checkpoint: Checkpoint) -> Opened:
         """The pipeline as the libraries make it of each component's own files."""
@@ -169,7 +182,8 @@ class PipelineLoader:
 
     def _absent(self, present: Collection[str]) -> dict[str, None]:
         """None for each component that is left out, which some pipelines have to be told."""
-        unlisted = [name for name, entry in self._files.index.items() if entry == [None, None]]
+        index, listed = self._files.index, self._files.classes
+        unlisted = [name for name in index if isinstance(index[name], list) and name not in listed]
         taken = inspect.signature(self.pipeline_class()).parameters
         return dict.fromkeys(
             name for name in (*self._files.without_weights(present), *unlisted) if name in taken

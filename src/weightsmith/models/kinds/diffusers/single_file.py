@@ -50,6 +50,7 @@ def conversion(outline: Outline, files: PipelineFiles, loader: PipelineLoader) -
             f"diffusers finds none of the pipeline's components among the checkpoint's tensors, such as "
             f"{listing(outline, 3)}. Give the folder of a pipeline, or a file that from_single_file opens."
         )
+    loader.require_components({name.partition(".")[0] for name in converted})
     return converted
 
 

@@ -40,6 +40,8 @@ OTHER_FILES = (
     GENERATION_CONFIG, *TOKENIZER_EXTRAS, VIDEO_PROCESSOR, "audio_tokenizer_config.json",
     # sentence-transformers keeps its pooling and dense layers in numbered folders.
     "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_[A-Z]*/*",
+    # These look like other weights, but belong to it: a speech decoder's n-grams, and further heads.
+    "language_model/*", "model_head.pkl", "sparse_linear.pt", "colbert_linear.pt",
 )  # fmt: skip
 
 
