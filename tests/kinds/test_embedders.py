@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from tests.kinds import tiny
 from tests.kinds.embedders import TEXTS, encode, save_new, save_old, write_json
+from tests.kinds.test_init import init
 from weightsmith.engine.phrases import gate_phrases
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.transformers import embedder
@@ -174,6 +175,25 @@ def test_a_graph_without_the_embedding_says_why(tmp_path):
     prompt_left_out(tmp_path / "hf")
     built = staged(tmp_path, {"format": "onnx", "check": {"samples": 2}})
     assert "leaves the prompt out" in built.notes()["left-out-component"]
+
+
+def test_a_graph_never_lacks_a_cross_encoders_modules_in_silence(tmp_path):
+    tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer())
+    parts = {"": "Transformer", "1_LogitScore": "LogitScore"}
+    modules = [{"path": path, "type": f"sentence_transformers.{name}"} for path, name in parts.items()]
+    write_json(tmp_path / "hf/modules.json", modules)
+    write_json(tmp_path / "hf/config_sentence_transformers.json", {"model_type": "CrossEncoder"})
+    recipe, comments = init(tmp_path)
+    assert list(recipe["artifacts"]) == ["half"] and "LogitScore" in comments
+    assert "LogitScore" in refusal(tmp_path)
+
+    _, materials = outputs_of(tmp_path, {"task": "text-generation"})
+    kind = materials.kind()
+    kind.validate_export(materials.session().reference().module)
+    assert "LogitScore" in kind.left_out_of_exports()[0]
+
+    write_json(tmp_path / "hf/modules.json", modules[:1])
+    assert refusal(tmp_path) is None
 
 
 @pytest.mark.slow

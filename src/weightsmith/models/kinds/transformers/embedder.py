@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.transformers import files
-from weightsmith.models.kinds.transformers.sentence_files import SentenceFiles
+from weightsmith.models.kinds.transformers.sentence_files import MODULES, SentenceFiles
 from weightsmith.schema.model import SENTENCE_EMBEDDING, GraphSpec, only_sets_tolerances
 from weightsmith.schema.source import Source
 from weightsmith.storage.libraries import library_version
@@ -36,7 +36,7 @@ class Embedder:
         self._loader = loader
         self._saved = SentenceFiles.read(kind.source.files)
         self._head: SentenceHead | None = None
-        # Why the graph has no embedding, if `validate_export` has found that.
+        # What the graph lacks of the modules, if `validate_export` has found that.
         self.left_out: list[str] = []
 
     def default_task(self) -> str | None:
@@ -72,7 +72,11 @@ class Embedder:
 
     def validate_export(self, module: Any) -> None:
         """Refuse a graph without the embedding if the recipe asks for that, or if a module is damaged."""
+        if reason := self.missing_score():
+            raise WeightsmithError(reason)
         if not self._applies_to(module):
+            if self._saved and len(self._saved.modules) > 1 and not self._names_outputs():
+                self.left_out = [f"The graph lacks the modules {self._saved.later_modules} of {MODULES}."]
             return
         obstacle = self._obstacle()
         if obstacle and self._is_asked_for():
@@ -86,6 +90,18 @@ class Embedder:
             raise WeightsmithError(
                 f"the graph can't give {SENTENCE_EMBEDDING}: {error}. {_TOKENS_ALONE}"
             ) from error
+
+    def missing_score(self) -> str | None:
+        """Why a cross-encoder's graph would give no score, unless the recipe asks for something else."""
+        saved = self._saved
+        if saved is None or saved.settings.get("model_type") != "CrossEncoder" or len(saved.modules) == 1:
+            return None
+        if self._kind.options.task or self._names_outputs():
+            return None
+        return (
+            f"This cross-encoder's score comes from its modules {saved.later_modules}, which a graph would "
+            "lack. For the transformer alone, name its task: `kind: {name: transformers, task: TASK}`."
+        )
 
     def callee(self, module: Any, call: str) -> Callable[..., Any] | None:
         """The function that the signature's `call` stands for, or None if it is another."""
@@ -123,7 +139,7 @@ class Embedder:
         spec = self._kind.spec
         if self._saved is None or spec.call or spec.graphs:
             return False
-        if spec.outputs and SENTENCE_EMBEDDING not in spec.outputs and not only_sets_tolerances(spec.outputs):
+        if self._names_outputs() and SENTENCE_EMBEDDING not in spec.outputs:
             return False
         if getattr(module, "main_input_name", None) != "input_ids":
             return False
@@ -131,6 +147,10 @@ class Embedder:
             return self._loader().task_of(module) == _TASK
         except WeightsmithError:
             return False
+
+    def _names_outputs(self) -> bool:
+        outputs = self._kind.spec.outputs
+        return bool(outputs) and not only_sets_tolerances(outputs)
 
     def _is_asked_for(self) -> bool:
         spec = self._kind.spec

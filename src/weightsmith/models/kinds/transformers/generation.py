@@ -88,7 +88,7 @@ def decode_with_encoder(
     if encoder_attention_mask is not None:
         arguments["attention_mask"] = encoder_attention_mask
     logits = model(
-        encoder_outputs=BaseModelOutput(last_hidden_state=encoder_hidden_states),
+        encoder_outputs=_encoder_outputs(encoder_hidden_states, encoder_attention_mask),
         decoder_input_ids=input_ids,
         **arguments,
         **_cache_arguments(model, cache),
@@ -136,6 +136,14 @@ class _CrossLayer(cache_utils.DynamicLayer):
         self.keys = torch.cat([self._past["key"], new["key"]], dim=2)
         self.values = torch.cat([self._past["value"], new["value"]], dim=2)
         return self.keys, self.values
+
+
+def _encoder_outputs(states: Any, mask: torch.Tensor | None) -> Any:
+    outputs: Any = BaseModelOutput(last_hidden_state=states)
+    # Some decoders take the mask from here, and a mixture of experts reads the logits for its training loss.
+    outputs.attention_mask = mask
+    outputs.router_logits = None
+    return outputs
 
 
 def _truncate(layer: dict[str, Any], length: torch.Tensor) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from weightsmith.models.kinds.base import (
     CannotOpenError,
     Opened,
@@ -131,7 +133,9 @@ class TransformersKind(FolderKind):
         """For `init`: what would fail, as far as the model shows it without its weights."""
         from weightsmith.models.kinds.transformers.obstacles import find_obstacles
 
-        return find_obstacles(self._inputs, adapters, exports)
+        reason = self._embedder.missing_score() if exports else None
+        found = find_obstacles(self._inputs, adapters, exports and not reason)
+        return replace(found, to_export=reason) if reason else found
 
     @property
     def shares_passes(self) -> bool:

@@ -1,5 +1,7 @@
 """What stands in the way of an export. `init` asks too, with a model that has no weights."""
 
+import inspect
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from weightsmith.models.kinds.transformers import generation
 from weightsmith.models.kinds.transformers.inputs import ModelInputs
 from weightsmith.models.kinds.transformers.multimodal import media_beside_text, reads_prompts_both_ways
 from weightsmith.models.kinds.transformers.signatures import (
+    MERGED_DECODER,
     explaining_failure,
     keeps_other_state,
     refuse_prefix_decoder,
@@ -25,10 +28,15 @@ from weightsmith.transforms.source_model import AdapterOutline
 
 # These show a loop over tokens, one over chunks, and a last chunk that is padded only when it is not full.
 _LENGTHS = (2, 3, 300, 1024)
+# The parameters of `forward` that say where each token is in its document. Left out, they count as zeros.
+_LAYOUT_INPUTS = ("bbox", "xpath_tags_seq")
+# Functions of torch that the ONNX exporters can't translate. `polar` makes complex numbers.
+_NOT_IN_ONNX = ("cummax", "polar")
 
 
 def refuse_export(model: Any, inputs: ModelInputs, cache: bool) -> None:
-    """Raise NoSignatureError if the graph would lack a tower, or a cache that the recipe expects."""
+    """Raise NoSignatureError if the graph would lack an input, a tower, or a cache that is expected."""
+    _refuse_missing_layout(model)
     _refuse_missing_towers(model, inputs)
     refuse_prefix_decoder(model)
     if cache and keeps_other_state(model, inputs):
@@ -57,6 +65,11 @@ def find_obstacles(inputs: ModelInputs, adapters: Sequence[AdapterOutline], expo
         ):
             return _obstacles_to_export(model, inputs)
     except NoSignatureError as error:
+        if conditions.last_call == "nonzero" and any(hasattr(each, "experts") for each in model.modules()):
+            return Obstacles(
+                to_export=f"{type(model).__name__} loops over the experts that its tokens choose, "
+                "so a traced graph would fit one choice only."
+            )
         # torch raises RuntimeError where code needs a tensor's values. That says nothing about a build.
         cause = error.__cause__
         needs_values = isinstance(cause, RuntimeError) or (conditions.has_guessed and cause is not None)
@@ -70,6 +83,7 @@ def find_obstacles(inputs: ModelInputs, adapters: Sequence[AdapterOutline], expo
 
 def _obstacles_to_export(model: Any, inputs: ModelInputs) -> Obstacles:
     name = type(model).__name__
+    _refuse_missing_layout(model)
     _refuse_missing_towers(model, inputs)
     has_other_state = keeps_other_state(model, inputs)
     if (has_other_state or generation.declares_other_state(model)) and _may_follow_the_length(model):
@@ -77,13 +91,29 @@ def _obstacles_to_export(model: Any, inputs: ModelInputs) -> Obstacles:
             to_export=f"{name} has recurrent layers whose steps depend on the text's length, "
             "so a traced graph would fit one length only."
         )
-    exported, _ = split_signature(task_signature(model, inputs, inputs.encoded, cache=True, merged=True))
+    with _CallCounter() as counter:
+        exported, _ = split_signature(task_signature(model, inputs, inputs.encoded, cache=True, merged=True))
     if not exported:
         return Obstacles(
             to_export=f"{name} is for none of the tasks whose inputs and outputs are known. "
             "Write `inputs` and `outputs` in the recipe."
         )
+    if lacking := [each for each in _NOT_IN_ONNX if counter.calls[each]]:
+        return Obstacles(to_export=f"{name} calls torch.{lacking[0]}, which the ONNX exporters lack.")
+    if counter.calls["repeat_interleave"] and isinstance(exported, dict) and MERGED_DECODER in exported:
+        # The TorchScript exporter can fail on that function, and no other one follows a merged decoder.
+        return Obstacles(options={"merged": False})
     return Obstacles(options={"cache": False} if has_other_state else {})
+
+
+def _refuse_missing_layout(model: Any) -> None:
+    parameters = inspect.signature(model.forward).parameters
+    for name in _LAYOUT_INPUTS:
+        if name in parameters:
+            raise NoSignatureError(
+                f"{type(model).__name__} takes `{name}` with its text, and without that its graph would be "
+                "blind to the document's layout. Write `inputs` and `outputs` in the recipe."
+            )
 
 
 def _refuse_missing_towers(model: Any, inputs: ModelInputs) -> None:
@@ -125,14 +155,16 @@ def _count_calls(model: Any, length: int) -> int:
     tokens = torch.zeros((1, length), dtype=torch.long)
     with _CallCounter() as counter:
         model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-    return int(counter.count)
+    return int(counter.calls.total())
 
 
 class _CallCounter(CallWatcher):
-    count = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: Counter[str] = Counter()
 
     def handle(self, call: TorchCall) -> Any:
-        self.count += 1
+        self.calls[call.name] += 1
         return call.run()
 
 
@@ -140,8 +172,11 @@ class _GuessedConditions(CallWatcher):
     """Lets a model without weights get past its own checks of values: each of them finds nothing."""
 
     has_guessed = False
+    # If the model fails for want of values, this is the function that needed them.
+    last_call = ""
 
     def handle(self, call: TorchCall) -> Any:
+        self.last_call = call.name
         if call.name in ("__bool__", "item") and call.args[0].is_meta and call.args[0].dtype == torch.bool:
             self.has_guessed = True
             return False

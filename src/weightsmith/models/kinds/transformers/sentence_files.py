@@ -84,6 +84,11 @@ class SentenceFiles:
         return is_dense and self.modules[0].path in ("", ".") and len(self.modules) > 1
 
     @property
+    def later_modules(self) -> str:
+        """The classes of the modules after the first, for a message."""
+        return ", ".join(module.class_name for module in self.modules[1:])
+
+    @property
     def default_prompt(self) -> str:
         """What `encode` puts before each text, unless it is given another prompt."""
         return str((self.settings.get("prompts") or {}).get(self.settings.get("default_prompt_name")) or "")

@@ -46,6 +46,7 @@ _PAST_DECODER_LENGTH = "past_decoder_sequence_length"
 _ENCODER_LENGTH = "encoder_sequence_length"
 _PAST_ENCODER_LENGTH = "past_encoder_sequence_length"
 
+MERGED_DECODER = "decoder_model_merged"
 _LOGITS = {"logits": Output(at="logits", class_axis=-1)}
 
 # From a model to the batches for its main input.
@@ -102,10 +103,24 @@ def explaining_failure(model: Any, task: str | None, inputs: ModelInputs) -> Ite
         if task is None:
             problem = "is for none of the tasks whose inputs are known"
         cause = " ".join(str(error).split())[:200]
+        problem += f" ({type(error).__name__}: {cause})"
+        if "NoneType" in cause and (further := _further_picture_inputs(model, inputs)):
+            problem = f"takes {' and '.join(further)} from its image processor, and is given only the pixels"
         raise NoSignatureError(
-            f"{type(model).__name__} {problem} ({type(error).__name__}: {cause}). "
-            "Write `inputs` and `outputs` in the recipe."
+            f"{type(model).__name__} {problem}. Write `inputs` and `outputs` in the recipe."
         ) from error
+
+
+def _further_picture_inputs(model: Any, inputs: ModelInputs) -> list[str]:
+    """What the model takes from its image processor besides the pixels."""
+    parameters = inspect.signature(model.forward).parameters
+    if "pixel_values" not in parameters:
+        return []
+    try:
+        given = getattr(inputs.loader.image_processor, "model_input_names", ())
+    except WeightsmithError:
+        return []
+    return [name for name in given if name in parameters and name != "pixel_values"]
 
 
 def _signature(model: Any, task: str | None, encoded: EncodedBatches, cache: bool, merged: bool) -> Signature:
@@ -232,7 +247,7 @@ def _seq2seq(model: Any, encoded: EncodedBatches, cache: bool, merged: bool) -> 
     elif merged:
         past = _seq2seq_cache_input(present, _PAST_ENCODER_LENGTH)
         flag = Input((1,), "bool", data=FROM_KIND)
-        graphs["decoder_model_merged"] = decoder({PAST: past, "use_cache_branch": flag}, cache_outputs)
+        graphs[MERGED_DECODER] = decoder({PAST: past, "use_cache_branch": flag}, cache_outputs)
     else:
         # The first step takes no cache. The later ones return only the part of it that grows.
         first = {
