@@ -248,13 +248,14 @@ def test_only_a_runtimes_folder_is_respelled_for_transformers_4(tmp_path):
 
 @pytest.mark.parametrize("shard_size", [None, "4kB"])
 def test_a_variant_is_written_and_read_under_the_librarys_names(tmp_path, shard_size):
-    model = save(tmp_path / "hf", "BertModel", tokenizer())
+    save(tmp_path / "hf", "BertModel", tokenizer())
     halved = {"format": "native", "dtype": "float16", "variant": "fp16", "shard_size": shard_size}
     built = staged(tmp_path, halved | {"check": {"samples": 2}})
     assert not built.warnings()
     assert transformers.AutoModel.from_pretrained(built.path, variant="fp16").dtype == torch.float16
 
-    model.save_pretrained(built.path)
+    # Copied, since `save_pretrained` deletes the shards that it finds in its folder.
+    (built.path / "model.safetensors").write_bytes((tmp_path / "hf/model.safetensors").read_bytes())
     source = {"path": str(built.path), "variant": "fp16"}
     weights = load_source(Source(**source), Path).weights
     assert {tensor.dtype.name for tensor in weights.values()} == {"float16"}
