@@ -138,7 +138,7 @@ def test_the_readme_gives_the_accepted_and_the_tested_versions():
     rows = re.findall(
         r"^\| (\w+) \| `(>=.*,<\d+)` \| ([\d.]+) \|$", (REPOSITORY / "README.md").read_text(), re.M
     )
-    assert [name for name, _, _ in rows] == ["torch", "transformers", "huggingface_hub"]
+    assert [name for name, _, _ in rows] == ["torch", "transformers", "diffusers", "huggingface_hub"]
     declared = (REPOSITORY / "pyproject.toml").read_text()
     pins = (REPOSITORY / "requirements.txt").read_text() + (REPOSITORY / "requirements-dev.txt").read_text()
     for name, accepted, tested in rows:

@@ -14,6 +14,7 @@ FOR_PLANNING = """
     ArtifactOptions CheckError Contents Details Format Loaded Port RuntimeFormat RuntimeOptions SIGNATURE_FILE
     Toolchain Uses Viewer WeightsFormat WeightsmithError doc read_signature write_signature zip_folder
     Batches FROM_KIND GraphSpec Input KindOptions ModelKind NoSignatureError Opened Output Recognized
+    SIDE_FILES
 """
 FOR_WORK = """
     CallSource DTYPES Graph Materials StreamTensor Weights call_source exported find_weights open_checkpoint

@@ -85,7 +85,8 @@ class Hub(Web):
         body = self.commits[commit][name]
         return 200, {"X-Repo-Commit": commit, **self.describe(body)}, body
 
-    def _tree(self, commit, folder):
+    def _tree(self, revision, folder):
+        commit = self.revisions[revision]
         target, _, query = self.requests[-1].partition("?")
         asked = {key: value.lower() for key, (value,) in parse_qs(query).items()}
         prefix, start = f"{folder}/" if folder else "", int(asked.get("cursor", 0))

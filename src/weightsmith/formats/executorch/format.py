@@ -17,7 +17,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.executorch.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions, port_names
-from weightsmith.formats.runtime.kind_files import folder_ending, kind_files, write_in_folder
+from weightsmith.formats.runtime.kind_files import folder_ending, write_in_folder
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.artifact import CAST_KEYS
 from weightsmith.schema.base import doc
@@ -136,7 +136,7 @@ class ExecutorchFormat(RuntimeFormat[ExecutorchOptions]):
 
         if self.is_library_folder:
             path.mkdir(exist_ok=True)
-            write_in_folder(kind_files(self, self.materials), path)
+            write_in_folder(self.kind_files(self.materials), path)
         graph, details = self.cast(graph)
         # `forward` takes its inputs by position, so methods of their own give the names.
         names = {

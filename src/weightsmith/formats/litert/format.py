@@ -11,7 +11,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.litert.tools import convert, load
 from weightsmith.formats.runtime.files import FlatTable, has_identifier
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions, port_names
-from weightsmith.formats.runtime.kind_files import append_as_archive, kind_files, output_units
+from weightsmith.formats.runtime.kind_files import append_as_archive, output_units
 from weightsmith.formats.viewer import Contents, Viewer
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class LitertFormat(RuntimeFormat[RuntimeOptions]):
     def export(self, graph: Graph, path: Path, tools: Toolchain) -> Details:
         from weightsmith.formats.runtime.capture import program_file
 
-        files, units = kind_files(self, self.materials), output_units(self, self.materials)
+        files, units = self.kind_files(self.materials), output_units(self, self.materials)
         example = {port.name: tensor for port, tensor in zip(graph.inputs, graph.example, strict=True)}
         # Without x64, the converter narrows every 64-bit type to 32 bits, also in the inputs and outputs.
         has_64_bit_port = any(port.dtype.endswith("64") for port in (*graph.inputs, *graph.outputs))

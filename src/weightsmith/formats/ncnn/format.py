@@ -16,7 +16,7 @@ from weightsmith.formats.base import Details
 from weightsmith.formats.ncnn.tools import convert, load
 from weightsmith.formats.runtime.files import files_beside, find_graph_files, graph_file, graph_prefix
 from weightsmith.formats.runtime.format import Dynamic, Loaded, RuntimeFormat, RuntimeOptions
-from weightsmith.formats.runtime.kind_files import kind_files, write_in_folder
+from weightsmith.formats.runtime.kind_files import write_in_folder
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.schema.base import doc
 from weightsmith.toolchains.toolchain import ToolCrashError, UnsupportedOperatorsError
@@ -165,7 +165,7 @@ class NcnnFormat(RuntimeFormat[NcnnOptions]):
         outputs = {port.name: result.detach() for port, result in zip(graph.outputs, results, strict=True)}
         param_file = self._param_file(path)
         param_file.parent.mkdir(exist_ok=True)
-        write_in_folder(kind_files(self, self.materials), path)
+        write_in_folder(self.kind_files(self.materials), path)
         with trace_file(graph) as source, _explaining_limits(graph):
             batch_axes = tools.call(
                 convert,

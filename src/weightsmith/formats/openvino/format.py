@@ -21,7 +21,7 @@ from weightsmith.formats.runtime.format import (
     port_names,
     require_toolchain,
 )
-from weightsmith.formats.runtime.kind_files import kind_files, write_in_folder
+from weightsmith.formats.runtime.kind_files import write_in_folder
 from weightsmith.formats.viewer import Contents, Viewer
 from weightsmith.toolchains.toolchain import ToolCrashError, ToolError
 from weightsmith.toolchains.wording import as_sentence
@@ -110,7 +110,7 @@ class OpenvinoFormat(RuntimeFormat[RuntimeOptions]):
 
     def write(self, materials: Materials, path: Path) -> Details:
         # An ONNX parent has the same metadata, so its file covers that for staleness.
-        files = kind_files(self, materials)
+        files = self.kind_files(materials)
         if self.onnx_parent and materials.parent:
             details = self._convert_onnx(materials, self.onnx_parent, materials.parent, path)
         else:

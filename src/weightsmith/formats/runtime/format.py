@@ -23,6 +23,7 @@ from weightsmith.errors import CheckError, WeightsmithError, listing, suggestion
 from weightsmith.formats.base import Details, Format, Layout, OptionsT, Uses
 from weightsmith.formats.runtime.kind_files import (
     as_the_kind_exports,
+    is_cast_on_loading,
     kind_files,
     require_texts,
     with_folder_ending,
@@ -295,7 +296,21 @@ class RuntimeFormat(GraphFormat[OptionsT]):
 
     def check_kind_files(self, materials: Materials, path: Path) -> None:
         """Raise CheckError unless the folder or archive has the metadata that the recipe's kind gives it."""
-        require_texts(kind_files(self, materials), path)
+        if files := self.kind_files(materials):
+            require_texts(files, path, self.kind_files_prefix(path))
+
+    def kind_files(self, materials: Materials) -> dict[str, str]:
+        """The texts that the kind's library reads in this artifact, by their names."""
+        return kind_files(self, materials)
+
+    def kind_files_prefix(self, path: Path) -> str:
+        """What stands before their names in the folder or archive."""
+        return ""
+
+    @property
+    def is_cast_on_loading(self) -> bool:
+        """Whether the kind's library casts the weights of a module that it opens."""
+        return is_cast_on_loading(self.job)
 
     def summary(self, details: Details) -> str:
         from weightsmith.transforms.cast import describe_cast

@@ -13,13 +13,11 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.base import Details
 from weightsmith.formats.runtime.files import SIGNATURE_FILE, read_signature, write_signature
 from weightsmith.formats.runtime.format import Loaded, RuntimeFormat, RuntimeOptions
-from weightsmith.formats.runtime.kind_files import is_cast_on_loading, kind_files, require_texts
 from weightsmith.formats.viewer import Contents, Viewer, zip_folder
 from weightsmith.schema.base import doc
 from weightsmith.toolchains.toolchain import Toolchain
 
 if TYPE_CHECKING:
-    from weightsmith.formats.materials import Materials
     from weightsmith.models.graph import Graph
 
 
@@ -85,7 +83,7 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
     def is_frozen(self) -> bool:
         """A cast of the weights on loading wouldn't fit the casts in a 16-bit graph. It spares constants."""
         is_16_bit = self.options.dtype in ("float16", "bfloat16")
-        return self.options.freeze or (is_16_bit and is_cast_on_loading(self.job))
+        return self.options.freeze or (is_16_bit and self.is_cast_on_loading)
 
     def validate(self) -> None:
         super().validate()
@@ -103,7 +101,7 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
         from weightsmith.formats.torchscript.export import save, script, without_unused_weights
         from weightsmith.models.graph import call_source
 
-        extra_files = kind_files(self, self.materials)
+        extra_files = self.kind_files(self.materials)
         graph, details = self.cast(graph)
         if self.options.method == "script":
             module = script(graph, call_source(self.materials.model()), self.options.dtype)
@@ -118,9 +116,8 @@ class TorchScriptFormat(RuntimeFormat[TorchScriptOptions]):
             save(module, path, {SIGNATURE_FILE: signature} | extra_files)
         return details
 
-    def check_kind_files(self, materials: Materials, path: Path) -> None:
-        if files := kind_files(self, materials):
-            require_texts(files, path, f"{zip_folder(path, 'constants.pkl')}extra/")
+    def kind_files_prefix(self, path: Path) -> str:
+        return f"{zip_folder(path, 'constants.pkl')}extra/"
 
     @contextmanager
     def load(self, path: Path, tools: Toolchain) -> Iterator[Loaded]:
