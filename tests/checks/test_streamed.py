@@ -275,6 +275,7 @@ def test_a_kinds_reference_is_the_librarys_model(tmp_path, streamed, name, chang
         torch.testing.assert_close(found, model(**ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_as_many_tokens_are_compared_in_far_fewer_passes(tmp_path, request, monkeypatch):
     tiny.save(tmp_path / "hf", "LlamaForCausalLM", tiny.tokenizer(), max_position_embeddings=200)
     options = {"format": "native", "prune": {"sparsity": 0.01}, "check": {"tolerance": 0.5}}

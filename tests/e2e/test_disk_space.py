@@ -53,6 +53,7 @@ def assert_nothing_is_read(project, *arguments):
     assert records() == before and not debris(project)
 
 
+@pytest.mark.slow
 def test_an_artifact_and_the_cache_share_one_file(large):
     large.doit()
     built, mode = large.artifacts(), (large / HALF).stat().st_mode

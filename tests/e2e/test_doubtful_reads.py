@@ -34,6 +34,7 @@ def runs_of(project):
     return len((project / "../runs").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", CREATIONS)
 def test_a_file_that_the_job_creates_and_reads_is_followed(project, way):
     tool(project, f"{CREATIONS[way]}\n{COPY}")
@@ -108,6 +109,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", SCRIPTS)
 def test_a_script_without_deps_runs_every_time_and_says_why(project, way):
     run, name = SCRIPTS[way]
@@ -193,6 +195,7 @@ open(sys.argv[1], "w").write(str(sqlite3.connect("a.db").execute("select v from 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_watched", [True, False])
 def test_a_databases_write_ahead_log_counts_with_it(project, is_watched):
     commands(project, out=[*([] if is_watched else ["env", "-i"]), sys.executable, "-c", SELECT, "{output}"])

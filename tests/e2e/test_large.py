@@ -70,6 +70,7 @@ def test_a_model_over_the_budget_is_streamed_and_its_export_refused(project):
     assert "its weights were streamed" in output and "project.max_memory=1.8GB" in output
 
 
+@pytest.mark.slow
 def test_reproduce_takes_the_budget(project):
     with_net(project, 8, half={"format": "torch", "dtype": "float16"})
     project.doit("release", "release.version=1")
@@ -117,6 +118,7 @@ def test_checks_take_every_core_and_the_bytes_do_not_depend_on_them(project):
         assert (project / "again" / name).read_bytes() == (project / "artifacts" / name).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
 def test_a_device_that_is_not_there_is_refused_and_the_artifact_stays(project):
     with_net(project, 8, half={"format": "torch", "dtype": "float16"})

@@ -21,6 +21,7 @@ def activation(x):
 """
 
 
+@pytest.mark.slow
 def test_an_indirect_module_reruns_the_checks_and_leaves_the_files_alone(model_project):
     project = model_project
     project.write("unrelated.py", "")

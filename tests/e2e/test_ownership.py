@@ -49,6 +49,7 @@ def test_files_in_a_folder_artifact_survive_everything_and_are_not_shipped(weigh
     assert (project / "artifacts/net/bins/.git/refs").is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -122,6 +123,7 @@ def test_a_kill_at_any_step_of_publishing_loses_no_file(weights_project, when):
     assert step > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["dir", "remote"])
 def test_a_cache_in_a_folder_with_other_uses(weights_project, key):
     project, setting = weights_project, f"project.cache.{key}=team"

@@ -43,6 +43,7 @@ DESCRIPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DESCRIPTIONS)
 def test_an_unpinned_source_is_asked_once_whether_it_has_changed(project, web, kind):
     web.describe = DESCRIPTIONS[kind]

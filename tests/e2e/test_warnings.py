@@ -160,6 +160,7 @@ def test_an_artifact_does_not_inherit_a_warning_about_tensors_that_it_drops(proj
     assert project.doit().outcomes == {}
 
 
+@pytest.mark.slow
 def test_a_variant_shows_what_its_export_has_lost_and_a_tolerance_only_checks_again(project):
     variant = {"format": "onnx", "from": "onnx", "quantize": "dynamic"}
     recipe = {

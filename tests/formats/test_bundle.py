@@ -19,6 +19,7 @@ def recipe(files, **members):
     return {"source": {"path": "net.ckpt"}, "artifacts": bundle | MEMBERS | members}
 
 
+@pytest.mark.slow
 def test_a_bundle_follows_the_files_that_it_takes_and_is_reproduced(project):
     save_checkpoint(project / "net.ckpt")
     project.write("cards/web.md", "one")

@@ -82,6 +82,7 @@ def test_a_tie_in_the_header_follows_its_tensor(tmp_path):
     Tied().load_state_dict(torch.load(tied.path))
 
 
+@pytest.mark.slow
 def test_a_change_to_the_header_alone_builds_the_artifact_and_its_child_again(project):
     artifacts = {"full": {"format": "safetensors"}, "half": {"format": "safetensors", "from": "full"}}
     project.recipe("net", {"source": {"path": "in.safetensors"}, "artifacts": artifacts})

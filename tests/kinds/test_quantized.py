@@ -325,6 +325,7 @@ def test_only_the_checks_need_compressed_tensors(project):
     assert "pip install 'compressed-tensors'" in run.output
 
 
+@pytest.mark.slow
 def test_doit_asks_the_library_in_another_process(project):
     save(project / "hf", "Qwen3MoeForCausalLM", **EXPERTS)
     project.recipe("m", recipe(out=artifact("int4")))

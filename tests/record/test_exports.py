@@ -27,6 +27,7 @@ def net(repo):
     return net
 
 
+@pytest.mark.slow
 def test_an_export_script_becomes_a_short_recipe_that_follows_its_config(repo):
     net = repo.net(width=6, kernel=5)
     repo.save({"epoch": 3, "net": {f"module.{name}": value for name, value in net.state_dict().items()}})
