@@ -5,14 +5,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.folders import (
     ADAPTER_WEIGHTS,
     CHECKPOINT_SUFFIXES,
     inner_checkpoints_hint,
     is_training_state,
 )
-from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json, refusal
+from weightsmith.checkpoints.limits import read_json
 from weightsmith.errors import WeightsmithError, listing
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -80,11 +79,4 @@ def _not_an_adapter(folder: Path, hint: str = "") -> WeightsmithError:
 
 def read_adapter_config(file: Path) -> dict[str, Any]:
     """Parse an adapter_config.json, within the limits for checkpoints."""
-    try:
-        if file.stat().st_size > limits.DESCRIPTION_BYTES:
-            raise PastLimit(limits.DESCRIPTION_BYTES, "bytes of configuration")
-        return parse_json(file.read_bytes(), "its text")
-    except Malformed as flaw:
-        raise refusal(file, flaw) from None
-    except OSError as error:
-        raise WeightsmithError(f"{file} can't be read: {error.strerror}") from None
+    return read_json(file, "bytes of configuration")

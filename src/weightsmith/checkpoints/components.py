@@ -9,10 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.folders import customary_entry, is_customary, no_such_variant
-from weightsmith.checkpoints.limits import Malformed, PastLimit, parse_json, refusal
+from weightsmith.checkpoints.limits import read_json
 from weightsmith.checkpoints.tree import children
 from weightsmith.errors import WeightsmithError, listing
 
@@ -40,12 +39,7 @@ def lists_components(names: Collection[str]) -> bool:
 
 def read_index(file: Path) -> dict[str, Any]:
     """Parse a model_index.json."""
-    try:
-        if file.stat().st_size > limits.DESCRIPTION_BYTES:
-            raise PastLimit(limits.DESCRIPTION_BYTES, "bytes for an index of components")
-        return parse_json(file.read_bytes(), "its text")
-    except Malformed as flaw:
-        raise refusal(file, flaw) from None
+    return read_json(file, "bytes for an index of components")
 
 
 def listed_classes(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

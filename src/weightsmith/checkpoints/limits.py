@@ -4,6 +4,7 @@ The limits are far above real use. See docs/reference/checkpoints.md.
 """
 
 import json
+from pathlib import Path
 from typing import Any
 
 from weightsmith.errors import DamagedError, WeightsmithError
@@ -49,6 +50,18 @@ def refusal(path: object, flaw: Malformed | str) -> WeightsmithError:
             f"{path} is refused: {flaw}. If it is genuine, save the weights on their own."
         )
     return DamagedError(f"{path} is damaged: {flaw}. Download, copy or save it again.")
+
+
+def read_json(file: Path, counted: str) -> dict[str, Any]:
+    """Parse a file's JSON object within the limits. `counted` names its bytes, should it have too many."""
+    try:
+        if file.stat().st_size > DESCRIPTION_BYTES:
+            raise PastLimit(DESCRIPTION_BYTES, counted)
+        return parse_json(file.read_bytes(), "its text")
+    except Malformed as flaw:
+        raise refusal(file, flaw) from None
+    except OSError as error:
+        raise WeightsmithError(f"{file} can't be read: {error.strerror}") from None
 
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:
