@@ -22,6 +22,7 @@ TRAINING = [
     "optimizer.pt", "scheduler.pt", "rng_state_0.pth", "random_states_0.pkl", "trainer_state.json", "latest",
     "training_args.bin", "all_results.json", "trainer_log.jsonl", "train.log", "nohup.out", "metrics.csv",
     "training_loss.png", "events.out.tfevents.1.host", "checkpoint-5/config.json", "tmp-checkpoint-6/a.json",
+    "instance_images/me.jpg", "class_data_dir/0.png", "reg_images/0.png", "train_images/a/0.png",
     "runs/a/b", "wandb/run/config.yaml", "logs/a.txt", "global_step5/a", "epoch_2/a.json", "a_step_9.wav",
     "best/config.json", "best/model.safetensors",
 ]  # fmt: skip

@@ -82,6 +82,10 @@ _OTHER_FOLDERS = _names(
     _with_word("checkpoints?|ckpts?|logs?|runs|wandb|mlruns|tensorboard"),
     r"(.*[^a-z])?(step|epoch|iter|version)[-_=]?\d+([^a-z].*)?|tb|eval|results|predictions|samples",
     _SPLITS,
+    # The pictures that DreamBooth trains on, which are often of people.
+    _with_word(
+        "(instance|class|reg|regularization|train|training)[-_ ]?(images?|imgs?|pictures|photos|data)"
+    ),
     r"__pycache__|__macosx|node_modules|cache|tmp|lost\+found",
 )
 _NOT_SIDE_FILES = (_WEIGHTS, _EXPORTS, _ABOUT_WEIGHTS, _TRAINING_STATE, _DATA, _CODE, _UNFINISHED, _PRIVATE)
