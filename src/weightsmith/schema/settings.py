@@ -29,6 +29,10 @@ class ProjectSettings(Options, frozen=True):
     code: Annotated[tuple[FilePath, ...], doc("Import roots for model code.")] = (".",)
     vars: Annotated[dict[str, Any], doc("Values that recipes read as ${project.vars.NAME}.")] = {}  # noqa: RUF012
     strict: Annotated[bool, doc("Whether a warning fails the build.")] = False
+    summary: Annotated[
+        FilePath | None,
+        doc("A file for each run's results: JSON if it ends in .json, else appended Markdown."),
+    ] = None
     max_memory: Annotated[
         Size | None,
         doc(
@@ -59,6 +63,9 @@ class ReleaseSettings(Options, frozen=True):
     version: Annotated[str | None, doc("The release's name.")] = None
     dir: Annotated[FilePath, doc("Where releases are assembled.", min_length=1)] = "releases"
     include: Annotated[tuple[str, ...], doc("Globs of tasks; by default, those of a plain doit.")] = ()
+    card: Annotated[
+        FilePath | None, doc("Your own model card, to which the generated sections are added.")
+    ] = None
     archive: Annotated[Literal["tar.gz", "zip"] | None, doc("Also pack the release.")] = None
     sign: Annotated[SignSettings | None, doc("Sign the release.")] = None
 
