@@ -43,6 +43,14 @@ UNCHECKED = """
 import torch, transformers
 transformers.AutoModelForCausalLM.from_pretrained("llama", dtype=torch.float16).save_pretrained("half")
 """
+# The fastest plain way: it never makes the model.
+CAST_FILES = """
+import pathlib, shutil, safetensors.torch as files
+shutil.copytree("llama", "half", ignore=shutil.ignore_patterns("*.safetensors"))
+for path in pathlib.Path("llama").glob("*.safetensors"):
+    tensors = {name: tensor.half() for name, tensor in files.load_file(path).items()}
+    files.save_file(tensors, f"half/{path.name}", {"format": "pt"})
+"""
 BASELINE = "from_pretrained and save_pretrained"
 
 
@@ -60,6 +68,7 @@ def halve(root: Path, rounds: int) -> None:
 
     commands = {
         BASELINE: [sys.executable, "-c", UNCHECKED],
+        "a cast of the safetensors files": [sys.executable, "-c", CAST_FILES],
         "doit, cold, checked": [program("doit"), "llama:half", "project.max_memory=3GB"],
     }
     contenders = {name: Contender([command], root, start_cold) for name, command in commands.items()}

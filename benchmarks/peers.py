@@ -1,4 +1,4 @@
-"""DistilBERT for SST-2 to float32 ONNX and dynamic int8, beside Optimum and Olive.
+"""DistilBERT for SST-2 to float32 ONNX and dynamic int8, beside a plain script, Optimum and Olive.
 
     python -m benchmarks.peers [--optimum BIN_FOLDER] [--olive BIN_FOLDER] [--rounds 3]
 
@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,26 @@ kind: transformers
 artifacts:
   onnx: {format: onnx}
   int8: {format: onnx, from: onnx, quantize: dynamic, check: {tolerance: 0.1}}
+"""
+PLAIN = """
+import os, torch, transformers
+from onnxruntime.quantization import quantize_dynamic
+model = transformers.AutoModelForSequenceClassification.from_pretrained("model")
+inputs = transformers.AutoTokenizer.from_pretrained("model")(["a", "b c"], padding=True, return_tensors="pt")
+names = ["input_ids", "attention_mask"]
+os.mkdir("peer")
+torch.onnx.export(
+    model, tuple(inputs[name] for name in names), "peer/model.onnx", dynamo=False, opset_version=18,
+    input_names=names, dynamic_axes={name: {0: "batch", 1: "length"} for name in names},
+)
+quantize_dynamic("peer/model.onnx", "peer/int8.onnx")
+"""
+# Optimum's fastest way: one process, which doesn't validate the export.
+OPTIMUM = """
+from optimum.exporters.onnx import main_export
+from optimum.onnxruntime import AutoQuantizationConfig, ORTQuantizer
+main_export("model", "peer/onnx", task="text-classification", do_validation=False)
+ORTQuantizer.from_pretrained("peer/onnx").quantize(AutoQuantizationConfig.avx2(is_static=False), "peer/int8")
 """
 OLIVE = {
     "input_model": {"type": "HfModel", "model_path": "model", "task": "text-classification"},
@@ -55,10 +76,11 @@ def main() -> None:
             forget_builds(root)
             shutil.rmtree(root / "peer", ignore_errors=True)
 
-        commands = {"Weightsmith": [[program("doit")]]}
+        commands = {"Weightsmith": [[program("doit")]], "plain script": [[sys.executable, "-c", PLAIN]]}
         if options.optimum:
             optimum = options.optimum.absolute() / "optimum-cli"
-            commands["Optimum"] = [
+            commands["Optimum's API"] = [[optimum.with_name("python"), "-c", OPTIMUM]]
+            commands["optimum-cli"] = [
                 [optimum, "export", "onnx", "--model", "model", "--task", "text-classification", "peer/onnx"],
                 [
                     optimum,
@@ -75,7 +97,7 @@ def main() -> None:
             commands["Olive"] = [[options.olive.absolute() / "olive", "run", "--config", "olive.json"]]
         contenders = {name: Contender(each, root, start_cold) for name, each in commands.items()}
         for name, wall in race(contenders, options.rounds).items():
-            print(f"{name:12} {wall:5.1f} s {peak_megabytes(contenders[name]):6.0f} MB")
+            print(f"{name:14} {wall:5.1f} s {peak_megabytes(contenders[name]):6.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A cold doit build of ResNet-18's five kinds of artifact, against five plain scripts that check nothing.
+"""A cold doit build of ResNet-18's five kinds of artifact, against plain scripts that check nothing.
 
 python -m benchmarks.resnet18 [--exporter torchscript] [--size 224] [--rounds 3] [--untrained]
 """
@@ -105,6 +105,8 @@ def main() -> None:
         for name, script in SCRIPTS.items():
             (root / f"{name}.py").write_text(LOAD + script)
 
+        (root / "all.py").write_text(LOAD + "".join(SCRIPTS.values()))
+
         def empty_plain() -> None:
             shutil.rmtree(root / "plain", ignore_errors=True)
             (root / "plain").mkdir()
@@ -113,6 +115,7 @@ def main() -> None:
         scripts = [[sys.executable, f"{name}.py", *arguments] for name in SCRIPTS]
         contenders = {
             baseline: Contender(scripts, root, empty_plain),
+            "one script for all five": Contender([[sys.executable, "all.py", *arguments]], root, empty_plain),
             "doit, cold, checks included": Contender(
                 [[program("doit"), "resnet18"]], root, lambda: forget_builds(root)
             ),
