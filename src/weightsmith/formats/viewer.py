@@ -53,6 +53,10 @@ class Viewer:
         """Read a file that may be a stranger's, so run none of its code."""
         return Contents()
 
+    def files_beside(self, path: Path) -> Sequence[Path]:
+        """The other files that `diff` reads with this one, such as a graph's weights."""
+        return self._read(path).beside
+
     def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
         """What this format did, in a few words each, for the report and the model card: `static int8`."""
         return []

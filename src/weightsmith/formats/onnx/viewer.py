@@ -17,6 +17,11 @@ class OnnxViewer(Viewer):
     def recognizes(self, path: Path) -> bool:
         return is_onnx(path)
 
+    def files_beside(self, path: Path) -> Sequence[Path]:
+        from weightsmith.formats.onnx.inspection import OnnxFile
+
+        return [path.parent / name for name in OnnxFile(path).data_files()]
+
     def steps(self, options: Mapping[str, Any], details: Mapping[str, Any]) -> list[str]:
         if options.get("quantize"):
             return [quantization_name(options["quantize"])]
