@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import tomllib
 
 import jsonschema
@@ -13,7 +14,7 @@ import yaml
 import weightsmith
 from scripts.refresh_generated import generated_files
 from tests.checkpoint_files import save_checkpoint, state_dict
-from tests.project import REPOSITORY
+from tests.project import REPOSITORY, Project
 from weightsmith.scaffold.json_schema import recipe_schema, settings_schema
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")])
@@ -67,6 +68,16 @@ def test_signatures(project):
         assert all(" ".join(line.split()) in output for line in lines), output
 
 
+def built_again(project, packages, *tasks):
+    """The artifacts of a first build in a copy of the project, under another hash seed than 1."""
+    ignore = shutil.ignore_patterns(".weightsmith", "artifacts", "__pycache__")
+    copy = Project(shutil.copytree(project.root, project.root.with_name("elsewhere"), ignore=ignore))
+    env = {"PYTHONPATH": os.pathsep.join(str(copy / name) for name in packages), "PYTHONHASHSEED": "2"}
+    assert set(copy.doit(*tasks, env=env).outcomes.values()) == {"built"}
+    return copy.artifacts()
+
+
+@pytest.mark.slow
 def test_writing_a_format(project):
     page = "docs/how-to/write-a-format.md"
     packages = [
@@ -77,12 +88,12 @@ def test_writing_a_format(project):
         package = settings["project"]
         project.install(folder, package["name"], package["entry-points"]["weightsmith.formats"])
     save_checkpoint(project / "net.ckpt")
-    env = {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    env = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONHASHSEED": "1"}
     outputs = follow(page, project, env)
     assert re.search(r"Tracing freezes what gate.py:6 \(`if x.abs", " ".join(outputs[-1].split()))
     assert sorted(project.artifacts()) == [
         "gate/plain.manifest.json",
-        "gate/plain.ort",
+        "gate/plain.opt.onnx",
         "net/arrays.manifest.json",
         "net/arrays.npz",
     ]
@@ -91,6 +102,14 @@ def test_writing_a_format(project):
     assert (
         "Did you mean 'compress'" in project.doit("net.artifacts.arrays.compres=no", env=env, ok=False).output
     )
+
+    # The page's model has one operator, so it can't show a writer that orders them at random.
+    layer = {"_target_": "torch.nn.TransformerEncoderLayer", "d_model": 8, "nhead": 2, "dim_feedforward": 8}
+    inputs, artifacts = {"x": {"shape": [3, 2, 8]}}, {"graph": {"format": "optimized"}}
+    project.recipe("layer", {"source": "model", "model": layer, "inputs": inputs, "artifacts": artifacts})
+    project.doit("layer", env=env)
+    names = [folder.name for folder in folders]
+    assert built_again(project, names, "net", "layer", "gate:plain") == project.artifacts()
 
     module = project / "npz_format/npz_format.py"
     module.write_text(module.read_text().replace("tensor.array()", "-tensor.array()"))
@@ -102,11 +121,12 @@ def test_writing_a_kind(project):
     project.install("tagger_kind", "tagger-kind", {"tagger": "tagger_kind:TaggerKind"}, "weightsmith.kinds")
     project.write("small/tagger.json", '{"in_features": 4, "out_features": 3}')
     torch.save(torch.nn.Linear(4, 3).state_dict(), project / "small/weights.pt")
-    env = {"PYTHONPATH": str(project / "tagger_kind")}
+    env = {"PYTHONPATH": str(project / "tagger_kind"), "PYTHONHASHSEED": "1"}
     follow("docs/how-to/write-a-kind.md", project, env)
     assert {"small/half/weights.pt", "small/onnx/model.onnx", "small/onnx/tagger.json"} < {
         *project.artifacts()
     }
+    assert built_again(project, ["tagger_kind"]) == project.artifacts()
     project.append("tagger_kind/tagger_kind.py", "# Changed.\n")
     assert project.weightsmith("status", "--exit-code", env=env, ok=False).code == 1
 
