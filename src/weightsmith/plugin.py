@@ -1,4 +1,4 @@
-"""The public names for formats and kinds of other packages. docs/how-to/write-a-format.md describes them."""
+"""The public names for formats and kinds of other packages. docs/reference/python.md describes them."""
 
 import importlib
 from typing import TYPE_CHECKING

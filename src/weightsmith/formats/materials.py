@@ -91,7 +91,7 @@ class _Shared:
 
 @dataclass(frozen=True)
 class Materials:
-    """A format's read-only view of its job's inputs. docs/how-to/write-a-format.md lists the public part."""
+    """A format's read-only view of its job's inputs. docs/reference/python.md lists the public part."""
 
     job: Job
     options: ArtifactOptions
