@@ -7,7 +7,7 @@ import pytest
 
 from tests.checkpoint_files import save_checkpoint
 from tests.release.releasing import add_net, built
-from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
+from weightsmith.release.overview import NotBuilt, ShownArtifact, ShownFile, ShownModel
 from weightsmith.release.report.layers import MAX_COLUMNS, LayerCharts
 from weightsmith.release.report.page import render_page
 from weightsmith.release.report.project_report import remove_report, write_report
@@ -56,9 +56,9 @@ def show(browser, tmp_path):
     """Opens a page offline. It must ask for nothing, and log nothing."""
     complaints, pages = [], []
 
-    def show(models, width=1200, **options):
+    def show(models, width=1200, not_built=(), **options):
         path = tmp_path / "report.html"
-        path.write_bytes(render_page(models, None))
+        path.write_bytes(render_page(models, None, not_built))
         page = browser.new_page(viewport={"width": width, "height": 900}, offline=True, **options)
         page.on("request", lambda request: request.url == path.as_uri() or complaints.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
@@ -129,6 +129,17 @@ def test_it_fits_narrow_screens_and_has_contrast(show, scheme, width):
     assert (card < 0.1) == (scheme == "dark")
     for ink in (luminance("h2", "color"), luminance("code", "color"), luminance(".ticks", "fill")):
         assert max(ink / card, card / ink) >= 4.5
+
+
+def test_failures_come_first_stay_text_and_fit_a_phone(show):
+    reason = f"{MARKUP}\n  {'x' * 300}"
+    not_built = [NotBuilt("net:child", False, "needs net:q4"), NotBuilt("net:q4", True, reason, True)]
+    page = show([model("net")], width=360, not_built=not_built)
+    assert page.locator(".unbuilt b").all_inner_texts() == ["net:q4", "net:child"]
+    assert page.locator(".unbuilt pre").text_content() == reason and page.locator("img").count() == 0
+    assert {"failed", "not built"} < set(page.locator("header dt").all_inner_texts())
+    assert boxes(page, ".unbuilt")[0]["y"] < boxes(page, ".model")[0]["y"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_two_hundred_models_are_a_list_to_filter(show, tmp_path):

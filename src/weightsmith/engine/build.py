@@ -25,14 +25,24 @@ from weightsmith.engine.inputs import InputStamps
 from weightsmith.engine.project.plan import Plan
 from weightsmith.engine.publish.guard import OverwriteGuard
 from weightsmith.engine.publish.manifest import describe_files
-from weightsmith.engine.records import Record, Snapshot, files_digest
-from weightsmith.engine.results import InputChangedError, Outcome, Result, ShownResult, failure_message
+from weightsmith.engine.records import Failure, Record, Snapshot, files_digest
+from weightsmith.engine.results import (
+    InputChangedError,
+    Outcome,
+    Result,
+    ShownResult,
+    failure_message,
+    was_not_run,
+)
 from weightsmith.engine.run.execute import JobOutput, JobRequest, execute
+from weightsmith.engine.run.messages import FailureCause, failure_cause
 from weightsmith.engine.run.process import JobFailedError
 from weightsmith.engine.staleness.assessment import Assessment
 from weightsmith.engine.staleness.components import digests_of
 from weightsmith.engine.staleness.context import BuildContext
+from weightsmith.engine.staleness.failures import blames_the_machine, describe_failure
 from weightsmith.engine.staleness.reasons import in_brief
+from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.findings import Finding, refuse_warnings, warnings_in
 from weightsmith.formats.parts import Part, Parts
 from weightsmith.progress import current_listener, listening
@@ -105,6 +115,8 @@ class BuildAttempt:
         self._borrowed: list[str] = []
         # The parts of components that the build has taken from the published artifact.
         self._kept: dict[str, Part] = {}
+        # If it is the job itself that has failed, what it was seen to use.
+        self._found_by_failed_job: Facts | None = None
 
         record = self._assessment.record
         self._last_found: Facts = record.entry.found if record else {}
@@ -120,6 +132,14 @@ class BuildAttempt:
         except Exception as error:
             self._raise_if_inputs_explain(error)
             raise
+
+    def lasting_failure(self, reason: str) -> Failure | None:
+        """Once `run` has failed for this reason, the failure, if the same inputs would give it again."""
+        if self._found_by_failed_job is None:
+            return None
+        return describe_failure(
+            self._context, self._inputs, self._dependencies, self._found_by_failed_job, reason
+        )
 
     def _reuse(self) -> ShownResult | None:
         """Publish the first earlier result whose files can be found. None if there is none."""
@@ -233,13 +253,21 @@ class BuildAttempt:
             if parts:
                 request = replace(request, parts=parts, published=str(published))
             self._activity.set("starting a worker")
-            output = self._executor.run(request, self._activity.set)
+            try:
+                output = self._executor.run(request, self._activity.set)
+            except JobFailedError as error:
+                self._note_failed_job(error, error.cause, error.found)
+                raise
             self._activity.warnings += self._executor.take_findings()
             return output
 
         self._activity.set("writing" if details is None else "checking")
         context = dataclasses.replace(self._inputs.context(self._activity.set), parts=Parts(parts, published))
-        return execute(self._job, context, staged, details)
+        try:
+            return execute(self._job, context, staged, details)
+        except WeightsmithError as error:
+            self._note_failed_job(error, failure_cause(error), {})
+            raise
 
     def _entry_of(self, output: JobOutput, staged: Path, restored: Entry | None = None) -> Entry:
         """A job's output with its facts. If it only checked `restored`, that one's files are kept."""
@@ -293,7 +321,11 @@ class BuildAttempt:
         self._cache_and_sync(entry, staged, needs_files)
         # The result is cached first, so that accepting the warning needs no new build.
         if context.project.settings.project.strict:
-            refuse_warnings(entry.checks)
+            try:
+                refuse_warnings(entry.checks)
+            except CheckError as error:
+                self._note_failed_job(error, "check", entry.found)
+                raise
 
         # Where the right bytes are there already, whatever watches those files should see no change.
         if not needs_files:
@@ -385,19 +417,21 @@ class BuildAttempt:
     def _shown_result(self, entry: Entry, outcome: Outcome, reason: str, rechecked: bool) -> ShownResult:
         folder = self._context.recipe_folder(self._job)
         files = tuple(folder / file.path for file in entry.files)
-        # Where the model has no inputs, the checks only see that the weights fit it.
-        is_run = self._plan.compares and entry.checks.keys().isdisjoint({"fits_model", "not_run"})
         return ShownResult(
             Result(self._job.task, outcome, reason, files, folder / self._plan.manifest_file),
             rechecked=rechecked,
             size=sum(file.size for file in entry.files),
             source_size=self._inputs.source_size(),
             checks=entry.checks,
-            is_not_run=not is_run and not self._job.members,
+            is_not_run=was_not_run(self._plan, entry.checks),
             summary=escape_controls(entry.summary),
         )
 
     # After a failure.
+
+    def _note_failed_job(self, error: Exception, cause: FailureCause, found: Facts) -> None:
+        if cause != "terminated" and not blames_the_machine(failure_message(error)):
+            self._found_by_failed_job = found
 
     def _raise_if_inputs_explain(self, error: Exception) -> None:
         """Raise InputChangedError if an input was still being written, or has only now been made."""

@@ -16,6 +16,7 @@ from weightsmith.engine.run.process import JobFailedError
 from weightsmith.engine.run.workers import Workers
 from weightsmith.engine.sources.downloads import Network
 from weightsmith.engine.staleness.context import BuildContext
+from weightsmith.engine.staleness.failures import standing_failure
 from weightsmith.errors import WeightsmithError
 from weightsmith.findings import Finding
 from weightsmith.memory import collect_seldom
@@ -51,17 +52,23 @@ class Builder:
         self._unfinished: set[str] = set()
         cleanup.note_unfinished(project)
 
-    def build(self, plan: Plan, activity: Activity, siblings: Sequence[Job] = ()) -> ShownResult:
+    def build(
+        self, plan: Plan, activity: Activity, siblings: Sequence[Job] = (), retry: bool = True
+    ) -> ShownResult:
         """Bring one artifact up to date. A failure of the job is returned as a result, and never raised.
 
-        `siblings` are the recipe's other artifacts, whose files it must not overwrite.
+        `siblings` are the recipe's other artifacts, whose files it must not overwrite. Without `retry`, an
+        earlier failure is returned again if nothing has changed since.
         """
         log = self._project.log_file(plan.job)
         secrets = Secrets(plan.job, self._project.settings)
         self._unfinished.add(plan.task)
         try:
             shown = self._result_if_fresh(plan, activity)
+            if shown is None and not retry:
+                shown = self._remembered_failure(plan, activity)
             if shown is None:
+                self._context.records.drop_failure(plan)
                 self._project.state.make_folder(log.parent)
                 discard(log)
                 shown = self._build_until_stable(plan, activity, siblings)
@@ -117,6 +124,19 @@ class Builder:
         result = Result(plan.task, "fresh", "", files, folder / plan.manifest_file)
         return ShownResult(result, checks=record.entry.checks)
 
+    def _remembered_failure(self, plan: Plan, activity: Activity) -> ShownResult | None:
+        """Run the tasks that make what the job read when it failed. None if it is then worth another try."""
+        last = self._context.records.failure(plan)
+        if last is None or self._context.afresh:
+            return None
+        try:
+            self._make_first(plan.task, last.paths)
+        except WeightsmithError:
+            return None
+        if standing_failure(self._context, plan, activity) is None:
+            return None
+        return ShownResult(Result(plan.task, "failed", last.reason), is_remembered=True)
+
     def _build_until_stable(self, plan: Plan, activity: Activity, siblings: Sequence[Job]) -> ShownResult:
         """Try again while the job's inputs change under it.
 
@@ -139,6 +159,12 @@ class Builder:
                 if is_last:
                     raise
                 changes.append(set(error.names))
+            except WeightsmithError as error:
+                shown = self._failure(plan, error, self._project.log_file(plan.job))
+                reason = Secrets(plan.job, self._project.settings).hide(shown.result.reason)
+                if failure := attempt.lasting_failure(reason):
+                    self._context.records.save_failure(plan, failure)
+                return shown
 
     def _failure(self, plan: Plan, error: Exception, log: Path) -> ShownResult:
         """Add the error's traceback to the log. The message names the log if anything is in it."""

@@ -186,6 +186,12 @@ class JobInputs:
             stamps.globs |= self._kind_files.globs
         return stamps
 
+    def source_stamps(self) -> Mapping[str, Stamp]:
+        """The stamps of the checkpoint's files, if it has been opened."""
+        if self._source is None:
+            return {}
+        return self._source.stamps
+
     def is_remote(self) -> bool:
         """Whether something that has been opened could change on a server."""
         return any(map(self._sources.downloads.may_change, self._locations().values()))

@@ -48,6 +48,19 @@ class Record(msgspec.Struct, frozen=True):
     tensor_digests: dict[str, str]
 
 
+class Failure(msgspec.Struct, frozen=True):
+    """An artifact's last failure, and what it came about under. See staleness/failures.py."""
+
+    # Digests of the plan with the settings, and of the facts that the recipe declares.
+    key: str
+    declared: str
+    found: Facts
+    # The message, without secrets.
+    reason: str
+    # The paths that the job was seen to use. Another task may make them.
+    paths: list[str]
+
+
 def files_digest(entry: Entry) -> str:
     """One digest of the names and contents of a result's files."""
     return digest_json([(file.path, file.blake3) for file in entry.files])
@@ -110,9 +123,22 @@ class Records:
         self._state.remove(self._file(recipe, name, "forgotten"))
 
     def remove(self, recipe: str, name: str) -> None:
-        """Remove an artifact's snapshot and record."""
+        """Remove an artifact's snapshot, record and failure."""
+        self._state.remove(self._file(recipe, name, "failure"))
         self._state.remove(self._file(recipe, name, "snapshot"))
         self._state.remove(self._file(recipe, name, "record"))
+
+    def failure(self, plan: Plan) -> Failure | None:
+        """The artifact's last failure, whether or not it still stands."""
+        return self._state.load(self._file(plan.job.recipe, plan.job.name, "failure"), Failure)
+
+    def save_failure(self, plan: Plan, failure: Failure) -> None:
+        """Keep a failure, until the artifact is tried again, cleaned or forgotten."""
+        self._state.save(self._file(plan.job.recipe, plan.job.name, "failure"), failure)
+
+    def drop_failure(self, plan: Plan) -> None:
+        """Make `doit report` try the artifact again."""
+        self._state.remove(self._file(plan.job.recipe, plan.job.name, "failure"))
 
     def drop_snapshot(self, plan: Plan) -> None:
         """Make the next build compare the artifact by content."""
@@ -122,6 +148,7 @@ class Records:
         """Have the artifact built afresh once. The record stays, as it says which files are ours."""
         self._state.save(self._file(plan.job.recipe, plan.job.name, "forgotten"), True)
         self.drop_snapshot(plan)
+        self.drop_failure(plan)
 
     def is_forgotten(self, plan: Plan) -> bool:
         """Whether `doit forget` has named the artifact since its last build."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from weightsmith.engine.project.plan import Plan
 from weightsmith.errors import CheckError, WeightsmithError, listing
 from weightsmith.findings import Finding
 from weightsmith.storage.urls import redact
@@ -36,15 +37,26 @@ class ShownResult:
     rechecked: bool = False
     # It has failed in its checks, and not earlier.
     failed_its_check: bool = False
+    # The failure is an earlier run's: nothing has changed since, so the job was not run again.
+    is_remembered: bool = False
     size: int = 0
     source_size: int | None = None
     checks: dict[str, Any] = field(default_factory=dict)
-    # Whether no outputs were compared. Never for an artifact that only gathers others.
+    # See `was_not_run`.
     is_not_run: bool = False
     summary: str = ""
     seconds: float = 0.0
     # Those about the run. The artifact's own are among its `checks`.
     warnings: tuple[Finding, ...] = ()
+
+    @property
+    def word(self) -> str:
+        """The outcome as the user reads it: built, restored, checked, up to date or failed."""
+        if self.rechecked:
+            return "checked"
+        if self.result.outcome == "fresh":
+            return "up to date"
+        return self.result.outcome
 
 
 class CheckFailedError(CheckError):
@@ -69,6 +81,13 @@ class InputChangedError(WeightsmithError):
         self.names = names
         # Whether a task that makes one of the job's inputs has only now been run.
         self.was_remade = was_remade
+
+
+def was_not_run(plan: Plan, checks: dict[str, Any]) -> bool:
+    """Whether an artifact's checks have compared no outputs. Never so if it only gathers others."""
+    # Where the model has no inputs, the checks only see that the weights fit it.
+    is_run = plan.compares and checks.keys().isdisjoint({"fits_model", "not_run"})
+    return not is_run and not plan.job.members
 
 
 def failure_message(error: BaseException) -> str:

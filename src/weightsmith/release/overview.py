@@ -173,6 +173,21 @@ class ShownModel:
         return names
 
 
+@dataclass(frozen=True)
+class NotBuilt:
+    """An artifact that has failed, or that was not built because of another task's failure."""
+
+    task: str
+    has_failed: bool
+    reason: str
+    # Whether the files of an earlier build are still in the artifacts folder.
+    has_old_files: bool = False
+
+    @property
+    def recipe(self) -> str:
+        return self.task.partition(":")[0]
+
+
 def graph_details(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
     """Each graph's details by its name. It is empty unless the artifact is a folder of graphs."""
     details = manifest.get("details") or {}

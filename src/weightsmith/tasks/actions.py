@@ -22,7 +22,9 @@ from weightsmith.storage.paths import files_under, portable_path
 from weightsmith.storage.urls import redact
 from weightsmith.tasks.doit_internals import uses_processes
 from weightsmith.tasks.invocation import Invocation, use_threads_unless_forking
+from weightsmith.tasks.journal import EARLY_ENTRIES
 from weightsmith.tasks.progress import board
+from weightsmith.tasks.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from weightsmith.engine.builder import Builder
@@ -74,12 +76,18 @@ class Actions:
     """Makes the actions of our tasks for one command, and runs them with one shared Builder."""
 
     def __init__(
-        self, project: Project, run: Invocation, options: Mapping[str, Any], early: EarlyRunner | None
+        self,
+        project: Project,
+        run: Invocation,
+        options: Mapping[str, Any],
+        early: EarlyRunner | None,
+        supervisor: Supervisor,
     ) -> None:
         """`options` are doit's."""
         self._project = project
         self._run = run
         self._early = early
+        self._supervisor = supervisor
         self._parallel = max(int(options.get("num_process") or 1), 1)
         self._afresh = bool(options.get("always"))
         self._records = Records(project)
@@ -172,13 +180,17 @@ class Actions:
                 return f"it is stale ({reason}), and {read_only}"
             return None
         siblings = [other.job for other in recipe.plans.values()]
+        retry = plan.task not in self._supervisor.only_for_report
         with board.showing(Activity(plan.task)) as activity:
             try:
-                report = self._open_builder().build(plan, activity, siblings)
+                report = self._open_builder().build(plan, activity, siblings, retry)
             except WeightsmithError as error:
                 return redact(str(error))
         # doit brings `meta` back to the reporter, also from another process.
-        task.meta = task.meta | {"report": report}
+        task.meta = task.meta | {"report": report, EARLY_ENTRIES: self._supervisor.entries_for_parent()}
+        if report.is_remembered:
+            advice = f"Not tried again, as nothing has changed. `doit {plan.task}` retries it."
+            return f"{report.result.reason}\n{advice}"
         if report.result.outcome == "failed":
             return report.result.reason
         return None
@@ -223,18 +235,40 @@ class Actions:
 
     def _run_project_task(self, name: str, task: Any) -> TaskFailed | None:
         from weightsmith.engine.results import failure_message
-        from weightsmith.release.assemble.release import assemble_release
-        from weightsmith.release.assemble.selection import included
-        from weightsmith.release.report.project_report import write_report
 
-        write = assemble_release if name == "release" else write_report
+        write = self._assemble_release if name == "release" else self._write_report
         try:
             with board.showing(Activity(name)) as activity:
                 activity.set("assembling")
-                task.meta = task.meta | {"note": write(self._project, included(self._project, name))}
+                task.meta = task.meta | {"note": write()}
         except (WeightsmithError, OSError) as error:
             return TaskFailed(failure_message(error))
         return None
+
+    def _assemble_release(self) -> str:
+        from weightsmith.release.assemble.release import assemble_release
+        from weightsmith.release.assemble.selection import included
+
+        return assemble_release(self._project, included(self._project, "release"))
+
+    def _write_report(self) -> str:
+        from weightsmith.release.assemble.selection import included
+        from weightsmith.release.overview import NotBuilt
+        from weightsmith.release.report.project_report import write_report
+        from weightsmith.tasks.summary.content import redactor_of
+
+        plans = included(self._project, "report")
+        hide = redactor_of(self._project, plans)
+        entries = self._supervisor.entries_after_failure
+        not_built = [
+            NotBuilt(task, entry.outcome == "failed", hide(entry.reason))
+            for task, entry in entries.items()
+            if task in board.plans and entry.outcome in ("failed", "skipped")
+        ]
+        if entries:
+            # Those that the run has not reached are judged by their records.
+            plans = [plan for plan in plans if plan.task in entries and entries[plan.task].is_success]
+        return write_report(self._project, plans, not_built)
 
     def _open_builder(self) -> Builder:
         with self._builder_lock:

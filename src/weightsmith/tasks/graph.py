@@ -25,6 +25,8 @@ from weightsmith.tasks.actions import Actions, TaskDict
 from weightsmith.tasks.doit_internals import RecordedPath
 from weightsmith.tasks.early import EarlyRunner
 from weightsmith.tasks.invocation import invocation, tolerate_a_full_disk
+from weightsmith.tasks.summary.writer import summary_writer
+from weightsmith.tasks.supervisor import Supervisor
 from weightsmith.tasks.user_tasks import AllTasks, UserTasks, artifacts_at
 
 _PROJECT_TASKS = ("report", "release")
@@ -49,6 +51,7 @@ class TaskGraph:
         """`namespace` has the dodo.py's globals, among which is `our_creator`."""
         root = Path(os.path.abspath(namespace["__file__"])).parent
         run = invocation(root)
+        summary = summary_writer(run)
         self._line = run.line
         self._is_run = self._line.command == "run"
         self._config = namespace.get("DOIT_CONFIG", {})
@@ -65,12 +68,16 @@ class TaskGraph:
 
         overrides = [text for text in self._line.assignments if self._is_override(text, root)]
         self._project = Project(root, overrides, self._before_composing)
+        summary.start(self._project, self._user.files)
+        self._supervisor = Supervisor(self._project, self._line, summary)
+        if summary.is_open:
+            self._supervisor.follow()
         for stem, file in self._project.files.items():
             self._user.refuse_clash(stem, file)
         tolerate_a_full_disk()
         if run.holds_lock:
             recover(self._project)
-        self._actions = Actions(self._project, run, options, self._early)
+        self._actions = Actions(self._project, run, options, self._early, self._supervisor)
 
         # What the user's own tasks would put before a path in the project.
         self._prefix = "" if Path.cwd() == root else f"{root.as_posix()}/"
@@ -86,6 +93,8 @@ class TaskGraph:
     def tasks(self) -> Iterator[TaskDict]:
         """The tasks, as doit wants them from a task creator."""
         self._choose()
+        if self._is_run and "report" in self._project_tasks:
+            self._supervisor.follow()
         families: dict[str, list[_ChosenRecipe]] = {}
         for chosen in self._chosen.values():
             recipe = chosen.recipe

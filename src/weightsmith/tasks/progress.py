@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -25,6 +26,11 @@ _BAR_AFTER = 0.7
 _LINE_EVERY = 15.0
 # From this many seconds on, the time left is given in minutes.
 _MINUTES_FROM = 120
+# A terminal with this many columns has room for an artifact's figures beside its name.
+WIDE = 120
+_SHORTEST_NAME = 16
+# How messages give something to type.
+_COMMAND = r"`[^`]*`|(?<=[Rr]un: ).*"
 _COLOURS = {"green": 32, "cyan": 36, "blue": 34, "yellow": 33, "red": 31, "dim": 2}
 
 
@@ -70,6 +76,18 @@ class Terminal:
         self._finished = threading.Event()
         self._progress_thread: threading.Thread | None = None
 
+    @property
+    def columns(self) -> int | None:
+        """The terminal's width. None for a pipe, whose lines are never broken."""
+        if not self._stream.isatty():
+            return None
+        if os.environ.get("COLUMNS", "").isdecimal():
+            return int(os.environ["COLUMNS"]) or None
+        try:
+            return os.get_terminal_size(self._stream.fileno()).columns or None
+        except OSError:
+            return None
+
     def styled(self, text: str, style: str) -> str:
         """The text in a colour, if the stream shows colours."""
         if not (self._has_colour and text):
@@ -111,7 +129,7 @@ class Terminal:
                 self.write("".join(f"working   {activity.task}  {_status(activity)}\n" for activity in slow))
 
     def _draw_bars(self, activities: list[Activity]) -> None:
-        table = _bars(activities) if activities else None
+        table = _bars(activities, self.columns) if activities else None
         with self._lock:
             if table is None or self._finished.is_set():
                 self._stop_bars()
@@ -136,6 +154,21 @@ class Terminal:
             self._live = None
 
 
+def wrapped(text: str, columns: int) -> list[str]:
+    """The text's lines, broken at spaces. A long word or a command stays whole, so that it can be copied."""
+    import textwrap
+
+    lines = []
+    for line in text.split("\n"):
+        indent = line[: len(line) - len(line.lstrip())]
+        joined = re.sub(_COMMAND, lambda command: command[0].replace(" ", "\0"), line)
+        pieces = textwrap.wrap(
+            joined, columns, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+        lines += [piece.replace("\0", " ") for piece in pieces] or [""]
+    return lines
+
+
 def _status(activity: Activity) -> str:
     """Such as `writing 42%  12 s, about 17 s left`."""
     share = activity.share
@@ -149,15 +182,25 @@ def _status(activity: Activity) -> str:
     return status
 
 
-def _bars(activities: list[Activity]) -> Table:
+def _bars(activities: list[Activity], columns: int | None) -> Table:
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
+    is_wide = columns is None or columns >= WIDE
+    bar_width = 20 if is_wide else 8
     table = Table.grid(padding=(0, 2))
     for activity in activities:
         share = activity.share
-        bar = ProgressBar(total=1, completed=share.fraction if share else 0, width=20, pulse=share is None)
-        status = Text(_status(activity), no_wrap=True)
-        table.add_row(Text("working ", "dim"), Text(activity.task), bar, status)
+        bar = ProgressBar(
+            total=1, completed=share.fraction if share else 0, width=bar_width, pulse=share is None
+        )
+        status = _status(activity)
+        name = activity.task
+        if columns is not None:
+            room = max(columns - len("working ") - bar_width - len(status) - 3 * 2, _SHORTEST_NAME)
+            if len(name) > room:
+                # The end of a task's name tells the artifact.
+                name = "..." + name[3 - room :]
+        table.add_row(Text("working ", "dim"), Text(name), bar, Text(status, no_wrap=True))
     return table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from typing import IO, TYPE_CHECKING, Any
@@ -10,7 +11,8 @@ from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
 from weightsmith.findings import Finding, accepted_failures_in, notes_in, warnings_in
-from weightsmith.tasks.progress import Terminal, board
+from weightsmith.storage.urls import redact
+from weightsmith.tasks.progress import WIDE, Terminal, board, wrapped
 from weightsmith.text import counted, escape_controls, format_size
 
 if TYPE_CHECKING:
@@ -24,8 +26,14 @@ _STYLES = {
     "failed": "red",
     "accepted": "red",
     "skipped": "yellow",
+    "warning": "yellow",
     "note": "blue",
+    "report": "green",
+    "release": "green",
 }
+# What follows the word that starts a line is indented by this.
+_INDENT = " " * 10
+_NARROWEST_TEXT = 30
 _SUMMARY_ORDER = ("built", "restored", "checked", "up to date", "failed", "skipped")
 # The outcome of a task of the user's, which the summary leaves out.
 _USER_TASK = "user task"
@@ -71,11 +79,10 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         self._show_run_warnings(report)
         if _is_ours(task) and "note" in task.meta:
             # It is `report` or `release`.
-            self.write(f"{self._terminal.styled(task.name.ljust(8), 'green')}  {task.meta['note']}\n")
-        elif report and (report.rechecked or report.result.outcome != "fresh"):
-            outcome = "checked" if report.rechecked else report.result.outcome
-            if _record_outcome(task, outcome):
-                self._show_result(outcome, task.name, report)
+            self._line(task.name, None, task.meta["note"])
+        elif report and report.word != "up to date":
+            if _record_outcome(task, report.word):
+                self._show_result(task.name, report)
         elif task.name in board.plans:
             is_first_report = _record_outcome(task, "up to date")
             if is_first_report and report:
@@ -89,6 +96,9 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
                 super().add_failure(task, fail)
             return
         self._show_run_warnings(report_of(task))
+        if is_skipped and task.name == "report":
+            # It is written all the same, after the last task.
+            return
         if is_skipped:
             outcome = "skipped"
             message = f"needs {fail.message}"
@@ -96,7 +106,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
             outcome = "failed"
             message = fail.get_msg().strip()
         if _record_outcome(task, outcome):
-            self._line(outcome, task.name, message.replace("\n", "\n" + " " * 10))
+            self._line(outcome, task.name, message)
 
     def complete_run(self) -> None:
         """Print the summary."""
@@ -121,14 +131,14 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
             summary += " (`weightsmith status` lists them)"
         self.write(f"{summary}\n")
 
-    def _show_result(self, outcome: str, task: str, report: ShownResult) -> None:
-        self._line(outcome, task, self._figures(report))
+    def _show_result(self, task: str, report: ShownResult) -> None:
+        self._show_figures(task, report)
         for failure in accepted_failures_in(report.checks):
             self._line("accepted", task, escape_controls(str(failure)))
         warnings = warnings_in(report.checks)
         board.new_warnings[task] = len(warnings)
         for warning in warnings:
-            self._warning(f"{task.ljust(self._name_width)}  {escape_controls(str(warning))}")
+            self._line("warning", task, escape_controls(str(warning)))
         for note in notes_in(report.checks):
             self._line("note", task, escape_controls(str(note)))
 
@@ -139,26 +149,64 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
         for warning in report.warnings:
             if warning not in self._shown_warnings:
                 self._shown_warnings.add(warning)
-                self._warning(str(warning))
+                self._line("warning", None, str(warning))
 
-    def _line(self, word: str, task: str, rest: str) -> None:
-        styled_word = self._terminal.styled(word.ljust(8), _STYLES[word])
-        self.write(f"{styled_word}  {task.ljust(self._name_width)}  {rest}\n")
+    def _line(self, word: str, task: str | None, text: str) -> None:
+        """Write one line. If a terminal is too narrow for it, the text goes below the task's name."""
+        name = "" if task is None else f"{task.ljust(self._name_width)}  "
+        text = redact(text)
+        lines = f"{name}{text}".split("\n")
+        room = self._room()
+        if room is not None and max(map(len, lines)) > room:
+            lines = wrapped(text, room)
+            if task is not None:
+                lines.insert(0, task)
+        self._write_lines(word, lines)
 
-    def _warning(self, text: str) -> None:
-        self.write(f"{self._terminal.styled('warning ', 'yellow')}  {text}\n")
-
-    def _figures(self, report: ShownResult) -> str:
+    def _show_figures(self, task: str, report: ShownResult) -> None:
+        """One line for a pipe or a wide terminal. Otherwise the figures go below the name and reason."""
+        size = format_size(report.size)
         share = ""
         if report.source_size:
             share = f"{report.size / report.source_size:.0%} of source"
-        parts = (
-            f"{format_size(report.size):>7}  {share:>14}",
-            f"{report.seconds:4.1f} s",
-            escape_controls(", ".join(_verdict(report))),
-            self._terminal.styled(f"({report.result.reason})", "dim"),
-        )
-        return "  ".join(parts)
+        verdict = escape_controls(", ".join(verdict_phrases(report)))
+        reason = redact(f"({report.result.reason})")
+
+        line = f"{task.ljust(self._name_width)}  {size:>7}  {share:>14}  {report.seconds:4.1f} s  {verdict}"
+        room = self._room()
+        if room is None or (room + len(_INDENT) >= WIDE and len(f"{line}  {reason}") <= room):
+            self._write_lines(report.word, [f"{line}  {self._terminal.styled(reason, 'dim')}"])
+            return
+
+        figures = "  ".join(filter(None, [size, share, f"{report.seconds:.1f} s", verdict]))
+        lines = [task, *_broken_at_commas(figures, room)]
+        if len(f"{task}  {reason}") <= room:
+            lines[0] += f"  {self._terminal.styled(reason, 'dim')}"
+        else:
+            lines += [self._terminal.styled(piece, "dim") for piece in wrapped(reason, room)]
+        self._write_lines(report.word, lines)
+
+    def _room(self) -> int | None:
+        """The terminal's columns after a line's first word. None for a pipe."""
+        columns = self._terminal.columns
+        if columns is None:
+            return None
+        return max(columns - len(_INDENT), _NARROWEST_TEXT)
+
+    def _write_lines(self, word: str, lines: list[str]) -> None:
+        styled_word = self._terminal.styled(word.ljust(8), _STYLES[word])
+        text = f"\n{_INDENT}".join(lines)
+        self.write(f"{styled_word}  {text}\n")
+
+
+def _broken_at_commas(text: str, columns: int) -> list[str]:
+    lines: list[str] = []
+    for phrase in re.split("(?<=,) ", text):
+        if lines and len(f"{lines[-1]} {phrase}") <= columns:
+            lines[-1] += f" {phrase}"
+        else:
+            lines += wrapped(phrase, columns)
+    return lines
 
 
 def report_of(task: Any) -> ShownResult | None:
@@ -181,7 +229,7 @@ def _is_ours(task: Any) -> bool:
     return "weightsmith" in (task.meta or {})
 
 
-def _verdict(report: ShownResult) -> list[str]:
+def verdict_phrases(report: ShownResult) -> list[str]:
     """`ok` or the failures that were accepted, and then what was measured."""
     # A build with nothing to do imports this module, and doesn't need the engine.
     from weightsmith.engine import phrases

@@ -49,6 +49,11 @@ class UserTasks:
         return [name for name in names if name not in self.names]
 
     @property
+    def files(self) -> list[str]:
+        """The absolute paths of their tasks' `file_dep` and targets."""
+        return [*self.spellings, *self._makers]
+
+    @property
     def has_delayed(self) -> bool:
         """Whether some of their tasks are made only later. Those may depend on anything."""
         return any(map(doit_internals.is_delayed, self._tasks))

@@ -78,6 +78,10 @@ class Dependencies:
             facts |= self._tensors_fact("tensors:source", materials.source().weights)
         return facts
 
+    def check_facts_without_tensors(self) -> Facts:
+        """The check facts that take no read of the tensors."""
+        return self._collect_check()
+
     def check_facts(self) -> Facts:
         """All the check facts. This reads the tensors if the job loads the source model."""
         facts = dict(self._collect_check())

@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
 import weightsmith
-from weightsmith.release.overview import ShownModel
+from weightsmith.release.overview import NotBuilt, ShownModel
 from weightsmith.release.report.layers import LayerCharts
 from weightsmith.release.report.scatter import scatter_svg, scatters
 from weightsmith.storage.libraries import library_version
@@ -25,7 +26,9 @@ _MAX_FILES_SHOWN = 40
 _HUES = 8
 
 
-def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
+def render_page(
+    models: Sequence[ShownModel], version: str | None, not_built: Sequence[NotBuilt] = ()
+) -> bytes:
     """The report on these models.
 
     `version` is a release's, whose digests are labelled SHA-256. It is None for a project, which has BLAKE3.
@@ -64,6 +67,9 @@ def render_page(models: Sequence[ShownModel], version: str | None) -> bytes:
         models=sorted(models, key=_natural_sort_key),
         artifacts=artifacts,
         checks=sum(len(list(artifact.checks())) for artifact in artifacts),
+        failed=[each for each in not_built if each.has_failed],
+        skipped=[each for each in not_built if not each.has_failed],
+        not_built_in=Counter(each.recipe for each in not_built),
         version=version,
         weightsmith=weightsmith.__version__,
         unfolded=len(models) <= _MAX_UNFOLDED_MODELS,

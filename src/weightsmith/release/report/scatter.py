@@ -142,9 +142,10 @@ def _latency_charts(
     model: ShownModel, sizes: Mapping[str, float], errors: Mapping[str, float]
 ) -> list[Scatter]:
     charts = []
-    # Timings with different numbers of threads don't belong on one axis.
-    for threads in sorted({timing.threads for timing in model.timings.values()}):
-        timings = {name: timing for name, timing in model.timings.items() if timing.threads == threads}
+    # Timings of different work, or with different numbers of threads, don't belong on one axis.
+    settings = {name: (timing.threads, timing.workload) for name, timing in model.timings.items()}
+    for threads, workload in sorted(set(settings.values())):
+        timings = {name: model.timings[name] for name in settings if settings[name] == (threads, workload)}
         medians = {name: timing.median_ms for name, timing in timings.items()}
         size_points = _points(model, sizes, medians)
         error_points = _points(model, medians, errors)
@@ -155,7 +156,7 @@ def _latency_charts(
             error_points += (_source_point(source_ms, 0),)
             if model.source_size:
                 size_points += (_source_point(model.source_size, source_ms),)
-        caption = f"median, {counted(threads, 'thread')}"
+        caption = ", ".join(filter(None, ["median", counted(threads, "thread"), workload]))
         charts.append(Scatter("Size against latency", caption, _SIZE, _LATENCY, size_points))
         charts.append(Scatter("Latency against error", caption, _LATENCY, _ERROR, error_points))
     return charts
