@@ -100,19 +100,22 @@ def test_nothing_more_from_a_folder_that_a_model_merely_lies_in(
     assert others(tmp_path / project, path / "model.safetensors") == set()
 
 
-def test_only_settings_from_beside_a_single_file(tmp_path):
+def test_only_settings_and_the_licence_from_beside_a_single_file(tmp_path):
     model(tmp_path / "stuff", *NEW, *NEVER, "secret_config.json")
-    assert others(tmp_path, "stuff/model.safetensors") == {"new_config.json", "loss_config.json"}
+    assert others(tmp_path, "stuff/model.safetensors") == {"new_config.json", "loss_config.json", "LICENSE"}
 
 
-def test_no_outputs_data_sets_or_large_files(tmp_path, monkeypatch):
+def test_no_outputs_data_sets_or_large_recordings(tmp_path, monkeypatch):
     monkeypatch.setattr(side_files, "LARGEST", 100)
     monkeypatch.setattr(side_files, "MOST_FILES", 3)
+    monkeypatch.setattr(side_files, "FEW_FILES", 1)
     folder = model(tmp_path / "m", "out/report.html", "LICENSE", *(f"many/{index}.txt" for index in range(4)))
     write(folder, ["theirs/r/a.manifest.json", "theirs/report.html", "heavy/a", "heavy/b"])
-    for name, size in {"train.json": 101, "heavy/a": 60, "heavy/b": 60}.items():
+    write(folder, ["dictionary/sys.dic"])
+    large = dict.fromkeys(["train.json", "demo.mp4", "lexicon.fst", "dictionary/sys.dic"], 101)
+    for name, size in (large | {"heavy/a": 60, "heavy/b": 60}).items():
         (folder / name).write_text("a" * size)
-    assert others(tmp_path, "m", outputs=["m/out"]) == {"LICENSE"}
+    assert others(tmp_path, "m", outputs=["m/out"]) == {"LICENSE", "lexicon.fst", "dictionary/sys.dic"}
 
 
 def test_a_link_brings_no_unrelated_file(tmp_path):
@@ -141,8 +144,10 @@ def test_an_adapter_brings_its_own_files_but_not_its_card_or_settings(tmp_path):
         tmp_path / "a", ["adapter_config.json", "README.md", "new_config.json", "tokenizer.model", *TRAINING]
     )
     (tmp_path / "a/adapter_model.safetensors").write_bytes(weights())
+    write(tmp_path / "a", ["LICENSE"])
     origins = found(tmp_path, "m", lora=("a",)).origins
-    wanted = {"m/README.md", "m/LICENSE", "a/new_config.json", "a/tokenizer.model"}
+    assert (origins["LICENSE"], origins["LICENSE-adapter"]) == ("m/LICENSE", "a/LICENSE")
+    wanted = {"m/README.md", "m/LICENSE", "a/LICENSE", "a/new_config.json", "a/tokenizer.model"}
     assert set(origins.values()) == wanted | {f"m/{name}" for name in NAMED if name != "tokenizer.model"}
 
 
@@ -154,5 +159,13 @@ def test_object_storage(tmp_path, monkeypatch):
     store.pipe({f"{top}/model.safetensors": weights(), f"{top}/train.json": bytes(101)})
     assert set(found(tmp_path, f"memory:/{top}").files) == {"config.json", *NEW}
     beside = found(tmp_path, f"memory:/{top}/model.safetensors").files
-    assert set(beside) == {"config.json", "new_config.json", "loss_config.json"}
+    assert set(beside) == {"config.json", "new_config.json", "loss_config.json", "LICENSE"}
     store.rm(top, recursive=True)
+
+
+def test_the_card_of_another_model_does_not_come_with_its_tokenizer(tmp_path):
+    model(tmp_path / "run/checkpoint-5")
+    for folder in ("run", "base"):
+        write(tmp_path / folder, ["README.md", "tokenizer.json"])
+    assert others(tmp_path, "run/checkpoint-5", files=["base"]) == {"tokenizer.json"}
+    assert others(tmp_path, "run/checkpoint-5", files=["run"]) == {"tokenizer.json", "README.md"}

@@ -2,13 +2,14 @@
 
 import json
 import re
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.release.releasing import built, release
-from weightsmith.release.assemble.documents import model_card
+from weightsmith.release.card.sections import model_card
+from weightsmith.release.manifest import Model, RecipeInputs, Release
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
 from weightsmith.release.report.page import render_page
 
@@ -79,7 +80,9 @@ def shown(**manifest):
     manifest["options"] = {"file": "it.onnx"}
     artifact = ShownArtifact("it", {"format": "onnx"}, manifest, [ShownFile("it.onnx", 1, None)])
     models = [ShownModel("net", None, None, [], [artifact])]
-    card = model_card(SimpleNamespace(version="1", weightsmith="1"), models)
+    recorded = {"net": Model({}, RecipeInputs([], [], [], {}, []), {})}
+    release = Release(version="1", weightsmith="1", overrides=[], import_roots=[], models=recorded, files=[])
+    card = model_card(release, models, Path())
     page = render_page(models, "1").decode()
     return card.replace("`", ""), re.sub("<[^>]*>", "", page)
 

@@ -254,6 +254,16 @@ class Format(ABC, Generic[OptionsT]):
         """A function that computes the outputs from the artifact's files, for the length of a block."""
         return materials.model_with(self.read(path))
 
+    # Releases.
+
+    @classmethod
+    def snippet(cls, path: str, details: Details) -> str | None:
+        """For a plugin's format: Python for the model card that loads the file with its consumer's library.
+
+        `path` is relative to the release, so write it with `!r`. It is called once for each graph.
+        """
+        return None
+
     # `weightsmith bench` and `weightsmith tune`.
 
     def timed(

@@ -22,16 +22,24 @@ from weightsmith.tracking.facts import Facts, kind_of, name_of
 from weightsmith.tracking.path_names import display_name, locate
 
 
-def source_files(project: Project, plans: Sequence[Plan]) -> list[tuple[str, Path]]:
-    """The files of one recipe's source, each with its public name; none if no plan reads the source."""
-    root = project.root
+def open_source(project: Project, plans: Sequence[Plan]) -> OpenSource | None:
+    """As much of one recipe's source as its plans read, if they read any."""
     spec = plans[0].job.spec
     reads_weights = any(plan.uses_weights or plan.uses_model or plan.compares for plan in plans)
     reads_file = any(plan.uses_source_file for plan in plans)
     if isinstance(spec.source, str) or not (reads_weights or reads_file):
-        return []
+        return None
     source_spec = spec.source if reads_weights else spec.source.bare()
-    source = OpenSource(source_spec, root, Downloads(root), Activity(), project.outputs)
+    return OpenSource(source_spec, project.root, Downloads(project.root), Activity(), project.outputs)
+
+
+def source_files(project: Project, plans: Sequence[Plan]) -> list[tuple[str, Path]]:
+    """The files of one recipe's source, each with its public name; none if no plan reads the source."""
+    root = project.root
+    spec = plans[0].job.spec
+    source = open_source(project, plans)
+    if source is None:
+        return []
     names = _public_names(source, root)
     files = [(names.get(file, ELSEWHERE + file.name), file) for file in dict.fromkeys(source.files)]
     if any(plan.reads_model_files for plan in plans):

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -20,6 +20,8 @@ SIGNATURE = "model.sig"
 PUBLIC_KEY = "model.pub"
 # Signing adds these files and changes nothing else, so the manifest and the checksums don't list them.
 SIGNATURE_FILES = (SIGNATURE, PUBLIC_KEY)
+# The Hub adds the first to a repository, and a download or a clone the others. They are no part of a release.
+HUB_PATHS = (".gitattributes", ".cache/huggingface", ".git")
 ARCHIVE_SUFFIXES = (".tar.gz", ".zip")
 # The size limit of the manifest and of the checksums. It leaves room for about a million files.
 MAX_BYTES = 256_000_000
@@ -57,6 +59,27 @@ class ReleasedArtifact(msgspec.Struct, frozen=True):
     warnings: list[Finding] = []
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """What one part of a recipe's source says about itself."""
+
+    # "files" is a folder of `kind.files`.
+    role: Literal["checkpoint", "adapter", "files"]
+    # Its repository on the Hub.
+    hub_id: str | None
+    # The keys of its card's front matter that still hold.
+    metadata: dict[str, Any]
+    # The paths of its licence files in the release.
+    files: list[str]
+
+
+class OwnCard(msgspec.Struct, frozen=True):
+    """The content of `release.card`, with the text before and after the generated sections."""
+
+    front_matter: str
+    before: str
+    after: str
+
+
 class Model(msgspec.Struct, frozen=True):
     """One recipe of a release."""
 
@@ -64,6 +87,8 @@ class Model(msgspec.Struct, frozen=True):
     recipe: dict[str, Any]
     inputs: RecipeInputs
     artifacts: dict[str, ReleasedArtifact]
+    # None in a release from before they were recorded.
+    origins: list[Origin] | None = None
 
 
 class Release(msgspec.Struct, frozen=True, kw_only=True):
@@ -75,12 +100,16 @@ class Release(msgspec.Struct, frozen=True, kw_only=True):
     overrides: list[str]
     import_roots: list[str]
     models: dict[str, Model]
+    card: OwnCard | None = None
+    # The paths of the licence files that were copied in, and that are no artifact's own.
+    licenses: list[str] = []
     # Every file but this manifest, the checksums and the signature.
     files: list[File]
 
     def files_of_artifacts(self) -> list[File]:
-        """The artifacts' files and manifests, without the documents at the top of the release."""
-        return [file for file in self.files if "/" in file.path]
+        """The artifacts' files and manifests, without the licences and the documents at the top."""
+        licenses = set(self.licenses)
+        return [file for file in self.files if "/" in file.path and file.path not in licenses]
 
 
 class DamagedManifestError(WeightsmithError):
@@ -94,6 +123,14 @@ def release_around(path: Path) -> Path | None:
         if all((folder / name).is_file() for name in marks):
             return folder
     return None
+
+
+def is_hub_snapshot(folder: Path) -> bool:
+    """Whether a folder is one commit in huggingface_hub's cache, where each file is a link."""
+    folder = folder.resolve()
+    return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(
+        ("models--", "datasets--")
+    )
 
 
 def json_bytes(data: Any) -> bytes:
@@ -134,11 +171,15 @@ def _refuse_newer_schema(data: Any, path: Path) -> None:
 
 
 def _check_paths(release: Release) -> None:
-    """Every path must be inside the release, and every file of an artifact must have a digest."""
+    """Every path must be inside the release, and every file that it names must have a digest."""
     listed = {file.path for file in release.files}
     if outside := sorted(name for name in listed if not stays_inside(name)):
         raise DamagedManifestError(f"it names {outside[0]!r}, which is outside the release")
+    named = list(release.licenses)
     for model in release.models.values():
         for artifact in model.artifacts.values():
-            if unlisted := [name for name in (artifact.manifest, *artifact.files) if name not in listed]:
-                raise DamagedManifestError(f"it has no digest for {unlisted[0]!r}")
+            named += [artifact.manifest, *artifact.files]
+        for origin in model.origins or ():
+            named += origin.files
+    if unlisted := [name for name in named if name not in listed]:
+        raise DamagedManifestError(f"it has no digest for {unlisted[0]!r}")

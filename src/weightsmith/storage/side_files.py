@@ -1,7 +1,7 @@
 """Which files of a model's folder go with the model, besides those that its kind names.
 
-Everything does, unless it is known to be weights, training state, code or private, or is too large to be
-anything but weights or data. The rules use only names and sizes, so they hold for a remote folder too.
+Everything does, unless it is known to be weights, training state, data, code or private.
+The rules use only names and sizes, so they hold for a remote folder too.
 """
 
 import os
@@ -11,15 +11,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-# In bytes, for one file and for all those of one subfolder.
+# In bytes. A larger recording or document is left out. A larger subfolder is too, unless it has few files.
 LARGEST = 64 * 2**20
+FEW_FILES = 20
 # A subfolder with more files than this is a data set.
 MOST_FILES = 1000
-# Beside a checkpoint that is named as a file, the folder may hold anything. Only these files are taken.
+# Beside a checkpoint that is named as a file, the folder may hold anything. Only these files are taken,
+# and the licence if the folder has one of the marks.
 _SETTINGS_SUFFIX = "_config.json"
 # In a folder with this file, the subfolders that have weights are parts of the model.
 PIPELINE_INDEX = "model_index.json"
-_PROJECT_FILES = frozenset({"dodo.py", "pyproject.toml", "setup.py", "package.json", "pyvenv.cfg"})
+# A folder with one of these files holds a model.
+MODEL_MARKS = frozenset({"config.json", "adapter_config.json", PIPELINE_INDEX})
+PROJECT_FILES = frozenset({"dodo.py", "pyproject.toml", "setup.py", "package.json", "pyvenv.cfg"})
 _PERSONAL_FOLDERS = frozenset({"downloads", "desktop", "documents"})
 
 
@@ -34,6 +38,7 @@ def _with_word(words: str) -> str:
 
 _WEIGHTS = _names(
     r".*\.(safetensors|sft|bin|pt|pth|ckpt|npz|distcp|h5|hdf5|keras|msgpack|ot|pdparams|nemo)",
+    r".*\.(dduf|tensors)",
     r".*\.index(\.[^.]+)?\.json",
     r".*\.(ckpt|safetensors|pt|pth)[.-](?!json$|ya?ml$|txt$|md$).*",
     r".*\.data-\d+-of-\d+",
@@ -41,7 +46,7 @@ _WEIGHTS = _names(
 )
 _EXPORTS = _names(
     r".*\.(onnx|ort|gguf|ggml|llamafile|tflite|litertlm|pte|ptd|pt2|ptl|torchscript|pb|engine|plan|trt|mlmodel)",
-    r".*\.(mnn|rknn|param|pdmodel|pdiparams)",
+    r".*\.(mnn|rknn|param|pdmodel|pdiparams|task)",
     r".*\.onnx[._]data(_\d+)?",
     r"openvino_.*\.xml",
     # What `weightsmith` writes beside each artifact.
@@ -66,6 +71,7 @@ _DATA = _names(
     r".*\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|arrow|parquet|tfrecords?|jsonl|ndjson|db|sqlite3?)",
     _with_word(_SPLITS) + r"(?<!config)\.(txt|json|csv|tsv|xlsx?|conll)",
 )
+_MEDIA = _names(r".*\.(mp[34]|mov|webm|mkv|avi|gif|png|jpe?g|tiff?|wav|flac|pdf)")
 _CODE = _names(r".*\.(py|pyc|pyi|ipynb|sh|slurm|sbatch|so|dll|dylib|exe|whl)")
 _UNFINISHED = _names(r".*\.(tmp|temp|part|partial|incomplete|crdownload|lock|bak|swp|orig)|.*~|thumbs\.db")
 _PRIVATE = _names(
@@ -88,6 +94,19 @@ _OTHER_FOLDERS = _names(
     ),
     r"__pycache__|__macosx|node_modules|cache|tmp|lost\+found",
 )
+_LICENSES = _names(
+    _with_word(
+        "(un)?licen[cs]es?|copying|copyright|notices?|patents|eula"
+        "|(use|usage)[-_ ]policy|terms[-_ ]of[-_ ](use|service)"
+    ),
+    r"terms(\.\w+)?",
+)
+# A licence's name may end in anything, as LICENSE.MIT does, so these endings rule a file out.
+_NOT_PROSE = _names(
+    r".*\.(jsonl?|ya?ml|toml|xml|[ct]sv|npy|pkl|dat|lic|names|png|jpe?g|gif|webp|svg|wav|mp[34]|zip|gz|tar)",
+    r".*licen[cs]e[-_ ]?plate.*",
+)
+_NOT_LICENSES = (_NOT_PROSE, _WEIGHTS, _EXPORTS, _CODE, _UNFINISHED, _PRIVATE)
 _NOT_SIDE_FILES = (_WEIGHTS, _EXPORTS, _ABOUT_WEIGHTS, _TRAINING_STATE, _DATA, _CODE, _UNFINISHED, _PRIVATE)
 
 
@@ -108,7 +127,10 @@ def side_files(list_folder: ListFolder, is_models_own: bool) -> list[str]:
     entries = list(list_folder(""))
     found = [name for name, size in entries if size is not None and _is_side_file(name, size)]
     if not is_models_own:
-        return sorted(name for name in found if name.endswith(_SETTINGS_SUFFIX))
+        has_mark = any(name in MODEL_MARKS for name, _ in entries)
+        return sorted(
+            name for name in found if name.endswith(_SETTINGS_SUFFIX) or (has_mark and is_license(name))
+        )
     is_pipeline = PIPELINE_INDEX in found
     for name, size in entries:
         if size is None and _may_hold_side_files(name):
@@ -121,11 +143,29 @@ def local_side_files(folder: Path, root: Path, avoided: Iterable[str], is_models
     if not folder.is_dir() or _holds_other_things(folder.resolve(), root.resolve()):
         return []
     outputs = {(root / name).resolve() for name in avoided}
-    return side_files(lambda below: _local_entries(folder, below, outputs), is_models_own)
+    return side_files(lambda below: local_entries(folder, below, outputs), is_models_own)
+
+
+def is_license(name: str) -> bool:
+    """Whether a file has the name of a licence, a notice or terms of use."""
+    return bool(_LICENSES.fullmatch(name)) and not any(names.fullmatch(name) for names in _NOT_LICENSES)
+
+
+def is_personal_folder(folder: Path) -> bool:
+    """Whether a resolved path is a home folder, Downloads, the temporary folder or the like."""
+    home = Path(os.path.expanduser("~")).resolve()
+    temporary = Path(tempfile.gettempdir()).resolve()
+    if home.is_relative_to(folder) or temporary.is_relative_to(folder):
+        return True
+    return folder.name.lower() in _PERSONAL_FOLDERS
 
 
 def _is_side_file(name: str, size: int) -> bool:
-    return size <= LARGEST and not any(names.fullmatch(name) for names in _NOT_SIDE_FILES)
+    if is_license(name):
+        return True
+    if size > LARGEST and _MEDIA.fullmatch(name):
+        return False
+    return not any(names.fullmatch(name) for names in _NOT_SIDE_FILES)
 
 
 def _may_hold_side_files(folder: str) -> bool:
@@ -147,9 +187,9 @@ def _in_subfolder(list_folder: ListFolder, top: str, is_pipeline: bool) -> list[
             names.append(name)
             if _is_side_file(name, size):
                 sizes[folder + name] = size
-            if name in _PROJECT_FILES or len(names) > MOST_FILES:
+            if name in PROJECT_FILES or len(names) > MOST_FILES:
                 return []
-    if sum(sizes.values()) > LARGEST:
+    if sum(sizes.values()) > LARGEST and len(sizes) > FEW_FILES:
         return []
     has_weights = any(map(_WEIGHTS.fullmatch, names))
     if is_pipeline and has_weights:
@@ -161,16 +201,13 @@ def _in_subfolder(list_folder: ListFolder, top: str, is_pipeline: bool) -> list[
 
 def _holds_other_things(folder: Path, root: Path) -> bool:
     """Whether a model can only be a guest in this folder: a project, a home folder, Downloads or the like."""
-    home = Path(os.path.expanduser("~")).resolve()
-    temporary = Path(tempfile.gettempdir()).resolve()
-    if any(place.is_relative_to(folder) for place in (root, home, temporary)):
+    if root.is_relative_to(folder) or is_personal_folder(folder):
         return True
-    if folder.name.lower() in _PERSONAL_FOLDERS:
-        return True
-    return any(os.path.exists(folder / name) for name in _PROJECT_FILES)
+    return any(os.path.exists(folder / name) for name in PROJECT_FILES)
 
 
-def _local_entries(top: Path, below: str, outputs: Collection[Path]) -> Iterator[Entry]:
+def local_entries(top: Path, below: str, outputs: Collection[Path]) -> Iterator[Entry]:
+    """The readable entries of the folder `below` in `top`, less `outputs` and links to unrelated files."""
     try:
         names = os.listdir(top / below)
     except OSError:

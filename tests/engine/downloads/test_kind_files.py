@@ -34,8 +34,8 @@ def test_they_are_of_the_commit_that_the_weights_came_from(hub, get, tmp_path, t
     assert files_beside(tmp_path, url, refresh=True) == wanted | {"vocab.txt": b"b"}
 
 
-def test_side_files_come_along_unless_they_are_large(hub, tmp_path, monkeypatch):
-    wanted = {"config.json": b"{}", "new_config.json": b"{}", "extras/table.txt": b"a"}
+def test_side_files_come_along_but_for_large_recordings(hub, tmp_path, monkeypatch):
+    wanted = {"config.json": b"{}", "new_config.json": b"{}", "extras/table.txt": b"a", "demo.mp4": b"a"}
     others = {
         ".gitattributes": b"",
         "runs/a": b"",
@@ -46,7 +46,7 @@ def test_side_files_come_along_unless_they_are_large(hub, tmp_path, monkeypatch)
     assert files_beside(tmp_path, "hf://org/net") == wanted
     # The stand-in for the Hub says that each file has one byte.
     monkeypatch.setattr(side_files, "LARGEST", 0)
-    assert files_beside(tmp_path / "again", "hf://org/net") == {"config.json": b"{}"}
+    assert files_beside(tmp_path / "again", "hf://org/net").keys() == wanted.keys() - {"demo.mp4"}
 
 
 def test_a_checkpoint_with_nothing_beside_it(hub, tmp_path):

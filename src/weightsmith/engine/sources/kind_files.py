@@ -19,6 +19,7 @@ from weightsmith.models.kinds.side_files import SIDE_FILES, holds_weights
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import is_url
 from weightsmith.storage.digests import digest_json
+from weightsmith.storage.model_cards import CARD
 from weightsmith.storage.paths import ALL_SIDE_FILES, SETTINGS_FILES, expand, files_under, portable_path
 from weightsmith.storage.stamps import Stamp, stable_stamp
 from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
@@ -81,7 +82,11 @@ def find_kind_files(
     base = files_beside(source.spec.parts()[0].path)
     added: dict[str, _File] = {}
     for folder in kind.options.files:
-        added = files_in(folder, is_own=True) | added
+        more = files_in(folder, is_own=True)
+        # A card there describes another model, unless the checkpoint is in that folder.
+        if not source.main.resolve().is_relative_to((root / folder).resolve()):
+            more.pop(CARD, None)
+        added = more | added
     chosen = added | base
     if kind.is_changed_by_adapters and source.spec.lora:
         adapters = []

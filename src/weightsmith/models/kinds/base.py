@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.models.kinds.side_files import convert_card
 from weightsmith.schema.kind import KindOptions
 from weightsmith.schema.model import GraphSpec, ModelSpec
 from weightsmith.storage.libraries import library_version
@@ -310,6 +311,7 @@ class ModelKind(Generic[KindOptionsT]):
     def write_side_files(self, folder: Path) -> None:
         """Put what a consumer needs beside a runtime's files."""
         copy_files(self.source.files, folder)
+        convert_card(folder, self.spec)
 
     def left_out_of_exports(self) -> list[str]:
         """A sentence on each part of the model that its graphs lack, with the remedy."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from weightsmith.checkpoints.entries import top_entries
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.base import CannotOpenError, ModelKind, Opened, Recognized, copy_files
-from weightsmith.models.kinds.side_files import SIDE_FILES
+from weightsmith.models.kinds.side_files import SIDE_FILES, convert_card
 from weightsmith.models.kinds.timm_training import (
     PRETRAINED_BN_EPS,
     registered_config,
@@ -203,6 +203,7 @@ class TimmKind(ModelKind[TimmOptions]):
         from weightsmith.checkpoints.writers.safetensors import write_safetensors
 
         copy_files(self.source.files, path)
+        convert_card(path, self.spec)
         (path / CONFIG).write_bytes(config_bytes(self.config()))
         write_safetensors(path / _WEIGHTS, weights, {"format": "pt"}, threads)
 

@@ -19,11 +19,14 @@ from weightsmith.engine.staleness.status import statuses
 from weightsmith.errors import WeightsmithError
 from weightsmith.recipes.recipe import Recipe
 from weightsmith.release.assemble.documents import documents, listed_artifact
+from weightsmith.release.assemble.licenses import LicenseCopies
 from weightsmith.release.assemble.machine_paths import MachinePaths
 from weightsmith.release.assemble.publish import publish, staging, write_archive
 from weightsmith.release.assemble.selection import release_folder
+from weightsmith.release.card.own_card import read_own_card
 from weightsmith.release.inputs import InputFinder
-from weightsmith.release.manifest import File, Model, Release, ReleasedArtifact
+from weightsmith.release.manifest import File, Model, Origin, Release, ReleasedArtifact
+from weightsmith.release.origins import find_origins, recorded_metadata
 from weightsmith.release.recorded import public, record_overrides, record_recipe
 from weightsmith.release.verify.signing import SigningKey
 from weightsmith.storage.paths import portable_path, stays_inside
@@ -84,6 +87,9 @@ class _Assembly:
         self._recipes = _released_recipes(project, plans)
         finder = InputFinder(project)
         self._inputs = {recipe.name: finder.inputs_of(needed) for recipe, needed, _ in self._recipes}
+        self._origins = {recipe.name: find_origins(project, needed) for recipe, needed, _ in self._recipes}
+        card = project.settings.release.card
+        self._card = read_own_card(project.root, card) if card else None
         self._secrets = _secrets_of(project, [released.recipe for released in self._recipes])
         self._machine_paths = MachinePaths(project, finder.outside_paths(), self._secrets)
         self._files: list[File] = []
@@ -93,6 +99,9 @@ class _Assembly:
         """Fill the folder, and return the SHA-256 of every file by its path."""
         project = self._project
         models = {recipe.name: self._add_model(recipe, plans) for recipe, plans, _ in self._recipes}
+        licenses = LicenseCopies(self._files)
+        models = {name: self._with_origins(name, model, licenses) for name, model in models.items()}
+        self._add_licenses(licenses)
         # Checked after hashing, to be sure that the hashed inputs are the ones that the artifacts came from.
         self._require_up_to_date()
         stems = [released.stem for released in self._recipes]
@@ -103,6 +112,8 @@ class _Assembly:
             overrides=[_without_secrets(text, self._secrets) for text in overrides],
             import_roots=public(project.settings.project.code, project.root),
             models=models,
+            card=self._card,
+            licenses=sorted(licenses.contents),
             files=sorted(self._files),
         )
         # In reverse, so that a refused path is reported in the manifest and not in a file made from it.
@@ -121,6 +132,34 @@ class _Assembly:
         artifacts = {plan.job.name: self._add_artifact(plan) for plan in plans if plan.task in self._tasks}
         recorded = Secrets(recipe.resolved).hide_in(record_recipe(recipe, self._project.root))
         return Model(recorded, self._inputs[recipe.name], artifacts)
+
+    def _with_origins(self, name: str, model: Model, licenses: LicenseCopies) -> Model:
+        """The model's entry with its origins, whose licence files get their places in its folder."""
+        origins: list[Origin] = []
+        for found in self._origins[name]:
+            metadata = recorded_metadata(found, self._project.root)
+            origin = Origin(found.role, found.hub_id, metadata, licenses.add(f"{name}/", found))
+            if origin not in origins:
+                origins.append(origin)
+        return msgspec.structs.replace(model, origins=origins)
+
+    def _add_licenses(self, licenses: LicenseCopies) -> None:
+        """Write the licence files, with further copies in the artifacts' folders and at the top."""
+        for recipe, plans, _ in self._recipes:
+            for plan in plans:
+                folder = f"{recipe.name}/{plan.job.file}/"
+                if plan.task in self._tasks and (self._folder / folder).is_dir():
+                    licenses.add_to_artifact(folder, self._origins[recipe.name])
+        texts = [
+            {content for origin in origins for content in origin.licenses.values()}
+            for origins in self._origins.values()
+        ]
+        # At the top, a licence would seem to cover every model.
+        if all(each == texts[0] for each in texts):
+            for origin in next(iter(self._origins.values())):
+                licenses.add("", origin)
+        for path, content in licenses.contents.items():
+            self._write(path, content)
 
     def _add_artifact(self, plan: Plan) -> ReleasedArtifact:
         job = plan.job

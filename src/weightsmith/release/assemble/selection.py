@@ -65,8 +65,12 @@ def _refuse_reserved_folders(project: Project, target: Path) -> None:
 
 
 def _check_settings(project: Project) -> None:
-    """Raise for a folder, a version or a signing key that would fail the release after the build."""
+    """Raise for a folder, a version, a card or a signing key that would fail the release after the build."""
     release_folder(project)
+    if card := project.settings.release.card:
+        from weightsmith.release.card.own_card import read_own_card
+
+        read_own_card(project.root, card)
     if sign := project.settings.release.sign:
         from weightsmith.release.verify.signing import SigningKey
 

@@ -1,6 +1,7 @@
 """Builds a release again from what it records, with nothing from any earlier build."""
 
 import contextlib
+import hashlib
 import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from weightsmith.errors import WeightsmithError, listing
 from weightsmith.release.assemble.documents import documents
 from weightsmith.release.inputs import InputFinder, source_files
 from weightsmith.release.manifest import CARD, MANIFEST, PROVENANCE, REPORT, File, RecipeInputs, Release
+from weightsmith.release.origins import find_origins, recorded_metadata
 from weightsmith.release.recorded import ELSEWHERE, changed_variables
 from weightsmith.release.report.page import is_drawn_by_other_matplotlib
 from weightsmith.release.reproduce.comparison import (
@@ -58,6 +60,9 @@ class Reproduction:
         _refuse_stray_files(release, folder)
         self._release = release
         self._folder = folder
+        self._project = project
+        # The paths of the files that have or state another licence than the sources do.
+        self._changed_licenses: list[str] = []
         self._planner = RebuildPlanner(release, folder, project, overrides)
         self._chained = self._planner.chained
         self._scratch = _scratch_project(project, scratch, folder, self._planner.import_roots())
@@ -72,19 +77,19 @@ class Reproduction:
                 yield self._compare(name, failures)
 
     def changed_documents(self) -> list[str] | None:
-        """The names of the top-level files that come out differently when they are generated again.
+        """The licence files that `rebuild` found changed, and the documents that come out differently now.
 
-        Returns None if another version wrote or drew them, so that they can't be compared.
+        Returns None if another version wrote or drew the documents, so that they can't be compared.
         """
+        changed = list(dict.fromkeys(self._changed_licenses))
         if self._release.weightsmith != weightsmith.__version__:
-            return None
+            return changed or None
         page = self._folder / REPORT
         if page.is_file() and is_drawn_by_other_matplotlib(page):
-            return None
-        changed = []
+            return changed or None
         for name, content in documents(self._release, self._folder).items():
             path = self._folder / name
-            if not path.is_file() or path.read_bytes() != content:
+            if name not in changed and (not path.is_file() or path.read_bytes() != content):
                 changed.append(name)
         return changed
 
@@ -108,7 +113,39 @@ class Reproduction:
         for variable in changed_variables(model.recipe):
             changes.append(f"the variable ${variable} has another value")
         changes += self._changed_libraries(model.inputs, inputs)
+        if not failures:
+            changes += self._compare_licenses(name, plans)
         return RebuiltRecipe(name, artifacts, changes, self._hints(name))
+
+    def _compare_licenses(self, name: str, plans: Sequence[Plan]) -> list[str]:
+        """Note the recipe's licence files that are not its source's. Returns lines about them."""
+        recorded = self._release.models[name].origins
+        # A source that was rebuilt too has its licence compared with the recipe that made it.
+        if recorded is None or self._chained.upstream_recipes(name):
+            return []
+        try:
+            origins = find_origins(self._project, plans)
+        except WeightsmithError as error:
+            return [f"the licence was not compared: {error}"]
+        digests = {file.path: file.sha256 for file in self._release.files}
+        released = {digests[path]: path for origin in recorded for path in origin.files}
+        present = {
+            hashlib.sha256(content).hexdigest(): f"{name}/{file}"
+            for origin in origins
+            for file, content in origin.licenses.items()
+        }
+        stated = {str(origin.metadata["license"]) for origin in recorded if "license" in origin.metadata}
+        found = (recorded_metadata(origin, self._project.root) for origin in origins)
+        now_stated = {str(metadata["license"]) for metadata in found if "license" in metadata}
+        if (released or stated) and not (present or now_stated):
+            # As when an override names a copy of the checkpoint alone.
+            return ["the licence was not compared: the source has none beside it here"]
+        changed = [path for digest, path in released.items() if digest not in present]
+        changed += [path for digest, path in present.items() if digest not in released]
+        if stated != now_stated:
+            changed.append(CARD)
+        self._changed_licenses += changed
+        return ["the source's licence is not the released one"] if changed else []
 
     def _changed_libraries(self, recorded: RecipeInputs, current: RecipeInputs) -> list[str]:
         recorded_versions = recorded.libraries | {"weightsmith": self._release.weightsmith}
@@ -176,6 +213,10 @@ def _refuse_stray_files(release: Release, folder: Path) -> None:
     made = {CARD, PROVENANCE, REPORT}
     for artifact in artifacts:
         made.update([artifact.manifest, *artifact.files])
+    digests = {file.path: file.sha256 for file in release.files}
+    origins = [origin for model in release.models.values() for origin in model.origins or ()]
+    license_digests = {digests[path] for origin in origins for path in origin.files}
+    made.update(path for path in release.licenses if digests[path] in license_digests)
     if strays := [ascii(file.path) for file in release.files if file.path not in made]:
         raise WeightsmithError(f"{folder / MANIFEST} was edited: no recipe makes {listing(strays, 3)}")
     if not artifacts:

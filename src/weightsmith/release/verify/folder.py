@@ -14,12 +14,14 @@ from typing import Literal
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.release.manifest import (
     CHECKSUMS,
+    HUB_PATHS,
     MANIFEST,
     PUBLIC_KEY,
     SIGNATURE,
     SIGNATURE_FILES,
     DamagedManifestError,
     Release,
+    is_hub_snapshot,
     read_limited,
     read_release,
 )
@@ -112,7 +114,7 @@ def verify_files(folder: Path) -> Verification:
 
 
 def compare_folder(folder: Path, expected: Mapping[str, str]) -> list[Problem]:
-    """How the folder differs from the expected SHA-256 digests. The signature's files are ignored."""
+    """How the folder differs from the expected SHA-256 digests. It ignores the signature and HUB_PATHS."""
     is_regular = _list_entries(folder)
 
     def compare(name: str) -> Problem | None:
@@ -158,17 +160,23 @@ def parse_checksums(content: bytes) -> dict[str, str]:
 
 
 def _list_entries(folder: Path) -> dict[str, bool]:
-    """Map the path of everything but folders to whether it is a regular file. Links are not followed."""
+    """Map the path of everything but folders to whether it is a regular file.
+
+    Links are not followed, but for those to files in huggingface_hub's cache.
+    """
+    follows_links = is_hub_snapshot(folder)
     is_regular = {}
     pending = [""]
     while pending:
         prefix = pending.pop()
         with os.scandir(folder / prefix) as entries:
             for entry in entries:
+                if prefix + entry.name in HUB_PATHS:
+                    continue
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(f"{prefix}{entry.name}/")
                 else:
-                    is_regular[prefix + entry.name] = entry.is_file(follow_symlinks=False)
+                    is_regular[prefix + entry.name] = entry.is_file(follow_symlinks=follows_links)
     return is_regular
 
 

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.errors import WeightsmithError, missing_extra
-from weightsmith.release.manifest import PUBLIC_KEY, SIGNATURE, SIGNATURE_FILES, read_limited
+from weightsmith.release.manifest import (
+    HUB_PATHS,
+    PUBLIC_KEY,
+    SIGNATURE,
+    SIGNATURE_FILES,
+    is_hub_snapshot,
+    read_limited,
+)
 
 PASSWORD_VARIABLE = "WEIGHTSMITH_SIGNING_PASSWORD"
 # Maps modules to their packages. model-signing imports the other two without declaring them.
@@ -69,7 +76,7 @@ class SigningKey:
     def sign(self, folder: Path) -> None:
         """Write the signature of the folder's files, and the public key, into it."""
         config = _config("signing").use_elliptic_key_signer(private_key=self._path, password=self._password)
-        config.set_hashing_config(_all_but_the_signature()).sign(folder, folder / SIGNATURE)
+        config.set_hashing_config(_hashing(SIGNATURE_FILES)).sign(folder, folder / SIGNATURE)
         (folder / PUBLIC_KEY).write_bytes(self.public)
 
 
@@ -101,8 +108,9 @@ def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
         key = Path(scratch, PUBLIC_KEY)
         key.write_bytes(public)
         config = _config("verifying").use_elliptic_key_verifier(public_key=key)
+    hashing = _hashing((*SIGNATURE_FILES, *HUB_PATHS)).set_allow_symlinks(is_hub_snapshot(folder))
     try:
-        config.set_hashing_config(_all_but_the_signature()).verify(folder, signature)
+        config.set_hashing_config(hashing).verify(folder, signature)
     except InvalidSignature:
         return "it was altered, or made with another key"
     except OSError as error:
@@ -122,9 +130,9 @@ def _config(module: str) -> Any:
     return import_module(f"model_signing.{module}").Config()
 
 
-def _all_but_the_signature() -> Any:
-    """The hashing configuration: every file is signed but the signature and the public key."""
-    return _config("hashing").set_ignored_paths(paths=SIGNATURE_FILES, ignore_git_paths=False)
+def _hashing(ignored: tuple[str, ...]) -> Any:
+    """The configuration that hashes every file but these."""
+    return _config("hashing").set_ignored_paths(paths=ignored, ignore_git_paths=False)
 
 
 def _has_usable_curve(public: Any) -> bool:

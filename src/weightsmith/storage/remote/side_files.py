@@ -21,7 +21,7 @@ def remote_side_files(url: str, names: Collection[str], is_models_own: bool) -> 
             sizes = _sizes_on_hub(url)
             list_folder = functools.partial(_entries_among, {name: sizes.get(name, 0) for name in names})
         else:
-            list_folder = functools.partial(_entries_in_storage, *open_filesystem(url))
+            list_folder = functools.partial(entries_in_storage, *open_filesystem(url))
         return side_files(list_folder, is_models_own)
 
     try:
@@ -67,7 +67,8 @@ def _entries_among(sizes: Mapping[str, int], below: str) -> set[Entry]:
     return entries
 
 
-def _entries_in_storage(system: Any, top: str, below: str) -> Iterator[Entry]:
+def entries_in_storage(system: Any, top: str, below: str) -> Iterator[Entry]:
+    """The entries of the folder `below` in `top`, on one of fsspec's file systems."""
     folder = f"{top.rstrip('/')}/{below}".rstrip("/")
     for details in system.ls(folder, detail=True):
         # A folder's own marker has a name that ends in a slash, and an object's name can be anything.

@@ -58,6 +58,27 @@ class WebOrigin:
             return False
         return None
 
+    def read_text_file(self, name: str, limit: int) -> bytes:
+        """A text file of up to `limit` bytes beside the URL's. Raises OSError if there is none."""
+        content: bytes = sync(self._system.loop, self._read_text_file, name, limit)
+        return content
+
+    async def _read_text_file(self, name: str, limit: int) -> bytes:
+        async with await self._request("GET", name, {}) as response:
+            if response.status in (401, 403):
+                raise PermissionError(name)
+            if response.status >= 500 or response.status in (408, 429):
+                response.raise_for_status()
+            # For a missing file, some servers send a page, and some the one file that their query names.
+            if not response.ok or response.content_type == "text/html":
+                raise FileNotFoundError(name)
+            content = bytearray()
+            async for block in response.content.iter_any():
+                content += block
+                if len(content) > limit or b"\0" in block:
+                    raise FileNotFoundError(name)
+            return bytes(content)
+
     async def _differs(self, name: str, tag: str) -> bool:
         header, _, value = tag.partition(": ")
         # If-Modified-Since would miss a file that is put back with its older date, so we compare dates.

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import filecmp
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.components import INDEX, listed_classes, read_index
 from weightsmith.errors import CheckError, WeightsmithError, listing
-from weightsmith.models.kinds.side_files import SIDE_FILES
+from weightsmith.models.kinds.side_files import SIDE_FILES, is_copy
 from weightsmith.models.kinds.transformers.files import (
     CONFIG,
     TOKENIZER_CONFIG,
@@ -17,6 +16,7 @@ from weightsmith.models.kinds.transformers.files import (
     read_config,
     with_dtype,
 )
+from weightsmith.schema.model import ModelSpec
 from weightsmith.storage.store import copy_file
 
 # Where the configuration of a pipeline, and of each of diffusers' models, has its class.
@@ -188,14 +188,14 @@ def write_contents(contents: Contents, folder: Path) -> None:
             (folder / name).write_bytes(config_bytes(content))
 
 
-def check_contents(contents: Contents, folder: Path) -> None:
+def check_contents(contents: Contents, folder: Path, spec: ModelSpec) -> None:
     """Raise CheckError unless the folder has these files."""
     for name, content in contents.items():
         file = folder / name
         if not file.is_file():
             raise CheckError(f"it lacks {name}")
         if isinstance(content, Path):
-            is_right = filecmp.cmp(content, file, shallow=False)
+            is_right = is_copy(name, content, file, spec)
         else:
             is_right = file.read_bytes() == config_bytes(content)
         if not is_right:

@@ -16,6 +16,7 @@ from weightsmith.models.kinds.base import NativeStorage, NoSignatureError, Opene
 from weightsmith.models.kinds.components import WHOLE, ComponentKind, GraphRunners
 from weightsmith.models.kinds.diffusers import files
 from weightsmith.models.kinds.diffusers.lora import LoraKind
+from weightsmith.models.kinds.side_files import convert_card
 from weightsmith.models.kinds.transformers.files import main_dtype
 from weightsmith.schema.base import doc
 from weightsmith.schema.kind import FROM_KIND, KindOptions
@@ -212,6 +213,7 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
         from weightsmith.models.kinds.transformers.version4 import adapt_folder
 
         files.write_contents(self._files.for_export(self._loader.defaults), folder)
+        convert_card(folder, self.spec)
         for name, (library, _) in self._files.classes.items():
             if library == "transformers" and (folder / name).is_dir():
                 adapt_folder(folder / name, partial(self._loader.tokenizer, name))
@@ -248,11 +250,12 @@ class DiffusersKind(LoraKind[DiffusersOptions], ComponentKind[DiffusersOptions])
                 f"the pipeline's folder has no weights for {listing(lacking)}. Download them too."
             )
         files.write_contents(self._files.for_native(components, in_float32), path)
+        convert_card(path, self.spec)
 
     def check_configuration(
         self, path: Path, components: Collection[str], in_float32: Collection[str]
     ) -> None:
-        files.check_contents(self._files.for_native(components, in_float32), path)
+        files.check_contents(self._files.for_native(components, in_float32), path, self.spec)
 
     def float32_advice(self) -> str:
         return (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage.model_cards import CARD
+from weightsmith.storage.side_files import is_license
 
 if TYPE_CHECKING:
     from weightsmith.tensors.weights import Weights
@@ -29,7 +32,6 @@ TOKENIZER_FILES = (
 )  # fmt: skip
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 VIDEO_PROCESSOR = "video_preprocessor_config.json"
-MODEL_CARD = "README.md"
 # What a tokenizer's `save_pretrained` may write besides.
 TOKENIZER_EXTRAS = (
     "special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template.*",
@@ -64,8 +66,14 @@ def with_adapter_files(base: dict[str, T], adapter: dict[str, T]) -> dict[str, T
     if has_any(adapter, PROCESSOR_FILES):
         replaced += PROCESSOR_FILES
     kept = {name: file for name, file in base.items() if not is_among(name, replaced)}
-    # peft's card says that the folder is an adapter, which a merged model is not.
-    found = kept | {name: file for name, file in adapter.items() if name != MODEL_CARD}
+    found = dict(kept)
+    for name, file in adapter.items():
+        # The base's licence still holds.
+        while name in found and found[name] != file and is_license(posixpath.basename(name)):
+            name = "-adapter".join(posixpath.splitext(name))
+        # peft's card says that the folder is an adapter, which a merged model is not.
+        if name != CARD:
+            found[name] = file
     if CONFIG in base and CONFIG in adapter:
         # The base's says how its weights are stored, so both are needed.
         found |= {CONFIG: base[CONFIG], ADAPTERS_CONFIG: adapter[CONFIG]}

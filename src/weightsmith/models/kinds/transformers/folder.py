@@ -5,7 +5,6 @@ Nothing here imports the library.
 
 from __future__ import annotations
 
-import filecmp
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from weightsmith.models.kinds.base import (
     T,
     copy_files,
 )
-from weightsmith.models.kinds.side_files import SIDE_FILES
+from weightsmith.models.kinds.side_files import SIDE_FILES, convert_card, is_copy
 from weightsmith.models.kinds.transformers import files
 from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
 from weightsmith.schema.base import doc
@@ -201,6 +200,7 @@ class FolderKind(ModelKind[TransformersOptions]):
 
     def _write_files(self, folder: Path, config: dict[str, Any]) -> None:
         copy_files(self._copied_files(), folder)
+        convert_card(folder, self.spec)
         (folder / files.CONFIG).write_bytes(files.config_bytes(config))
         if self._changes_generation:
             (folder / files.GENERATION_CONFIG).write_bytes(files.config_bytes(self.generation_config()))
@@ -217,7 +217,7 @@ class FolderKind(ModelKind[TransformersOptions]):
             )
             if not (is_needed or copy.exists()):
                 continue
-            if not copy.is_file() or not filecmp.cmp(file, copy, shallow=False):
+            if not is_copy(name, file, copy, self.spec):
                 raise CheckError(f"its {name} is not the source's")
 
 

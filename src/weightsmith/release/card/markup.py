@@ -1,0 +1,35 @@
+"""Putting any text into Markdown or Python, so that it stays text."""
+
+import re
+
+from weightsmith.text import escape_controls
+
+
+def code_span(text: str) -> str:
+    """Markdown's inline code, fenced with more backticks than `text` has in a row."""
+    fence = "`" * (1 + _longest_backticks(text))
+    if "`" in text:
+        text = f" {text} "
+    return f"{fence}{escape_controls(text)}{fence}"
+
+
+def code_block(language: str, code: str) -> list[str]:
+    """The lines of a fenced block, which nothing in `code` can end."""
+    fence = "`" * max(3, 1 + _longest_backticks(code))
+    return [f"{fence}{language}", code.strip("\n"), fence]
+
+
+def escape_markdown(text: str) -> str:
+    """Text for one line of Markdown, in which no character is markup."""
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", escape_controls(text))
+
+
+def literal(text: str) -> str:
+    """A Python string on one line, in double quotes unless it has some."""
+    if '"' in text or "'" in text:
+        return repr(text)
+    return f'"{repr(text)[1:-1]}"'
+
+
+def _longest_backticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
