@@ -1,39 +1,20 @@
-"""`inspect` and `diff` for artifacts: finding a file's format, and handling a folder with several graphs.
+"""`inspect` and `diff` for artifacts: handling a folder with several graphs.
 
 Plugins can be slow to import, so callers ask their formats only about files that aren't checkpoints.
 """
 
-import contextlib
-import filecmp
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.components import INDEX
 from weightsmith.checkpoints.folders import CHECKPOINT_SUFFIXES
-from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import format_names, viewer_of
+from weightsmith.inspection.files import format_among
 from weightsmith.storage.paths import files_under
 from weightsmith.text import escape_controls
 
 # The `kind` of a report on a folder with several graphs.
 GRAPHS_KIND = "graphs"
-
-
-def format_among(names: Iterable[str], path: Path, other: Path | None = None) -> str | None:
-    """The first of these formats whose viewer recognizes `path`, or can compare it with `other`."""
-    # Opening a pipe would wait for ever.
-    if not all(file.is_file() or file.is_dir() for file in (path, other or path)):
-        return None
-    for name in names:
-        viewer = viewer_of(name)
-        # If no viewer knows the file, the checkpoint reader will say what is wrong with it.
-        with contextlib.suppress(WeightsmithError, OSError):
-            if other is None and viewer.recognizes(path):
-                return name
-            if other is not None and viewer.compares(path, other):
-                return name
-    return None
 
 
 def graphs_in(folder: Path) -> dict[str, str]:
@@ -43,6 +24,9 @@ def graphs_in(folder: Path) -> dict[str, str]:
         if (folder / INDEX).is_file():
             # Each of a pipeline's graphs has a subfolder.
             entries = sorted(folder.glob("*/*"))
+        elif (folder / "config.json").is_file():
+            # This is where transformers.js and sentence-transformers look for them.
+            entries += sorted(folder.glob("onnx/*.onnx"))
     except OSError:
         return {}
     graphs = {}
@@ -69,7 +53,9 @@ def render_graphs(report: dict[str, Any], everything: bool) -> str:
 
 
 def diff_graphs(a: Path, b: Path, tolerance: float | None) -> dict[str, Any] | None:
-    """Compare two folders graph by graph, and their other files by bytes. None unless both hold graphs."""
+    """Compare two folders graph by graph, and then their other files. None unless both hold graphs."""
+    from weightsmith.inspection.folders import ModelFolder, compare_side_files
+
     graphs_a, graphs_b = graphs_in(a), graphs_in(b)
     if not (graphs_a and graphs_b):
         return None
@@ -78,27 +64,30 @@ def diff_graphs(a: Path, b: Path, tolerance: float | None) -> dict[str, Any] | N
         for name, kind in graphs_a.items()
         if graphs_b.get(name) == kind
     }
-    files_a, files_b = _other_files(a, reports), _other_files(b, reports)
-    changed = sorted(name for name in files_a & files_b if not filecmp.cmp(a / name, b / name, shallow=False))
-    have_same_files = files_a == files_b and not changed
+    side_a, side_b = (
+        ModelFolder(
+            folder, [file for name, each in reports.items() for file in files_read(folder / name, each)]
+        )
+        for folder in (a, b)
+    )
+    others = compare_side_files(side_a, side_b, tolerance)
+    unequal = [row for row in others["side_files"] if not row["equal"]]
     return {
         "kind": GRAPHS_KIND,
         "a": str(a),
         "b": str(b),
-        "equal": have_same_files and all(report["equal"] for report in reports.values()),
-        "only_in_a": sorted(files_a - files_b),
-        "only_in_b": sorted(files_b - files_a),
-        "changed": changed,
+        "equal": not unequal and all(report["equal"] for report in reports.values()),
+        "only_in_a": [row["name"] for row in unequal if row["change"] == "removed"],
+        "only_in_b": [row["name"] for row in unequal if row["change"] == "added"],
+        "changed": [row["name"] for row in unequal if row["change"] == "changed"],
         "graphs": reports,
+        **others,
     }
 
 
 def render_graphs_diff(report: dict[str, Any], everything: bool) -> str:
-    """The text for a report of `diff_graphs`."""
+    """The text for the graphs in a report of `diff_graphs`, and the verdict."""
     lines = [f"A: {report['a']}", f"B: {report['b']}"]
-    lines += [f"{name}: only in A" for name in report["only_in_a"]]
-    lines += [f"{name}: only in B" for name in report["only_in_b"]]
-    lines += [f"{name}: their bytes differ" for name in report["changed"]]
     for name, graph in report["graphs"].items():
         lines.append(f"{name}:")
         text = viewer_of(graph["format"]).render_diff(graph, everything)
@@ -107,10 +96,13 @@ def render_graphs_diff(report: dict[str, Any], everything: bool) -> str:
     return "\n".join(map(escape_controls, [*lines, verdict]))
 
 
-def _other_files(folder: Path, graphs: Collection[str]) -> set[str]:
-    """The files that belong to none of these graphs.
-
-    A graph's viewer has compared the graph's own files, such as a data file beside it.
-    """
-    prefixes = tuple(f"{name}{separator}" for name in graphs for separator in "./_")
-    return {name for name in files_under(folder) if name not in graphs and not name.startswith(prefixes)}
+def files_read(path: Path, report: dict[str, Any]) -> list[Path]:
+    """The files that a viewer's report on this file or folder stands for."""
+    format_name = report["format"]
+    if path.is_file():
+        return [path, *viewer_of(format_name).files_beside(path)]
+    graphs = [file for file in sorted(path.iterdir()) if file.is_file() and format_among([format_name], file)]
+    if not graphs:
+        # It is the folder that the viewer knows, as with layer dumps.
+        return [path / name for name in files_under(path)]
+    return [file for graph in graphs for file in files_read(graph, report)]

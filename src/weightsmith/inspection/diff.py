@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.checkpoints.checkpoint import Checkpoint
+from weightsmith.checkpoints.components import INDEX
 from weightsmith.checkpoints.find import TOP, candidates, find_weights
 from weightsmith.checkpoints.open import open_checkpoint, open_file_or_member
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
-from weightsmith.inspection.artifacts import GRAPHS_KIND, diff_graphs, format_among, render_graphs_diff
+from weightsmith.inspection.artifacts import GRAPHS_KIND, diff_graphs, files_read, render_graphs_diff
+from weightsmith.inspection.files import format_among
 from weightsmith.tensors.differences import compare_weights, comparison_lines
 from weightsmith.tensors.weights import Weights
 from weightsmith.text import counted, escape_controls
@@ -27,11 +29,13 @@ def diff(
     unwrap: bool = True,
     members: tuple[str | None, str | None] = (None, None),
     member: str | None = None,
+    side_files: tuple[Path, Path] | bool = True,
 ) -> dict[str, Any]:
     """A report whose `equal` is the verdict, and whose `kind` says what was compared.
 
     `places` choose the weights in each checkpoint. `unwrap` removes wrappers' prefixes, such as `module.`.
     `members` choose the checkpoint in each archive. Without one, `member` does if that side is an archive.
+    Two checkpoints that are folders are also compared in their `side_files`, which may be in other folders.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise WeightsmithError(f"--tolerance must be a number that is 0 or more, not {tolerance}")
@@ -58,7 +62,7 @@ def diff(
         raise WeightsmithError(f"--member chooses a checkpoint in an archive, and neither {a} nor {b} is one")
     place_a, weights_a = _weights(checkpoint_a, places[0], "--weights-a", unwrap)
     place_b, weights_b = _weights(checkpoint_b, places[1], "--weights-b", unwrap)
-    return {
+    report = {
         "schema_version": SCHEMA_VERSION,
         "a": str(a),
         "b": str(b),
@@ -68,10 +72,31 @@ def diff(
         **compare_weights(weights_a, weights_b, tolerance),
         "kind": "weights",
     }
+    if not (side_files and a.is_dir() and b.is_dir()):
+        return report
+    from weightsmith.inspection.folders import ModelFolder, with_side_files
+
+    folder_a, folder_b = (a, b) if side_files is True else side_files
+    side_a = ModelFolder(folder_a, set(checkpoint_a.files) - {a / INDEX}, weights_a)
+    side_b = ModelFolder(folder_b, set(checkpoint_b.files) - {b / INDEX}, weights_b)
+    return with_side_files(report, side_a, side_b, tolerance)
 
 
 def render_diff(report: dict[str, Any], everything: bool = False) -> str:
     """The text for a report of `diff`. It lists only the largest differences, unless `everything` is set."""
+    text = _render_model(report, everything)
+    if not (report.get("side_files") or report.get("not_compared")):
+        return text
+    from weightsmith.inspection.folders import side_file_lines
+
+    *lines, verdict = text.split("\n")
+    count = sum(not row["equal"] for row in report["side_files"])
+    if count:
+        verdict += f" {counted(count, 'other file')} {'differs' if count == 1 else 'differ'}."
+    return "\n".join([*lines, *map(escape_controls, side_file_lines(report, everything)), verdict])
+
+
+def _render_model(report: dict[str, Any], everything: bool) -> str:
     if report["kind"] == GRAPHS_KIND:
         return render_graphs_diff(report, everything)
     if "format" in report:
@@ -87,8 +112,14 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
 
 
 def _diff_artifacts(format_name: str, a: Path, b: Path, tolerance: float | None) -> dict[str, Any]:
-    report = viewer_of(format_name).diff(a, b, tolerance)
-    return {"schema_version": SCHEMA_VERSION, "kind": format_name, **report, "format": format_name}
+    found = viewer_of(format_name).diff(a, b, tolerance)
+    report = {"schema_version": SCHEMA_VERSION, "kind": format_name, **found, "format": format_name}
+    if not (a.is_dir() and b.is_dir()):
+        return report
+    from weightsmith.inspection.folders import ModelFolder, with_side_files
+
+    side_a, side_b = (ModelFolder(folder, files_read(folder, report)) for folder in (a, b))
+    return with_side_files(report, side_a, side_b, tolerance)
 
 
 def _open(path: Path, other: Path, own_member: str | None, member: str | None) -> Checkpoint:

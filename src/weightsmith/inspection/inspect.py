@@ -20,13 +20,8 @@ from weightsmith.checkpoints.search.state_dicts import is_extra
 from weightsmith.checkpoints.tree import BRANCHES, Global, Inert, children, is_module, tensors_in
 from weightsmith.errors import WeightsmithError, listing
 from weightsmith.formats.registry import BUILT_IN, format_names, viewer_of
-from weightsmith.inspection.artifacts import (
-    GRAPHS_KIND,
-    format_among,
-    graphs_in,
-    inspect_graphs,
-    render_graphs,
-)
+from weightsmith.inspection.artifacts import GRAPHS_KIND, graphs_in, inspect_graphs, render_graphs
+from weightsmith.inspection.files import format_among
 from weightsmith.tensors.batches import map_tensors
 from weightsmith.tensors.statistics import tensor_row, tensor_statistics
 from weightsmith.tensors.tensor import Tensor
