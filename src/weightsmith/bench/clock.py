@@ -27,6 +27,14 @@ _PAUSE_SECONDS = 0.05
 _WARM_UP_CALLS = 3
 
 
+@dataclass(frozen=True)
+class SelfTimed:
+    """A program that repeats a call and times it, after warming up."""
+
+    # Given about how many seconds to go on for, it returns the seconds of each call.
+    run_for: Callable[[float], list[float]]
+
+
 @dataclass
 class Times:
     """The seconds that each call of one thing took, turn by turn."""
@@ -55,7 +63,7 @@ def warm_up(call: Call) -> None:
         call()
 
 
-def in_turns(calls: Sequence[Call], seconds_each: float, threads: int = 1) -> list[Times]:
+def in_turns(calls: Sequence[Call | SelfTimed], seconds_each: float, threads: int = 1) -> list[Times]:
     """Time the calls for about `seconds_each` each, with the garbage collector off."""
     all_times = [Times() for _ in calls]
     order = list(zip(calls, all_times, strict=True))
@@ -101,7 +109,9 @@ def watching_memory() -> Iterator[Callable[[], float]]:
         yield peak_mb
 
 
-def _take_turn(call: Call) -> list[float]:
+def _take_turn(call: Call | SelfTimed) -> list[float]:
+    if isinstance(call, SelfTimed):
+        return call.run_for(_TURN_SECONDS)
     end = time.perf_counter() + _TURN_SECONDS
     seconds = [call()]
     while time.perf_counter() < end:

@@ -1,6 +1,7 @@
 """Timing one recipe's artifacts in turns with its source model.
 
-What is timed is one call of each of the recipe's graphs, at its example size.
+What is timed is one call of each of the recipe's graphs, at its example size. A GGUF file can't take
+those inputs, so it and a source model of its own generate a few tokens.
 """
 
 import time
@@ -15,7 +16,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from weightsmith.bench.clock import Call, Times, in_turns, warm_up, watching_memory
+from weightsmith.bench.clock import Call, SelfTimed, Times, in_turns, warm_up, watching_memory
 from weightsmith.bench.messages import BenchRequest, Note
 from weightsmith.bench.timings import Timing
 from weightsmith.checks.verdicts import figure
@@ -23,7 +24,9 @@ from weightsmith.engine.run.execute import JobRequest
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Progress
 from weightsmith.engine.run.process import SendReply
-from weightsmith.formats.materials import Materials
+from weightsmith.formats.gguf.format import GgufFormat
+from weightsmith.formats.gguf.timing import Generation, LlamaBench, generate_in_torch, missing_program
+from weightsmith.formats.materials import JobContext, Materials
 from weightsmith.formats.registry import format_of
 from weightsmith.models.cpu_only import needs_rewriting, on_device
 from weightsmith.models.inputs import Tensors
@@ -35,15 +38,27 @@ from weightsmith.pipeline.write import Written
 from weightsmith.schema.job import Job
 
 _SECONDS_EACH = 1.0
+# A program has to run this long for its memory to be seen.
+_WATCHED_SECONDS = 0.2
 
 
 @dataclass
 class _Subject:
     """A loaded artifact or source model, and what is measured of it."""
 
-    call: Call
+    call: Call | SelfTimed
     peak_mb: float
     times: Times = field(default_factory=Times)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """An artifact, and the source model's run that it is compared with."""
+
+    artifact: _Subject
+    source: _Subject
+    device: str
+    workload: str
 
 
 def bench(request: BenchRequest, send_reply: SendReply) -> None:
@@ -53,44 +68,58 @@ def bench(request: BenchRequest, send_reply: SendReply) -> None:
     source_loader = Loader()
     # An artifact may have its own call, inputs or sizes, so the source model is timed once for each of those.
     sources: dict[bytes, _Subject] = {}
-    # Each artifact, and the source model's run that it is compared with, by task.
-    pairs: dict[str, tuple[_Subject, _Subject]] = {}
-    devices: dict[str, str] = {}
+    pairs: dict[str, _Pair] = {}
     with ExitStack() as stack:
         for built in request.artifacts:
             job = _with_threads(built.plan.job, threads)
             built = replace(built, plan=replace(built.plan, job=job))
             send_reply(Progress(f"loading {job.task}"))
-            if format_of(job).compares_by_itself:
-                send_reply(Note(f"{job.task} is not timed: its runtime doesn't take the model's inputs"))
+            artifact = _timeable(job, artifact_loader.context(built), send_reply)
+            if artifact is None:
                 continue
-            context = artifact_loader.context(built)
-            job = resolve(job, context)
-            if not job.spec.runnable:
-                send_reply(Note(f"{job.task} is not timed: its recipe has no inputs"))
-                continue
-
-            if context.open_session().machine.is_streamed:
-                send_reply(Note(f"{job.task} is not timed: its model doesn't fit in memory"))
-                continue
-
-            artifact = Artifact(job, context)
-            devices[job.task] = artifact.format.timed_on(built.device)
+            job = artifact.job
+            device = artifact.format.timed_on(built.device)
             written = Written(Path(built.staging), built.details or {})
-            subject = _load(partial(artifact_call, artifact, written), artifact.materials, stack)
-            signature = msgspec.json.encode([job.spec.by_graph(), devices[job.task]], order="sorted")
+            generation = None
+            if isinstance(artifact.format, GgufFormat):
+                generation = Generation.of(job.spec)
+                artifact.materials.session().reference().unload()
+                subject = _load_program(LlamaBench(written.folder / job.file, generation, threads))
+            else:
+                subject = _load(partial(artifact_call, artifact, written), artifact.materials, stack)
+            signature = msgspec.json.encode([generation or job.spec.by_graph(), device], order="sorted")
             if signature not in sources:
-                materials = Artifact(
-                    job, source_loader.context(source_request(built, devices[job.task]))
-                ).materials
-                sources[signature] = _load(partial(_open_source_call, materials), materials, stack)
-            pairs[job.task] = subject, sources[signature]
+                materials = Artifact(job, source_loader.context(source_request(built, device))).materials
+                sources[signature] = _load(
+                    partial(_open_source_call, materials, generation), materials, stack
+                )
+            pairs[job.task] = _Pair(subject, sources[signature], device, str(generation or ""))
 
         if pairs:
             send_reply(Progress("timing"))
-            _time_all([*sources.values(), *(subject for subject, _ in pairs.values())], threads)
-    for task, (subject, source) in pairs.items():
-        send_reply(_timing(task, subject, source, threads, devices[task]))
+            _time_all([*sources.values(), *(pair.artifact for pair in pairs.values())], threads)
+    for task, pair in pairs.items():
+        send_reply(_timing(task, pair, threads))
+
+
+def _timeable(job: Job, context: JobContext, send_reply: SendReply) -> Artifact | None:
+    """The resolved artifact. If it can't be timed, a note says why."""
+    format_ = format_of(job)
+    reason = None
+    if isinstance(format_, GgufFormat):
+        reason = missing_program()
+    elif format_.compares_by_itself:
+        reason = "its runtime doesn't take the model's inputs"
+    else:
+        job = resolve(job, context)
+        if not job.spec.runnable:
+            reason = "its recipe has no inputs"
+    if reason is None and context.open_session().machine.is_streamed:
+        reason = "its model doesn't fit in memory"
+    if reason:
+        send_reply(Note(f"{job.task} is not timed: {reason}"))
+        return None
+    return Artifact(job, context)
 
 
 def source_request(built: JobRequest, device: str) -> JobRequest:
@@ -171,8 +200,19 @@ def _with_threads(job: Job, threads: int) -> Job:
     return replace(job, spec=replace(job.spec, threads=threads), parent=parent)
 
 
-def _open_source_call(materials: Materials) -> AbstractContextManager[Call]:
-    return nullcontext(source_call(materials))
+def _open_source_call(materials: Materials, generation: Generation | None) -> AbstractContextManager[Call]:
+    if generation is None:
+        return nullcontext(source_call(materials))
+    generate = generate_in_torch(materials.session().reference().module, generation)
+    return nullcontext(_timed(lambda _: generate(), {}))
+
+
+def _load_program(program: LlamaBench) -> _Subject:
+    """The first run tells how many calls fill a turn. The memory is that of the second's whole process."""
+    program.run_for(0)
+    with watching_memory() as peak_mb:
+        program.run_for(_WATCHED_SECONDS)
+        return _Subject(SelfTimed(program.run_for), peak_mb())
 
 
 def _load(
@@ -196,7 +236,8 @@ def _time_all(subjects: list[_Subject], threads: int) -> None:
         subject.times = times
 
 
-def _timing(task: str, artifact: _Subject, source: _Subject, threads: int, device: str) -> Timing:
+def _timing(task: str, pair: _Pair, threads: int) -> Timing:
+    artifact, source = pair.artifact, pair.source
     return Timing(
         task=task,
         median_ms=figure(artifact.times.median_ms),
@@ -211,5 +252,6 @@ def _timing(task: str, artifact: _Subject, source: _Subject, threads: int, devic
         source_p95_ms=figure(source.times.percentile_ms(95)),
         source_peak_mb=figure(source.peak_mb),
         source_noise=round(source.times.spread, 4),
-        device=device,
+        device=pair.device,
+        workload=pair.workload,
     )

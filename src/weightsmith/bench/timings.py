@@ -30,6 +30,8 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     source_noise: float
     # Where it and the source model ran.
     device: str = "cpu"
+    # What both ran, if that is not one call on the recipe's example inputs.
+    workload: str = ""
 
 
 class _SavedTiming(msgspec.Struct):

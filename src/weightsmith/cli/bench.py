@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Build what is stale, and time it. Returns 1 if anything could not be built or timed."""
+    """Build what is stale, and time it. Returns 1 if building or timing fails, or nothing is timed."""
     if arguments.threads is not None and arguments.threads < 1:
         raise WeightsmithError("--threads must be 1 or more")
     tasks, overrides = split_tasks_and_overrides(arguments.words)
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps([msgspec.structs.asdict(timing) for timing in timings], indent=1))
     _report_unsteady(timings)
-    return int(has_failed)
+    return int(has_failed or not timings)
 
 
 def _runnable_plans(project: Project, tasks: Sequence[str]) -> list[Plan]:
@@ -148,12 +148,20 @@ def _table_lines(recipe: str, timings: list[Timing]) -> list[str]:
     title = f"{recipe}, {counted(timings[0].threads, 'thread')}"
     rows = [[title, "median", "p95", "noise", "speedup", "memory", "size"]]
     for source, compared in by_source.items():
-        device = "" if compared[0].device == "cpu" else f", on {compared[0].device}"
-        rows.append(_row(f"source model in torch{device}", source, speedup=1, size=""))
+        rows.append(_row(_source_name(compared[0]), source, speedup=1, size=""))
         for timing in compared:
             measured = _Measured(timing.median_ms, timing.p95_ms, timing.noise, timing.peak_mb)
             rows.append(_row(timing.task, measured, timing.speedup, format_size(timing.size)))
     return table(rows, right=range(1, 7), indent="")
+
+
+def _source_name(timing: Timing) -> str:
+    name = "source model in torch"
+    if timing.device != "cpu":
+        name += f", on {timing.device}"
+    if timing.workload:
+        name += f", {timing.workload}"
+    return name
 
 
 def _row(name: str, measured: _Measured, speedup: float, size: str) -> list[str]:

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tests.formats.gguf.models import BYTE_LEVEL, ROWS, SENTENCEPIECE, edit, save, staged
+from tests.project import Project
 from weightsmith.errors import CheckError
-from weightsmith.formats.gguf import architecture, tensors, tokenizer
+from weightsmith.formats.gguf import architecture, tensors, timing, tokenizer
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -104,19 +105,63 @@ def test_k_types_keep_what_is_named_and_give_the_same_bytes(tmp_path):
     assert made.check()["outputs"]["error"] > 0.01
 
 
-def test_another_llama_quantize_rebuilds(project):
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A built project, and an environment with its bin/ first. llama-bench splits a path at commas."""
+    project = Project(tmp_path_factory.mktemp("built") / "a,b")
     save(project.root)
     artifact = {"format": "gguf", "quantize": "q6_k", "check": {"tolerance": 0.5} | FEW}
-    project.recipe("lm", {"source": {"path": "hf"}, "kind": "transformers", "artifacts": {"q": artifact}})
+    recipe = {"source": {"path": "hf"}, "kind": "transformers", "dims": {"sequence_length": 12}}
+    project.recipe("lm", recipe | {"artifacts": {"q": artifact}})
     script = f'#!/bin/sh\nexec "{shutil.which("llama-quantize")}" "$@"\n'
     project.write("bin/llama-quantize", script).chmod(0o755)
     env = {"PATH": f"{project / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     run = project.doit(env=env)
     assert run.outcomes == {"lm:q": "built"}
     assert "in llama.cpp" in run.output
+    return project, env
+
+
+def test_another_llama_quantize_rebuilds(built):
+    project, env = built
     assert project.doit(env=env).outcomes == {}
+    script = (project / "bin/llama-quantize").read_text()
     project.write("bin/llama-quantize", script + "# Another version.\n")
-    assert "llama-quantize" in project.weightsmith("status", env=env, ok=None).output
+    output = project.weightsmith("status", env=env, ok=None).output
+    project.write("bin/llama-quantize", script)
+    assert "llama-quantize" in output
+
+
+def test_bench_times_the_file_and_the_source_on_the_same_tokens(built):
+    project, env = built
+    script = f'#!/bin/sh\n"{shutil.which("llama-bench")}" "$@" | tee "{project / "last.json"}"\n'
+    project.write("bin/llama-bench", script).chmod(0o755)
+    output = project.weightsmith("bench", "--json", env=env).output
+    [row], _ = json.JSONDecoder().raw_decode(output[output.index("[\n") :])
+    [ran] = json.loads((project / "last.json").read_text())
+    assert (ran["n_prompt"], ran["n_gen"], ran["n_threads"]) == (12, 8, 1)
+    assert (row["task"], row["workload"], row["threads"]) == ("lm:q", "12 + 8 tokens", 1)
+    assert 0 < row["median_ms"] <= row["p95_ms"] and row["peak_mb"] > 1
+    assert row["speedup"] == pytest.approx(row["source_ms"] / row["median_ms"], rel=0.01)
+    project.doit("report", env=env)
+    assert "median, 1 thread, 12 + 8 tokens" in (project / "artifacts/report.html").read_text()
+
+
+def test_the_source_generates_as_many_tokens_with_a_cache(tmp_path):
+    model = save(tmp_path)
+    heads, pasts = [], []
+    model.lm_head.register_forward_hook(lambda _, inputs, output: heads.append(output.shape[:2]))
+    model.model.register_forward_hook(
+        lambda _, inputs, out: pasts.append(out.past_key_values.get_seq_length())
+    )
+    timing.generate_in_torch(model, timing.Generation(5, 2))()
+    assert (heads, pasts) == ([(1, 1)] * 3, [5, 6, 7])
+
+
+def test_without_llama_bench_the_remedy_is_given(tmp_path, monkeypatch):
+    assert timing.missing_program() is None
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "needs llama-bench. Install llama.cpp" in timing.missing_program()
 
 
 def test_tune_finds_a_type_within_the_check(project):
