@@ -64,6 +64,16 @@ def test_a_failure_stands_until_something_changes(project, tmp_path):
     assert is_tried("report") and "No space left" in page(project) and is_tried("report")
 
 
+def test_a_failed_commands_secret_is_in_no_record_report_or_summary(project):
+    run = ["ls", "${oc.env:PASSWORD}", "{input}", "{output}"]
+    fill(project, {"tool": {"format": "command", "file": "a", "run": run, "deps": []}})
+    project.doit("report", "project.summary=run.md", env={"PASSWORD": "open-sesame"}, ok=False)
+    records = [path for path in (project / ".weightsmith/records").rglob("*") if path.is_file()]
+    assert not any(b"open-sesame" in path.read_bytes() for path in records)
+    for text in (page(project), (project / "run.md").read_text()):
+        assert "$PASSWORD" in text and "open-sesame" not in text
+
+
 @pytest.mark.parametrize("change", ["checkpoint", "option", "forget", "named"])
 def test_what_has_the_report_try_again(project, change):
     fill(project, {"small": ARTIFACTS["small"]}).doit(ok=False)

@@ -19,6 +19,7 @@ from weightsmith.engine.staleness.tracked import TrackedFacts
 from weightsmith.errors import WeightsmithError
 from weightsmith.storage.digests import digest_json
 from weightsmith.storage.libraries import installed_versions
+from weightsmith.storage.secrets import Secrets
 from weightsmith.tracking.facts import Facts
 
 _MACHINE_ERRORS = (
@@ -43,9 +44,13 @@ def blames_the_machine(message: str) -> bool:
 
 def describe_failure(
     context: BuildContext, inputs: JobInputs, dependencies: Dependencies, found: Facts, reason: str
-) -> Failure:
-    """The failure of a job that was seen to use `found`."""
+) -> Failure | None:
+    """The failure of a job that was seen to use `found`. None if it is not to be kept."""
     tracked = TrackedFacts(inputs)
+    # Each argument of a failed command is among the paths that it may have missed, secrets included.
+    secrets = Secrets(inputs.plan.job)
+    if tracked.untracked(found) or any(secrets.hide(key) != key for key in found):
+        return None
     found = tracked.from_worker(found, self_updating=())
     declared = _declared_facts(inputs, dependencies)
     return Failure(_key(context, inputs.plan), declared, found, reason, tracked.paths(found))
