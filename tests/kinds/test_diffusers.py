@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import weightsmith
 from tests.kinds import pipelines
+from tests.release.cards import run_staged
 from tests.staging import Staged
 from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
@@ -188,9 +189,11 @@ def test_a_folder_has_neither_its_authors_paths_nor_a_safety_checker_that_was_re
     checker = ["stable_diffusion", "StableDiffusionSafetyChecker"]
     edit_json(sd / "model_index.json", _name_or_path="/home/me/run", safety_checker=checker)
     edit_json(sd / "unet/config.json", _name_or_path="/home/me/run/unet")
+    (sd / "README.md").write_text("---\nlicense: mit\ninference: true\n---\n")
     built = staged(tmp_path, {"format": "native"})
+    assert (built.path / "README.md").read_text().startswith("---\nlicense: mit\n---\n")
     assert not any("/home/me" in file.read_text() for file in built.path.rglob("*.json"))
-    assert opened(built.path).safety_checker is None and not built.warnings()
+    assert run_staged(built)["pipeline"].safety_checker is None and not built.warnings()
 
 
 @slow
@@ -218,6 +221,7 @@ def test_graphs_that_are_right_alone_and_wrong_together_fail(tmp_path, sd, monke
     built = staged(tmp_path, {"format": "onnx", "graphs": ["vae_decoder"]})
     assert built.check()["graphs"]["all components"]["outputs"]["error"] < 1e-4
     assert list(inspect(built.path)["graphs"]) == ["vae_decoder/model.onnx"]
+    assert run_staged(built)["session"].get_inputs()[0].name == "latent_sample"
     decode = graphs._run_decoder
     monkeypatch.setattr(
         graphs, "_run_decoder", lambda run, method, latents, **_: decode(run, method, -latents)

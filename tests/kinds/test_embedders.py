@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from tests.kinds import tiny
 from tests.kinds.embedders import TEXTS, encode, save_new, save_old, write_json
 from tests.kinds.test_init import init
+from tests.release.cards import run_staged
 from weightsmith.engine.phrases import gate_phrases
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.models.kinds.transformers import embedder
@@ -100,7 +101,7 @@ def test_a_half_folder_is_judged_by_its_embedding_too(tmp_path):
     save_new(tmp_path / "hf")
     built = staged(tmp_path, {"format": "native", "dtype": "float16", "check": {"cosine": 0.999}})
     assert built.check()["cosine"]["similarity"] < 1
-    np.testing.assert_allclose(encode(built.path), encode(tmp_path / "hf"), atol=5e-3)
+    np.testing.assert_allclose(run_staged(built)["model"].encode(TEXTS), encode(tmp_path / "hf"), atol=5e-3)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import gguf
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from tests.formats.gguf.models import BYTE_LEVEL, ROWS, SENTENCEPIECE, edit, save, staged
 from tests.project import Project
+from tests.release.cards import staged_blocks
 from weightsmith.errors import CheckError
 from weightsmith.formats.gguf import architecture, tensors, timing, tokenizer
 
@@ -42,6 +44,21 @@ def test_llama_cpp_gives_the_sources_ids_and_logits(tmp_path, family, style, con
     assert results["outputs"]["error"] < 1e-4
     assert results["token_ids"]["equal"] > 100
     assert "warnings" not in results
+
+
+def test_the_cards_command_runs_the_file(tmp_path):
+    save(tmp_path)
+    built = staged(tmp_path)
+    (command,) = staged_blocks(built, "sh")
+    done = subprocess.run(
+        command,
+        shell=True,
+        cwd=built.folder.parent,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=120,
+    )
+    assert done.returncode == 0 and b"Hello" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 40])

@@ -10,6 +10,7 @@ import torch
 
 from tests.environments.runtimes import consumers, nets
 from tests.kinds import tiny
+from tests.release.cards import run_staged, staged_blocks
 from tests.staging import Staged
 from weightsmith.cli.main import main
 from weightsmith.errors import CheckError, WeightsmithError
@@ -73,6 +74,15 @@ def test_a_signature_with_state_and_then_wrong_files(tmp_path, name, capsys):
         )
     for key, expected in {"steps": steps, "h": h, "c": c}.items():
         np.testing.assert_allclose(found[key], expected, atol=1e-5)
+    (snippet,) = staged_blocks(staged)
+    loaded = {
+        "openvino": "model.input('ids')",
+        "executorch": "'forward' in program.method_names",
+        "ncnn": "'ids' in net.input_names()",
+        "litert": "'ids' in run.get_input_details()",
+    }
+    code = f"{snippet}\nassert {loaded[name]}"
+    subprocess.run([PYTHONS[name], "-c", code], cwd=staged.folder.parent, check=True)
     shown = inspected(staged.path, capsys)
     assert all(word in shown for word in ("ids", "state.1", "steps")), shown
 
@@ -166,6 +176,10 @@ def test_graphs_are_pairs_of_files(tmp_path, name, suffix, capsys):
     assert list(staged.check()["graphs"]) == ["whole", "body"]
     assert {*os.listdir(staged.path)} == {graph + end for graph in graphs for end in (suffix, ".bin")}
     assert "vector" in inspected(staged.path, capsys)
+    loaded = run_staged(staged)
+    assert "vector" in (
+        loaded["body_net"].output_names() if name == "ncnn" else loaded["body_model"].output().names
+    )
     assert "vector" in inspected(staged.path / f"body{suffix}", capsys)
     assert main(["diff", str(staged.path / f"body{suffix}"), str(staged.path / f"whole{suffix}")]) == 1
     (staged.path / "body.bin").unlink()

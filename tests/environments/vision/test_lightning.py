@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from tests.environments.vision import lit
 from tests.project import REPOSITORY, Project
+from tests.release.cards import run_staged
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
 
@@ -46,7 +47,7 @@ def test_a_slim_checkpoint_has_the_saved_arguments_and_no_training_state(tmp_pat
     built = staged(tmp_path, "Plain")
     assert not built.warnings()
     assert not {"optimizer_states", "loops", "callbacks"} & torch.load(built.path).keys()
-    assert torch.equal(lit.Plain.load_from_checkpoint(built.path)(X), module(X))
+    assert torch.equal(run_staged(built)["model"](X), module(X))
 
 
 def test_written_arguments_win_and_are_saved(tmp_path):
@@ -71,7 +72,7 @@ def test_a_config_keeps_its_type(tmp_path, name, config):
     module = save(tmp_path, getattr(lit, name)(config))
     built = staged(tmp_path, name)
     assert not built.warnings()
-    assert torch.equal(type(module).load_from_checkpoint(built.path, weights_only=False)(X), module(X))
+    assert torch.equal(run_staged(built)["model"](X), module(X))
     first = built.path.read_bytes()
     assert staged(tmp_path, name).path.read_bytes() == first
 
@@ -96,7 +97,7 @@ def test_objects_are_written_in_the_recipe_and_hooks_run(tmp_path):
         staged(tmp_path, "Hooked").check()
     built = staged(tmp_path, "Hooked", activation={"_target_": "torch.nn.Tanh"})
     assert not built.warnings()
-    assert torch.equal(lit.Hooked.load_from_checkpoint(built.path, activation=torch.nn.Tanh())(X), module(X))
+    assert torch.equal(run_staged(built)["model"](X), module(X))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.environments.vision.images import save_images
 from tests.project import Project
+from tests.release.cards import run_staged
 from tests.staging import Staged
 from weightsmith.checkpoints.find import find_weights
 from weightsmith.errors import CheckError, WeightsmithError
@@ -50,8 +51,8 @@ def test_timm_reopens_the_folder_and_onnx_agrees(tmp_path, architecture, argumen
     )
     assert not half.warnings()
     assert not onnx.warnings()
-    reopened = timm.create_model(f"local-dir:{half.path}", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(reopened))
+    loaded = run_staged(half)
+    reopened, transform = loaded["model"], loaded["transform"]
     x = transform(Image.open(tmp_path / "images/1.png"))[None]
     torch.testing.assert_close(reopened(x), model(x), atol=5e-3, rtol=5e-3)
     (logits,) = onnxruntime.InferenceSession(onnx.path).run(["logits"], {"pixel_values": x.numpy()})

@@ -20,6 +20,7 @@ from ultralytics.utils.nms import TorchNMS
 
 from tests.environments.vision.images import save_images
 from tests.project import Project
+from tests.release.cards import run_staged
 from tests.staging import Staged
 from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.formats.runtime.kind_files import append_as_archive, require_texts, write_in_folder
@@ -112,6 +113,8 @@ def test_yolo_runs_it(tmp_path, task, artifact):
     built = staged(tmp_path, artifact)
     assert not built.warnings()
     assert_predicts_as_the_source(built.path, tmp_path, image)
+    if artifact is HALF:
+        assert run_staged(built)["model"].names == NAMES
 
 
 @pytest.mark.parametrize("artifact", [HALF, {"format": "onnx"}], ids=["native", "onnx"])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
-from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching
+from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, folder_of
 from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.errors import WeightsmithError
@@ -120,14 +120,23 @@ class OriginFinder:
         above = sorted((name for name in subfolders if _is_above(name, rest)), key=len, reverse=True)
         return [documents_in(local_listing(folder / name)) for name in (*above, "")]
 
+    def _has_side_files_of(self, path: str) -> bool:
+        """Whether the recipe's kind takes the side files of this part."""
+        kind = kind_of(self._spec)
+        source = self._source.spec
+        paths = [source.parts()[0].path, *kind.options.files]
+        if kind.is_changed_by_adapters:
+            paths += [adapter.path for adapter in source.adapters()]
+        return path in paths and SIDE_FILES in kind.file_patterns()
+
     def _download_from_hub(self, path: str, top: str, rest: str) -> Path:
         """A folder with the repository's documents, at the commit that the weights are from."""
         local = self._source.locations.get(path)
-        patterns = kind_of(self._spec).file_patterns()
-        if SIDE_FILES in patterns and re.fullmatch(r"(@[^/]+)?", rest):
+        folder = (folder_of(path, local) if local else path) or ""
+        if self._has_side_files_of(path) and re.fullmatch(rf"{re.escape(top)}(@[^/]+)?/?", folder):
             # The build has downloaded them among the kind's files, so this needs no network.
-            url = at_commit_of(path, local, self._downloads) if local else path
-            return fetch_matching(url, patterns, Downloads(self._root), Activity())
+            url = at_commit_of(folder, local, self._downloads) if local else folder
+            return fetch_matching(url, kind_of(self._spec).file_patterns(), Downloads(self._root), Activity())
         commit = self._downloads.version_of(local) if local and path.startswith("hf://") else None
         revision = f"@{commit}" if commit else re.sub(r"/.*", "", rest)
 

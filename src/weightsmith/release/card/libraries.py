@@ -2,6 +2,8 @@
 
 import json
 import keyword
+import pickletools
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,7 +131,7 @@ def native_code(folder: ModelFolder, variant: str | None, constructor: Mapping[s
     if name == "ultralytics":
         return f"from ultralytics import YOLO\n\nmodel = YOLO({path})"
     if name == "lightning":
-        return _lightning_code(path, constructor)
+        return _lightning_code(folder, constructor)
     return None
 
 
@@ -190,19 +192,33 @@ def _trust(folder: ModelFolder) -> str:
     return ", trust_remote_code=True" if folder.kind.get("trust_remote_code") else ""
 
 
-def _lightning_code(path: str, constructor: Mapping[str, Any]) -> str | None:
+def _lightning_code(file: ModelFolder, constructor: Mapping[str, Any]) -> str | None:
     imported = import_line(str(constructor.get("_target_")))
     if imported is None:
         return None
     statement, name = imported
-    # The file can't hold objects, so its consumer makes them.
-    objects = {
-        key: value for key, value in constructor.items() if '"_target_"' in json.dumps(value, default=str)
-    }
+    arguments = f'{literal(file.path)}, map_location="cpu"'
+    if _has_pickled_objects(file.release / file.path):
+        arguments += ", weights_only=False"
+    # The file can't hold the objects that the recipe makes, so its consumer makes them too.
+    objects = {key: value for key, value in constructor.items() if "'_target_':" in repr(value)}
     if not objects:
-        return f'{statement}\n\nmodel = {name}.load_from_checkpoint({path}, map_location="cpu").eval()'
+        return f"{statement}\n\nmodel = {name}.load_from_checkpoint({arguments}).eval()"
     return (
         f"from hydra.utils import instantiate\n{statement}\n\n"
         f'objects = instantiate({objects!r}, _convert_="all")\n'
-        f'model = {name}.load_from_checkpoint({path}, map_location="cpu", **objects).eval()'
+        f"model = {name}.load_from_checkpoint({arguments}, **objects).eval()"
+    )
+
+
+def _has_pickled_objects(checkpoint: Path) -> bool:
+    """Whether torch's safe loader would refuse a file, as it does one with a Namespace."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        names = [str(value) for code, value, _ in pickletools.genops(pickled) if code.name == "GLOBAL"]
+    except (OSError, ValueError, StopIteration, zipfile.BadZipFile):
+        return False
+    return not all(
+        name.startswith(("torch ", "torch.", "collections OrderedDict", "_codecs ")) for name in names
     )

@@ -151,11 +151,8 @@ def _base_model(origins: Sequence[Origin], model: ShownModel) -> Metadata:
 
 
 def _loses_precision(model: ShownModel) -> bool:
-    # A GGUF file has 16 bits unless it asks for more.
     return any(
-        artifact.options.get("quantize")
-        or artifact.options.get("dtype") not in (None, "float32", "float64")
-        or (artifact.format == "gguf" and artifact.options.get("dtype") is None)
+        artifact.options.get("quantize") or artifact.options.get("dtype") not in (None, "float32", "float64")
         for artifact in model.lineage
     )
 

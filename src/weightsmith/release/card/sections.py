@@ -107,7 +107,7 @@ def _origin_lines(origins: Sequence[Origin]) -> list[str]:
         if words := _license_words(origin):
             lines.append(f"- License{of_part}: {', '.join(words)}")
         elif origin.role == "checkpoint":
-            lines.append("- License: the source states none")
+            lines.append("- License: none was found beside the source")
         if any(key.startswith(GATING_PREFIX) for key in origin.metadata):
             lines.append(f"- The source{of_part} asks its users to accept terms before they download it")
     return list(dict.fromkeys(lines))

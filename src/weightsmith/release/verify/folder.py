@@ -27,7 +27,7 @@ from weightsmith.release.manifest import (
 )
 from weightsmith.release.verify import signing
 from weightsmith.storage.digests import sha256_file
-from weightsmith.storage.paths import stays_inside
+from weightsmith.storage.paths import is_desktop_file, stays_inside
 from weightsmith.text import escape_controls
 from weightsmith.threads import parallel_map
 
@@ -121,7 +121,7 @@ def compare_folder(folder: Path, expected: Mapping[str, str]) -> list[Problem]:
         if name not in is_regular:
             return Problem("missing", name)
         if name not in expected:
-            if name in SIGNATURE_FILES and is_regular[name]:
+            if (name in SIGNATURE_FILES or is_desktop_file(name)) and is_regular[name]:
                 return None
             return Problem("extra", name)
         if not is_regular[name]:

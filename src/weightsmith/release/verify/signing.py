@@ -10,6 +10,7 @@ from typing import Any
 
 from weightsmith.errors import WeightsmithError, missing_extra
 from weightsmith.release.manifest import (
+    CHECKSUMS,
     HUB_PATHS,
     PUBLIC_KEY,
     SIGNATURE,
@@ -17,6 +18,7 @@ from weightsmith.release.manifest import (
     is_hub_snapshot,
     read_limited,
 )
+from weightsmith.storage.paths import is_desktop_file
 
 PASSWORD_VARIABLE = "WEIGHTSMITH_SIGNING_PASSWORD"
 # Maps modules to their packages. model-signing imports the other two without declaring them.
@@ -108,7 +110,8 @@ def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
         key = Path(scratch, PUBLIC_KEY)
         key.write_bytes(public)
         config = _config("verifying").use_elliptic_key_verifier(public_key=key)
-    hashing = _hashing((*SIGNATURE_FILES, *HUB_PATHS)).set_allow_symlinks(is_hub_snapshot(folder))
+    ignored = (*SIGNATURE_FILES, *HUB_PATHS, *_desktop_files(folder))
+    hashing = _hashing(ignored).set_allow_symlinks(is_hub_snapshot(folder))
     try:
         config.set_hashing_config(hashing).verify(folder, signature)
     except InvalidSignature:
@@ -123,6 +126,14 @@ def signature_fault(folder: Path, signature: Path, public: bytes) -> str | None:
             return "these are not the files that were signed"
         return "it is damaged, or not in model-signing's format"
     return None
+
+
+def _desktop_files(folder: Path) -> list[str]:
+    """What Finder or Explorer has added to a release, such as .DS_Store."""
+    listed = read_limited(folder / CHECKSUMS) if (folder / CHECKSUMS).is_file() else b""
+    files = (path for path in folder.rglob("*") if is_desktop_file(path.name) and path.is_file())
+    names = (file.relative_to(folder).as_posix() for file in files)
+    return [name for name in names if os.fsencode(f"  {name}\n") not in listed]
 
 
 def _config(module: str) -> Any:

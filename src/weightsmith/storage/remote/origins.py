@@ -17,6 +17,8 @@ OnProgress = Callable[[float], None]
 
 # Among the tags, this stands for the names in a folder.
 _LISTING = "/"
+# sentence-transformers lists its layers in this file, and keeps their weights in subfolders.
+_SENTENCE_MODULES = "modules.json"
 _PART_SIZE = 8 << 20
 _PARTS_AT_ONCE = 8
 # What fsspec's file systems call the details that change with a file's content.
@@ -72,7 +74,7 @@ class FsspecOrigin:
         if self._system.info(self._path)["type"] == "directory":
             entries = self._system.ls(self._path, detail=True)
             names = [entry["name"].rpartition("/")[2] for entry in entries if entry["type"] != "directory"]
-            if PIPELINE_INDEX in names:
+            if PIPELINE_INDEX in names or _SENTENCE_MODULES in names:
                 # Only then, since the subfolders of any other folder may hold countless files.
                 names += self._names_below(entries)
             self.tags[_LISTING] = digest_json(sorted(names))

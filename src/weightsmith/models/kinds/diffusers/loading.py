@@ -25,6 +25,7 @@ from weightsmith.models.kinds.diffusers import internals
 from weightsmith.models.kinds.diffusers.files import CLASS_KEY, PipelineFiles
 from weightsmith.models.kinds.diffusers.pipeline import PipelineModule
 from weightsmith.models.torch_interop import to_state_dict
+from weightsmith.storage.sharing import link_for_reading
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.weights import Weights
 
@@ -137,7 +138,7 @@ class PipelineLoader:
             link = Path(
                 scratch, "model.safetensors" if checkpoint.container == "safetensors" else "model.ckpt"
             )
-            link.symlink_to(checkpoint.files[0].absolute())
+            link_for_reading(link, checkpoint.files[0])
             pipeline = self.pipeline_class().from_single_file(
                 str(link),
                 config=str(self._folder),
@@ -219,7 +220,7 @@ class PipelineLoader:
         links[f"{entry}.index.json" if shards else entry] = first
         folder.mkdir()
         for link, file in links.items():
-            (folder / link).symlink_to(file.absolute())
+            link_for_reading(folder / link, file)
 
     def _errors(self, doing: str) -> AbstractContextManager[None]:
         return library_errors("diffusers", doing, self._folder)

@@ -18,6 +18,7 @@ from weightsmith.models.kinds.base import CannotOpenError, Opened, library_error
 from weightsmith.models.kinds.transformers import files, internals
 from weightsmith.models.kinds.transformers.tasks import ADAPTER_TASKS, TASKS
 from weightsmith.models.torch_interop import to_state_dict
+from weightsmith.storage.sharing import link_for_reading
 from weightsmith.tensors.weights import Weights
 from weightsmith.transforms.source_model import AdapterOutline
 
@@ -154,7 +155,7 @@ class PretrainedLoader:
         links = {file.name: file for file in (*self._folder.iterdir(), *shards)}
         links[f"{name}.index.json" if shards else name] = first
         for link, file in links.items():
-            (folder / link).symlink_to(file.absolute())
+            link_for_reading(folder / link, file)
 
     def reopen(self, path: Path, dtype: str | None, attention: str | None) -> Opened:
         """Open a native artifact as its user would, and check that it has `dtype`."""
