@@ -85,7 +85,7 @@ def available_memory() -> int:
     for file in _CGROUP_LIMIT_FILES:
         # Without a limit, the file is missing or says "max".
         with suppress(OSError, ValueError):
-            available = min(available, int(Path(file).read_text()))
+            available = min(available, int(Path(file).read_bytes()))
     return available
 
 

@@ -1,5 +1,6 @@
 """Ordinary ways for a command to be cut short: a signal, or a reader that goes away."""
 
+import errno
 import io
 import os
 import signal
@@ -45,6 +46,11 @@ def ignore_broken_pipes() -> None:
                 setattr(stream, method, _ignoring_broken_pipe(getattr(stream, method), stream))
 
 
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write failed because the pipe's reader is gone. Windows calls that an invalid argument."""
+    return isinstance(error, BrokenPipeError) or (os.name == "nt" and error.errno == errno.EINVAL)
+
+
 def discard_output(stream: Any) -> None:
     """Send all that is written to the stream from here on to the null device."""
     with open(os.devnull, "wb") as nowhere:
@@ -64,7 +70,9 @@ def _ignoring_broken_pipe(method: Callable[..., Any], stream: io.TextIOWrapper) 
     def call(*arguments: Any) -> Any:
         try:
             return method(*arguments)
-        except BrokenPipeError:
+        except OSError as error:
+            if not is_broken_pipe(error):
+                raise
             discard_output(stream)
             return method(*arguments)
 

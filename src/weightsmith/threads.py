@@ -30,7 +30,7 @@ def usable_cores() -> int:
     for files in _CGROUP_QUOTA_FILES:
         # Without a limit, the files are missing, or the quota is "max" or -1.
         with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path(file).read_text() for file in files).split())
+            quota, period = map(int, " ".join(Path(file).read_text("ascii") for file in files).split())
             if quota > 0:
                 cores = min(cores, -(-quota // period))
     return cores

@@ -31,18 +31,20 @@ _TRAINING_STATE = re.compile(
     r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
     r"|(optim|optimizer|extra_state)[-_](.*[-_])?rank[-_]?\d+\.(pt|pth|bin)"
 )
+# Not the hidden ._NAME.distcp that macOS puts beside each.
+_RANK_FILES = "[!.]*.distcp"
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)")
 
 
 def is_distributed_folder(folder: Path) -> bool:
     """Whether torch.distributed.checkpoint wrote this folder."""
-    return any(folder.glob("*.distcp"))
+    return any(folder.glob(_RANK_FILES))
 
 
 def distributed_files(folder: Path) -> list[Path]:
     """The metadata files of a distributed checkpoint, then each rank's .distcp file."""
     metadata_files = [folder / name for name in metadata_names(folder, os.listdir(folder))]
-    return metadata_files + sorted(folder.glob("*.distcp"))
+    return metadata_files + sorted(folder.glob(_RANK_FILES))
 
 
 def metadata_names(folder: Path, names: list[str]) -> list[str]:

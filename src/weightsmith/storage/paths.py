@@ -3,7 +3,9 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path, PureWindowsPath
 
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
@@ -13,6 +15,9 @@ from weightsmith.storage.side_files import local_side_files
 # folder, and the second for one that its checkpoint merely lies in.
 ALL_SIDE_FILES = "<side files>"
 SETTINGS_FILES = "<settings files>"
+# Finder and Explorer leave these in any folder that they show. macOS also keeps a file's attributes in
+# ._NAME, in archives and on other systems' disks.
+_DESKTOP_FILE = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|[Dd]esktop\.ini")
 
 
 def portable_path(path: Path, root: Path) -> str:
@@ -37,18 +42,24 @@ def stays_inside(name: str) -> bool:
     return not (name.startswith("/") or has_drive)
 
 
+def is_desktop_file(path: str) -> bool:
+    """Whether macOS or Windows made this file by itself, as with .DS_Store. `path` has forward slashes."""
+    return _DESKTOP_FILE.fullmatch(path.rpartition("/")[2]) is not None
+
+
 def files_under(folder: str | Path) -> list[str]:
-    """The files below a folder, relative to it and sorted."""
+    """The files below a folder, relative to it and sorted, without desktop files."""
     top = os.path.join(folder, "")
     paths = (os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names)
-    return sorted(path[len(top) :].replace(os.sep, "/") for path in paths)
+    return sorted(filterfalse(is_desktop_file, (path[len(top) :].replace(os.sep, "/") for path in paths)))
 
 
 def walk_with_links(folder: Path) -> Iterator[Path]:
-    """The files below a folder, following links to folders unless they lead in a circle."""
+    """The files below a folder, but for desktop files. It follows links unless they lead in a circle."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not is_loop(Path(parent, name)))
-        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
+        files = (Path(parent, name) for name in sorted(names) if not is_desktop_file(name))
+        yield from filter(Path.is_file, files)
 
 
 def is_loop(folder: Path) -> bool:
@@ -63,7 +74,8 @@ def glob_matches(pattern: str, root: Path, avoided: Iterable[str]) -> list[str]:
     """What a glob matches, sorted. Its wildcards don't lead into `avoided` folders that it doesn't name."""
     prefixes = tuple(f"{folder}/" for folder in avoided if not pattern.startswith(f"{folder}/"))
     matches = (Path(match).as_posix() for match in glob.glob(pattern, root_dir=root, recursive=True))
-    return sorted(match for match in matches if not f"{match}/".startswith(prefixes))
+    kept = (match for match in matches if not f"{match}/".startswith(prefixes))
+    return sorted(filterfalse(is_desktop_file, kept))
 
 
 def expand(pattern: str, root: Path, avoided: Iterable[str] = ()) -> list[str]:

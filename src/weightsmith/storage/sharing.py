@@ -7,6 +7,7 @@ link also changes the stamp of the other name.
 
 import contextlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -56,6 +57,23 @@ def link_in_place_of(source: Path, copy: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def link_for_reading(link: Path, file: Path) -> None:
+    """Have a file appear at `link`, in a temporary folder, for a library that needs another name for it.
+
+    Windows allows symbolic links only in developer mode. Without them it is a hard link, or from another disk
+    a copy, and a folder is left out.
+    """
+    with contextlib.suppress(OSError):
+        link.symlink_to(file.absolute())
+        return
+    if not file.is_file():
+        return
+    try:
+        os.link(file.resolve(), link)
+    except OSError:
+        shutil.copyfile(file, link)
 
 
 def is_shared(status: os.stat_result) -> bool:

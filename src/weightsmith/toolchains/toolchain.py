@@ -125,7 +125,8 @@ class Toolchain:
         assert child.process.stdin and child.process.stdout
         start = os.fstat(output.fileno()).st_size
         try:
-            with contextlib.suppress(BrokenPipeError):
+            # If it has died already, the missing answer shows that.
+            with contextlib.suppress(OSError):
                 server.send(child.process.stdin, arguments)
             failure, result = pickle.load(child.process.stdout)
         except EOFError:

@@ -152,6 +152,11 @@ class Observer:
                     self._kept_bytes[path, limit] = file.read(limit + 1)
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 self._kept_bytes[path, limit] = None
+            except PermissionError:
+                # That is also what Windows says about a folder.
+                if not os.path.isdir(os.path.join(self.root, path)):
+                    raise
+                self._kept_bytes[path, limit] = None
         return self._kept_bytes[path, limit]
 
     def data(self, path: str) -> bytes | None:

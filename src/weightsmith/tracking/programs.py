@@ -47,5 +47,5 @@ def _write_shims(folder: Path) -> None:
         if python := shutil.which(name):
             command = shlex.join([sys.executable, "-I", "-S", launch.__file__, os.path.abspath(python)])
             shim = folder / name
-            shim.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            shim.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
             shim.chmod(0o755)

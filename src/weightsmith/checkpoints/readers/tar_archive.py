@@ -14,6 +14,7 @@ from weightsmith.checkpoints import limits
 from weightsmith.checkpoints.blobs import FileBlob, InnerFile, Scratch, SourceFile
 from weightsmith.checkpoints.limits import Malformed, PastLimit
 from weightsmith.checkpoints.sniff import COMPRESSIONS, HEAD_BYTES
+from weightsmith.storage.paths import is_desktop_file
 
 _STEP = 1 << 20
 # tarfile reads a long name or an extended header whole, and keeps it.
@@ -21,7 +22,7 @@ _LONGEST_HEADER = 1 << 16
 
 
 def tar_members(file: SourceFile) -> dict[str, SourceFile]:
-    """The regular files by name. Links, devices and files with holes are passed over."""
+    """The regular files by name. Links, devices, files with holes and macOS's ._NAME are passed over."""
     with file.open() as stream:
         try:
             with tarfile.open(fileobj=_HeaderStream(stream), mode="r:") as archive:
@@ -60,7 +61,7 @@ def _regular_files(file: SourceFile, archive: tarfile.TarFile) -> dict[str, Sour
             raise PastLimit(limits.MEMBERS, "files in an archive")
         if entry.size < 0 or entry.offset_data + entry.size > file.size:
             raise tarfile.ReadError
-        if entry.isreg() and not entry.issparse():
+        if entry.isreg() and not entry.issparse() and not is_desktop_file(entry.name):
             blob = FileBlob(file, entry.offset_data, entry.size)
             members[entry.name] = InnerFile(Path(f"{file.path}/{entry.name}"), entry.size, blob.reader)
     return members

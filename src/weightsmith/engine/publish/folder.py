@@ -23,6 +23,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
 from weightsmith.storage.atomic import sync_path, write_file
 from weightsmith.storage.digests import digest_file
+from weightsmith.storage.flat_names import folded
 from weightsmith.storage.ownership import (
     STAGING,
     NotOursError,
@@ -298,6 +299,8 @@ def _plan_publication(
     """The steps that put `files` in place of the `replaceable` ones. Raises if others are in the way."""
     manifest = job.name + MANIFEST_SUFFIX
     names = [file.path for file in files]
+    respelt = _respelt_files(folder, replaceable, [*names, manifest])
+    replaceable = replaceable | set(respelt.values())
     ours = replaceable | _adoptable_files(folder, manifest, files, replaceable)
     owned = Owned(folder, ours.__contains__)
     strangers = [stranger for name in (*names, manifest) for stranger in owned.strangers(name)]
@@ -329,9 +332,20 @@ def _plan_publication(
         manifest,
         moves={name: inode(os.lstat(staged / name)) for name in moves},
         first=first,
-        last=sorted(ours - {*names, manifest}),
+        last=sorted(ours - {*names, manifest, *respelt}),
         owned=sorted(ours),
     )
+
+
+def _respelt_files(folder: Path, old_names: set[str], names: list[str]) -> dict[str, str]:
+    """Each old name that is the same file as a new one, with that. macOS and Windows ignore letter case."""
+    by_folded = {folded(name): name for name in names}
+    respelt = {}
+    for old in old_names.difference(names):
+        new = by_folded.get(folded(old))
+        if new and _inode(folder / old) is not None and _inode(folder / old) == _inode(folder / new):
+            respelt[old] = new
+    return respelt
 
 
 def _adoptable_files(folder: Path, manifest: str, files: Sequence[OutputFile], ours: set[str]) -> set[str]:

@@ -12,7 +12,7 @@ from weightsmith.storage.libraries import library_version
 from weightsmith.toolchains.wording import as_sentence, gist
 from weightsmith.tracking.hooks.origins import OURS, USER, is_user_code, origin_of
 
-_REPORT = "Fatal Python error: "
+_REPORT = re.compile("Fatal Python error: |Windows fatal exception: ")
 _FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 _INSTALLED_PACKAGE = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
 # What C++, C and glibc print before they abort.
@@ -59,16 +59,16 @@ def _read_report(log: Path) -> tuple[str, list[_Frame]]:
     try:
         with log.open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-            before, found, report = file.read().decode(errors="replace").rpartition(_REPORT)
+            *earlier, report = _REPORT.split(file.read().decode(errors="replace").replace("\r\n", "\n"))
     except OSError:
         return "", []
-    if not found:
+    if not earlier:
         return "", []
     stacks = [stack for stack in report.split("\n\n") if _FRAME.search(stack)]
     # If one of a library's own threads has crashed, the main thread has called it. That is listed last.
     stack = next((stack for stack in stacks if stack.startswith("Current thread")), "".join(stacks[-1:]))
     frames = [_Frame(_unescaped(file), int(line), name) for file, line, name in _FRAME.findall(stack)]
-    return "\n".join(before.splitlines()[-12:]), frames
+    return "\n".join(earlier[-1].splitlines()[-12:]), frames
 
 
 def _unescaped(file: str) -> str:

@@ -124,9 +124,10 @@ class WorkerProcess:
                 yield reply
         if self._has_timed_out:
             raise TimeoutError
-        status = self._child.process.wait()
+        status = self._child.wait()
         message = f"the worker process {describe_exit(status)} while {stage}"
-        if -status in CRASH_SIGNALS:
+        # On Windows, faulthandler ends a process that aborts with status 3.
+        if -status in CRASH_SIGNALS or (os.name == "nt" and status == 3):
             message += describe_crash(Path(log or self._log), advice)
         elif os.name == "posix" and status == -signal.SIGKILL:
             message += _describe_lack_of_memory(memory)

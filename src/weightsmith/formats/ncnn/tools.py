@@ -47,7 +47,7 @@ def convert(
     shutil.move(folder / f"{stem}.ncnn.bin", Path(path).with_suffix(".bin"))
 
     # pnnx states the batch axes only in the example script that it writes.
-    script = (folder / f"{stem}_ncnn.py").read_text()
+    script = (folder / f"{stem}_ncnn.py").read_text("utf-8")
     stated = dict(re.findall(r"\b((?:in|out)\d+)\.numpy\(\)?(?:, )?batch_index=(\d+)", script))
     axes = {name: int(stated[blob]) for blob, name in names.items()}
     # pnnx loses track of the batch in some outputs, such as an LSTM's state, so the example decides.
@@ -129,7 +129,7 @@ def _write_param(converted: Path, path: Path, names: dict[str, str]) -> None:
     """Copy pnnx's .param with the blobs renamed. Raises NotImplementedError for layers that ncnn lacks."""
     import ncnn
 
-    magic, counts, *lines = converted.read_text().splitlines()
+    magic, counts, *lines = converted.read_text("utf-8").splitlines()
     # Each has its type, its name, the numbers of its inputs and outputs, and then those blobs.
     layers = [line.split() for line in lines]
     # pnnx succeeds whatever it meets, and leaves torch's name on a layer that it couldn't convert.

@@ -7,15 +7,20 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-PYTHON_PROGRAM = re.compile(r"python[\d.]*(\.exe)?")
+# Windows finds python.EXE on PATH, and macOS's framework build is called Python.
+PYTHON_PROGRAM = re.compile(r"python[\d.]*(\.exe)?", re.IGNORECASE)
 SCRIPT_SUFFIXES = (".sh", ".bat", ".cmd", ".ps1", ".js", ".pl", ".rb", ".lua", ".R")
 # In an input folder, this replaces the checkpoint's name: in its own, and in those that start like it.
 STEM = "input"
 # These read files that their arguments don't name.
 _INTERPRETER = re.compile(
     r"((ba|da|z|k|c|tc|fi)?sh|pwsh|powershell|cmd|node|deno|bun|perl|ruby|lua|php|Rscript|julia|tclsh|g?awk"
-    r"|g?make|git)[\d.]*(\.exe)?"
+    r"|g?make|git)[\d.]*(\.exe)?",
+    re.IGNORECASE,
 )
+# In a Windows command line: an argument, and a quote with the backslashes before it.
+_WINDOWS_WORD = re.compile(r'(?:"(?:\\.|[^"\\])*"?|\\[\\"]|[^\s"])+')
+_WINDOWS_QUOTE = re.compile(r'(\\*)"')
 
 
 class InputFolder(NamedTuple):
@@ -75,8 +80,18 @@ class InputFolder(NamedTuple):
                 if entry.is_dir():
                     os.mkdir(path)
                 else:
-                    open(path, "x").close()
+                    open(path, "xb").close()
                     os.utime(path, (0, 0))
+
+
+def split_command_line(line: str) -> list[str]:
+    """Undo `subprocess.list2cmdline`. Windows starts a program with one string for all its arguments."""
+
+    def unquote(match: re.Match[str]) -> str:
+        pairs, is_escaped = divmod(len(match[1]), 2)
+        return "\\" * pairs + '"' * is_escaped
+
+    return [_WINDOWS_QUOTE.sub(unquote, word) for word in _WINDOWS_WORD.findall(line)]
 
 
 def is_interpreter(word: str) -> bool:
@@ -93,7 +108,9 @@ def is_python(program: str) -> bool:
 def script_among(words: list[str]) -> str | None:
     """The script that these words run, or else its interpreter, unless that is Python."""
     for word in filter(os.path.isfile, words):
-        if word.endswith(SCRIPT_SUFFIXES) or (shebang_of(word) and not is_python(word)):
+        # Windows finds tool.BAT on PATH.
+        is_script = word.endswith(SCRIPT_SUFFIXES) or word.lower().endswith(SCRIPT_SUFFIXES)
+        if is_script or (shebang_of(word) and not is_python(word)):
             return os.path.basename(word)
     for name in map(os.path.basename, words):
         if _INTERPRETER.fullmatch(name):

@@ -7,11 +7,13 @@ import mmap
 import os
 import stat
 
-# Where a stamp has the file's size, and the time of its last change.
+# Where a stamp has the file's size, and the times of its last write and change.
 STAMP_SIZE = 0
+STAMP_MTIME = 1
 STAMP_CTIME = 2
 
-_DEVICES = ("/dev/", "/proc/", "/sys/")
+# The last is for Windows, where NUL and named pipes lie.
+_DEVICES = ("/dev/", "/proc/", "/sys/", "\\\\.\\")
 _LONGEST_PATH = 4096
 # HDF5 marks a file as open in these first bytes.
 _HDF5_SUPERBLOCK = 48

@@ -23,9 +23,10 @@ from types import CodeType
 from typing import Any
 
 from .callers import Caller, Report, find_caller
-from .commands import InputFolder, is_interpreter, is_python, script_among
+from .commands import InputFolder, is_interpreter, is_python, script_among, split_command_line
 from .file_state import (
     STAMP_CTIME,
+    STAMP_MTIME,
     STAMP_SIZE,
     as_path,
     digest_of,
@@ -37,7 +38,7 @@ from .file_state import (
 from .origins import USER, busy, is_below, origin_of, upward
 
 # Two writes within one tick of the file system's clock leave the same stamp.
-_TICK_NANOSECONDS = 10_000_000
+_TICK_NANOSECONDS = 20_000_000 if os.name == "nt" else 10_000_000
 # A larger folder among a program's arguments needs `deps`.
 _MOST_FILES = 10_000
 # Whoever calls these wants a file's size or time, which change with its content.
@@ -87,17 +88,21 @@ class FileHooks:
             self._wrap(os, name, "probe")
         self._wrap(os, "readlink", "link")
         if os.name == "nt":
-            for name in ("exists", "isfile", "isdir"):
-                self._wrap(os.path, name, "probe")
+            # From Python 3.12 on, these don't call os.stat there.
+            for name in ("exists", "lexists", "isfile", "isdir"):
+                self._wrap(os.path, name, "exists")
 
     def note(self, kind: str, argument: object, follows_links: bool = True) -> None:
         """Report an access to the path that `argument` names, if it counts.
 
-        Besides the events' kinds, this takes `overwrite`, and `update` for a file whose stamp changes when it
-        is opened, so that its content must be compared.
+        Besides the events' kinds, this takes `overwrite`, `exists` for a probe that tells no size or time,
+        and `update` for a file whose stamp changes when it is opened, so that its content must be compared.
         """
         if busy.depth:
             return
+        can_measure = kind != "exists"
+        if kind == "exists":
+            kind = "probe"
         with busy, contextlib.suppress(OSError, ValueError):
             path = as_path(argument)
             if path is None:
@@ -114,7 +119,7 @@ class FileHooks:
                 if caller is None:
                     return
                 if kind == "probe":
-                    kind = _purpose_of_probe(path, caller)
+                    kind = _purpose_of_probe(path, caller, can_measure)
                 self._report_state(kind, path, caller)
 
     def note_words(self, words: list[Any]) -> None:
@@ -165,11 +170,9 @@ class FileHooks:
         The hooks also run without Weightsmith, so they can't use the function in storage/stamps.py.
         """
         stamp = stamp_of(path)
-        if (
-            stamp
-            and path not in self._written
-            and 0 <= time.time_ns() - stamp[STAMP_CTIME] < _TICK_NANOSECONDS
-        ):
+        # On Windows, ctime is when the file was created.
+        changed = STAMP_MTIME if os.name == "nt" else STAMP_CTIME
+        if stamp and path not in self._written and 0 <= time.time_ns() - stamp[changed] < _TICK_NANOSECONDS:
             time.sleep(_TICK_NANOSECONDS / 1e9)
         return stamp
 
@@ -260,7 +263,9 @@ class FileHooks:
     def _on_launch(self, command: Any, cwd: object = None) -> None:
         import shutil
 
-        if not isinstance(command, (list, tuple)):
+        if os.name == "nt" and isinstance(command, str):
+            command = split_command_line(command)
+        elif not isinstance(command, (list, tuple)):
             command = [command]
         with busy:
             words = _as_texts(command)
@@ -313,10 +318,11 @@ class FileHooks:
                 supporting.add(wrapper)
 
 
-def _purpose_of_probe(path: str, caller: Caller) -> str:
+def _purpose_of_probe(path: str, caller: Caller, can_measure: bool) -> str:
     """The kind of event that a test for a path stands for: `read`, `either`, or only `probe`."""
     functions = {frame.f_code.co_name for frame in caller.between}
-    if caller.is_direct and (functions <= {"stat"} or not functions.isdisjoint(_MEASURING_FUNCTIONS)):
+    measures = functions <= {"stat"} or not functions.isdisjoint(_MEASURING_FUNCTIONS)
+    if caller.is_direct and can_measure and measures:
         return "read"
     if caller.libraries and not caller.is_framework and os.path.isfile(path):
         # A library that finds a file may go on to open it in native code.
@@ -368,4 +374,8 @@ def _database_path(database: object) -> object:
     with busy:
         from urllib.parse import unquote, urlsplit
 
-    return unquote(urlsplit(database).path)
+    path = unquote(urlsplit(database).path)
+    if os.name == "nt" and path[2:3] == ":":
+        # As in file:///C:/data/labels.db.
+        return path[1:]
+    return path

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from typing import Any
 
 from .callers import Caller
@@ -25,6 +26,8 @@ USUAL_PATH = "WEIGHTSMITH_USUAL_PATH"
 COMMAND = "WEIGHTSMITH_COMMAND"
 # The fields of a command's InputFolder, a line each.
 INPUTS = "WEIGHTSMITH_INPUTS"
+# On Windows, writers lock this byte. It is far past the end, since nobody can read one that is locked.
+_LOCKED_BYTE = 2**31 - 2
 
 
 class Journal:
@@ -45,9 +48,24 @@ class Journal:
         with busy, contextlib.suppress(FileNotFoundError):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
             try:
+                _lock_on_windows(descriptor)
                 os.write(descriptor, f"{line}\n".encode())
             finally:
                 os.close(descriptor)
+
+
+def _lock_on_windows(descriptor: int) -> None:
+    """Lock the file until it is closed. Windows appends by a seek and a write, and not in one step."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        os.lseek(descriptor, _LOCKED_BYTE, os.SEEK_SET)
+        while True:
+            # The call that waits does so for a whole second.
+            with contextlib.suppress(PermissionError):
+                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+                return
+            time.sleep(0.001)
 
 
 def track_this_process() -> None:
