@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -95,7 +96,11 @@ def run_doit(project: str | os.PathLike[str], arguments: list[str], is_shown: bo
         )
         results = _read_results(results_file)
     if doit.returncode and not is_shown and not any(result.outcome == "failed" for result in results):
-        raise WeightsmithError(redact(doit.stderr or doit.stdout).strip().removeprefix("ERROR: "))
+        message = doit.stderr or doit.stdout
+        if "Traceback" not in message:
+            # Warnings may come before the error.
+            message = re.split(r"(?m)^error: ", message, maxsplit=1)[-1]
+        raise WeightsmithError(redact(message).strip())
     return results
 
 

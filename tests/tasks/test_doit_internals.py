@@ -21,6 +21,8 @@ from weightsmith.tasks.doit_internals import CommandLine, read_command_line, run
     [
         "cmd_base:DodoTaskLoader.cmd_options",
         "cmd_base:DoitCmdBase.base_options",
+        "cmd_help:Help._execute",
+        "cmd_help:Help.print_usage",
         "cmd_run:Run.cmd_options",
         "cmdparse:CmdOption.str2type",
         "cmdparse:CmdParse.parse_only",
@@ -30,10 +32,12 @@ from weightsmith.tasks.doit_internals import CommandLine, read_command_line, run
         "doit_cmd:DoitConfig.loads",
         "doit_cmd:DoitMain.DOIT_CMDS",
         "doit_cmd:reset_vars",
+        "doit_cmd:sys",
         "exceptions:UnmetDependency",
         "loader:get_module",
         "loader:load_tasks",
         "runner:MThreadRunner",
+        "runner:Runner._handle_task_error",
         "runner:Runner.execute_task",
         "runner:Runner.process_task_result",
         "runner:Runner.select_task",
@@ -106,8 +110,8 @@ def test_the_command_line_and_the_configuration_are_read_as_doit_reads_them():
 
 def test_the_other_modules_import_only_doits_classes_for_extending_it():
     documented = {"InvalidDodoFile", "TaskFailed", "UnmetDependency", "PythonAction", "ConsoleReporter"}
-    documented |= {"ModuleTaskLoader", "DoitMain", "Task"}
+    documented |= {"ModuleTaskLoader", "DodoTaskLoader", "DoitMain", "Task"}
     for file in Path(doit_internals.__file__).parent.glob("*.py"):
-        if file.name != "doit_internals.py":
+        if not file.name.endswith("_internals.py"):
             for names in re.findall(r"^\s*from doit\S* import (.*)", file.read_text(), re.MULTILINE):
                 assert set(names.split(", ")) <= documented, file.name

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=["info", "prune", "push"],
         help="push copies the artifacts that are up to date to the shared cache, and mends corrupt copies",
     )
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[])
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[], help="see below")
     parser.add_argument(
         "--max-size", metavar="SIZE", help="prune to this size, not the limit; 0 empties the cache"
     )

@@ -18,7 +18,7 @@ from weightsmith.tasks.embedded import open_project
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a recipe, a family, or `project` for the settings")
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[])
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[], help="see below")
     parser.add_argument("--all", action="store_true", help="also show the keys that are unset")
 
 
@@ -29,6 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         documents = {"settings": _settings_data(project)}
     else:
         documents = _recipe_data(project, arguments.recipe)
+    recipe, colon, _ = arguments.recipe.partition(":")
+    if not documents and colon and project.matching(arguments.recipe):
+        raise WeightsmithError(f"config shows a whole recipe.\nRun: weightsmith config {recipe}")
     if not documents:
         raise project.unknown_task(arguments.recipe)
     texts = []

@@ -1,21 +1,18 @@
 """`weightsmith convert`: one artifact without a project.
 
-The command's arguments become a job, by way of a recipe with one artifact. That is staged beside its
+The command's arguments become a job, in convert_arguments.py. That is staged beside its
 destination, checked, and then moved into place.
 """
 
-import glob
 import os
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from msgspec.structs import replace
 
 from weightsmith.engine.activity import Activity
+from weightsmith.engine.convert_arguments import conversion_job
 from weightsmith.engine.convert_destination import Destination
 from weightsmith.engine.disk_space import require_space
 from weightsmith.engine.entry import Entry
@@ -26,7 +23,7 @@ from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.engine.sources.source_model import RecipeModel
-from weightsmith.errors import CheckError, NeedsModelError, WeightsmithError, nearest
+from weightsmith.errors import CheckError, WeightsmithError
 from weightsmith.findings import (
     Finding,
     Severity,
@@ -37,27 +34,18 @@ from weightsmith.findings import (
 )
 from weightsmith.formats.base import Details
 from weightsmith.formats.materials import JobContext
-from weightsmith.formats.registry import BUILT_IN, format_class, format_of
-from weightsmith.formats.weights_format import WeightsFormat
+from weightsmith.formats.registry import format_of
 from weightsmith.pipeline.artifact import Artifact
-from weightsmith.recipes.overrides import apply_override, parse_override
-from weightsmith.recipes.recipe import validate_recipe
-from weightsmith.schema.conform import SchemaError
 from weightsmith.schema.job import MANIFEST_SUFFIX, Job
-from weightsmith.schema.model import ModelSpec
-from weightsmith.schema.source import Source, is_url, parts_of
+from weightsmith.schema.source import Source
 from weightsmith.storage.libraries import library_version
 from weightsmith.storage.ownership import temporary_path
 from weightsmith.storage.paths import files_under
 from weightsmith.tensors.digests import tensor_digests, weights_digest
 from weightsmith.transforms.source import LoadedSource
 
-# The names of the made-up recipe and of its artifact.
-_RECIPE = "convert"
-_ARTIFACT = "output"
 # A recipe's line in a message: a key of the source or of an artifact, and its value.
 _RECIPE_LINE = re.compile(r"`(source\.[\w.]+|drop|format): ([^`]+)`")
-_USE_A_RECIPE = "convert runs no model. For that, make a project with a recipe: weightsmith init CHECKPOINT"
 
 
 @dataclass(frozen=True)
@@ -100,7 +88,7 @@ def convert(
     A manifest of ours that stands beside the destination already is renewed, so that it stays true.
     With `force`, files are replaced that would otherwise be protected.
     """
-    job = _conversion_job(source, destination, settings)
+    job = conversion_job(source, destination, settings)
     manifest_file = destination.with_name(destination.name + MANIFEST_SUFFIX)
     if os.path.isfile(manifest_file) and read_manifest(manifest_file):
         manifest = True
@@ -189,109 +177,3 @@ def _manifest_of(artifact: Artifact, staged: Path, output: JobOutput) -> bytes:
         summary=output.summary,
     )
     return manifest_bytes(artifact.job, entry, entry.tensors, artifact.materials.root)
-
-
-def _conversion_job(source: str, destination: Path, settings: Sequence[str]) -> Job:
-    """The command's arguments as a validated job."""
-    if destination.name in ("", ".."):
-        raise WeightsmithError(f"{destination} is a folder. Name the file or the new folder to write.")
-    recipe = _recipe_data(source, destination, settings)
-    try:
-        job = validate_recipe(_RECIPE, recipe, Path.cwd()).jobs[_ARTIFACT]
-    except SchemaError as error:
-        raise WeightsmithError(_message_for_arguments(error)) from None
-    job = replace(job, file=destination.name)
-    # A sharded artifact's main file is its index.
-    job = replace(job, file=format_of(job).layout().main_file)
-    format_of(job).validate()
-
-    for part in parts_of(job.spec.source):
-        # The checkpoints of an average may be globs, which are checked when they are expanded.
-        if part.key != "source.average":
-            _check_exists(part.path)
-    return job
-
-
-def _recipe_data(source: str, destination: Path, settings: Sequence[str]) -> dict[str, Any]:
-    """The command's arguments as a recipe with one artifact."""
-    artifact: dict[str, Any] = {}
-    recipe: dict[str, Any] = {"source": {}, "artifacts": {_ARTIFACT: artifact}}
-    for override in map(parse_override, settings):
-        key = override.keys[0]
-        if key in Source.__struct_fields__ and key != "path":
-            raise WeightsmithError(f"{override.text}: '{key}' is a key of the source. Write source.{key}")
-        target = recipe if key == "source" else artifact
-        apply_override(target, override, override.keys)
-        names_the_source = not isinstance(recipe.get("source"), dict) or "path" in recipe["source"]
-        if names_the_source or key in ("file", "from"):
-            raise WeightsmithError(f"{override.text}: the first two arguments name what is read and written")
-        if key != "source" and key in ModelSpec.__struct_fields__:
-            raise WeightsmithError(f"{override.text}: {_USE_A_RECIPE}")
-    recipe["source"] |= _source_keys(source, recipe["source"].get("average"))
-    if not artifact.get("format"):
-        artifact["format"] = _format_by_suffix(destination)
-    return recipe
-
-
-def _source_keys(source: str, average: Any) -> dict[str, Any]:
-    """The first argument as keys of the source.
-
-    A glob stands for the average of its matches. If `source.average` is given, the argument is averaged too.
-    """
-    if not average:
-        if not is_url(source) and glob.has_magic(source) and not os.path.exists(source):
-            return {"average": [source]}
-        return {"path": source}
-
-    checkpoints = average if isinstance(average, list) else [average]
-    averaged: set[str] = set()
-    for checkpoint in checkpoints:
-        path = checkpoint.get("path") if isinstance(checkpoint, dict) else checkpoint
-        matches = [str(path), *glob.glob(str(path), recursive=True)]
-        averaged.update(map(os.path.abspath, matches))
-    if os.path.abspath(source) in averaged:
-        return {"average": checkpoints}
-    return {"average": [source, *checkpoints]}
-
-
-def _format_by_suffix(destination: Path) -> str:
-    """The format that a file's name asks for. The longest suffix wins, and of its formats, the first."""
-    formats = {name: format_class(name) for name in BUILT_IN}
-    by_suffix: dict[str, str] = {}
-    for name, format_ in formats.items():
-        for suffix in (format_.suffix, *format_.other_suffixes):
-            if suffix and destination.name.lower().endswith(suffix):
-                by_suffix.setdefault(suffix, name)
-    if by_suffix:
-        return by_suffix[max(by_suffix, key=len)]
-
-    names = [
-        name
-        for name, format_ in formats.items()
-        if issubclass(format_, WeightsFormat) and not format_.needs_kind
-    ]
-    suffixes = dict.fromkeys(formats[name].suffix for name in names if formats[name].suffix)
-    raise WeightsmithError(
-        f"the name {destination} does not tell the format. End it in one of {', '.join(suffixes)}, "
-        f"or add format= with one of {', '.join(names)}."
-    )
-
-
-def _message_for_arguments(error: SchemaError) -> str:
-    """A mistake in the made-up recipe, in terms of the keys that were typed."""
-    if isinstance(error.problem, NeedsModelError):
-        return f"this needs the model's code, and {_USE_A_RECIPE}"
-    typed_key = error.key.removeprefix(f"artifacts.{_ARTIFACT}").removeprefix(".")
-    return str(SchemaError(typed_key, error.problem))
-
-
-def _check_exists(path: str) -> None:
-    local = Path(path)
-    if is_url(path) or local.exists():
-        return
-    message = f"{path} does not exist."
-    if local.parent.is_dir():
-        match = nearest(local.name, os.listdir(local.parent))
-        if match and match != local.name:
-            message += f" Did you mean '{local.with_name(match)}'?"
-    raise WeightsmithError(message)

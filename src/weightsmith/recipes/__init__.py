@@ -6,6 +6,7 @@
   `foreach` (`families`).
 - `saved_configs` finishes what a recipe takes from a training run's config.
 - `recipe` validates the result and makes a job for each artifact.
+- `options_as_keys` reads a mistaken `--key value` as the override that was meant.
 - `reads` records what a composition looked at, and `env_texts` which text came from environment variables.
 
 `hydra_defaults`, `hydra_internals` and `resolvers` are imported only when a recipe needs them, because

@@ -26,6 +26,12 @@ DOIT_COMMANDS = frozenset(
         "tabcompletion",
     }
 )
+WEIGHTSMITH_COMMANDS = (
+    "init", "record", "inspect", "diff", "convert", "formats", "status", "config", "bench", "tune", "verify",
+    "reproduce", "cache",
+)  # fmt: skip
+# What people type for a plain `doit`, from the habits of other tools.
+BUILD_WORDS = ("build", "make", "all", "run", "export")
 RESERVED = DOIT_COMMANDS | {"project", "release", "report", "profile"}
 
 

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
-from weightsmith.errors import NeedsModelError, WeightsmithError, nearest, suggestion
+from weightsmith.errors import NeedsModelError, WeightsmithError, listing, nearest, suggestion
 from weightsmith.formats.base import Format
-from weightsmith.formats.registry import format_class, format_of
+from weightsmith.formats.precision import format_advice, is_precision, precision_advice
+from weightsmith.formats.registry import BUILT_IN, format_class, format_names, format_of
 from weightsmith.models.kinds.registry import kind_class, kind_names, kind_of
 from weightsmith.pipeline.artifact import is_folder
 from weightsmith.pipeline.resolve import validate
@@ -126,6 +127,7 @@ class _RecipeValidator:
         self._is_member = is_member
         self._env_texts = env_texts
         _check_source(data)
+        _check_for_artifact_keys(data)
         if isinstance(data.get("artifacts"), list):
             raise SchemaError(
                 "artifacts", "expected a mapping. To use presets, write `defaults: [{artifacts: [...]}]`"
@@ -220,8 +222,11 @@ class _RecipeValidator:
             if other := nearest(name, self._names_except(name)):
                 hint = f"Did you mean the artifact '{other}'?"
             raise SchemaError(key, f"it has no format. {hint}")
+        format_name = as_text(str(body["format"]))
+        if format_name not in BUILT_IN and format_name not in format_names():
+            raise SchemaError(f"{key}.format", _unknown_format(format_name))
         with _errors_at(f"{key}.format"):
-            options_type = format_class(as_text(str(body["format"]))).options_type
+            options_type = format_class(format_name).options_type
         if isinstance(body.get("inputs"), dict):
             inputs = {}
             for input_name, changes in body["inputs"].items():
@@ -229,7 +234,11 @@ class _RecipeValidator:
                     self._declared_input(input_name, body.get("graphs")), changes
                 )
             body = body | {"inputs": inputs}
-        return conform(body, options_type, self._root, key)
+        try:
+            return conform(body, options_type, self._root, key)
+        except SchemaError as error:
+            refused = error.key.removeprefix(f"{key}.")
+            raise SchemaError(error.key, _key_advice(format_name, refused, body) or error.problem) from None
 
     def _declared_input(self, name: str, selected: Any) -> dict[str, Any]:
         """The recipe's keys for an input. `selected` is the artifact's `graphs`, which are searched first."""
@@ -293,6 +302,41 @@ def _errors_at(key: str) -> Iterator[None]:
         yield
     except WeightsmithError as error:
         raise SchemaError(key, error) from None
+
+
+def _unknown_format(name: str) -> str:
+    """The message for a format that is misspelt, named by its files' suffix, a precision, or not ours."""
+    if is_precision(name):
+        return format_advice(name)
+    suffix = f".{name.lower().lstrip('.')}"
+    classes = {other: format_class(other) for other in BUILT_IN}
+    by_suffix = (other for other, each in classes.items() if suffix in (each.suffix, *each.other_suffixes))
+    if meant := next(by_suffix, None) or nearest(name, format_names(), cutoff=0.7):
+        return f"unknown format '{name}'. Did you mean '{meant}'?"
+    return (
+        f"unknown format '{name}'. Choose from: {', '.join(format_names())}. "
+        "`format: command` runs any other converter."
+    )
+
+
+def _key_advice(format_name: str, key: str, body: Mapping[str, Any]) -> str | None:
+    """For an artifact's key that was refused: another key for its precision, or the formats that have it."""
+    if key not in body:
+        return None
+    value = as_text(str(body[key]))
+    if key in ("dtype", "quantize") and (advice := precision_advice(format_name, key, value)):
+        return advice
+    owners = [name for name in BUILT_IN if key in format_class(name).options_type.__struct_encode_fields__]
+    if owners and key not in format_class(format_name).options_type.__struct_encode_fields__:
+        return f"unknown key for format {format_name}. It is a key of {listing(owners, 9)}."
+    return None
+
+
+def _check_for_artifact_keys(data: Mapping[str, Any]) -> None:
+    """Explain an artifact's key at the top of a recipe, where `conform` would only list the others."""
+    for key in data:
+        if key in ArtifactOptions.__struct_encode_fields__ and key not in RecipeKeys.__struct_fields__:
+            raise SchemaError(key, f"unknown key. It belongs to an artifact: artifacts.NAME.{key}")
 
 
 def _with_kind_options(spec: ModelSpec, root: Path) -> ModelSpec:

@@ -26,6 +26,14 @@ project:
   artifacts_dir: artifacts
   code: [.]
 """
+_DOIT_CFG = """\
+# Lets Weightsmith answer `doit help` and mistyped options, which doit handles before it loads dodo.py.
+[GLOBAL]
+loader = weightsmith
+
+[LOADER]
+weightsmith = weightsmith.tasks.messages:Loader
+"""
 RECIPE_MODELINE = "# yaml-language-server: $schema=../conf/recipe.schema.json\n"
 _IGNORED = ("/artifacts/", "/releases/", "__pycache__/")
 
@@ -48,7 +56,12 @@ def make_project(root: Path) -> Iterator[str]:
     """Write what is missing, bring the schemas up to date, and yield the names of the files written."""
     refuse_other_dodo(root)
     (root / "recipes").mkdir(exist_ok=True)
-    starters = {"dodo.py": DODO, "conf/config.yaml": _CONFIG, ".gitignore": "\n".join(_IGNORED) + "\n"}
+    starters = {
+        "dodo.py": DODO,
+        "doit.cfg": _DOIT_CFG,
+        "conf/config.yaml": _CONFIG,
+        ".gitignore": "\n".join(_IGNORED) + "\n",
+    }
     if (root / "conf/config.yml").exists():
         del starters["conf/config.yaml"]
     for name, text in (starters | schema_files()).items():

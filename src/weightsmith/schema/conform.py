@@ -19,6 +19,7 @@ from msgspec import inspect as types
 from weightsmith.errors import WeightsmithError, nearest, suggestion
 from weightsmith.schema.arithmetic import is_size_expression, names_in, size_of
 from weightsmith.schema.base import METHOD, child_key
+from weightsmith.schema.key_paths import completions, key_paths
 from weightsmith.schema.model import Audio, Images
 from weightsmith.schema.scalars import as_boolean, as_number, as_text, infer_types
 from weightsmith.schema.source import is_url
@@ -54,6 +55,12 @@ def conform(value: Any, kind: type[T], root: Path, key: str = "") -> T:
     """`value` as the struct `kind`. Paths inside `root` become relative to it."""
     conformed: T = _SchemaConverter(root).convert(value, describe(cast(type, kind)), key)
     return conformed
+
+
+def dtype_name(text: str) -> str:
+    """The name that recipes use for a dtype in any of its usual spellings, such as `fp16`."""
+    name = text.lower().removeprefix("torch.")
+    return DTYPE_ALIASES.get(name, name)
 
 
 @cache
@@ -106,8 +113,7 @@ class _SchemaConverter:
             case "size":
                 return _size(value, key)
             case "dtype":
-                name = _text(value, key).lower().removeprefix("torch.")
-                return self.convert(DTYPE_ALIASES.get(name, name), node.type, key)
+                return self.convert(dtype_name(_text(value, key)), node.type, key)
             case "path":
                 return self._path(self.convert(value, node.type, key))
             case "target":
@@ -164,7 +170,7 @@ class _SchemaConverter:
         arguments = {}
         for name, item in _with_text_keys(value, key).items():
             if name not in fields:
-                raise SchemaError(child_key(key, name), f"unknown key.{suggestion(name, fields)}")
+                raise SchemaError(child_key(key, name), f"unknown key.{_key_hint(name, node)}")
             field = fields[name]
             # An empty or null key gets its default, unless null is a value for that key.
             if item is not None or _takes_null(field):
@@ -197,6 +203,15 @@ class _SchemaConverter:
         if isinstance(node, types.VarTupleType):
             return tuple(result)
         return result
+
+
+def _key_hint(name: str, node: types.StructType) -> str:
+    """A sentence on an unknown key: where it belongs, if that is further down, or else the nearest key."""
+    fields = [field.encode_name for field in node.fields]
+    places = completions([name], key_paths(node.cls))
+    if places and not nearest(name, fields, cutoff=0.85):
+        return f" Did you mean '{'.'.join(places[0])}'?"
+    return suggestion(name, fields)
 
 
 def _members_shaped_like(value: Any, members: list[types.Type]) -> list[types.Type]:

@@ -6,8 +6,10 @@ actions.py           what those tasks do
 user_tasks.py        the user's own tasks, and which task makes which path
 early.py             runs a task ahead of doit's order
 reporter.py          the lines and the summary, which progress.py writes to the terminal
+supervisor.py        follows a run for `doit report` and for summary/, keeping its outcomes in journal.py
+messages.py          doit's errors, with the line that was meant, and its help
 embedded.py          runs a dodo.py for the `weightsmith` command and for the Python API
-doit_internals.py    every use of a part of doit that is not documented
+doit_internals.py    every use of a part of doit that is not documented, with runner_internals.py
 """
 
 import os
@@ -19,6 +21,7 @@ from doit.exceptions import InvalidDodoFile
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.memory import without_collecting
+from weightsmith.tasks import messages
 from weightsmith.tasks.doit_internals import FileDepChecker
 from weightsmith.tasks.invocation import invocation
 
@@ -28,9 +31,13 @@ __all__ = ["config", "creator"]
 def config(dodo_file: str, **options: Any) -> dict[str, Any]:
     """The value for DOIT_CONFIG. `options` are further settings of doit, such as `verbosity=2`."""
     from weightsmith.tasks.reporter import Reporter
+    from weightsmith.tasks.summary.writer import summary_writer
 
+    messages.install()
     try:
         run = invocation(Path(os.path.abspath(dodo_file)).parent)
+        # Made this early so that a run whose dodo.py crashes further down has a summary too.
+        messages.copy_mistakes_to(summary_writer(run).note_error)
         database = run.database()
     except WeightsmithError as error:
         raise _as_doit_error(error) from None
@@ -60,6 +67,7 @@ def creator(namespace: dict[str, Any]) -> Callable[[], Iterator[dict[str, Any]]]
         except WeightsmithError as error:
             raise _as_doit_error(error) from None
 
+    messages.remember_dodo(namespace, create)
     return create
 
 

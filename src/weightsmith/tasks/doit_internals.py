@@ -6,21 +6,25 @@ parts. One that has gone fails as it is imported or read, and `_assign` sees to 
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import doit
-from doit import Globals, cmd_run, get_initial_workdir
+from doit import Globals, cmd_run, doit_cmd, get_initial_workdir
 from doit.cmd_base import DodoTaskLoader, DoitCmdBase
+from doit.cmd_help import Help
 from doit.cmdparse import CmdOption, CmdParse, CmdParseError
 from doit.control import ExecNode
 from doit.dependency import MD5Checker
 from doit.doit_cmd import DoitConfig, DoitMain, reset_vars
+from doit.exceptions import InvalidCommand, InvalidDodoFile, InvalidTask, UnmetDependency
 from doit.loader import get_module, load_tasks
-from doit.runner import MThreadRunner, Runner
+from doit.runner import FAILURE, SUCCESS, MThreadRunner, Runner
 from doit.task import Stream, Task, dict_to_task
 
 from weightsmith.errors import WeightsmithError
@@ -30,6 +34,9 @@ from weightsmith.storage.stamps import stamp
 
 # Given a task's name, this keeps other threads and processes from working on that task.
 TaskLock = Callable[[str], AbstractContextManager[None]]
+# The errors that doit shows without a traceback.
+MISTAKES = (CmdParseError, InvalidCommand, InvalidDodoFile, InvalidTask)
+_COMMANDS = {command.get_name(): command for command in DoitMain.DOIT_CMDS}
 
 
 # The command line and the configuration. doit keeps both to itself, and tells a task creator nothing.
@@ -57,12 +64,11 @@ def read_command_line(argv: Sequence[str]) -> CommandLine:
     assignments = [word for word in words if "=" in word and not word.startswith("-")]
     words = [word for word in words if word not in assignments]
 
-    commands = {command.get_name(): command for command in DoitMain.DOIT_CMDS}
     name = "run"
-    if words and words[0] in commands:
+    if words and words[0] in _COMMANDS:
         name = words.pop(0)
 
-    parser = _parser([*DoitCmdBase.base_options, *DodoTaskLoader.cmd_options, *commands[name].cmd_options])
+    parser = _command_parser(name)
     empty_lists: dict[str, list[str]] = {option.name: [] for option in parser.options if option.type is list}
     try:
         options, arguments = parser.parse_only(words, empty_lists)
@@ -70,6 +76,16 @@ def read_command_line(argv: Sequence[str]) -> CommandLine:
         # An option of some plugin. Without knowing the selection, all tasks are made.
         return CommandLine("unknown", [], assignments)
     return CommandLine(name, list(arguments), assignments, dict(options))
+
+
+def options_of(command: str) -> dict[str, bool]:
+    """Each option of one of doit's commands as it is typed, and whether it takes a value."""
+    options = {}
+    for option in _command_parser(command).options:
+        for dashes, name in (("-", option.short), ("--", option.long), ("--", option.inverse)):
+            if name:
+                options[dashes + name] = option.type is not bool
+    return options
 
 
 def config_sections() -> dict[str, Any]:
@@ -102,8 +118,62 @@ def clear_variables() -> None:
     reset_vars()
 
 
+def _command_parser(name: str) -> CmdParse:
+    return _parser([*DoitCmdBase.base_options, *DodoTaskLoader.cmd_options, *_COMMANDS[name].cmd_options])
+
+
 def _parser(options: Sequence[Mapping[str, Any]]) -> CmdParse:
     return CmdParse([CmdOption(option) for option in options])
+
+
+# What doit says, and its exit status
+
+
+def on_error(show: Callable[[BaseException], None]) -> None:
+    """Have `show` print the error that ends a command, in place of doit. It has no hook for that."""
+
+    def write(text: str) -> None:
+        # doit writes while it handles the exception.
+        if error := sys.exception():
+            show(error)
+        else:
+            sys.stderr.write(text)
+
+    # Only doit's own module sees this, so what tasks print is left alone.
+    _assign(doit_cmd, "sys", SimpleNamespace(**vars(sys) | {"stderr": SimpleNamespace(write=write)}))
+
+
+def extend_help(introduction: str, about_task: Callable[[str], str]) -> None:
+    """Print `introduction` before doit's own help, and `about_task(name)` after its help on a task."""
+    print_usage = Help.print_usage
+    help_on_task = Help._execute
+
+    def print_both(command: Any, commands: Any) -> None:
+        print(introduction)
+        print_usage(command, commands)
+
+    # doit passes the arguments by the names in this signature.
+    def help_at_length(command: Any, pos_args: list[str]) -> bool:
+        is_task = bool(help_on_task(command, pos_args))
+        if is_task:
+            print(about_task(pos_args[0]), end="")
+        return is_task
+
+    Help.print_usage = print_both
+    Help._execute = help_at_length
+
+
+def count_skipped_tasks_as_failures() -> None:
+    """Keep the exit status at 1 when `--continue` skips what needs a failed task. doit would make it 2."""
+    handle = Runner._handle_task_error
+
+    def handle_and_keep_status(runner: Any, node: Any, failure: Any) -> None:
+        status = runner.final_result
+        handle(runner, node, failure)
+        if isinstance(failure, UnmetDependency):
+            runner.final_result = FAILURE if status == SUCCESS else status
+
+    Runner._handle_task_error = handle_and_keep_status
 
 
 # Loading tasks

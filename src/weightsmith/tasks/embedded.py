@@ -31,6 +31,8 @@ def open_project(overrides: list[str]) -> Project:
     sys.path.insert(0, str(root))
     try:
         runpy.run_path(str(root / "dodo.py"), run_name="dodo")
+    except InvalidDodoFile as error:
+        raise WeightsmithError(str(error)) from None
     except Exception as error:
         raise WeightsmithError(f"dodo.py fails: {error!r}") from None
     return Project(root, overrides)
@@ -96,7 +98,7 @@ def main() -> int:
     try:
         namespace = doit_internals.load_dodo("dodo.py")
     except InvalidDodoFile as error:
-        sys.exit(f"ERROR: {error}")
+        sys.exit(f"error: {error}")
     namespace["DOIT_CONFIG"] = {**namespace.get("DOIT_CONFIG", {}), "reporter": _ResultsReporter}
     return int(DoitMain(ModuleTaskLoader(namespace)).run(sys.argv[1:]))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 
 from weightsmith.engine.project.state import ReadOnlyError, State, project_lock
-from weightsmith.signals import ignore_broken_pipes, raise_on_signals
+from weightsmith.signals import Terminated, ignore_broken_pipes, raise_on_signals
 from weightsmith.storage.ownership import discard
 from weightsmith.tasks import doit_internals
 from weightsmith.tasks.doit_internals import CommandLine, read_command_line
@@ -133,6 +133,9 @@ def _report_interruptions_briefly() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if issubclass(kind, KeyboardInterrupt):
             print("interrupted; what was finished is kept", file=sys.stderr)
+            if isinstance(error, Terminated):
+                # Python would exit with 1, which says that an artifact has failed.
+                sys.exit(error.status)
         else:
             usual_hook(kind, error, trace)
 
