@@ -1,17 +1,15 @@
-"""Rewrites what follows from the code: the editors' schemas, and the tables of docs/reference/keys.md.
+"""Rewrites what follows from the code: the editors' schemas, and the tables of keys and commands.
 
 Run `python -m scripts.refresh_generated` after changing a key or a command. A test fails until you do.
 """
 
-import argparse
-import importlib
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import inspect as types
 
-from weightsmith.cli.main import COMMANDS
+from weightsmith.cli.help import COMMANDS
+from weightsmith.cli.parser import command_parser
 from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.models.kinds import registry as kinds
 from weightsmith.recipes.recipe import RecipeKeys
@@ -23,11 +21,13 @@ from weightsmith.schema.model import Audio, Images
 from weightsmith.schema.settings import Settings
 
 REPOSITORY = Path(__file__).parents[1]
+# What is below these keys is the same wherever they stand, so only the recipe's own are described.
+REPEATED = ("inputs", "outputs", "dims", "tuple", "list", "dict")
 SIMPLE_TYPES = {
     types.StrType: "text",
     types.IntType: "integer",
     types.FloatType: "number",
-    types.BoolType: "true or false",
+    types.BoolType: "boolean",
     types.StructType: "mapping",
     types.DictType: "mapping",
 }
@@ -63,11 +63,7 @@ def rows(node: types.Type, key: str, skipped: Collection[str] = ()) -> Iterator[
             for field in (field for field in node.fields if field.encode_name not in skipped):
                 name, meaning = key + field.encode_name, field.type.extra_json_schema["description"]
                 yield f"| `{name}` | {type_name(field.type)} | {default_of(field)} | {meaning} |"
-                # Inputs and outputs have the same keys wherever they stand.
-                if (
-                    field.encode_name not in ("inputs", "outputs", "tuple", "list", "dict")
-                    or node.cls is RecipeKeys
-                ):
+                if field.encode_name not in REPEATED or node.cls is RecipeKeys:
                     yield from rows(field.type, f"{name}.")
 
 
@@ -80,59 +76,69 @@ def default_of(field: types.Field) -> str:
     return "required" if field.required else ""
 
 
-def table(kind: type, skipped: Collection[str] = ()) -> str:
-    lines = list(rows(describe(kind), "", skipped))
-    return "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *lines]) if lines else ""
+def table(lines: Collection[str]) -> str:
+    return "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *lines])
 
 
-def format_tables() -> str:
-    common = ArtifactOptions.__struct_encode_fields__
-    tables = {name: table(format_class(name).options_type, common) for name in BUILT_IN}
-    return "\n\n".join(f"### {name}\n\n{text or 'No keys of its own.'}" for name, text in tables.items())
+def key_table(kind: type) -> str:
+    return table(list(rows(describe(kind), "")))
 
 
-def kind_tables() -> str:
-    common = KindOptions.__struct_encode_fields__
-    tables = {name: table(kinds.kind_class(name).options_type, common) for name in kinds.BUILT_IN}
-    own = (f"### kind: {name}\n\n{text or 'No keys of its own.'}" for name, text in tables.items())
-    return "\n\n".join([table(KindOptions), *own])
+def own_tables(options: Mapping[str, type], base: type, title: str) -> str:
+    """A section for the keys that several formats or kinds share, and one for each with keys of its own."""
+    owners: dict[str, list[str]] = {}
+    for name, kind in options.items():
+        for row in rows(describe(kind), "", base.__struct_encode_fields__):
+            owners.setdefault(row, []).append(name)
+    sections: dict[str, list[str]] = {}
+    for row, names in sorted(owners.items(), key=lambda item: len(item[1]) == 1):
+        sections.setdefault(", ".join(names), []).append(row)
+    return "\n\n".join(f"### {title}{names}\n\n{table(lines)}" for names, lines in sections.items())
 
 
 def command_table() -> str:
-    lines = ["| Command | What it does | Options |", "|---|---|---|"]
-    for name, purpose in COMMANDS.items():
-        parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"weightsmith.cli.{name}").configure(parser)
-        words, options = [f"weightsmith {name}"], []
-        for action in parser._actions:
+    lines = ["| `weightsmith …` | Purpose | Options |", "|---|---|---|"]
+    for name, texts in COMMANDS.items():
+        words, options = [name], []
+        for action in command_parser(name)._actions:
             shown = action.metavar or "|".join(action.choices or [action.dest.upper()])
-            if action.option_strings:
-                flag = action.option_strings[-1] + ("" if action.nargs == 0 else f" {shown}")
-                options.append(f"`{flag}`: {action.help}" if action.help else f"`{flag}`")
-            else:
+            if action.required and action.option_strings:
+                words.append(f"{action.option_strings[-1]} {shown}")
+            elif not action.option_strings:
                 words.append({"?": f"[{shown}]", "*": f"[{shown}…]"}.get(action.nargs, shown))
-        cells = (f"`{' '.join(words)}`", purpose, "<br>".join(options))
+            elif action.dest != "help":
+                options.append(f"`{action.option_strings[-1]}`")
+        cells = (f"`{' '.join(words)}`", texts.purpose, ", ".join(options))
         lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     return "\n".join(lines)
 
 
-def generated_files() -> dict[str, str]:
-    blocks = {
-        "commands": command_table(),
-        "recipe": table(RecipeKeys),
-        "images": table(Images),
-        "audio": table(Audio),
-        "artifact": table(ArtifactOptions),
-        "formats": format_tables(),
-        "kinds": kind_tables(),
-        "settings": table(Settings),
-    }
-    reference = (REPOSITORY / "docs/reference/keys.md").read_text(encoding="utf-8")
-    for name, text in blocks.items():
+def with_blocks(page: str, blocks: Mapping[str, str]) -> str:
+    """The page's text, with each block between its `generated` and `end` comments."""
+    text = (REPOSITORY / page).read_text(encoding="utf-8")
+    for name, block in blocks.items():
         start = f"<!-- generated: {name} -->\n"
-        before, after = reference.split(start)
-        reference = f"{before}{start}{text}\n{after[re.search('<!-- end -->', after).start() :]}"
-    return schema_files() | {"docs/reference/keys.md": reference}
+        before, after = text.split(start)
+        text = f"{before}{start}\n{block}\n\n{after[after.index('<!-- end -->') :]}"
+    return text
+
+
+def generated_files() -> dict[str, str]:
+    formats = {name: format_class(name).options_type for name in BUILT_IN}
+    kind_options = {name: kinds.kind_class(name).options_type for name in kinds.BUILT_IN}
+    pages = {
+        "docs/reference/commands.md": {"commands": command_table()},
+        "docs/reference/keys.md": {
+            "recipe": key_table(RecipeKeys),
+            "images": key_table(Images),
+            "audio": key_table(Audio),
+            "artifact": key_table(ArtifactOptions),
+            "formats": own_tables(formats, ArtifactOptions, ""),
+            "kinds": f"{key_table(KindOptions)}\n\n{own_tables(kind_options, KindOptions, 'kind: ')}",
+            "settings": key_table(Settings),
+        },
+    }
+    return schema_files() | {page: with_blocks(page, blocks) for page, blocks in pages.items()}
 
 
 if __name__ == "__main__":
