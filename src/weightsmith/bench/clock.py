@@ -89,16 +89,16 @@ def in_turns(calls: Sequence[Call | SelfTimed], seconds_each: float, threads: in
 
 
 @contextlib.contextmanager
-def watching_memory() -> Iterator[Callable[[], float]]:
+def watching_memory(only_children: bool = False) -> Iterator[Callable[[], float]]:
     """Gives a function that tells how far this process and its children have grown at their peak, in MB."""
     # glibc keeps freed memory, and what fits into that would seem to take none.
     release_memory()
-    before = _resident_bytes()
+    before = _resident_bytes(only_children)
     peak = before + 1000
 
     def peak_mb() -> float:
         nonlocal peak
-        peak = max(peak, _resident_bytes())
+        peak = max(peak, _resident_bytes(only_children))
         return (peak - before) / 1e6
 
     def watch(finished: threading.Event) -> None:
@@ -120,10 +120,12 @@ def _take_turn(call: Call | SelfTimed) -> list[float]:
     return seconds[1:] or seconds
 
 
-def _resident_bytes() -> int:
-    this_process = psutil.Process()
+def _resident_bytes(only_children: bool) -> int:
+    processes = psutil.Process().children(recursive=True)
+    if not only_children:
+        processes.append(psutil.Process())
     total = 0
-    for process in (this_process, *this_process.children(recursive=True)):
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total

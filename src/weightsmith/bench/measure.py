@@ -210,7 +210,7 @@ def _open_source_call(materials: Materials, generation: Generation | None) -> Ab
 def _load_program(program: LlamaBench) -> _Subject:
     """The first run tells how many calls fill a turn. The memory is that of the second's whole process."""
     program.run_for(0)
-    with watching_memory() as peak_mb:
+    with watching_memory(only_children=True) as peak_mb:
         program.run_for(_WATCHED_SECONDS)
         return _Subject(SelfTimed(program.run_for), peak_mb())
 

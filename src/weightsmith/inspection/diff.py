@@ -91,7 +91,8 @@ def render_diff(report: dict[str, Any], everything: bool = False) -> str:
 
     *lines, verdict = text.split("\n")
     count = sum(not row["equal"] for row in report["side_files"])
-    if count:
+    # The verdict on weights counts tensors, which may all be identical.
+    if count and report["kind"] == "weights":
         verdict += f" {counted(count, 'other file')} {'differs' if count == 1 else 'differ'}."
     return "\n".join([*lines, *map(escape_controls, side_file_lines(report, everything)), verdict])
 

@@ -45,7 +45,7 @@ _CHECKPOINT_KINDS = ("zip", "legacy", "pickle", "safetensors", "npy")
 _BINS_INDEX = "index.json"
 # Where viewers' reports have the result of `compare_weights`.
 _TENSOR_KEYS = ("tensors", "initializers")
-_NO_TENSORS = {"changed": [], "only_in_a": [], "only_in_b": [], "changed_extras": []}
+_NO_TENSORS: Row = {"changed": [], "only_in_a": [], "only_in_b": [], "changed_extras": []}
 
 
 @dataclass(frozen=True)

@@ -136,10 +136,10 @@ def _is_trainers_state(name: str) -> bool:
 
 def _belonging(folder: Path, names: set[str]) -> set[str]:
     """The files that go with the model."""
-    patterns = _LOADED_FILES
+    patterns = list(_LOADED_FILES)
     configs = (read_text(folder / name) or "" for name in names if fnmatchcase(name, "*config.json"))
     if any('"auto_map"' in text for text in configs):
-        patterns += ("*.py",)
+        patterns.append("*.py")
     loaded = {name for name in names if any(_matches(name, pattern) for pattern in patterns)}
     return loaded | set(side_files(partial(_entries, folder), is_models_own=True))
 

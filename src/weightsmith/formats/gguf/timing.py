@@ -83,16 +83,17 @@ class LlamaBench:
 
 def generate_in_torch(module: Any, generation: Generation) -> Callable[[], None]:
     """A function that has a transformers model do what llama-bench does."""
+    from weightsmith.models.kinds.transformers.generation import cache_arguments, caches
+
     vocabulary = module.get_input_embeddings().num_embeddings
     total = generation.prompt + generation.generated
     ids = torch.randint(vocabulary, (1, total), generator=torch.Generator().manual_seed(0))
-    steps = ids.split([generation.prompt, *[1] * generation.generated], dim=1)
+    steps = torch.split(ids, [generation.prompt, *[1] * generation.generated], dim=1)
 
     def generate() -> None:
-        cache = None
+        cache = cache_arguments(module, caches.DynamicCache(config=module.config))
         for step in steps:
-            result = module(input_ids=step, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache = result.past_key_values
+            module(input_ids=step, logits_to_keep=1, **cache)
 
     return generate
 

@@ -31,7 +31,7 @@ def diff_releases(a: Path, b: Path, names: tuple[str, str]) -> dict[str, Any]:
 
     Every file is first hashed, so the report never rests on a manifest that is out of date.
     """
-    for path, name, other in ((a, *names), (b, *reversed(names))):
+    for path, name, other in ((a, names[0], names[1]), (b, names[1], names[0])):
         if not path.exists():
             raise WeightsmithError(f"{name} does not exist")
         if not is_release(path):
@@ -115,6 +115,8 @@ def _artifact(model: str, name: str, a: OpenRelease, b: OpenRelease) -> dict[str
     row["options"] = _recipe_changes(*(_with_defaults(recipe["artifacts"][name]) for recipe in recipes))
     if row["same_files"]:
         rest = value_changes(*(_without(manifest, _ARTIFACT_KEYS) for manifest in (manifest_a, manifest_b)))
+        if not row["checks"]:
+            rest += value_changes(*(each.manifest["models"][model]["artifacts"][name] for each in (a, b)))
         row["manifest"] = [change for change in rest if not _is_empty_on_one_side(change)]
     else:
         row["files"] = _changed_files(model, (a, b), (files_a, files_b))

@@ -45,7 +45,7 @@ def decode(
     if past_key_values is None:
         return {"logits": model(input_ids=input_ids, use_cache=False, **arguments).logits}
     cache = _to_cache(past_key_values)
-    logits = model(input_ids=input_ids, **arguments, **_cache_arguments(model, cache)).logits
+    logits = model(input_ids=input_ids, **arguments, **cache_arguments(model, cache)).logits
     return {"logits": logits, "present": _from_cache(cache)}
 
 
@@ -91,7 +91,7 @@ def decode_with_encoder(
         encoder_outputs=_encoder_outputs(encoder_hidden_states, encoder_attention_mask),
         decoder_input_ids=input_ids,
         **arguments,
-        **_cache_arguments(model, cache),
+        **cache_arguments(model, cache),
     ).logits
     layers = zip(
         _from_cache(cache.self_attention_cache), _from_cache(cache.cross_attention_cache), strict=True
@@ -166,6 +166,7 @@ def _from_cache(cache: Any) -> Past:
     return [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
 
 
-def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
+def cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
+    """The arguments that give a model this cache, under the name that its version takes."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return {name: cache, "use_cache": True}
