@@ -137,7 +137,11 @@ def test_yaml_is_valid_and_links_lead_somewhere(page):
         jsonschema.Draft7Validator(recipe_schema()),
         jsonschema.Draft7Validator(settings_schema()),
     )
-    for data in (yaml.safe_load(text) for language, _, text in blocks(page) if language == "yaml"):
+    for language, file, text in blocks(page):
+        # actionlint checks the workflow, in tests/environments/workflow.
+        if language != "yaml" or file.startswith(".github/"):
+            continue
+        data = yaml.safe_load(text)
         # A block may also show artifacts by name, or the keys of one.
         readings = (data, {"artifacts": data}, {"artifacts": {"name": data}})
         assert settings.is_valid(data) or any(map(recipes.is_valid, readings)), data
@@ -154,9 +158,9 @@ def test_the_reference_and_the_schemas_follow_from_the_code():
     assert not stale, "run: python -m scripts.refresh_generated"
 
 
-def test_the_readme_gives_the_accepted_and_the_tested_versions():
+def test_the_manual_gives_the_accepted_and_the_tested_versions():
     rows = re.findall(
-        r"^\| (\w+) \| `(>=.*,<\d+)` \| ([\d.]+) \|$", (REPOSITORY / "README.md").read_text(), re.M
+        r"^\| (\w+) \| `(>=.*,<\d+)` \| ([\d.]+) \|$", (REPOSITORY / "docs/index.md").read_text(), re.M
     )
     assert [name for name, _, _ in rows] == ["torch", "transformers", "diffusers", "huggingface_hub"]
     declared = (REPOSITORY / "pyproject.toml").read_text()
