@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.release.releasing import contents
 from tests.systems.systems import SystemProject
@@ -31,10 +32,9 @@ NAMES = {f"net:{name}" for name in ("half", "stripped", "bins", "packed", "kit")
 CALLS = {"macos": {"renamex_np", "F_FULLFSYNC"}, "windows": {"job closed", "locking"}, "wine": set()}
 
 
-def save_weights(project, seed):
+def save_weights(project, seed, count=4):
     random = np.random.default_rng(seed)
-    # More tensors than macOS lets a process have files open.
-    arrays = {f"layer{index}.weight": random.normal(size=(4, 3)).astype("f4") for index in range(260)}
+    arrays = {f"layer{index}.weight": random.normal(size=(4, 3)).astype("f4") for index in range(count)}
     np.savez(project / "net.npz", **arrays)
 
 
@@ -106,6 +106,15 @@ def test_a_project_is_built_rebuilt_and_released_as_on_linux(system, on_linux):
     system.write("releases/1/extra.py", "")
     assert "extra.py" in system.weightsmith("verify", "releases/1", ok=False).output
     assert system.calls() == CALLS[system.system]
+
+
+def test_more_shards_than_macos_lets_a_process_open(tmp_path):
+    project = SystemProject(tmp_path, "macos")
+    save_weights(project, 0, count=300)
+    project.weightsmith("convert", "net.npz", "shards/model.safetensors", "shard_size=48")
+    assert len(list((project / "shards").glob("*.safetensors"))) == 300
+    project.weightsmith("convert", "shards", "joined.safetensors")
+    assert len(load_file(project / "joined.safetensors")) == 300
 
 
 def test_a_file_whose_name_changes_only_in_case_is_not_lost(system):

@@ -67,8 +67,7 @@ def link_for_reading(link: Path, file: Path) -> None:
     """
     with contextlib.suppress(OSError):
         link.symlink_to(file.absolute())
-        return
-    if not file.is_file():
+    if link.exists() or not file.is_file():
         return
     try:
         os.link(file.resolve(), link)
