@@ -14,6 +14,8 @@ APART = ("formats/", "checkpoints/", "models/", "tracking/", "telemetry.py")
 APART += ("record/",)
 # It lists the endings of exports, which are no side files.
 APART += ("storage/side_files.py",)
+# It lists the Hub's tags for formats, which a conversion makes false.
+APART += ("storage/model_cards.py",)
 # It lists the codes of all warnings.
 APART += ("findings.py",)
 

@@ -7,8 +7,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from weightsmith.engine.publish.manifest import strict_json
+from weightsmith.release.card.artifacts import folder_of, snippets_of
 from weightsmith.release.card.markup import code_block
-from weightsmith.release.card.snippets import folder_of, snippets
 from weightsmith.release.overview import ShownArtifact, ShownFile, ShownModel
 from weightsmith.storage.paths import files_under
 
@@ -45,7 +45,7 @@ def staged_blocks(staged, language="python"):
     artifact = ShownArtifact(job.name, options, manifest, files)
     model = ShownModel(job.name, None, None, [], [artifact])
     folder = folder_of(model, artifact, job.spec.kind or {}, staged.folder.parent)
-    found = snippets(model, artifact, folder, job.spec.model or {})
+    found = snippets_of(artifact, folder, {"model": job.spec.model})
     return blocks_in("\n".join(line for each in found for line in code_block(*each)), language)
 
 

@@ -147,9 +147,7 @@ def test_a_plugin_gives_its_own_snippet(project, monkeypatch):
     add_net(project, artifacts={"a": {"format": "safetensors"}})
     snippet = classmethod(lambda cls, path, details: f"size = len(open({path!r}, 'rb').read())")
     monkeypatch.setattr(SafetensorsFormat, "snippet", snippet)
-    monkeypatch.setattr(
-        "weightsmith.release.card.snippets.BUILT_IN", registry.BUILT_IN.keys() - {"safetensors"}
-    )
+    monkeypatch.setattr("weightsmith.formats.snippets.BUILT_IN", registry.BUILT_IN.keys() - {"safetensors"})
     folder = release(project)
     assert run_card(folder)[0]["size"] == (folder / "net/a.safetensors").stat().st_size
 

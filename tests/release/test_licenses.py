@@ -1,5 +1,6 @@
 """The source's licence travels with a release, and the card's front matter says only what is true."""
 
+import hashlib
 import json
 
 import fsspec
@@ -9,7 +10,7 @@ from safetensors.numpy import save
 
 from tests.engine.downloads.conftest import hub, no_pauses, web  # noqa: F401
 from tests.release.cards import front_matter
-from tests.release.releasing import contents, manifest_of, release, reseal
+from tests.release.releasing import built, contents, manifest_of, release, reseal
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import find_kind_files
@@ -239,6 +240,15 @@ def test_from_a_web_server_and_while_it_is_down(project, web):  # noqa: F811
         answer.unlink()
     with pytest.raises(WeightsmithError, match=r"licence of http.* could not be looked up.*HTTP 503"):
         release(project)
+
+
+def test_a_pinned_download_brings_its_licence_for_a_later_release(project, web):  # noqa: F811
+    web.files |= APACHE
+    pin = hashlib.sha256(web.files["net.safetensors"]).hexdigest()
+    project.recipe("m", {"source": {"path": web.net, "sha256": pin}, "artifacts": HALF})
+    built(project, tasks=["m"])
+    web.requests.clear()
+    assert licenses(release(project))["m/LICENSE"] == b"Apache" and not web.requests
 
 
 def test_from_object_storage(project, tmp_path):

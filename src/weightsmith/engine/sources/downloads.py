@@ -35,11 +35,14 @@ class Downloads:
     """One command's downloads. It asks about a URL once at most, so all artifacts see the same file."""
 
     def __init__(self, root: Path, network: Network = "reuse") -> None:
+        self.root = root
         self._folder = root / DOWNLOADS
         self._network = network
         # For each (URL, pin, layout) that was located before: its error, or None if it succeeded.
         self._outcomes: dict[tuple[str, str | None, str], WeightsmithError | None] = {}
         self._unpinned: set[Path] = set()
+        # The URLs that a build has just downloaded, and that `take_new` has not been asked about.
+        self._new: set[str] = set()
         self._locks: dict[str, threading.Lock] = {}
 
     def locate(
@@ -56,6 +59,8 @@ class Downloads:
             is_first = key not in self._outcomes
             try:
                 copy = self._obtain(download, public_url(url), is_first, activity.warn)
+                if download.has_received and self._network != "reuse":
+                    self._new.add(url)
             except WeightsmithError as error:
                 self._outcomes[key] = error
                 raise
@@ -63,6 +68,12 @@ class Downloads:
             if download.may_change:
                 self._unpinned.add(copy.path)
             return copy.path
+
+    def take_new(self, url: str) -> bool:
+        """True once, after a build has downloaded this URL."""
+        is_new = url in self._new
+        self._new.discard(url)
+        return is_new
 
     def may_change(self, local: Path) -> bool:
         """Whether a file or folder is, or lies in, a download that nothing pins."""

@@ -21,6 +21,7 @@ from weightsmith.checkpoints.parts.unjoined import accounts_for_its_ranks
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads, check_local_pin
 from weightsmith.engine.sources.layouts import AdapterLayout, CheckpointLayout
+from weightsmith.engine.sources.remote_documents import prefetch_documents
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.schema.source import Averaged, Source, SourcePart, is_url
 from weightsmith.storage.paths import expand, glob_matches, portable_path
@@ -100,6 +101,9 @@ class OpenSource:
             local = downloads.locate(part.path, part.sha256, activity, layout)
             if part.role == "checkpoint":
                 _refuse_lone_rank(part, local, self.spec.member)
+            if downloads.take_new(part.path) and part.role != "mask":
+                activity.set("looking for its licence")
+                prefetch_documents(part.path, local, downloads)
             return local
         if not (self._root / part.path).exists():
             raise missing_file(part.key, part.path, self._root)

@@ -9,32 +9,26 @@ from typing import Any, Literal
 from weightsmith.engine.activity import Activity
 from weightsmith.engine.sources.downloads import Downloads
 from weightsmith.engine.sources.kind_files import at_commit_of, fetch_matching, folder_of
-from weightsmith.engine.sources.layouts import ChosenFiles
 from weightsmith.engine.sources.opening import OpenSource
+from weightsmith.engine.sources.remote_documents import fetch_hub_documents, hub_place, listing_beside
 from weightsmith.errors import WeightsmithError
 from weightsmith.models.kinds.registry import kind_of
 from weightsmith.models.kinds.side_files import SIDE_FILES
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import is_url
-from weightsmith.storage.digests import digest_json
 from weightsmith.storage.licenses import (
     documents_in,
-    is_document,
     is_model_folder,
     local_listing,
     model_documents,
 )
 from weightsmith.storage.model_cards import CARD, parse_front_matter, split_card
-from weightsmith.storage.ownership import STATE_FOLDER
 from weightsmith.storage.paths import files_under
-from weightsmith.storage.side_files import PIPELINE_INDEX
 from weightsmith.storage.urls import public_url
 
 # "files" is a folder of `kind.files`, which gives a configuration or a tokenizer and no weights.
 Role = Literal["checkpoint", "adapter", "files"]
 
-_HUB_URL = re.compile(r"hf://(?:(dataset|space|model)s/)?([^/@]+/[^/@]+)(.*)", re.IGNORECASE)
-_HUB_WEB_URL = re.compile(r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^/]+/[^/]+)/resolve/(.*)")
 _HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}(?:/|$)")
 # How many folders above a checkpoint's own may still be the model's.
 _MOST_LEVELS = 2
@@ -94,31 +88,26 @@ class OriginFinder:
     def _look_up(self, path: str) -> tuple[str | None, list[dict[str, bytes]]]:
         """The Hub's id, and the documents of the part's folder and then of the model's folders above it."""
         if not is_url(path):
-            local = Path(os.path.abspath(self._root / path))
-            cached = _HUB_CACHE.search(local.as_posix())
+            part = Path(os.path.abspath(self._root / path))
+            cached = _HUB_CACHE.search(part.as_posix())
             hub_id = "/".join(cached.groups()) if cached else None
-            return hub_id, _local_levels(local)
-        url = path
-        if on_web := _HUB_WEB_URL.fullmatch(public_url(path)):
-            url = f"hf://{on_web[1]}@{on_web[2]}"
-        if on_hub := _HUB_URL.fullmatch(url.rstrip("/")):
-            sort, repository, rest = on_hub.groups()
-            is_model = (sort or "model").lower() == "model"
-            top = f"hf://{repository}" if is_model else f"hf://{sort}s/{repository}"
-            return repository if is_model else None, self._hub_levels(path, top, rest)
-
-        from weightsmith.storage.remote.licenses import remote_listing
-
-        is_folder = path not in self._source.locations or self._source.locations[path].is_dir()
-        listing = remote_listing(path, is_folder, self._root / STATE_FOLDER / "licenses")
-        return None, [model_documents(listing)]
-
-    def _hub_levels(self, path: str, top: str, rest: str) -> list[dict[str, bytes]]:
-        """`top` is the repository's URL, and `rest` the revision and the path that follow it."""
-        folder = self._download_from_hub(path, top, rest)
-        subfolders = {name.rpartition("/")[0] for name in files_under(folder)}
-        above = sorted((name for name in subfolders if _is_above(name, rest)), key=len, reverse=True)
-        return [documents_in(local_listing(folder / name)) for name in (*above, "")]
+            return hub_id, _local_levels(part)
+        local = self._source.locations.get(path)
+        is_pinned = any(part.path == path and part.sha256 for part in self._source.spec.parts())
+        place = hub_place(path)
+        if place is None:
+            return None, [model_documents(listing_beside(path, local, self._downloads, is_pinned))]
+        folder = (folder_of(path, local) if local else path) or ""
+        if self._has_side_files_of(path) and re.fullmatch(rf"{re.escape(place.top)}(@[^/]+)?/?", folder):
+            # The build has downloaded them among the kind's files, so this needs no network.
+            url = at_commit_of(folder, local, self._downloads) if local else folder
+            patterns = kind_of(self._spec).file_patterns()
+            copy = fetch_matching(url, patterns, Downloads(self._root), Activity())
+        else:
+            copy = fetch_hub_documents(place, local, self._downloads)
+        subfolders = {name.rpartition("/")[0] for name in files_under(copy)}
+        above = sorted(filter(place.is_inside, subfolders), key=len, reverse=True)
+        return place.model_id, [documents_in(local_listing(copy / name)) for name in (*above, "")]
 
     def _has_side_files_of(self, path: str) -> bool:
         """Whether the recipe's kind takes the side files of this part."""
@@ -128,36 +117,6 @@ class OriginFinder:
         if kind.is_changed_by_adapters:
             paths += [adapter.path for adapter in source.adapters()]
         return path in paths and SIDE_FILES in kind.file_patterns()
-
-    def _download_from_hub(self, path: str, top: str, rest: str) -> Path:
-        """A folder with the repository's documents, at the commit that the weights are from."""
-        local = self._source.locations.get(path)
-        folder = (folder_of(path, local) if local else path) or ""
-        if self._has_side_files_of(path) and re.fullmatch(rf"{re.escape(top)}(@[^/]+)?/?", folder):
-            # The build has downloaded them among the kind's files, so this needs no network.
-            url = at_commit_of(folder, local, self._downloads) if local else folder
-            return fetch_matching(url, kind_of(self._spec).file_patterns(), Downloads(self._root), Activity())
-        commit = self._downloads.version_of(local) if local and path.startswith("hf://") else None
-        revision = f"@{commit}" if commit else re.sub(r"/.*", "", rest)
-
-        def pick(names: list[str]) -> list[str]:
-            # A pipeline's index shows that the licences in its subfolders are the model's.
-            picked = {PIPELINE_INDEX}.intersection(names)
-            for name in names:
-                folder, _, file = name.rpartition("/")
-                if (name.count("/") <= 1 and is_document(name)) or (
-                    _is_above(folder, rest) and is_document(file)
-                ):
-                    picked.add(name)
-            return sorted(picked)
-
-        layout = ChosenFiles(digest_json(["licenses", rest]), pick)
-        return self._downloads.locate(top + revision, None, Activity(), layout)
-
-
-def _is_above(subfolder: str, rest: str) -> bool:
-    """Whether a URL leads into this subfolder. Only the Hub knows where the revision ends."""
-    return bool(subfolder) and f"/{subfolder}/" in f"{rest}/"
 
 
 def _local_levels(part: Path) -> list[dict[str, bytes]]:

@@ -7,6 +7,7 @@ from weightsmith.checkpoints import sniff
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 from weightsmith.storage.model_cards import CARD, converted_card
+from weightsmith.storage.ownership import discard
 
 # In `file_patterns`, this stands for every file in the model's folder and its subfolders that is not known to
 # be weights, training state, code or private. storage/side_files.py has the rules.
@@ -29,7 +30,7 @@ def convert_card(folder: Path, spec: ModelSpec) -> None:
     if card.is_file():
         content = _converted(card, spec)
         # The copy may be read-only, like its source.
-        card.unlink()
+        discard(card)
         card.write_bytes(content)
 
 

@@ -1,5 +1,5 @@
 """A release's README.md, which is a model card for the Hugging Face Hub.
 
-metadata.py works out the front matter, and sections.py writes the text. snippets.py has the code that loads
-each format, and libraries.py that for each kind's folder. own_card.py joins them to the user's own card.
+metadata.py works out the front matter, sections.py writes the text, and own_card.py joins them to the user's
+own card. The code that loads each artifact comes from formats/snippets.py and models/kinds/snippets.py.
 """

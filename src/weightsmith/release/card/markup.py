@@ -1,4 +1,4 @@
-"""Putting any text into Markdown or Python, so that it stays text."""
+"""Putting any text into Markdown, so that it stays text."""
 
 import re
 
@@ -22,13 +22,6 @@ def code_block(language: str, code: str) -> list[str]:
 def escape_markdown(text: str) -> str:
     """Text for one line of Markdown, in which no character is markup."""
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", escape_controls(text))
-
-
-def literal(text: str) -> str:
-    """A Python string on one line, in double quotes unless it has some."""
-    if '"' in text or "'" in text:
-        return repr(text)
-    return f'"{repr(text)[1:-1]}"'
 
 
 def _longest_backticks(text: str) -> int:

@@ -5,29 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from weightsmith.formats.snippets import HUB_LIBRARIES, LANGUAGE_FORMATS, is_native
+from weightsmith.models.kinds.snippets import library_of, task_of
 from weightsmith.models.kinds.transformers.tasks import ALIASES
-from weightsmith.release.card.libraries import library_of, task_of
-from weightsmith.release.card.snippets import folder_of, is_native
+from weightsmith.release.card.artifacts import folder_of
 from weightsmith.release.manifest import Origin, Release
 from weightsmith.release.overview import ShownModel
 from weightsmith.storage.model_cards import GATING_PREFIX, LICENSE_KEYS, LIST_KEYS, texts_in
 
 Metadata = dict[str, Any]
 
-# The Hub's names for the libraries that open each format.
-_LIBRARIES = {
-    "gguf": "gguf",
-    "onnx": "onnx",
-    "openvino": "openvino",
-    "litert": "litert",
-    "executorch": "executorch",
-    "ncnn": "ncnn",
-    "pt2": "pytorch",
-    "torchscript": "pytorch",
-    "torch": "pytorch",
-    "m2m": "pytorch",
-    "safetensors": "safetensors",
-}
 # The names that `kind.task` takes and that the Hub has too, where they say more than the task they stand for.
 _HUB_ALIASES = (
     "sentence-similarity", "image-feature-extraction", "zero-shot-classification", "translation",
@@ -159,18 +146,18 @@ def _loses_precision(model: ShownModel) -> bool:
 
 def _library(model: ShownModel, kind: Mapping[str, Any], folder: Path) -> str | None:
     """The kind's library if that opens one of the artifacts, and otherwise that of the most usable format."""
-    for artifact in filter(is_native, model.artifacts):
-        if library := library_of(folder_of(model, artifact, kind, folder)):
+    for artifact in model.artifacts:
+        if is_native(artifact.options) and (library := library_of(folder_of(model, artifact, kind, folder))):
             return library
     formats = {artifact.format for artifact in model.artifacts}
-    return next((library for name, library in _LIBRARIES.items() if name in formats), None)
+    return next((library for name, library in HUB_LIBRARIES.items() if name in formats), None)
 
 
 def _task(origins: Sequence[Origin], model: ShownModel, kind: Mapping[str, Any], folder: Path) -> str | None:
     """The recipe's task comes first. A fine-tune may have another task than its base's card names."""
     shown = (task_of(folder_of(model, artifact, kind, folder)) for artifact in model.artifacts)
     of_files = next(filter(None, shown), None)
-    if of_files is None and any(artifact.format == "gguf" for artifact in model.artifacts):
+    if of_files is None and any(artifact.format in LANGUAGE_FORMATS for artifact in model.artifacts):
         of_files = "text-generation"
     adapters = [origin for origin in origins if origin.role == "adapter"]
     stated = [origin.metadata for origin in adapters or origins]

@@ -10,12 +10,13 @@ import msgspec
 
 from weightsmith.engine.phrases import failure_phrases
 from weightsmith.findings import Finding
+from weightsmith.formats.snippets import LANGUAGE_FORMATS, is_native
+from weightsmith.models.kinds.snippets import ModelFolder, task_of
 from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
-from weightsmith.release.card.libraries import ModelFolder, task_of
+from weightsmith.release.card.artifacts import folder_of, snippets_of
 from weightsmith.release.card.markup import code_block, code_span, escape_markdown
 from weightsmith.release.card.metadata import kind_in, release_metadata
 from weightsmith.release.card.own_card import joined_card
-from weightsmith.release.card.snippets import folder_of, is_native, snippets
 from weightsmith.release.manifest import (
     CHECKSUMS,
     MANIFEST,
@@ -88,7 +89,8 @@ def _summary_lines(release: Release, models: Sequence[ShownModel]) -> list[str]:
         "`hf download ORG/REPO --local-dir FOLDER`."
     )
     if any(
-        is_native(artifact) and artifact.at("details", "kind") == "transformers" for artifact in artifacts
+        is_native(artifact.options) and artifact.at("details", "kind") == "transformers"
+        for artifact in artifacts
     ):
         where += (
             ' transformers also loads straight from the Hub: `from_pretrained("ORG/REPO", subfolder=PATH)`.'
@@ -167,9 +169,9 @@ def _ports_in_recipe(artifact: ShownArtifact) -> list[str]:
 
 def _ports_of_kind(artifact: ShownArtifact, folder: ModelFolder) -> list[str]:
     """Those of a model that its library runs. No manifest has them, so they follow from its task."""
-    if artifact.format == "gguf":
+    if artifact.format in LANGUAGE_FORMATS:
         return ["- Input: token ids, from the tokenizer in the file", "- Output: `logits` of the next token"]
-    if not is_native(artifact):
+    if not is_native(artifact.options):
         return []
     name = folder.kind.get("name")
     if folder.sentence_class == "SentenceTransformer":
@@ -215,11 +217,11 @@ def _port_lines(side: str, graph: str, ports: Sequence[Mapping[str, Any]]) -> li
 
 
 def _snippet_lines(model: ShownModel, recorded: Model, folder: Path) -> list[str]:
-    constructor = recipe_data(recorded.recipe.get("model")) or {}
+    recipe = recipe_data(recorded.recipe)
     lines = []
     for artifact in model.artifacts:
         own_folder = folder_of(model, artifact, kind_in(recorded.recipe), folder)
-        if blocks := snippets(model, artifact, own_folder, constructor):
+        if blocks := snippets_of(artifact, own_folder, recipe):
             lines += ["", f"{code_span(own_folder.path)}:"]
         for block in blocks:
             lines += ["", *code_block(block.language, block.code)]

@@ -91,6 +91,8 @@ class Download:
         self._scratch = downloads / PARTIAL / self._folder.name
         self._new_files = self._scratch / FILES
         self._origin: Origin | None = None
+        # Whether `fetch` has brought other files than were here.
+        self.has_received = False
         # The files of the download that is being replaced, by their SHA-256.
         self._previous_files: dict[str, Path] = {}
 
@@ -164,6 +166,7 @@ class Download:
         # The same bytes leave the old files in place, so that nothing made from them looks stale.
         if previous is None or (previous.entry, previous.sha256) != (receipt.entry, receipt.sha256):
             self._install(receipt)
+            self.has_received = True
         write_receipt(self._folder, receipt, self._scratch)
         return LocalCopy(self._folder / FILES / receipt.entry, receipt)
 

@@ -18,10 +18,10 @@ from weightsmith.storage.remote.web import WebOrigin
 from weightsmith.storage.urls import HTTP_SCHEMES, public_url, scheme_of
 
 
-def remote_listing(url: str, is_folder: bool, answers: Path) -> Listing:
+def remote_listing(url: str, is_folder: bool, answers: Path, reuse: bool) -> Listing:
     """The listing of the folder that `url` is, or is in.
 
-    The server is asked each time. Its last answer is kept in the folder `answers`, and stands in while it
+    The server's last answer is kept in the folder `answers`. It stands in with `reuse`, and while the server
     can't be reached, as the last download does for a checkpoint.
     """
     # The number is the version.
@@ -29,9 +29,12 @@ def remote_listing(url: str, is_folder: bool, answers: Path) -> Listing:
     earlier = None
     with contextlib.suppress(OSError, msgspec.MsgspecError):
         earlier = msgspec.msgpack.decode(saved.read_bytes(), type=Listing)
+    if reuse and earlier is not None:
+        return earlier
+    pauses = downloads.RETRY_SECONDS if earlier is None else ()
     ask = functools.partial(_ask, url, is_folder, earlier or {})
     try:
-        listing = retries.with_retries(ask, downloads.RETRY_SECONDS, downloads.LONGEST_WAIT_SECONDS)
+        listing = retries.with_retries(ask, pauses, downloads.LONGEST_WAIT_SECONDS)
     except Exception as error:
         if earlier is None:
             raise WeightsmithError(retries.describe_failure(error, url)) from None

@@ -64,6 +64,10 @@ class WebOrigin:
         return content
 
     async def _read_text_file(self, name: str, limit: int) -> bytes:
+        # Most names are not there, and this saves their error pages.
+        async with await self._request("HEAD", name, {}) as response:
+            if response.status == 404:
+                raise FileNotFoundError(name)
         async with await self._request("GET", name, {}) as response:
             if response.status in (401, 403):
                 raise PermissionError(name)

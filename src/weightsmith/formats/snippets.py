@@ -1,18 +1,38 @@
-"""The code that loads each released artifact with its consumer's library, from the release's folder."""
+"""For a release's model card: the code that loads each built-in format with its consumer's library."""
 
 import posixpath
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.formats.safetensors import INDEX_SUFFIX
-from weightsmith.release.card.libraries import ModelFolder, import_line, native_code, preprocessor_code
-from weightsmith.release.card.markup import literal
-from weightsmith.release.overview import ShownArtifact, ShownModel, graph_details
+from weightsmith.models.kinds.snippets import (
+    ModelFolder,
+    import_line,
+    literal,
+    native_code,
+    preprocessor_code,
+)
+from weightsmith.storage.side_files import MODEL_MARKS
 
+# The Hub's names for the libraries that open each format, the most usable first.
+HUB_LIBRARIES = {
+    "gguf": "gguf",
+    "onnx": "onnx",
+    "openvino": "openvino",
+    "litert": "litert",
+    "executorch": "executorch",
+    "ncnn": "ncnn",
+    "pt2": "pytorch",
+    "torchscript": "pytorch",
+    "torch": "pytorch",
+    "m2m": "pytorch",
+    "safetensors": "safetensors",
+}
+# These formats hold only language models.
+LANGUAGE_FORMATS = ("gguf",)
 # Those of the formats whose files say by their names what they are, also if a command wrote them.
 _SUFFIXES = {
     ".onnx": "onnx",
@@ -69,6 +89,22 @@ class Snippet(NamedTuple):
     code: str
 
 
+class Released(NamedTuple):
+    """An artifact of a release."""
+
+    options: Mapping[str, Any]
+    details: Mapping[str, Any]
+    # Each graph's details, if it is a folder of graphs.
+    graphs: Mapping[str, Any]
+    folder: ModelFolder
+    # The recorded recipe that it belongs to.
+    recipe: Mapping[str, Any]
+
+    @property
+    def format(self) -> str:
+        return str(self.options["format"])
+
+
 class _File(NamedTuple):
     """A file that a consumer opens."""
 
@@ -86,43 +122,37 @@ class _Code(NamedTuple):
     statements: str
 
 
-def folder_of(
-    model: ShownModel, artifact: ShownArtifact, kind: Mapping[str, Any], release: Path
-) -> ModelFolder:
-    """An artifact's main file or folder, with the names of the files in it."""
-    file = artifact.at("options", "file")
-    names = [
-        each.path.removeprefix(f"{file}/") for each in artifact.files if each.path.startswith(f"{file}/")
-    ]
-    return ModelFolder(release, f"{model.name}/{file}", tuple(names), kind)
+def is_native(options: Mapping[str, Any]) -> bool:
+    """Whether the library of the recipe's kind opens an artifact with these options."""
+    return "native" in (options["format"], options.get("load"))
 
 
-def is_native(artifact: ShownArtifact) -> bool:
-    """Whether the library of the recipe's kind opens it."""
-    return artifact.format == "native" or artifact.options.get("load") == "native"
-
-
-def snippets(
-    model: ShownModel, artifact: ShownArtifact, folder: ModelFolder, constructor: Mapping[str, Any]
-) -> list[Snippet]:
-    """The blocks that load one artifact. There are none if nothing is known to read it."""
+def snippets(artifact: Released) -> list[Snippet]:
+    """The blocks that load one artifact, from the release's folder. None if nothing is known to read it."""
+    folder = artifact.folder
     if artifact.format not in BUILT_IN:
         return _plugin_snippets(artifact, folder)
-    if is_native(artifact):
-        return _python(native_code(folder, artifact.options.get("variant"), constructor))
+    if is_native(artifact.options):
+        return _native_snippets(folder, artifact.options, artifact.recipe)
     if artifact.format == "bundle":
-        return _bundle_snippets(model, artifact, folder, constructor)
+        return _bundle_snippets(artifact, folder)
     if artifact.format == "command":
         return _command_snippets(artifact, folder)
     return _of_files(_own_files(artifact, folder)) + _python(preprocessor_code(folder))
 
 
-def _own_files(artifact: ShownArtifact, folder: ModelFolder) -> list[_File]:
+def _native_snippets(
+    folder: ModelFolder, options: Mapping[str, Any], recipe: Mapping[str, Any]
+) -> list[Snippet]:
+    return _python(native_code(folder, options.get("variant"), recipe.get("model") or {}))
+
+
+def _own_files(artifact: Released, folder: ModelFolder) -> list[_File]:
     """The main file of each of the artifact's graphs, or its only one."""
     name = artifact.format
     if name == "safetensors" and artifact.options.get("shard_size"):
         return [_File(name, folder.path.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX, artifact.options)]
-    if graphs := graph_details(artifact.manifest or {}):
+    if graphs := artifact.graphs:
         suffix = _GRAPH_SUFFIXES.get(name) or format_class(name).suffix
         paths = _graph_paths(graphs, suffix, folder)
         return [_File(name, path, artifact.options, graph) for graph, path in paths.items()]
@@ -142,26 +172,28 @@ def _graph_paths(graphs: Iterable[str], suffix: str, folder: ModelFolder) -> dic
     return paths
 
 
-def _plugin_snippets(artifact: ShownArtifact, folder: ModelFolder) -> list[Snippet]:
+def _plugin_snippets(artifact: Released, folder: ModelFolder) -> list[Snippet]:
     try:
         format_type = format_class(artifact.format)
     except WeightsmithError:
         return []
-    calls = [(folder.path, artifact.at("details") or {})]
-    if graphs := graph_details(artifact.manifest or {}):
+    calls = [(folder.path, artifact.details)]
+    if graphs := artifact.graphs:
         paths = _graph_paths(graphs, format_type.suffix, folder)
         calls = [(paths[graph], details) for graph, details in graphs.items()]
-    return [snippet for path, details in calls for snippet in _python(format_type.snippet(path, details))]
+    return [
+        snippet for path, details in calls for snippet in _python(format_type.snippet(path, dict(details)))
+    ]
 
 
-def _command_snippets(artifact: ShownArtifact, folder: ModelFolder) -> list[Snippet]:
+def _command_snippets(artifact: Released, folder: ModelFolder) -> list[Snippet]:
     paths = [f"{folder.path}/{name}" for name in folder.names] or [folder.path]
     if files := [_File(name, path, {}, _label(path)) for path in paths if (name := _format_by_name(path))]:
         return _of_files(files)
     load = artifact.options.get("load") or ""
     target = load if isinstance(load, str) else load.get("_target_", "")
     imported = import_line(target)
-    if imported is None or artifact.at("model", "graphs"):
+    if imported is None or artifact.recipe.get("graphs"):
         return []
     statement, name = imported
     keywords = "" if isinstance(load, str) else _keywords(load)
@@ -176,39 +208,40 @@ def _keywords(target: Mapping[str, Any]) -> str:
     )
 
 
-def _bundle_snippets(
-    model: ShownModel, bundle: ShownArtifact, folder: ModelFolder, constructor: Mapping[str, Any]
-) -> list[Snippet]:
+def _bundle_snippets(bundle: Released, folder: ModelFolder) -> list[Snippet]:
     """A whole artifact in the bundle is loaded as it is elsewhere, and a file of one by its ending."""
-    members = {artifact.name: artifact for artifact in model.lineage}
+    paths = [f"{folder.path}/{each}" for each in folder.names]
     found: list[Snippet] = []
     files: dict[str, _File] = {}
     for target, source in bundle.options["files"].items():
         name, _, pattern = source.partition("/")
-        if name not in members:
+        # A file of the project's is of no artifact.
+        options = bundle.recipe["artifacts"].get(name)
+        if options is None:
             continue
-        member = members[name]
+        format_name = options["format"]
         place = posixpath.normpath(f"{folder.path}/{target}")
-        paths = [f"{folder.path}/{each}" for each in folder.names]
-        inside = tuple(path.removeprefix(f"{place}/") for path in paths if path.startswith(f"{place}/"))
-        if (
-            is_native(member)
-            and not pattern
-            and (place in paths or "config.json" in inside or "model_index.json" in inside)
-        ):
-            copy = ModelFolder(folder.release, place, inside, folder.kind)
-            found += _python(native_code(copy, member.options.get("variant"), constructor))
-        elif member.format in _INDEXED and not pattern:
-            files[place] = _File(member.format, place, member.options, _label(place))
-        elif member.format in _LOADERS and member.format not in _INDEXED:
-            suffix = _GRAPH_SUFFIXES.get(member.format) or format_class(member.format).suffix
-            if member.options.get("shard_size"):
-                suffix = INDEX_SUFFIX
-            for path in paths:
-                is_whole = path == place and not pattern
-                if is_whole or (f"{path}/".startswith(f"{place}/") and _has_suffix(path, suffix)):
-                    files.setdefault(path, _File(member.format, path, member.options, _label(path)))
+        inside = [path for path in paths if path.startswith(f"{place}/")]
+        is_whole = not pattern and (place in paths or format_name in _INDEXED)
+        if is_native(options):
+            names = tuple(path.removeprefix(f"{place}/") for path in inside)
+            if is_whole or (not pattern and not MODEL_MARKS.isdisjoint(names)):
+                copy = ModelFolder(folder.release, place, names, folder.kind)
+                found += _native_snippets(copy, options, bundle.recipe)
+        elif format_name in _LOADERS:
+            main_files = [place] if is_whole else _main_files(options, [place] if place in paths else inside)
+            for path in main_files:
+                files.setdefault(path, _File(format_name, path, options, _label(path)))
     return found + _of_files(files.values())
+
+
+def _main_files(options: Mapping[str, Any], paths: list[str]) -> list[str]:
+    """Those of the copies of an artifact's files that a consumer opens."""
+    name = options["format"]
+    suffix = _GRAPH_SUFFIXES.get(name) or format_class(name).suffix
+    if options.get("shard_size"):
+        suffix = INDEX_SUFFIX
+    return [path for path in paths if suffix and _has_suffix(path, suffix)]
 
 
 def _has_suffix(path: str, suffix: str) -> bool:

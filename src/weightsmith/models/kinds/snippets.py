@@ -11,7 +11,6 @@ from typing import Any
 
 from weightsmith.models.kinds.transformers.files import CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, has_any
 from weightsmith.models.kinds.transformers.tasks import ALIASES, TASKS
-from weightsmith.release.card.markup import literal
 
 # By the ending that transformers gives the names of its classes: the task, and their Auto class.
 _HEADS = {
@@ -73,6 +72,13 @@ class ModelFolder:
         if name != "SentenceTransformer" or has_other_task or self.architecture.endswith("Classification"):
             return None
         return "SentenceTransformer"
+
+
+def literal(text: str) -> str:
+    """A Python string on one line, in double quotes unless it has some."""
+    if '"' in text or "'" in text:
+        return repr(text)
+    return f'"{repr(text)[1:-1]}"'
 
 
 def library_of(folder: ModelFolder) -> str | None:
