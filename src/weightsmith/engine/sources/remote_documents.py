@@ -80,5 +80,6 @@ def prefetch_documents(url: str, local: Path, downloads: Downloads) -> None:
     with contextlib.suppress(WeightsmithError):
         if place := hub_place(url):
             fetch_hub_documents(place, local, downloads)
-        else:
+        elif "?" not in url:
+            # A signed URL is mostly for its one file, so only a release tries the others.
             listing_beside(url, local, downloads, is_pinned=False)
