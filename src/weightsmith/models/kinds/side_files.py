@@ -7,7 +7,6 @@ from weightsmith.checkpoints import sniff
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
 from weightsmith.storage.model_cards import CARD, converted_card
-from weightsmith.storage.ownership import discard
 
 # In `file_patterns`, this stands for every file in the model's folder and its subfolders that is not known to
 # be weights, training state, code or private. storage/side_files.py has the rules.
@@ -28,10 +27,7 @@ def convert_card(folder: Path, spec: ModelSpec) -> None:
     """Rewrite the copy of the source's card in an artifact's folder, so that it says nothing false of it."""
     card = folder / CARD
     if card.is_file():
-        content = _converted(card, spec)
-        # The copy may be read-only, like its source.
-        discard(card)
-        card.write_bytes(content)
+        card.write_bytes(_converted(card, spec))
 
 
 def is_copy(name: str, file: Path, copy: Path, spec: ModelSpec) -> bool:
