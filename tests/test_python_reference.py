@@ -21,7 +21,7 @@ CLASSES = [heading for heading in SECTIONS if heading in plugin.__all__]
 INTERNAL = {
     "Format": """
         advice check_keys check_libraries check_plan dynamic_dims is_held_to_model job layout other_suffixes
-        parent runs_a_program suggested target_dtype
+        parent runs_a_program suggested target_dtype timing_program
     """,
     "WeightsFormat": """
         cast_options check_strict_load encoded expected keeps_header keeps_state_dict needs_kind

@@ -1,7 +1,7 @@
 """Timing one recipe's artifacts in turns with its source model.
 
-What is timed is one call of each of the recipe's graphs, at its example size. A GGUF file can't take
-those inputs, so it and a source model of its own generate a few tokens.
+What is timed is one call of each of the recipe's graphs, at its example size. A file that can't take
+those inputs is timed by its runtime's own program, and the source model is given that program's work.
 """
 
 import time
@@ -24,8 +24,7 @@ from weightsmith.engine.run.execute import JobRequest
 from weightsmith.engine.run.loader import Loader
 from weightsmith.engine.run.messages import Progress
 from weightsmith.engine.run.process import SendReply
-from weightsmith.formats.gguf.format import GgufFormat
-from weightsmith.formats.gguf.timing import Generation, LlamaBench, generate_in_torch, missing_program
+from weightsmith.formats.base import TimingProgram
 from weightsmith.formats.materials import JobContext, Materials
 from weightsmith.formats.registry import format_of
 from weightsmith.models.cpu_only import needs_rewriting, on_device
@@ -74,26 +73,25 @@ def bench(request: BenchRequest, send_reply: SendReply) -> None:
             job = _with_threads(built.plan.job, threads)
             built = replace(built, plan=replace(built.plan, job=job))
             send_reply(Progress(f"loading {job.task}"))
-            artifact = _timeable(job, artifact_loader.context(built), send_reply)
+            program = format_of(job).timing_program(Path(built.staging, job.file))
+            artifact = _timeable(job, program, artifact_loader.context(built), send_reply)
             if artifact is None:
                 continue
             job = artifact.job
             device = artifact.format.timed_on(built.device)
             written = Written(Path(built.staging), built.details or {})
-            generation = None
-            if isinstance(artifact.format, GgufFormat):
-                generation = Generation.of(job.spec)
+            workload = ""
+            if program:
+                workload = program.workload
                 artifact.materials.session().reference().unload()
-                subject = _load_program(LlamaBench(written.folder / job.file, generation, threads))
+                subject = _load_program(program)
             else:
                 subject = _load(partial(artifact_call, artifact, written), artifact.materials, stack)
-            signature = msgspec.json.encode([generation or job.spec.by_graph(), device], order="sorted")
+            signature = msgspec.json.encode([workload or job.spec.by_graph(), device], order="sorted")
             if signature not in sources:
                 materials = Artifact(job, source_loader.context(source_request(built, device))).materials
-                sources[signature] = _load(
-                    partial(_open_source_call, materials, generation), materials, stack
-                )
-            pairs[job.task] = _Pair(subject, sources[signature], device, str(generation or ""))
+                sources[signature] = _load(partial(_open_source_call, materials, program), materials, stack)
+            pairs[job.task] = _Pair(subject, sources[signature], device, workload)
 
         if pairs:
             send_reply(Progress("timing"))
@@ -102,13 +100,14 @@ def bench(request: BenchRequest, send_reply: SendReply) -> None:
         send_reply(_timing(task, pair, threads))
 
 
-def _timeable(job: Job, context: JobContext, send_reply: SendReply) -> Artifact | None:
+def _timeable(
+    job: Job, program: TimingProgram | None, context: JobContext, send_reply: SendReply
+) -> Artifact | None:
     """The resolved artifact. If it can't be timed, a note says why."""
-    format_ = format_of(job)
     reason = None
-    if isinstance(format_, GgufFormat):
-        reason = missing_program()
-    elif format_.compares_by_itself:
+    if program:
+        reason = program.missing()
+    elif format_of(job).compares_by_itself:
         reason = "its runtime doesn't take the model's inputs"
     else:
         job = resolve(job, context)
@@ -200,14 +199,14 @@ def _with_threads(job: Job, threads: int) -> Job:
     return replace(job, spec=replace(job.spec, threads=threads), parent=parent)
 
 
-def _open_source_call(materials: Materials, generation: Generation | None) -> AbstractContextManager[Call]:
-    if generation is None:
+def _open_source_call(materials: Materials, program: TimingProgram | None) -> AbstractContextManager[Call]:
+    if program is None:
         return nullcontext(source_call(materials))
-    generate = generate_in_torch(materials.session().reference().module, generation)
-    return nullcontext(_timed(lambda _: generate(), {}))
+    work = program.same_work(materials.session().reference().module)
+    return nullcontext(_timed(lambda _: work(), {}))
 
 
-def _load_program(program: LlamaBench) -> _Subject:
+def _load_program(program: TimingProgram) -> _Subject:
     """The first run tells how many calls fill a turn. The memory is that of the second's whole process."""
     program.run_for(0)
     with watching_memory(only_children=True) as peak_mb:

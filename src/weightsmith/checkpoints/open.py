@@ -14,6 +14,7 @@ from weightsmith.checkpoints.folders import (
     distributed_files,
     entry_names,
     is_distributed_folder,
+    is_index,
     shard_names,
     variant_entry,
 )
@@ -75,6 +76,17 @@ def checkpoint_files(path: Path, variant: str | None = None) -> list[Path]:
             return bins_files(path)
         first, *others = entry_files(path)
         return list(dict.fromkeys([*checkpoint_files(first), *others]))
+
+
+def indexed_by(file: Path) -> Path | None:
+    """If this file is the index of a checkpoint that has several files, the path that opens them."""
+    from weightsmith.checkpoints.bins import INDEX_FILE
+
+    if is_index(file.name):
+        return file
+    if file.name == INDEX_FILE and _is_bins(file.parent):
+        return file.parent
+    return None
 
 
 def entry_files(folder: Path) -> list[Path]:

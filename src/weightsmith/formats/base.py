@@ -1,6 +1,6 @@
 """The interface of a format, for the built-in ones and for other packages'.
 
-docs/how-to/write-a-format.md describes it. Planning imports a format's module, so keep NumPy, torch and onnx
+docs/reference/python.md describes it. Planning imports a format's module, so keep NumPy, torch and onnx
 inside the methods that do work.
 """
 
@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -73,6 +73,22 @@ class Layout:
     members: tuple[str, ...] = ()
 
 
+class TimingProgram(Protocol):
+    """A runtime's own benchmark, for a file that doesn't take the model's inputs."""
+
+    # What it runs, in a few words. Artifacts with the same words share the source model's timing.
+    workload: str
+
+    def missing(self) -> str | None:
+        """The cause and the remedy, if it can't run here."""
+
+    def run_for(self, seconds: float) -> list[float]:
+        """Repeat the work for about this long, and return the seconds of each repetition."""
+
+    def same_work(self, module: Any) -> Callable[[], None]:
+        """A function that has the source model do that work."""
+
+
 class Format(ABC, Generic[OptionsT]):
     """How one artifact is written and checked.
 
@@ -98,7 +114,7 @@ class Format(ABC, Generic[OptionsT]):
     # True if an external command writes the artifact. It runs once, even for a model with several graphs.
     runs_a_program: ClassVar[bool] = False
     # True if its runtime doesn't take the model's inputs, so that the format compares the outputs itself.
-    # Then `runner` is never called, and `weightsmith bench` doesn't time it.
+    # Then `runner` is never called, and `weightsmith bench` times it only by its `timing_program`.
     compares_by_itself: ClassVar[bool] = False
     # The distributions that it needs and Weightsmith doesn't. A built-in format's extra installs them.
     requires: ClassVar[tuple[str, ...]] = ()
@@ -271,6 +287,10 @@ class Format(ABC, Generic[OptionsT]):
     ) -> AbstractContextManager[Callable[[Tensors], Any]]:
         """What `weightsmith bench` times: `runner`, without any work that only a check needs."""
         return self.runner(materials, path, details)
+
+    def timing_program(self, path: Path) -> TimingProgram | None:
+        """What `weightsmith bench` runs in place of `timed`, if the runtime has to time itself."""
+        return None
 
     def timed_on(self, device: str) -> str:
         """Where `timed` runs the file, if project.device is `device`."""

@@ -25,8 +25,9 @@ def graphs_in(folder: Path) -> dict[str, str]:
             # Each of a pipeline's graphs has a subfolder.
             entries = sorted(folder.glob("*/*"))
         elif (folder / "config.json").is_file():
-            # This is where transformers.js and sentence-transformers look for them.
-            entries += sorted(folder.glob("onnx/*.onnx"))
+            # transformers.js and sentence-transformers look for them in a subfolder with the format's name.
+            for name in format_names():
+                entries += [file for file in sorted(folder.glob(f"{name}/*")) if format_among([name], file)]
     except OSError:
         return {}
     graphs = {}

@@ -16,7 +16,7 @@ from typing import Any
 from weightsmith.checkpoints.checkpoint import Checkpoint
 from weightsmith.checkpoints.find import find_weights, top_level_keys
 from weightsmith.checkpoints.folders import is_index, spellings_of
-from weightsmith.checkpoints.open import checkpoint_files, open_checkpoint
+from weightsmith.checkpoints.open import checkpoint_files, indexed_by, open_checkpoint
 from weightsmith.checkpoints.sniff import sniff
 from weightsmith.checkpoints.tree import children
 from weightsmith.errors import WeightsmithError, listing
@@ -42,7 +42,6 @@ Row = dict[str, Any]
 _LARGEST_PARSED = 40_000_000
 _CHECKPOINT = "checkpoint"
 _CHECKPOINT_KINDS = ("zip", "legacy", "pickle", "safetensors", "npy")
-_BINS_INDEX = "index.json"
 # Where viewers' reports have the result of `compare_weights`.
 _TENSOR_KEYS = ("tensors", "initializers")
 _NO_TENSORS: Row = {"changed": [], "only_in_a": [], "only_in_b": [], "changed_extras": []}
@@ -85,7 +84,7 @@ def group_files(folder: Path, names: Collection[str]) -> dict[str, FileGroup]:
     groups = {}
     # The files that are read with another. An index comes first, so that its shards are never opened alone.
     members: set[Path] = set()
-    for name in sorted(names, key=lambda name: (not _is_any_index(name), name)):
+    for name in sorted(names, key=lambda name: (indexed_by(folder / name) is None, name)):
         path = folder / name
         if path in members:
             continue
@@ -157,19 +156,10 @@ def row_lines(row: Row, everything: bool) -> list[str]:
     return [heading, *indented(details)]
 
 
-def _is_any_index(name: str) -> bool:
-    return is_index(name) or posixpath.basename(name) == _BINS_INDEX
-
-
 def _group_of(path: Path) -> FileGroup | None:
     """The model or checkpoint that this file is, or is the index of."""
-    if is_index(path.name):
-        return FileGroup(path, tuple(checkpoint_files(path)), _CHECKPOINT)
-    if path.name == _BINS_INDEX:
-        from weightsmith.checkpoints.bins import is_bins_folder
-
-        if is_bins_folder(path.parent):
-            return FileGroup(path.parent, tuple(checkpoint_files(path.parent)), _CHECKPOINT)
+    if checkpoint := indexed_by(path):
+        return FileGroup(checkpoint, tuple(checkpoint_files(checkpoint)), _CHECKPOINT)
     if path.suffix == ".json":
         return None
     format_name = format_among(BUILT_IN, path)

@@ -171,14 +171,16 @@ def test_the_source_generates_as_many_tokens_with_a_cache(tmp_path):
     model.model.register_forward_hook(
         lambda _, inputs, out: pasts.append(out.past_key_values.get_seq_length())
     )
-    timing.generate_in_torch(model, timing.Generation(5, 2))()
+    program = timing.LlamaBench("model.gguf", timing.Generation(5, 2), threads=1)
+    program.same_work(model)()
     assert (heads, pasts) == ([(1, 1)] * 3, [5, 6, 7])
 
 
 def test_without_llama_bench_the_remedy_is_given(tmp_path, monkeypatch):
-    assert timing.missing_program() is None
+    program = timing.LlamaBench("model.gguf", timing.Generation(5), threads=1)
+    assert program.missing() is None
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "needs llama-bench. Install llama.cpp" in timing.missing_program()
+    assert "needs llama-bench. Install llama.cpp" in program.missing()
 
 
 def test_tune_finds_a_type_within_the_check(project):

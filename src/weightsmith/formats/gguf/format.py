@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from weightsmith.checks.plan import CheckPlan
 from weightsmith.errors import NeedsModelError, WeightsmithError
-from weightsmith.formats.base import Details, Format, Uses
+from weightsmith.formats.base import Details, Format, TimingProgram, Uses
 from weightsmith.formats.gguf import llama_cpp
 from weightsmith.formats.gguf.viewer import GgufViewer
 from weightsmith.formats.search_space import SearchSpace
@@ -126,6 +126,11 @@ class GgufFormat(Format[GgufOptions]):
 
     def is_lossy(self) -> bool:
         return self.options.quantize is not None or super().is_lossy()
+
+    def timing_program(self, path: Path) -> TimingProgram:
+        from weightsmith.formats.gguf.timing import Generation, LlamaBench
+
+        return LlamaBench(path, Generation.of(self.job.spec), self.job.spec.threads)
 
     def search_space(self) -> SearchSpace:
         types = get_args(Quantize) if llama_cpp.program_files(llama_cpp.QUANTIZE) else _STREAMED

@@ -49,22 +49,23 @@ class Generation:
         return f"{self.prompt} + {self.generated} tokens"
 
 
-def missing_program() -> str | None:
-    """The cause and the remedy, if GGUF files can't be timed here."""
-    if shutil.which(BENCH):
-        return None
-    return f"it needs {BENCH}. {llama_cpp.INSTALL}"
-
-
 class LlamaBench:
     """Times a file on the CPU. Each run is a new process, which loads the file and warms up untimed."""
 
     def __init__(self, path: Path, generation: Generation, threads: int) -> None:
         tokens = f"{generation.prompt},{generation.generated}"
+        self.workload = str(generation)
+        self._generation = generation
         self._path = path
         # Without -p 0 and -n 0 it would run its two default tests as well.
         self._arguments = ["-p", 0, "-n", 0, "-pg", tokens, "-t", threads]
         self._last_seconds = math.inf
+
+    def missing(self) -> str | None:
+        """The cause and the remedy, if the program is not installed."""
+        if shutil.which(BENCH):
+            return None
+        return f"it needs {BENCH}. {llama_cpp.INSTALL}"
 
     def run_for(self, seconds: float) -> list[float]:
         """The seconds of each repetition. There are enough to fill `seconds`, going by the last run."""
@@ -80,22 +81,21 @@ class LlamaBench:
             raise WeightsmithError(f"{BENCH} printed no timings, but {printed[:200]!r}") from None
         return times
 
+    def same_work(self, module: Any) -> Callable[[], None]:
+        """A function that has a transformers model do what llama-bench does."""
+        from weightsmith.models.kinds.transformers.generation import cache_arguments, caches
 
-def generate_in_torch(module: Any, generation: Generation) -> Callable[[], None]:
-    """A function that has a transformers model do what llama-bench does."""
-    from weightsmith.models.kinds.transformers.generation import cache_arguments, caches
+        lengths = [self._generation.prompt, *[1] * self._generation.generated]
+        vocabulary = module.get_input_embeddings().num_embeddings
+        ids = torch.randint(vocabulary, (1, sum(lengths)), generator=torch.Generator().manual_seed(0))
+        steps = torch.split(ids, lengths, dim=1)
 
-    vocabulary = module.get_input_embeddings().num_embeddings
-    total = generation.prompt + generation.generated
-    ids = torch.randint(vocabulary, (1, total), generator=torch.Generator().manual_seed(0))
-    steps = torch.split(ids, [generation.prompt, *[1] * generation.generated], dim=1)
+        def generate() -> None:
+            cache = cache_arguments(module, caches.DynamicCache(config=module.config))
+            for step in steps:
+                module(input_ids=step, logits_to_keep=1, **cache)
 
-    def generate() -> None:
-        cache = cache_arguments(module, caches.DynamicCache(config=module.config))
-        for step in steps:
-            module(input_ids=step, logits_to_keep=1, **cache)
-
-    return generate
+        return generate
 
 
 @contextlib.contextmanager
