@@ -160,7 +160,7 @@ def test_the_reference_and_the_schemas_follow_from_the_code():
 
 def test_the_manual_gives_the_accepted_and_the_tested_versions():
     rows = re.findall(
-        r"^\| (\w+) \| `(>=.*,<\d+)` \| ([\d.]+) \|$", (REPOSITORY / "docs/index.md").read_text(), re.M
+        r"^\| (\w+) \| `(>=.*,<[\d.]+)` \| ([\d.]+) \|$", (REPOSITORY / "docs/index.md").read_text(), re.M
     )
     assert [name for name, _, _ in rows] == ["torch", "transformers", "diffusers", "huggingface_hub"]
     declared = (REPOSITORY / "pyproject.toml").read_text()

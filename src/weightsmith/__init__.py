@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from weightsmith.api import build, load, set_attributes
 
 __all__ = ["build", "load", "set_attributes"]
-__version__ = "0.9.0"
+__version__ = "0.10.0"
 
 turn_off_telemetry()
 
