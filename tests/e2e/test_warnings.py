@@ -100,7 +100,7 @@ def test_a_note_is_shown_apart_from_warnings_and_never_fails_a_strict_build(proj
 def test_every_code_is_listed_and_explained():
     page = (REPOSITORY / "docs/reference/checks.md").read_text()
     source = "".join(file.read_text() for file in (REPOSITORY / "src").rglob("*.py"))
-    assert set(re.findall(r"(?:warn|Finding)\(\s*\"([a-z-]+)\",", source)) <= set(SEVERITIES)
+    assert set(re.findall(r"(?:warn|\bFinding)\(\s*\"([a-z-]+)\",", source)) <= set(SEVERITIES)
     assert [code for code in SEVERITIES if f"| `{code}` |" not in page] == []
 
 

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.project import Project
+from tests.release.releasing import release
 from weightsmith.cli.main import main
 from weightsmith.release.diff.checks import check_changes
 from weightsmith.release.diff.compare import _recipe_changes, _with_defaults
@@ -24,7 +25,7 @@ def releases(tmp_path_factory):
     """1.0 and 1.0.1 differ only in name, 1.0.2 in a limit, and 1.1 in its source and artifacts."""
     project = Project(tmp_path_factory.mktemp("project"))
 
-    def release(version, value, artifacts, *words):
+    def make(version, value, artifacts, *words):
         weights = {"weight": np.full((40, 40), value, "f"), "bias": np.ones(400, "f")}
         save_file(weights, project / "net.safetensors")
         project.recipe("net", {"source": {"path": "net.safetensors"}, "artifacts": artifacts})
@@ -38,12 +39,12 @@ def releases(tmp_path_factory):
         "same": same,
         "gone": {"format": "safetensors"},
     }
-    release("1.0", 1, first, "release.archive=zip")
-    release("1.0.1", 1, first, "release.archive=tar.gz")
-    release("1.0.2", 1, first | {"same": same | {"check": {"max_size": "2MB"}}})
+    make("1.0", 1, first, "release.archive=zip")
+    make("1.0.1", 1, first, "release.archive=tar.gz")
+    make("1.0.2", 1, first | {"same": same | {"check": {"max_size": "2MB"}}})
     second = first | {"half": first["half"] | {"shard_size": 3300}, "moved": {"format": "safetensors"}}
     second["new"] = second.pop("gone")
-    release("1.1", 2, second)
+    make("1.1", 2, second)
     return project / "releases"
 
 
@@ -84,7 +85,21 @@ def test_it_lists_artifacts_options_sources_and_tensors(releases, diff):
 
     _, text = diff(releases / "1.0", releases / "1.1")
     assert "stored in 1 file -> 3 files" in text and "moved.pt -> moved.safetensors" in text
+    assert "+ library_name: safetensors" in text and "artifacts of 1 model" not in text
     assert max(map(len, text.splitlines()[2:])) <= 100
+
+
+def test_the_users_card_and_the_licence_are_compared(project, diff):
+    (project / "model").mkdir()
+    project.recipe("net", {"source": {"path": "model"}, "artifacts": {"all": {"format": "safetensors"}}})
+    for version, weight, words in (("1", 1, "old"), ("2", 1, "new"), ("3", 2, "newest")):
+        save_file({"weight": np.full(4, weight, "f")}, project / "model/model.safetensors")
+        project.write("model/LICENSE", f"The {words} terms\n")
+        project.write("CARD.md", f"The {words} card\n")
+        release(project, "release.card=CARD.md", version=version)
+    for version, words in (("2", "new"), ("3", "newest")):
+        code, text = diff(project / "releases/1", project / "releases" / version)
+        assert code == 1 and f"+ The {words} terms" in text and text.count(f"The {words} card") == 1, text
 
 
 def test_a_wider_limit_is_a_difference_although_the_files_are_the_same(releases, diff):

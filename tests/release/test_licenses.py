@@ -17,6 +17,7 @@ from weightsmith.engine.sources.kind_files import find_kind_files
 from weightsmith.engine.sources.opening import OpenSource
 from weightsmith.engine.sources.origins import OriginFinder
 from weightsmith.errors import WeightsmithError
+from weightsmith.release.inputs import InputFinder
 from weightsmith.release.verify.folder import verify_release
 from weightsmith.schema.model import ModelSpec
 from weightsmith.schema.source import Source
@@ -249,6 +250,20 @@ def test_a_pinned_download_brings_its_licence_for_a_later_release(project, web):
     built(project, tasks=["m"])
     web.requests.clear()
     assert licenses(release(project))["m/LICENSE"] == b"Apache" and not web.requests
+
+
+def test_a_download_that_code_reads_is_listed_only_by_its_url(project, web, monkeypatch):  # noqa: F811
+    project.recipe("m", {"source": {"path": web.net}, "artifacts": HALF})
+    built(project, tasks=["m"])
+    [copy] = (project / ".weightsmith/downloads").rglob("net.safetensors")
+    project.write("table.txt", "1")
+    reads = {f"read:{name}": "digest" for name in (copy.relative_to(project.root), "table.txt")}
+    monkeypatch.setattr(InputFinder, "_recorded_facts", lambda self, plans: reads)
+    inputs = manifest_of(release(project))["models"]["m"]["inputs"]
+    assert [[file["path"] for file in inputs[key]] for key in ("sources", "data")] == [
+        [web.net],
+        ["table.txt"],
+    ]
 
 
 def test_from_object_storage(project, tmp_path):

@@ -82,13 +82,13 @@ class InputFinder:
         """The inputs of one recipe's plans, parents included. A plan that was not built adds nothing."""
         facts = self._recorded_facts(plans)
         code = self._describe_paths(_listed_as("code", facts) + self._programs(plans))
+        named_sources = source_files(self._project, plans)
+        sources = self.describe(named_sources)
+        # Code may read a source's file too, and knows a download only by the place of its local copy.
+        source_paths = {path for _, path in named_sources}
+        read = [path for path in _listed_as("data", facts) if locate(path, self._root) not in source_paths]
         # A hidden file that `deps` doesn't name, such as .env, may hold secrets that its digest gives away.
-        data_paths = [
-            path
-            for path in _listed_as("data", facts)
-            if f"file:{path}" in facts or not Path(path).name.startswith(".")
-        ]
-        sources = self.describe(source_files(self._project, plans))
+        data_paths = [path for path in read if f"file:{path}" in facts or not Path(path).name.startswith(".")]
         return RecipeInputs(
             sources=sources,
             code=sorted(code),

@@ -12,6 +12,7 @@ from weightsmith.formats.registry import BUILT_IN, format_class
 from weightsmith.inspection.diff import SCHEMA_VERSION
 from weightsmith.inspection.files import FileGroup, Row, compare_groups, compare_texts, group_files, read_text
 from weightsmith.inspection.values import Change, value_changes
+from weightsmith.release.card.own_card import BEGIN, END
 from weightsmith.release.diff.checks import check_changes
 from weightsmith.release.diff.opening import OpenRelease, is_release, open_release
 from weightsmith.release.manifest import CARD, PROVENANCE, REPORT, SIGNATURE, SIGNATURE_FILES, File
@@ -21,7 +22,7 @@ KIND = "releases"
 INPUT_KINDS = ("sources", "code", "data")
 # These keys of the release's manifest are compared in another way, or not at all. The recorded recipes have
 # the effect of the overrides.
-_RELEASE_KEYS = ("schema_version", "version", "overrides", "models", "files")
+_RELEASE_KEYS = ("schema_version", "version", "overrides", "models", "files", "licenses", "card")
 # The release's manifest repeats these keys of an artifact's, or they follow from its files.
 _ARTIFACT_KEYS = ("files", "options", "model", "libraries", "checks", "warnings", "notes", "tensors_digest")
 
@@ -41,7 +42,8 @@ def diff_releases(a: Path, b: Path, names: tuple[str, str]) -> dict[str, Any]:
             )
     with open_release(a, names[0]) as first, open_release(b, names[1]) as second:
         models = {name: _model(name, first, second) for name in first.release.models | second.release.models}
-        documents = _documents(first, second)
+        are_models_same = all(each["change"] == "same" for each in models.values())
+        documents = _documents(first, second, are_models_same)
         settings = value_changes(*(_without(each.manifest, _RELEASE_KEYS) for each in (first, second)))
         sizes = [sum(file.size for file in each.release.files) for each in (first, second)]
     artifacts = {
@@ -56,7 +58,7 @@ def diff_releases(a: Path, b: Path, names: tuple[str, str]) -> dict[str, Any]:
         "b": names[1],
         "versions": [first.release.version, second.release.version],
         "sizes": sizes,
-        "equal": not (documents or settings) and all(each["change"] == "same" for each in models.values()),
+        "equal": not (documents or settings) and are_models_same,
         "same_files": all(row["same_files"] for row in artifacts.values()),
         "worse": [
             {"task": task, **change}
@@ -170,8 +172,11 @@ def _pair_renamed(groups_a: dict[str, FileGroup], groups_b: dict[str, FileGroup]
         groups_a[name], groups_b[name] = groups_a.pop(gone[0]), groups_b.pop(come[0])
 
 
-def _documents(a: OpenRelease, b: OpenRelease) -> list[Row]:
-    """The rows for the card, the licences, the signer's key, and any other file that is no artifact's."""
+def _documents(a: OpenRelease, b: OpenRelease, are_models_same: bool) -> list[Row]:
+    """The rows for the card, the licences, the signer's key, and any other file that is no artifact's.
+
+    If the models differ, the card's generated sections are left out, since they would only repeat that.
+    """
     groups_a, groups_b = (
         {name: FileGroup(side.folder / name, (side.folder / name,)) for name in _document_names(side)}
         for side in (a, b)
@@ -182,7 +187,7 @@ def _documents(a: OpenRelease, b: OpenRelease) -> list[Row]:
         if row["change"] == "changed" and row["name"] == SIGNATURE:
             continue
         if row["change"] == "changed" and row["name"] == CARD and row["compared"] == "text":
-            row |= compare_texts(_card_text(a), _card_text(b))
+            row |= compare_texts(_card_text(a, are_models_same), _card_text(b, are_models_same))
             if row["equal"]:
                 continue
         rows.append(row)
@@ -198,9 +203,11 @@ def _document_names(side: OpenRelease) -> set[str]:
     return names | {name for name in SIGNATURE_FILES if (side.folder / name).is_file()}
 
 
-def _card_text(side: OpenRelease) -> str:
+def _card_text(side: OpenRelease, with_generated: bool) -> str:
     """The card without the version's name where Weightsmith has put it. The user's text stays as it is."""
     text = read_text(side.folder / CARD) or ""
+    if not with_generated and BEGIN in text and END in text:
+        return text.partition(BEGIN)[0] + text.rpartition(END)[2]
     return text.replace(f"Release `{side.release.version}`", "Release `VERSION`")
 
 
