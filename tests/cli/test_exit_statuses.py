@@ -109,8 +109,7 @@ def test_a_signal_ends_doit_with_its_own_status(released, number):
         assert "waiting\n" in process.stdout
         process.send_signal(number)
         process.communicate(timeout=60)
-    # A shell shows death by a signal as 128 and its number.
-    assert process.returncode in (128 + number, -number)
+    assert process.returncode == 128 + number
 
 
 def test_tune_gives_1_if_nothing_passes(released, monkeypatch, capsys):

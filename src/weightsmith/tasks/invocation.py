@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import sys
 from functools import cache
 from pathlib import Path
@@ -133,10 +134,10 @@ def _report_interruptions_briefly() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if issubclass(kind, KeyboardInterrupt):
             print("interrupted; what was finished is kept", file=sys.stderr)
+            # Python might exit with 1, which says that an artifact has failed.
             if isinstance(error, Terminated):
-                # Python would exit with 1, which says that an artifact has failed.
                 sys.exit(error.status)
-        else:
-            usual_hook(kind, error, trace)
+            sys.exit(128 + signal.SIGINT)
+        usual_hook(kind, error, trace)
 
     sys.excepthook = hook
