@@ -10,6 +10,7 @@ from weightsmith.formats.materials import JobContext, Member
 from weightsmith.pipeline.artifact import Artifact
 from weightsmith.recipes.recipe import read_recipe
 from weightsmith.storage.digests import digest_file
+from weightsmith.storage.paths import files_under
 
 MEMBERS = {"half": {"format": "safetensors", "dtype": "float16"}, "raw": {"format": "bins"}}
 
@@ -55,6 +56,15 @@ def prepared(root, files):
     raw = Member(root / "raw", {path: digest_file(path) for path in paths}, [warning])
     artifact = Artifact(job, JobContext(root, None, None, members={"raw": raw}))
     return artifact.format, artifact.materials, root / "web"
+
+
+def test_a_projects_hidden_files_come_only_if_they_are_named(tmp_path):
+    for name in ("a.txt", ".env", ".git/config", ".gitattributes"):
+        (tmp_path / "extra" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "extra" / name).write_text(name)
+    format_, materials, web = prepared(tmp_path, {".": "./extra", "b/": "./extra/.gitattr*"})
+    format_.write(materials, web)
+    assert sorted(files_under(web)) == ["a.txt", "b/.gitattributes"]
 
 
 def test_a_data_file_and_a_warning_come_along_and_a_wrong_copy_fails(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from weightsmith.cli.main import main
 
@@ -22,6 +22,8 @@ def write(folder, files):
         path.parent.mkdir(parents=True, exist_ok=True)
         if content is None:
             path.unlink(missing_ok=True)
+        elif isinstance(content, bytes):
+            path.write_bytes(content)
         elif name.endswith(".safetensors"):
             save_file(content, path)
         else:
@@ -66,6 +68,7 @@ def diff(tmp_path, capsys):
         ({"vocab.txt": "a\n\x1bx\nb\nc\n"}, "line 2 + \\x1bx"),
         ({"vocab.txt": None}, "vocab.txt: only in A"),
         ({"chat_template.jinja": TEMPLATE}, "chat_template.jinja: only in B"),
+        ({"projector.safetensors": {"weight": np.ones(2, "f")}}, "projector.safetensors: only in B"),
         ({"adapter_config.json": {}}, "adapter_config.json: only in B"),
         ({"2_Dense/model.safetensors": {"dense": np.zeros(2, "f")}}, "dense: relative L2 1"),
         ({"2_Dense/model.safetensors": None}, "2_Dense/model.safetensors: only in A"),
@@ -93,6 +96,8 @@ SHARDED = {
     "changes",
     [
         SHARDED,
+        {"checkpoint-5/model.safetensors": {"a": WEIGHTS["b"]}},
+        {"pytorch_model.bin": save(WEIGHTS)},
         {
             "config.json": "\ufeff" + json.dumps(CONFIG, indent=4, sort_keys=True),
             "vocab.txt": "a\r\nb\r\nc\r\n",

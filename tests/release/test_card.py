@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import ModelCard
 
 from tests.checkpoint_files import state_dict
 from tests.formats.gguf.models import save as save_llama
@@ -174,6 +175,8 @@ def test_the_last_card_can_be_the_next_ones_and_only_a_persons_changes_stay(proj
     assert (again / "README.md").read_text() == last
 
     project.write("card.md", last.replace("- a\n", "- b\n") + "\nThanks.\n")
+    # The library drops the front matter's comments.
+    ModelCard.load(project / "card.md").save(project / "card.md")
     add(project, "m", card(license="apache-2.0", tags=["c"]))
     folder = release(project, "release.card=card.md", version="2")
     expected = {"language": "en", "license": "apache-2.0", "tags": ["b"], "library_name": "safetensors"}

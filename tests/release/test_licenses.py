@@ -81,6 +81,8 @@ def test_the_names_of_licences():
         "license.py",
         "notice.png",
         "LICENSE.bak",
+        "LICENSE.old",
+        "notice_to_team.txt",
         "noticeable",
     ]
     assert [name for name in names + others if is_license(name)] == names
@@ -266,6 +268,14 @@ def test_a_download_that_code_reads_is_listed_only_by_its_url(project, web, monk
     ]
 
 
+def test_a_link_to_a_checkpoint_brings_its_licence(project):
+    add(project, "m", {"LICENSE": "Apache"} | card(license="Apache 2.0"), path="links/best.safetensors")
+    (project / "links").mkdir()
+    (project / "links/best.safetensors").symlink_to("../m/model.safetensors")
+    folder = release(project)
+    assert licenses(folder)["LICENSE"] == b"Apache" and front_matter(folder)["license"] == "apache-2.0"
+
+
 def test_from_object_storage(project, tmp_path):
     store, top = fsspec.filesystem("memory"), f"/{tmp_path.name}"
     store.pipe({f"{top}/{name}": data for name, data in (APACHE | {"a.safetensors": WEIGHTS}).items()})
@@ -284,4 +294,4 @@ def test_the_card_in_a_kinds_folder_drops_what_a_conversion_makes_false(tmp_path
         content = converted_card(source, is_fine_tuned)
         (tmp_path / "README.md").write_bytes(content)
         assert front_matter(tmp_path) == kept | {"extra_gated_prompt": "Agree"}
-        assert content.endswith(b"may not hold for them.\n\n# Theirs\n")
+        assert content.endswith(b"may not hold for these files.\n\n# Theirs\n")

@@ -228,7 +228,14 @@ def _place_files(target: str, folder: Path, pattern: str, member: Member | None)
     base = PurePosixPath(pattern)
     if not (folder / pattern).is_dir():
         base = PurePosixPath(*takewhile(lambda part: not glob.has_magic(part), base.parts))
-    return {
-        PurePosixPath(target, PurePosixPath(name).relative_to(base)).as_posix(): folder / name
-        for name in names
-    }
+    below = {name: PurePosixPath(name).relative_to(base) for name in names}
+    # A project's hidden files, such as .env or .git, may hold secrets. As in a shell, a pattern must ask.
+    if member is None and not _has_hidden_part(PurePosixPath(pattern).relative_to(base)):
+        below = {name: path for name, path in below.items() if not _has_hidden_part(path)}
+        if not below:
+            raise WeightsmithError(f"files: './{pattern}' has only hidden files. Name each by itself.")
+    return {PurePosixPath(target, path).as_posix(): folder / name for name, path in below.items()}
+
+
+def _has_hidden_part(path: PurePosixPath) -> bool:
+    return any(part.startswith(".") for part in path.parts)

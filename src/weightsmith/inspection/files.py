@@ -123,6 +123,16 @@ def compare_groups(
     return rows
 
 
+def adds_weights(group: FileGroup, model: Weights) -> bool:
+    """Whether these files are a checkpoint, and not just another copy of the model's tensors."""
+    if group.reader != _CHECKPOINT:
+        return False
+    try:
+        return not _weights_of(open_checkpoint(group.path)).keys() >= model.keys()
+    except WeightsmithError:
+        return True
+
+
 def read_text(path: Path) -> str | None:
     """A text file's content, without a byte order mark or CRLF. None for a binary or a very large file."""
     if path.stat().st_size > _LARGEST_PARSED:

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from weightsmith.checkpoints.folders import is_training_state
 from weightsmith.errors import listing
-from weightsmith.inspection.files import Row, compare_groups, group_files, read_text, row_lines
+from weightsmith.inspection.files import (
+    FileGroup,
+    Row,
+    adds_weights,
+    compare_groups,
+    group_files,
+    read_text,
+    row_lines,
+)
 from weightsmith.inspection.values import Change, more_lines
 from weightsmith.models.kinds.transformers import files as model_files
 from weightsmith.storage.paths import is_loop
@@ -55,7 +63,8 @@ def compare_side_files(a: ModelFolder, b: ModelFolder, tolerance: float | None) 
     """The report's `side_files`, with a row for each that differs, and the names of those `not_compared`.
 
     A file that both folders have is compared. Beside a checkpoint, one that only one has counts if it goes
-    with the model, and a training run's logs or another export don't. Hidden files never count.
+    with the model or has further weights, and a training run's logs or another export don't.
+    Hidden files never count.
     """
     names_a, names_b = _names_in(a), _names_in(b)
     skipped = set(filter(_is_trainers_state, names_a | names_b))
@@ -64,7 +73,7 @@ def compare_side_files(a: ModelFolder, b: ModelFolder, tolerance: float | None) 
     rows = []
     for row in compare_groups(groups_a, groups_b, tolerance):
         if row["name"] not in belonging:
-            if row["change"] != "changed" and a.weights is not None:
+            if row["change"] != "changed" and _is_extra(row["name"], (a, groups_a), (b, groups_b)):
                 skipped.add(row["name"])
                 continue
             row = _without_content(row)
@@ -127,6 +136,15 @@ def _names_in(side: ModelFolder) -> set[str]:
 def is_hidden(name: str) -> bool:
     """Whether git, the Hub's client, Python or a file manager has left a file or folder of this name."""
     return name.startswith(".") or name == "__pycache__"
+
+
+def _is_extra(name: str, *sides: tuple[ModelFolder, dict[str, FileGroup]]) -> bool:
+    """Whether a file that one folder has, and that is no side file, leaves the model as it is."""
+    side, groups = next((side, groups) for side, groups in sides if name in groups)
+    if side.weights is None:
+        return False
+    # A subfolder may hold a run's earlier checkpoints.
+    return "/" in name or not adds_weights(groups[name], side.weights)
 
 
 def _is_trainers_state(name: str) -> bool:

@@ -96,7 +96,7 @@ def lasting_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
         elif key in (*LICENSE_KEYS, "pipeline_tag") and (texts := texts_in(value)):
             # The Hub refuses Apache-2.0, which is how SPDX spells its apache-2.0.
             if key == "license":
-                texts = [text.lower() for text in texts]
+                texts = ["-".join(text.lower().split()) for text in texts]
             kept[key] = texts[0] if len(texts) == 1 else texts
     return {key: value for key, value in kept.items() if value != []}
 
@@ -130,8 +130,11 @@ def converted_card(content: bytes, is_fine_tuned: bool) -> bytes:
         note = "These files hold a fine-tune of the model that is described below."
         if licenses := texts_in(kept.get("license_name") or kept.get("license")):
             note += f" That model's license is {', '.join(licenses)}."
+        note += " The fine-tune may have further terms, so read every license file in this folder."
         kept = {key: value for key, value in kept.items() if key.startswith(GATING_PREFIX)}
     elif all(key in kept and texts_in(kept[key]) == texts_in(value) for key, value in metadata.items()):
         return content
-    body = f"\n> {note} Its results and instructions may not hold for them.\n\n{card.body.lstrip()}"
+    body = (
+        f"\n> {note} The results and instructions below may not hold for these files.\n\n{card.body.lstrip()}"
+    )
     return join_card(Card(dump_front_matter(kept), body)).encode()

@@ -73,7 +73,9 @@ _DATA = _names(
 )
 _MEDIA = _names(r".*\.(mp[34]|mov|webm|mkv|avi|gif|png|jpe?g|tiff?|wav|flac|pdf)")
 _CODE = _names(r".*\.(py|pyc|pyi|ipynb|sh|slurm|sbatch|so|dll|dylib|exe|whl)")
-_UNFINISHED = _names(r".*\.(tmp|temp|part|partial|incomplete|crdownload|lock|bak|swp|orig)|.*~|thumbs\.db")
+_UNFINISHED = _names(
+    r".*\.(tmp|temp|part|partial|incomplete|crdownload|lock|bak|old|swp|orig)|.*~|thumbs\.db"
+)
 _PRIVATE = _names(
     r"\..*|.*\.(env|pem|key|p12|pfx|keystore)|id_(rsa|dsa|ecdsa|ed25519).*|netrc",
     r"kaggle\.json|.*\.(conf|cfg|ini|ovpn)|(env|environ|environment|auth)(\.(txt|json|ya?ml))?",
@@ -96,10 +98,10 @@ _OTHER_FOLDERS = _names(
 )
 _LICENSES = _names(
     _with_word(
-        "(un)?licen[cs]es?|copying|copyright|notices?|patents|eula"
+        "(un)?licen[cs]es?|copying|copyright|patents|eula"
         "|(use|usage)[-_ ]policy|terms[-_ ]of[-_ ](use|service)"
     ),
-    r"terms(\.\w+)?",
+    r"((.*[^a-z])?notices?([-_ ](model|weights))?|terms)(\.\w+)?",
 )
 # A licence's name may end in anything, as LICENSE.MIT does, so these endings rule a file out.
 _NOT_PROSE = _names(

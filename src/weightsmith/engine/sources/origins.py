@@ -91,7 +91,10 @@ class OriginFinder:
             part = Path(os.path.abspath(self._root / path))
             cached = _HUB_CACHE.search(part.as_posix())
             hub_id = "/".join(cached.groups()) if cached else None
-            return hub_id, _local_levels(part)
+            levels = _local_levels(part)
+            if part.is_symlink():
+                levels += _local_levels(part.resolve())
+            return hub_id, levels
         local = self._source.locations.get(path)
         is_pinned = any(part.path == path and part.sha256 for part in self._source.spec.parts())
         place = hub_place(path)

@@ -15,7 +15,16 @@ from weightsmith.inspection.values import Change, value_changes
 from weightsmith.release.card.own_card import BEGIN, END
 from weightsmith.release.diff.checks import check_changes
 from weightsmith.release.diff.opening import OpenRelease, is_release, open_release
-from weightsmith.release.manifest import CARD, PROVENANCE, REPORT, SIGNATURE, SIGNATURE_FILES, File
+from weightsmith.release.manifest import (
+    CARD,
+    CHECKSUMS,
+    MANIFEST,
+    PROVENANCE,
+    REPORT,
+    SIGNATURE,
+    SIGNATURE_FILES,
+    File,
+)
 from weightsmith.schema.source import Source
 
 KIND = "releases"
@@ -45,7 +54,7 @@ def diff_releases(a: Path, b: Path, names: tuple[str, str]) -> dict[str, Any]:
         are_models_same = all(each["change"] == "same" for each in models.values())
         documents = _documents(first, second, are_models_same)
         settings = value_changes(*(_without(each.manifest, _RELEASE_KEYS) for each in (first, second)))
-        sizes = [sum(file.size for file in each.release.files) for each in (first, second)]
+        sizes = [_size_of(first), _size_of(second)]
     artifacts = {
         f"{name}:{artifact}": row
         for name, model in models.items()
@@ -70,6 +79,11 @@ def diff_releases(a: Path, b: Path, names: tuple[str, str]) -> dict[str, Any]:
         "documents": documents,
         "settings": settings,
     }
+
+
+def _size_of(side: OpenRelease) -> int:
+    unlisted = sum((side.folder / name).stat().st_size for name in (MANIFEST, CHECKSUMS))
+    return unlisted + sum(file.size for file in side.release.files)
 
 
 def _model(name: str, a: OpenRelease, b: OpenRelease) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The report on two releases, for the terminal. What got worse comes last, where it is seen."""
 
+import json
+import posixpath
 import textwrap
 from collections import Counter
 from typing import Any
@@ -30,13 +32,27 @@ def render_releases(report: dict[str, Any], everything: bool = False) -> str:
         sections.append(_under(f"Model {name}", _model_lines(model, everything)))
         for key, row in model["artifacts"].items():
             sections.append(_under(f"Artifact {name}:{key}", _artifact_lines(row, everything)))
-    documents = [line for row in report["documents"] for line in row_lines(row, everything)]
+    documents = _document_lines(report["documents"], everything)
     sections += [
         _under("Release", change_lines(report["settings"], everything) + documents),
         _under("Checks that got worse", [f"{each['task']}  {each['text']}" for each in report["worse"]]),
         [_verdict(report, artifacts)],
     ]
     return "\n\n".join("\n".join(map(_wrapped, lines)) for lines in sections if lines)
+
+
+def _document_lines(rows: list[dict[str, Any]], everything: bool) -> list[str]:
+    """A licence has a copy in each folder, so files that changed in the same way are shown once."""
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        alike.setdefault(json.dumps(row | {"name": posixpath.basename(row["name"])}), []).append(row)
+    lines = []
+    for first, *others in alike.values():
+        lines += row_lines(first, everything)
+        if others:
+            names = [row["name"] for row in others]
+            lines.append(f"  likewise {listing(names, len(names) if everything else FIRST_CHANGES)}")
+    return lines
 
 
 def _overview_lines(artifacts: dict[str, Any], everything: bool) -> list[str]:
