@@ -2,13 +2,17 @@
 
 import errno
 import io
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_ECHO_SECONDS = 1.0
 
 
 class Terminated(KeyboardInterrupt):
@@ -24,7 +28,14 @@ class Terminated(KeyboardInterrupt):
 def raise_on_signals() -> Iterator[None]:
     """Raise `Terminated` on SIGTERM and SIGHUP, unless someone else handles or ignores them."""
 
+    last_time = -math.inf
+
     def terminate(number: int, frame: object) -> None:
+        nonlocal last_time
+        # `timeout` signals the process and then its group. The second would break into the cleaning up.
+        if time.monotonic() - last_time < _ECHO_SECONDS:
+            return
+        last_time = time.monotonic()
         raise Terminated(number)
 
     numbers = _unhandled_signals()

@@ -16,6 +16,7 @@ from tests.project import REPOSITORY
 from weightsmith.cli.help import COMMANDS
 from weightsmith.cli.main import main
 from weightsmith.engine.project.project import Project
+from weightsmith.signals import Terminated, raise_on_signals
 
 TASKS = """
 import time
@@ -110,6 +111,28 @@ def test_a_signal_ends_doit_with_its_own_status(released, number):
         process.send_signal(number)
         process.communicate(timeout=60)
     assert process.returncode == 128 + number
+
+
+def test_a_signal_that_comes_twice_at_once_does_not_cut_the_cleaning_up_short():
+    steps = []
+    with pytest.raises(Terminated), raise_on_signals():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+            steps.append("cleaned up")
+    assert steps == ["cleaned up"]
+
+
+@pytest.mark.parametrize(("code", "status"), [(0, 0), (5, 1)])
+def test_an_action_that_exits_ends_only_itself(project, code, status):
+    project.append(
+        "dodo.py", f"import sys\ndef task_script(): return {{'actions': [lambda: sys.exit({code})]}}\n"
+    )
+    project.append("dodo.py", "def task_later(): return {'actions': ['touch done']}\n")
+    (project / "recipes").mkdir()
+    assert project.doit("--continue", "script", "later", ok=None).code == status
+    assert (project / "done").exists()
 
 
 def test_tune_gives_1_if_nothing_passes(released, monkeypatch, capsys):

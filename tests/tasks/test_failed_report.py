@@ -100,12 +100,22 @@ def test_the_failure_of_a_recipe_that_is_built_only_when_asked_for_is_shown_whil
     assert "failed" not in project.doit("report", FIXED).output
 
 
+def test_an_ignored_artifact_does_not_keep_an_old_report_in_place(project):
+    fill(project).doit("report", FIXED)
+    digest = project.manifest("net:last")["files"][0]["blake3"]
+    assert digest in page(project)
+    project.doit("ignore", "net:last")
+    project.doit("report", FIXED, "net.artifacts.last.dtype=bfloat16")
+    assert digest not in page(project)
+
+
 @pytest.mark.parametrize(
     ("message", "is_machines"),
     [
         ("OSError: [Errno 28] No space left on device", True),
         ("requests.exceptions.ConnectionError: HTTPSConnectionPool", True),
         ("torch.OutOfMemoryError: CUDA out of memory", True),
+        ("./tool.sh: 2: converter: not found", True),
         ("python was killed by SIGKILL", True),
         ("check failed: the output 'memory' of skip_connection differs by 0.3", False),
     ],

@@ -61,7 +61,7 @@ def test_every_task_has_its_outcome_with_any_runner_and_reporter(project, option
     assert half["size"] == (project / half["path"]).stat().st_size and half["seconds"] > 0
     assert half["checks"] == project.manifest("net:half")["checks"]
     assert "max_size" in tasks["net:small"]["reason"] and tasks["net:bins"]["reason"] == "needs net:small"
-    assert "false --token ***" in tasks["upload"]["reason"] and tasks["upload"]["kind"] == "user"
+    assert tasks["upload"]["reason"] == "doit's output has the reason" and tasks["upload"]["kind"] == "user"
 
 
 def test_each_run_replaces_the_last_ones_results(project):

@@ -16,13 +16,14 @@ from typing import Any
 
 import doit
 from doit import Globals, cmd_run, doit_cmd, get_initial_workdir
+from doit.action import PythonAction
 from doit.cmd_base import DodoTaskLoader, DoitCmdBase
 from doit.cmd_help import Help
 from doit.cmdparse import CmdOption, CmdParse, CmdParseError
 from doit.control import ExecNode
 from doit.dependency import MD5Checker
 from doit.doit_cmd import DoitConfig, DoitMain, reset_vars
-from doit.exceptions import InvalidCommand, InvalidDodoFile, InvalidTask, UnmetDependency
+from doit.exceptions import InvalidCommand, InvalidDodoFile, InvalidTask, TaskFailed, UnmetDependency
 from doit.loader import get_module, load_tasks
 from doit.runner import FAILURE, SUCCESS, MThreadRunner, Runner
 from doit.task import Stream, Task, dict_to_task
@@ -174,6 +175,21 @@ def count_skipped_tasks_as_failures() -> None:
             runner.final_result = FAILURE if status == SUCCESS else status
 
     Runner._handle_task_error = handle_and_keep_status
+
+
+def end_only_the_action_on_exit() -> None:
+    """Let `sys.exit` in a Python action end that action. doit would exit at once, even with 0."""
+    execute = PythonAction.execute
+
+    def execute_until_exit(action: Any, *arguments: Any, **keys: Any) -> Any:
+        try:
+            return execute(action, *arguments, **keys)
+        except SystemExit as end:
+            if end.code:
+                return TaskFailed(f"its action called sys.exit({end.code!r})")
+            return None
+
+    PythonAction.execute = execute_until_exit
 
 
 # Loading tasks

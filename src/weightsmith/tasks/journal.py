@@ -118,7 +118,7 @@ class Journal:
         """A task that was run early is reported again when doit gets to it, so the first outcome counts."""
         earlier = self._entries.get(name)
         is_news = entry.outcome == "failed" and earlier is not None and earlier.outcome != "failed"
-        if earlier is None or earlier.outcome in ("up to date", "skipped") or is_news:
+        if earlier is None or earlier.outcome in ("up to date", "skipped", "ignored") or is_news:
             self._entries[name] = entry
 
     def _seconds(self, task: Any) -> float | None:

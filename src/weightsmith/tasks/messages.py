@@ -13,6 +13,7 @@ from doit.cmd_base import DodoTaskLoader
 
 from weightsmith.errors import WeightsmithError, nearest
 from weightsmith.recipes.catalog import DOIT_COMMANDS, WEIGHTSMITH_COMMANDS, recipe_files
+from weightsmith.signals import ignore_broken_pipes
 from weightsmith.tasks import doit_internals
 
 _HELP = """\
@@ -46,6 +47,7 @@ class Loader(DodoTaskLoader):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
+        ignore_broken_pipes()
         install()
 
 
@@ -55,6 +57,7 @@ def install() -> None:
     doit_internals.on_error(_print_error)
     doit_internals.extend_help(_HELP, _task_help)
     doit_internals.count_skipped_tasks_as_failures()
+    doit_internals.end_only_the_action_on_exit()
 
 
 def remember_dodo(namespace: Mapping[str, Any], our_creator: object) -> None:
@@ -70,7 +73,7 @@ def copy_mistakes_to(listener: Callable[[str], None]) -> None:
 def corrected_line(root: Path, words: Sequence[str]) -> list[str]:
     """The doit command that was meant by these arguments, for which no dodo.py has been loaded."""
     if _asks_for_help(words):
-        return ["doit", "help"]
+        return _help_line(words)
     return _correct(root, words, lambda word: False)[1]
 
 
@@ -126,13 +129,20 @@ def _advice_on(words: list[str]) -> str | None:
     if first and not is_foreign(first) and (advice := _advice_on_first_task(root, words, first)):
         return advice
     if _asks_for_help(words):
-        return "doit takes no such option here.\nRun: doit help"
+        return f"doit takes no such option here.\nRun: {shlex.join(_help_line(words))}"
     if "--dry-run" in words and DOIT_COMMANDS.isdisjoint({*words} - {"run"}):
         return "doit has no dry run. To see what it would build, and why:\nRun: weightsmith status"
     reasons, meant = _correct(root, words, is_foreign)
     if not reasons:
         return None
     return f"{reasons[0]}\nRun: {shlex.join(meant)}"
+
+
+def _help_line(words: Sequence[str]) -> list[str]:
+    """The command for help on the doit command or the task that these arguments start with."""
+    if words[0].startswith("-") or "=" in words[0]:
+        return ["doit", "help"]
+    return ["doit", "help", words[0]]
 
 
 def _asks_for_help(words: Sequence[str]) -> bool:

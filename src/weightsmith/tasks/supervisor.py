@@ -96,11 +96,11 @@ class Supervisor:
             control.continue_after_failures()
 
     def _write_missed_report(self, control: RunControl) -> None:
-        """After the last task, run `report` if a failure has kept doit from it."""
+        """After the last task, run `report` if a failed or ignored task has kept doit from it."""
         if "report" not in self._due or not _is_ours(control.tasks["report"]):
             return
         entries = self.entries()
-        if entries["report"].outcome in ("skipped", "not run"):
+        if entries["report"].outcome in ("skipped", "not run", "ignored"):
             self.entries_after_failure = entries
             control.run_regardless("report")
 

@@ -25,15 +25,17 @@ from weightsmith.tracking.facts import Facts
 _MACHINE_ERRORS = (
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE, errno.EACCES),
     *(errno.EPERM, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.EBUSY, errno.EPIPE),
-    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOENT),
 )
-# How the system, libraries and programs word trouble with the disk, the memory, the GPU or the network.
-# Their errors reach us as text from other processes. A wrong match only costs another try.
+# How the system, libraries and programs word trouble with the disk, the memory, the GPU or the network,
+# or a missing program. Their errors reach us as text from other processes.
+# A wrong match only costs another try.
 _MACHINE_PHRASES = (
     *(re.escape(os.strerror(number)) for number in _MACHINE_ERRORS),
     r"(out ?of|enough|max_) ?memory|MemoryError|allocate|bad_alloc|SIGKILL|\bkilled\b|\bCUDA\b",
     r"connection ?(refused|reset|aborted|closed|lost|error)|(lost|no) connection|connect to|disconnected",
     r"timed out|timeout ?(error|expired)|name resolution|service not known|resolve host|HTTP ?Error|urlopen",
+    r": (command )?not found",
 )
 
 

@@ -173,7 +173,7 @@ class CommandFormat(Format[CommandOptions]):
     def summary(self, details: Details) -> str:
         if self.can_run():
             return ""
-        return "not run, since it has no `load`"
+        return "it has no `load`"
 
     @property
     def _is_native(self) -> bool:

@@ -21,6 +21,8 @@ from weightsmith.tasks.reporter import verdict_phrases
 # Shows that a file is our summary, and so may be replaced.
 GENERATOR = "Weightsmith summary"
 _FINDING_KEYS = ("warnings", "notes")
+# A failed command or an exception may hold any password, and nothing tells which words those are.
+_USERS_FAILURE = "doit's output has the reason"
 
 # "error" is for a run that doit gave up, as when a recipe can't be read. "running" stays after a kill.
 Status = Literal["passed", "failed", "error", "interrupted", "running"]
@@ -76,7 +78,7 @@ class Redactor:
         """`assignments` are the command line's, and `data` is as for Secrets."""
         self._prefix = os.path.join(root, "")
         self._secrets = Secrets(*data)
-        # A task of the user's may repeat a credential that no recipe names, as in a command that has failed.
+        # A program's output may repeat a credential that no recipe names.
         values = [*os.environ.items(), *(text.partition("=")[::2] for text in assignments)]
         self._keys = sorted((value for name, value in values if is_key(name, value)), key=len, reverse=True)
 
@@ -119,6 +121,8 @@ def summarize_tasks(
                 task.path = outputs[name]
         else:
             task.task = redact(name)
+            if entry.outcome == "failed":
+                task.reason = _USERS_FAILURE
         tasks.append(task)
     return tasks
 
