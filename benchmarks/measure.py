@@ -35,7 +35,8 @@ def program(name: str) -> str:
 
 def new_project(root: Path) -> Path:
     (root / "recipes").mkdir(parents=True, exist_ok=True)
-    shutil.copy(REPOSITORY / "dodo.py", root)
+    for name in ("dodo.py", "doit.cfg"):
+        shutil.copy(REPOSITORY / name, root)
     return root
 
 

@@ -109,17 +109,16 @@ def main() -> None:
         top = Path(scratch)
         ours = f"weightsmith, {count} recipes of 5"
         contenders = {ours: weightsmith(top / "ours", count)}
+        contenders[f"bare doit, {5 * count} tasks"] = bare_doit(top / "bare", count)
         if arguments.rivals:
             contenders["snakemake"] = snakemake(top / "snakemake", count, str(arguments.rivals / "snakemake"))
             contenders |= dvc(top / "dvc", count, str(arguments.rivals / "dvc"))
-        else:
-            contenders |= {
-                f"bare doit, {5 * count} tasks": bare_doit(top / "bare", count),
-                "one checkpoint of 400 MB among them": weightsmith(top / "large", count, 100_000_000),
-                f"{5 * count} recipes": weightsmith(top / "five", 5 * count),
-                f"{10 * count} recipes": weightsmith(top / "ten", 10 * count),
-                f"one recipe of the {count}": Contender([[program("doit"), "m7"]], top / "ours"),
-            }
+        contenders |= {
+            "one checkpoint of 400 MB among them": weightsmith(top / "large", count, 100_000_000),
+            f"{5 * count} recipes": weightsmith(top / "five", 5 * count),
+            f"{10 * count} recipes": weightsmith(top / "ten", 10 * count),
+            f"one recipe of the {count}": Contender([[program("doit"), "m7"]], top / "ours"),
+        }
         print_race("Nothing to do; speed against Weightsmith", race(contenders, arguments.rounds), ours)
 
 
