@@ -7,7 +7,7 @@ from weightsmith.text import escape_controls
 
 def code_span(text: str) -> str:
     """Markdown's inline code, fenced with more backticks than `text` has in a row."""
-    fence = "`" * (1 + _longest_backticks(text))
+    fence = fence_for(text, 1)
     if "`" in text:
         text = f" {text} "
     return f"{fence}{escape_controls(text)}{fence}"
@@ -15,7 +15,7 @@ def code_span(text: str) -> str:
 
 def code_block(language: str, code: str) -> list[str]:
     """The lines of a fenced block, which nothing in `code` can end."""
-    fence = "`" * max(3, 1 + _longest_backticks(code))
+    fence = fence_for(code, 3)
     return [f"{fence}{language}", code.strip("\n"), fence]
 
 
@@ -24,5 +24,6 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", escape_controls(text))
 
 
-def _longest_backticks(text: str) -> int:
-    return max(map(len, re.findall("`+", text)), default=0)
+def fence_for(text: str, shortest: int) -> str:
+    """More backticks than stand together anywhere in the text."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

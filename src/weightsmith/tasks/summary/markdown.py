@@ -4,8 +4,7 @@ Every name and message stands in a code span or a fenced block. Escaping would n
 @mentions, issue numbers and emoji in the rendered text.
 """
 
-import re
-
+from weightsmith.release.card.markup import code_span, fence_for
 from weightsmith.tasks.progress import wrapped
 from weightsmith.tasks.summary.content import Summary, TaskSummary
 from weightsmith.text import counted, escape_controls, format_size
@@ -103,24 +102,16 @@ def _cell(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    text = escape_controls(_shortened(text.strip(), _LONGEST_CELL))
+    text = _shortened(text.strip(), _LONGEST_CELL)
     if not text:
         return ""
-    fence = _fence(text, 1)
-    if "`" in text:
-        text = f" {text} "
-    return f"{fence}{text}{fence}"
+    return code_span(text)
 
 
 def _block(text: str) -> str:
     text = escape_controls(_shortened(text.replace("\r\n", "\n"), _LONGEST_MESSAGE), keep="\n\t")
-    fence = _fence(text, 3)
+    fence = fence_for(text, 3)
     return "\n".join([f"{fence}text", *wrapped(text, _COLUMNS), fence, "\n"])
-
-
-def _fence(text: str, shortest: int) -> str:
-    """More backticks than stand together anywhere in the text."""
-    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _shortened(text: str, longest: int) -> str:
